@@ -1,0 +1,116 @@
+"""Values that are stored as dense tensors without being one: NumPy data, long lists, sparse and quantized tensors."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LAYOUTS = {
+    str(x): x for x in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+}
+_TORCH_HAS = {"b1", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"}
+
+
+def describe(dtype: np.dtype[Any]) -> Any:
+    """A NumPy dtype in JSON's terms."""
+    if dtype.names is not None:
+        fields: Any = dtype.fields
+        formats, offsets = zip(*((describe(fields[name][0]), fields[name][1]) for name in dtype.names), strict=True)
+        return {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+    if dtype.subdtype is not None:
+        return [describe(dtype.subdtype[0]), dtype.subdtype[1]]
+    return dtype.str
+
+
+def parse_dtype(description: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any]
+    if isinstance(description, dict):
+        spec: Any = {**description, "formats": [parse_dtype(item) for item in description["formats"]]}
+        dtype = np.dtype(spec)
+    elif isinstance(description, list):
+        dtype = np.dtype((parse_dtype(description[0]), tuple(description[1])))
+    else:
+        dtype = np.dtype(str(description))
+    if dtype.hasobject:
+        raise ValueError("an array claims to hold objects")
+    return dtype
+
+
+def scalar(description: Any, data: bytes) -> Any:
+    dtype = parse_dtype(description)
+    return np.frombuffer(data, dtype, count=1)[0] if dtype.itemsize else dtype.type()
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """The array as a tensor, of bytes if torch lacks its dtype. Shares memory where it can."""
+    array = np.require(array, requirements=["C", "W", "A", "E"])
+    if array.dtype.isnative and array.dtype.str[1:] in _TORCH_HAS:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
+
+
+def to_numpy(tensor: Tensor, description: Any, shape: list[int]) -> np.ndarray[Any, Any]:
+    dtype = parse_dtype(description)
+    if not tensor.numel() and 0 in shape:
+        return np.empty(shape, dtype)
+    return tensor.numpy().reshape(-1).view(np.uint8).view(dtype).reshape(shape)
+
+
+def pack(values: Collection[Any]) -> tuple[str, Tensor] | None:
+    """Numbers that are all of one type as one tensor, with the name of that type."""
+    types = set(map(type, values))
+    if len(types) != 1:
+        return None
+    (cls,) = types
+    if cls in (float, int, bool):
+        try:
+            array = np.fromiter(values, {float: np.float64, int: np.int64, bool: np.bool_}[cls], len(values))
+        except OverflowError:
+            return None
+        return "python", torch.from_numpy(array)
+    if issubclass(cls, np.number) and np.dtype(cls).str[1:] in _TORCH_HAS:
+        return "numpy", torch.from_numpy(np.fromiter(values, cls, len(values)))
+    if cls is Tensor and len({(v.shape, v.dtype, v.device, v.layout) for v in values}) == 1:
+        first = next(iter(values))
+        if not first.dim() and not first.is_meta and not first.is_quantized and first.layout == torch.strided:
+            return "torch", torch.stack(list(values)).detach()
+    return None
+
+
+def unpack(form: str, tensor: Tensor) -> list[Any]:
+    if tensor.dim() != 1:
+        raise ValueError("a packed list is not flat")
+    if form == "torch":
+        return [item.clone() for item in tensor]
+    return list(tensor.numpy()) if form == "numpy" else tensor.tolist()
+
+
+def take_apart(tensor: Tensor) -> tuple[str, list[Any]]:
+    """The dense parts of a sparse or quantized tensor."""
+    if tensor.is_quantized:
+        if tensor.qscheme() == torch.per_tensor_affine:
+            return "quantized", [tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point()]
+        scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        return "quantized", [tensor.int_repr(), scales, zeros, tensor.q_per_channel_axis()]
+    if tensor.layout == torch.sparse_coo:  # Left uncoalesced: summing duplicates early would change the rounding.
+        parts = [tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape]
+    else:
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values(), tensor.shape]
+    return str(tensor.layout), parts
+
+
+def put_together(form: str, parts: list[Any]) -> Tensor:
+    """The inverse of `take_apart`. Indices are checked against the shape."""
+    if form == "quantized":
+        make: Any = torch._make_per_tensor_quantized_tensor
+        return (make if len(parts) == 3 else torch._make_per_channel_quantized_tensor)(*parts)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # "Sparse CSR support is in beta"
+        if _LAYOUTS[form] == torch.sparse_coo:
+            return torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], device="cpu", check_invariants=True)
+        return torch.sparse_compressed_tensor(*parts, layout=_LAYOUTS[form], device="cpu", check_invariants=True)

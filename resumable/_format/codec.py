@@ -1,0 +1,300 @@
+"""Typed values to JSON and a table of tensors, and back. Nothing is pickled.
+
+None, bool, str, finite floats and 64-bit ints are themselves in JSON. Every other value is a list that starts with a
+tag, such as `["tuple", 1, 2]`.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+import math
+import pathlib
+import struct
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import UnsupportedError
+from . import arrays
+from .lazy import LazyTensor
+from .tensors import DTYPES, axis_order, dtype_name, is_sharded
+from .tree import ParameterName, Record, type_name
+
+MAX_DEPTH = 64
+_PACK_FROM = 64  # Lists of numbers from this length on are stored as a tensor; so are bytes from 16 times that.
+
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordereddict": OrderedDict, "counter": Counter}
+_NAMESPACES: dict[str, type] = {"namespace": Namespace, "simplenamespace": SimpleNamespace}
+_TAGS = {cls: tag for table in (_SEQUENCES, _MAPPINGS, _NAMESPACES) for tag, cls in table.items()}
+_FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, deque, Counter, OrderedDict)}
+_PATHS = {cls.__name__: cls for cls in (pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
+
+
+class Encoder:
+    """Encodes values, and collects their tensors in `tensors` under keys made from their paths."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor | LazyTensor] = {}
+        self._keys: dict[object, str] = {}
+        self._clashes: Counter[str] = Counter({"__metadata__": 1, "__checksums__": 1})
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+        cls = type(value)
+        if value is None or cls is bool or cls is str:
+            return value
+        if cls is int:
+            return value if -(2**63) <= value < 2**63 else ["int", hex(value)]
+        if cls is float:
+            return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+        if isinstance(value, (Tensor, LazyTensor)):
+            return self._tensor(value, path)
+        if depth >= MAX_DEPTH:
+            raise refusal(path, f"it is nested more than {MAX_DEPTH} levels deep, or contains itself", "Flatten it")
+        return self._container(value, path, depth + 1) or self._leaf(value, path)
+
+    def _container(self, value: Any, path: str, depth: int) -> list[Any] | None:
+        def items(values: Any) -> list[Any]:
+            if len(values) >= _PACK_FROM and (packed := arrays.pack(values)):
+                return [["packed", packed[0], self._private(packed[1], path)]]
+            return [self.encode(item, f"{path}/{index}", depth) for index, item in enumerate(values)]
+
+        def pairs(mapping: Mapping[Any, Any]) -> list[Any]:
+            flat = []
+            for key, item in mapping.items():
+                if isinstance(key, (Tensor, LazyTensor)):
+                    raise refusal(path, "it has a tensor as a key", "Use names as keys")
+                inner = f"{path}/{key.name if isinstance(key, ParameterName) else key}"
+                flat += self.encode(key, inner, depth), self.encode(item, inner, depth)
+            return flat
+
+        cls = type(value)
+        tag = _TAGS.get(cls)
+        if cls in (set, frozenset):
+            if any(isinstance(item, Tensor) for item in value):
+                raise refusal(path, "it is a set of tensors", "Use a list")
+            return [tag, *items(sorted(value, key=repr))]
+        if tag in _SEQUENCES:
+            return [tag, *items(value)]
+        if cls is OrderedDict and isinstance(getattr(value, "_metadata", None), dict):
+            return ["statedict", self.encode(value._metadata, path, depth), *pairs(value)]
+        if tag in _MAPPINGS:
+            return [tag, *pairs(value)]
+        if tag in _NAMESPACES:
+            return [tag, *pairs(vars(value))]
+        if cls is deque:
+            return ["deque", value.maxlen, *items(value)]
+        if cls is defaultdict:
+            factory = value.default_factory
+            known = factory is None or factory in _FACTORIES.values()
+            return ["defaultdict", getattr(factory, "__name__", None) if known else "?", *pairs(value)]
+        record = as_record(value)
+        return None if record is None else ["record", record.type_name, *pairs(record)]
+
+    def _leaf(self, value: Any, path: str) -> Any:
+        cls = type(value)
+        if cls is np.ndarray or cls is np.memmap or isinstance(value, np.generic):
+            if value.dtype.hasobject:
+                raise refusal(path, "it is a NumPy array of objects", "Use a list")
+            if isinstance(value, np.generic):
+                return ["scalar", arrays.describe(value.dtype), self.encode(value.tobytes(), path)]
+            tensor = self._private(arrays.from_numpy(value), path)
+            return ["array", arrays.describe(value.dtype), list(value.shape), tensor]
+        if cls is bytes or cls is bytearray:
+            if len(value) < 16 * _PACK_FROM:
+                return [cls.__name__, base64.b64encode(value).decode()]
+            return [cls.__name__, self._private(torch.frombuffer(bytearray(value), dtype=torch.uint8), path)]
+        if cls is complex:
+            return ["complex", self.encode(value.real, path), self.encode(value.imag, path)]
+        if cls is range:
+            return ["range", *(self.encode(bound, path) for bound in (value.start, value.stop, value.step))]
+        if isinstance(value, pathlib.PurePath):
+            return ["path", "Path" if isinstance(value, pathlib.Path) else cls.__name__, str(value)]
+        if cls is torch.dtype:
+            return ["dtype", dtype_name(value)]
+        if isinstance(value, np.dtype) and not value.hasobject:
+            return ["numpydtype", arrays.describe(value)]
+        if cls is torch.device:
+            return ["device", str(value)]
+        if cls is ParameterName:
+            return ["parameter", value.name]
+        if cls is torch.torch_version.TorchVersion:
+            return str(value)
+        cure = "Keep plain data or tensors there, or give the object state_dict() and load_state_dict()"
+        raise refusal(path, f"it is a {type_name(cls)}", cure)
+
+    def _tensor(self, tensor: Tensor | LazyTensor, path: str) -> list[Any]:
+        if isinstance(tensor, LazyTensor):
+            return self._dense(tensor, tensor, tensor.order, path)
+        if torch.nn.parameter.is_lazy(tensor):
+            raise refusal(path, "it is not initialised yet", "Run one batch first")
+        if tensor.is_meta:
+            raise refusal(path, "it is on the meta device and has no values", "Move it to a real device")
+        if is_sharded(tensor):
+            return self._dense(tensor, id(tensor), None, path)
+        if tensor.is_nested or tensor.is_mkldnn or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise refusal(path, f"it is a special tensor ({type(tensor).__name__})", "Convert it to a plain tensor")
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            form, parts = arrays.take_apart(tensor.detach())
+            nodes = [
+                self._private(part, f"{path}/{index}") if isinstance(part, Tensor) else self.encode(part, path)
+                for index, part in enumerate(parts)
+            ]
+            return ["special", form, *nodes]
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            tensor = tensor.as_subclass(Tensor)
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise refusal(path, "its memory has been freed", "Save where the tensor holds its values")
+        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        identity = (*place, tensor.is_conj(), tensor.is_neg()) if tensor.numel() else id(tensor)
+        return self._dense(tensor, identity, axis_order(tensor), path)
+
+    def _private(self, tensor: Tensor, path: str) -> list[Any]:
+        """A tensor that is part of one value, and so is never tied to another."""
+        return self._dense(tensor, object(), None, path)
+
+    def _dense(self, tensor: Tensor | LazyTensor, identity: object, order: Any, path: str) -> list[Any]:
+        key = self._keys.get(identity)
+        if key is None:
+            key = base = path.encode(errors="backslashreplace").decode()
+            while key in self.tensors or key in self._clashes:
+                self._clashes[base] += 1
+                key = f"{base}~{self._clashes[base]}"
+            self._keys[identity] = key
+            self.tensors[key] = tensor
+        return ["tensor", key, *(order or ())]
+
+
+def refusal(path: str, cause: str, cure: str) -> UnsupportedError:
+    shown = path if len(path) < 200 else f"{path[:200]}..."
+    return UnsupportedError(f"Cannot store {shown}: {cause}. {cure}. Nothing was written.")
+
+
+def as_record(value: Any) -> Record | None:
+    """A dataclass, enum member or named tuple as inert data; None for anything else."""
+    cls = type(value)
+    if cls is Record:
+        return value
+    if isinstance(value, enum.Enum):
+        plain = value.value if type(value.value) in (bool, int, float, str) else None
+        return Record(type_name(cls), {"name": value.name, "value": plain})
+    if dataclasses.is_dataclass(cls) and cls is not ParameterName:
+        declared = {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if hasattr(value, f.name)}
+        return Record(type_name(cls), {**declared, **getattr(value, "__dict__", {})})
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return Record(type_name(cls), zip(cls._fields, value, strict=True))
+    return None
+
+
+class UnknownFactory:
+    """The default factory of a decoded `defaultdict` whose own factory was code."""
+
+    def __call__(self) -> Any:
+        raise KeyError("This defaultdict's factory was not saved. Register one that has it before loading.")
+
+
+class Decoder:
+    """The inverse of `Encoder`. Malformed input raises ValueError, TypeError, LookupError or RuntimeError."""
+
+    def __init__(self, tensor: Callable[[str], LazyTensor]) -> None:
+        self._tensor = tensor
+        self._reads: Counter[LazyTensor] = Counter()
+
+    def decode(self, node: Any, depth: int = 0) -> Any:
+        if not isinstance(node, list):
+            if isinstance(node, dict):
+                raise ValueError("a value has no tag")
+            return node
+        if depth > MAX_DEPTH + 2:
+            raise ValueError(f"values are nested more than {MAX_DEPTH} levels deep")
+        tag, *args = node
+
+        def items(nodes: list[Any]) -> list[Any]:
+            if len(nodes) == 1 and isinstance(nodes[0], list) and nodes[0][0] == "packed":
+                return arrays.unpack(nodes[0][1], self._read(nodes[0][2]))
+            return [self.decode(item, depth + 1) for item in nodes]
+
+        def pairs(nodes: list[Any]) -> dict[Any, Any]:
+            flat = items(nodes)
+            return dict(zip(flat[::2], flat[1::2], strict=True))
+
+        if tag == "tensor":
+            return self._lazy(node)
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](items(args))
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](pairs(args))
+        if tag in _NAMESPACES:
+            space = _NAMESPACES[tag]()
+            vars(space).update(pairs(args))
+            return space
+        if tag == "statedict":
+            weights: Any = OrderedDict(pairs(args[1:]))
+            weights._metadata = dict(self.decode(args[0], depth + 1))
+            return weights
+        if tag == "deque":
+            return deque(items(args[1:]), args[0])
+        if tag == "defaultdict":
+            factory = UnknownFactory() if args[0] == "?" else _FACTORIES[args[0]] if args[0] else None
+            return defaultdict(factory, pairs(args[1:]))
+        if tag == "record":
+            return Record(str(args[0]), pairs(args[1:]))
+        if tag == "special":
+            parts = [self._once(part).read() if isinstance(part, LazyTensor) else part for part in items(args[1:])]
+            return arrays.put_together(args[0], parts)
+        if tag == "scalar":
+            return arrays.scalar(args[0], items(args[1:])[0])
+        if tag == "complex":
+            return complex(*map(float, items(args)))
+        if tag == "range":
+            return range(*items(args))
+        return self._leaf(tag, *args)
+
+    def _leaf(self, tag: str, first: Any, *rest: Any) -> Any:
+        if tag == "int":
+            return int(first, 16)
+        if tag == "float":
+            return struct.unpack(">d", bytes.fromhex(first).ljust(8, b"\0")[:8])[0]
+        if tag in ("bytes", "bytearray"):
+            data = base64.b64decode(first) if isinstance(first, str) else self._read(first).numpy().tobytes()
+            return data if tag == "bytes" else bytearray(data)
+        if tag == "array":
+            return arrays.to_numpy(self._read(rest[1]), first, rest[0])
+        if tag == "path":
+            return _PATHS[first](rest[0])
+        if tag == "dtype":
+            return DTYPES[first]
+        if tag == "numpydtype":
+            return arrays.parse_dtype(first)
+        if tag == "device":
+            return torch.device(str(first))
+        if tag == "parameter":
+            return ParameterName(str(first))
+        raise ValueError(f"unknown tag {tag!r}")
+
+    def _lazy(self, node: list[Any]) -> LazyTensor:
+        _, key, *order = node
+        lazy = self._tensor(key)
+        if order:
+            if any(type(axis) is not int for axis in order) or sorted(order) != list(range(len(lazy.shape))):
+                raise ValueError(f"{key!r} has an impossible layout")
+            lazy.order = tuple(order)
+        return lazy
+
+    def _read(self, node: list[Any]) -> Tensor:
+        return self._once(self._lazy(node)).read()
+
+    def _once(self, lazy: LazyTensor) -> LazyTensor:
+        """Stops a small file from asking for one large tensor over and over."""
+        self._reads[lazy] += 1
+        if self._reads[lazy] > 1:
+            raise ValueError("two values claim the same bytes")
+        return lazy

@@ -1,0 +1,113 @@
+"""Saved tensors that are described now and read on demand."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tensors import axis_order, copy_overlap, synchronize
+from .tree import map_leaves
+
+Transfer = tuple["LazyTensor", Tensor]
+
+
+class LazyTensor(ABC):
+    """A dense tensor in a checkpoint. Tied tensors are one and the same object."""
+
+    order: tuple[int, ...] | None = None  # The writer's memory layout; see `axis_order`.
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.shape, self.dtype = torch.Size(shape), dtype
+
+    def __repr__(self) -> str:
+        return f"tensor({list(self.shape)}, {self.dtype})"
+
+    def __deepcopy__(self, memo: object) -> LazyTensor:
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def empty(self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
+        """New memory for this tensor, laid out as it was when saved."""
+        if self.order is None:
+            return torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
+        return torch.empty_permuted(self.shape, self.order, dtype=dtype or self.dtype, device=device)
+
+    def read(self) -> Tensor:
+        """The values, in new CPU memory."""
+        tensor = self.empty()
+        fill([(self, tensor)])
+        return tensor
+
+    @classmethod
+    @abstractmethod
+    def fill(cls, transfers: Sequence[tuple[Any, Tensor]]) -> None:
+        """Write tensors of this class into targets of the same shape and of any dtype, device, layout or sharding."""
+
+
+class ComputedTensor(LazyTensor):
+    """A tensor that a function produces whole. The function may return a view: it is only copied from."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor]) -> None:
+        super().__init__(shape, dtype)
+        self._compute = compute
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> ComputedTensor:
+        """A tensor that is already in memory, which nothing live will alias."""
+        lazy = cls(tensor.shape, tensor.dtype, tensor.detach)
+        lazy.order = axis_order(tensor)
+        return lazy
+
+    @classmethod
+    def fill(cls, transfers: Sequence[tuple[ComputedTensor, Tensor]]) -> None:
+        for lazy, target in transfers:
+            copy_overlap(target, lazy._compute())
+
+
+def fill(transfers: Sequence[Transfer]) -> None:
+    """Write each saved tensor into its target, verifying what is read."""
+    by_class = defaultdict(list)
+    for lazy, target in transfers:
+        if not target.is_meta:
+            by_class[type(lazy)].append((lazy, target))
+    synchronize(target for _, target in transfers)
+    for cls, some in by_class.items():
+        cls.fill(some)
+    synchronize(target for _, target in transfers)
+
+
+def as_lazy(tree: Any) -> Any:
+    """A copy of nested data in which each dense tensor is a `LazyTensor`."""
+    seen: dict[int, LazyTensor] = {}
+
+    def wrap(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_quantized:
+            return seen.setdefault(id(leaf), ComputedTensor.of(leaf))
+        return leaf
+
+    return map_leaves(tree, wrap)
+
+
+def realize(tree: Any) -> Any:
+    """A copy of nested data with each tensor read into new CPU memory. Ties stay ties."""
+    targets: dict[LazyTensor, Tensor] = {}
+
+    def allocate(leaf: Any) -> Any:
+        if not isinstance(leaf, LazyTensor):
+            return leaf.clone() if isinstance(leaf, Tensor) else leaf
+        if leaf not in targets:
+            targets[leaf] = leaf.empty()
+        return targets[leaf]
+
+    result = map_leaves(tree, allocate)
+    fill(list(targets.items()))
+    return result

@@ -1,0 +1,114 @@
+"""A snapshot as a JSON manifest and a table of tensors: in one file, or in a dict."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import CorruptError, UnsupportedError
+from .._storage import Location, Source
+from .codec import Decoder, Encoder
+from .lazy import LazyTensor, as_lazy, realize
+from .snapshot import KINDS, Saved, SavedOptimizer, Snapshot
+from .tensorfile import VERSION, TensorFile, write_tensors
+
+
+@dataclass
+class Encoded:
+    """A snapshot that is known to be storable. The manifest is a copy; the tensors are still the live ones."""
+
+    manifest: dict[str, Any]
+    tensors: dict[str, Tensor | LazyTensor]
+
+    def write(self, location: Location, *, durable: bool) -> str:
+        return write_tensors(location, self.tensors, {"manifest": _dumps(self.manifest)}, durable=durable)
+
+
+def _dumps(manifest: dict[str, Any]) -> str:
+    return json.dumps(manifest, separators=(",", ":"))
+
+
+def encode(snapshot: Snapshot) -> Encoded:
+    """Raises `UnsupportedError`, with its path, for a value that cannot be stored."""
+    encoder = Encoder()
+    # Modules go first, so that a tensor which others share is stored under its weight's name.
+    ordered = sorted(snapshot.entries.items(), key=lambda item: item[1].kind != "module")
+    nodes = {name: _encode_entry(encoder, name, saved) for name, saved in ordered}
+    entries = {name: nodes[name] for name in snapshot.entries}
+    manifest = {"info": encoder.encode(snapshot.info, "info"), "foreign": snapshot.foreign, "entries": entries}
+    return Encoded(manifest, encoder.tensors)
+
+
+def _encode_entry(encoder: Encoder, name: str, saved: Saved) -> dict[str, Any]:
+    content, *others = (field.name for field in fields(saved))
+    node: dict[str, Any] = {"kind": saved.kind}
+    if isinstance(saved, SavedOptimizer):  # Gives keys such as optimizer/fc1.weight/exp_avg.
+        node[content] = ["dict"]
+        for parameter, state in saved.state.items():
+            node[content] += parameter, encoder.encode(state, f"{name}/{parameter.removeprefix('model/')}")
+    else:
+        node[content] = encoder.encode(getattr(saved, content), name)
+    return node | {key: encoder.encode(getattr(saved, key), f"{name}/{key}") for key in others}
+
+
+@contextmanager
+def malformed(name: str) -> Iterator[None]:
+    """Turns whatever a manifest of the wrong form raises into `CorruptError`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError, SyntaxError) as error:
+        raise CorruptError(
+            f"{name} is damaged: its manifest cannot be read ({type(error).__name__}: {error}). "
+            "Use an earlier checkpoint."
+        ) from None
+
+
+def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: str) -> Snapshot:
+    decoder = Decoder(tensor)
+    entries = {}
+    with malformed(name):
+        for entry, node in manifest["entries"].items():
+            values = {key: decoder.decode(value) for key, value in node.items() if key != "kind"}
+            entries[entry] = saved = KINDS[node["kind"]](**values)
+            for field in fields(saved):
+                container = str(field.type).partition("[")[0]
+                value = getattr(saved, field.name)
+                absent = value is None and str(field.type).endswith("None")
+                if container in ("dict", "list") and not absent and type(value).__name__ != container:
+                    raise TypeError(f"{entry}'s {field.name} is no {container}")
+        return Snapshot(entries, dict(decoder.decode(manifest["info"])), bool(manifest["foreign"]), name)
+
+
+def open_file(source: Source) -> Snapshot:
+    """The snapshot in a file that `is_tensor_file`. The caller closes the source."""
+    file = TensorFile(source)
+    with malformed(source.name):
+        manifest = json.loads(file.metadata["manifest"])
+    snapshot = decode(manifest, file.tensors.__getitem__, source.name)
+    snapshot.verify = file.verify
+    return snapshot
+
+
+def to_dict(encoded: Encoded) -> dict[str, Any]:
+    """A copy on the CPU, made only of what `torch.load(weights_only=True)` accepts."""
+    return {"resumable": VERSION, "manifest": _dumps(encoded.manifest), "tensors": realize(as_lazy(encoded.tensors))}
+
+
+def is_native_dict(data: object) -> bool:
+    return isinstance(data, Mapping) and data.keys() == {"resumable", "manifest", "tensors"}
+
+
+def open_dict(data: Mapping[str, Any], name: str = "the state dict") -> Snapshot:
+    """The snapshot in a dict that `is_native_dict`."""
+    with malformed(name):
+        if data["resumable"] > VERSION:
+            raise UnsupportedError(f"{name} has format version {data['resumable']}. Upgrade torch-resumable.")
+        tensors = as_lazy(dict(data["tensors"]))
+        if not all(isinstance(tensor, LazyTensor) for tensor in tensors.values()):
+            raise TypeError("a tensor has been replaced")
+        return decode(json.loads(data["manifest"]), tensors.__getitem__, name)

@@ -1,0 +1,127 @@
+"""The one intermediate between live objects and files. Every reader yields a `Snapshot`.
+
+The fields of the `Saved` classes are the file format: add fields with defaults, and rename or remove none.
+A parameter's *full name* is `entry/name`, or just `entry` for a loose parameter. Tensors are live ones in a snapshot
+about to be saved, and `LazyTensor`s in one that was opened.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+
+@dataclass
+class Saved:
+    """One entry. Its first field holds its content."""
+
+    kind: ClassVar[str]
+
+
+@dataclass
+class SavedModule(Saved):
+    kind = "module"
+    weights: dict[str, Any]  # The state dict, without wrappers' segments in its keys.
+    metadata: dict[str, Any] = field(default_factory=dict)  # Each submodule's version, where it is not 1.
+    frozen: list[str] | None = None  # Parameters that did not require grad; None if unknown.
+    grads: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class SavedOptimizer(Saved):
+    kind = "optimizer"
+    state: dict[str, Any]  # By full name.
+    # Each has "params" (full names), "settings" (current values), "built" (values at registration) and "unknown"
+    # (keys whose built value cannot be told).
+    groups: list[dict[str, Any]]
+    # By full name: "shape" and "dtype" if known, "aliases" if tied, and "order" if not row-major.
+    parameters: dict[str, Any] = field(default_factory=dict)
+    type: str | None = None
+    shared: dict[Any, Any] = field(default_factory=dict)  # State that belongs to no one parameter.
+    inner: dict[str, Any] = field(default_factory=dict)  # Wrapped optimizers, by attribute: these same fields.
+    own: Any = None  # Its own state_dict(), where that holds more than state and groups.
+    partial: bool = False  # Each rank holds the state of some parameters only.
+
+
+@dataclass
+class SavedScheduler(Saved):
+    kind = "scheduler"
+    # A node: "type", "state" (its state dict, without links and code) and "children" (lists of nodes by attribute).
+    current: dict[str, Any]
+    built: dict[str, Any] | None = None  # The node at registration; None if it had stepped by then.
+    groups: list[Any] | None = None  # For each of its optimizer's groups, the full names.
+
+
+@dataclass
+class SavedObject(Saved):
+    """Anything else with a state dict."""
+
+    kind = "object"
+    state: Any
+    type: str | None = None
+
+
+@dataclass
+class SavedValue(Saved):
+    """Plain data or tensors. In another tool's file every entry is one, until a live entry claims it."""
+
+    kind = "value"
+    value: Any
+    removed: list[Any] = field(default_factory=list)  # Paths of dict keys deleted since registration.
+    grad: Any = None
+
+
+@dataclass
+class SavedHistory(Saved):
+    """The entry `metrics/<name>`."""
+
+    kind = "history"
+    records: Any
+
+
+@dataclass
+class SavedRandom(Saved):
+    """The entry `rng`, or a single generator.
+
+    "torch": a uint8 tensor. "python": `random.getstate()`. "numpy": a bit generator's state dict, or the legacy
+    tuple. An accelerator's type, such as "cuda": a dict from device index to uint8 tensor, with "current" the index
+    in use. Any may be absent.
+    """
+
+    kind = "random"
+    states: dict[str, Any]
+
+
+@dataclass
+class SavedConfig(Saved):
+    kind = "config"
+    values: Any
+
+
+KINDS = {cls.kind: cls for cls in Saved.__subclasses__()}
+
+
+@dataclass
+class Snapshot:
+    """Entries by name. An item of a list or dict of live objects is the entry `name/key`.
+
+    Use an opened snapshot in a `with` block, which closes its files.
+    """
+
+    entries: dict[str, Saved]
+    # "versions" (by package, and "python"), "world_size", "rank", and "run" for a checkpoint that a Run wrote.
+    info: dict[str, Any] = field(default_factory=dict)
+    # Whether the entries are another tool's top-level keys, still to be matched to live ones.
+    foreign: bool = False
+    name: str = "the state dict"  # For messages.
+    format: str = "resumable"
+    verify: Callable[[], None] = lambda: None  # Checks every byte not yet checked, or raises CorruptError.
+    resources: ExitStack = field(default_factory=ExitStack)
+
+    def __enter__(self) -> Snapshot:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.resources.close()

@@ -1,0 +1,92 @@
+"""Tensor memory: raw bytes, layouts, and the local part of a sharded tensor."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_sharded(value: object) -> bool:
+    """Whether this is a DTensor. None can exist before its module is imported, and importing it is slow."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
+
+
+def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The part of a tensor that this process holds, and where in the whole it starts."""
+    if not is_sharded(tensor):
+        return tensor.detach(), (0,) * tensor.dim()
+    sharded: Any = tensor.detach()
+    return sharded.to_local(), tuple(sharded.__create_chunk_list__()[0].offsets)
+
+
+def copy_overlap(target: Tensor, whole: Tensor) -> None:
+    """Copy `whole` into `target` wherever both have an index. Of a sharded target, the local part is written."""
+    local, start = local_part(target)
+    sizes = [max(0, min(size, end - first)) for size, first, end in zip(local.shape, start, whole.shape, strict=True)]
+    window = tuple(slice(first, first + size) for first, size in zip(start, sizes, strict=True))
+    with torch.inference_mode(local.is_inference()):
+        local[tuple(map(slice, sizes))].copy_(whole[window])
+
+
+def is_raw(tensor: Tensor) -> bool:
+    """Whether the tensor's values are exactly the bytes at its address, in row-major order."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+def memory(tensor: Tensor) -> memoryview:
+    """The bytes of a raw tensor, without a copy. The view keeps the tensor alive."""
+    # Not tensor.numpy(), which lacks several dtypes and makes the storage unresizable for good.
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")
+
+
+def byte_range(tensor: Tensor, start: int, stop: int) -> memoryview:
+    """Part of any dense tensor's row-major bytes. Copies little more than that part, and a raw tensor not at all."""
+    if is_raw(tensor):
+        return memory(tensor)[start:stop]
+    tensor = tensor.detach()
+    if tensor.is_contiguous():
+        tensor = tensor.reshape(-1)
+    row = tensor.nbytes // len(tensor)
+    first, last = start // row, math.ceil(stop / row)
+    if last - first == 1 and tensor.dim() > 1:
+        return byte_range(tensor[first], start - first * row, stop - first * row)
+    rows = torch.empty(tensor[first:last].shape, dtype=tensor.dtype, device="cpu").copy_(tensor[first:last])
+    return memory(rows)[start - first * row : stop - first * row]
+
+
+def axis_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """Axes from outermost to innermost in memory, or None for row-major. Kernels may round by layout."""
+    if tensor.is_contiguous():
+        return None
+    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+    return None if order == tuple(range(tensor.dim())) else order
+
+
+def synchronize(tensors: Iterable[Tensor]) -> None:
+    """Wait for queued work on these tensors' devices: other threads do not share the caller's stream."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}:
+        backend = getattr(torch, device.type, None)
+        if hasattr(backend, "synchronize"):
+            backend.synchronize(*([] if device.type == "mps" else [device]))  # type: ignore[union-attr]

@@ -1,0 +1,116 @@
+"""Nested plain data: walking it, copying it and comparing it."""
+
+from __future__ import annotations
+
+import copy
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+class Record(dict[Any, Any]):
+    """An instance of a class that is not at hand, as inert data: its fields, and the name of its class."""
+
+    def __init__(self, type_name: str = "", fields: Any = ()) -> None:
+        super().__init__(fields)
+        self.type_name = type_name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __repr__(self) -> str:
+        return f"<{self.type_name} {super().__repr__()}>"
+
+
+@dataclass(frozen=True)
+class ParameterName:
+    """Stands for a parameter where an optimizer's state refers to one."""
+
+    name: str
+
+
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]] | None:
+    """The keys and items of a container, or None for a leaf."""
+    if isinstance(value, dict):
+        return iter(value.items())
+    if isinstance(value, (list, tuple, deque)) and not isinstance(value, torch.Size):
+        return enumerate(value)
+    if isinstance(value, (Namespace, SimpleNamespace)):
+        return iter(vars(value).items())
+    return None
+
+
+def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Every leaf, with the keys that lead to it."""
+    items = children(tree)
+    if items is None:
+        yield path, tree
+        return
+    for key, item in items:
+        yield from leaves(item, (*path, key))
+
+
+def is_flat(items: Any) -> bool:
+    """Whether a sequence holds only immutable scalars. Far quicker than a walk over a long history."""
+    return _ATOMS.issuperset(map(type, items))
+
+
+def map_children(container: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    """A container of the same type in which each item is `convert(key, item)`."""
+    if isinstance(container, dict):
+        result = copy.copy(container)
+        for key, item in container.items():
+            result[key] = convert(key, item)
+        return result
+    if isinstance(container, (Namespace, SimpleNamespace)):
+        space = type(container).__new__(type(container))
+        vars(space).update(map_children(vars(container), convert))
+        return space
+    items = [convert(index, item) for index, item in enumerate(container)]
+    if isinstance(container, deque):
+        return deque(items, container.maxlen)
+    return tuple.__new__(type(container), items) if isinstance(container, tuple) else items
+
+
+def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy that shares nothing mutable, in which each leaf but the plain scalars has gone through `convert`."""
+    if type(tree) in _ATOMS:
+        return tree
+    if type(tree) is list and is_flat(tree):
+        return list(tree)
+    if children(tree) is not None:
+        return map_children(tree, lambda _, item: map_leaves(item, convert))
+    return convert(copy.copy(tree) if isinstance(tree, (set, bytearray, np.ndarray)) else tree)
+
+
+def detached_copy(tree: Any) -> Any:
+    """A copy with its own containers and tensors. Other objects are shared."""
+    return map_leaves(tree, lambda leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf)
+
+
+def equivalent(a: Any, b: Any) -> bool:
+    """Whether two settings mean the same: NaN equals NaN, a list its tuple, and a scalar tensor its number."""
+    if isinstance(b, torch.Tensor) and not isinstance(a, torch.Tensor):
+        a, b = b, a
+    if isinstance(a, torch.Tensor) and isinstance(b, (int, float)) and a.numel() == 1 and not a.is_meta:
+        return bool(a == b)  # At the tensor's precision.
+    a, b = (x.tolist() if isinstance(x, (torch.Tensor, np.ndarray, np.generic)) else x for x in (a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(equivalent(a[key], b[key]) for key in a)
+    if isinstance(a, (list, tuple, deque)) and isinstance(b, (list, tuple, deque)):
+        return len(a) == len(b) and all(map(equivalent, a, b))
+    return bool(a == b or (a != a and b != b))

@@ -1,0 +1,1 @@
+"""Decisions about a load, made from names and descriptions. Nothing here changes a live object."""

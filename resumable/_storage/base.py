@@ -1,0 +1,94 @@
+"""The interface that every kind of storage offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from .._errors import CorruptError, UnsupportedError
+
+Write = Callable[[bytes | memoryview], object]
+
+
+class Source(ABC):
+    """One version of one file, open for reads at any offset from any thread."""
+
+    name: str
+    size: int
+
+    @abstractmethod
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        """Read up to `len(buffer)` bytes and return how many came."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer`, a flat view of bytes."""
+        self._require(offset, len(buffer))
+        while len(buffer):
+            count = self._read_some(offset, buffer)
+            if not count:
+                raise CorruptError(f"{self.name} was cut short while it was being read.")
+            offset, buffer = offset + count, buffer[count:]
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Exactly `count` bytes. Nothing is allocated for a range that the file does not have."""
+        self._require(offset, count)
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def _require(self, offset: int, count: int) -> None:
+        if offset < 0 or count < 0 or offset + count > self.size:
+            raise CorruptError(
+                f"{self.name} is cut short or damaged: it has {self.size:,} bytes but refers to byte "
+                f"{offset + count:,}. Copy it again, or use an earlier checkpoint."
+            )
+
+
+class Location(ABC):
+    """A place that holds, or will hold, a file or a folder. `str()` gives what a user would pass as `path`."""
+
+    @abstractmethod
+    def open(self) -> Source:
+        """Open for reading, or raise `FileNotFoundError`."""
+
+    @abstractmethod
+    def create(self, *, size: int, durable: bool) -> AbstractContextManager[Write]:
+        """Write `size` bytes. They replace the old content all at once, and only if the block succeeds."""
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def identity(self) -> object:
+        """Equal for two locations that are the same place."""
+
+    @property
+    def name(self) -> str:
+        """The last segment of the path."""
+        return ""
+
+    @property
+    def parent(self) -> Location:
+        raise self._not_a_path()
+
+    def child(self, name: str) -> Location:
+        raise self._not_a_path()
+
+    def names(self) -> list[str]:
+        """What the folder holds now, sorted. Empty if it is absent."""
+        raise self._not_a_path()
+
+    def remove(self) -> None:
+        """Delete the file, or the folder with all in it. An absent one is no error."""
+        raise self._not_a_path()
+
+    def _not_a_path(self) -> UnsupportedError:
+        return UnsupportedError(f"This needs a folder, and {self} is an open file. Pass a path or a URL.")
