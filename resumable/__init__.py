@@ -1,13 +1,27 @@
 """Resume PyTorch training bit for bit, or learn by name what differs."""
 
+from ._check import Finding
 from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
+from ._loader import ResumableLoader
+from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
+from ._readers import read
+from ._report import Change, LoadReport
+from ._state import ResumableState
 from ._version import __version__
 
 __all__ = [
+    "Change",
     "CheckpointError",
     "CorruptError",
+    "Finding",
+    "LoadReport",
     "MismatchError",
+    "ResumableLoader",
+    "ResumableState",
     "ResumeWarning",
     "UnsupportedError",
     "__version__",
+    "load_optimizer_state_dict",
+    "optimizer_state_dict",
+    "read",
 ]

@@ -39,9 +39,18 @@ def parse_dtype(description: Any) -> np.dtype[Any]:
     return dtype
 
 
+def checked(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """An array made from a file's bytes. NumPy raises SystemError on reading text that is not Unicode."""
+    for name in array.dtype.names or ():
+        checked(array[name])
+    if array.dtype.kind == "U" and np.frombuffer(array.tobytes(), f"{array.dtype.str[0]}u4").max(initial=0) > 0x10FFFF:
+        raise ValueError("an array's text is not Unicode")
+    return array
+
+
 def scalar(description: Any, data: bytes) -> Any:
     dtype = parse_dtype(description)
-    return np.frombuffer(data, dtype, count=1)[0] if dtype.itemsize else dtype.type()
+    return checked(np.frombuffer(data, dtype, count=1))[0] if dtype.itemsize else dtype.type()
 
 
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
@@ -56,7 +65,7 @@ def to_numpy(tensor: Tensor, description: Any, shape: list[int]) -> np.ndarray[A
     dtype = parse_dtype(description)
     if not tensor.numel() and 0 in shape:
         return np.empty(shape, dtype)
-    return tensor.numpy().reshape(-1).view(np.uint8).view(dtype).reshape(shape)
+    return checked(tensor.numpy().reshape(-1).view(np.uint8).view(dtype).reshape(shape))
 
 
 def pack(values: Collection[Any]) -> tuple[str, Tensor] | None:

@@ -97,7 +97,7 @@ class Encoder:
             known = factory is None or factory in _FACTORIES.values()
             return ["defaultdict", getattr(factory, "__name__", None) if known else "?", *pairs(value)]
         record = as_record(value)
-        return None if record is None else ["record", record.type_name, *pairs(record)]
+        return None if record is None else ["record" if record.inert else "instance", record.type_name, *pairs(record)]
 
     def _leaf(self, value: Any, path: str) -> Any:
         cls = type(value)
@@ -178,6 +178,10 @@ def refusal(path: str, cause: str, cure: str) -> UnsupportedError:
     return UnsupportedError(f"Cannot store {shown}: {cause}. {cure}. Nothing was written.")
 
 
+def is_storable_container(value: Any) -> bool:
+    return type(value) in _TAGS or type(value) in (deque, defaultdict)
+
+
 def as_record(value: Any) -> Record | None:
     """A dataclass, enum member or named tuple as inert data; None for anything else."""
     cls = type(value)
@@ -185,12 +189,12 @@ def as_record(value: Any) -> Record | None:
         return value
     if isinstance(value, enum.Enum):
         plain = value.value if type(value.value) in (bool, int, float, str) else None
-        return Record(type_name(cls), {"name": value.name, "value": plain})
+        return Record(type_name(cls), {"name": value.name, "value": plain}, inert=False)
     if dataclasses.is_dataclass(cls) and cls is not ParameterName:
         declared = {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if hasattr(value, f.name)}
-        return Record(type_name(cls), {**declared, **getattr(value, "__dict__", {})})
+        return Record(type_name(cls), {**declared, **getattr(value, "__dict__", {})}, inert=False)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return Record(type_name(cls), zip(cls._fields, value, strict=True))
+        return Record(type_name(cls), zip(cls._fields, value, strict=True), inert=False)
     return None
 
 
@@ -245,8 +249,8 @@ class Decoder:
         if tag == "defaultdict":
             factory = UnknownFactory() if args[0] == "?" else _FACTORIES[args[0]] if args[0] else None
             return defaultdict(factory, pairs(args[1:]))
-        if tag == "record":
-            return Record(str(args[0]), pairs(args[1:]))
+        if tag in ("record", "instance"):
+            return Record(str(args[0]), pairs(args[1:]), inert=tag == "record")
         if tag == "special":
             parts = [self._once(part).read() if isinstance(part, LazyTensor) else part for part in items(args[1:])]
             return arrays.put_together(args[0], parts)

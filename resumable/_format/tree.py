@@ -13,15 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from .tensors import local_part
+
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 class Record(dict[Any, Any]):
     """An instance of a class that is not at hand, as inert data: its fields, and the name of its class."""
 
-    def __init__(self, type_name: str = "", fields: Any = ()) -> None:
+    def __init__(self, type_name: str = "", fields: Any = (), *, inert: bool = True) -> None:
         super().__init__(fields)
         self.type_name = type_name
+        self.inert = inert  # False for one made from a live instance, which a load turns back into one.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name not in self:
@@ -114,3 +117,24 @@ def equivalent(a: Any, b: Any) -> bool:
     if isinstance(a, (list, tuple, deque)) and isinstance(b, (list, tuple, deque)):
         return len(a) == len(b) and all(map(equivalent, a, b))
     return bool(a == b or (a != a and b != b))
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two values are the same bit for bit, wherever their tensors are."""
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        if (a.shape, a.dtype, a.is_meta) != (b.shape, b.dtype, b.is_meta):
+            return False
+        return a.is_meta or torch.equal(_bits(a), _bits(b))
+    if isinstance(a, (np.ndarray, np.generic)) and isinstance(b, (np.ndarray, np.generic)):
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    left, right = children(a), children(b)
+    if left is None or right is None:
+        return type(a) is type(b) and bool(a == b or (a != a and b != b))
+    mine, theirs = dict(left), dict(right)
+    return mine.keys() == theirs.keys() and all(identical(item, theirs[key]) for key, item in mine.items())
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    local = local_part(tensor)[0]
+    dense = local.int_repr() if local.is_quantized else local.to_dense()
+    return torch.empty(dense.numel(), dtype=dense.dtype, device="cpu").copy_(dense.reshape(-1)).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""Several processes: agreement, state that differs by rank, and shards."""

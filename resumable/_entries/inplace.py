@@ -1,0 +1,75 @@
+"""Writing saved values into live tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from .._format.lazy import ComputedTensor, LazyTensor, fill, realize
+from .._format.tensors import copy_overlap, local_part
+
+
+def copy_into(pairs: Sequence[tuple[LazyTensor | Tensor, Tensor]]) -> None:
+    """Overwrite live tensors. Sparse and quantized values, which are never lazy, come as tensors."""
+    dense = []
+    for value, target in pairs:
+        if isinstance(value, LazyTensor) and target.layout == torch.strided:
+            dense.append((value, target))
+        else:
+            with torch.no_grad():
+                source = realize(value)
+                target.copy_(source.to_dense() if target.layout == torch.strided and source.is_sparse else source)
+    fill(dense)
+
+
+def overlay(live: Tensor, saved: Any) -> LazyTensor:
+    """The live tensor's values, with the saved ones wherever both have an index."""
+
+    def compute() -> Tensor:
+        # Of a sharded tensor only the local part is filled in, and only that part is used.
+        result = torch.zeros(live.shape, dtype=live.dtype, device="cpu")
+        local, start = local_part(live)
+        if local.numel() and not local.is_meta:
+            result[tuple(slice(first, first + size) for first, size in zip(start, local.shape, strict=True))] = (
+                local.cpu()
+            )
+        copy_overlap(result, realize(saved).to_dense())
+        return result
+
+    return ComputedTensor(live.shape, live.dtype, compute)
+
+
+def shaped_like(live: Tensor, saved: Any) -> LazyTensor:
+    return ComputedTensor(live.shape, saved.dtype, lambda: realize(saved).reshape(live.shape))
+
+
+def grad_of(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf and not is_lazy(tensor) else None
+
+
+def restore_grad(tensor: Tensor, saved: LazyTensor | Tensor | None) -> None:
+    """Give a parameter its saved gradient, or rid it of one that belongs to the run being abandoned."""
+    grad = grad_of(tensor)
+    if isinstance(saved, Tensor):  # Sparse.
+        tensor.grad = saved.to(tensor.device, tensor.dtype, copy=True) if saved.shape == tensor.shape else None
+    elif saved is None:
+        # A view into a fused buffer or a DDP bucket has to stay one.
+        if grad is not None and grad.layout == torch.strided and grad.untyped_storage().nbytes() > grad.nbytes:
+            grad.detach().zero_()
+        elif grad is not None:
+            tensor.grad = None
+    else:
+        if grad is None or grad.layout != torch.strided:
+            grad = tensor.grad = torch.empty_like(tensor.detach())
+        if saved.shape != grad.shape:
+            saved = overlay(grad.detach().zero_(), saved)
+        fill([(saved, grad)])
+
+
+def restore_containers(pairs: list[tuple[Any, Any]]) -> None:
+    """Give dicts and lists their earlier content back, in place."""
+    for container, content in pairs:
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(content)

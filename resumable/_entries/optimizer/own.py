@@ -1,0 +1,112 @@
+"""Optimizers with a `state_dict` or `load_state_dict` of their own.
+
+State and groups are always restored directly, since torch's loader goes by position and casts. The optimizer's own
+loader runs in between, for whatever else it keeps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._format.lazy import LazyTensor
+from ..._format.tree import children, detached_copy, leaves
+from ..inplace import restore_containers
+from .parts import Part
+
+_STANDARD = ("state", "param_groups")
+
+
+def _overrides(part: Part, method: str) -> bool:
+    optimizer = part.optimizer
+    hooks = any(getattr(optimizer, f"_optimizer_{method}_{when}_hooks", None) for when in ("pre", "post"))
+    return not part.partial and (
+        hooks or getattr(type(optimizer), method, None) is not getattr(torch.optim.Optimizer, method)
+    )
+
+
+def has_own_loader(part: Part) -> bool:
+    return _overrides(part, "load_state_dict")
+
+
+def own_state(part: Part) -> Any:
+    """The optimizer's own state dict, if that holds more than state and groups."""
+    if not _overrides(part, "state_dict"):
+        return None
+    state = part.optimizer.state_dict()
+    return None if isinstance(state, Mapping) and state.keys() == set(_STANDARD) else state
+
+
+def split_extras(own: Any, covered: set[int]) -> tuple[dict[Any, Any], list[str]]:
+    """What still applies when the parameters are no longer the same, and the names of what is lost.
+
+    `covered` has the ids of the saved tensors that are restored by name anyway.
+    """
+    if not isinstance(own, Mapping):
+        return {}, ["state_dict()"]
+    free, lost = {}, []
+    for key, value in own.items():
+        tensors = [leaf for _, leaf in leaves(value) if isinstance(leaf, LazyTensor)]
+        if key in _STANDARD:
+            continue
+        if children(value) is None and not (tensors and tensors[0].shape):
+            free[key] = value
+        elif any(id(tensor) not in covered for tensor in tensors) or (not tensors and not _is_optimizer_state(value)):
+            lost += [str(key)] * bool(value)
+    return free, lost
+
+
+def _is_optimizer_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and "param_groups" in value
+
+
+def run_own_loader(outer: Part, state: Callable[[], Any], layouts: Mapping[int, Sequence[Sequence[Tensor]]]) -> None:
+    """Call `load_state_dict`, then undo its replacement of lists and dicts that others hold on to.
+
+    `layouts` gives, by the id of a list of groups, the parameters as they were grouped when saved. Showing the
+    optimizer that order lets whatever it keeps by position land on the right parameter.
+    """
+    parts = list(outer.walk())
+    before = [(part, part.groups, list(part.groups), part.state) for part in parts]
+    try:
+        for _, groups, originals, _ in before:
+            if (layout := layouts.get(id(groups))) is not None:
+                group_of = {id(p): group for group in originals for p in group["params"]}
+                groups[:] = [{**(group_of[id(ps[0])] if ps else originals[0]), "params": list(ps)} for ps in layout]
+        outer.optimizer.load_state_dict(state())
+    finally:
+        for part, _, originals, table in before:
+            if not layouts:
+                for original, replacement in zip(originals, part.groups, strict=False):
+                    original.update({key: value for key, value in replacement.items() if key not in original})
+            if part.state is not table:
+                restore_containers([(table, dict(part.state))])
+        for part, groups, originals, table in before:
+            groups[:] = originals
+            for name, value in (("param_groups", groups), ("state", table)):
+                if name in vars(part.optimizer):
+                    vars(part.optimizer)[name] = value
+
+
+def back_up(outer: Part) -> Callable[[], None]:
+    """State tensors are replaced rather than overwritten, so references to them are backup enough."""
+    own = own_state(outer)
+    extras = [value for key, value in own.items() if key not in _STANDARD] if isinstance(own, Mapping) else []
+    held = {id(leaf) for part in outer.walk() for _, leaf in leaves(part.state)}
+    tensors = [(t, detached_copy(t)) for _, t in leaves(extras) if isinstance(t, Tensor) and id(t) not in held]
+    containers = [
+        (container, container.copy())
+        for part in outer.walk()
+        for container in (vars(part.optimizer), *vars(part.optimizer).values(), *part.groups)
+        if isinstance(container, (dict, list))
+    ]
+
+    def restore() -> None:
+        restore_containers(containers)
+        for tensor, value in tensors:
+            tensor.detach().copy_(value)
+
+    return restore

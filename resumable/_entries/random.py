@@ -1,0 +1,170 @@
+"""The global random generators, and single ones."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from .._format.lazy import realize
+from .._format.snapshot import SavedRandom
+from .._plan.plan import Plan, Step
+from .base import Entry, Live
+
+_ACCELERATORS = ("cuda", "xpu")
+_BAD_STATE = (TypeError, ValueError, RuntimeError, LookupError, OverflowError)
+
+
+class GeneratorEntry(Entry):
+    kind = "random"
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+        return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+    def generators(self, live: Live) -> dict[str, Any]:
+        return {_family(self.value): self.value}
+
+    def capture(self, live: Live) -> SavedRandom:
+        return SavedRandom({family: _get_state(generator) for family, generator in self.generators(live).items()})
+
+    def plan(self, plan: Plan, live: Live, saved: Any, saved_name: str) -> None:
+        writer = plan.info.get("rank", 0)
+        if writer != live.rank and not live.grouped:
+            detail = f"was saved by rank {writer}, so rank {live.rank} keeps its own; process_group saves every rank's"
+            return plan.note("rank", self.name, "", detail, warn=True)
+        # One stream on two ranks would repeat dropout and noise, unless the ranks that saved it shared it too.
+        shared = plan.info.get("ranks", 1) > 1 and saved_name not in plan.info.get("per_rank", ())
+        salt = live.rank if writer != live.rank and not (shared and self.name != "rng") else None
+        if salt is not None:
+            plan.note("rank", self.name, "", f"rank {salt} has no saved state and gets a stream of its own")
+        states = (
+            realize(saved.states) if isinstance(saved, SavedRandom) else {_family(self.value): realize(saved.value)}
+        )
+        return self._plan_states(plan, live, states, salt)
+
+    def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
+        for family, generator in self.generators(live).items():
+            try:
+                trial = _blank(generator)
+                _set_state(trial, states[family])
+            except _BAD_STATE:
+                self._unfit(plan, family, saved=family in states)
+                continue
+            if salt is not None:
+                _reseed(trial, salt)
+            plan.steps.append(Step(self.name, _setter(generator, _get_state(trial)), last=True))
+
+    def _unfit(self, plan: Plan, family: str, *, saved: bool) -> None:
+        plan.refuse(self.name, "was saved by another kind of generator, or by one on another kind of device")
+
+
+class GlobalRandomEntry(GeneratorEntry):
+    def generators(self, live: Live) -> dict[str, Any]:
+        return {"torch": torch.default_generator, "python": random, "numpy": np.random}
+
+    def capture(self, live: Live) -> SavedRandom:
+        saved = super().capture(live)
+        for name in _accelerators_in_use(live):
+            backend = getattr(torch, name)
+            count, current = (1, 0) if name == "mps" else (backend.device_count(), backend.current_device())
+            saved.states[name] = {"current": current, **{i: backend.get_rng_state(f"{name}:{i}") for i in range(count)}}
+        return saved
+
+    def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
+        if skipped or not plan.foreign:
+            super().plan_fresh(plan, live, skipped=skipped)
+        else:  # Most tools never save it, so it is no news worth a warning.
+            plan.note("missing", self.name, "", "not in the checkpoint; random draws will differ")
+
+    def _unfit(self, plan: Plan, family: str, *, saved: bool) -> None:
+        detail = "its saved state is for another kind of generator" if saved else "not in the checkpoint"
+        plan.note("missing", self.name, family, f"{detail}; its draws will differ", warn=saved)
+
+    def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
+        super()._plan_states(plan, live, states, salt)
+        in_use = _accelerators_in_use(live)
+        for name in (*_ACCELERATORS, "mps"):
+            if name in states and getattr(torch, name).is_available():
+                plan.steps.append(
+                    Step(self.name, _accelerator_setter(name, states[name], name in in_use, salt), last=True)
+                )
+            elif name in states or name in in_use:
+                detail = "saved, but there is no such device here" if name in states else "not in the checkpoint"
+                plan.note("unused" if name in states else "missing", self.name, name, f"{detail}; draws will differ")
+
+
+def _accelerators_in_use(live: Live) -> list[str]:
+    """Found without initialising any."""
+    names = [name for name in _ACCELERATORS if getattr(torch, name).is_initialized()]
+    on_mps = torch.backends.mps.is_built() and any(tensor.is_mps for tensor in live.parameters.by_name.values())
+    return [*names, "mps"] if on_mps else names
+
+
+def _accelerator_setter(name: str, saved: dict[Any, Any], initialized: bool, salt: int | None) -> Callable[[], None]:
+    def apply() -> None:
+        backend = getattr(torch, name)
+        was = saved.get("current", 0)
+        now = backend.current_device() if initialized and name != "mps" else was
+        # The stream follows the work to whichever device does it now. Before initialisation torch only queues this.
+        for index in range(backend.device_count()):
+            state = saved.get({now: was, was: now}.get(index, index))
+            if state is not None:
+                backend.set_rng_state(state, f"{name}:{index}")
+        if salt is not None and was in saved:
+            backend.manual_seed(xxh3_64_intdigest(saved[was].numpy().tobytes(), salt))
+
+    return apply
+
+
+def _family(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return "torch"
+    return "python" if hasattr(generator, "getstate") else "numpy"
+
+
+def _get_state(generator: Any) -> Any:
+    if _family(generator) != "numpy":
+        return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return getattr(generator, "bit_generator", generator).state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if _family(generator) == "python":
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif hasattr(generator, "set_state"):
+        generator.set_state(tuple(state) if isinstance(state, list) else state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state
+
+
+def _setter(generator: Any, state: Any) -> Callable[[], None]:
+    return lambda: _set_state(generator, state)
+
+
+def _blank(generator: Any) -> Any:
+    """A generator of the same kind on which to try a state."""
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device)
+    if generator is np.random:
+        return np.random.RandomState(type(np.random.get_bit_generator())(0))
+    return random.Random(0) if _family(generator) == "python" else copy.deepcopy(generator)
+
+
+def _reseed(generator: Any, salt: int) -> None:
+    """Move to a stream that depends on the present state and on `salt`."""
+    state = _get_state(generator)
+    seed = xxh3_64_intdigest(state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode(), salt)
+    if _family(generator) == "numpy":
+        fresh = getattr(np.random, state["bit_generator"])(seed).state
+        _set_state(generator, fresh)
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)

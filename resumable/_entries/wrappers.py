@@ -1,0 +1,50 @@
+"""Seeing through DataParallel, DDP, torch.compile and activation checkpointing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from torch import nn
+
+from .._plan.names import WRAPPER_SEGMENTS, dotted
+
+
+def wrapped_attribute(module: nn.Module) -> str | None:
+    """The child that a wrapper wraps; None for an ordinary module."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return "module"
+    return next((name for name in WRAPPER_SEGMENTS if name in module._modules), None)
+
+
+def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tuple[str, str, nn.Module]]:
+    """Every submodule, parents first, with its name without wrappers' segments and its real path."""
+    yield name, path, module
+    wrapped = wrapped_attribute(module)
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from submodules(child, name if key == wrapped else dotted(name, key), dotted(path, key))
+
+
+def key_cleaner(root: nn.Module) -> Callable[[str], str]:
+    """A function that takes wrappers' segments out of a key of `root.state_dict()`."""
+
+    @cache
+    def resolve(path: str) -> tuple[str, nn.Module | None]:
+        if not path:
+            return "", root
+        parent, _, key = path.rpartition(".")
+        name, module = resolve(parent)
+        while module is not None:
+            wrapped = wrapped_attribute(module)
+            if key in module._modules:
+                return name if key == wrapped else dotted(name, key), module._modules[key]
+            # Some wrappers have taken their segment out already.
+            module = module._modules[wrapped] if wrapped else None
+        return dotted(name, key), None
+
+    def clean(key: str) -> str:
+        path, _, leaf = key.rpartition(".")
+        return dotted(resolve(path)[0], leaf)
+
+    return clean

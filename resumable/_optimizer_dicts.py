@@ -1,0 +1,65 @@
+"""Replacements for `optimizer.state_dict()` and `optimizer.load_state_dict()` that go by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ._distributed.group import Group
+from ._entries import Live
+from ._entries.module import ModuleEntry
+from ._entries.optimizer import OptimizerEntry
+from ._errors import UnsupportedError
+from ._format.lazy import as_lazy
+from ._format.snapshot import SavedValue, Snapshot
+from ._load import carry_out, raise_mismatches
+from ._plan.nameless import is_torch_layout
+from ._plan.options import Options
+from ._plan.plan import Plan
+from ._report import LoadReport
+
+
+def _pair(optimizer: Any, model: nn.Module) -> tuple[OptimizerEntry, Live]:
+    if not OptimizerEntry.accepts(optimizer) or not ModuleEntry.accepts(model):
+        raise TypeError(
+            f"Expected an optimizer and a module, not {type(optimizer).__name__} and {type(model).__name__}."
+        )
+    entry = OptimizerEntry("optimizer", optimizer, lambda _: None)
+    return entry, Live({"model": ModuleEntry("model", model, lambda _: None), "optimizer": entry})
+
+
+def optimizer_state_dict(optimizer: Any, model: nn.Module) -> dict[str, Any]:
+    """`optimizer.state_dict()`, with each parameter's name in `model` under `param_names`. Torch loads it too."""
+    entry, live = _pair(optimizer, model)
+    state = optimizer.state_dict()
+    if not is_torch_layout(state):
+        raise UnsupportedError(f"{type(optimizer).__name__} has a layout of its own. Save it in a ResumableState.")
+    groups = []
+    for index, (group, packed) in enumerate(zip(entry.part.groups, state["param_groups"], strict=True)):
+        names = [live.parameters.names(parameter)[:1] for parameter in group["params"]]
+        if not all(names):
+            raise UnsupportedError(
+                f"Parameter {names.index([])} of group {index} is not in the model, so it has no name. Pass a module "
+                "that holds them all, such as an nn.ModuleDict, or save with a ResumableState."
+            )
+        groups.append({**packed, "param_names": [name.removeprefix("model/") for (name,) in names]})
+    return {**state, "param_groups": groups}
+
+
+def load_optimizer_state_dict(
+    optimizer: Any, saved: Mapping[str, Any], model: nn.Module, *, order: Sequence[str] | None = None
+) -> LoadReport:
+    """Load an optimizer's state dict by name. Saved settings win, as in torch.
+
+    State without `param_names` is matched by `order` if that is given, else by position if every shape agrees, else
+    by unique shapes. What stays ambiguous starts fresh, with a warning.
+    """
+    entry, live = _pair(optimizer, model)
+    plan = Plan(Options.parse(prefer="checkpoint", order=order), foreign=True)
+    entry.plan(plan, live, SavedValue(as_lazy(saved)), "optimizer")
+    snapshot = Snapshot({})
+    raise_mismatches(plan, snapshot.name)
+    carry_out(plan, snapshot, Group())
+    return plan.report()

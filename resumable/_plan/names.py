@@ -1,0 +1,163 @@
+"""From saved names to live ones: globs, renames, and the prefixes that other tools leave."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from .._report import common_segments
+
+# Attributes under which torch's wrappers keep the module. `module` is one too, but may also be a real child.
+WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+_WEIGHT_NORM = re.compile(r"(.*\.|)([^.]+)_([gv])")
+_PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\.original([01])")
+
+
+def prefixes(name: str, separator: str = ".") -> Iterator[str]:
+    """`a.b.c`, then `a.b`, then `a`."""
+    while name:
+        yield name
+        name = name.rpartition(separator)[0]
+
+
+def all_prefixes(names: Iterable[str]) -> set[str]:
+    return {prefix for name in names for prefix in prefixes(name)}
+
+
+def dotted(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def bare(name: str) -> str:
+    """The name without any segment that a wrapper could have added."""
+    return ".".join(s for s in name.split(".") if s not in WRAPPER_SEGMENTS and s != "module")
+
+
+class Globs:
+    """The globs of `skip` or `resize`. Remembers which have matched."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._patterns = {glob: re.compile(fnmatch.translate(glob)).match for glob in globs}
+        self.unmatched = dict.fromkeys(globs)
+
+    def _any(self, spellings: Collection[str]) -> bool:
+        hits = [glob for glob, match in self._patterns.items() if glob in spellings or any(map(match, spellings))]
+        for glob in hits:
+            self.unmatched.pop(glob, None)
+        return bool(hits)
+
+    def entry(self, entry: str) -> bool:
+        """Whether a glob names this entry or the list or dict that holds it."""
+        return bool(self._patterns) and self._any([*prefixes(entry, "/"), entry.removeprefix("metrics/")])
+
+    def weight(self, entry: str, name: str, roots: Sequence[str] = ()) -> bool:
+        """`roots` are prefixes under which this entry keeps a copy of a model, as an EMA does."""
+        if not self._patterns:
+            return False
+        inner = [name.removeprefix(f"{root}.") for root in roots if name.startswith(f"{root}.")]
+        return self._any([name, f"{entry}/{name}", *inner, *prefixes(entry, "/")])
+
+
+class Renames:
+    """The rules of `rename`. Remembers which have had a use."""
+
+    def __init__(self, rules: Mapping[str, str]) -> None:
+        self.rules = rules
+        self.unmatched = dict(rules)
+
+    def entries(self, saved: Collection[str], live: Collection[str]) -> dict[str, str]:
+        """The live name of each saved entry."""
+        rules = [
+            (source, f"{scope}{source}", f"{scope}{target}")
+            for source, target in self.rules.items()
+            for scope in ("", "metrics/")
+            if source and target
+        ]
+        translate = self._translator(rules, saved, live, "/")
+        return {name: translate(name) for name in saved}
+
+    def weights(
+        self, entries: Sequence[str], saved: Collection[str], live: Collection[str], roots: Sequence[str] = ()
+    ) -> Callable[[str], str]:
+        """The translation of names within one entry, which `entries` calls by its saved and its live name."""
+        rules = []
+        for rule, new in self.rules.items():
+            scope, _, source = rule.rpartition("/")
+            target_scope, _, target = new.rpartition("/")
+            if scope in ("", *entries) and target_scope in ("", *entries):
+                inside = ("", *roots) if source and target else ("",)
+                rules += [(rule, dotted(root, source), dotted(root, target)) for root in inside]
+        return self._translator(rules, saved, live, ".")
+
+    def _translator(
+        self, rules: list[tuple[str, str, str]], saved: Collection[str], live: Collection[str], separator: str
+    ) -> Callable[[str], str]:
+        if not rules:
+            return lambda name: name
+        there, here = ({"", *(p for name in names for p in prefixes(name, separator))} for names in (saved, live))
+        active = {}
+        for rule, source, target in rules:
+            # One rule serves every module, so it passes over those that still use the old name only.
+            applies = source in there and (target in here or source not in here)
+            if not source:  # A prefix is added once, however long the rule stays in a script.
+                applies = target in here and target not in there
+            if applies:
+                active[source] = target
+            if applies or (source not in there and target in there) or (not source and target in there):
+                self.unmatched.pop(rule, None)
+
+        def translate(name: str) -> str:
+            for source in (*prefixes(name, separator), ""):
+                if source in active:
+                    rest = name[len(source) :].removeprefix(separator)
+                    return separator.join(part for part in (active[source], rest) if part)
+            return name
+
+        return translate
+
+
+def respell(name: str, live: Collection[str]) -> str:
+    """The live spelling of a `weight_norm` parameter, which has one name as a hook and one as a parametrization."""
+    if name in live:
+        return name
+    if old := _WEIGHT_NORM.fullmatch(name):
+        other = f"{old[1]}parametrizations.{old[2]}.original{'gv'.index(old[3])}"
+    elif new := _PARAMETRIZED.fullmatch(name):
+        other = f"{new[1]}{new[2]}_{'gv'[int(new[3])]}"
+    else:
+        return name
+    return other if other in live else name
+
+
+def unwrapper(
+    saved: Collection[str], live: Collection[str], settle: Callable[[list[str]], tuple[set[str], set[str]]]
+) -> Callable[[str], str]:
+    """A function that takes wrappers' segments and a needless prefix off names that another tool wrote.
+
+    `settle` gives the saved and the live names that are left to match once the load's options are applied.
+    """
+    real = all_prefixes(live)
+
+    def dropping(count: int) -> Callable[[str], str]:
+        def unwrap(name: str) -> str:
+            kept: list[str] = []
+            segments = [segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS][count:]
+            for index, segment in enumerate(segments):
+                if segment != "module" or index == len(segments) - 1 or ".".join([*kept, segment]) in real:
+                    kept.append(segment)
+            return ".".join(kept)
+
+        return unwrap
+
+    shared = common_segments([".".join(s for s in name.split(".") if s not in WRAPPER_SEGMENTS) for name in saved])
+    best, most = dropping(0), -1
+    for count in range(len(shared) + 1):
+        unwrap = dropping(count)
+        there, here = settle([unwrap(name) for name in saved])
+        # Batch norm's counter is younger than many files, and its own hook fills it in.
+        exact = all(name.endswith("num_batches_tracked") for name in there ^ here)
+        if len(there & here) > most and (exact or set(shared[:count]) <= {"module"}):
+            best, most = unwrap, len(there & here)
+    return best

@@ -1,0 +1,50 @@
+"""The arguments of a load."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Prefer = Literal["auto", "checkpoint", "code"]
+Order = Sequence[str] | Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = True
+    rename: Mapping[str, str] = field(default_factory=dict)
+    resize: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    prefer: Prefer = "auto"
+    order: Order | None = None
+    missing_ok: bool = False
+    dry_run: bool = False
+
+    @classmethod
+    def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), **others: Any) -> Options:
+        """Check what a user passed, before any file is opened."""
+        rename = {} if rename is None else rename
+        if not isinstance(rename, Mapping) or not all(isinstance(x, str) for pair in rename.items() for x in pair):
+            raise TypeError(f'rename maps saved names to live ones, as in rename={{"fc2": "body"}}; got {rename!r}.')
+        rules = {_leading(source): _leading(target) for source, target in rename.items()}
+        options = cls(rename=rules, resize=_globs("resize", resize), skip=_globs("skip", skip), **others)
+        if options.prefer not in ("auto", "checkpoint", "code"):
+            raise ValueError(f'prefer must be "auto", "checkpoint" or "code", not {options.prefer!r}.')
+        for names in options.order.values() if isinstance(options.order, Mapping) else [options.order or []]:
+            if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) for n in names):
+                raise TypeError("order is a flat list of parameter names, or a dict of such lists by optimizer entry.")
+        return options
+
+
+def _leading(segments: str) -> str:
+    return segments.removesuffix(".*").rstrip(".")
+
+
+def _globs(argument: str, value: Any) -> tuple[str, ...]:
+    globs = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if value is None:
+        return ()
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f'{argument} takes globs, as in {argument}=["head.*"]; got {value!r}.')
+    return globs

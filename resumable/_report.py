@@ -1,0 +1,91 @@
+"""What a load did, by name."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+_MAX_LINES = 20
+_MAX_WIDTH = 400
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference between a checkpoint and the live objects. `name` is empty if it concerns the whole entry."""
+
+    kind: str
+    entry: str
+    name: str
+    detail: str
+
+
+@dataclass(frozen=True, repr=False)
+class LoadReport:
+    """The outcome of a load.
+
+    Attributes:
+        found: Whether there was a checkpoint.
+        exact: Whether every entry was restored and nothing saved was dropped.
+        changes: Each difference, whether or not it spoils `exact`.
+    """
+
+    found: bool
+    exact: bool
+    changes: list[Change] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.found:
+            return "No checkpoint was found. Nothing was changed."
+        count = len(self.changes)
+        head = "Resumed exactly" if self.exact else "Resumed, but not exactly"
+        if not count:
+            return f"{head}."
+        return f"{head}, with {count:,} difference{'s' * (count > 1)}:\n{summarize(self.changes)}"
+
+    def __repr__(self) -> str:
+        return f"LoadReport(found={self.found}, exact={self.exact}, {len(self.changes):,} changes)"
+
+
+def summarize(changes: Iterable[Change]) -> str:
+    """A few indented lines, however many changes there are."""
+    groups: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for change in changes:
+        groups.setdefault((change.kind, change.entry), {}).setdefault(change.detail, []).append(change.name)
+    lines = []
+    room = max(1, min(6, _MAX_LINES // max(1, len(groups))))
+    for (kind, entry), details in groups.items():
+        listed = list(details.items())
+        if len(listed) > room + 1:
+            listed[room:] = [("likewise", [name for _, names in listed[room:] for name in names])]
+        lines += [f"  [{kind}] {join_name(entry, abridge(names))}: {detail}" for detail, names in listed]
+    if len(lines) > _MAX_LINES + 1:
+        lines[_MAX_LINES:] = [f"  ... and {len(lines) - _MAX_LINES:,} more lines; report.changes has them all"]
+    return "\n".join(printable(line[:_MAX_WIDTH]) for line in lines)
+
+
+def join_name(entry: str, name: str) -> str:
+    return f"{entry}/{name}" if entry and name else entry or name
+
+
+def abridge(names: Sequence[str], most: int = 6) -> str:
+    """The names in full if they are few, else the first of them and a count."""
+    if len(names) <= most:
+        return ", ".join(names)
+    prefix = ".".join(common_segments(names))
+    return f"{', '.join(names[: most // 2])} and {len(names) - most // 2:,} more" + f" in {prefix}.*" * bool(prefix)
+
+
+def common_segments(names: Sequence[str]) -> list[str]:
+    """The leading dotted segments that all names share, short of their last."""
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def printable(text: str) -> str:
+    """Names come from files, so control characters are shown rather than sent to a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def brief(value: object) -> str:
+    """A value, short enough for a message."""
+    text = repr(value.tolist() if hasattr(value, "tolist") else value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
