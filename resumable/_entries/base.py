@@ -28,6 +28,9 @@ class Entry(ABC):
     @abstractmethod
     def accepts(value: Any) -> bool: ...
 
+    def registered(self, values: Mapping[str, Any]) -> None:  # noqa: B027 - few kinds need it
+        """Called once, with a live view of all the state's values."""
+
     @abstractmethod
     def capture(self, live: Live) -> Saved:
         """The state as it is now, without changing anything. It may share memory with the live object."""

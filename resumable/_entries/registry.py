@@ -12,6 +12,7 @@ from .._format.tree import is_flat
 from .base import Entry
 from .config import ConfigEntry
 from .history import HistoryEntry
+from .loader import LoaderEntry, StatefulLoaderEntry
 from .module import ModuleEntry
 from .optimizer import OptimizerEntry
 from .random import GeneratorEntry, GlobalRandomEntry
@@ -26,6 +27,8 @@ KINDS: tuple[type[Entry], ...] = (
     OptimizerEntry,
     ParameterEntry,
     GeneratorEntry,
+    StatefulLoaderEntry,
+    LoaderEntry,
     StatefulEntry,
     ValueEntry,
 )
@@ -123,4 +126,6 @@ class Registry:
         ):
             entry.value, entry.assign = value, assign
             return path, entry
-        return path, kind(path, value, assign)
+        entry = kind(path, value, assign)
+        entry.registered(self.values)
+        return path, entry

@@ -1,0 +1,74 @@
+"""How a DataLoader turns samples into batches and shares them between ranks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sized
+from typing import Any
+
+from torch.utils import data
+
+from .._distributed.group import world
+from .sampler_state import samplers
+
+_STOCK = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
+_LABELS = {"batch_size": "batch size", "length": "dataset length", "replicas": "world size"}
+
+
+def iterates_like(value: object, cls: type) -> bool:
+    return isinstance(value, cls) and type(value).__iter__ is cls.__iter__  # type: ignore[attr-defined]
+
+
+class Layout:
+    """Read from the loader as it is now."""
+
+    def __init__(self, dataloader: data.DataLoader[Any]) -> None:
+        self.samplers = list(samplers(dataloader).values())
+        outer = self.samplers[0]
+        self.batched = dataloader.batch_sampler is not None
+        # Where torch's own BatchSampler or none is in use, batches are cut here, and so can start at any sample.
+        stock_batches = self.batched and iterates_like(outer, data.BatchSampler)
+        self.custom_batches = self.batched and not stock_batches
+        self.source = outer.sampler if stock_batches else outer
+        self.batch_size = _integer(outer, "batch_size")
+        self.drop_last = stock_batches and outer.drop_last
+        self.stock = any(iterates_like(self.source, cls) for cls in _STOCK)
+        self.length = _length(dataloader.dataset)
+        self.replicas, self.rank = self._share()
+        # Whether one rank can tell which samples all the others have had.
+        self.sees_all = self.replicas == 1 or iterates_like(self.source, data.DistributedSampler)
+        self.repeats = any(getattr(sampler, "replacement", False) is True for sampler in self.samplers)
+
+    def _share(self) -> tuple[int, int]:
+        for sampler in self.samplers:
+            replicas, rank = _integer(sampler, "num_replicas", "world_size"), _integer(sampler, "rank")
+            if replicas and rank is not None:
+                return replicas, rank
+        return 1, world()[0]
+
+    def describe(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "length": self.length, "replicas": self.replicas, "rank": self.rank}
+
+
+def differences(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, str]:
+    """What changed between two descriptions, in words."""
+    changed = (key for key in _LABELS if saved[key] != live[key])
+    return {key: f"the {_LABELS[key]} was {saved[key]} and is {live[key]}" for key in changed}
+
+
+def _length(dataset: object) -> int | None:
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else None
+    except (TypeError, NotImplementedError):  # A wrapper around a dataset that has none.
+        return None
+
+
+def _integer(owner: object, *names: str) -> int | None:
+    values = (getattr(owner, name, None) for name in names)
+    return next((operator.index(value) for value in values if hasattr(value, "__index__")), None)  # type: ignore[arg-type]

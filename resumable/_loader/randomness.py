@@ -1,0 +1,117 @@
+"""Private random streams for code that draws from the global generators or from its own."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from types import MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+# The modules stand for their global generators. Accelerators are left out: workers cannot use them.
+GLOBALS: tuple[Any, ...] = (torch.default_generator, random, np.random)
+
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_SEARCHED_ITEMS = 256  # Of one list or dict: enough for transforms and concatenated datasets, not for samples.
+_SEARCHED_OBJECTS = 20_000
+
+
+def mix(*parts: int | str) -> int:
+    """A 63-bit seed that is the same in every process."""
+    return xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def seed_all(generators: Sequence[Any], seed: int) -> None:
+    """Give each generator a stream of its own: three Mersenne Twisters with one seed would draw alike."""
+    for index, generator in enumerate(generators):
+        own = mix(seed, index)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif hasattr(generator, "setstate"):
+            generator.seed(own)
+        else:
+            generator.seed(own % 2**32)
+
+
+@contextmanager
+def preserved(generators: Sequence[Any] = GLOBALS) -> Iterator[None]:
+    """Whatever the block draws, the generators are afterwards as they were."""
+    states = [get_state(generator) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)
+
+
+class Stream:
+    """One continuous sequence of the global generators, which code can enter and leave many times."""
+
+    def __init__(self, seed: int) -> None:
+        with preserved():
+            seed_all(GLOBALS, seed)
+            self._states = [get_state(generator) for generator in GLOBALS]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with preserved():
+            for generator, state in zip(GLOBALS, self._states, strict=True):
+                set_state(generator, state)
+            yield
+            self._states = [get_state(generator) for generator in GLOBALS]
+
+
+def find_generators(*roots: object) -> list[Any]:
+    """Generators that these objects hold, such as the `rng` of a transform of a dataset, nearest first."""
+    found, queue, seen = [], deque(roots), set(map(id, roots))
+    while queue and len(seen) < _SEARCHED_OBJECTS:
+        value = queue.popleft()
+        if is_generator(value):
+            found.append(value)
+            continue
+        for item in _held_by(value):
+            if id(item) not in seen and not isinstance(item, (int, float, str, bytes, type, ModuleType, torch.Tensor)):
+                seen.add(id(item))
+                queue.append(item)
+    return found + [value for value in queue if is_generator(value)]
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple, dict)) and not hasattr(value, "__dict__"):
+        return list(islice(value.values() if isinstance(value, dict) else value, _SEARCHED_ITEMS))
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    items = list(value.values())[:_SEARCHED_ITEMS] if isinstance(value, dict) else []
+    return [*getattr(value, "__dict__", {}).values(), *items]

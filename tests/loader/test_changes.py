@@ -1,0 +1,129 @@
+"""The rest of an epoch after the batch size, the dataset or the number of ranks has changed."""
+
+from collections import Counter
+from itertools import islice
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, DistributedSampler
+
+from resumable import ResumableLoader
+
+from .data import Buckets, Noisy, indices, seed_everything
+
+
+def plain(length, batch_size=4, **options):
+    return ResumableLoader(DataLoader(Noisy(length), batch_size, **options))
+
+
+def ranks(length, world, batch_size, **options):
+    samplers = (DistributedSampler(range(length), world, rank, **options) for rank in range(world))
+    return [plain(length, batch_size, sampler=sampler) for sampler in samplers]
+
+
+def resumed(loader, source):
+    loader.load_state_dict(source.state_dict())
+    return loader
+
+
+def test_a_new_batch_size_goes_on_in_the_same_order_with_full_batches():
+    seed_everything(0)
+    order = indices(plain(23, shuffle=True))
+    seed_everything(0)
+    first = plain(23, shuffle=True)
+    head = indices(islice(first, 2))
+    rest = list(resumed(plain(23, 6, shuffle=True), first))
+    assert head + indices(rest) == order
+    assert [len(batch) for batch in rest] == [6, 6, 3]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("lengths", [(20, 31, 40), (40, 30, 25), (30, 18, 30)])
+def test_a_dataset_that_changes_twice_repeats_and_loses_nothing(shuffle, lengths):
+    seed_everything(0)
+    loader = plain(lengths[0], shuffle=shuffle)
+    served = indices(islice(loader, 2))
+    loader = resumed(plain(lengths[1], shuffle=shuffle), loader)
+    served += indices(islice(loader, 2))
+    loader = resumed(plain(lengths[2], shuffle=shuffle), loader)
+    served += indices(islice(loader, 1))
+    loader = resumed(plain(lengths[2], shuffle=shuffle), loader)
+    served += indices(loader)
+    assert len(set(served)) == len(served)
+    assert set(served) >= set(range(lengths[2]))
+    assert sorted(indices(loader)) == list(range(lengths[2]))
+
+
+@pytest.mark.parametrize(("length", "batch_size"), [(30, 7), (41, 4)])
+def test_a_custom_batch_sampler_covers_the_rest_too(length, batch_size):
+    seed_everything(0)
+    first = plain(30, 1, batch_sampler=Buckets(30))
+    list(first)
+    served = indices(islice(first, 3))
+    second = resumed(plain(length, 1, batch_sampler=Buckets(length, batch_size)), first)
+    assert sorted(served + indices(second)) == sorted(indices(second)) == list(range(length))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    length=st.integers(1, 60),
+    legs=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3)), min_size=2, max_size=4),
+    drop_last=st.booleans(),
+)
+def test_any_ranks_state_covers_the_epoch_across_changes_of_world_size(length, legs, drop_last):
+    served, previous = [], None
+    for number, (world, batch_size, steps) in enumerate(legs, 1):
+        loaders = ranks(length, world, batch_size, drop_last=drop_last)
+        if previous:
+            loaders = [resumed(loader, previous[(rank + 1) % len(previous)]) for rank, loader in enumerate(loaders)]
+        shares = [list(islice(loader, None if number == len(legs) else steps)) for loader in loaders]
+        assert len({tuple(map(len, share)) for share in shares}) == 1
+        served += [index for share in shares for index in indices(share)]
+        if number < len(legs) and len(shares[0]) < steps:
+            break
+        previous = loaders
+    repeated, missed = len(served) - len(set(served)), length - len(set(served))
+    assert (repeated == 0 and missed < 4) if drop_last else (missed == 0 and repeated < 4)
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.parametrize("length", [2, 21, 23])
+def test_each_ranks_share_is_the_stock_samplers(length, drop_last):
+    for loader in ranks(length, 5, 2, drop_last=drop_last):
+        assert indices(loader) == list(loader.sampler)
+
+
+def test_one_shuffling_process_hands_over_to_ranks_and_back():
+    seed_everything(0)
+    alone = plain(40, shuffle=True)
+    served = indices(islice(alone, 3))
+    pair = [resumed(loader, alone) for loader in ranks(40, 2, 3)]
+    served += [index for loader in pair for index in indices(islice(loader, 2))]
+    served += indices(resumed(plain(40, shuffle=True), pair[1]))
+    assert Counter(served) == Counter(range(40))
+
+
+def test_rank_zeros_state_resumes_another_rank_that_was_seeded_alike_exactly():
+    def rank(number):
+        seed_everything(0)
+        return ranks(23, 2, 3)[number]
+
+    unbroken = [batch.tolist() for batch in rank(1)]
+    saver = rank(0)
+    next(iter(saver))
+    assert [batch.tolist() for batch in resumed(rank(1), saver)] == unbroken[1:]
+
+
+def test_a_rank_with_its_own_seed_does_not_copy_rank_zeros_shuffles():
+    class Independent(Buckets):
+        def __init__(self, rank):
+            super().__init__(23)
+            self.rank, self.world_size = rank, 2
+
+    seed_everything(0)
+    saver = plain(23, 1, batch_sampler=Independent(0))
+    list(saver)
+    seed_everything(1)
+    other = resumed(plain(23, 1, batch_sampler=Independent(1)), saver)
+    assert indices(other) != indices(resumed(plain(23, 1, batch_sampler=Independent(0)), saver))

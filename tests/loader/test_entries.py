@@ -1,0 +1,180 @@
+"""Loaders as entries of a state, with the dropout of a training loop beside them."""
+
+import io
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from resumable import MismatchError, ResumableLoader, ResumableState, ResumeWarning, UnsupportedError
+
+from .data import Buckets, Noisy, indices, seed_everything
+
+
+class Counting(data.IterableDataset):
+    def __init__(self):
+        self.next = 0
+
+    def __iter__(self):
+        while self.next < 10:
+            self.next += 1
+            yield self.next
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def seeded():
+    return torch.Generator().manual_seed(1)
+
+
+LOADERS = {
+    "resumable": lambda: ResumableLoader(DataLoader(Noisy(10), 4, shuffle=True)),
+    "resumable generator": lambda: ResumableLoader(DataLoader(Noisy(10), 4, shuffle=True, generator=seeded())),
+    "resumable buckets": lambda: ResumableLoader(DataLoader(Noisy(10), batch_sampler=Buckets(10))),
+    "stateful": lambda: StatefulDataLoader(range(10), 4, shuffle=True),
+    "stateful generator": lambda: StatefulDataLoader(range(10), 4, shuffle=True, generator=seeded()),
+    "stateful distributed": lambda: StatefulDataLoader(range(20), 4, sampler=data.DistributedSampler(range(20), 2, 1)),
+    "stateful iterable": lambda: StatefulDataLoader(Counting(), 4),
+    "stateful workers": lambda: StatefulDataLoader(range(10), 4, shuffle=True, num_workers=1),
+    "stateful persistent": lambda: StatefulDataLoader(range(10), 4, True, num_workers=1, persistent_workers=True),
+}
+
+
+def reloaded(state, loader, **options):
+    file = io.BytesIO()
+    state.save(file)
+    file.seek(0)
+    new = ResumableState(loader=loader)
+    return new, new.load(file, **options)
+
+
+def train(make, stops=(), save_only=False, limit=None):
+    """Each batch with a draw in place of dropout. The run may stop before and after each batch and epoch."""
+    seed_everything(0)
+    state, log, chances = ResumableState(loader=make()), [], iter(range(1000))
+
+    def stopped():
+        nonlocal state
+        if next(chances) not in stops:
+            return False
+        if save_only:
+            state.save(io.BytesIO())
+            return False
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(len(log) + 1)
+            loader = make()
+        state, report = reloaded(state, loader)
+        assert report.exact
+        return True
+
+    stopped()
+    while state.epoch < 3:
+        if hasattr(state.loader.sampler, "set_epoch"):
+            state.loader.sampler.set_epoch(state.epoch)
+        for batch in islice(state.loader, limit and limit - state.loader.position):
+            log.append((batch.tolist(), torch.rand(()).item()))
+            if stopped():
+                break
+        else:
+            state.epoch += 1
+            stopped()
+    return log
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_batches_and_dropout_resume_exactly_across_two_stops(kind):
+    unbroken = train(LOADERS[kind])
+    assert train(LOADERS[kind], range(20), save_only=True) == unbroken
+    for stop in range(7):
+        assert train(LOADERS[kind], {stop, stop + 1}) == unbroken, stop
+
+
+def test_an_epoch_that_the_loop_cut_short_and_counted_is_not_resumed():
+    unbroken = train(LOADERS["resumable"], limit=2)
+    for stop in range(8):
+        assert train(LOADERS["resumable"], {stop}, limit=2) == unbroken, stop
+
+
+def test_an_epoch_that_was_counted_before_its_iterator_ended_is_not_resumed():
+    state = ResumableState(loader=LOADERS["resumable"]())
+    batches = iter(state.loader)
+    for _ in range(len(state.loader)):
+        next(batches)
+    state.epoch += 1
+    assert indices(reloaded(state, LOADERS["resumable"]())[0].loader) == indices(state.loader)
+
+
+def test_an_iterator_that_is_kept_across_counted_epochs_is_resumed():
+    state = ResumableState(loader=LOADERS["resumable"]())
+    batches = iter(state.loader)
+    next(batches)
+    state.epoch += 1
+    assert indices(reloaded(state, LOADERS["resumable"]())[0].loader) == indices(batches)
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "detail"),
+    [
+        (10, {"batch_size": 3, "shuffle": True}, "batch size was 4 and is 3; .* samples that it has not had"),
+        (12, {"batch_size": 4, "shuffle": True}, "dataset length was 10 and is 12; .* samples that it has not had"),
+        (10, {"batch_size": 4, "sampler": data.DistributedSampler(range(10), 2, 0)}, "world size was 1 and is 2"),
+    ],
+)
+def test_a_change_is_reported_once_and_before_anything_changes(length, options, detail):
+    state = ResumableState(loader=LOADERS["resumable"]())
+    served = indices([next(iter(state.loader))])
+    loader = ResumableLoader(DataLoader(Noisy(length), **options))
+    with pytest.raises(ResumeWarning, match=detail):
+        reloaded(state, loader)
+    assert loader.position == 0
+    with pytest.warns(ResumeWarning, match=detail):
+        _, report = reloaded(state, loader)
+    assert not report.exact
+    assert [(change.kind, change.entry) for change in report.changes] == [("loader", "loader")]
+    assert not set(served) & set(indices(loader))
+
+
+def test_where_samples_may_repeat_the_report_says_so():
+    def weighted(length):
+        return ResumableLoader(DataLoader(Noisy(length), 4, sampler=data.WeightedRandomSampler([1] * length, 12)))
+
+    state = ResumableState(loader=weighted(10))
+    next(iter(state.loader))
+    with pytest.warns(ResumeWarning, match="may repeat or miss samples"):
+        state, _ = reloaded(state, weighted(11))
+    assert len(list(state.loader)) == 2
+
+
+def test_a_stateful_loader_with_other_workers_or_an_unrepeatable_sampler_is_named():
+    def torchs_sampler():
+        return StatefulDataLoader(range(10), 4, sampler=data.RandomSampler(range(10)))
+
+    state = ResumableState(loader=torchs_sampler())
+    next(iter(state.loader))
+    with pytest.warns(ResumeWarning, match="RandomSampler draws a new order"):
+        reloaded(state, torchs_sampler())
+    with pytest.raises(MismatchError, match=r"(?s)0 workers saved, 1 here.*num_workers=0"):
+        reloaded(state, LOADERS["stateful workers"]())
+
+
+@pytest.mark.parametrize(("saved", "live"), [("stateful", "resumable"), ("resumable", "stateful")])
+def test_one_kind_of_loader_does_not_take_the_others_state(saved, live):
+    state = ResumableState(loader=LOADERS[saved]())
+    with pytest.raises(MismatchError, match="skip="):
+        reloaded(state, LOADERS[live]())
+    assert not reloaded(state, LOADERS[live](), skip=["loader"])[1].exact
+
+
+def test_a_bare_dataloader_is_refused_with_advice():
+    with pytest.raises(UnsupportedError, match=r"train=ResumableLoader\(dataloader\)"):
+        ResumableState(train=DataLoader(range(3)))
+    with pytest.raises(UnsupportedError, match="StatefulDataLoader"):
+        ResumableState(train=DataLoader(Counting()))
