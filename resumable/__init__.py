@@ -6,6 +6,7 @@ from ._loader import ResumableLoader
 from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
 from ._readers import read
 from ._report import Change, LoadReport
+from ._run import Run
 from ._state import ResumableState
 from ._version import __version__
 
@@ -19,6 +20,7 @@ __all__ = [
     "ResumableLoader",
     "ResumableState",
     "ResumeWarning",
+    "Run",
     "UnsupportedError",
     "__version__",
     "load_optimizer_state_dict",

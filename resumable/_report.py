@@ -34,7 +34,8 @@ class LoadReport:
 
     def __str__(self) -> str:
         if not self.found:
-            return "No checkpoint was found. Nothing was changed."
+            start = f"The run starts like this:\n{summarize(self.changes)}" if self.changes else "Nothing was changed."
+            return f"No checkpoint was found. {start}"
         count = len(self.changes)
         head = "Resumed exactly" if self.exact else "Resumed, but not exactly"
         if not count:

@@ -124,7 +124,7 @@ def sync_folder(folder: str) -> None:
 @contextmanager
 def _replacing(target: str, old_mode: int | None, durable: bool) -> Iterator[Write]:
     folder = os.path.dirname(target)
-    _make_folders(folder, durable)
+    make_folders(folder, durable)
     _remove_abandoned(folder)
     file, temporary = _open_temporary(folder)
     started = 0
@@ -157,11 +157,11 @@ def _replacing(target: str, old_mode: int | None, durable: bool) -> Iterator[Wri
         raise
 
 
-def _make_folders(folder: str, durable: bool) -> None:
+def make_folders(folder: str, durable: bool) -> None:
     if not os.path.isdir(folder):
         parent = os.path.dirname(folder)
         if parent != folder:
-            _make_folders(parent, durable)
+            make_folders(parent, durable)
         os.makedirs(folder, exist_ok=True)
         if durable:
             sync_folder(parent)
