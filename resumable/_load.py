@@ -77,7 +77,12 @@ def raise_mismatches(plan: Plan, source: str) -> None:
 
 def _bind(plan: Plan, snapshot: Snapshot, live: Live, registry: Registry) -> Bindings:
     bindings: Bindings = {}
-    for old, name in plan.rename.entries(snapshot.entries, live.entries).items():
+    names = plan.rename.entries(snapshot.entries, live.entries)
+    replaced = {name for old, name in names.items() if name != old} if snapshot.foreign else ()
+    for old, name in names.items():
+        if old == name and name in replaced:  # As when rename={"ema": "model"} picks one of another tool's two copies.
+            bindings[f"{name} (as saved)"] = old, snapshot.entries[old]
+            continue
         if name in bindings:
             cure = "give each its own name in rename"
             plan.refuse(name, f"would be loaded from both {bindings[name][0]} and {old}", cure)

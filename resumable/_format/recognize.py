@@ -13,6 +13,8 @@ from .tree import children, is_flat
 
 TENSORS = (LazyTensor, Tensor, np.ndarray)
 _MAX_DEPTH = 4
+_GENERATORS = {"cpu": "torch", "torch_manual_seed": "torch", "random_state": "python", "numpy_random_seed": "numpy"}
+_ACCELERATORS = ("cuda", "xpu", "mps")
 
 Path = tuple[Any, ...]
 
@@ -64,6 +66,20 @@ def places(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         return
     for key, item in children(value) or ():
         yield from places(item, (*path, key))
+
+
+def generator_states(value: Any, rank: int = 0) -> dict[str, Any]:
+    """The fields of a `SavedRandom`, from a dict of states under the names that people and tools give them."""
+    states: dict[str, Any] = {}
+    for key, state in value.items() if isinstance(value, dict) else ():
+        name = _GENERATORS.get(key) or str(key).removeprefix("torch_").removesuffix("_manual_seed")
+        if name in ("torch", "python", "numpy") or (name in _ACCELERATORS and isinstance(state, dict)):
+            states[name] = state
+        elif name in _ACCELERATORS and isinstance(state, (list, tuple)) and state:  # One for each device.
+            states[name] = {**dict(enumerate(state)), "current": rank % len(state)}
+        elif name in _ACCELERATORS and isinstance(state, TENSORS):
+            states[name] = {0: state, "current": 0}
+    return states
 
 
 def spell(path: Path) -> str:

@@ -1,21 +1,78 @@
 """Opening a checkpoint of any format as a `Snapshot`."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
 from .._errors import CorruptError
 from .._format import native
+from .._format.lazy import realize
 from .._format.snapshot import Snapshot
 from .._format.tensorfile import is_tensor_file
-from .._storage import Location
+from .._report import abridge, printable
+from .._storage import Location, PathOrFile, locate
+from . import distributed, hugging_face, paddle
+from .files import is_json_object, open_source, read_json, read_source, start_of
+from .found import Found
+from .natural import natural
+
+# Each is given a folder, the names in it and a stack for the files it opens, and returns None if it is not its kind.
+_FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapshot | None]] = [
+    distributed.read_folder,
+    hugging_face.read_folder,
+    paddle.read_folder,
+]
+
+
+def read(path: PathOrFile, *, storage_options: dict[str, Any] | None = None) -> Any:
+    """A checkpoint's nested data on the CPU, whatever wrote it. No code that it names is imported or run.
+
+    Another tool's file comes back in its own nesting: a pickled module or optimizer as its state dict, and any other
+    unknown object as a dict of its fields. In a file from this library each entry is a key, modules and optimizers
+    are in torch's layout, and the histories are under "metrics".
+
+    Args:
+        path: A file or a folder, as a path or an fsspec URL, or a binary file object.
+        storage_options: Passed to fsspec for a URL.
+    """
+    with open_snapshot(locate(path, storage_options)) as snapshot:
+        data = realize(natural(snapshot))
+        snapshot.verify()
+    return data
 
 
 def open_snapshot(location: Location) -> Snapshot:
     """Tell the format from the content. Raises `FileNotFoundError` if nothing is there."""
-    source = location.open()
-    try:
-        if not is_tensor_file(source):
-            raise CorruptError(f"{location} is not a checkpoint.")
-        snapshot = native.open_file(source)
-    except BaseException:
-        source.close()
-        raise
-    snapshot.resources.callback(source.close)
+    with ExitStack() as resources:
+        opened = _open_folder(location, resources) if location.is_dir() else _open_file(location, resources)
+        snapshot = opened.snapshot(str(location)) if isinstance(opened, Found) else opened
+        snapshot.resources.enter_context(resources.pop_all())
     return snapshot
+
+
+def _open_file(location: Location, resources: ExitStack) -> Found | Snapshot:
+    source = open_source(location, resources)
+    if is_tensor_file(source):
+        return native.open_file(source)
+    if is_json_object(start_of(source)):
+        return hugging_face.read_index(location, read_json(source), resources)
+    if weights := paddle.weights_beside(location):
+        return _open_file(weights, resources)
+    found = read_source(source, resources)
+    return paddle.translate(location, found.data, resources) if paddle.is_paddle(found.data) else found
+
+
+def _open_folder(folder: Location, resources: ExitStack) -> Found | Snapshot:
+    names = folder.names()
+    for reader in _FOLDER_READERS:
+        if (opened := reader(folder, names, resources)) is not None:
+            return opened
+    shown = [name for name in names if not name.startswith(".")]
+    if not shown:
+        raise CorruptError(f"{folder} is an empty folder, with no checkpoint in it. Check the path.")
+    raise CorruptError(
+        f"{folder} is a folder, but not itself a checkpoint. It holds {printable(abridge(shown, 10))}. If one of "
+        "these is the checkpoint, pass its path. In a folder that a Run wrote, use run.resume() or run.latest."
+    )

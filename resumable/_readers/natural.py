@@ -1,0 +1,88 @@
+"""A snapshot as the nested data that a user of plain torch expects. Tensors stay lazy."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import fields
+from typing import Any
+
+from .._format.native import malformed
+from .._format.snapshot import Saved, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler, Snapshot
+from .._format.tree import ParameterName, children, map_children
+from .found import join
+
+
+def natural(snapshot: Snapshot) -> Any:
+    with malformed(snapshot.name):
+        values = {name: content(saved) for name, saved in snapshot.entries.items()}
+        if "nesting" in snapshot.info:
+            return join(values, snapshot.info["nesting"])
+        data = _Branch()
+        for name, value in values.items():
+            # A history's own name may have slashes, as in "metrics/val/loss".
+            *parents, last = name.split("/", 1 if isinstance(snapshot.entries[name], SavedHistory) else 16)
+            node = data
+            for parent in parents:
+                node = node.setdefault(parent, _Branch()) if type(node) is _Branch else node
+            if type(node) is _Branch and last not in node:
+                node[last] = value
+            else:
+                data[name] = value
+        return {key: _settle(value) for key, value in data.items()}
+
+
+class _Branch(dict[str, Any]):
+    """The items of a list or dict of live objects."""
+
+
+def _settle(node: Any) -> Any:
+    if type(node) is not _Branch:
+        return node
+    items = {key: _settle(value) for key, value in node.items()}
+    return list(items.values()) if list(items) == list(map(str, range(len(items)))) else items
+
+
+def content(saved: Saved) -> Any:
+    """One entry, as its live object's `state_dict()` would give it."""
+    if isinstance(saved, SavedModule):
+        weights: Any = OrderedDict(saved.weights)
+        # Without a version, a module's load hook takes its weights for an old layout.
+        owners = {key.rpartition(".")[0]: {"version": 1} for key in saved.weights}
+        weights._metadata = OrderedDict({**owners, **saved.metadata})
+        return weights
+    if isinstance(saved, SavedOptimizer):
+        return _optimizer(saved)
+    if isinstance(saved, SavedScheduler):
+        return _scheduler(saved.current)
+    return getattr(saved, fields(saved)[0].name)
+
+
+def _optimizer(saved: SavedOptimizer) -> dict[str, Any]:
+    names = [name for group in saved.groups for name in group["params"]]
+    index = {name: position for position, name in enumerate(names)}
+    one_module = len({name.rpartition("/")[0] for name in names}) == 1
+
+    def by_position(value: Any) -> Any:
+        if isinstance(value, ParameterName):
+            return index.get(value.name, value.name)
+        if type(value) is dict:
+            return {by_position(key): by_position(item) for key, item in value.items()}
+        return value if children(value) is None else map_children(value, lambda _, item: by_position(item))
+
+    groups = [
+        {
+            **group["settings"],
+            "params": [index[name] for name in group["params"]],
+            "param_names": [name.rpartition("/")[2] if one_module else name for name in group["params"]],
+        }
+        for group in saved.groups
+    ]
+    state = {index[name]: saved.state[name] for name in names if name in saved.state}
+    own = saved.own if isinstance(saved.own, dict) else {}
+    inner = {key: _optimizer(SavedOptimizer(**value)) for key, value in saved.inner.items()}
+    return by_position({**inner, **own, "state": {**state, **saved.shared}, "param_groups": groups})
+
+
+def _scheduler(node: dict[str, Any]) -> dict[str, Any]:
+    inner = {key: list(map(_scheduler, nodes)) for key, nodes in node.get("children", {}).items()}
+    return {**node["state"], **inner}
