@@ -1,0 +1,180 @@
+"""`resumable diff`: tensors are read a pair at a time and compared bit for bit."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._format import arrays
+from .._format.lazy import LazyTensor
+from .._format.native import malformed
+from .._format.recognize import Path, is_optimizer, is_tensor_dict, spell
+from .._format.snapshot import Snapshot
+from .._format.tree import Record, children, is_flat, leaves
+from .._progress import progress
+from .._readers.natural import natural
+from .parts import parts
+from .text import clipped, describe, table
+
+_MOST_PER_ENTRY = 8
+_PIECE = 1 << 20
+# Fields of our own files that torch's layouts have no place for.
+_EXTRAS = ("type", "frozen", "grads", "grad")
+
+
+def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str], int]:
+    """The lines to print, and how many differences there are."""
+    sides = [_data(a, b), _data(b, a)]
+    total = sum(leaf.nbytes for _, leaf in leaves(sides[0]) if isinstance(leaf, LazyTensor))
+    by_entry = defaultdict(list)
+    with progress("comparing", total) as advance, malformed(f"{a.name} or {b.name}"):
+        for path, detail in _compare((), sides[0], sides[1], advance):
+            by_entry[path[:1]].append((spell(path) or "everything", detail))
+    a.verify()
+    b.verify()
+    rows = []
+    for entry, some in by_entry.items():
+        most = len(some) if everything or len(some) <= _MOST_PER_ENTRY + 1 else _MOST_PER_ENTRY
+        rows += some[:most] + [(f"{spell(entry)}/...", f"{len(some) - most:,} more; --all lists them")] * (
+            most < len(some)
+        )
+    return table(rows), sum(map(len, by_entry.values()))
+
+
+def _data(snapshot: Snapshot, other: Snapshot) -> Any:
+    data = natural(snapshot)
+    if not snapshot.foreign and not other.foreign:
+        for name, saved in snapshot.entries.items():
+            data |= {f"{name} ({key})": getattr(saved, key) for key in _EXTRAS if getattr(saved, key, None)}
+    elif is_tensor_dict(data) and not is_tensor_dict(natural(other)):  # Weights alone meet the other's first module.
+        return {next((part.name for part in parts(other) if part.kind == "module"), "state_dict"): data}
+    return data
+
+
+def _names(optimizer: dict[str, Any]) -> dict[Any, Any] | None:
+    groups = optimizer["param_groups"]
+    pairs = [pair for g in groups for pair in zip(g["params"], g.get("param_names", g["params"]), strict=False)]
+    return dict(pairs) if all(isinstance(name, str) for _, name in pairs) else None
+
+
+def _by_name(optimizer: dict[str, Any], names: dict[Any, Any] | None) -> dict[Any, Any]:
+    """State under its parameter's name, so that another order alone does not make all of it differ."""
+    names = names or {}
+    groups = [
+        {**{k: v for k, v in group.items() if k != "param_names"}, "params": [names.get(p, p) for p in group["params"]]}
+        for group in optimizer["param_groups"]
+    ]
+    rest = {key: value for key, value in optimizer.items() if key not in ("state", "param_groups")}
+    return {"groups": groups, **rest, **{names.get(key, key): item for key, item in optimizer.get("state", {}).items()}}
+
+
+def _compare(path: Path, a: Any, b: Any, advance: Any) -> Iterator[tuple[Path, str]]:
+    if is_optimizer(a) and is_optimizer(b):
+        names = [_names(a), _names(b)]
+        a, b = (_by_name(side, None if None in names else own) for side, own in zip((a, b), names, strict=True))
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and is_flat(a) and is_flat(b):
+        detail = _flat_difference(a, b)
+    elif isinstance(a, (LazyTensor, Tensor, np.ndarray)) and isinstance(b, (LazyTensor, Tensor, np.ndarray)):
+        detail = _tensor_difference(a, b)
+        advance(a.nbytes if isinstance(a, LazyTensor) else 0)
+    elif (left := children(a)) is not None and (right := children(b)) is not None:
+        first, second = dict(left), dict(right)
+        if type(a) is type(b) is Record and a.type_name != b.type_name:
+            yield path, f"{a.type_name} -> {b.type_name}"
+        for key in {**first, **second}:
+            if key in first and key in second:
+                yield from _compare((*path, key), first[key], second[key], advance)
+            else:
+                yield (*path, key), "only in A" if key in first else "only in B"
+        return
+    else:
+        detail = None if _same(a, b) else _change(a, b)
+    if detail:
+        yield path, detail
+
+
+def _same(a: Any, b: Any) -> bool:
+    a, b = (x.item() if isinstance(x, np.generic) and x.dtype.kind in "biufc" else x for x in (a, b))
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.generic):
+        return a.dtype == b.dtype and a.tobytes() == b.tobytes()
+    return repr(a) == repr(b) if isinstance(a, (float, complex)) else bool(a == b)
+
+
+def _change(a: Any, b: Any) -> str:
+    shown = [describe(a), describe(b)]
+    if shown[0] == shown[1]:
+        alike = type(a) is type(b)
+        shown = [
+            clipped(repr(x), 80) if alike else f"{text} ({type(x).__name__})"
+            for x, text in ((a, shown[0]), (b, shown[1]))
+        ]
+    return " -> ".join(shown)
+
+
+def _flat_difference(a: Any, b: Any) -> str | None:
+    unequal = [index for index, pair in enumerate(zip(a, b, strict=False)) if not _same(*pair)]
+    words = [f"{len(a):,} -> {len(b):,} items"] * (len(a) != len(b))
+    if unequal:
+        first = unequal[0]
+        words.append(
+            f"{len(unequal):,} of {min(len(a), len(b)):,} differ, first at {first}: {_change(a[first], b[first])}"
+        )
+    return "; ".join(words) + (", the same as far as both go" if words and not unequal else "") or None
+
+
+def _dense_parts(value: Any) -> list[Any]:
+    if isinstance(value, LazyTensor):
+        return [value.read()]
+    return [arrays.from_numpy(value)] if isinstance(value, np.ndarray) else arrays.take_apart(value)[1]
+
+
+def _tensor_difference(a: Any, b: Any) -> str | None:
+    dtypes = [str(x.dtype).removeprefix("torch.") for x in (a, b)]
+    if tuple(a.shape) != tuple(b.shape):
+        return f"shape {list(a.shape)} -> {list(b.shape)}"
+    left, right = _dense_parts(a), _dense_parts(b)
+    words = [" -> ".join(dtypes)] * (dtypes[0] != dtypes[1])
+    if len(left) != len(right):
+        return "stored in another layout"
+    for x, y in zip(left, right, strict=True):
+        if not isinstance(x, Tensor) or not isinstance(y, Tensor):
+            words += [] if type(x) is type(y) and x == y else [_change(x, y)]
+        elif x.shape != y.shape:
+            words.append("another number of stored values")
+        else:
+            words += filter(None, [_value_difference(x.contiguous().view(-1), y.contiguous().view(-1))])
+    return "; ".join(words) or None
+
+
+def _value_difference(a: Tensor, b: Tensor) -> str | None:
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    changed = broken = 0
+    largest = scale = gap = 0.0
+    for start in range(0, len(a), _PIECE):
+        x, y = a[start : start + _PIECE], b[start : start + _PIECE]
+        if x.dtype != y.dtype:
+            x, y = x.to(wide), y.to(wide)
+        unequal = (x.view(torch.uint8) != y.view(torch.uint8)).view(len(x), -1).any(1)
+        changed += int(unequal.sum())
+        if changed and "float4" not in str(x.dtype):
+            distance = (x.to(wide) - y.to(wide)).abs()[unequal]
+            broken += int((~distance.isfinite()).sum())
+            distance = distance[distance.isfinite()]
+            largest = max(largest, float(distance.max()) if len(distance) else 0.0)
+            gap += float(distance.square().sum())
+    if not changed:
+        return None
+    if len(a) == 1 and gap:
+        return _change(a.item(), b.item())
+    for start in range(0, len(a) if gap else 0, _PIECE):
+        scale += float(a[start : start + _PIECE].to(wide).abs().nan_to_num(0, 0, 0).square().sum())
+    text = f"{changed:,} of {len(a):,} values differ" + (f", by up to {largest:.3g}" if largest else "")
+    text += f" ({100 * (gap / scale) ** 0.5:.3g}% of A's norm)" if scale else ""
+    return text + (f"; {broken:,} not finite on one side" if broken else "")
