@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of every parser. Run `python -m fuzz --help`."""

@@ -1,0 +1,261 @@
+"""Live entries are found among another tool's keys: by name, by the usual spellings, and by structure."""
+
+import copy
+import io
+import pickle
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+import resumable
+from resumable import CorruptError, MismatchError, ResumableState, ResumeWarning
+
+from .same import assert_same
+from .samples import saved
+
+
+def network(seed, *widths):
+    torch.manual_seed(seed)
+    widths = widths or (2, 3, 4)
+    return nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths)))
+
+
+def trio(seed, *widths, steps=0, gamma=0.5):
+    model = network(seed, *widths)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    scheduler = lr_scheduler.StepLR(optimizer, 1, gamma)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(2, model[0].in_features)).square().sum().backward()
+        optimizer.step()
+        scheduler.step()
+    return model, optimizer, scheduler
+
+
+def dicts(objects):
+    return [item.state_dict() for item in objects]
+
+
+def load(state, data, **options):
+    return state.load(io.BytesIO(saved(data)), **options)
+
+
+def unused(report):
+    return {change.entry for change in report.changes if change.kind == "unused"}
+
+
+LAYOUTS = {
+    "tutorial": lambda m, o, s: {"model_state_dict": m, "optimizer_state_dict": o, "scheduler_state_dict": s},
+    "imagenet": lambda m, o, s: {"state_dict": m, "optim_dict": o, "lr_scheduler": s},
+    "short": lambda m, o, s: {"net": m, "optim": o, "sched": s},
+    "policy": lambda m, o, s: {"policy": m, "opt": o, "lr_sched": s},
+    "lightning": lambda m, o, s: {"state_dict": m, "optimizer_states": [o], "lr_schedulers": [s]},
+    "list": lambda m, o, s: [m, o, s],
+    "unheard of": lambda m, o, s: {"a": s, "b": o, "c": m},
+    "nested": lambda m, o, s: {"state": {"model": m, "optimizers": {"Adam": o}, "schedulers": {"StepLR": s}}},
+    "wrapped": lambda m, o, s: {"model": {"state_dict": m, "arch": "mlp"}, "optimizer": {"optimizer": o}, "x": s},
+    "labels": lambda m, o, s: {
+        "model": "mlp",
+        "optimizer": "adam",
+        "scheduler": {"name": "step"},
+        "w": m,
+        "o": o,
+        "s": s,
+    },
+}
+
+
+@pytest.mark.parametrize("pickled", [False, True], ids=["state dicts", "whole objects"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_usual_layout_is_found(layout, pickled):
+    writer, reader = trio(0, steps=2), trio(1)
+    load(ResumableState(*reader), LAYOUTS[layout](*(writer if pickled else dicts(writer))))
+    assert_same(dicts(reader), dicts(writer))
+
+
+def test_a_file_of_a_bare_optimizer_dict_is_read_and_loaded():
+    writer, reader = trio(0, steps=1), trio(1)
+    data = resumable.read(io.BytesIO(saved(writer[1].state_dict())))
+    resumable.load_optimizer_state_dict(reader[1], data, reader[0])
+    assert_same(reader[1].state_dict(), writer[1].state_dict())
+
+
+@pytest.mark.parametrize("keys", [("state_dict", "state_dict_ema"), ("generator", "ema"), ("model", "model_ema")])
+def test_an_ema_copy_is_unused_unless_it_is_registered_or_asked_for(keys):
+    data = {keys[1]: network(1).state_dict(), keys[0]: network(0).state_dict()}
+    state = ResumableState(network(2))
+    assert unused(load(state, data)) == {keys[1]}
+    assert_same(state.model.state_dict(), data[keys[0]])
+    load(state, data, rename={keys[1]: "model"})
+    assert_same(state.model.state_dict(), data[keys[1]])
+    both = ResumableState(ema=network(3), model=network(4))
+    assert not unused(load(both, data))
+    assert_same([both.model.state_dict(), both.ema.state_dict()], [data[key] for key in keys])
+
+
+def test_a_registered_ema_does_not_take_other_weights():
+    data = {"net": network(0).state_dict(), "best": network(1).state_dict()}
+    with pytest.raises(MismatchError, match="ema  is not in the checkpoint"):
+        load(ResumableState(network(2), ema=network(3)), data)
+
+
+def test_two_equal_candidates_are_an_error_that_names_both_and_the_cure():
+    data, state = {"student": network(0).state_dict(), "teacher": network(1).state_dict()}, ResumableState(network(2))
+    with pytest.raises(MismatchError, match=r'(?s)student or teacher.*rename=\{"student": "model"\}'):
+        load(state, data)
+    assert_same(state.model.state_dict(), network(2).state_dict())
+    load(state, data, rename={"teacher": "model"})
+    assert_same(state.model.state_dict(), data["teacher"])
+
+
+def test_a_module_saved_both_whole_and_as_its_state_dict_is_no_ambiguity():
+    writer, state = network(0), ResumableState(network(1))
+    load(state, {"a": writer, "b": writer.state_dict()})
+    assert_same(state.model.state_dict(), writer.state_dict())
+
+
+def gan_state(g, d):
+    return ResumableState(discriminator=d[0], generator=g[0], opt_d=d[1], opt_g=g[1], sched_d=d[2], sched_g=g[2])
+
+
+def lightning_gan(g, d):
+    weights = nn.ModuleDict({"generator": g[0], "discriminator": d[0]}).state_dict()
+    return {"state_dict": weights, "optimizer_states": dicts([g[1], d[1]]), "lr_schedulers": dicts([g[2], d[2]])}
+
+
+def test_one_state_dict_and_lists_of_optimizers_are_shared_out_by_structure():
+    g, d = trio(0, 2, 3, 4, steps=1), trio(1, 4, 5, 1, steps=2, gamma=0.3)
+    new_g, new_d = trio(2, 2, 3, 4), trio(3, 4, 5, 1, gamma=0.3)
+    assert not unused(load(gan_state(new_g, new_d), lightning_gan(g, d)))
+    assert_same(dicts([*new_g, *new_d]), dicts([*g, *d]))
+
+
+def test_twin_optimizers_in_a_list_need_rename():
+    g, d, new_g, new_d = trio(0, steps=1), trio(1, steps=2), trio(2), trio(3)
+    with pytest.raises(MismatchError, match="optimizer_states/0 or optimizer_states/1"):
+        load(gan_state(new_g, new_d), lightning_gan(g, d))
+    load(gan_state(new_g, new_d), lightning_gan(g, d), rename={"optimizer_states/0": "opt_g"})
+    assert_same(dicts([*new_g, *new_d]), dicts([*g, *d]))
+
+
+def test_twins_are_told_apart_by_the_words_in_their_names():
+    g, d, new_g, new_d = trio(0, steps=1), trio(1, steps=2), trio(2), trio(3)
+    data = dict(
+        zip(["netG", "optimG", "g_scheduler", "netD", "D_optimizer_state", "schedD"], dicts([*g, *d]), strict=True)
+    )
+    names = ["g", "opt_g", "sched_g", "d", "opt_d", "sched_d"]
+    load(ResumableState(**dict(zip(names, [*new_g, *new_d], strict=True))), data)
+    assert_same(dicts([*new_g, *new_d]), dicts([*g, *d]))
+
+
+def test_a_new_module_does_not_take_anothers_weights():
+    state = ResumableState(encoder=network(2), head=nn.Linear(9, 9))
+    with pytest.warns(ResumeWarning, match="head: not in the checkpoint"):
+        report = load(
+            state,
+            {"encoder": network(0).state_dict(), "decoder": nn.Linear(4, 4, bias=False).state_dict()},
+            strict=False,
+        )
+    assert unused(report) == {"decoder"}
+
+
+def test_weights_that_match_nowhere_get_the_error_with_the_likely_rename():
+    with pytest.raises(MismatchError, match=r'rename=\{"old": "new"\}'):
+        load(
+            ResumableState(nn.ModuleDict({"new": nn.Linear(2, 2)})),
+            {"x": nn.ModuleDict({"old": nn.Linear(2, 2)}).state_dict()},
+        )
+
+
+def test_state_that_no_entry_claims_is_unused_and_is_not_carried_on():
+    model, optimizer, _ = trio(0, steps=1)
+    state = ResumableState(network(1))
+    data = {
+        "net": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "more": {"best": model.state_dict(), "n": 1},
+    }
+    assert unused(load(state, data)) == {"optimizer", "more/best"}
+    assert state.optimizer is None and state.more == {"n": 1}
+
+
+@pytest.mark.parametrize("epoch", [None, "latest", 2.5, -1])
+def test_the_epoch_is_never_reinterpreted(epoch):
+    state = ResumableState()
+    load(state, {"epoch": epoch, "global_step": 7})
+    assert (state.epoch, state.step, state.global_step) == (epoch, 7, 7)
+
+
+def test_a_saved_step_wins_over_global_step():
+    state = ResumableState()
+    load(state, {"global_step": 7, "step": 3})
+    assert state.step == 3
+
+
+def test_values_are_found_beside_nested_weights_but_not_in_settings():
+    state = ResumableState(network(1), best=0.0)
+    load(state, {"app": {"model": network(0).state_dict(), "epoch": 4, "best": 0.5}, "hparams": {"step": 30}})
+    assert (state.epoch, state.best, state.step) == (4, 0.5, 0)
+
+
+def test_histories_are_filled_from_the_top_level_and_from_a_dict():
+    state = ResumableState(metrics={"loss": [], "acc": np.zeros(3), "lr": []})
+    load(state, {"loss": [2.0, 1.0], "history": {"acc": [0.5], "f1": [0.1]}, "metrics": {"lr": [1], "top5": 0.9}})
+    assert_same(dict(state.metrics), {"loss": [2.0, 1.0], "acc": np.array([0.5, 0, 0]), "lr": [1], "top5": [0.9]})
+    assert state.history == {"f1": [0.1]}
+
+
+def test_a_file_of_tensors_that_are_no_weights_gives_values():
+    state = ResumableState(embedding=nn.Parameter(torch.zeros(2)))
+    load(state, {"embedding": torch.ones(2), "count": torch.tensor(3)})
+    assert state.embedding.tolist() == [1, 1] and state["count"] == 3
+
+
+@pytest.mark.parametrize("key", ["amp_scaler", "scaler_state_dict", "MixedPrecision"])
+def test_a_scaler_is_found_under_its_usual_names(key):
+    state = ResumableState(scaler=torch.amp.GradScaler("cpu"))
+    load(state, {key: torch.amp.GradScaler("cpu", init_scale=8.0).state_dict()})
+    assert state.scaler.get_scale() == 8
+
+
+def test_keys_that_are_reserved_here_do_not_stop_a_load(tmp_path):
+    state = ResumableState()
+    load(state, {"rng": 42, "metrics": "accuracy", "config": {"lr": 1}, "save": True, "a/b": 1, "": 2})
+    state.save(tmp_path / "a")
+    again = ResumableState()
+    again.load(tmp_path / "a")
+    assert (again["rng"], again["save"], again["a/b"]) == (42, True, 1)
+
+
+def test_weights_in_numpy_arrays_load():
+    writer, state = network(0), ResumableState(network(1))
+    arrays = {key: value.numpy() for key, value in writer.state_dict().items()}
+    state.load(io.BytesIO(pickle.dumps({"model": arrays, "__author__": "a zoo"})))
+    assert_same(state.model.state_dict(), writer.state_dict())
+
+
+def test_a_state_that_torch_save_stored_loads_as_native():
+    writer, reader = trio(0, steps=2), trio(1)
+    assert load(ResumableState(*reader), ResumableState(*writer).state_dict()).exact
+    assert_same(dicts(reader), dicts(writer))
+
+
+def test_nothing_is_changed_by_a_file_with_a_bad_crc_in_an_unused_tensor():
+    state, marker = ResumableState(network(1)), torch.full((4,), 7.0)
+    before = copy.deepcopy(state.model.state_dict())
+    file = saved({"model": network(0).state_dict(), "other": {"x.w": marker}}).replace(
+        marker.numpy().tobytes(), bytes(16)
+    )
+    with pytest.raises(CorruptError, match="CRC"):
+        state.load(io.BytesIO(file))
+    assert_same(state.model.state_dict(), before)
+
+
+def test_a_paddle_weight_of_doubtful_layout_is_warned_of():
+    data = {"weight": np.eye(2, dtype=np.float32), "StructuredToParameterName@@": {"weight": "w"}}
+    with pytest.warns(ResumeWarning, match="Linear layers"):
+        ResumableState(nn.Linear(2, 2, bias=False)).load(io.BytesIO(pickle.dumps(data)))
