@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ._format.tensors import is_raw, synchronize
 from ._parallel import batched, ordered_map
 
 _PIECE = 32 << 20
+_THREAD = "resumable-save"
 
 
 class _Write(Future[None]):
@@ -43,7 +45,7 @@ class BackgroundWriter:
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
         self._pending: list[_Write] = []  # At most one. A list, so that the finalizer need not hold on to self.
-        weakref.finalize(self, _report_unseen, self._pending)
+        self._finalized_in = 0  # A process id.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BackgroundWriter, ()
@@ -82,6 +84,9 @@ class BackgroundWriter:
 
     def submit(self, write: Callable[[], object]) -> Future[None]:
         future = _Write()
+        if self._finalized_in != future.pid:  # Unlike weakref.finalize, this also runs when a child process ends.
+            self._finalized_in = future.pid
+            multiprocessing.util.Finalize(self, _report_unseen, (self._pending,), exitpriority=0)
         future.set_running_or_notify_cancel()
 
         def run() -> None:
@@ -95,7 +100,7 @@ class BackgroundWriter:
         self._pending.append(future)
         try:
             # No daemon, so the interpreter finishes the write before it exits.
-            threading.Thread(target=run, name="resumable-save", daemon=False).start()
+            threading.Thread(target=run, name=_THREAD, daemon=False).start()
         except RuntimeError:  # It is exiting already.
             run()
         return future
@@ -118,3 +123,14 @@ def _report_unseen(pending: list[_Write]) -> None:
     for future in pending:
         if future.pid == os.getpid():
             future.add_done_callback(report)
+
+
+def _finish_writes() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join()
+
+
+# Before it joins threads, Python shuts down all executors, and S3 clients need one. These hooks run last to first.
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_finish_writes)  # type: ignore[attr-defined]
