@@ -43,7 +43,7 @@ class _Write(Future[None]):
 
 class BackgroundWriter:
     def __init__(self) -> None:
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: dict[Any, Tensor] = {}
         self._pending: list[_Write] = []  # At most one. A list, so that the finalizer need not hold on to self.
         self._finalized_in = 0  # A process id.
 
@@ -59,7 +59,7 @@ class BackgroundWriter:
             if not quietly:
                 self._pending.pop().result()
 
-    def stage(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def stage(self, tensors: Mapping[Any, Any]) -> dict[Any, Any]:
         """Copies that training cannot change. Only while no write is in flight."""
         old, self._buffers = self._buffers, {}
         pieces = []

@@ -99,7 +99,7 @@ def _held(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _optimizers(live: Live) -> Iterator[Finding]:
-    trained = set()
+    trained: set[int] = set()
     for entry in live.of_kind("optimizer"):
         for index, group in enumerate(entry.part.groups):
             for position, parameter in enumerate(group["params"]):
@@ -181,15 +181,15 @@ def _free_bytes(device: torch.device) -> int | None:
                 return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
         except (OSError, StopIteration):
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
-    backend = getattr(torch, device.type, None)
+    backend: Any = getattr(torch, device.type, None)
     if (
         not hasattr(backend, "mem_get_info")
         or not backend.is_available()
         or (device.index or 0) >= backend.device_count()
-    ):  # type: ignore[union-attr]
+    ):
         return None
     try:
-        free = backend.mem_get_info(device)[0]  # type: ignore[union-attr]
+        free = backend.mem_get_info(device)[0]
     except RuntimeError:  # Too full even for a context.
         return 0
-    return int(free + backend.memory_reserved(device) - backend.memory_allocated(device))  # type: ignore[union-attr]
+    return int(free + backend.memory_reserved(device) - backend.memory_allocated(device))

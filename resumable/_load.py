@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ._distributed.group import Group, world
+from ._distributed.shares import needs_group
 from ._entries import Entry, Live, Registry
 from ._entries.history import HistoryEntry
 from ._entries.registry import OWN_RNG
@@ -36,9 +37,12 @@ def make_plan(
     disposable: Collection[str] = (),
 ) -> Plan:
     """Raises `MismatchError` with all that does not fit. `disposable` are histories that only logging created."""
-    plan = Plan(options, snapshot.info, foreign=snapshot.foreign)
     grouped = group.process_group is not None
     rank, size = (group.rank, group.size) if grouped else world()
+    snapshot.become(rank)
+    snapshot.share = slice(group.rank, None, group.size)
+    plan = Plan(options, snapshot.info, foreign=snapshot.foreign)
+    plan.same_on_all_ranks = snapshot.entries.keys() - snapshot.per_rank if snapshot.other_ranks else set()
     entries = registry.entries(split=snapshot.info.get("containers", ()))
     live = Live(entries, rank=rank, grouped=grouped)
     bindings = _bind(plan, snapshot, live, registry)
@@ -47,6 +51,9 @@ def make_plan(
         bindings = {name: binding for name, binding in bindings.items() if name in entries}
     elif (saved_size := snapshot.info.get("world_size", size)) != size:
         plan.note("world-size", "", "world size", f"{saved_size} saved, {size} here, so batches and draws will differ")
+        for name in snapshot.per_rank:
+            if name != "rng":
+                plan.note("rank", name, "", "differed by rank; each rank takes its old self's, and a new one rank 0's")
     note_versions(plan)
     epoch = getattr(bindings.get("epoch", ("", None))[1], "value", None)
     plan.epoch = epoch if isinstance(epoch, (int, float)) else None
@@ -59,6 +66,8 @@ def make_plan(
     for name, (_, saved) in bindings.items():
         if name not in entries and not plan.skip.entry(name):
             _plan_leftover(plan, live, registry, name, saved)
+    if not grouped and live.is_sharded:
+        raise needs_group("load(path)")
     for finish in plan.afterwards:
         finish()
     _suggest_entry_renames(plan, entries, bindings)
@@ -77,7 +86,8 @@ def raise_mismatches(plan: Plan, source: str) -> None:
 
 def _bind(plan: Plan, snapshot: Snapshot, live: Live, registry: Registry) -> Bindings:
     bindings: Bindings = {}
-    names = plan.rename.entries(snapshot.entries, live.entries)
+    present = [name for name, saved in snapshot.entries.items() if getattr(saved, "value", True) is not None]
+    names = plan.rename.entries(present, live.entries)
     replaced = {name for old, name in names.items() if name != old} if snapshot.foreign else ()
     for old, name in names.items():
         if old == name and name in replaced:  # As when rename={"ema": "model"} picks one of another tool's two copies.
@@ -89,6 +99,8 @@ def _bind(plan: Plan, snapshot: Snapshot, live: Live, registry: Registry) -> Bin
         elif name != old:
             plan.note("renamed", name, "", f"saved as {old}", exact=True)
         bindings[name] = old, snapshot.entries[old]
+    placeholders = snapshot.entries.keys() - {*present, *bindings}
+    bindings |= {name: (name, saved) for name, saved in snapshot.entries.items() if name in placeholders}
     for path in registry.containers:  # Outermost first. It may have held only plain data, or None, when saved.
         old, saved = bindings.get(path, ("", None))
         if isinstance(saved, SavedValue) and isinstance(saved.value, (dict, list, tuple)):
@@ -138,7 +150,7 @@ def _plan_leftover(plan: Plan, live: Live, registry: Registry, name: str, saved:
         return None if saved.value is None else _note_unused(plan, name, saved)
     if getattr(saved, "value", True) is not None:
         plan.note("added", name, "", "only in the checkpoint; it is an entry now", exact=True)
-    return entry.plan(plan, live, saved, name)
+    return _plan_entry(plan, live, entry, (name, saved))
 
 
 def _note_unused(plan: Plan, name: str, saved: Saved) -> None:
@@ -151,7 +163,10 @@ def _note_unused(plan: Plan, name: str, saved: Saved) -> None:
 def _suggest_entry_renames(plan: Plan, entries: Mapping[str, Entry], bindings: Bindings) -> None:
     spare = [name for name in plan.unused if hasattr(bindings[name][1], "weights")]
     for problem in plan.problems:
-        if problem.entry in entries and problem.entry not in bindings and entries[problem.entry].kind == "module":
+        if (
+            problem.arguments == {"skip": [problem.entry]}
+            and getattr(entries.get(problem.entry), "kind", "") == "module"
+        ):
             names = entries[problem.entry].shapes(Live({})).keys()
             source = next((name for name in spare if names & vars(bindings[name][1])["weights"].keys()), None)
             if source is not None:
@@ -176,7 +191,11 @@ def _refuse_idle_options(plan: Plan, live: Live, bindings: Bindings, snapshot: S
     for name, names in saved.items():  # Entries that were skipped have not tried the rules.
         plan.rename.weights([name], names, weights.get(name, ()))
     stems = {prefix for names in (*weights.values(), *saved.values()) for name in names for prefix in prefixes(name)}
-    idle = [("skip", plan.skip.unmatched), ("resize", plan.resize.unmatched), ("rename", plan.rename.unmatched)]
+    idle: list[tuple[str, Collection[str]]] = [
+        ("skip", plan.skip.unmatched),
+        ("resize", plan.resize.unmatched),
+        ("rename", plan.rename.unmatched),
+    ]
     for option, texts in idle:
         for text in texts:
             close = difflib.get_close_matches(text.removesuffix(".*"), sorted({*known, *stems}), 1)

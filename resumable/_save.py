@@ -8,6 +8,8 @@ from typing import Any
 
 from ._background import BackgroundWriter
 from ._distributed.group import Group, world
+from ._distributed.shares import Share, divide
+from ._distributed.writing import write_share
 from ._entries import Live, Registry
 from ._format.native import Encoded, encode
 from ._format.snapshot import Snapshot
@@ -21,7 +23,9 @@ def capture(registry: Registry, group: Group, *, grads: bool = False, notes: Any
     info = {"versions": versions(), "world_size": size, "rank": rank, "containers": list(registry.containers)}
     if notes is not None:
         info["run"] = notes
-    return Snapshot({name: entry.capture(live) for name, entry in live.entries.items()}, info)
+    # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.
+    saved = {name: entry.capture(live) for name, entry in sorted(live.entries.items(), key=lambda item: item[1].phase)}
+    return Snapshot({name: saved[name] for name in live.entries}, info)
 
 
 class Saver:
@@ -30,6 +34,7 @@ class Saver:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.background = BackgroundWriter()
+        self._background_group: Group | None = None
 
     def save(
         self,
@@ -44,14 +49,22 @@ class Saver:
             self.background.wait()
             return encode(snapshot())
 
-        encoded = self.group.agree(prepare)
+        share = divide(self.group.agree(prepare), self.group)
 
-        def write() -> None:
-            encoded.write(location, durable=durable)
+        def write(group: Group) -> None:
+            write_share(share, location, group, durable=durable)
             if committed is not None:
-                committed()
+                group.on_first_rank(committed)
 
         if not background:
-            return write()
-        encoded.tensors = self.background.stage(encoded.tensors)
-        return self.background.submit(write)
+            write(self.group)
+            return None
+        self.group.agree(lambda: self._stage(share))
+        self._background_group = group = self._background_group or self.group.twin()
+        return self.background.submit(lambda: write(group))
+
+    def _stage(self, share: Share) -> None:
+        tables = [share.state.tensors if share.state else {}, share.shard or {}]
+        staged = self.background.stage({(i, key): t for i, table in enumerate(tables) for key, t in table.items()})
+        for (index, key), tensor in staged.items():
+            tables[index][key] = tensor

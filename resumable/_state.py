@@ -13,9 +13,11 @@ import torch
 
 from ._check import Finding, check
 from ._distributed.group import Group
+from ._distributed.shares import needs_group, sharded_keys
 from ._entries import Registry
 from ._errors import CheckpointError, warn
 from ._format import native
+from ._format.folder import is_absent
 from ._format.snapshot import Snapshot
 from ._load import carry_out, make_plan
 from ._plan.options import Options, Order, Prefer
@@ -261,7 +263,7 @@ class ResumableState:
 
     def _load(self, location: Location, options: Options, *, weights_only: bool = False) -> LoadReport:
         self._saver.background.wait(quietly=True)  # It may be writing this very file.
-        absent = self._group.all_gather(self._group.agree(lambda: options.missing_ok and not location.exists()))
+        absent = self._group.all_gather(self._group.agree(lambda: options.missing_ok and is_absent(location)))
         if all(absent):
             return LoadReport(found=False, exact=False)
         if any(absent):
@@ -276,6 +278,9 @@ class ResumableState:
             lambda: make_plan(self._registry, snapshot, options, group, weights_only=weights_only, disposable=created)
         )
         carry_out(plan, snapshot, group, mark=lambda partly: setattr(self, "_partly_loaded", partly))
+        # Steps refer back to the plan, so all that they hold would stay until the next collection of cycles.
+        plan.steps.clear()
+        plan.afterwards.clear()
         if not options.dry_run:
             created.update(f"metrics/{name}" for name in self.metrics.keys() - before)
             self._logged.clear()
@@ -285,7 +290,10 @@ class ResumableState:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state on the CPU, to nest in another tool's checkpoint. Its layout is private."""
-        return native.to_dict(native.encode(self._capture()))
+        encoded = native.encode(self._capture())
+        if sharded_keys(encoded) is not None:
+            raise needs_group("save(path) rather than state_dict()")
+        return native.to_dict(encoded)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **options: Any) -> LoadReport:
         """Like `load`, with its options, from what `state_dict` returned."""

@@ -96,7 +96,7 @@ def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
             settings = [group["settings"] for group in fields["groups"]]
             saved[name] = realize({**saved[name], "groups": settings, "shared": fields["shared"]})
     seen = {id(entry.value) for entry in live.entries.values()} | set(map(id, live.parameters.by_name.values()))
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for name, entry in live.entries.items():
         if entry.kind == "module":
             for path, _, module in submodules(entry.value):
@@ -110,7 +110,7 @@ def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _attributes(items: dict[Any, Any], seen: set[int], depth: int) -> dict[Any, Any]:
-    found = {}
+    found: dict[Any, Any] = {}
     for key, value in items.items():
         if not is_flat([key]) or key in _BOOKKEEPING or (id(value) in seen and not is_flat([value])):
             continue

@@ -131,4 +131,4 @@ def run_python(code, *arguments, **options):
     """Run code in a new process that can import this package of tests."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment, **options)

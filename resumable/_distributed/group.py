@@ -25,7 +25,7 @@ class Group:
                 "process_group must be a group that this rank belongs to, such as torch.distributed.group.WORLD, "
                 f"not {process_group!r}."
             )
-        self.process_group = process_group
+        self.process_group: Any = process_group
         self.rank = 0 if process_group is None else dist.get_rank(process_group)
         self.size = 1 if process_group is None else dist.get_world_size(process_group)
 
@@ -45,6 +45,18 @@ class Group:
         dist.gather_object(value, values or None, dst=first, group=self.process_group)
         return values
 
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=dist.get_global_rank(self.process_group, 0), group=self.process_group)
+        return box[0]
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone. Its result, or its error, is every rank's."""
+        result: Any = self.agree(lambda: work() if self.rank == 0 else None)
+        return self.broadcast(result)
+
     def agree(self, work: Callable[[], T]) -> T:
         """Run `work`, which must not communicate, on every rank. If it raises on one, all raise the same class."""
         if self.size == 1:
@@ -54,7 +66,7 @@ class Group:
             result = work()
         except Exception as error:
             failure = error
-        outcomes = self.all_gather(failure and _describe(failure))
+        outcomes = self.all_gather(None if failure is None else _describe(failure))
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
                 # Callers branch on the class, so every rank raises the first failure's.

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from .._format.snapshot import Saved
+from .._format.tensors import is_sharded
 from .._plan.plan import Plan
 from .parameters import Parameters
 
@@ -71,6 +72,11 @@ class Live:
     @cached_property
     def parameters(self) -> Parameters:
         return Parameters(pair for entry in self.entries.values() for pair in entry.tensors())
+
+    @property
+    def is_sharded(self) -> bool:
+        zero = any(entry.part.partial for entry in self.of_kind("optimizer"))
+        return zero or any(map(is_sharded, self.parameters.by_name.values()))
 
     def of_kind(self, kind: str) -> list[Any]:
         return [entry for entry in self.entries.values() if entry.kind == kind]

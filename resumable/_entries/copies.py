@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,7 +56,7 @@ def _follow_names(
     match = match_weights(plan, entry, entry, {bare(key): value for key, value in saved.items()}, shapes)
     if not rebinds:
         refuse_shapes(plan, entry, match, shapes, "")
-    result = type(saved)() if type(saved).__name__ == "OrderedDict" else {}
+    result: Any = OrderedDict() if isinstance(saved, OrderedDict) else {}
     for name, value in match.saved.items():
         key = spelling.get(name, name)
         if name in spelling or rebinds:
@@ -68,5 +69,5 @@ def _follow_names(
             if name not in match.skipped:
                 plan.note("missing", entry, name, "not in the checkpoint; keeps its live value", warn=True)
     if hasattr(saved, "_metadata"):
-        result._metadata = {match.translate(k) if k else k: v for k, v in saved._metadata.items()}  # type: ignore[union-attr]
+        result._metadata = {match.translate(k) if k else k: v for k, v in saved._metadata.items()}
     return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -181,8 +181,12 @@ class _ModuleLoad:
         for name in match.skipped.intersection(self.weights):
             if (part := part_of(name)) is not None and not is_lazy(self.weights[name]):
                 routed[part][name] = self.weights[name]
-        for part in {part_of(name) for name in unmatched}.intersection(hooked):
-            self._rehearse(hooked[part], routed[part], lambda name, part=part: part_of(name) == part)  # type: ignore[misc]
+        troubled = defaultdict(list)
+        for name in unmatched:
+            troubled[part_of(name)].append(name)
+        for part, names in troubled.items():
+            if part is not None:
+                self._rehearse(hooked[part], routed[part], names)
         judge(self.plan, self.entry, match, self.shapes, qualify=len(self.live.of_kind("module")) > 1)
         self._add_direct_step({n: v for n, v in routed.pop(None, {}).items() if n in self.weights or n in self.unset})
         for part, some in routed.items():
@@ -228,22 +232,18 @@ class _ModuleLoad:
                 values[name] = values[first]
         return values
 
-    def _rehearse(self, part: Hooked, values: dict[str, Any], inside: Callable[[str], bool]) -> None:
-        match = self.match
+    def _rehearse(self, part: Hooked, values: dict[str, Any], unmatched: list[str]) -> None:
         outcome = part.rehearse(realize(values), self.metadata)
         if outcome is None:
             return
-        before = [name for name in (*match.missing, *match.unexpected, *match.misshapen) if inside(name)]
-        match.missing = [
-            *(n for n in match.missing if not inside(n)),
-            *(n for n in outcome[0] if n in before or n in values),
-        ]
-        match.unexpected = [*(name for name in match.unexpected if not inside(name)), *outcome[1]]
-        match.misshapen = [name for name in match.misshapen if not inside(name)]
-        for name in before:
-            if name not in outcome[0] and name not in outcome[1]:
-                present = name in values and name in self.weights
-                self.plan.note("migrated", self.entry, name, "settled by the module's own load hook", exact=present)
+        match, (missing, unexpected), tried = self.match, outcome, set(unmatched)
+        missing = [name for name in missing if name in tried or name in values]
+        match.missing = [*(name for name in match.missing if name not in tried), *missing]
+        match.unexpected = [*(name for name in match.unexpected if name not in tried), *unexpected]
+        match.misshapen = [name for name in match.misshapen if name not in tried]
+        for name in sorted(tried.difference(missing, unexpected)):
+            present = name in values and name in self.weights
+            self.plan.note("migrated", self.entry, name, "settled by the module's own load hook", exact=present)
 
     def _add_direct_step(self, values: dict[str, Any]) -> None:
         def apply() -> None:

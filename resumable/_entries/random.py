@@ -40,8 +40,8 @@ class GeneratorEntry(Entry):
             detail = f"was saved by rank {writer}, so rank {live.rank} keeps its own; process_group saves every rank's"
             return plan.note("rank", self.name, "", detail, warn=True)
         # One stream on two ranks would repeat dropout and noise, unless the ranks that saved it shared it too.
-        shared = plan.info.get("ranks", 1) > 1 and saved_name not in plan.info.get("per_rank", ())
-        salt = live.rank if writer != live.rank and not (shared and self.name != "rng") else None
+        shared = saved_name in plan.same_on_all_ranks and self.name != "rng"
+        salt = live.rank if writer != live.rank and not shared else None
         if salt is not None:
             plan.note("rank", self.name, "", f"rank {salt} has no saved state and gets a stream of its own")
         states = (

@@ -102,14 +102,15 @@ class Rebuild:
         return self._refill(make, saved, live)
 
     def _refill(self, make: Thunk, saved: Any, live: Any) -> Thunk:
-        family = next((cls for cls in _REFILLABLE if isinstance(saved, cls)), type(saved))
+        family: Any = next((cls for cls in _REFILLABLE if isinstance(saved, cls)), type(saved))
         if not isinstance(live, family) or isinstance(live, tuple) or not self._claim(live, saved):
             return make
-        if isinstance(saved, deque) and live.maxlen != saved.maxlen and len(saved) > (live.maxlen or len(saved)):
+        if isinstance(live, deque) and len(saved) > (live.maxlen or len(saved)):
             self._note("truncated", (), f"{len(saved)} items saved, room for {live.maxlen} here", warn=True)
 
         def refill() -> Any:
             value = make()
+            target: Any
             target, content = (live, value) if family in _REFILLABLE else (vars(live), vars(value))
             target.clear()
             if isinstance(target, dict):
@@ -191,7 +192,7 @@ class Rebuild:
         return lambda: Record(saved.type_name, {key: part() for key, part in parts.items()})
 
     def _instance(self, cls: type, declared: Collection[str], parts: dict[Any, Thunk], live: Any, path: Path) -> Thunk:
-        current = as_record(live) or {}
+        current: dict[Any, Any] = as_record(live) or {}
         closed = issubclass(cls, tuple) or not cls.__dictoffset__
         for key in [key for key in parts if key not in declared and closed]:
             del parts[key]

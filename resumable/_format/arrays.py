@@ -76,7 +76,7 @@ def pack(values: Collection[Any]) -> tuple[str, Tensor] | None:
     (cls,) = types
     if cls in (float, int, bool):
         try:
-            array = np.fromiter(values, {float: np.float64, int: np.int64, bool: np.bool_}[cls], len(values))
+            array: Any = np.fromiter(values, {float: np.float64, int: np.int64, bool: np.bool_}[cls], len(values))
         except OverflowError:
             return None
         return "python", torch.from_numpy(array)

@@ -14,7 +14,7 @@ import pathlib
 import struct
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,7 +68,7 @@ class Encoder:
             return [self.encode(item, f"{path}/{index}", depth) for index, item in enumerate(values)]
 
         def pairs(mapping: Mapping[Any, Any]) -> list[Any]:
-            flat = []
+            flat: list[Any] = []
             for key, item in mapping.items():
                 if isinstance(key, (Tensor, LazyTensor)):
                     raise refusal(path, "it has a tensor as a key", "Use names as keys")
@@ -171,6 +171,15 @@ class Encoder:
             self._keys[identity] = key
             self.tensors[key] = tensor
         return ["tensor", key, *(order or ())]
+
+
+def tensor_keys(node: Any) -> Iterator[str]:
+    """The tensors that an encoded value, or a dict of them, refers to."""
+    if isinstance(node, list) and node[:1] == ["tensor"]:
+        yield node[1]
+    elif isinstance(node, (list, dict)):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from tensor_keys(item)
 
 
 def refusal(path: str, cause: str, cure: str) -> UnsupportedError:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +42,11 @@ def encode(snapshot: Snapshot) -> Encoded:
     nodes = {name: _encode_entry(encoder, name, saved) for name, saved in ordered}
     entries = {name: nodes[name] for name in snapshot.entries}
     manifest = {"info": encoder.encode(snapshot.info, "info"), "foreign": snapshot.foreign, "entries": entries}
+    if snapshot.other_ranks:
+        manifest |= {"per_rank": snapshot.per_rank, "ranks": {}}
+    for rank, own in enumerate(snapshot.other_ranks, 1):
+        theirs = {name: _encode_entry(encoder, f"rank{rank}/{name}", saved) for name, saved in own().items()}
+        manifest["ranks"][str(rank)] = {"entries": dict.fromkeys(snapshot.per_rank) | theirs, "tensors": {}}
     return Encoded(manifest, encoder.tensors)
 
 
@@ -69,19 +75,31 @@ def malformed(name: str) -> Iterator[None]:
 
 
 def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: str) -> Snapshot:
+    def own_entries(rank: int) -> dict[str, Saved]:
+        with malformed(name):
+            own = manifest["ranks"][str(rank)]
+            nodes = manifest["entries"] | own["entries"]
+            decoder = Decoder(lambda key: tensor(own["tensors"].get(key, key)))
+            return {entry: _decode_entry(decoder, entry, nodes[entry]) for entry in per_rank if nodes.get(entry)}
+
     decoder = Decoder(tensor)
-    entries = {}
     with malformed(name):
-        for entry, node in manifest["entries"].items():
-            values = {key: decoder.decode(value) for key, value in node.items() if key != "kind"}
-            entries[entry] = saved = KINDS[node["kind"]](**values)
-            for field in fields(saved):
-                container = str(field.type).partition("[")[0]
-                value = getattr(saved, field.name)
-                absent = value is None and str(field.type).endswith("None")
-                if container in ("dict", "list") and not absent and type(value).__name__ != container:
-                    raise TypeError(f"{entry}'s {field.name} is no {container}")
-        return Snapshot(entries, dict(decoder.decode(manifest["info"])), bool(manifest["foreign"]), name)
+        entries = {entry: _decode_entry(decoder, entry, node) for entry, node in manifest["entries"].items()}
+        per_rank = [str(entry) for entry in manifest.get("per_rank", ())]
+        others: Any = [partial(own_entries, rank + 1) for rank in range(len(manifest.get("ranks", ())))]
+        info = dict(decoder.decode(manifest["info"]))
+        return Snapshot(entries, info, bool(manifest["foreign"]), name, per_rank=per_rank, other_ranks=others)
+
+
+def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any]) -> Saved:
+    saved = KINDS[node["kind"]](**{key: decoder.decode(value) for key, value in node.items() if key != "kind"})
+    for field in fields(saved):
+        container = str(field.type).partition("[")[0]
+        value = getattr(saved, field.name)
+        absent = value is None and str(field.type).endswith("None")
+        if container in ("dict", "list") and not absent and type(value).__name__ != container:
+            raise TypeError(f"{entry}'s {field.name} is no {container}")
+    return saved
 
 
 def open_file(source: Source) -> Snapshot:

@@ -119,6 +119,17 @@ class Snapshot:
     format: str = "resumable"
     verify: Callable[[], None] = lambda: None  # Checks every byte not yet checked, or raises CorruptError.
     resources: ExitStack = field(default_factory=ExitStack)
+    # Where a process group saved it, `entries` are rank 0's, and these are the names of those that differ by rank.
+    per_rank: list[str] = field(default_factory=list)
+    # For each rank from 1 on, a function that gives its own of those entries.
+    other_ranks: list[Callable[[], dict[str, Saved]]] = field(default_factory=list)
+    share: slice = field(default_factory=lambda: slice(None))  # The shard files that `verify` answers for.
+
+    def become(self, rank: int) -> None:
+        """Hold the entries that this rank saved, if it saved any."""
+        if 0 < rank <= len(self.other_ranks):
+            common = {name: saved for name, saved in self.entries.items() if name not in self.per_rank}
+            self.entries, self.info = common | self.other_ranks[rank - 1](), self.info | {"rank": rank}
 
     def __enter__(self) -> Snapshot:
         return self

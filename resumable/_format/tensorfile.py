@@ -11,6 +11,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -103,6 +104,18 @@ def _hashed(batch: list[tuple[Tensor, int, int]]) -> tuple[Sequence[bytes | memo
     pieces = [byte_range(*chunk) for chunk in batch]
     hashes = [xxh3_64_digest(piece) for piece in pieces]
     return [b"".join(pieces)] if sum(map(len, pieces)) < _SMALL * len(pieces) else pieces, hashes
+
+
+def digests(tensors: Mapping[str, Tensor | LazyTensor]) -> dict[str, bytes]:
+    """Equal for tensors of the same dtype, shape and bits."""
+    items = list(tensors.items())
+    synchronize(tensor for _, tensor in items if isinstance(tensor, Tensor))
+    batches = batched(_chunks(items), lambda chunk: chunk[2] - chunk[1], CHUNK)
+    hashes = chain.from_iterable(ordered_map(lambda batch: [xxh3_64_digest(byte_range(*c)) for c in batch], batches))
+    return {
+        key: xxh3_64_digest(b"".join([f"{t.dtype}{t.shape}".encode(), *islice(hashes, math.ceil(t.nbytes / CHUNK))]))
+        for key, t in items
+    }
 
 
 def is_tensor_file(source: Source) -> bool:

@@ -3,11 +3,14 @@
 import ctypes
 import math
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._parallel import ordered_map
 
 DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
@@ -33,10 +36,18 @@ def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 def copy_overlap(target: Tensor, whole: Tensor) -> None:
     """Copy `whole` into `target` wherever both have an index. Of a sharded target, the local part is written."""
     local, start = local_part(target)
+    if not local.numel():
+        return
     sizes = [max(0, min(size, end - first)) for size, first, end in zip(local.shape, start, whole.shape, strict=True)]
     window = tuple(slice(first, first + size) for first, size in zip(start, sizes, strict=True))
-    with torch.inference_mode(local.is_inference()):
-        local[tuple(map(slice, sizes))].copy_(whole[window])
+
+    def copy(part: Tensor) -> None:
+        with torch.inference_mode(local.is_inference()):
+            local[tuple(map(slice, sizes))].copy_(part)
+
+    uses_openmp = local.is_cpu and local.numel() >= 1 << 15 and threading.current_thread() is threading.main_thread()
+    for _ in (ordered_map if uses_openmp else map)(copy, [whole[window]]):
+        pass
 
 
 def is_raw(tensor: Tensor) -> bool:
@@ -80,7 +91,7 @@ def axis_order(tensor: Tensor) -> tuple[int, ...] | None:
     """Axes from outermost to innermost in memory, or None for row-major. Kernels may round by layout."""
     if tensor.is_contiguous():
         return None
-    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
     return None if order == tuple(range(tensor.dim())) else order
 
 

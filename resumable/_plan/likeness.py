@@ -17,7 +17,7 @@ _SPELLINGS = {
     "module": "model models net nets network module weights params policy",
     "optimizer": "optimizer optimizers optimiser optim optims opt",
     "scheduler": "scheduler schedulers sched schedule schedular sch",
-    "": "state states dict dicts statedict sd lr amp grad loss",  # These say nothing.
+    "": "state states dict dicts statedict sd lr",  # These say nothing.
 }
 _MEANINGS = {word: meaning for meaning, words in _SPELLINGS.items() for word in words.split()}
 _COPIES = frozenset({"ema", "swa", "avg", "average", "averaged", "shadow"})
@@ -28,7 +28,8 @@ def words(names: Iterable[Any]) -> frozenset[str]:
     found = (
         word.lower() for name in names for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]+", str(name))
     )
-    return frozenset(_MEANINGS.get(word, word) for word in found) - {""}
+    meant = frozenset(_MEANINGS.get(word, word) for word in found) - {""}
+    return meant - {"amp", "grad", "loss"} if "scaler" in meant else meant
 
 
 def qualifiers(some: frozenset[str]) -> frozenset[str]:

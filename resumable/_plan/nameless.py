@@ -85,7 +85,8 @@ def fits(state: Any, shape: tuple[int, ...] | None, known_state: bool) -> bool:
 def _resolver(plan: Plan, live: Candidates) -> Callable[[str], str | None]:
     """A function from a name that a user or a file gives to the live full name, or to None."""
 
-    exact, loose = defaultdict(set), defaultdict(set)
+    exact: dict[str, set[str]] = defaultdict(set)
+    loose: dict[str, set[str]] = defaultdict(set)
     # Saved spellings come first: after a rename, one name may mean different parameters on the two sides.
     for known in (plan.weights.targets, live.labels):
         taken = set(exact)
@@ -111,7 +112,7 @@ def _given(plan: Plan, entry: str, states: Sequence[Any], live: Candidates) -> l
     order = order.get(entry) if isinstance(order, Mapping) else order
     if order is None:
         return None
-    names = list(map(_resolver(plan, live), order))
+    names: list[Any] = list(map(_resolver(plan, live), order))
     if len(names) != len(states):
         fault = f"order has {len(names)} names, and the saved optimizer {len(states)} parameters"
     elif None in names:
@@ -130,7 +131,7 @@ def _given(plan: Plan, entry: str, states: Sequence[Any], live: Candidates) -> l
 
 
 def _recorded(data: Mapping[str, Any], plan: Plan, live: Candidates) -> list[str | None] | None:
-    recorded = []
+    recorded: list[Any] = []
     for group in data["param_groups"]:
         names = group.get("param_names", group["params"])
         if not isinstance(names, (list, tuple)) or len(names) != len(group["params"]):

@@ -54,6 +54,7 @@ class Plan:
         self.skip, self.resize = Globs(options.skip), Globs(options.resize)
         self.rename = Renames(options.rename)
         self.epoch: int | float | None = None  # As saved.
+        self.same_on_all_ranks: set[str] = set()  # The entries that several ranks saved alike.
         self.weights = Weights()
         self.groups: dict[int, GroupPlan] = {}  # By the id of the live group.
         self.schedules: dict[int, list[Any]] = {}  # The schedulers being loaded, by the id of their optimizer.

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from .._errors import CorruptError
+from .._format import folder as sharded_folder
 from .._format import native
 from .._format.lazy import realize
 from .._format.snapshot import Snapshot
@@ -20,6 +21,7 @@ from .natural import natural
 
 # Each is given a folder, the names in it and a stack for the files it opens, and returns None if it is not its kind.
 _FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapshot | None]] = [
+    sharded_folder.read_folder,
     distributed.read_folder,
     hugging_face.read_folder,
     paddle.read_folder,
@@ -61,7 +63,7 @@ def _open_file(location: Location, resources: ExitStack) -> Found | Snapshot:
     if weights := paddle.weights_beside(location):
         return _open_file(weights, resources)
     found = read_source(source, resources)
-    return paddle.translate(location, found.data, resources) if paddle.is_paddle(found.data) else found
+    return paddle.translate(location, found.data, resources) if paddle.is_paddle(found.data, location.name) else found
 
 
 def _open_folder(folder: Location, resources: ExitStack) -> Found | Snapshot:
@@ -69,6 +71,11 @@ def _open_folder(folder: Location, resources: ExitStack) -> Found | Snapshot:
     for reader in _FOLDER_READERS:
         if (opened := reader(folder, names, resources)) is not None:
             return opened
+    if "data.pkl" in names:
+        raise CorruptError(
+            f"{folder} is a torch.save file that has been unzipped. Pack it again with "
+            f"`python -m zipfile -c checkpoint.pt {folder}`, and load that."
+        )
     shown = [name for name in names if not name.startswith(".")]
     if not shown:
         raise CorruptError(f"{folder} is an empty folder, with no checkpoint in it. Check the path.")

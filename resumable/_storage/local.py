@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import re
@@ -15,7 +16,7 @@ from typing import IO
 from .base import Location, Source, Write
 from .stream import StreamSource, write_all
 
-_TEMPORARY = re.compile(r"\.resumable-[0-9a-f]{16}\.tmp")
+TEMPORARY = re.compile(r"\.resumable-[0-9a-f]{16}\.tmp")
 _WRITEBACK_BYTES = 32 << 20
 
 
@@ -68,6 +69,16 @@ class LocalPath(Location):
                 shutil.rmtree(self.path)
             else:
                 os.unlink(self.path)
+
+    def exchange(self, other: LocalPath, *, durable: bool) -> bool:
+        """Atomically trade places with a file or folder in the same folder. False where that cannot be done."""
+        swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+        at_cwd, exchange = -100, 2
+        if swap is None or swap(at_cwd, os.fsencode(self.path), at_cwd, os.fsencode(other.path), exchange):
+            return False
+        if durable:
+            sync_folder(self.parent.path)
+        return True
 
     def open(self) -> Source:
         file = open(self.path, "rb", buffering=0)  # noqa: SIM115 - the source closes it
@@ -180,7 +191,7 @@ def _open_temporary(folder: str) -> tuple[IO[bytes], str]:
 
 def _remove_abandoned(folder: str) -> None:
     with suppress(OSError):
-        for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
+        for name in filter(TEMPORARY.fullmatch, os.listdir(folder)):
             path = os.path.join(folder, name)
             with suppress(OSError):
                 if sys.platform == "win32":  # Fails while the writer has it open.

@@ -86,7 +86,7 @@ class OptimizerEntry(Entry):
 
     def _share(self, slot: Slot, state: dict[Any, Any]) -> dict[Any, Any]:
         """One parameter's share of a fused buffer's state."""
-        share = {}
+        share: dict[Any, Any] = {}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == slot.owner.shape and key not in SCALARS:
                 share[key] = slot.view(value.contiguous())

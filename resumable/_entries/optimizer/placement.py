@@ -39,7 +39,7 @@ class Placement:
         """For state that is no one parameter's. Scalars stay on the CPU, where they suit any device."""
 
         def leaf(key: Any, value: Any) -> Any:
-            device = parameter.device if parameter is not None and getattr(value, "shape", ()) else "cpu"
+            device = parameter.device if parameter is not None and not is_scalar(value) else "cpu"
             return self._once(value, lambda: value.empty(device), device)
 
         return leaf

@@ -61,7 +61,7 @@ class SchedulerEntry(Entry):
 
     def group_arguments(self) -> set[str]:
         """The keys of a group that are this scheduler's to set, so that a change in them is a change of schedule."""
-        keys = set()
+        keys: set[str] = set()
         for scheduler in nodes.walk(self.scheduler):
             keys.update(key for cls, some in _GROUP_ARGUMENTS.items() if isinstance(scheduler, cls) for key in some)
             if getattr(scheduler, "cycle_momentum", False) and not getattr(scheduler, "use_beta1", False):

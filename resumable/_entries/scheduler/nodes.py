@@ -24,7 +24,9 @@ def is_scheduler(value: Any) -> bool:
     if isinstance(value, LRScheduler):
         return True
     named_so = any("sched" in cls.__name__.lower() or cls.__name__.endswith("LR") for cls in type(value).__mro__)
-    return named_so and is_stateful(value) and is_optimizer(getattr(value, "optimizer", None))
+    if not named_so or not is_stateful(value) or is_optimizer(value):
+        return False
+    return is_optimizer(getattr(value, "optimizer", None))
 
 
 def nested(scheduler: Any) -> dict[str, list[Any]]:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import lr_scheduler as lr
 
-from ..._format.tree import equivalent
 from ..._plan.groups import MOVING_KEYS, GroupPlan
 from ..._plan.plan import Plan
 from ..._plan.problems import argument
@@ -84,11 +83,15 @@ def _replayed(loadings: Sequence[Loading], groups: Sequence[GroupPlan]) -> list[
     twins = [twin(loading.scheduler, optimizer) for loading in loadings]
     for copied, loading in zip(twins, loadings, strict=True):
         nodes.restore(copied, loading.built)
-    start, bases = loadings[0].start or [], [group.get("initial_lr") for group in optimizer.param_groups]
-    if not loadings[0].built["builtin"] and len(twins) == 1 and equivalent([g.get("initial_lr") for g in start], bases):
-        # Another package's constructor may have done more than take a first step.
+    start = loadings[0].start or []
+    if not loadings[0].built["builtin"] and len(twins) == 1 and len(start) == len(groups):
+        # Another package's constructor may do more than take a first step, so its outcome is scaled instead.
         for group, settings in zip(optimizer.param_groups, stand_in(start, {}).param_groups, strict=True):
             group.update({key: settings[key] for key in MOVING_KEYS if key in settings})
+            if settings.get("initial_lr"):
+                group["lr"] = group["lr"] * (group["initial_lr"] / settings["initial_lr"])
+        twins[0].base_lrs = [group.get("initial_lr") for group in optimizer.param_groups]
+        twins[0]._last_lr = [group["lr"] for group in optimizer.param_groups]
     else:
         restart(twins)
     counts = [steps_taken(loading.node) or 0 for loading in loadings]

@@ -1,0 +1,100 @@
+"""The optimizers of the pytorch-optimizer package, wherever plain torch resumes them exactly."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+from resumable import ResumableState
+
+from ..support import Net, assert_same, loss_of, seed, unbroken_and_resumed
+
+po = pytest.importorskip("pytorch_optimizer")
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning")
+
+ARGUMENTS = {"ranger21": {"num_iterations": 20}, "bsam": {"num_data": 8}, "soap": {"precondition_frequency": 3}}
+WRAPPERS = {
+    "Lookahead": lambda groups, _: po.Lookahead(torch.optim.AdamW(groups), k=3),
+    "OrthoGrad": lambda groups, _: po.OrthoGrad(torch.optim.AdamW(groups)),
+    "TRAC": lambda groups, _: po.TRAC(torch.optim.AdamW(groups)),
+    "ScheduleFreeWrapper": lambda groups, _: po.ScheduleFreeWrapper(torch.optim.RMSprop(groups)),
+    "Magma": lambda groups, _: po.Magma(torch.optim.AdamW(groups)),
+    "SAM": lambda groups, _: po.SAM(groups, torch.optim.AdamW),
+    "LookSAM": lambda groups, _: po.LookSAM(groups, torch.optim.AdamW, k=3),
+    "FriendlySAM": lambda groups, _: po.FriendlySAM(groups, torch.optim.AdamW),
+    "WSAM": lambda groups, model: po.WSAM(model, groups, torch.optim.AdamW),
+    "GaLore with a rank": lambda groups, _: po.GaLore(groups, rank=2, update_proj_gap=3, scale=1.0),
+}
+NAMES = [*po.get_supported_optimizers(), *WRAPPERS]
+
+
+def make(name, reverse):
+    model = Net()
+    layers = [[model.fc1, model.norm], [model.fc2], [model.head]]
+    groups = [{"params": [p for layer in some for p in layer.parameters()]} for some in layers]
+    if "muon" in name or name == "adago":
+        groups = [{"params": [p], "use_muon": p.dim() == 2} for p in model.parameters()]
+    groups = groups[::-1] if reverse else groups
+    if name in WRAPPERS:
+        optimizer = WRAPPERS[name](groups, model)
+    elif name in ("adammini", "lomo", "adalomo"):
+        optimizer = po.load_optimizer(name)(model)
+    else:
+        optimizer = po.load_optimizer(name)(groups, **ARGUMENTS.get(name, {}))
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return ResumableState(model, optimizer)
+
+
+def step(state):
+    name = type(state.optimizer).__name__
+
+    def closure():
+        state.model.zero_grad()
+        loss = loss_of(state.model)
+        loss.backward(create_graph=name in ("AdaHessian", "SophiaH"))
+        return loss
+
+    if "LOMO" in name:
+        return state.optimizer.fused_backward(loss_of(state.model), 0.01)
+    loss = closure()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if "SAM" in name.upper() or name == "LBFGS":
+            return state.optimizer.step(closure)
+        return state.optimizer.step(lambda: loss.detach()) if name == "AliG" else state.optimizer.step()
+
+
+def plain_torch(name, stops, reverse=False):
+    seed(0)
+    state = make(name, reverse)
+    for count in range(8):
+        if count in stops:
+            saved = copy.deepcopy([state.model.state_dict(), state.optimizer.state_dict()])
+            generators = ResumableState().state_dict()
+            state = make(name, reverse)
+            state.model.load_state_dict(saved[0])
+            state.optimizer.load_state_dict(saved[1])
+            ResumableState().load_state_dict(generators)
+        step(state)
+    return torch.cat([p.detach().flatten() for p in state.model.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("name", NAMES)
+def test_resumes_wherever_plain_torch_does(name, path):
+    try:
+        expected = plain_torch(name, stops=())
+        exact = torch.equal(plain_torch(name, stops=(2, 5)), expected)
+    except Exception as error:
+        pytest.skip(f"plain torch cannot train or resume it here: {error!r}")
+    if not exact:
+        pytest.skip("plain torch does not resume it exactly")
+    orders = [False, True] if torch.equal(plain_torch(name, stops=(), reverse=True), expected) else [False]
+    for reverse in orders:
+        unbroken, resumed = unbroken_and_resumed(
+            lambda: make(name, False), path, rebuild=lambda reverse=reverse: make(name, reverse), step=step
+        )
+        assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
