@@ -17,7 +17,7 @@ import torch
 with atheris.instrument_imports(include=["resumable"]):
     import resumable._readers.archive  # noqa: F401 - otherwise imported on first use, and not instrumented
 
-    from .targets import TARGETS, check
+    from .targets import TARGETS
 
 for opcode in pickle._Unpickler.dispatch.values():
     atheris.instrument_func(opcode)
@@ -41,7 +41,7 @@ def main() -> None:
     torch.set_num_threads(1)
 
     def run(data: bytes) -> bool:
-        return check(target.build(data, scratch))
+        return target.run(data, scratch)
 
     if arguments.replay:
         print("read" if run(arguments.replay.read_bytes()) else "refused")

@@ -23,7 +23,9 @@ import safetensors.torch
 import torch
 from xxhash import xxh3_64_digest
 
-from resumable import CheckpointError, UnsupportedError
+from resumable import CheckpointError, ResumableState, UnsupportedError
+from resumable._cli.diff import differences
+from resumable._cli.inspect import render, summarize
 from resumable._format import native
 from resumable._format.lazy import realize
 from resumable._format.snapshot import SavedValue, Snapshot
@@ -39,19 +41,39 @@ SEPARATOR = b"\n--file--\n"  # Between the files of an input that stands for sev
 class Target(NamedTuple):
     build: Callable[[bytes, Path], Any]  # From an input and a scratch folder to a path or a file object.
     seeds: Callable[[], list[bytes]]
+    loads: bool = False
+
+    def run(self, data: bytes, scratch: Path) -> bool:
+        return (check_load if self.loads else check)(self.build(data, scratch))
 
 
 def check(path: Any) -> bool:
-    """Whether the checkpoint could be read. Anything raised is a finding."""
+    """Whether the checkpoint could be read and described. Anything raised is a finding."""
     try:
         with open_snapshot(locate(path)) as snapshot:
             realize(natural(snapshot))
             snapshot.verify()
+            summary = summarize(snapshot)
+            json.dumps(summary), render(summary)
+            differences(snapshot, snapshot, everything=False)
             if snapshot.foreign and snapshot.format != "resumable":
                 try:
                     native.encode(snapshot)
                 except UnsupportedError as error:
                     raise AssertionError("a reader gave a value that cannot be saved again") from error
+    except CheckpointError:
+        return False
+    return True
+
+
+def _state() -> ResumableState:
+    return ResumableState(**samples.trained_objects(), metrics={"loss": [], "acc": torch.zeros(2)}, best=0.5)
+
+
+def check_load(path: Any) -> bool:
+    """Whether the checkpoint could be loaded into live objects, which puts the planner behind the parser."""
+    try:
+        _state().load(path, strict=False)
     except CheckpointError:
         return False
     return True
@@ -108,12 +130,21 @@ def _archive(data: bytes, scratch: Path) -> Any:
     return io.BytesIO(pack.get(data[:1], lambda: data[1:])())
 
 
+def _zip_input(value: Any) -> bytes:
+    files = {"a/" + name.partition("/")[2]: data for name, data in samples.members(samples.saved(value)).items()}
+    return b"z" + SEPARATOR.join(files[name] for name in _ZIP if name in files)
+
+
 def _zip_seeds() -> list[bytes]:
-    seeds = []
-    for value in [*_values(), samples.trained_objects(), torch.ones(2).to(torch.float8_e5m2)]:
-        files = {"a/" + name.partition("/")[2]: data for name, data in samples.members(samples.saved(value)).items()}
-        seeds.append(b"z" + SEPARATOR.join(files[name] for name in _ZIP if name in files))
-    return seeds
+    return list(map(_zip_input, [*_values(), samples.trained_objects(), torch.ones(2).to(torch.float8_e5m2)]))
+
+
+def _checkpoint_seeds() -> list[bytes]:
+    objects = samples.trained_objects()
+    model, optimizer, scheduler = (item.state_dict() for item in objects.values())
+    rest = {"epoch": 1, "global_step": 2, "loss": [0.5], "metrics": {"acc": torch.ones(3)}, "best": 0.1}
+    nested = {"state_dict": model, "optimizer_states": [optimizer], "lr_schedulers": [scheduler], **rest}
+    return list(map(_zip_input, [objects, nested, [model, optimizer]]))
 
 
 def _container_seeds() -> list[bytes]:
@@ -163,7 +194,13 @@ def _native_seeds() -> list[bytes]:
         file = io.BytesIO()
         native.encode(Snapshot({"x": SavedValue(value)})).write(locate(file), durable=False)
         seeds.append(_native_input(file.getvalue()))
-    return [*seeds, file.getvalue()]
+    return [*seeds, _saved_state(), _native_input(_saved_state())]
+
+
+def _saved_state() -> bytes:
+    file = io.BytesIO()
+    _state().save(file)
+    return file.getvalue()
 
 
 def _native_input(file: bytes) -> bytes:
@@ -204,4 +241,5 @@ TARGETS = {
     "dcp": Target(_folder([".metadata"], _SHARDED), lambda: [_joined(_SHARDED, [".metadata"])]),
     "paddle": Target(_folder(_PADDLE), _paddle_seeds),
     "native": Target(_native, _native_seeds),
+    "load": Target(_archive, _checkpoint_seeds, loads=True),
 }

@@ -17,7 +17,7 @@ from ._errors import CheckpointError, MismatchError, warn
 from ._format.lazy import fill
 from ._format.snapshot import Saved, SavedConfig, SavedHistory, SavedValue, Snapshot
 from ._plan.drift import note_versions
-from ._plan.foreign import Wanted, claim
+from ._plan.foreign import Wanted, claim, refusing_odd_forms
 from ._plan.names import prefixes
 from ._plan.options import Options
 from ._plan.plan import Plan, Step
@@ -62,14 +62,16 @@ def make_plan(
         if name in disposable and name not in bindings and not plan.skip.entry(name):
             plan.steps.append(Step(name, entry.value.clear))
         else:
-            _plan_entry(plan, live, entry, bindings.get(name))
+            with refusing_odd_forms(plan, name):
+                _plan_entry(plan, live, entry, bindings.get(name))
     for name, (_, saved) in bindings.items():
         if name not in entries and not plan.skip.entry(name):
             _plan_leftover(plan, live, registry, name, saved)
     if not grouped and live.is_sharded:
         raise needs_group("load(path)")
     for finish in plan.afterwards:
-        finish()
+        with refusing_odd_forms(plan, next((entry.name for entry in live.of_kind("scheduler")), "")):
+            finish()
     _suggest_entry_renames(plan, entries, bindings)
     _refuse_idle_options(plan, live, bindings, snapshot)
     raise_mismatches(plan, snapshot.name)

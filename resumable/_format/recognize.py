@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from .tree import children, is_flat
 
 TENSORS = (LazyTensor, Tensor, np.ndarray)
 _MAX_DEPTH = 4
+_MAX_ITEMS = 1000  # A longer container is a log or a vocabulary.
 _GENERATORS = {"cpu": "torch", "torch_manual_seed": "torch", "random_state": "python", "numpy_random_seed": "numpy"}
 _ACCELERATORS = ("cuda", "xpu", "mps")
 
@@ -63,6 +64,8 @@ def places(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """The value and what is nested in it, down to weights, optimizers and schedulers but not into them."""
     yield path, value
     if len(path) >= _MAX_DEPTH or kind_of(value) != "value" or (isinstance(value, (list, tuple)) and is_flat(value)):
+        return
+    if isinstance(value, Sized) and children(value) is not None and len(value) > _MAX_ITEMS:
         return
     for key, item in children(value) or ():
         yield from places(item, (*path, key))

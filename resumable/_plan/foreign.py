@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,17 @@ def claim(plan: Plan, found: Mapping[str, Saved], wanted: Mapping[str, Wanted]) 
     claims.plain_values()
     claims.leftovers()
     return claims.result
+
+
+@contextmanager
+def refusing_odd_forms(plan: Plan, entry: str) -> Iterator[None]:
+    """Another tool's file may hold anything where an entry expects a number or a dict, and that is a mismatch."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, ArithmeticError) as error:
+        if not plan.foreign:
+            raise
+        plan.refuse(entry, f"what was saved for it has an unexpected form ({type(error).__name__}: {error})")
 
 
 class _Claims:
@@ -146,7 +158,7 @@ class _Claims:
 
     def words(self, candidate: _Candidate) -> frozenset[str]:
         path = candidate.paths[0]
-        if isinstance(candidate.value, dict) and "_growth_tracker" in candidate.value and len(path) == 1:
+        if isinstance(candidate.value, dict) and "_growth_tracker" in candidate.value and "scaler" not in words(path):
             return words(["scaler"])
         # The index in a list of one says nothing.
         keys = [key for i, key in enumerate(path) if not (i and key == 0 and len(self.places[path[:i]]) == 1)]
@@ -161,7 +173,7 @@ class _Claims:
         for path, value in free.items():
             candidate = _Candidate([path], value)
             in_form = is_tensor_dict(value) if wanted.kind == "module" else self.kinds[path] == wanted.kind
-            if in_form or (by_name_alone and self.words(candidate) == words([entry])):
+            if in_form or (by_name_alone and self.words(candidate) == words([entry]) != frozenset()):
                 yield candidate
         if wanted.kind != "module":
             return
@@ -196,7 +208,9 @@ class _Claims:
             fit = optimizer_fit(candidate.value, wanted.shapes)
             meant = spelled > 0 or (alone and not qualifiers(ours))
             return (spelled, fit) if meant or fit >= 0.5 else None
-        return (spelled,)
+        # A scheduler has no structure to tell whose it is, so one that is named for something else is left alone.
+        both_named = all(any(not word.isdigit() for word in qualifiers(side)) for side in (ours, theirs))
+        return None if wanted.kind == "scheduler" and both_named and not spelled else (spelled,)
 
     def by_likeness(self, kind: str) -> None:
         while True:
@@ -319,12 +333,12 @@ def _is_history(value: Any, *, or_number: bool) -> bool:
 
 
 def _unlinked(value: Any) -> Any:
-    """A pickled scheduler as its state dict, which has neither its optimizer nor its functions."""
-    if kind_of(value) != "scheduler" or "optimizer" not in value:
+    """A scheduler without its optimizer and its functions, which a pickled one has and old state dicts had."""
+    if kind_of(value) != "scheduler":
         return value
 
     def plain(item: Any) -> Any:
-        if isinstance(item, (list, tuple)):
+        if isinstance(item, list):
             return map_children(item, lambda _, inner: plain(inner))
         if type(item) is Record and kind_of(item) == "value":
             return {key: field for key, field in item.items() if key != "args"} or None

@@ -30,7 +30,7 @@ class Archive:
         infos = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
         if sum(info.compress_size for info in infos) > source.size:
             raise damaged(source.name, "its members claim more bytes than it has")
-        if sum(info.file_size for info in infos) > growth_limit(source.size):
+        if sum(info.file_size for info in infos) > growth_limit(source):
             raise too_compressed(source)
         # torch can be told to compute no CRCs, and then writes zeros.
         self.has_crcs = any(info.CRC for info in infos)

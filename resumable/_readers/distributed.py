@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -67,6 +68,7 @@ class _Reader:
         self.chunks: list[_Chunk] = []
         self.places: dict[Any, Any] = {}
         self.files: dict[str, Source] = {}
+        self.claimed: Counter[str] = Counter()  # Bytes, by file.
 
     def verify(self) -> None:
         with progress("verifying", sum(chunk.source.size for chunk in self.chunks)) as advance:
@@ -84,10 +86,10 @@ class _Reader:
                 value = self.tensor(key, item)
             else:
                 value = self.found.include(read_source(self.source(key, None), self.resources))
-            _put(self.found.data, paths.get(key, (key,)), value, len(self.places) + len(paths))
+            _put(self.found.data, paths.get(key, (key,)), value, len(paths) + 1024)
 
     def source(self, key: str, offsets: Any) -> Source:
-        place = self.places.pop((key, offsets))  # Each is used once, which bounds the work by the bytes present.
+        place = self.places[key, offsets]
         name = place["relative_path"]
         if place.get("transform_descriptors") or "length" not in place or str(name).endswith(".safetensors"):
             raise UnsupportedError(
@@ -99,6 +101,9 @@ class _Reader:
         file = self.files[name]
         if type(place["offset"]) is not int or type(place["length"]) is not int:
             raise ValueError(f"{key} has no place")
+        self.claimed[name] += max(0, place["length"])
+        if self.claimed[name] > file.size:
+            raise damaged(file.name, f"it is cut short, with fewer bytes than {METADATA} places in it")
         return Window(file, place["offset"], place["length"], f"{key} in {file.name}")
 
     def tensor(self, key: str, item: Any) -> LazyTensor:

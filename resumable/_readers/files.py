@@ -80,7 +80,10 @@ def _not_a_checkpoint(source: Source, start: bytes) -> CheckpointError:
 
 
 def is_json_object(start: bytes) -> bool:
-    return re.match(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*["}]', start) is not None
+    return (
+        not is_safetensors(start)
+        and re.match(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*["}]', start) is not None
+    )
 
 
 def read_json(source: Source) -> dict[str, Any]:

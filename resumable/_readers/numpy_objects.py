@@ -56,10 +56,10 @@ def _array(builder: Builder, call: Call) -> Any:
     state = call.state[0] if len(call.state) == 2 else call.state  # Some subclasses add their attributes.
     shape, dtype, fortran, data = state[1:5] if type(state[0]) is int else state[:4]
     shape, dtype = builder.value(shape), builder.value(dtype)
-    if dtype is not _OBJECTS:
+    if type(data) is not list:  # Objects and strings of any length come as a list.
         return _from_bytes(builder.raw(data), dtype, shape, "F" if fortran else "C")
     items = builder.value(data)
-    if type(items) is not list or not is_shape(shape) or len(shape) > 3 or math.prod(shape) != len(items):
+    if not is_shape(shape) or len(shape) > 3 or math.prod(shape) != len(items):
         return items
     for size in reversed(shape[1:]):
         items = [items[start : start + size] for start in range(0, len(items), size or 1)]

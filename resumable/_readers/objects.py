@@ -18,10 +18,11 @@ from torch import Tensor
 from .._errors import UnsupportedError
 from .._format.codec import _FACTORIES, MAX_DEPTH, UnknownFactory
 from .._format.lazy import LazyTensor
-from .._format.tree import Record, children, leaves
+from .._format.tree import Record, children, is_flat, leaves
 from .._storage import Source
 from . import numpy_objects, torch_objects
 from .pickles import DICT, Call, Global, OldString
+from .sources import stored_size
 from .torch_objects import Storage
 from .views import Views
 
@@ -49,7 +50,7 @@ class Builder:
         self._built: dict[int, _Built | None] = {}
         self._embedded: dict[Call, Storage] = {}
         # Later code walks the data as a tree, so a value costs again wherever it is referred to.
-        self._spent, self._budget = 0, (16 << 20) + 64 * size
+        self._spent, self._budget = 0, (16 << 20) + 4 * size + 64 * min(size, 16 * stored_size(source))
         self._tensor_budget = (16 << 20) + 16 * source.size
         self._depth = self._deepest = self._in_records = 0
 
@@ -229,8 +230,12 @@ def _ordered_dict(builder: Builder, call: Call) -> OrderedDict[Any, Any]:
     result: Any = OrderedDict(builder.mapping(builder.pairs(call)))
     metadata = builder.value(builder.attributes(call.state).get("_metadata"))
     if isinstance(metadata, dict):
-        result._metadata = metadata
+        result._metadata = OrderedDict(item for item in metadata.items() if _is_version(*item))
     return result
+
+
+def _is_version(name: Any, version: Any) -> bool:
+    return isinstance(name, str) and isinstance(version, dict) and is_flat(leaf for _, leaf in leaves(version))
 
 
 def _default_dict(builder: Builder, call: Call) -> defaultdict[Any, Any]:

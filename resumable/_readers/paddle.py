@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from .._format.lazy import ComputedTensor, LazyTensor
+from .._format.recognize import is_tensor_dict
 from .._format.tree import map_leaves
 from .._report import abridge
 from .._storage import Location
@@ -39,8 +40,12 @@ _BETAS = [
 ]
 
 
-def is_paddle(data: Any) -> bool:
-    return type(data) is dict and isinstance(data.get(_NAMES), dict)
+def is_paddle(data: Any, file_name: str) -> bool:
+    """Some published weights have lost their internal names, and must be transposed all the same."""
+    if not is_tensor_dict(data):
+        return isinstance(data, dict) and isinstance(data.get(_NAMES), dict)
+    marked = _NAMES in data or file_name.endswith(".pdparams") or any(key.endswith("._variance") for key in data)
+    return marked and any(isinstance(value, np.ndarray) for value in data.values())
 
 
 def weights_beside(location: Location) -> Location | None:
@@ -54,7 +59,7 @@ def weights_beside(location: Location) -> Location | None:
 def translate(location: Location, data: dict[str, Any], resources: ExitStack) -> Found:
     found = Found({}, "Paddle", info={"checksums": False})
     with parsing(location):
-        model = _Model(_arrays(data), data[_NAMES])
+        model = _Model(_arrays(data), data.get(_NAMES, {}))
         found.data[WEIGHTS] = model.weights
     if model.doubts:
         found.info["notes"] = [
@@ -107,7 +112,10 @@ class _Model:
             if last == "weight" and np.ndim(_array(value)) == 2:
                 rows, columns = _array(value).shape
                 bias = _array(values.get(f"{prefix}{dot}bias"))
-                if re.search(r"linear(_\d+)?\.w_\d", theirs) or getattr(bias, "shape", None) == (columns,):
+                # An automatic name gives the layer's class. Under a name of the user's, a Linear has its bias to show.
+                layer = re.fullmatch(r"(\w+)_\d+\.w_\d+", theirs)
+                fits_bias = getattr(bias, "shape", None) == (columns,) and (layer is None or rows != columns)
+                if fits_bias or (layer and layer[1].endswith("linear") and layer[1] != "bilinear"):
                     self.transposed.add(theirs)
                 elif rows == columns and "emb" not in theirs.lower():  # Any other shape is seen not to fit.
                     self.doubts.append(name)
@@ -185,4 +193,4 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
     if len(files) != 1:
         return None
     data = read_source(open_part(folder, files[0], folder, resources), resources).data
-    return translate(folder.child(files[0]), data, resources) if is_paddle(data) else None
+    return translate(folder.child(files[0]), data, resources) if is_paddle(data, files[0]) else None

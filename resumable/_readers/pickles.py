@@ -12,6 +12,10 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
+from .._storage import Source
+from .sources import stored_size, too_compressed
+
+ALLOWED_OPCODES = 4_000_000
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
@@ -104,9 +108,23 @@ class _Unpickler(pickle._Unpickler):
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
 
 
-def load(file: Any, persistent: Callable[[Any], Any] | None = None) -> Any:
-    """The nodes of the next pickle in `file`, whose `read` must not allocate more than the file holds."""
+class _Rationed:
+    """A table of opcodes that gives out only so many: a few compressed kilobytes can hold millions."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._left = source, ALLOWED_OPCODES + 32 * stored_size(source)
+
+    def __getitem__(self, opcode: int) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            raise too_compressed(self._source)
+        return _Unpickler.dispatch[opcode]
+
+
+def load(file: Any, source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
+    """The nodes of the next pickle in `file`, a part of `source` whose `read` allocates no more than it holds."""
     unpickler = _Unpickler(file)
+    vars(unpickler)["dispatch"] = _Rationed(source)
     if persistent is not None:
         unpickler.persistent_load = persistent  # type: ignore[method-assign, assignment]
     with warnings.catch_warnings():

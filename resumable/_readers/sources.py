@@ -14,6 +14,7 @@ from typing import Any
 
 from .._errors import CorruptError, UnsupportedError
 from .._progress import progress
+from .._report import printable
 from .._storage import Source
 from .._storage.stream import StreamSource
 
@@ -27,7 +28,7 @@ _MALFORMED = (
 
 
 def damaged(name: object, cause: str) -> CorruptError:
-    return CorruptError(f"{name} is damaged: {cause}. Copy it again, or use an earlier checkpoint.")
+    return CorruptError(printable(f"{name} is damaged: {cause}. Copy it again, or use an earlier checkpoint."))
 
 
 @contextmanager
@@ -42,9 +43,14 @@ def parsing(name: object, *others: type[Exception]) -> Iterator[None]:
         raise damaged(name, f"it cannot be parsed ({type(error).__name__}: {str(error)[:200]})") from None
 
 
-def growth_limit(size: int) -> int:
-    """The most bytes that a file of this size may stand for, by compression or by views that repeat its values."""
-    return ALLOWED_GROWTH + 100 * size
+def stored_size(source: Source) -> int:
+    """The bytes that the source takes where it is kept. Limits go by this, so packing twice gains nothing."""
+    return min(source.size, stored_size(source.origin)) if isinstance(source, (Window, Spool)) else source.size
+
+
+def growth_limit(source: Source) -> int:
+    """The most bytes that a file may stand for, by compression or by views that repeat its values."""
+    return ALLOWED_GROWTH + 100 * stored_size(source)
 
 
 def in_memory(data: bytes, name: str) -> Source:
@@ -56,10 +62,10 @@ class Window(Source):
 
     def __init__(self, source: Source, start: int, size: int, name: str) -> None:
         source._require(start, size)
-        self._source, self._start, self.size, self.name = source, start, size, name
+        self.origin, self._start, self.size, self.name = source, start, size, name
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
-        return self._source._read_some(self._start + offset, buffer)
+        return self.origin._read_some(self._start + offset, buffer)
 
     def close(self) -> None:
         pass
@@ -102,13 +108,13 @@ class Spool(Source):
     """A temporary file for what is unpacked from `packed`."""
 
     def __init__(self, packed: Source) -> None:
-        self._packed, self.name, self.size = packed, packed.name, 0
+        self.origin, self.name, self.size = packed, packed.name, 0
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115 - closed with the source
 
     def append(self, stream: Any, after_chunk: Callable[[], object] = lambda: None) -> None:
         while data := stream.read(CHUNK):
-            if self.size + len(data) > growth_limit(self._packed.size):
-                raise too_compressed(self._packed)
+            if self.size + len(data) > growth_limit(self.origin):
+                raise too_compressed(self.origin)
             with self._lock:
                 self._file.seek(self.size)
                 self.size += self._file.write(data)
@@ -150,6 +156,6 @@ def decompress(source: Source, method: str, resources: ExitStack) -> Source:
 
 def too_compressed(source: Source) -> UnsupportedError:
     return UnsupportedError(
-        f"{source.name} has {source.size:,} bytes and unpacks to more than {growth_limit(source.size):,}, which "
-        "weights never do. If you trust it, unpack it yourself and load the result."
+        f"{source.name} has {stored_size(source):,} bytes and unpacks to far more than a checkpoint does. "
+        "If you trust it, unpack it yourself and load the result."
     )

@@ -99,7 +99,7 @@ def read_zip(source: Source, resources: ExitStack) -> Found:
     with parsing(source.name):
         swapped = f"{root}byteorder" in members and members[f"{root}byteorder"].read() == b"big"
         program = members[f"{root}data.pkl"].read()
-        nodes = pickles.load(io.BytesIO(program), storage)
+        nodes = pickles.load(io.BytesIO(program), source, storage)
         data = _build(nodes, source, len(program), Views(source, ("swap",) if swapped else ()))
     return Found(data, "torch.save", [partial(verify_blobs, members.values())], {"checksums": archive.has_crcs})
 
@@ -130,10 +130,10 @@ def _parse_stream(source: Source) -> tuple[Any, int, list[Blob]]:
         whole = storages.setdefault(name, Storage(Blob(f"storage {name}", size, partial(find, name)), dtype, 0, size))
         return _part(whole, *view[0][1:]) if view and view[0] else whole
 
-    if pickles.load(file) != _MAGIC or pickles.load(file) != 1001:
+    if pickles.load(file, source) != _MAGIC or pickles.load(file, source) != 1001:
         raise ValueError("its header is not that of torch.save")
-    pickles.load(file)  # The writer's byte order, which does not matter: storages are always little-endian.
-    nodes, keys = pickles.load(file, persistent), pickles.load(file)
+    pickles.load(file, source)  # The writer's byte order, which does not matter: storages are always little-endian.
+    nodes, keys = pickles.load(file, source, persistent), pickles.load(file, source)
     end = position = file.tell()
     for key in map(_word, keys):
         starts[key] = position + 8
@@ -173,31 +173,32 @@ def read_tar(source: Source) -> Found:
             raise _not_torch("tar", source, list(members))
         views = Views(source)
         objects = _tar_storages(members["storages"])
-        _tar_tensors(Cursor(members["tensors"]), objects, views)
+        _tar_tensors(members["tensors"], objects, views)
         file = Cursor(members["pickle"])
-        nodes = pickles.load(file, lambda key: key[0] if type(key) is tuple else objects[int(_word(key))])
+        nodes = pickles.load(file, source, lambda key: key[0] if type(key) is tuple else objects[int(_word(key))])
         data = _build(nodes, source, members["pickle"].size, views)
     return Found(data, "torch.save (0.1)", info=dict(_UNCHECKED))
 
 
 def _tar_storages(source: Source) -> dict[Any, Any]:
     file, storages = Cursor(source), dict[Any, Any]()
-    for _ in range(pickles.load(file)):
-        key, _, kind = pickles.load(file)
+    for _ in range(pickles.load(file, source)):
+        key, _, kind = pickles.load(file, source)
         dtype = storage_dtype(kind)
         size = _count(*struct.unpack("<q", file.read(8))) * dtype.itemsize
         source._require(file.tell(), size)
         blob = Blob(f"storage {_word(key)}", size, partial(Window, source, file.tell(), size, source.name))
         storages[_word(key)] = Storage(blob, dtype, 0, size)
         file.seek(size, io.SEEK_CUR)
-    for key, root, offset, count in pickles.load(file):
+    for key, root, offset, count in pickles.load(file, source):
         storages[_word(key)] = _part(storages[_word(root)], offset, count)
     return storages
 
 
-def _tar_tensors(file: Cursor, objects: dict[Any, Any], views: Views) -> None:
-    for _ in range(pickles.load(file)):
-        key, name, _ = pickles.load(file)
+def _tar_tensors(source: Source, objects: dict[Any, Any], views: Views) -> None:
+    file = Cursor(source)
+    for _ in range(pickles.load(file, source)):
+        key, name, _ = pickles.load(file, source)
         (rank,) = struct.unpack("<B7x", file.read(8))
         *numbers, offset = struct.unpack(f"<{2 * rank + 1}q", file.read(16 * rank + 8))
         shape, stride = (numbers[:rank], numbers[rank:]) if rank else ([0], [1])
@@ -208,4 +209,4 @@ def _tar_tensors(file: Cursor, objects: dict[Any, Any], views: Views) -> None:
 
 def read_pickle(source: Source) -> Found:
     with parsing(source.name):
-        return Found(_build(pickles.load(Cursor(source)), source, source.size), "pickle", info=dict(_UNCHECKED))
+        return Found(_build(pickles.load(Cursor(source), source), source, source.size), "pickle", info=dict(_UNCHECKED))

@@ -154,7 +154,7 @@ class Views:
     """Makes the views of one file: equal ones are one object, and together they cannot dwarf the file."""
 
     def __init__(self, source: Source, flags: tuple[str, ...] = ()) -> None:
-        self._name, self._left, self._flags = source.name, growth_limit(source.size), flags
+        self._name, self._left, self._flags = source.name, growth_limit(source), flags
         self._made: dict[object, View] = {}
 
     def make(self, blob: Blob, dtype: torch.dtype, start: int, shape: Any, stride: Any, *flags: str) -> View:

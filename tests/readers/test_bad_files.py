@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 import resumable
-from fuzz.targets import TARGETS, check
+from fuzz.targets import TARGETS
 from resumable import CheckpointError, CorruptError, UnsupportedError
-from resumable._readers import sources
+from resumable._readers import pickles, sources
 
 from . import samples
 from .samples import saved
@@ -112,6 +112,21 @@ def test_a_folder_without_a_checkpoint_says_what_it_holds(tmp_path):
         resumable.read(tmp_path / "absent")
 
 
+def test_a_folder_of_a_run_points_to_its_checkpoints(tmp_path):
+    with resumable.Run(tmp_path, resumable.ResumableState(), background=False) as run:
+        run.save()
+    with pytest.raises(CorruptError, match=rf"{os.path.basename(run.latest)}.*run\.latest"):
+        resumable.ResumableState().load(tmp_path)
+
+
+def test_an_unzipped_file_gets_the_command_that_repairs_it(tmp_path):
+    zipfile.ZipFile(io.BytesIO(saved(torch.ones(2)))).extractall(tmp_path)
+    with pytest.raises(CorruptError, match="python -m zipfile -c"):
+        resumable.read(tmp_path / "archive")
+    zipfile.main(["-c", str(tmp_path / "checkpoint.pt"), str(tmp_path / "archive")])
+    assert resumable.read(tmp_path / "checkpoint.pt").tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_file_cut_anywhere_is_corrupt(writer):
     data = WRITERS[writer]({"w": torch.arange(8.0)})
@@ -191,18 +206,25 @@ def test_cycles_and_depth_in_an_unknown_object_do_not_keep_the_weights_from_load
 )
 def test_decompression_is_bounded(pack, monkeypatch):
     monkeypatch.setattr(sources, "ALLOWED_GROWTH", 1000)
-    with pytest.raises(UnsupportedError, match="unpacks to more than"):
+    with pytest.raises(UnsupportedError, match="unpacks to far more"):
         read(pack(bytes(2_000_000)))
+
+
+def test_a_compressed_pickle_cannot_run_more_opcodes_than_its_size_explains(monkeypatch):
+    monkeypatch.setattr(pickles, "ALLOWED_OPCODES", 1000)
+    with pytest.raises(UnsupportedError, match="unpacks to far more"):
+        read(gzip.compress(b"\x80\x02" + b"]" * 100_000 + b"."))
 
 
 def test_text_that_is_not_unicode_is_corrupt(tmp_path):
     with pytest.raises(CorruptError):
         read(pickle.dumps(np.array(["a"])).replace(b"a\0\0\0", b"aaaa"))
     seed = next(seed for seed in TARGETS["native"].seeds() if b"6QAAAA==" in seed)
-    assert not check(TARGETS["native"].build(seed.replace(b"6QAAAA==", b"QQQQQQ=="), tmp_path))
+    assert not TARGETS["native"].run(seed.replace(b"6QAAAA==", b"QQQQQQ=="), tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_fuzzers_start_from_inputs_that_are_read(name, tmp_path):
     target = TARGETS[name]
-    assert all(check(target.build(seed, tmp_path)) for seed in target.seeds())
+    assert all(target.run(seed, tmp_path) for seed in target.seeds())

@@ -152,6 +152,35 @@ def test_twins_are_told_apart_by_the_words_in_their_names():
     assert_same(dicts([*new_g, *new_d]), dicts([*g, *d]))
 
 
+def test_a_scheduler_named_for_something_else_is_not_taken():
+    model, optimizer, scheduler = trio(1)
+    data = dict(zip(["model", "optimizer", "actor_scheduler"], dicts(trio(0)), strict=True))
+    with pytest.warns(ResumeWarning, match="critic_scheduler: not in the checkpoint"):
+        load(ResumableState(model, optimizer, critic_scheduler=scheduler), data)
+
+
+def test_an_object_with_a_name_that_says_nothing_does_not_take_the_weights():
+    state = ResumableState(network(1), lr=torch.amp.GradScaler("cpu"))
+    with pytest.warns(ResumeWarning, match="lr: not in the checkpoint"):
+        load(state, {"state_dict": network(0).state_dict()})
+    assert_same(state.model.state_dict(), network(0).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("entry", "spoil"),
+    [
+        ("optimizer", lambda optimizer, _: optimizer["state"].update({0: np.ones(2)})),
+        ("scheduler", lambda _, scheduler: scheduler.update({7: 1})),
+        ("scheduler", lambda optimizer, _: optimizer["param_groups"][0].update(lr=[])),
+    ],
+)
+def test_state_of_an_odd_form_is_a_mismatch_that_names_its_entry(entry, spoil):
+    data = dicts(trio(0, steps=1))
+    spoil(*data[1:])
+    with pytest.raises(MismatchError, match=f"{entry}  what was saved for it has an unexpected form"):
+        load(ResumableState(*trio(1)), data)
+
+
 def test_a_new_module_does_not_take_anothers_weights():
     state = ResumableState(encoder=network(2), head=nn.Linear(9, 9))
     with pytest.warns(ResumeWarning, match="head: not in the checkpoint"):

@@ -117,6 +117,20 @@ def test_paddle_files_are_found_from_either_file_or_their_folder():
     assert_same(resumable.read(folder), wanted)
 
 
+def test_paddle_weights_without_internal_names_are_still_transposed(tmp_path):
+    data = pickle.loads((samples.CORPUS / "paddle_adam" / "model.pdparams").read_bytes())
+    del data["StructuredToParameterName@@"]
+    (tmp_path / "weights").write_bytes(pickle.dumps(data))
+    assert_same(
+        resumable.read(tmp_path / "weights")["state_dict"], resumable.read(samples.CORPUS / "paddle_adam")["state_dict"]
+    )
+
+
+def test_a_safetensors_header_whose_size_reads_as_json_is_no_index():
+    header = b'{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'.ljust(int.from_bytes(b'{"', "little"))
+    assert resumable.read(io.BytesIO(len(header).to_bytes(8, "little") + header + b"\x07"))["w"] == 7
+
+
 def test_a_paddle_linear_with_a_name_of_its_own_is_told_by_its_bias(tmp_path):
     square = np.arange(4, dtype=np.float32).reshape(2, 2)
     names = {"fc.weight": "fc_weights", "fc.bias": "fc_offset"}
