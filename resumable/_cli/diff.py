@@ -37,8 +37,12 @@ def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str
             by_entry[path[:1]].append((spell(path) or "everything", detail))
     a.verify()
     b.verify()
+    if generators := by_entry.pop(("rng",), None):  # By how much their bytes differ says nothing.
+        names = dict.fromkeys("/".join(path.split("/")[:2]) for path, _ in generators)
+        alone = {path: detail for path, detail in generators if detail.startswith("only in")}
+        by_entry["rng",] = [(name, alone.get(name, "in another state")) for name in names]
     rows = []
-    for entry, some in by_entry.items():
+    for entry, some in sorted(by_entry.items(), key=lambda item: item[0] in (("metrics",), ("rng",))):
         most = len(some) if everything or len(some) <= _MOST_PER_ENTRY + 1 else _MOST_PER_ENTRY
         rows += some[:most] + [(f"{spell(entry)}/...", f"{len(some) - most:,} more; --all lists them")] * (
             most < len(some)

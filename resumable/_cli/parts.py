@@ -36,7 +36,7 @@ def parts(snapshot: Snapshot) -> list[Part]:
                 if path not in opened and (len(path) == 1 or path[:-1] in opened):
                     cls = value.get("type") if kinds[path] == "optimizer" else getattr(value, "type_name", None)
                     found.append(Part(spell(path), kinds[path], value, cls if isinstance(cls, str) else None))
-    return found
+    return sorted(found, key=lambda part: (part.kind == "random", part.kind != "module"))
 
 
 def progress_of(found: list[Part]) -> dict[str, Any]:

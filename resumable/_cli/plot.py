@@ -60,7 +60,7 @@ def _draw(axes: Any, series: Series) -> None:
     if not finite.all():
         edge = axes.get_xaxis_transform()
         axes.plot(x[~finite], np.full((~finite).sum(), 0.97), "x", color=_MARK, transform=edge, label="not finite")
-        axes.legend(frameon=False, fontsize=8)
+        axes.legend(fontsize=8, framealpha=1)
     if finite.any() and 0 < 1000 * np.nanmin(y) < np.nanmax(y) and np.nanmedian(y) < np.nanmax(y) / 20:
         axes.set_yscale("log")
     axes.set_title(clipped(printable(series.name), 40), loc="left", parse_math=False, fontweight="bold", fontsize=11)

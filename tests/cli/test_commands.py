@@ -135,6 +135,7 @@ def test_diff_sees_the_smallest_difference(cli, a, b, text):
 
 
 def test_plot_draws_each_history(cli, trained):
+    pytest.importorskip("matplotlib")
     for step in range(400):
         trained.log(**{"$_lr": float("inf") if step == 9 else 0.9**step})
     trained.save("a.safetensors")

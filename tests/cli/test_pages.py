@@ -1,0 +1,24 @@
+"""The examples in the pages on migration and the command line, run as they are printed."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page, language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"))
+
+
+def test_the_migration_examples_run(cli):
+    exec("\n".join(examples("migration.md", "python")), {})
+    assert cli("verify", "ckpt.safetensors").status == 0
+
+
+def test_the_commands_run(cli, trained):
+    pytest.importorskip("matplotlib")
+    trained.save("ckpt.safetensors")
+    calls = examples("command-line.md", "bash")[0].splitlines()
+    assert [cli(*call.split()[1:]).status for call in calls] == [0] * 6
