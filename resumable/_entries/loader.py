@@ -39,7 +39,11 @@ class LoaderEntry(Entry):
         return bare or isinstance(value, ResumableLoader)
 
     def registered(self, values: Mapping[str, Any]) -> None:
-        self.value._join(values)
+        self._values = values
+        self.value._join(self._counted_epochs)
+
+    def _counted_epochs(self) -> Any:
+        return self._values.get("epoch")
 
     def capture(self, live: Live) -> SavedObject:
         return SavedObject(self.value.state_dict(), ResumableLoader.__name__)

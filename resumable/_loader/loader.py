@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -37,14 +37,15 @@ class ResumableLoader(Generic[T]):
         self._sampler_state = SamplerState(dataloader)
         self._built_batch_size = Layout(dataloader).batch_size
         self._seed: int | None = None  # Drawn for the first epoch, when a DataLoader would draw too.
-        self._next_epoch = 0
+        self._next_epoch: int | None = None  # The first is numbered like `state.epoch`.
         self._current: Epoch | None = None
         self._loaded: dict[str, Any] | None = None  # A mid-epoch state that no iterator has taken up yet.
         self._loads = 0
         self._workers: Workers | None = None
         self._last_used: weakref.ref[_Batches] | None = None
-        self._entries: Mapping[str, Any] = {}  # Those of its state, once it has one.
-        self._counted_epochs: float | None = None  # `state.epoch` at the last batch.
+        # Reads `state.epoch`. Weak, since workers that the cycle collector has to end take seconds over it.
+        self._counter: weakref.WeakMethod[Callable[[], Any]] | None = None
+        self._counted_epochs = 0  # `state.epoch` at the last batch.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "dataloader":
@@ -54,6 +55,10 @@ class ResumableLoader(Generic[T]):
     def __setattr__(self, name: str, value: Any) -> None:
         theirs = not name.startswith("_") and hasattr(vars(self).get("dataloader"), name)
         setattr(self.dataloader, name, value) if theirs else super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Like a copy of a DataLoader, a copy has no iterator under way."""
+        return vars(self) | dict.fromkeys(["_current", "_workers", "_last_used", "_counter"])
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -129,13 +134,14 @@ class ResumableLoader(Generic[T]):
             return [f"{' and '.join(causes)}; the epoch goes on with the samples that it has not had"]
         return [f"{' and '.join(causes)}; with this sampler, the rest of the epoch may repeat or miss samples"]
 
-    def _join(self, entries: Mapping[str, Any]) -> None:
-        self._entries = entries
+    def _join(self, counter: Callable[[], Any]) -> None:
+        self._counter = weakref.WeakMethod(counter)
         self._counted_epochs = self._epoch_count()
 
-    def _epoch_count(self) -> float | None:
-        count: Any = self._entries.get("epoch")
-        return float(count) if hasattr(count, "__float__") else None
+    def _epoch_count(self) -> int:
+        counter = self._counter and self._counter()
+        count: Any = counter and counter()
+        return int(count) if hasattr(count, "__int__") else 0
 
     def _iterator(self) -> _Batches | None:
         """The one used last, if the loop still holds it."""
@@ -146,7 +152,7 @@ class ResumableLoader(Generic[T]):
 
         A `break` alone does not say so, since it is also how a loop stops in order to save.
         """
-        if self._epoch_count() == self._counted_epochs:
+        if self._epoch_count() <= max(self._counted_epochs, epoch.number):
             return False
         try:
             return self._iterator() is None or epoch.batches == len(self)
@@ -164,9 +170,10 @@ class ResumableLoader(Generic[T]):
             self._workers.begin(self._loaded["position"]["epoch"])
             epoch, self._loaded = self._resume(self._loaded, self._seed), None
         else:
-            self._workers.begin(self._next_epoch)
-            epoch = Epoch(Layout(self.dataloader), self._seed, self._next_epoch, self._sampler_state.capture())
-            self._next_epoch += 1
+            number = self._epoch_count() if self._next_epoch is None else self._next_epoch
+            self._workers.begin(number)
+            epoch = Epoch(Layout(self.dataloader), self._seed, number, self._sampler_state.capture())
+            self._next_epoch = number + 1
         return epoch, self._workers
 
     def _resume(self, saved: dict[str, Any], seed: int) -> Epoch:

@@ -5,6 +5,7 @@ A sampler's own `state_dict` is no help: it holds a position, which prefetching 
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,19 +22,19 @@ _DATA = ("dataset", "data_source")
 def samplers(dataloader: DataLoader[Any]) -> dict[str, Any]:
     """The loader's sampler and those that it draws from, outermost first, by dotted path."""
     found: dict[str, Any] = {}
-
-    def visit(path: str, sampler: Any) -> None:
-        if any(sampler is other for other in found.values()):
-            return
+    seen: set[int] = set()
+    queue = deque([("sampler", dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler)])
+    while queue:
+        path, sampler = queue.popleft()
+        if id(sampler) in seen:
+            continue
+        seen.add(id(sampler))
         found[path] = sampler
         for name, value in _attributes(sampler, dataloader):
             if _is_sampler(value):
-                visit(f"{path}.{name}", value)
+                queue.append((f"{path}.{name}", value))
             elif type(value) in (list, tuple, dict) and value and _is_sampler(next(_items(value))[1]):
-                for key, item in _items(value):
-                    visit(f"{path}.{name}.{key}", item)
-
-    visit("sampler", dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler)
+                queue.extend((f"{path}.{name}.{key}", item) for key, item in _items(value))
     return found
 
 

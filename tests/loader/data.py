@@ -7,12 +7,6 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 
-def seed_everything(seed):
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-
-
 class Jitter:
     """A transform that owns its generator, as albumentations' do."""
 

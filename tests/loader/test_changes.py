@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 from resumable import ResumableLoader
+from tests.support import seed as seed_everything
 
-from .data import Buckets, Noisy, indices, seed_everything
+from .data import Buckets, Noisy, indices
 
 
 def plain(length, batch_size=4, **options):

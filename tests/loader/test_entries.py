@@ -1,6 +1,8 @@
 """Loaders as entries of a state, with the dropout of a training loop beside them."""
 
 import io
+import pickle
+import weakref
 from itertools import islice
 
 import pytest
@@ -10,8 +12,9 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import MismatchError, ResumableLoader, ResumableState, ResumeWarning, UnsupportedError
+from tests.support import seed as seed_everything
 
-from .data import Buckets, Noisy, indices, seed_everything
+from .data import Buckets, Noisy, indices
 
 
 class Counting(data.IterableDataset):
@@ -112,6 +115,21 @@ def test_an_epoch_that_was_counted_before_its_iterator_ended_is_not_resumed():
     assert indices(reloaded(state, LOADERS["resumable"]())[0].loader) == indices(state.loader)
 
 
+def test_an_epoch_that_is_only_noted_for_a_save_on_its_last_batch_resumes_empty():
+    state = ResumableState(loader=LOADERS["resumable"]())
+    list(state.loader)
+    assert len(list(islice(state.loader, 3))) == len(state.loader)
+    state.epoch = 1
+    assert list(reloaded(state, LOADERS["resumable"]())[0].loader) == []
+
+
+def test_a_loader_that_is_new_to_a_run_starts_at_the_runs_epoch():
+    with pytest.warns(ResumeWarning, match="starts fresh"):
+        state, _ = reloaded(ResumableState(epoch=7), LOADERS["resumable"]())
+    next(iter(state.loader))
+    assert state.loader.dataset.epoch == 7
+
+
 def test_an_iterator_that_is_kept_across_counted_epochs_is_resumed():
     state = ResumableState(loader=LOADERS["resumable"]())
     batches = iter(state.loader)
@@ -171,6 +189,16 @@ def test_one_kind_of_loader_does_not_take_the_others_state(saved, live):
     with pytest.raises(MismatchError, match="skip="):
         reloaded(state, LOADERS[live]())
     assert not reloaded(state, LOADERS[live](), skip=["loader"])[1].exact
+
+
+def test_a_registered_loader_can_be_pickled_and_goes_with_its_state():
+    state = ResumableState(loader=LOADERS["resumable"]())
+    next(iter(state.loader))
+    state, _ = reloaded(state, LOADERS["resumable"]())
+    assert indices(pickle.loads(pickle.dumps(state.loader))) == indices(state.loader)
+    loader = weakref.ref(state.loader)
+    del state
+    assert loader() is None
 
 
 def test_a_bare_dataloader_is_refused_with_advice():

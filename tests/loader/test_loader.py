@@ -12,8 +12,9 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from resumable import MismatchError, ResumableLoader, ResumeWarning, UnsupportedError
+from tests.support import seed as seed_everything
 
-from .data import Buckets, Endless, Noisy, SelfCounting, indices, seed_everything
+from .data import Buckets, Endless, Noisy, SelfCounting, indices
 
 N = 23
 
