@@ -1,14 +1,11 @@
-"""A preemptible training job, and a scheduler that kills it. As a program: FOLDER EPOCHS WORKERS [STORAGE_OPTIONS]."""
+"""A preemptible training job, and a scheduler that kills it."""
 
-import json
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,7 +34,8 @@ def build(workers=0):
     model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 500)
-    loader = ResumableLoader(DataLoader(Augmented(), batch_size=8, shuffle=True, num_workers=workers))
+    options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+    loader = ResumableLoader(DataLoader(Augmented(), batch_size=8, shuffle=True, **options))
     return ResumableState(model, optimizer, scheduler, loader=loader, total=0.0)
 
 
@@ -56,7 +54,9 @@ def train(folder, epochs, workers, storage_options=None, report=lambda step: Non
     torch.set_num_threads(1)
     state = build(workers)
     with Run(folder, state, every_steps=3, keep_last=2, keep_best="mean", storage_options=storage_options) as run:
-        run.resume()
+        if not run.resume().found:
+            state.log(mean=100.0)
+            run.save()
         while state.epoch < epochs:
             for batch in state.loader:
                 train_step(state, batch)
@@ -82,19 +82,29 @@ def outcome(folder, storage_options=None):
     return result
 
 
+def _main(pipe, environment, *arguments):
+    def report(step):
+        with suppress(OSError, EOFError):  # Once the other end is closed, it runs freely.
+            pipe.send(step)
+            pipe.recv()
+
+    os.setsid()
+    os.environ.update(environment)
+    train(*arguments, report)
+
+
 class Job:
-    """The program, started in a process group of its own. It takes a step for each byte on its standard input."""
+    """`train` in a new process, in a process group of its own. After its first step it takes those that are allowed."""
 
     def __init__(self, folder, epochs, workers=2, storage_options=None):
-        arguments = [str(folder), str(epochs), str(workers), json.dumps(storage_options)]
-        self.process = subprocess.Popen(
-            [sys.executable, "-W", "ignore:This DataLoader will create", "-m", "tests.run.job", *arguments],
-            cwd=Path(__file__).parents[2],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        # Forked from a server that has done nothing but import, which saves seconds at each of the many starts.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["resumable", "torch._dynamo", "s3fs"])
+        self._pipe, theirs = context.Pipe()
+        arguments = (theirs, dict(os.environ), str(folder), epochs, workers, storage_options)
+        self.process = context.Process(target=_main, args=arguments)
+        self.process.start()
+        theirs.close()
 
     def __enter__(self):
         return self
@@ -102,17 +112,20 @@ class Job:
     def __exit__(self, *exception):
         with suppress(ProcessLookupError):  # Orphaned workers too.
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.__exit__(*exception)
+        self.process.kill()
+        self.process.join()
 
     def allow(self, steps):
-        self.process.stdin.write(b"." * steps)
+        for _ in range(steps):
+            self._pipe.send(None)
 
     def next_step(self):
-        return int(self.process.stdout.readline())
+        return self._pipe.recv()
 
     def finish(self):
-        self.process.stdin.close()  # At the end of its input it runs freely.
-        return self.process.wait(timeout=300)
+        self._pipe.close()
+        self.process.join(300)
+        return self.process.exitcode
 
 
 def preempt(folder, epochs, *, kills, storage_options=None):
@@ -126,16 +139,7 @@ def preempt(folder, epochs, *, kills, storage_options=None):
             for _ in range(steps):
                 job.next_step()
             time.sleep(chance.uniform(0, 0.01))
-            job.process.send_signal(number)
+            os.kill(job.process.pid, number)
             assert job.finish() == (143 if number == signal.SIGTERM else -9)
     with Job(folder, epochs, storage_options=storage_options) as job:
         assert job.finish() == 0
-
-
-def _report(step):
-    print(step, flush=True)
-    os.read(0, 1)
-
-
-if __name__ == "__main__":
-    train(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), json.loads(sys.argv[4]), _report)
