@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from resumable import CheckpointError, CorruptError, MismatchError, ResumableState, ResumeWarning, Run
+from tests.support import run_python
 
 from . import job
 
@@ -334,6 +335,18 @@ def test_a_signal_that_no_call_saw_is_passed_on_and_an_exception_saves_nothing(t
         raise ZeroDivisionError
     assert received == [signal.SIGTERM]
     assert run.checkpoints == []
+
+
+def test_a_signal_that_is_passed_on_ends_the_process_after_its_write_and_its_traceback(tmp_path):
+    script = (
+        "import signal, sys, resumable\n"
+        "with resumable.Run(sys.argv[1], resumable.ResumableState()) as run:\n"
+        "    run.save(); signal.raise_signal(signal.SIGTERM); 1 / 0"
+    )
+    result = run_python(script, tmp_path)
+    assert result.returncode == -signal.SIGTERM
+    assert "ZeroDivisionError" in result.stderr
+    assert Run(tmp_path, ResumableState()).resume().exact
 
 
 def test_a_forked_child_can_still_be_terminated(tmp_path):

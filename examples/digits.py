@@ -1,0 +1,134 @@
+"""Train on handwritten digits, kill the process mid-epoch, resume it with changed code, and compare the weights.
+
+Run it with `make demo`. Each of the three trainings is a process of its own, on the CPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+import resumable
+from resumable import ResumableLoader, ResumableState, Run
+
+PLANNED_EPOCHS, EPOCHS = 6, 8
+KILL_AT_STEP = 165
+TRAINING_IMAGES = 1500
+
+
+class Digits(Dataset[tuple[Tensor, Tensor]]):
+    """8 by 8 images, each with new noise and a new brightness every time that it is read."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.images, self.labels = images, labels
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.images[index] * random.uniform(0.8, 1.2) + 0.1 * torch.randn(64), self.labels[index]
+
+
+def train(folder: Path, epochs: int, *, changed: bool, pause_at: int | None) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    pixels, classes = load_digits(return_X_y=True)
+    images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(classes)
+    dataset = Digits(images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES])
+
+    # The two hidden layers have one shape, so matching by position would swap their moments in silence.
+    model: nn.Module = nn.Sequential(
+        nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+    )
+    groups = [{"params": [p], "weight_decay": 0.05 if p.dim() > 1 else 0.0} for p in model.parameters()]
+    if changed:
+        model = nn.DataParallel(model)
+        random.Random(1).shuffle(groups)
+    optimizer = torch.optim.AdamW(groups, lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=3, gamma=0.5)
+    loader = ResumableLoader(DataLoader(dataset, batch_size=32, shuffle=True, num_workers=0 if changed else 2))
+    losses = torch.zeros(epochs)
+
+    state = ResumableState(model, optimizer, scheduler, loader=loader, metrics={"loss": losses})
+    with Run(folder, state, every_steps=10) as run:
+        report = run.resume()
+        if report.found:
+            print(f"{report}\nGoing on at step {state.step}: epoch {state.epoch}, batch {loader.position}.")
+        while state.epoch < epochs:
+            for batch, targets in loader:
+                loss = nn.functional.cross_entropy(model(batch), targets)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses[state.epoch] += loss.detach() / len(loader)
+                run.step()
+                if state.step == pause_at:
+                    print(f"step {state.step}: epoch {state.epoch}, batch {loader.position}", flush=True)
+                    sys.stdin.read()
+            scheduler.step()
+            state.epoch += 1
+        run.save()
+    guesses = model.eval()(images[TRAINING_IMAGES:]).argmax(1)
+    print("Loss by epoch:", " ".join(f"{loss:.4f}" for loss in losses))
+    print(f"Accuracy on held-out digits: {(guesses == labels[TRAINING_IMAGES:]).float().mean():.1%}")
+
+
+def final_weights(folder: Path) -> dict[str, Tensor]:
+    return resumable.read(max(folder.glob("ckpt-*")))["model"]
+
+
+def demonstrate(root: Path) -> bool:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # DataParallel would move the resumed run to a GPU.
+    unbroken, killed = root / "unbroken", root / "killed"
+
+    def command(folder: Path, epochs: int, *options: str) -> list[str]:
+        return [sys.executable, __file__, "--train", str(folder), "--epochs", str(epochs), *options]
+
+    print(f"1. An unbroken run of {EPOCHS} epochs, with two data workers.", flush=True)
+    subprocess.run(command(unbroken, EPOCHS), check=True)
+
+    print(f"\n2. The same run, planned for {PLANNED_EPOCHS} epochs.", flush=True)
+    doomed = command(killed, PLANNED_EPOCHS, "--pause-at", str(KILL_AT_STEP))
+    with subprocess.Popen(doomed, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        place = process.stdout.readline().strip()
+        process.kill()
+    if not place:
+        sys.exit("The training process failed before it could be killed.")
+    print(f"Killed with SIGKILL at {place}.")
+
+    print("\n3. Resumed under DataParallel, with shuffled groups, no workers and a longer loss array.", flush=True)
+    subprocess.run(command(killed, EPOCHS, "--changed"), check=True)
+
+    expected, got = final_weights(unbroken), final_weights(killed)
+    equal = sum(torch.equal(got[name], expected[name]) for name in expected)
+    print(f"\n4. Weight tensors equal to the unbroken run's, bit for bit: {equal} of {len(expected)}.")
+    return equal == len(expected)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", type=Path, metavar="FOLDER", help="only train, or resume, in this folder")
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--changed", action="store_true", help="use DataParallel, shuffled groups and no workers")
+    parser.add_argument("--pause-at", type=int, metavar="STEP", help="wait at this step, to be killed")
+    arguments = parser.parse_args()
+    if arguments.train:
+        train(arguments.train, arguments.epochs, changed=arguments.changed, pause_at=arguments.pause_at)
+        return
+    with tempfile.TemporaryDirectory() as root:
+        sys.exit(0 if demonstrate(Path(root)) else "The resumed run differs from the unbroken one.")
+
+
+if __name__ == "__main__":
+    main()
