@@ -23,6 +23,7 @@ from .text import clipped, describe, table
 
 _MOST_PER_ENTRY = 8
 _PIECE = 1 << 20
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Fields of our own files that torch's layouts have no place for.
 _EXTRAS = ("type", "frozen", "grads", "grad")
 
@@ -165,20 +166,25 @@ def _value_difference(a: Tensor, b: Tensor) -> str | None:
         x, y = a[start : start + _PIECE], b[start : start + _PIECE]
         if x.dtype != y.dtype:
             x, y = x.to(wide), y.to(wide)
-        unequal = (x.view(torch.uint8) != y.view(torch.uint8)).view(len(x), -1).any(1)
-        changed += int(unequal.sum())
-        if changed and "float4" not in str(x.dtype):
-            distance = (x.to(wide) - y.to(wide)).abs()[unequal]
-            broken += int((~distance.isfinite()).sum())
-            distance = distance[distance.isfinite()]
-            largest = max(largest, float(distance.max()) if len(distance) else 0.0)
-            gap += float(distance.square().sum())
+        word = _WORDS[min(x.itemsize, 8)]
+        unequal = x.view(word).numpy() != y.view(word).numpy()
+        unequal = unequal.reshape(len(x), -1).any(1) if x.itemsize > 8 else unequal
+        changed += int(np.count_nonzero(unequal))
+        if unequal.any() and "float4" not in str(x.dtype):
+            with np.errstate(all="ignore"):
+                distance = np.abs(x.to(wide).numpy() - y.to(wide).numpy())
+                finite = np.isfinite(distance)
+                broken += int(np.count_nonzero(unequal & ~finite))
+                largest = max(largest, float(distance.max(where=finite, initial=0)))
+                gap += float(np.square(distance).sum(where=finite))
     if not changed:
         return None
     if len(a) == 1 and gap:
         return _change(a.item(), b.item())
     for start in range(0, len(a) if gap else 0, _PIECE):
-        scale += float(a[start : start + _PIECE].to(wide).abs().nan_to_num(0, 0, 0).square().sum())
+        with np.errstate(all="ignore"):
+            squares = np.square(np.abs(a[start : start + _PIECE].to(wide).numpy()))
+            scale += float(squares.sum(where=np.isfinite(squares)))
     text = f"{changed:,} of {len(a):,} values differ" + (f", by up to {largest:.3g}" if largest else "")
     text += f" ({100 * (gap / scale) ** 0.5:.3g}% of A's norm)" if scale else ""
     return text + (f"; {broken:,} not finite on one side" if broken else "")

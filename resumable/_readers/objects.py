@@ -28,6 +28,7 @@ from .views import Views
 
 _DEPTH = MAX_DEPTH - 8  # Makers and layouts add a few levels of their own.
 _ITEM = 16  # What one value costs, in bytes of text.
+_CONTAINER = 112  # Walking a container takes far longer than passing a scalar.
 _MAX_INT_BITS = 14_000  # Python prints no longer one.
 _SIMPLE = frozenset({type(None), bool, float})
 _MODULE_FIELDS = {"_parameters", "_buffers", "_modules"}
@@ -94,6 +95,7 @@ class Builder:
             return self._too_deep(node)
         self._built[id(node)] = None
         spent, deepest = self._spent, self._deepest
+        self.spend(_CONTAINER)
         self._deepest = self._depth = self._depth + 1
         value = self._object(node) if type(node) is Call else _SEQUENCES[type(node)](map(self.value, node))
         self._depth -= 1

@@ -192,6 +192,12 @@ def test_a_small_file_cannot_take_the_stack_or_the_memory(program):
         read(b"\x80\x05" + program + b".")
 
 
+def test_a_hundred_bytes_cannot_stand_for_a_million_containers_but_repeated_rows_load():
+    with pytest.raises(UnsupportedError, match="same values so often"):
+        read(b"\x80\x02N" + b"2\x86" * 18 + b".")
+    assert len(read(pickle.dumps({"grid": [[0] * 500] * 500}))["grid"]) == 500
+
+
 def test_cycles_and_depth_in_an_unknown_object_do_not_keep_the_weights_from_loading():
     trainer = node = Metadata()
     for _ in range(80):
