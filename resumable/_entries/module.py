@@ -24,7 +24,7 @@ from .hooks import Hooked, find_hooked
 from .inplace import copy_into, grad_of, overlay, restore_grad, shaped_like
 from .parameters import live_shape
 from .rebuild import place_of
-from .wrappers import key_cleaner, submodules, wrapped_attribute
+from .wrappers import key_cleaner, regroups_buckets, submodules, wrapped_attribute
 
 _FIRST_VERSION = {"version": 1}
 
@@ -86,6 +86,12 @@ class ModuleEntry(Entry):
                 plan.refuse(self.name, f"is a module, but a {type(saved.value).__name__} was saved under its name")
                 return
             saved = SavedModule(dict(saved.value), dict(getattr(saved.value, "_metadata", None) or {}))
+        if any(map(regroups_buckets, self.value.modules())):
+            detail = (
+                "DDP sums its first gradients in another order than later ones, so the last bits may differ from an "
+                "unbroken run's; find_unused_parameters=True keeps one order"
+            )
+            plan.note("rounding", self.name, "", detail, exact=True)
         _ModuleLoad(self, plan, live, saved, saved_name, raw).add_steps()
 
     def copy_roots(self, live: Live) -> list[str]:

@@ -17,6 +17,16 @@ def wrapped_attribute(module: nn.Module) -> str | None:
     return next((name for name in WRAPPER_SEGMENTS if name in module._modules), None)
 
 
+def regroups_buckets(module: nn.Module) -> bool:
+    """Whether this is a DDP that will sum its next gradients in another order than all later ones.
+
+    DDP lays out its buckets anew after a process's first step. With two ranks the order of a sum cannot matter.
+    """
+    if not isinstance(module, nn.parallel.DistributedDataParallel) or module._has_rebuilt_buckets:
+        return False
+    return module.process_group.size() > 2 and (module.static_graph or not module.find_unused_parameters)
+
+
 def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tuple[str, str, nn.Module]]:
     """Every submodule, parents first, with its name without wrappers' segments and its real path."""
     yield name, path, module

@@ -24,7 +24,9 @@ def build(kind, *, group=True, start=0, **options):
     elif kind == "tp":
         parallelize_module(model, mesh, {"head": ColwiseParallel(output_layouts=Replicate())})
     elif kind != "plain":
-        model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(
+            model, broadcast_buffers=False, find_unused_parameters=kind == "fixed"
+        )
     if kind == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     else:

@@ -39,6 +39,17 @@ def test_two_ranks_resume_bit_for_bit_with_dropout(kind, background, ranks, path
     assert kind == "ddp" or len(list(path.iterdir())) == 2
 
 
+@pytest.mark.parametrize("kind", ["fixed", "fsdp"])
+def test_three_ranks_resume_bit_for_bit_where_sums_keep_their_order(kind, ranks, path):
+    for resumed, unbroken in ranks(3, twice, kind, path, False):
+        assert_same(resumed, unbroken)
+
+
+def test_ddp_on_three_ranks_says_that_it_may_round_differently(ranks, path):
+    ranks(3, save, "ddp", path)
+    assert [kinds(report) for _, report, _, _ in ranks(3, load, "ddp", path)] == [{"rounding"}] * 3
+
+
 def save(kind, path):
     state = train(build(kind), 3)
     state.save(path)

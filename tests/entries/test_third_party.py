@@ -25,7 +25,9 @@ WRAPPERS = {
     "LookSAM": lambda groups, _: po.LookSAM(groups, torch.optim.AdamW, k=3),
     "FriendlySAM": lambda groups, _: po.FriendlySAM(groups, torch.optim.AdamW),
     "WSAM": lambda groups, model: po.WSAM(model, groups, torch.optim.AdamW),
-    "GaLore with a rank": lambda groups, _: po.GaLore(groups, rank=2, update_proj_gap=3, scale=1.0),
+    "GaLore with a rank": lambda groups, _: po.GaLore(
+        groups, rank=2, update_proj_gap=3, scale=1.0, projection_type="std"
+    ),
 }
 NAMES = [*po.get_supported_optimizers(), *WRAPPERS]
 
@@ -79,7 +81,7 @@ def plain_torch(name, stops, reverse=False):
             state.optimizer.load_state_dict(saved[1])
             ResumableState().load_state_dict(generators)
         step(state)
-    return torch.cat([p.detach().flatten() for p in state.model.parameters()])
+    return torch.cat([value.flatten() for value in state.model.state_dict().values()])
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")

@@ -1,6 +1,7 @@
 """Renamed, resized and regrouped models, against state handed over by name in memory."""
 
 import copy
+import itertools
 import random
 import re
 import warnings
@@ -70,7 +71,7 @@ def test_random_changes_continue_like_a_hand_over_by_name(case, path):
         parameters = list(model.parameters())
         shuffler.shuffle(parameters)
         cuts = [0, *sorted(shuffler.sample(range(1, 8), shuffler.randrange(4))), 8]
-        groups = [{"params": parameters[a:b]} for a, b in zip(cuts, cuts[1:], strict=False)]
+        groups = [{"params": parameters[a:b]} for a, b in itertools.pairwise(cuts)]
         optimizer = getattr(torch.optim, name)(groups, lr=0.01, **OPTIMIZERS[name])
         return ResumableState(model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
 
@@ -187,7 +188,7 @@ def test_old_weight_norm_names_load_with_their_moments(path):
 
 def test_names_can_be_swapped_and_entries_renamed(path):
     model = Net()
-    saved = ResumableState(net=model, opt=torch.optim.Adam(model.parameters()), metrics={"loss": [1.0]})
+    saved = ResumableState(net=model, opt=torch.optim.Adam(model.parameters(), lr=0.01), metrics={"loss": [1.0]})
     train(ResumableState(model, saved.opt))
     saved.save(path)
     state = simple()
