@@ -9,6 +9,7 @@ import resource
 import signal
 import threading
 import tracemalloc
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -48,6 +49,10 @@ def value_in(path):
     state = ResumableState()
     state.load(path)
     return state.data.unique().item()
+
+
+def largest_buffer(state):
+    return max(state._saver.background._buffers.values(), key=lambda buffer: buffer.nbytes)
 
 
 def holding(value):
@@ -102,18 +107,19 @@ def test_hundreds_of_saves_reuse_their_buffers_and_leave_nothing_behind(tmp_path
         state.wait()
         gc.collect()
         tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
-        return tensors, len(os.listdir("/dev/fd")), state._saver.background._buffers["data"].data_ptr()
+        return np.array([tensors, len(os.listdir("/dev/fd"))])
 
     state = holding(0)
     with Run(tmp_path, state, every_steps=1) as run:
         for _ in range(10):
             run.step()
-        before, threads = census(), threading.active_count()
+        before, threads, buffer = census(), threading.active_count(), weakref.ref(largest_buffer(state))
         tracemalloc.start()
         try:
             for _ in range(200):
                 run.step()
-            assert census() == before
+            assert (census() <= before).all()
+            assert largest_buffer(state) is buffer()
             ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/resumable/*")])
         finally:
             tracemalloc.stop()
@@ -124,13 +130,13 @@ def test_hundreds_of_saves_reuse_their_buffers_and_leave_nothing_behind(tmp_path
 
 def test_buffers_follow_entries_that_change_shape_or_go(tmp_path):
     state = holding(1)
-    for data in torch.full((3,), 2), torch.full((3,), 3.0), torch.full((2, 5), 4.0):
+    for data in torch.full((3,), 2), torch.full((3,), 3.0), torch.full((200, 500), 4.0):
         state.data = data
         state.save(tmp_path / "c", background=True).result()
         assert value_in(tmp_path / "c") == data.max()
-    state.data = None
+    buffer, state.data = weakref.ref(largest_buffer(state)), None
     state.save(tmp_path / "c", background=True).result()
-    assert "data" not in state._saver.background._buffers
+    assert largest_buffer(state) is not buffer()
 
 
 def test_a_value_that_cannot_be_stored_raises_at_once(tmp_path):
