@@ -1,0 +1,1 @@
+"""How long saves and loads take, and how much memory."""

@@ -1,0 +1,76 @@
+"""Loads into a fresh optimizer, from the page cache and from the disk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..peers import PEERS, Peer, Resumable, TorchSave, files_of
+from .results import Result
+from .timing import interleave, remove, seconds
+from .workload import Gpt, Setup, fresh_job, trained_job
+
+PLAIN = "plain read"
+
+
+def read_plainly(path: Path) -> None:
+    """Into one small buffer, so that no fresh memory is paid for."""
+    buffer = bytearray(8 << 20)
+    for name in files_of(path):
+        with open(name, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def evict(path: Path) -> None:
+    """Drop synced files from the page cache."""
+    for name in files_of(path):
+        with open(name, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(setup: Setup) -> Iterator[Result]:
+    saved, model = trained_job(Gpt(setup.size).to(setup.device)), Gpt(setup.size).to(setup.device)
+    for peer in PEERS:
+        peer(replace(saved)).save(setup.folder / peer.name)
+    unchecked = set(PEERS)
+
+    def load(peer: type[Peer], cold: bool) -> float:
+        path, job = setup.folder / peer.name, fresh_job(model)
+        adapter = peer(job)
+        if cold:
+            evict(path)
+        if peer in unchecked:
+            for parameter in model.parameters():
+                parameter.detach().zero_()
+        taken = seconds(lambda: adapter.load(path))
+        if peer in unchecked:
+            unchecked.remove(peer)
+            for name, parameter in model.named_parameters():
+                original = saved.model.get_parameter(name)
+                pairs = [(job.optimizer.state[parameter][k], v) for k, v in saved.optimizer.state[original].items()]
+                if not all(torch.equal(a.cpu(), b.cpu()) for a, b in [(parameter, original), *pairs]):
+                    raise AssertionError(f"{peer.name} did not restore {name}, so its time means nothing.")
+        return taken
+
+    def read(cold: bool) -> float:
+        path = setup.folder / Resumable.name
+        if cold:
+            evict(path)
+        return seconds(lambda: read_plainly(path))
+
+    def samples(cold: bool) -> dict[str, list[float]]:
+        trials = {**{peer.name: partial(load, peer, cold) for peer in PEERS}, PLAIN: partial(read, cold)}
+        return interleave(trials, setup.rounds, warm_up=not cold)
+
+    warm = Result("load", "Load into a fresh optimizer, warm cache", samples(cold=False))
+    yield warm.compare("Verified load, warm cache, against `torch.load` with `load_state_dict`", TorchSave.name, 0.85)
+    cold = Result("load-cold", "Load into a fresh optimizer, cold cache", samples(cold=True))
+    yield cold.compare("Verified load, cold cache, against a plain read", PLAIN, 1.15)
+    for peer in PEERS:
+        remove(setup.folder / peer.name)
