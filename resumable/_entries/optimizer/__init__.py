@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,8 @@ from ..._plan.resize import SCALARS
 from ..base import Entry, Live
 from ..parameters import Parameters, Slot, live_shape
 from ..rebuild import Rebuild
-from .load import OptimizerLoad, fingerprint
+from .context import Context
+from .load import OptimizerLoad
 from .own import back_up, has_own_loader, own_state, run_own_loader
 from .parts import Part, is_optimizer
 from .references import References
@@ -32,14 +34,7 @@ class OptimizerEntry(Entry):
     def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
         super().__init__(name, value, assign)
         self.part = Part.of(value)
-        self.origins = Origins()
-        # State that a constructor made is what "fresh" means for that optimizer, as long as it is untouched.
-        self.constructed = {
-            id(state): fingerprint(state)
-            for part in self.part.walk()
-            if not part.builtin
-            for state in part.state.values()
-        }
+        self.origins = Origins(self.part)
         self.observe()
 
     def observe(self, *, again: bool = False) -> None:
@@ -103,17 +98,17 @@ class OptimizerEntry(Entry):
 
     def plan(self, plan: Plan, live: Live, saved: SavedOptimizer | SavedValue, saved_name: str) -> None:
         self.observe()
+        references = References(self.part, live.parameters)
         if isinstance(saved, SavedOptimizer):
-            OptimizerLoad(self, plan, live, saved).add_steps()
+            OptimizerLoad(Context(self.name, plan, live, saved, references), self.part, self.origins).add_steps()
         elif is_torch_layout(saved.value):
             named, ambiguous = name_state(plan, self.name, saved.value, self._candidates(plan, live))
-            OptimizerLoad(self, plan, live, named, ambiguous).add_steps()
+            context = Context(self.name, plan, live, named, references, raw=True, ambiguous=ambiguous)
+            OptimizerLoad(context, self.part, self.origins).add_steps()
         elif isinstance(saved.value, Mapping) and has_own_loader(self.part):
             plan.note("assumed", self.name, "", "has a layout of its own, and is taken to be in the live order")
-            rebuild = Rebuild(plan, self.name, saved.value, None)
-            plan.steps.append(
-                Step(self.name, lambda: run_own_loader(self.part, rebuild, {}), backup=lambda: back_up(self.part))
-            )
+            rebuild, backup = Rebuild(plan, self.name, saved.value, None), partial(back_up, self.part)
+            plan.steps.append(Step(self.name, lambda: run_own_loader(self.part, rebuild(), {}), backup=backup))
         else:
             plan.refuse(self.name, "is an optimizer, but what was saved under its name has no state and param_groups")
 

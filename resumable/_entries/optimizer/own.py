@@ -63,7 +63,7 @@ def _is_optimizer_state(value: Any) -> bool:
     return isinstance(value, Mapping) and "param_groups" in value
 
 
-def run_own_loader(outer: Part, state: Callable[[], Any], layouts: Mapping[int, Sequence[Sequence[Tensor]]]) -> None:
+def run_own_loader(outer: Part, state: Any, layouts: Mapping[int, Sequence[Sequence[Tensor]]]) -> None:
     """Call `load_state_dict`, then undo its replacement of lists and dicts that others hold on to.
 
     `layouts` gives, by the id of a list of groups, the parameters as they were grouped when saved. Showing the
@@ -76,7 +76,7 @@ def run_own_loader(outer: Part, state: Callable[[], Any], layouts: Mapping[int, 
             if (layout := layouts.get(id(groups))) is not None:
                 group_of = {id(p): group for group in originals for p in group["params"]}
                 groups[:] = [{**(group_of[id(ps[0])] if ps else originals[0]), "params": list(ps)} for ps in layout]
-        outer.optimizer.load_state_dict(state())
+        outer.optimizer.load_state_dict(state)
     finally:
         for part, _, originals, table in before:
             if not layouts:

@@ -31,6 +31,16 @@ def is_code(value: Any) -> bool:
     return inspect.isroutine(value) or isinstance(value, (type, partial))
 
 
+def counts_steps(holder: Any) -> bool:
+    """Whether a group, or a parameter's state, has a step count above zero."""
+    count = holder.get("step") if isinstance(holder, dict) else None
+    return (
+        bool(count.is_meta or count.any())
+        if isinstance(count, Tensor)
+        else isinstance(count, (int, float)) and count > 0
+    )
+
+
 @dataclass
 class Part:
     optimizer: Any
@@ -91,9 +101,8 @@ class Part:
 
     def has_stepped(self) -> bool:
         holders = [*self.groups, *(state for state in self.state.values() if isinstance(state, dict) and state)]
-        counts = [holder["step"] for holder in holders if isinstance(holder.get("step"), (int, float, Tensor))]
-        if counts:
-            return any(getattr(count, "is_meta", False) or bool(torch.as_tensor(count).any()) for count in counts)
+        if any("step" in holder for holder in holders):
+            return any(map(counts_steps, holders))
         if getattr(self.optimizer, "_opt_called", False) or len(holders) > len(self.groups):
             return True
         return any(parameter.is_leaf and parameter.grad is not None for parameter in self.parameters())

@@ -14,8 +14,7 @@ from ..._format.tensors import DTYPES, axis_order, is_sharded
 from ..._format.tree import identical
 from ..._plan.resize import SCALARS, expected_shape, is_scalar, starting_value
 from ..parameters import Slot, live_shape
-
-Leaf = Callable[[Any, Any], Any]
+from .references import Leaf
 
 
 class Placement:

@@ -13,6 +13,8 @@ from ..parameters import Parameters
 from ..records import holds_data, instantiate, loaded_class
 from .parts import Part
 
+Leaf = Callable[[Any, Any], Any]  # From a key and a saved value to the live value.
+
 
 class References:
     def __init__(self, outer: Part, parameters: Parameters) -> None:
@@ -39,7 +41,7 @@ class References:
             value = Record(type_name(type(value)), vars(value), inert=False)
         return _map_with_keys(value, lambda _, item: self.to_saved(item, depth + 1))
 
-    def to_live(self, value: Any, rename: Callable[[str], str], leaf: Callable[[Any, Any], Any]) -> Any:
+    def to_live(self, value: Any, rename: Callable[[str], str], leaf: Leaf) -> Any:
         """`rename` gives a saved parameter's live name. `leaf(key, value)` makes what is neither container nor name."""
 
         def convert(key: Any, item: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._format.tree import detached_copy, equivalent
+from ..._format.tree import detached_copy, equivalent, leaves
 from ..._plan.groups import CODE_KEYS, MOVING_KEYS, Built
-from .parts import Part, is_code
+from .parts import Part, counts_steps, is_code
 
 
 def settings_of(group: Mapping[str, Any], to_saved: Callable[[Any], Any] = lambda value: value) -> dict[str, Any]:
@@ -19,9 +19,11 @@ def settings_of(group: Mapping[str, Any], to_saved: Callable[[Any], Any] = lambd
 
 
 class Origins:
-    """Remembers each group's built settings, from the first time that it is seen."""
+    """Remembers how an optimizer was built: each group's settings, from the first time that it is seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: Part) -> None:
+        states = (state for part in outer.walk() if not part.builtin for state in part.state.values())
+        self._constructed = {id(state): _fingerprint(state) for state in states if not counts_steps(state)}
         self._code: dict[object, Built] = {}
         self._loaded: dict[object, Built] = {}
 
@@ -58,8 +60,18 @@ class Origins:
         """What the group's current values descend from: the checkpoint's built values, where those won a load."""
         return self._loaded.get(self._key(part, part.groups[index], index)) or self.code(part, index)
 
+    def constructed(self, part: Part) -> dict[Any, Any]:
+        """State that a constructor made and no step has touched, which is what "fresh" means for that optimizer."""
+        made = self._constructed
+        return {key: s for key, s in part.state.items() if id(s) in made and made[id(s)] == _fingerprint(s)}
+
     def loaded(self, part: Part, index: int, built: Built) -> None:
         self._loaded[self._key(part, part.groups[index], index)] = built
+
+
+def _fingerprint(state: Any) -> list[Any]:
+    """Changes when a value is replaced or written to."""
+    return [(id(v), v._version) if isinstance(v, Tensor) and not v.is_inference() else id(v) for _, v in leaves(state)]
 
 
 def write_setting(group: dict[str, Any], key: str, value: Any) -> None:
