@@ -16,6 +16,7 @@ from ._entries.value import ValueEntry
 from ._errors import CheckpointError, MismatchError, warn
 from ._format.lazy import fill
 from ._format.snapshot import Saved, SavedConfig, SavedHistory, SavedValue, Snapshot
+from ._garbage import collection_postponed
 from ._plan.drift import note_versions
 from ._plan.foreign import Wanted, claim, refusing_odd_forms
 from ._plan.names import prefixes
@@ -27,6 +28,7 @@ from ._report import abridge, summarize
 Bindings = dict[str, tuple[str, Saved]]  # By live name: the saved name, and what was saved.
 
 
+@collection_postponed()
 def make_plan(
     registry: Registry,
     snapshot: Snapshot,
@@ -223,7 +225,9 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
 
     def verify() -> None:
         if not plan.options.dry_run:
-            fill([transfer for step in plan.steps if step.prepare for transfer in step.prepare()])
+            with collection_postponed():
+                transfers = [transfer for step in plan.steps if step.prepare for transfer in step.prepare()]
+            fill(transfers)
         snapshot.verify()
 
     def announce() -> None:

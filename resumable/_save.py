@@ -13,6 +13,7 @@ from ._distributed.writing import write_share
 from ._entries import Live, Registry
 from ._format.native import Encoded, encode
 from ._format.snapshot import Snapshot
+from ._garbage import collection_postponed
 from ._plan.drift import versions
 from ._storage import Location
 
@@ -47,7 +48,8 @@ class Saver:
     ) -> Future[None] | None:
         def prepare() -> Encoded:
             self.background.wait()
-            return encode(snapshot())
+            with collection_postponed():
+                return encode(snapshot())
 
         share = divide(self.group.agree(prepare), self.group)
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import CorruptError, UnsupportedError
+from .._garbage import collection_postponed
 from .._storage import Location, Source
 from .codec import Decoder, Encoder
 from .lazy import LazyTensor, as_lazy, realize
@@ -102,6 +103,7 @@ def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any]) -> Saved:
     return saved
 
 
+@collection_postponed()
 def open_file(source: Source) -> Snapshot:
     """The snapshot in a file that `is_tensor_file`. The caller closes the source."""
     file = TensorFile(source)

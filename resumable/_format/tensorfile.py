@@ -19,6 +19,7 @@ from torch import Tensor
 from xxhash import xxh3_64_digest
 
 from .._errors import CorruptError, UnsupportedError
+from .._garbage import collection_postponed
 from .._parallel import batched, ordered_map
 from .._progress import progress
 from .._storage import Location, Source
@@ -68,6 +69,7 @@ def write_tensors(
     return digest.hex()
 
 
+@collection_postponed()
 def _header(ordered: Sequence[tuple[str, Tensor | LazyTensor]], metadata: Mapping[str, str]) -> tuple[bytes, int]:
     fields: dict[str, Any] = {"__metadata__": {"resumable": str(VERSION), "format": "pt", **metadata}}
     offset, hashes = 0, 2
@@ -101,7 +103,8 @@ def _chunks(ordered: Sequence[tuple[str, Tensor | LazyTensor]]) -> Iterator[tupl
 
 
 def _hashed(batch: list[tuple[Tensor, int, int]]) -> tuple[Sequence[bytes | memoryview], list[bytes]]:
-    pieces = [byte_range(*chunk) for chunk in batch]
+    views = (byte_range(*chunk) for chunk in batch)
+    pieces = [bytes(view) if len(view) < _SMALL else view for view in views]  # Unlike views, these cost no collections.
     hashes = [xxh3_64_digest(piece) for piece in pieces]
     return [b"".join(pieces)] if sum(map(len, pieces)) < _SMALL * len(pieces) else pieces, hashes
 
