@@ -305,5 +305,5 @@ def silence_notices() -> None:
     """Hide what the tools say on every call, such as that DCP runs in a single process."""
     warnings.filterwarnings("ignore", module=r"(torch|torchdata|accelerate)\b")
     warnings.filterwarnings("ignore", message="torch.distributed is")
-    for name in ("accelerate", "torchdata"):
+    for name in ("", "accelerate", "torchdata"):  # DCP logs to the root.
         logging.getLogger(name).setLevel(logging.ERROR)

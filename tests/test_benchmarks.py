@@ -1,0 +1,80 @@
+"""The benchmarks run, at a tiny size. No time is judged."""
+
+import gc
+import json
+import logging
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("accelerate")
+pytest.importorskip("torchdata")
+pytest.importorskip("matplotlib")
+if sys.platform != "linux":
+    pytest.skip("The benchmarks read /proc.", allow_module_level=True)
+
+from benchmarks import chart
+from benchmarks.peers import Resumable, TorchSave, silence_notices
+from benchmarks.robustness.__main__ import row
+from benchmarks.robustness.faults import FAULTS
+from benchmarks.robustness.scenarios import SCENARIOS, judge
+from benchmarks.speed import memory
+from benchmarks.speed.__main__ import main as speed
+from benchmarks.speed.workload import SIZES, Gpt, Setup
+
+
+@pytest.fixture(autouse=True)
+def benchmark_process():
+    threads, level = torch.get_num_threads(), logging.root.level
+    torch.set_num_threads(1)
+    silence_notices()
+    gc.freeze()  # Every timing starts with a full collection.
+    yield
+    gc.unfreeze()
+    torch.set_num_threads(threads)
+    logging.root.setLevel(level)
+
+
+def test_the_full_model_has_as_many_parameters_as_gpt2_small():
+    with torch.device("meta"):
+        assert sum(parameter.numel() for parameter in Gpt(SIZES["full"]).parameters()) == 124_439_808
+
+
+def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path, capsys):
+    samples, picture = tmp_path / "speed.json", tmp_path / "speed.svg"
+    sections = ["save", "background", "load", "scaling", "sharded", "schedule"]
+    speed([*sections, "--size", "tiny", "--rounds", "1", "--folder", str(tmp_path), "--json", str(samples)])
+    printed = capsys.readouterr().out
+    targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
+    assert len(targets) == 15
+    assert all(target["value"] > 0 and target["work"] in printed for target in targets)
+    chart.main([str(samples), str(picture)])
+    assert "safetensors" in picture.read_text()
+    assert sorted(tmp_path.iterdir()) == [samples, picture]
+
+
+def test_memory_is_measured_in_a_new_process(tmp_path):
+    results = memory.measure(Setup(SIZES["tiny"], "cpu", 1, tmp_path), peers=(Resumable,))
+    assert [target.value <= target.limit for result in results for target in result.targets] == [True, True]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+def test_every_resume_is_exact_or_refused_by_name(scenario, tmp_path):
+    with torch.compiler.set_stance("force_eager"):
+        verdict = judge(Resumable, scenario, tmp_path / "checkpoint")
+    assert verdict in ("exact", "exact, says what changed", "refuses by name")
+
+
+def test_every_peer_is_exact_under_the_same_code():
+    assert set(row("exact", lambda peer, path: judge(peer, SCENARIOS[0], path))) == {"exact"}
+
+
+def test_a_silent_fault_is_seen(tmp_path):
+    swapped = next(scenario for scenario in SCENARIOS if scenario.after.swap_groups)
+    assert "silently wrong" in judge(TorchSave, swapped, tmp_path / "checkpoint")
+
+
+def test_no_fault_does_harm(tmp_path):
+    verdicts = [fault(Resumable, tmp_path / name, 2) for name, fault in FAULTS.items()]
+    assert verdicts == ["2 intact", "2 refused", "refuses", "raises, old one intact"]
