@@ -152,6 +152,8 @@ def test_loss_arrays_fill_the_histories_of_their_names():
 
 @pytest.mark.parametrize(("case", "file"), [("hf_trainer", "rng_state.pth"), ("accelerate", "random_states_0.pkl")])
 def test_the_generators_continue_from_the_saved_state(case, file):
+    pytest.importorskip("numpy._core", reason="plain pickle needs it for a file from NumPy 2")
+
     def draws():
         return random.random(), np.random.rand(), torch.rand(1).item()
 

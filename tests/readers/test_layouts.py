@@ -118,6 +118,7 @@ def test_paddle_files_are_found_from_either_file_or_their_folder():
 
 
 def test_paddle_weights_without_internal_names_are_still_transposed(tmp_path):
+    pytest.importorskip("numpy._core", reason="plain pickle needs it for a file from NumPy 2")
     data = pickle.loads((samples.CORPUS / "paddle_adam" / "model.pdparams").read_bytes())
     del data["StructuredToParameterName@@"]
     (tmp_path / "weights").write_bytes(pickle.dumps(data))
