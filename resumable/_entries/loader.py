@@ -40,10 +40,10 @@ class LoaderEntry(Entry):
 
     def registered(self, values: Mapping[str, Any]) -> None:
         self._values = values
-        self.value._join(self._counted_epochs)
+        self.value._join(self._siblings)
 
-    def _counted_epochs(self) -> Any:
-        return self._values.get("epoch")
+    def _siblings(self) -> Mapping[str, Any]:
+        return self._values
 
     def capture(self, live: Live) -> SavedObject:
         return SavedObject(self.value.state_dict(), ResumableLoader.__name__)

@@ -31,12 +31,14 @@ class Layout:
     def __init__(self, dataloader: data.DataLoader[Any]) -> None:
         self.samplers = list(samplers(dataloader).values())
         outer = self.samplers[0]
-        self.batched = dataloader.batch_sampler is not None
         # Where torch's own BatchSampler or none is in use, batches are cut here, and so can start at any sample.
-        stock_batches = self.batched and iterates_like(outer, data.BatchSampler)
+        # It may also be the `sampler`, for a dataset that takes a list of indices.
+        stock_batches = iterates_like(outer, data.BatchSampler)
+        self.batched = stock_batches or dataloader.batch_sampler is not None
         self.custom_batches = self.batched and not stock_batches
         self.source = outer.sampler if stock_batches else outer
         self.batch_size = _integer(outer, "batch_size")
+        self.recuts = stock_batches or (not self.batched and self.batch_size is None)  # Any size, in one order.
         self.drop_last = stock_batches and outer.drop_last
         self.stock = any(iterates_like(self.source, cls) for cls in _STOCK)
         self.length = _length(dataloader.dataset)

@@ -35,7 +35,8 @@ class ResumableLoader(Generic[T]):
         _require_stock(dataloader)
         self.dataloader = dataloader
         self._sampler_state = SamplerState(dataloader)
-        self._built_batch_size = Layout(dataloader).batch_size
+        layout = Layout(dataloader)
+        self._built_batch_size, self._built_length = layout.batch_size, layout.length
         self._seed: int | None = None  # Drawn for the first epoch, when a DataLoader would draw too.
         self._next_epoch: int | None = None  # The first is numbered like `state.epoch`.
         self._current: Epoch | None = None
@@ -43,8 +44,9 @@ class ResumableLoader(Generic[T]):
         self._loads = 0
         self._workers: Workers | None = None
         self._last_used: weakref.ref[_Batches] | None = None
-        # Reads `state.epoch`. Weak, since workers that the cycle collector has to end take seconds over it.
-        self._counter: weakref.WeakMethod[Callable[[], Any]] | None = None
+        self._interrupted: weakref.ref[_Batches] | None = None  # By a pass that has not outlasted one step.
+        # Gives the state's entries. Weak, since workers that the cycle collector has to end take seconds over it.
+        self._owner: weakref.WeakMethod[Callable[[], Mapping[str, Any]]] | None = None
         self._counted_epochs = 0  # `state.epoch` at the last batch.
 
     def __getattr__(self, name: str) -> Any:
@@ -58,7 +60,7 @@ class ResumableLoader(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Like a copy of a DataLoader, a copy has no iterator under way."""
-        return vars(self) | dict.fromkeys(["_current", "_workers", "_last_used", "_counter"])
+        return vars(self) | dict.fromkeys(["_current", "_workers", "_last_used", "_interrupted", "_owner"])
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -69,10 +71,11 @@ class ResumableLoader(Generic[T]):
 
     @property
     def position(self) -> int:
-        """How many batches of the epoch under way have been served, before a stop too. 0 between epochs."""
+        """How many batches of the epoch under way have been served, before a stop too. 0 outside the loop."""
         if self._loaded is not None:
             return self._loaded["position"]["batches"]
-        return 0 if self._current is None or self._is_abandoned(self._current) else self._current.batches
+        epoch, iterator = self._under_way()
+        return epoch.batches if epoch and iterator else 0  # The next iterator would start an epoch.
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next iterator's epoch, where counting iterators will not do. It resumes only that same epoch."""
@@ -85,15 +88,18 @@ class ResumableLoader(Generic[T]):
         """The position, as plain data. Draws no random number and starts no worker."""
         if self._loaded is not None:
             return detached_copy(self._loaded)
-        epoch = None if self._current is None or self._is_abandoned(self._current) else self._current
+        epoch, _ = self._under_way()
+        layout = self._describe(epoch.layout if epoch else None)
+        resized = layout["length"] != self._built_length and self._restores_length()
         return {
             "resumable_loader": VERSION,
             "seed": self._seed,
             "origin": self._sampler_state.origin,
             "next_epoch": self._next_epoch,
-            "layout": self._describe(epoch.layout if epoch else None),
+            "layout": layout,
             "sampler": self._sampler_state.capture(),
             "position": detached_copy(epoch.state_dict()) if epoch else None,
+            **({"built_length": self._built_length} if resized else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -105,54 +111,75 @@ class ResumableLoader(Generic[T]):
         if self._seed is not None and not self._seeded_like(saved):
             self._seed = mix(self._seed, self._sampler_state.origin)
         self._current, self._loaded = None, saved if saved["position"] else None
+        self._interrupted = None
         self._loads += 1
 
     def _describe(self, layout: Layout | None = None) -> dict[str, Any]:
         # A batch size that the run itself has changed comes back with the sampler's state.
         return (layout or Layout(self.dataloader)).describe() | {"batch_size": self._built_batch_size}
 
+    def _restores_length(self) -> bool:
+        """Whether a length that the run itself has changed comes back, with the dataset's epoch or its own entry."""
+        dataset = self.dataloader.dataset
+        return hasattr(dataset, "set_epoch") or any(value is dataset for value in self._entries().values())
+
+    def _foreseen(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The description as it will be when the first iterator is made."""
+        comes_back = saved.get("built_length", -1) == self._built_length and self._restores_length()
+        return self._describe() | ({"length": saved["layout"]["length"]} if comes_back else {})
+
     def _seeded_like(self, saved: Mapping[str, Any]) -> bool:
         """False for the state of another rank that had other seeds, whose shuffles this one must not copy."""
         return saved["layout"]["rank"] == self._describe()["rank"] or saved["origin"] == self._sampler_state.origin
 
     def _fitted(self, saved: Mapping[str, Any], sampler: dict[str, Any]) -> dict[str, Any]:
-        live = self._describe()
-        keys = ["length", "replicas", "rank", *(["batch_size"] if Layout(self.dataloader).custom_batches else [])]
+        live = self._foreseen(saved)
+        keys = ["length", "replicas", "rank", *([] if Layout(self.dataloader).recuts else ["batch_size"])]
         same_data = all(saved["layout"][key] == live[key] for key in keys)
         return portable(sampler, keep_generators=self._seeded_like(saved), keep_tables=same_data)
 
     def _changes(self, saved: Mapping[str, Any]) -> list[str]:
         """Why a resume from this state would not be exact."""
-        changed = differences(saved["layout"], self._describe())
+        changed = differences(saved["layout"], self._foreseen(saved))
         causes, position, layout = list(changed.values()), saved["position"], Layout(self.dataloader)
         if not causes and not self._seeded_like(saved):
             return [f"it was saved by rank {saved['layout']['rank']}, so this rank's random draws will differ"]
         if position is None or not causes:
             return causes
-        same_order = changed.keys() == {"batch_size"} and not layout.custom_batches
+        same_order = changed.keys() == {"batch_size"} and layout.recuts
         if same_order or (position["seen"] is not None and layout.sees_all):
             return [f"{' and '.join(causes)}; the epoch goes on with the samples that it has not had"]
         return [f"{' and '.join(causes)}; with this sampler, the rest of the epoch may repeat or miss samples"]
 
-    def _join(self, counter: Callable[[], Any]) -> None:
-        self._counter = weakref.WeakMethod(counter)
-        self._counted_epochs = self._epoch_count()
+    def _join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
+        self._owner = weakref.WeakMethod(entries)
+        self._counted_epochs = self._count("epoch")
 
-    def _epoch_count(self) -> int:
-        counter = self._counter and self._counter()
-        count: Any = counter and counter()
+    def _entries(self) -> Mapping[str, Any]:
+        entries = None if self._owner is None else self._owner()
+        return {} if entries is None else entries()
+
+    def _count(self, name: str) -> int:
+        count: Any = self._entries().get(name)
         return int(count) if hasattr(count, "__int__") else 0
 
     def _iterator(self) -> _Batches | None:
         """The one used last, if the loop still holds it."""
         return None if self._last_used is None else self._last_used()
 
+    def _under_way(self) -> tuple[Epoch | None, _Batches | None]:
+        """The epoch that a resume would go on with, and its iterator if the loop still holds it."""
+        last, outer = self._iterator(), None if self._interrupted is None else self._interrupted()
+        if outer is not None and (last is None or last.ended) and outer.is_training():
+            return outer.epoch, outer
+        return (None, None) if self._current is None or self._is_abandoned(self._current) else (self._current, last)
+
     def _is_abandoned(self, epoch: Epoch) -> bool:
         """Whether the loop has counted the epoch in `state.epoch` without running the iterator to its end.
 
         A `break` alone does not say so, since it is also how a loop stops in order to save.
         """
-        if self._epoch_count() <= max(self._counted_epochs, epoch.number):
+        if self._count("epoch") <= max(self._counted_epochs, epoch.number):
             return False
         try:
             return self._iterator() is None or epoch.batches == len(self)
@@ -170,7 +197,7 @@ class ResumableLoader(Generic[T]):
             self._workers.begin(self._loaded["position"]["epoch"])
             epoch, self._loaded = self._resume(self._loaded, self._seed), None
         else:
-            number = self._epoch_count() if self._next_epoch is None else self._next_epoch
+            number = self._count("epoch") if self._next_epoch is None else self._next_epoch
             self._workers.begin(number)
             epoch = Epoch(Layout(self.dataloader), self._seed, number, self._sampler_state.capture())
             self._next_epoch = number + 1
@@ -186,17 +213,22 @@ class ResumableLoader(Generic[T]):
 
         epoch = restart(position["omitted"])
         live = self._describe(epoch.layout)
+        unforeseen = [] if self._changes(saved) else list(differences(saved["layout"], live).values())
         if epoch.skip_to(position) or (live["rank"] != saved["layout"]["rank"] and not epoch.layout.sees_all):
             if saved["layout"] == live:
                 # Once it has been drawn as far as before, the sampler can take what changed in it meanwhile.
                 epoch.draw(position["drawn_ahead"])
                 self._sampler_state.restore(self._fitted(saved, saved["sampler"]))
+            elif unforeseen:
+                warn(f"The resume is not exact: {' and '.join(unforeseen)}.")
             return epoch
         outcome = "The rest of this epoch may repeat or miss samples"
         if position["seen"] is not None and epoch.layout.sees_all:
             epoch, outcome = restart(position["seen"]), "The epoch goes on with the samples that it has not had"
             epoch.batches = position["batches"]
-        if not self._changes(saved):  # Or else the load has reported it.
+        if unforeseen:
+            warn(f"The resume is not exact: {' and '.join(unforeseen)}. {outcome}.")
+        elif not self._changes(saved):  # Or else the load has reported it.
             warn(
                 f"The sampler does not repeat the order that it gave before the stop, so the resume is not exact. "
                 f"{outcome}. Build the sampler as before, and let it draw only from the global generators or from "
@@ -206,7 +238,10 @@ class ResumableLoader(Generic[T]):
 
 
 class _Batches(Iterator[Any]):
-    """An iterator over one epoch. The loader's position is that of the one used last."""
+    """An iterator over one epoch.
+
+    The loader's position is that of the one used last, unless that was a look at the data within one training step.
+    """
 
     def __init__(self, loader: ResumableLoader[Any]) -> None:
         self._loader = loader
@@ -215,14 +250,28 @@ class _Batches(Iterator[Any]):
 
     def _open(self) -> None:
         self._loads = self._loader._loads
-        self._epoch, self._workers = self._loader._open_epoch()
-        self._batches = self._workers.run(self._epoch.tasks())
+        self._first_step = self._loader._count("step")
+        self.epoch, self._workers = self._loader._open_epoch()
+        self._batches = self._workers.run(self.epoch.tasks())
         self._take_over()
 
     def _take_over(self) -> None:
         loader = self._loader
-        loader._current, loader._last_used = self._epoch, weakref.ref(self)
-        loader._counted_epochs = loader._epoch_count()
+        last, outer = loader._iterator(), None if loader._interrupted is None else loader._interrupted()
+        if outer is self or loader._count("step") != self._first_step:
+            loader._interrupted = None
+        elif outer is None and last is not None and last is not self and last.epoch is loader._current:
+            loader._interrupted = weakref.ref(last)
+        loader._current, loader._last_used = self.epoch, weakref.ref(self)
+        loader._counted_epochs = self._counted_epochs = loader._count("epoch")
+
+    @property
+    def ended(self) -> bool:
+        return self._batches is None
+
+    def is_training(self) -> bool:
+        """Whether steps have been counted since it was made, and no epoch since its last batch."""
+        return self._loader._count("step") != self._first_step and self._loader._count("epoch") == self._counted_epochs
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -233,16 +282,16 @@ class _Batches(Iterator[Any]):
         if self._loads != self._loader._loads:  # A load inside the loop, to roll back, moves the loop too.
             self._open()
         elif self._loader._iterator() is not self:  # Another has had the dataset, and any persistent workers.
-            self._workers.begin(self._epoch.number)
+            self._workers.begin(self.epoch.number)
             if self._workers.persistent:
-                self._batches = self._workers.run(self._epoch.tasks())
+                self._batches = self._workers.run(self.epoch.tasks())
         self._take_over()
         try:
             number, batch = next(self._batches)
         except StopIteration:
             self._batches = self._loader._current = None
             raise
-        self._epoch.served(number)
+        self.epoch.served(number)
         return batch
 
 

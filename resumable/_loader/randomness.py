@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
 # The modules stand for their global generators. Accelerators are left out: workers cannot use them.
 GLOBALS: tuple[Any, ...] = (torch.default_generator, random, np.random)
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_SEARCHED_ITEMS = 256  # Of one list or dict: enough for transforms and concatenated datasets, not for samples.
+_SEARCHED_ITEMS = 256  # Of one list or dict: enough for transforms, not for samples. Datasets are not counted.
 _SEARCHED_OBJECTS = 20_000
 
 
@@ -107,11 +108,11 @@ def find_generators(*roots: object) -> list[Any]:
 
 
 def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple, dict)) and not hasattr(value, "__dict__"):
-        return list(islice(value.values() if isinstance(value, dict) else value, _SEARCHED_ITEMS))
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, MethodType):
         return [value.__self__]
-    items = list(value.values())[:_SEARCHED_ITEMS] if isinstance(value, dict) else []
-    return [*getattr(value, "__dict__", {}).values(), *items]
+    plain = isinstance(value, (list, tuple)) and not isinstance(value, Dataset)  # Which would read its samples.
+    items = value.values() if isinstance(value, dict) else value if plain else ()
+    limit = None if isinstance(next(iter(items), None), Dataset) else _SEARCHED_ITEMS
+    return [*getattr(value, "__dict__", {}).values(), *islice(items, limit)]

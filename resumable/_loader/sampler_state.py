@@ -42,7 +42,10 @@ def generators(dataloader: DataLoader[Any]) -> dict[str, Any]:
     """The generators that the loader and its samplers were given, by dotted path."""
     held = {"generator": dataloader.generator}
     for path, sampler in samplers(dataloader).items():
-        held.update((f"{path}.{name}", value) for name, value in _attributes(sampler, dataloader))
+        for name, value in _attributes(sampler, dataloader):
+            held[f"{path}.{name}"] = value
+            if isinstance(value, (list, tuple, dict)) and is_generator(next(_items(value), (None, None))[1]):
+                held.update((f"{path}.{name}.{key}", item) for key, item in _items(value))
     return {path: value for path, value in held.items() if is_generator(value)}
 
 

@@ -4,9 +4,10 @@ from collections import Counter
 from itertools import islice
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from resumable import ResumableLoader
 from tests.support import seed as seed_everything
@@ -128,3 +129,16 @@ def test_a_rank_with_its_own_seed_does_not_copy_rank_zeros_shuffles():
     seed_everything(1)
     other = resumed(plain(23, 1, batch_sampler=Independent(1)), saver)
     assert indices(other) != indices(resumed(plain(23, 1, batch_sampler=Independent(0)), saver))
+
+
+def test_a_batch_sampler_that_is_the_sampler_takes_a_new_batch_size_too():
+    def build(size):
+        sampler = BatchSampler(RandomSampler(range(23)), size, drop_last=False)
+        return ResumableLoader(DataLoader(torch.arange(23), batch_size=None, sampler=sampler))
+
+    first = build(4)
+    batches = iter(first)
+    next(batches)
+    rest = list(resumed(build(6), first))
+    assert torch.equal(torch.cat(rest), torch.cat(list(batches)))
+    assert [len(batch) for batch in rest] == [6, 6, 6, 1]

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 import weakref
 from itertools import islice
 
@@ -206,3 +207,142 @@ def test_a_bare_dataloader_is_refused_with_advice():
         ResumableState(train=DataLoader(range(3)))
     with pytest.raises(UnsupportedError, match="StatefulDataLoader"):
         ResumableState(train=DataLoader(Counting()))
+
+
+def shuffled(dataset=range(12), **options):
+    return ResumableLoader(DataLoader(dataset, 2, **(options or {"shuffle": True})))
+
+
+def listed(batches):
+    return [batch.tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("look", [list, lambda loader: next(iter(loader))])
+@pytest.mark.parametrize("step", [0, 2, 5])
+def test_a_save_after_a_second_pass_inside_a_step_has_the_position_of_the_training_loop(look, step):
+    state, served = ResumableState(loader=shuffled()), []
+    for batch in state.loader:
+        served.append(batch.tolist())
+        if state.step == step:
+            look(state.loader)
+            state.step += 1
+            look(state.loader)
+            resumed, _ = reloaded(state, shuffled())
+        else:
+            state.step += 1
+    assert listed(resumed.loader) == served[step + 1 :]
+    assert listed(resumed.loader) == listed(state.loader)
+
+
+@pytest.mark.parametrize("counter", ["step", "epoch", None])
+def test_an_iterator_that_is_left_lying_around_is_not_the_training_loop(counter):
+    state = ResumableState(loader=shuffled())
+    forgotten = iter(state.loader)
+    next(forgotten)
+    for _ in state.loader:
+        state.step += counter == "step"
+    state.epoch += counter == "epoch"
+    assert listed(reloaded(state, shuffled())[0].loader) == listed(state.loader)
+
+
+def test_a_look_at_a_batch_before_the_loop_does_not_shift_the_count():
+    loader = shuffled()
+    next(iter(loader))
+    assert [number for number, _ in enumerate(loader, loader.position)] == list(range(6))
+
+
+class Growing(data.Dataset):
+    length = 4
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return index
+
+    def state_dict(self):
+        return {"length": self.length}
+
+    def load_state_dict(self, state):
+        self.length = state["length"]
+
+
+class Curriculum(Growing):
+    growth = 4
+
+    def set_epoch(self, epoch):
+        self.length = 4 + self.growth * epoch
+
+
+@pytest.mark.parametrize("served", [0, 1])
+@pytest.mark.parametrize("cls", [Growing, Curriculum])
+def test_a_length_that_the_run_itself_changed_is_no_change(cls, served, tmp_path):
+    def build():
+        dataset = cls()
+        return ResumableState(loader=shuffled(dataset), dataset=dataset if cls is Growing else None)
+
+    state, resumed = build(), build()
+    list(state.loader), list(state.loader)
+    state.loader.dataset.length = 8
+    batches = iter(state.loader) if served else state.loader
+    if served:
+        next(batches)
+    state.save(tmp_path / "ckpt")
+    assert resumed.load(tmp_path / "ckpt").exact
+    assert listed(resumed.loader) == listed(batches)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_length_that_does_not_come_back_is_named_by_the_first_iterator(shuffle):
+    seed_everything(0)
+    state = ResumableState(loader=shuffled(Curriculum(), shuffle=shuffle), epoch=2)
+    next(iter(state.loader))
+    resumed, _ = reloaded(state, shuffled(Curriculum(), shuffle=shuffle))
+    resumed.loader.dataset.growth = 8
+    with pytest.warns(ResumeWarning, match="length was 12 and is 20"):
+        iter(resumed.loader)
+
+
+def test_a_sampler_of_whole_batches_is_not_said_to_survive_a_new_batch_size():
+    def build(size):
+        sampler = Buckets(12)
+        sampler.batch_size = size
+        return ResumableLoader(DataLoader(torch.arange(12), batch_size=None, sampler=sampler))
+
+    state = ResumableState(loader=build(4))
+    next(iter(state.loader))
+    with pytest.warns(ResumeWarning, match="may repeat or miss"):
+        reloaded(state, build(2))
+
+
+class PerClass(data.Sampler):
+    def __init__(self):
+        self.generators = {"even": random.Random(0), "odd": random.Random(1)}
+
+    def __iter__(self):
+        for start, generator in enumerate(self.generators.values()):
+            yield from generator.sample(range(start, 12, 2), 6)
+
+
+class Drawing(Growing):
+    length = 1
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: shuffled(sampler=PerClass()),
+        lambda: ResumableLoader(DataLoader(data.ConcatDataset([Drawing() for _ in range(300)]), 300)),
+    ],
+    ids=["in a sampler's dict", "in many datasets"],
+)
+def test_generators_in_containers_are_found(build):
+    state = ResumableState(loader=build())
+    listed(state.loader)
+    assert listed(reloaded(state, build())[0].loader) == listed(state.loader)
