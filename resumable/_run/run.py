@@ -73,6 +73,7 @@ class Run:
         self._signals = Signals()
         self._entered = self._warned_of_best = False
         self._saved_at = time.monotonic()
+        self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
         location = locate(directory, storage_options)
         self._folder = state._group.agree(lambda: Folder(location))
         found, notes = self._ask_first_rank(self._survey)
@@ -118,6 +119,8 @@ class Run:
         In a new folder, take the weights alone from `init` if it is given; the report's `found` is False either way.
         A `rename` or `skip` that this run has already been through is not repeated.
         """
+        if not options.get("dry_run"):
+            self._stale_loads = self.state._loads
         init_options = options.pop("storage_options", None)
         asked = Options.parse(**options)
         self.state._group.agree(self.state.wait)
@@ -218,7 +221,7 @@ class Run:
         state, folder, retention = self.state, self._folder, self._retention
 
         def claim() -> tuple[str, list[Checkpoint]]:
-            if folder.inherited and not state._loads:
+            if folder.inherited and state._loads == self._stale_loads:
                 raise CheckpointError(
                     f"{folder.location} already holds checkpoints and none has been loaded, so saving would bury them "
                     "under a run that started from nothing. Call run.resume() first, or use a new folder."

@@ -8,6 +8,7 @@ import os
 import posixpath
 import tempfile
 import threading
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from .local import LocalPath
 from .stream import StreamSource
 
 _BLOCK = 8 << 20
+_END = 256 << 10  # The blocks at both ends are small, since a Run reads those of every checkpoint that it has.
 _MAX_PARTS = 9_000  # S3 allows 10,000.
 # On these an upload stays invisible until it is committed. Others get a temporary name and a move.
 _OBJECT_STORES = {"s3", "gs"}
@@ -149,6 +151,8 @@ class RemotePath(Location):
 
     @contextmanager
     def create(self, *, size: int, durable: bool) -> Iterator[Write]:
+        if self.is_dir():  # An object store would take the file, which then hides the folder.
+            raise IsADirectoryError(errno.EISDIR, "Cannot save a file over a folder", str(self))
         with self._committed(size) if self._protocols & _OBJECT_STORES else self._moved() as file:
 
             def write(data: bytes | memoryview) -> None:
@@ -177,8 +181,6 @@ class RemotePath(Location):
     @contextmanager
     def _moved(self) -> Iterator[Any]:
         temporary = self.parent.child(f".resumable-{os.urandom(8).hex()}.tmp")
-        if self.is_dir():
-            raise IsADirectoryError(errno.EISDIR, "Cannot save a file over a folder", str(self))
         file = None
         try:
             with _as_os_error(self, "save"):
@@ -206,21 +208,24 @@ class _RemoteSource(Source):
         self._file, self.name, self._concurrent = file, name, concurrent
         file.seek(0, os.SEEK_END)
         self.size = file.tell()
+        ends = (_END, self.size - _END) if self.size > 4 * _END else ()
+        self._bounds = sorted({*range(0, self.size, _BLOCK), *ends, self.size})
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the source
         self._fetched: set[int] = set()
         self._fetching: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
         self._lock = threading.Lock()
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
-        start = offset - offset % _BLOCK
+        index = bisect(self._bounds, offset)
+        start, end = self._bounds[index - 1 : index + 1]
         with self._lock:
             fetching = self._fetching[start]
         with fetching:
             if start not in self._fetched:
-                self._fetch(start, min(_BLOCK, self.size - start))
+                self._fetch(start, end - start)
         with self._lock:
             self._copy.seek(offset)
-            return self._copy.readinto(buffer[: start + _BLOCK - offset])
+            return self._copy.readinto(buffer[: end - offset])
 
     def _fetch(self, start: int, count: int) -> None:
         with _as_os_error(self.name):

@@ -397,3 +397,18 @@ def test_a_change_of_directory_does_not_move_the_run(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path.parent)
         run.save()
     assert Path(run.latest).parent == tmp_path / "relative"
+
+
+def test_a_load_from_elsewhere_does_not_let_a_failed_resume_bury_the_run(tmp_path):
+    filled(tmp_path / "run")
+    before, state = sorted(os.listdir(tmp_path / "run")), small(classes=5)
+    state.save(tmp_path / "pretrained")
+    state.load(tmp_path / "pretrained")
+    with Run(tmp_path / "run", state) as run:
+        with pytest.raises(MismatchError):
+            run.resume()
+        with pytest.raises(CheckpointError, match=r"Call run\.resume\(\) first"):
+            run.save()
+        assert sorted(os.listdir(tmp_path / "run")) == before
+        state.load(run.latest, resize=["head.*"])
+        run.save()

@@ -176,6 +176,22 @@ def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server,
     assert sum(int(last) + 1 - int(first) for first, last in ranges) == server.client.size(f"{bucket}/c")
 
 
+def test_opening_a_run_downloads_little_of_each_checkpoint(server, bucket, requests):
+    with Run(f"{bucket}/run", holding(3, 9), storage_options=server.options) as run:
+        run.save()
+    assert Run(f"{bucket}/run", holding(0, 9), storage_options=server.options).latest
+    ranges = [arguments["Range"][6:].split("-") for method, arguments in requests if method == "get_object"]
+    assert 0 < sum(int(last) + 1 - int(first) for first, last in ranges) < MIB
+
+
+def test_a_file_is_not_saved_over_a_folder(server, bucket):
+    with Run(f"{bucket}/run", holding(3), storage_options=server.options) as run:
+        run.save()
+    with pytest.raises(IsADirectoryError):
+        holding(4).save(f"{bucket}/run", storage_options=server.options)
+    assert Run(f"{bucket}/run", holding(0), storage_options=server.options).resume().found
+
+
 def test_an_object_replaced_during_a_read_is_an_io_fault_and_not_a_mixture(server, bucket):
     server.client.pipe_file(f"{bucket}/c", b"a" * 9 * MIB)
     source = locate(f"{bucket}/c", server.options).open()
