@@ -1,14 +1,17 @@
 """Resume PyTorch training bit for bit, or learn by name what differs."""
 
-from ._check import Finding
-from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
-from ._loader import ResumableLoader
-from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
-from ._readers import read
-from ._report import Change, LoadReport
-from ._run import Run
-from ._state import ResumableState
-from ._version import __version__
+from . import _garbage
+
+with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as all these imports.
+    from ._check import Finding
+    from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
+    from ._loader import ResumableLoader
+    from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
+    from ._readers import read
+    from ._report import Change, LoadReport
+    from ._run import Run
+    from ._state import ResumableState
+    from ._version import __version__
 
 __all__ = [
     "Change",
