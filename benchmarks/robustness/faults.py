@@ -134,7 +134,7 @@ def full_disk(peer: type[Peer], path: Path, trials: int) -> str:
     return f"{reaction}, {_load(peer, path, [old], right='old one intact', refused='old one lost')}"
 
 
-FAULTS: dict[str, Callable[[type[Peer], Path, int], str]] = {
+FAULTS: dict[str, Callable[..., str]] = {  # Each takes a peer, a path and a number of trials.
     "Killed while overwriting": kills,
     "One flipped bit": flipped_bits,
     "File cut short": cut_file,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,14 @@ def read_plainly(path: Path) -> None:
         with open(name, "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
+
+
+def read_whole(path: Path) -> torch.Tensor:
+    """Into new memory, whose page faults a load also pays for the optimizer's state."""
+    content = torch.empty(path.stat().st_size, dtype=torch.uint8)
+    with open(path, "rb") as file:
+        file.readinto(content.numpy().data)
+    return content
 
 
 def evict(path: Path) -> None:
@@ -58,14 +66,18 @@ def measure(setup: Setup) -> Iterator[Result]:
                     raise AssertionError(f"{peer.name} did not restore {name}, so its time means nothing.")
         return taken
 
-    def read(cold: bool) -> float:
+    def read(how: Callable[[Path], object], cold: bool) -> float:
         path = setup.folder / Resumable.name
         if cold:
             evict(path)
-        return seconds(lambda: read_plainly(path))
+        kept = []  # Freeing it is not part of the read.
+        return seconds(lambda: kept.append(how(path)))
 
     def samples(cold: bool) -> dict[str, list[float]]:
-        trials = {**{peer.name: partial(load, peer, cold) for peer in PEERS}, PLAIN: partial(read, cold)}
+        trials = {peer.name: partial(load, peer, cold) for peer in PEERS}
+        trials[PLAIN] = partial(read, read_plainly, cold)
+        if cold:
+            trials[f"{PLAIN} into new memory"] = partial(read, read_whole, cold)
         return interleave(trials, setup.rounds, warm_up=not cold)
 
     warm = Result("load", "Load into a fresh optimizer, warm cache", samples(cold=False))

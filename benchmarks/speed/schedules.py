@@ -50,11 +50,23 @@ def _state(schedule: Schedule, planned: int) -> ResumableState:
     return ResumableState(model, optimizer, schedule(optimizer, planned))
 
 
+def _skip(scheduler: Any, count: int) -> None:
+    """Only the position matters, since the saved schedule is replaced. Real steps would take minutes."""
+    for counter in vars(scheduler).keys() & {"last_epoch", "_step_count"}:
+        vars(scheduler)[counter] += count
+    if isinstance(scheduler, lr.SequentialLR):
+        _skip(scheduler._schedulers[0], scheduler._milestones[0] - 1)
+        _skip(scheduler._schedulers[1], count - scheduler._milestones[0] + 1)
+    elif isinstance(scheduler, lr.ChainedScheduler):
+        for child in scheduler._schedulers:
+            _skip(child, count)
+
+
 def _checkpoint(schedule: Schedule, step: int) -> bytes:
     state, file = _state(schedule, 2 * step), io.BytesIO()
     state.optimizer.step()
-    for _ in range(step):
-        state.scheduler.step()
+    _skip(state.scheduler, step - 1)
+    state.scheduler.step()
     state.save(file)
     return file.getvalue()
 
