@@ -6,7 +6,7 @@ spellings, then by structure. A place within the file is spelled `optimizer_stat
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,12 +26,13 @@ from .._format.snapshot import (
     SavedValue,
 )
 from .._format.tree import Record, children, leaves, map_children
-from .likeness import Shapes, is_copy, optimizer_fit, qualifiers, weights_fit, words
+from .likeness import Shapes, is_copy, is_named, optimizer_fit, qualifiers, weights_fit, words
 from .names import bare
 from .plan import Plan
 from .problems import argument
 
 _KINDS = ("object", "module", "optimizer", "scheduler")  # In the order in which they choose.
+_FORMED = _KINDS[1:]  # These can be told by their form.
 _USERS_RNG = "rng/own"  # The name of a user's entry called rng, as `rng` is the global generators.
 _GONE = object()
 
@@ -71,6 +72,7 @@ def claim(plan: Plan, found: Mapping[str, Saved], wanted: Mapping[str, Wanted]) 
     claims.by_name()
     for kind in _KINDS:
         claims.by_likeness(kind)
+    claims.warn_of_namesakes()
     claims.plain_values()
     claims.leftovers()
     return claims.result
@@ -102,10 +104,29 @@ class _Claims:
                 self.top[_USERS_RNG] = self.top.pop("rng")
         self.places = {path: item for name, value in self.top.items() for path, item in places(value, (name,))}
         self.kinds = {path: kind_of(value) for path, value in self.places.items()}
+        self.numbers = self.list_numbers()
         self.taken: set[Path] = set()
         self.shares: dict[Path, set[str]] = {}  # The prefixes taken out of a state dict.
         # An optimizer is likelier to be named as its model was, and a scheduler as its optimizer.
         self.aliases: dict[frozenset[str], frozenset[str]] = {}
+
+    def list_numbers(self) -> dict[Path, int]:
+        """The number that a live name would have for each item of a list, as `opt2` for the last in [m, m, o, o]."""
+        lists: dict[Path, list[Path]] = {}
+        for path in self.places:
+            holder = self.places[path[:-1]] if path[:-1] else self.plan.info.get("nesting")
+            if isinstance(holder, (list, tuple)) and str(path[-1]).isdecimal():
+                lists.setdefault(path[:-1], []).append(path)
+        names = [[name for name, entry in self.wanted.items() if entry.kind == kind] for kind in _FORMED]
+        from_one = any(len(some) > 1 and str(len(some)) in words(some) and "0" not in words(some) for some in names)
+        numbers = {}
+        for items in lists.values():
+            mixed = len({self.kinds[path] for path in items if self.places[path] is not None}) > 1
+            seen: Counter[str] = Counter()
+            for path in items:
+                numbers[path] = from_one + (seen[self.kinds[path]] if mixed else int(path[-1]))
+                seen[self.kinds[path]] += 1
+        return numbers
 
     def open_entries(self, kind: str) -> list[str]:
         return [name for name, entry in self.wanted.items() if entry.kind == kind and name not in self.result]
@@ -144,24 +165,26 @@ class _Claims:
     def suits(self, wanted: Wanted, path: Path) -> bool:
         """Whether what has an entry's own name is its state, and not a label such as "adam" or a wrapping around it."""
         value = self.places[path]
-        if wanted.kind not in ("module", "optimizer", "scheduler"):
-            return not wanted.placeholder or self.kinds[path] == "value"
+        held = {kind for inner, kind in self.kinds.items() if inner[: len(path)] == path}
+        if wanted.kind not in _FORMED:
+            return not wanted.placeholder or held == {"value"}
         if value is None:
             return wanted.kind != "module"
-        holds_one = any(kind == wanted.kind and inner[: len(path)] == path for inner, kind in self.kinds.items())
-        if self.kinds[path] != "value" or holds_one:
+        if self.kinds[path] != "value" or wanted.kind in held:
             return self.kinds[path] == wanted.kind
         # It may be a layout of the entry's own, unless the file has a usual one elsewhere.
-        return isinstance(value, dict) and (
-            is_tensor_dict(value) or not value or wanted.kind not in self.kinds.values()
-        )
+        is_label = type(value) is Record and not value  # A class.
+        stateless = not value and not wanted.shapes
+        own_layout = is_tensor_dict(value) or (isinstance(value, dict) and stateless)
+        return isinstance(value, dict) and not is_label and (own_layout or wanted.kind not in self.kinds.values())
 
     def words(self, candidate: _Candidate) -> frozenset[str]:
         path = candidate.paths[0]
         if isinstance(candidate.value, dict) and "_growth_tracker" in candidate.value and "scaler" not in words(path):
             return words(["scaler"])
         # The index in a list of one says nothing.
-        keys = [key for i, key in enumerate(path) if not (i and key == 0 and len(self.places[path[:i]]) == 1)]
+        telling = [i for i, key in enumerate(path) if not (i and key == 0 and len(self.places[path[:i]]) == 1)]
+        keys = [self.numbers.get(path[: i + 1], path[i]) for i in telling]
         return words([*keys, candidate.share or ""]) if len(candidate.paths) == 1 else frozenset()
 
     def candidates(self, entry: str) -> Iterator[_Candidate]:
@@ -191,11 +214,12 @@ class _Claims:
     def score(self, entry: str, candidate: _Candidate) -> tuple[Any, ...] | None:
         """Higher is better; None if the entry is better off with nothing."""
         wanted, ours, theirs = self.wanted[entry], words([entry]), self.words(candidate)
-        last = words([candidate.share or candidate.paths[0][-1]])
+        last = words([candidate.share or self.numbers.get(candidate.paths[0], candidate.paths[0][-1])])
         spelled = (
             2 if qualifiers(theirs) == qualifiers(ours) else int(qualifiers(last) == qualifiers(ours) and bool(last))
         )
-        spelled = spelled or int(self.aliases.get(qualifiers(ours)) == qualifiers(theirs) and wanted.kind != "module")
+        follows = self.aliases.get(qualifiers(ours)) == qualifiers(theirs) and wanted.kind != "module"
+        spelled = spelled or int(follows)
         alone = sum(other.kind == wanted.kind for other in self.wanted.values()) == 1
         if wanted.kind == "module":
             fit = weights_fit(candidate.value, wanted.shapes, self.plan.rename.rules, (candidate.name, entry))
@@ -206,11 +230,41 @@ class _Claims:
             return (fit > 0, is_copy(ours) == is_copy(theirs), spelled, fit) if meant or fit >= 0.4 else None
         if wanted.kind == "optimizer":
             fit = optimizer_fit(candidate.value, wanted.shapes)
-            meant = spelled > 0 or (alone and not qualifiers(ours))
-            return (spelled, fit) if meant or fit >= 0.5 else None
+            meant = spelled > 0 or (alone and not qualifiers(ours) and not self.is_anothers(theirs))
+            # A plain `optim` or `optims/0` may be another module's, so it gives way to one that fits.
+            sure = fit >= 0.5 or (spelled > 0 and is_named(ours))
+            return (sure, spelled, follows, fit) if meant or sure else None
         # A scheduler has no structure to tell whose it is, so one that is named for something else is left alone.
-        both_named = all(any(not word.isdigit() for word in qualifiers(side)) for side in (ours, theirs))
-        return None if wanted.kind == "scheduler" and both_named and not spelled else (spelled,)
+        both_named = is_named(ours) and is_named(theirs)
+        elsewhere = wanted.kind == "scheduler" and not spelled and (both_named or self.is_anothers(theirs))
+        return None if elsewhere else (spelled, follows)
+
+    def spare(self, kind: str) -> list[_Candidate]:
+        paths = [path for path, found in self.kinds.items() if found == kind and self.is_free(path)]
+        return [_Candidate([path], self.places[path]) for path in paths]
+
+    def is_anothers(self, name: frozenset[str]) -> bool:
+        """Whether this is named for weights that no entry has claimed, as `optD` is for `netD`."""
+        owner = qualifiers(name)
+        named = is_named(name) and owner not in self.aliases.values()
+        return named and any(qualifiers(self.words(other)) == owner for other in self.spare("module"))
+
+    def warn_of_namesakes(self) -> None:
+        """Scripts save a new instance as `model`, for its architecture, and the trained weights as `state_dict`."""
+        for entry, wanted in self.wanted.items():
+            decided = entry in self.plan.rename.rules.values() or self.plan.skip.entry(entry)
+            if wanted.kind not in ("module", "optimizer") or (entry,) not in self.taken or decided:
+                continue
+            chosen = _Candidate([(entry,)], self.places[entry,])
+            for other in self.spare(wanted.kind):
+                alike = qualifiers(self.words(other)) == qualifiers(words([entry])) and len(other.paths[0]) == 1
+                if not alike or not _tensors(other) or _same(chosen, other) or self.plan.skip.entry(other.name):
+                    continue
+                if not (self.score(entry, other) or [False])[0]:  # It does not fit.
+                    continue
+                cure = argument("rename", {other.name: entry})
+                detail = f"is loaded from {entry}, though {other.name} fits too; for that, pass {cure}"
+                self.plan.note("assumed", entry, "", detail, warn=True)
 
     def by_likeness(self, kind: str) -> None:
         while True:
@@ -264,13 +318,13 @@ class _Claims:
                 for key in [key for key, item in rest.items() if _is_history(item, or_number=True)]:
                     self.result.setdefault(f"metrics/{key}", (f"metrics/{key}", SavedHistory(rest[key])))
                 rest = {key: item for key, item in rest.items() if f"metrics/{key}" not in self.result} or _GONE
-            if rest is _GONE or (rest is None and name in self.wanted):
+            if rest is _GONE or (rest is None and name in (*self.wanted, "metrics")):
                 continue
             wanted = self.wanted.get(name)
             if name in self.result or (wanted and wanted.kind in ("optimizer", "scheduler")):
                 self.unused(name, SavedObject(None))
-            else:
-                self.result[name] = name, SavedValue(rest)
+            else:  # `metrics` holds only histories here.
+                self.result["metrics (as saved)" if name == "metrics" else name] = name, SavedValue(rest)
 
     def rest(self, path: Path, value: Any) -> Any:
         """The value without what was claimed, and without weights and optimizer state, which are listed as unused."""
@@ -317,8 +371,11 @@ def _share(weights: Any, prefix: str) -> Any:
 
 def _same(a: _Candidate, b: _Candidate) -> bool:
     """Whether it makes no difference which is loaded, as when a module is saved whole and as its state dict."""
-    tensors = [[leaf for _, leaf in leaves(side.value) if isinstance(leaf, LazyTensor)] for side in (a, b)]
-    return a is b or (bool(tensors[0]) and tensors[0] == tensors[1])
+    return a is b or _tensors(a) == _tensors(b) != []
+
+
+def _tensors(candidate: _Candidate) -> list[LazyTensor]:
+    return [leaf for _, leaf in leaves(candidate.value) if isinstance(leaf, LazyTensor)]
 
 
 def _as_tensor(value: Any) -> Any:

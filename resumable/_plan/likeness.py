@@ -37,6 +37,11 @@ def qualifiers(some: frozenset[str]) -> frozenset[str]:
     return some.difference(_SPELLINGS)
 
 
+def is_named(some: frozenset[str]) -> bool:
+    """Whether more than a number tells this one from others."""
+    return any(not word.isdigit() for word in qualifiers(some))
+
+
 def is_copy(some: frozenset[str]) -> bool:
     """Whether the name is that of averaged weights, which fit the model as well as its own."""
     return not _COPIES.isdisjoint(some)

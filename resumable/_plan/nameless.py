@@ -40,19 +40,21 @@ def is_torch_layout(data: Any) -> bool:
 
 def name_state(plan: Plan, entry: str, data: Mapping[str, Any], live: Candidates) -> tuple[SavedOptimizer, set[str]]:
     """`data` under live names, and the parameters whose state is there but cannot be told apart."""
-    keys = [key for group in data["param_groups"] for key in group["params"]]
+    listed = [key for group in data["param_groups"] for key in group["params"]]
+    keys = list(dict.fromkeys(listed))  # A weight that two modules share is often listed twice.
     states = [data["state"].get(key, data["state"].get(str(key), {})) for key in keys]
-    names = _given(plan, entry, states, live) or _recorded(data, plan, live) or _by_position(plan, entry, states, live)
+    names = _given(plan, entry, listed, states, live) or _recorded(data, plan, live)
+    names = names or _by_position(plan, entry, states, live)
     ambiguous: set[str] = set()
     if names is None:
         names, ambiguous = _by_shape(plan, entry, states, live)
     named = [name or f"position {index}" for index, name in enumerate(names)]
-    remaining = iter(named)
+    by_key = dict(zip(keys, named, strict=True))
     groups = []
     for group in data["param_groups"]:
         settings = {key: value for key, value in group.items() if key not in CODE_KEYS}
         built = Built.of(settings, MOVING_KEYS)
-        params = [next(remaining) for _ in group["params"]]
+        params = [by_key.pop(key) for key in group["params"] if key in by_key]
         groups.append({"params": params, "settings": settings, "built": built.values, "unknown": built.unknown})
     positions = {*keys, *map(str, keys)}
     extras = data.keys() - {"state", "param_groups", "type"}
@@ -107,11 +109,22 @@ def _resolver(plan: Plan, live: Candidates) -> Callable[[str], str | None]:
     return resolve
 
 
-def _given(plan: Plan, entry: str, states: Sequence[Any], live: Candidates) -> list[str | None] | None:
+def _once(keys: Sequence[Any], names: Sequence[Any]) -> list[Any]:
+    """Of a name for each place in the groups, those of the places where a parameter is first listed."""
+    first: dict[Any, Any] = {}
+    for key, name in zip(keys, names, strict=True):
+        first.setdefault(key, name)
+    return list(first.values())
+
+
+def _given(
+    plan: Plan, entry: str, listed: Sequence[Any], states: Sequence[Any], live: Candidates
+) -> list[str | None] | None:
     order = plan.options.order
     order = order.get(entry) if isinstance(order, Mapping) else order
     if order is None:
         return None
+    order = _once(listed, order) if len(order) == len(listed) else order
     names: list[Any] = list(map(_resolver(plan, live), order))
     if len(names) != len(states):
         fault = f"order has {len(names)} names, and the saved optimizer {len(states)} parameters"
@@ -137,6 +150,7 @@ def _recorded(data: Mapping[str, Any], plan: Plan, live: Candidates) -> list[str
         if not isinstance(names, (list, tuple)) or len(names) != len(group["params"]):
             return None
         recorded += names
+    recorded = _once([key for group in data["param_groups"] for key in group["params"]], recorded)
     if not all(isinstance(name, str) for name in recorded) or len(set(recorded)) < len(recorded):
         return None
     names = list(map(_resolver(plan, live), recorded))
@@ -163,10 +177,28 @@ def _by_position(plan: Plan, entry: str, states: Sequence[Any], live: Candidates
     for whose, order in orders:
         pairs = zip(states, order, strict=False)
         if len(order) == len(states) and all(fits(s, live.shapes.get(name), live.known_state) for s, name in pairs):
-            detail = f"its state has no names and is taken to be in {whose} order; if it is not, pass order=[...]"
-            plan.note("assumed", entry, "", detail)
+            doubt = _doubt(plan, states, order, as_saved, live)
+            detail = f"its state has no names and is taken to be in {whose} order{doubt}"
+            plan.note("assumed", entry, "", f"{detail}; if it is not, pass order=[...]", warn=bool(doubt))
             return list(order)
     return None
+
+
+def _doubt(plan: Plan, states: Sequence[Any], order: list[str], as_saved: list[str], live: Candidates) -> str:
+    """What the saved weights say against an order whose shapes agree, if anything."""
+    known = {live.labels.get(name, name) for name in (*plan.weights.saved, *plan.weights.skipped)}
+    owners = {name.rpartition("/")[0] for name in plan.weights.saved} - {""}
+    with_state = [name for name, state in zip(order, states, strict=True) if state]
+    if new := [name for name in with_state if name not in known and name.rpartition("/")[0] in owners]:
+        return f", though that gives state to {abridge(new)}, for which no weight was saved"
+    members = set(order)
+    before, now = ([name for name in names if name in members] for names in (as_saved, live.shapes))
+    # Some formats sort their keys, and then say nothing about the model.
+    if with_state and order == now != before != sorted(before) and len(before) == len(states):
+        pairs = zip(states, before, strict=True)
+        if all(fits(state, live.shapes[name], live.known_state) for state, name in pairs):
+            return ", though the saved model had its parameters in another"
+    return ""
 
 
 def _by_shape(plan: Plan, entry: str, states: Sequence[Any], live: Candidates) -> tuple[list[str | None], set[str]]:

@@ -285,8 +285,18 @@ def _applied(function: Callable[..., Any], *types: type) -> Callable[[Builder, C
     return make
 
 
+def _omegaconf(builder: Builder, call: Call) -> Any:
+    """Hydra's lists end up in optimizers, as `betas`. Each node also points to its parent, which is left out."""
+    name, fields = builder.name(call.target), builder.attributes(call.state)
+    if "_content" not in fields and "_val" not in fields:
+        return builder._record(name, call)
+    content = builder.value(fields.get("_content", fields.get("_val")))
+    return Record(name, content) if type(content) is dict else content
+
+
 _SEQUENCES: dict[type, type] = {list: list, tuple: tuple}
 _DICTS = ("builtins.dict", "collections.OrderedDict")
+_OMEGACONF_NODES = ("Any", "Boolean", "Bytes", "Enum", "Float", "Integer", "Path", "String")
 _PATHS: dict[str, type] = {
     **dict.fromkeys(("Path", "PosixPath"), pathlib.Path),
     **dict.fromkeys(("WindowsPath", "PureWindowsPath"), pathlib.PureWindowsPath),
@@ -315,6 +325,12 @@ _MAKERS: dict[str, Callable[[Builder, Call], Any]] = {
         for module in ("pathlib", "pathlib._local")
         for name, cls in _PATHS.items()
     },
+    "omegaconf.dictconfig.DictConfig": _omegaconf,
+    "omegaconf.listconfig.ListConfig": _omegaconf,
+    **{f"omegaconf.nodes.{kind}Node": _omegaconf for kind in _OMEGACONF_NODES},
+    "ruamel.yaml.comments.CommentedSeq": _items,
+    "ruamel.yaml.scalarfloat.ScalarFloat": _applied(float, float),
+    "ruamel.yaml.scalarint.ScalarInt": _applied(int, int),
     **numpy_objects.MAKERS,
     **torch_objects.MAKERS,
 }

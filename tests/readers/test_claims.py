@@ -3,6 +3,9 @@
 import copy
 import io
 import pickle
+import sys
+import types
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -288,3 +291,111 @@ def test_a_paddle_weight_of_doubtful_layout_is_warned_of():
     data = {"weight": np.eye(2, dtype=np.float32), "StructuredToParameterName@@": {"weight": "w"}}
     with pytest.warns(ResumeWarning, match="Linear layers"):
         ResumableState(nn.Linear(2, 2, bias=False)).load(io.BytesIO(pickle.dumps(data)))
+
+
+def test_an_absent_model_does_not_swallow_a_dict_of_modules():
+    g, d = trio(0, 2, 3, 4, steps=1), trio(1, 4, 5, 1, steps=2, gamma=0.3)
+    new_g, new_d = trio(2, 2, 3, 4), trio(3, 4, 5, 1, gamma=0.3)
+    pairs = zip(["model", "optimizer", "scheduler"], dicts(g), dicts(d), strict=True)
+    state = gan_state(new_g, new_d)
+    load(state, {key: {"generator": ours, "discriminator": theirs} for key, ours, theirs in pairs})
+    assert_same(dicts([*new_g, *new_d]), dicts([*g, *d]))
+    assert state.model is None and state.optimizer is None
+
+
+@pytest.mark.parametrize("labels", [(nn.Sequential, torch.optim.Adam, lr_scheduler.StepLR), ({}, {}, "step")])
+def test_a_class_or_an_empty_dict_under_an_entrys_name_is_passed_over(labels):
+    writer, reader = trio(0, steps=2), trio(1)
+    keys = ["model", "optimizer", "scheduler", "weights", "optimizer_state", "scheduler_state"]
+    load(ResumableState(*reader), dict(zip(keys, [*labels, *dicts(writer)], strict=True)))
+    assert_same(dicts(reader), dicts(writer))
+
+
+@pytest.mark.parametrize("numbers", [("1", "2"), ("_0", "_1"), ("", "_1"), ("", "2")])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda a, b: {"models": [a[0], b[0]], "optimizers": [a[1], b[1]]},
+        lambda a, b: [a[0], b[0], a[1], b[1]],
+        lambda a, b: [7, *a, *b],
+        lambda a, b: [{"net": a[0], "optim": a[1]}, {"net": b[0], "optim": b[1]}],
+    ],
+)
+def test_numbered_twins_keep_their_order_in_a_list(layout, numbers):
+    a, b, new_a, new_b = trio(0, steps=1)[:2], trio(1, steps=2)[:2], trio(2)[:2], trio(3)[:2]
+    names = [f"{stem}{number}" for number in numbers for stem in ("net", "opt")]
+    load(ResumableState(**dict(zip(names, [*new_a, *new_b], strict=True))), layout(dicts(a), dicts(b)))
+    assert_same(dicts([*new_a, *new_b]), dicts([*a, *b]))
+
+
+def test_shapes_count_for_more_than_a_place_in_a_list():
+    g, d = trio(0, 2, 3, 4, steps=1), trio(1, 5, 6, 4, steps=2)
+    new_g, new_d = trio(2, 2, 3, 4), trio(3, 5, 6, 4)
+    state = ResumableState(net1=new_g[0], net2=new_d[0], opt1=new_g[1], opt2=new_d[1])
+    load(state, {"nets": dicts([g[0], d[0]]), "optimizers": dicts([d[1], g[1]])})
+    assert_same(dicts([new_g[1], new_d[1]]), dicts([g[1], d[1]]))
+
+
+def test_an_untrained_model_beside_the_trained_state_dict_is_warned_of():
+    trained, state = network(0), ResumableState(network(2))
+    data = {"model": network(1), "state_dict": trained.state_dict()}
+    with pytest.warns(ResumeWarning, match=r'rename=\{"state_dict": "model"\}'):
+        load(state, data)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        load(state, {**data, "model": trained})
+        load(state, data, skip=["state_dict"])
+        load(state, data, rename={"state_dict": "model"})
+    assert_same(state.model.state_dict(), trained.state_dict())
+
+
+def test_the_optimizer_of_a_module_that_is_not_loaded_is_not_taken():
+    g, d, reader = trio(0, 2, 3, 4, steps=1), trio(1, 5, 6, 4, steps=2), trio(2)
+    data = {"netG": g[0].state_dict(), **dict(zip(["netD", "optD", "schedD"], dicts(d), strict=True))}
+    with pytest.warns(ResumeWarning, match="not in the checkpoint"):
+        load(ResumableState(*reader), data)
+    assert not reader[1].state and reader[2].last_epoch == 0
+    load(ResumableState(*reader[:2]), {"netG": data["netG"], "optim": data["optD"], "optim_G": g[1].state_dict()})
+    assert_same(reader[1].state_dict(), g[1].state_dict())
+
+
+@pytest.mark.parametrize("metrics", [[{"acc": 0.5}], {"per_class": {"cat": 0.5}}, 0.5])
+def test_metrics_that_are_no_histories_are_kept(metrics, tmp_path):
+    state, again = ResumableState(), ResumableState()
+    assert not unused(load(state, {"metrics": metrics}))
+    state.save(tmp_path / "a")
+    again.load(tmp_path / "a")
+    assert again["metrics (as saved)"] == metrics
+
+
+def test_an_optimizer_and_a_scheduler_follow_the_model_that_was_chosen():
+    best, last, reader = trio(0, steps=1), trio(1, steps=2), trio(2)
+    keys = ["model", "optimizer", "scheduler"]
+    data = {name: dict(zip(keys, dicts(run), strict=True)) for name, run in (("best", best), ("last", last))}
+    load(ResumableState(*reader), data, rename={"last/model": "model"})
+    assert_same(dicts(reader), dicts(last))
+
+
+def test_settings_in_the_classes_of_config_libraries_are_plain_values(monkeypatch):
+    def instance(name, *args, base=object, **fields):
+        module, _, short = name.rpartition(".")
+        for package in (module, module.partition(".")[0]):
+            monkeypatch.setitem(sys.modules, package, sys.modules.get(package, types.ModuleType(package)))
+        if not hasattr(sys.modules[module], short):
+            setattr(sys.modules[module], short, type(short, (base,), {"__module__": module}))
+        value = getattr(sys.modules[module], short)(*args)
+        vars(value).update(fields)
+        return value
+
+    config = instance("omegaconf.dictconfig.DictConfig", _parent=None)
+    betas = instance("omegaconf.listconfig.ListConfig", _parent=config)
+    betas._content = [instance("omegaconf.nodes.AnyNode", _parent=betas, _val=beta) for beta in (0.5, 0.75)]
+    config._content = {"betas": betas}
+    data = dict(zip(["model", "optimizer", "scheduler"], dicts(trio(0, steps=1)), strict=True), cfg=config)
+    rate = instance("ruamel.yaml.scalarfloat.ScalarFloat", 0.1, base=float, _width=3)
+    data["optimizer"]["param_groups"][0].update(betas=betas, initial_lr=rate)
+    data["scheduler"]["base_lrs"] = instance("ruamel.yaml.comments.CommentedSeq", [rate], base=list)
+    state = ResumableState(*trio(1))
+    load(state, data, prefer="checkpoint")
+    assert list(state.optimizer.param_groups[0]["betas"]) == state.cfg.betas == [0.5, 0.75]
+    assert_same(state.scheduler.base_lrs, [0.1])

@@ -87,6 +87,29 @@ def test_state_is_right_or_assumed_or_warned_of_and_always_right_with_order(size
             assert found.items() <= right.items() and (found == right or caught)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("order", [None, list("abcade"), list("abcde")])
+def test_a_parameter_that_is_listed_twice_counts_once(order):
+    model, optimizer = build([2] * 5, ["abca", "de"])
+    writer = build([2] * 5, ["abca", "de"])
+    ResumableState(model, optimizer).load(written(*writer), order=order)
+    assert_same(optimizer.state_dict(), writer[1].state_dict())
+
+
+@pytest.mark.parametrize(("names", "doubt"), [("cab", "in another"), ("bcd", "state to model/d, for which no weight")])
+def test_an_order_that_the_saved_weights_speak_against_is_warned_of(names, doubt):
+    def start(names):
+        model = nn.ParameterDict([(name, nn.Parameter(torch.zeros(2))) for name in names])
+        return model, torch.optim.Adam(model.parameters())
+
+    model, optimizer = start("bac")
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    file = io.BytesIO(saved({"model": model.state_dict(), "optimizer": optimizer.state_dict()}))
+    with pytest.warns(ResumeWarning, match=doubt):
+        ResumableState(*start(names)).load(file, strict=False)
+
+
 def test_state_of_another_optimizer_class_is_refused():
     model, _ = build([2] * 5, [NAMES])
     with pytest.raises(MismatchError, match="optimizer"):
