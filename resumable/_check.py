@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ._entries import Live, Registry
 from ._entries.base import from_torch
+from ._entries.claims import place_of
 from ._entries.parameters import live_shape
-from ._entries.rebuild import place_of
 from ._entries.wrappers import submodules
 from ._errors import UnsupportedError
 from ._format.native import encode
@@ -40,6 +40,8 @@ class Finding:
 
 def check(registry: Registry, device: torch.device | str | int | None) -> list[Finding]:
     live = Live(registry.entries())
+    for entry in live.of_kind("module"):
+        entry.weights()  # Makes FSDP put back the parameters that the optimizer knows.
     findings = [*_unregistered(live), *_optimizers(live), *_detached(live)]
     foreign = {finding.name.rpartition("/")[0] for finding in findings if finding.kind == "foreign-parameter"}
     for name, entry in live.entries.items():
@@ -85,7 +87,7 @@ def _is_bookkeeping(module: nn.Module, attribute: str) -> bool:
     if attribute in ("_defaults", "_computed", "_forward_cache", "_cache") and hasattr(module, "persistent"):
         return True
     return isinstance(module, nn.parallel.DistributedDataParallel) or (
-        attribute.startswith("_") and from_torch(type(module))
+        attribute.startswith("_") and (from_torch(type(module)) or isinstance(module, nn.RNNBase))
     )
 
 
@@ -140,6 +142,10 @@ def _detached(live: Live) -> Iterator[Finding]:
         if not any(entry.drives(part.groups) for part in parts):
             detail = "drives an optimizer that is not an entry; register that one, or build it on the one that is"
             yield Finding("detached-scheduler", entry.name, detail)
+    for entry in live.of_kind("optimizer"):
+        scheduled = any(hasattr(part.optimizer.step, "_wrapped_by_lr_sched") for part in entry.part.walk())
+        if scheduled and not live.of_kind("scheduler") and not live.of_kind("object"):
+            yield Finding("unregistered-scheduler", entry.name, "has a scheduler that is not an entry; register it")
 
 
 def _memory(live: Live, device: torch.device) -> Iterator[Finding]:

@@ -14,14 +14,16 @@ from ._entries import Live, Registry
 from ._format.native import Encoded, encode
 from ._format.snapshot import Snapshot
 from ._garbage import collection_postponed
+from ._plan.containers import describe_container
 from ._plan.drift import versions
-from ._storage import Location
+from ._storage import Location, OpenFile
 
 
 def capture(registry: Registry, group: Group, *, grads: bool = False, notes: Any = None) -> Snapshot:
-    live = Live(registry.entries(), grads=grads)
+    live = Live(registry.entries(), grads=grads, group=group.process_group)
     rank, size = world() if group.process_group is None else (group.rank, group.size)
-    info = {"versions": versions(), "world_size": size, "rank": rank, "containers": list(registry.containers)}
+    containers = {path: describe_container(value) for path, (value, _) in registry.containers.items()}
+    info = {"versions": versions(), "world_size": size, "rank": rank, "containers": containers}
     if notes is not None:
         info["run"] = notes
     # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.
@@ -51,6 +53,12 @@ class Saver:
             with collection_postponed():
                 return encode(snapshot())
 
+        paths = set(self.group.all_gather(None if isinstance(location, OpenFile) else str(location)))
+        if len(paths) > 1:
+            raise ValueError(
+                f"With process_group all ranks save one checkpoint, but they passed {sorted(map(str, paths))}. Pass "
+                "the same path on all; what differs by rank is kept for each. Nothing was written."
+            )
         share = divide(self.group.agree(prepare), self.group)
 
         def write(group: Group) -> None:
@@ -61,6 +69,10 @@ class Saver:
         if not background:
             write(self.group)
             return None
+        if not self.group.has_twin:
+            future = self.background.submit(lambda: write(self.group))
+            self.background.wait(quietly=True)
+            return future
         self.group.agree(lambda: self._stage(share))
         self._background_group = group = self._background_group or self.group.twin()
         return self.background.submit(lambda: write(group))

@@ -15,7 +15,7 @@ from ._check import Finding, check
 from ._distributed.group import Group
 from ._distributed.shares import needs_group, sharded_keys
 from ._entries import Registry
-from ._errors import CheckpointError, warn
+from ._errors import CheckpointError, MismatchError, warn
 from ._format import native
 from ._format.folder import is_absent
 from ._format.snapshot import Snapshot
@@ -77,7 +77,7 @@ class ResumableState:
         self._loads: int
         self._partly_loaded: bool
         self._unused: tuple[object, list[str]] | None  # The last loaded path, and the entries that only it has.
-        histories = metrics if type(metrics) is dict else dict(metrics or {})
+        histories = metrics if isinstance(metrics, dict) else dict(metrics or {})
         given = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 0, "step": 0, **entries}
         for name, value in {**given, "metrics": histories, "config": config}.items():
             self[name] = value
@@ -263,13 +263,24 @@ class ResumableState:
 
     def _load(self, location: Location, options: Options, *, weights_only: bool = False) -> LoadReport:
         self._saver.background.wait(quietly=True)  # It may be writing this very file.
-        absent = self._group.all_gather(self._group.agree(lambda: options.missing_ok and is_absent(location)))
+
+        def is_new() -> bool:
+            # A sharded checkpoint is a folder, which may have been made or mounted beforehand.
+            ready_made = self._group.process_group is not None and location.is_dir() and not location.names()
+            return ready_made or is_absent(location)
+
+        absent = self._group.all_gather(self._group.agree(lambda: options.missing_ok and is_new()))
         if all(absent):
             return LoadReport(found=False, exact=False)
         if any(absent):
             raise FileNotFoundError(errno.ENOENT, "Only some ranks see it; use storage that all share", str(location))
         with ExitStack() as stack:
             snapshot = self._group.agree(lambda: stack.enter_context(open_snapshot(location)))
+            if len(set(self._group.all_gather(snapshot.digest))) > 1:
+                raise MismatchError(
+                    f"The ranks have opened different checkpoints; here it is {location}. Pass the same path on all, "
+                    "on storage that they share. Nothing was changed."
+                )
             return self._restore(snapshot, options, location.identity, weights_only)
 
     def _restore(self, snapshot: Snapshot, options: Options, source: object, weights_only: bool = False) -> LoadReport:

@@ -23,10 +23,8 @@ __all__ = ["assert_resumes"]
 
 _MAX_DEPTH = 4
 # They differ after a sound resume too.
-_BOOKKEEPING = frozenset(
-    {"training", "_opt_called", "_is_initial", "_get_lr_called_within_step", "_step_supports_amp_scaling"}
-)
-_BOOKKEEPING |= set(vars(torch.nn.Module()))
+_BOOKKEEPING = frozenset({"_opt_called", "_is_initial", "_get_lr_called_within_step", "_step_supports_amp_scaling"})
+_BOOKKEEPING |= set(vars(torch.nn.Module())) - {"training"}
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -81,6 +79,8 @@ def _built(build: Callable[[], ResumableState]) -> ResumableState:
     state = build()
     if not isinstance(state, ResumableState):
         raise TypeError(f"build() must return a ResumableState, not {type(state).__name__}.")
+    if state._group.size > 1:
+        raise ValueError("assert_resumes runs in one process. Build the state without process_group and sharding.")
     return state
 
 
@@ -100,7 +100,10 @@ def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
     for name, entry in live.entries.items():
         if entry.kind == "module":
             for path, _, module in submodules(entry.value):
-                unsaved = {key: module._buffers[key] for key in module._non_persistent_buffers_set}
+                unsaved: dict[str, Any] = {key: module._buffers[key] for key in module._non_persistent_buffers_set}
+                unsaved |= {
+                    f"{key}.requires_grad": p.requires_grad for key, p in module.named_parameters(recurse=False)
+                }
                 own = {**_attributes(vars(module), seen, 0), **_attributes(unsaved, seen, 0)}
                 attributes |= {f"{name}/{path}{'.' * bool(path)}{key}": value for key, value in own.items()}
         elif entry.kind in ("optimizer", "scheduler", "object"):

@@ -75,3 +75,9 @@ def test_a_state_too_large_for_the_device_is_measured():
     state = with_adam(nn.Linear(10**7, 10**7, bias=False, device="meta"))
     (finding,) = [finding for finding in state.check(device="cpu") if finding.kind == "device-memory"]
     assert f"{4 * 4 * 10**14:,} bytes" in finding.detail
+
+
+def test_a_scheduler_that_is_no_entry():
+    state = with_adam(Net())
+    torch.optim.lr_scheduler.StepLR(state.optimizer, 30)
+    assert found(state) == [("unregistered-scheduler", "optimizer")]

@@ -75,3 +75,12 @@ def test_a_check_that_could_not_fail_is_refused():
 def test_importing_needs_no_pytest_and_nothing_heavy():
     heavy = "{'pytest', 'fsspec', 'matplotlib', 'torch.distributed.checkpoint'}"
     assert run_python(f"import sys, resumable.testing; print({heavy} & set(sys.modules))").stdout == "set()\n"
+
+
+def test_a_mode_that_was_switched_mid_run_is_named():
+    def step(state):
+        if train(state).step == 1:
+            state.model.drop.eval()
+
+    with pytest.raises(AssertionError, match=r"model/drop\.training \(False unbroken, True resumed"):
+        assert_resumes(build, step)

@@ -38,6 +38,8 @@ def convert(snapshot: Snapshot, target: Location, to: str, entry: str | None) ->
         snapshot.info.pop("checksums", None)
         native.encode(snapshot).write(target, durable=True)
         return [f"Wrote {target}, which state.load() reads.", *notes]
+    if unshared := snapshot.unshared_weights():
+        notes.append(f"Note: the weights of {abridge(unshared)} differ by rank, and only rank 0's were written.")
     if to == "torch":
         data = _plain(natural(snapshot))
         _write_torch(target, data)
@@ -105,7 +107,11 @@ def _plain(value: Any) -> Any:
 
 def _key(key: Any) -> Any:
     plain = _plain(key)
-    return str(key) if any(isinstance(leaf, (set, bytearray)) for _, leaf in leaves(plain)) else plain
+    return (
+        str(key)
+        if any(isinstance(leaf, (set, bytearray)) for _, leaf in leaves(plain)) or isinstance(plain, dict)
+        else plain
+    )
 
 
 def _write_torch(target: Location, tree: Any) -> None:

@@ -56,6 +56,8 @@ def _data(snapshot: Snapshot, other: Snapshot) -> Any:
     if not snapshot.foreign and not other.foreign:
         for name, saved in snapshot.entries.items():
             data |= {f"{name} ({key})": getattr(saved, key) for key in _EXTRAS if getattr(saved, key, None)}
+        for rank, own in enumerate(snapshot.other_ranks, 1):
+            data[f"rank {rank}"] = natural(Snapshot(own()))
     elif is_tensor_dict(data) and not is_tensor_dict(natural(other)):  # Weights alone meet the other's first module.
         return {next((part.name for part in parts(other) if part.kind == "module"), "state_dict"): data}
     return data

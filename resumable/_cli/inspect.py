@@ -36,6 +36,7 @@ def summarize(snapshot: Snapshot, *, everything: bool = False) -> dict[str, Any]
             "versions": {str(name): str(version) for name, version in info.get("versions", {}).items()},
             "world_size": jsonable(info.get("world_size")),
             "rank": jsonable(info.get("rank")),
+            "per_rank": snapshot.per_rank,
             **{"epoch": None, "step": None, **{name: jsonable(value) for name, value in progress_of(found).items()}},
             "entries": {part.name: _entry(part, everything) for part in found},
             "histories": {one.name: _history(one) for one in histories(found, everything=everything)},
@@ -109,6 +110,8 @@ def render(summary: dict[str, Any], *, everything: bool = False) -> list[str]:
         writer.append(f"rank {summary['rank']} of {summary['world_size']}")
     if writer:
         head.append(("written by", ", ".join(writer)))
+    if summary["per_rank"]:
+        head.append(("by rank", f"{abridge(summary['per_rank'])}; rank 0's are shown"))
     lines = [summary["path"], *table(head)]
     plotted = {history["entry"] for history in summary["histories"].values()}
     objects, values = [], []

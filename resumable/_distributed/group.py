@@ -75,12 +75,16 @@ class Group:
                 raise _rebuild(rank, *outcome) from failure
         return result
 
+    @property
+    def has_twin(self) -> bool:
+        """Making a group takes every process, or an equal history of groups, and a subgroup can promise neither."""
+        return self.size in (1, world()[1])
+
     def twin(self) -> Group:
         """The same ranks in a new group, whose messages cannot mix with those of training. All must call this."""
         if self.size == 1:
             return self
-        ranks = dist.get_process_group_ranks(self.process_group)
-        return Group(dist.new_group(ranks, backend="gloo", use_local_synchronization=len(ranks) < world()[1]))
+        return Group(dist.new_group(dist.get_process_group_ranks(self.process_group), backend="gloo"))
 
 
 def _describe(error: Exception) -> tuple[str, int | None, str]:

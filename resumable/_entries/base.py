@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from .._format.snapshot import Saved
 from .._format.tensors import is_sharded
 from .._plan.plan import Plan
+from .claims import Claims
 from .parameters import Parameters
 
 
@@ -48,11 +49,15 @@ class Entry(ABC):
         if skipped:
             plan.note("skipped", self.name, "", "keeps its live state")
         else:
-            plan.note("missing", self.name, "", "not in the checkpoint; starts fresh", warn=True)
+            plan.note("missing", self.name, "", "not in the checkpoint; starts fresh, or stays as it is", warn=True)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that an optimizer could train, by full name."""
         return iter(())
+
+    def owned(self) -> Iterable[Any]:
+        """The tensors and containers that a value which aliases them must not be written into."""
+        return (tensor for _, tensor in self.tensors())
 
     def shapes(self, live: Live) -> Mapping[str, tuple[int, ...] | None]:
         """Names and shapes by which this entry can be recognised in another tool's file."""
@@ -66,8 +71,13 @@ class Live:
     entries: dict[str, Entry]
     grads: bool = False  # Whether to capture gradients.
     rank: int = 0
-    grouped: bool = False  # Whether there is a process group.
-    claims: dict[object, Any] = field(default_factory=dict)  # The saved value that a piece of live memory is to get.
+    group: Any = None  # The process group.
+    values: dict[str, Any] | None = None  # The state's own table, by which it can be recognised.
+
+    @cached_property
+    def claims(self) -> Claims:
+        entries = list(self.entries.values())
+        return Claims(lambda: (item for entry in entries for item in entry.owned()))
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -77,6 +87,17 @@ class Live:
     def is_sharded(self) -> bool:
         zero = any(entry.part.partial for entry in self.of_kind("optimizer"))
         return zero or any(map(is_sharded, self.parameters.by_name.values()))
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        """Whether all ranks work on one batch, and so must draw the same dropout."""
+        modules = (module for entry in self.of_kind("module") for module in entry.value.modules())
+        if self.group is None or any(
+            cls.__name__ == "FSDPModule" for module in modules for cls in type(module).__mro__
+        ):
+            return False
+        meshes = [tensor.device_mesh for tensor in self.parameters.by_name.values() if is_sharded(tensor)]  # type: ignore[attr-defined]
+        return any(mesh.ndim == 1 and mesh.size() == self.group.size() for mesh in meshes)
 
     def of_kind(self, kind: str) -> list[Any]:
         return [entry for entry in self.entries.values() if entry.kind == kind]

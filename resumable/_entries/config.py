@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import enum
 import inspect
+import re
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from .._format.codec import MAX_DEPTH, as_record
+from .._errors import UnsupportedError
+from .._format.codec import MAX_DEPTH, Encoder, as_record
 from .._format.lazy import realize
 from .._format.snapshot import SavedConfig, SavedValue
+from .._format.tree import containers_and_leaves
 from .._plan.drift import config_differences
 from .._plan.plan import Plan
 from .base import Entry, Live
@@ -23,6 +26,9 @@ class ConfigEntry(Entry):
     @staticmethod
     def accepts(value: Any) -> bool:
         return True
+
+    def owned(self) -> Iterable[Any]:
+        return containers_and_leaves(self.value)
 
     def capture(self, live: Live) -> SavedConfig:
         return SavedConfig(_plain(self.value))
@@ -38,7 +44,7 @@ class ConfigEntry(Entry):
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """Only values are compared, so containers become dicts and lists, and code becomes its name."""
+    """Only values are compared, so containers become dicts and lists, and code and objects become text."""
     if depth > MAX_DEPTH or isinstance(value, (str, bytes, bytearray, range)):
         return value
     if isinstance(value, enum.Enum):
@@ -50,8 +56,21 @@ def _plain(value: Any, depth: int = 0) -> Any:
     elif (record := as_record(value)) is not None:
         value = record
     if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {_plain_key(key, depth + 1): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, Sequence):
         items = [_plain(item, depth + 1) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, (set, frozenset)):
+        return {_plain_key(item, depth + 1) for item in value}
+    try:
+        Encoder().encode(value, "")
+    except UnsupportedError:  # Without addresses, which differ in every process.
+        return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
     return value
+
+
+def _plain_key(key: Any, depth: int) -> Any:
+    plain = _plain(key, depth)
+    if isinstance(plain, dict):
+        return tuple(_plain_key(item, depth + 1) for item in plain.values())
+    return tuple(_plain_key(item, depth + 1) for item in plain) if isinstance(plain, (list, tuple, set)) else plain

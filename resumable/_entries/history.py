@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,9 @@ class HistoryEntry(Entry):
     @staticmethod
     def accepts(value: Any) -> bool:
         return isinstance(value, (list, deque)) or (isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0)
+
+    def owned(self) -> Iterable[Any]:
+        return [self.value]
 
     def capture(self, live: Live) -> SavedHistory:
         return SavedHistory(
@@ -68,6 +71,8 @@ class HistoryEntry(Entry):
         history, count, room = self.value, len(records), len(self.value)
         try:
             kept = _as_array(records[:room]) if count and room else np.empty((0, *history.shape[1:]))
+            if kept.dtype.kind not in "biufc" and getattr(history.dtype, "kind", None) != kept.dtype.kind:
+                raise TypeError("another kind of array")
         except (TypeError, ValueError):
             return plan.refuse(self.name, "is an array here, but its saved records are not all numbers of one shape")
         if kept.shape[1:] != tuple(history.shape[1:]):
@@ -77,7 +82,7 @@ class HistoryEntry(Entry):
             cast = (
                 torch.from_numpy(kept).to(history.dtype) if isinstance(history, Tensor) else kept.astype(history.dtype)
             )
-        if not np.array_equal(_as_array(cast), kept, equal_nan=True):
+        if not np.array_equal(_as_array(cast), kept, equal_nan=kept.dtype.kind in "fcmM"):
             plan.note("cast", self.name, "", f"its records lose precision as {history.dtype}", warn=True)
         if count < room:
             plan.note("padded", self.name, "", f"{count} records saved, room for {room} here", exact=True)
@@ -102,6 +107,6 @@ def _as_array(records: Any) -> np.ndarray[Any, Any]:
     if isinstance(records, list) and Tensor in set(map(type, records)):
         records = [_as_array(record) if isinstance(record, Tensor) else record for record in records]
     array = np.asarray(records)
-    if array.dtype.kind not in "biufc":
+    if array.dtype.kind not in "biufc" and not isinstance(records, np.ndarray):
         raise TypeError("not numbers")
     return array

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._format.tensors import is_sharded
+from .._format.tree import identical
 from .._plan.names import dotted
 from .base import from_torch
 from .inplace import restore_containers
@@ -34,6 +35,16 @@ def _load_code(module: nn.Module) -> list[Any]:
     patched = [vars(module)[name] for name in _METHODS if name in vars(module)]
     hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
     return [*_overrides(type(module)), *patched, *hooks]  # type: ignore[arg-type]
+
+
+def _takes(method: Any, keyword: str) -> bool:
+    accepted = inspect.signature(method).parameters
+    return keyword in accepted or any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+
+
+def state_dict_of(module: nn.Module) -> dict[str, Any]:
+    """With the live tensors themselves, unless an override does not offer that."""
+    return module.state_dict(keep_vars=True) if _takes(module.state_dict, "keep_vars") else module.state_dict()
 
 
 def find_hooked(module: nn.Module, irregular: Collection[str], name: str = "", top: bool = True) -> Iterator[Hooked]:
@@ -69,27 +80,28 @@ class Hooked:
     def load(self, values: Mapping[str, Any], metadata: Callable[[str], Any]) -> tuple[list[str], list[str]]:
         """Load, and return the names that the module's hooks left missing and unexpected."""
         clean = key_cleaner(self.module)
-        keys = {dotted(self.name, clean(key)): key for key in self.module.state_dict(keep_vars=True)}
+        keys = {dotted(self.name, clean(key)): key for key in state_dict_of(self.module)}
         start = len(self.name) + bool(self.name)
         weights: Any = OrderedDict((keys.get(name, name[start:]), value) for name, value in values.items())
         weights._metadata = {path: dict(metadata(name)) for name, path, _ in submodules(self.module, self.name)}
         # Torch calls an overridden load_state_dict on the outermost module only.
         load = self.module.load_state_dict if self.top else nn.Module.load_state_dict.__get__(self.module)
-        accepted = inspect.signature(load).parameters
-        lenient = "strict" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-        result = load(weights, strict=False) if lenient else load(weights)
+        result = load(weights, strict=False) if _takes(load, "strict") else load(weights)
         missing, unexpected = (getattr(result, side, ()) for side in ("missing_keys", "unexpected_keys"))
         return [dotted(self.name, clean(k)) for k in missing], [dotted(self.name, clean(k)) for k in unexpected]
 
     def rehearse(self, values: Mapping[str, Any], metadata: Callable[[str], Any]) -> tuple[list[str], list[str]] | None:
-        """Try `load` on a copy, since only its hooks know what they can migrate. None if it fails."""
-        with suppress(Exception), warnings.catch_warnings(), torch.random.fork_rng([]):
-            warnings.simplefilter("ignore")
-            # Results of earlier forward passes, as the old weight_norm keeps, cannot be deep-copied.
-            kept = (value for module in self.module.modules() for value in vars(module).values())
-            memo = {id(t): t.detach() for t in kept if isinstance(t, torch.Tensor) and not t.is_leaf}
-            return Hooked(self.name, copy.deepcopy(self.module, memo), self.top).load(values, metadata)
-        return None
+        """Try `load` and take it back, since only the hooks know what they can migrate. None if it fails."""
+        # Not on a deep copy: a hook that is a closure would still reach the original.
+        restore = self.backup()
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng([]):
+                warnings.simplefilter("ignore")
+                return self.load(values, metadata)
+        except Exception:
+            return None
+        finally:
+            restore()
 
     def backup(self) -> Callable[[], None]:
         """The way back avoids the hooks, since it is taken when one of them has raised."""
@@ -113,6 +125,7 @@ class Hooked:
             restore_containers([*attributes, *tables])
             for tensor, data, value in values:
                 tensor.data = data
-                data.copy_(value)
+                if not identical(data, value):
+                    data.copy_(value)
 
         return restore

@@ -16,6 +16,8 @@ def copy_into(pairs: Sequence[tuple[LazyTensor | Tensor, Tensor]]) -> None:
     dense = []
     for value, target in pairs:
         if isinstance(value, LazyTensor) and target.layout == torch.strided:
+            if not target.is_contiguous() and 0 in target.stride():  # Expanded, so its elements share memory.
+                target.data = target.data.contiguous()
             dense.append((value, target))
         else:
             with torch.no_grad():

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .._format.tensors import is_sharded
+from .claims import has_memory
 
 
 class Slot(NamedTuple):
@@ -49,7 +48,7 @@ class Parameters:
         """The named parameters that a tensor in an optimizer stands for. Empty if no entry owns it."""
         if names := self.names(optimized):
             return [Slot(names[0], optimized, optimized)]
-        if not _has_memory(optimized) or not optimized.is_contiguous():
+        if not has_memory(optimized) or not optimized.is_contiguous():
             return []
         start = optimized.storage_offset()
         inside = [
@@ -63,13 +62,9 @@ class Parameters:
     def _by_storage(self) -> dict[object, list[tuple[str, Tensor]]]:
         found = defaultdict(list)
         for name, tensor in self.by_name.items():
-            if _has_memory(tensor) and tensor.numel() and self.names(tensor)[0] == name:
+            if has_memory(tensor) and tensor.numel() and self.names(tensor)[0] == name:
                 found[_storage(tensor)].append((name, tensor))
         return found
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return not is_lazy(tensor) and not is_sharded(tensor) and tensor.layout == torch.strided
 
 
 def _storage(tensor: Tensor) -> object:

@@ -36,11 +36,11 @@ class GeneratorEntry(Entry):
 
     def plan(self, plan: Plan, live: Live, saved: Any, saved_name: str) -> None:
         writer = plan.info.get("rank", 0)
-        if writer != live.rank and not live.grouped:
+        if writer != live.rank and live.group is None:
             detail = f"was saved by rank {writer}, so rank {live.rank} keeps its own; process_group saves every rank's"
             return plan.note("rank", self.name, "", detail, warn=True)
         # One stream on two ranks would repeat dropout and noise, unless the ranks that saved it shared it too.
-        shared = saved_name in plan.same_on_all_ranks and self.name != "rng"
+        shared = live.is_tensor_parallel if self.name == "rng" else saved_name in plan.same_on_all_ranks
         salt = live.rank if writer != live.rank and not shared else None
         if salt is not None:
             plan.note("rank", self.name, "", f"rank {salt} has no saved state and gets a stream of its own")

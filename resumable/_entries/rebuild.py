@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
-from collections import deque
-from collections.abc import Callable, Collection
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from torch.nn.parameter import is_lazy
 from .._format.codec import UnknownFactory, as_record
 from .._format.lazy import LazyTensor, Transfer, fill, realize
 from .._format.tensors import is_sharded
-from .._format.tree import Record, children, is_flat, map_children
+from .._format.tree import Record, children, is_flat, map_children, type_name
 from .._plan.plan import Plan
 from .._plan.problems import describe_shapes
+from .claims import Claims, is_part
 from .records import enum_member, holds_data, instantiate, loaded_class
 
 Path = tuple[Any, ...]
@@ -27,19 +29,12 @@ Thunk = Callable[[], Any]
 _REFILLABLE = (dict, list, deque, set, bytearray)
 
 
-def place_of(value: Any) -> object:
-    """Equal for two objects whose content is the same memory."""
-    if isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value) and not is_sharded(value):
-        return (value.device, value.data_ptr()) if value.data_ptr() else id(value)
-    return id(value)
-
-
 class Rebuild:
     """Decides, changing nothing, how each part of a value comes back. Calling it then makes the value.
 
-    With `claims`, live containers, tensors and arrays are refilled in place. `claims` holds the saved value that
-    each piece of live memory is to get, so that two saved values never land in one. `kept` are the paths of live
-    dict keys that stay even if the checkpoint lacks them.
+    With `claims`, live containers, tensors and arrays are refilled in place. `kept` are the paths of live dict keys
+    that stay even if the checkpoint lacks them, and `views` those of tensors that were part of a larger one. A tensor
+    that has no live counterpart gets the device and the sharding of its `guides`.
     """
 
     def __init__(
@@ -48,10 +43,14 @@ class Rebuild:
         entry: str,
         saved: Any,
         live: Any,
-        claims: dict[object, Any] | None = None,
+        claims: Claims | None = None,
+        *,
         kept: Collection[Path] = (),
+        views: Collection[Path] = (),
+        guides: Mapping[LazyTensor, Tensor] | None = None,
     ) -> None:
-        self._plan, self._entry, self._claims, self._kept = plan, entry, claims, kept
+        self._plan, self._entry, self._claims, self._kept, self._views = plan, entry, claims, kept, views
+        self._guides = guides or {}
         self._transfers: list[Transfer] = []
         self._made: dict[LazyTensor, Tensor] = {}
         self._root = self._build(saved, live, ())
@@ -64,8 +63,20 @@ class Rebuild:
     def _note(self, kind: str, path: Path, detail: str, **effect: bool) -> None:
         self._plan.note(kind, self._entry, "/".join(map(str, path)), detail, **effect)
 
-    def _claim(self, live: Any, saved: Any) -> bool:
-        return self._claims is not None and self._claims.setdefault(place_of(live), saved) is saved
+    def _claim(self, live: Any, saved: Any, path: Path | None = None) -> bool:
+        if path is not None and is_part(live) and path not in self._views:
+            return False  # The run had replaced it, as k-means does its first centres, and the rest is someone else's.
+        return self._claims is not None and self._claims.take(live, saved)
+
+    def _key(self, saved: Any, live: Any, path: Path) -> Any:
+        """A key or a set's member, which may be or hold an enum member, a named tuple or a frozen dataclass."""
+        if isinstance(saved, Record):
+            known = live if isinstance(live, (dict, set, frozenset)) else ()
+            like = next((key for key in known if type_name(type(key)) == saved.type_name), None)
+            return self._record(saved, like, path)()
+        return (
+            type(saved)(self._key(item, None, path) for item in saved) if type(saved) in (tuple, frozenset) else saved
+        )
 
     def _build(self, saved: Any, live: Any, path: Path) -> Thunk:
         if isinstance(saved, (LazyTensor, Tensor)):
@@ -74,6 +85,13 @@ class Rebuild:
             return self._array(saved, live, path)
         if isinstance(saved, Record):
             return self._record(saved, live, path)
+        if isinstance(saved, (set, frozenset)) and not is_flat(saved):
+            saved = type(saved)(self._key(member, live, path) for member in saved)
+        if isinstance(saved, dict) and not is_flat(saved):
+            pairs, saved = saved.items(), copy.copy(saved)
+            saved.clear()
+            for key, item in pairs:
+                saved[self._key(key, live, path)] = item
         if isinstance(saved, (set, bytearray)):
             return self._refill(saved.copy, saved, live)
         if type(saved) is list and is_flat(saved):
@@ -82,12 +100,12 @@ class Rebuild:
         if items is None:
             return lambda: saved
         current = dict(children(live) or ())
-        factory = getattr(live, "default_factory", None)
+        factory = live.default_factory if isinstance(live, defaultdict) else None
         parts = {key: self._build(item, current.get(key), (*path, key)) for key, item in items}
         extra = {key: item for key, item in current.items() if key not in parts and (*path, key) in self._kept}
         for key in extra:
             self._note("added", (*path, key), "is new here and keeps its value", exact=True)
-        lost = isinstance(getattr(saved, "default_factory", None), UnknownFactory)
+        lost = isinstance(saved, defaultdict) and isinstance(saved.default_factory, UnknownFactory)
         if lost and factory is None:
             self._note("type", path, "is a defaultdict whose factory was code; it has none now", warn=True)
 
@@ -126,7 +144,8 @@ class Rebuild:
 
     def _tensor(self, saved: LazyTensor | Tensor, live: Any, path: Path) -> Thunk:
         like = live if isinstance(live, Tensor) and not is_lazy(live) else None
-        device = "cpu" if like is None else like.device
+        guide = self._guides.get(saved) if like is None else like  # type: ignore[arg-type]
+        device = "cpu" if guide is None else guide.device
         if isinstance(saved, Tensor):  # Sparse or quantized.
             return lambda: saved.to(device, copy=True)
         if isinstance(live, np.ndarray) and self._claims is not None and saved.dtype != torch.bfloat16:
@@ -137,16 +156,22 @@ class Rebuild:
             writable = (
                 like.is_leaf and not like.is_quantized and (fits and (like.is_contiguous() or 0 not in like.stride()))
             )
-            if fits and alike and writable and self._claim(like, saved):
+            if fits and alike and writable and self._claim(like, saved, path):
                 self._plan.note_cast(self._entry, "/".join(map(str, path)), saved.dtype, like.dtype)
                 return lambda: self._filled(saved, like)
-            why = describe_shapes(saved.shape, like.shape) if like.shape != saved.shape else "it cannot take the values"
+            why = (
+                describe_shapes(saved.shape, like.shape)
+                if like.shape != saved.shape
+                else "it is shared or of another kind"
+            )
             self._note("rebound", path, f"{why}, so it is a new tensor", exact=True)
 
         def make() -> Tensor:
             if saved not in self._made:
-                sharded = like is not None and fits and is_sharded(like)
-                new = torch.empty_like(live.detach(), dtype=saved.dtype) if sharded else saved.empty(device)
+                if guide is not None and is_sharded(guide) and guide.shape == saved.shape:
+                    new = torch.empty_like(guide.detach(), dtype=saved.dtype)
+                else:
+                    new = saved.empty(device)
                 self._made[saved] = self._filled(saved, new)
             return self._made[saved]
 
@@ -160,8 +185,12 @@ class Rebuild:
         if not isinstance(live, np.ndarray) or self._claims is None:
             return saved.copy
         alike = live.dtype == saved.dtype or (live.dtype.kind == saved.dtype.kind and live.dtype.kind in "iufc")
-        if live.shape != saved.shape or not alike or not live.flags.writeable or not self._claim(live, saved):
-            why = describe_shapes(saved.shape, live.shape) if live.shape != saved.shape else "it cannot take the values"
+        if live.shape != saved.shape or not alike or not live.flags.writeable or not self._claim(live, saved, path):
+            why = (
+                describe_shapes(saved.shape, live.shape)
+                if live.shape != saved.shape
+                else "it is shared or of another kind"
+            )
             self._note("rebound", path, f"{why}, so it is a new array", exact=True)
             return saved.copy
         if live.dtype != saved.dtype:

@@ -78,6 +78,11 @@ class Registry:
                 if isinstance(entry, OptimizerEntry):
                     entry.observe(again=True)
 
+    def adopt(self, name: str, value: Any) -> None:
+        """Take a value that only a checkpoint has. Nothing in it counts as the code's."""
+        self.set(name, None)
+        self.set(name, value)
+
     def entries(self, split: Collection[str] = ()) -> dict[str, Entry]:
         """Every entry as it is now. `split` names containers to be taken item by item whatever they hold."""
         self.containers = {}
@@ -119,11 +124,7 @@ class Registry:
 
     def _entry(self, kind: type[Entry], path: str, value: Any, assign: Assign) -> tuple[str, Entry]:
         entry = self._entries.get(path)
-        if (
-            entry is not None
-            and type(entry) is kind
-            and (entry.value is value or (kind is ValueEntry and entry.value is not None))
-        ):
+        if entry is not None and type(entry) is kind and (entry.value is value or kind is ValueEntry):
             entry.value, entry.assign = value, assign
             return path, entry
         entry = kind(path, value, assign)

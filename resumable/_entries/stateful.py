@@ -13,7 +13,7 @@ from .._format.snapshot import SavedObject, SavedValue
 from .._format.tree import detached_copy, identical, leaves
 from .._plan.plan import Plan, Step
 from .base import Entry, Live
-from .copies import follow_weights
+from .copies import Copies
 from .inplace import restore_containers
 from .rebuild import Rebuild
 
@@ -36,21 +36,28 @@ class StatefulEntry(Entry):
 
     def plan(self, plan: Plan, live: Live, saved: SavedObject | SavedValue, saved_name: str) -> None:
         state = saved.value if isinstance(saved, SavedValue) else saved.state
-        current = self.value.state_dict()
+        current = _present_state(self.value)
         if isinstance(self.value, torch.amp.GradScaler) and bool(state) != bool(current):
             detail = (
                 "was enabled when saved; its scale is dropped" if state else "was disabled when saved; starts fresh"
             )
             return plan.note("unused" if state else "missing", self.name, "", detail, warn=True)
-        state = follow_weights(plan, live, self.name, state, current, rebinds=False)
-        rebuild = Rebuild(plan, self.name, state, current)
+        copies = Copies(plan, live, self.name)
+        rebuild = Rebuild(plan, self.name, copies.follow(state, current), current, guides=copies.guides)
         step = Step(self.name, lambda: self.value.load_state_dict(rebuild()), backup=lambda: back_up(self.value))
         return plan.steps.append(step)
 
 
+def _present_state(stateful: Any) -> Any:
+    try:
+        return stateful.state_dict()
+    except Exception:  # Some have nothing to show before their first update.
+        return None
+
+
 def back_up(stateful: Any) -> Callable[[], None]:
     """The way back to the present state, even if the object's `load_state_dict` always raises."""
-    state = stateful.state_dict()
+    state = _present_state(stateful)
     backup = detached_copy(state)
     tensors = [
         (t, b) for (_, t), (_, b) in zip(leaves(state), leaves(backup), strict=True) if isinstance(t, torch.Tensor)
@@ -68,7 +75,7 @@ def back_up(stateful: Any) -> Callable[[], None]:
             for tensor, value in tensors:
                 if tensor.shape == value.shape:
                     tensor.copy_(value)
-        if not identical(stateful.state_dict(), backup):
+        if not identical(_present_state(stateful), backup):
             raise RuntimeError("its earlier state could not be put back")
 
     return restore

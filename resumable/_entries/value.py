@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from .._format.codec import MAX_DEPTH, as_record, is_storable_container
 from .._format.lazy import LazyTensor
 from .._format.snapshot import SavedValue
+from .._format.tree import children, is_flat
 from .._plan.plan import Plan, Step
 from .._plan.problems import Problem, argument, describe_shapes
 from .base import Entry, Live
-from .copies import follow_weights
+from .claims import is_part
+from .copies import Copies
 from .inplace import copy_into, grad_of, overlay, restore_grad
 from .rebuild import Path, Rebuild
 
@@ -38,7 +40,7 @@ class ValueEntry(Entry):
         if isinstance(value, (dict, list)) and not is_storable_container(value) and as_record(value) is None:
             value = dict(value) if isinstance(value, dict) else list(value)  # Refilled in place, it keeps its class.
         removed = self._registered.difference(_key_paths(value)) if self._registered else ()
-        return SavedValue(value, sorted(removed, key=repr))
+        return SavedValue(value, sorted(removed, key=repr), views=list(_view_paths(value)))
 
     def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
         if self.name in ("epoch", "step") and not skipped:  # Always there, so not a sign that the user relies on them.
@@ -47,9 +49,25 @@ class ValueEntry(Entry):
             super().plan_fresh(plan, live, skipped=skipped)
 
     def plan(self, plan: Plan, live: Live, saved: SavedValue, saved_name: str) -> None:
-        value = follow_weights(plan, live, self.name, saved.value, self.value, rebinds=True)
-        rebuild = Rebuild(plan, self.name, value, self.value, live.claims, self._registered.difference(saved.removed))
+        copies = Copies(plan, live, self.name)
+        value = copies.follow(saved.value, self.value)
+        kept, views = self._registered - _paths(plan, saved.removed), _paths(plan, saved.views)
+        rebuild = Rebuild(plan, self.name, value, self.value, live.claims, kept=kept, views=views, guides=copies.guides)
         plan.steps.append(Step(self.name, lambda: self.assign(rebuild())))
+
+
+def _paths(plan: Plan, saved: list[Path]) -> set[Path]:
+    return Rebuild(plan, "", set(saved), None)()
+
+
+def _view_paths(value: Any, path: Path = ()) -> Iterator[Path]:
+    if is_part(value):
+        yield path
+    elif len(path) >= MAX_DEPTH or (isinstance(value, list) and is_flat(value)):
+        return
+    for key, item in children(as_record(value) or value) or ():
+        if item is not value:
+            yield from _view_paths(item, (*path, key))
 
 
 def _key_paths(value: Any, path: Path = ()) -> Iterator[Path]:

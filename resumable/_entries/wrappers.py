@@ -58,3 +58,8 @@ def key_cleaner(root: nn.Module) -> Callable[[str], str]:
         return dotted(resolve(path)[0], leaf)
 
     return clean
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    wrapped = wrapped_attribute(module)
+    return unwrapped(getattr(module, wrapped)) if wrapped else module

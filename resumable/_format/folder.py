@@ -54,8 +54,13 @@ def is_absent(location: Location) -> bool:
         return not location.exists()
     names = location.names()
     if POINTER in names:
-        return _read_pointer(location) == _NOTHING_YET
+        return _read_pointer(location) == _NOTHING_YET and not _has_other_files(names)
     return bool(names) and all(map(TEMPORARY.fullmatch, names))
+
+
+def _has_other_files(names: list[str]) -> bool:
+    """They may be another tool's checkpoint, which counts until one of ours is committed beside it."""
+    return any(name != POINTER and not _GENERATION.fullmatch(name) and not TEMPORARY.fullmatch(name) for name in names)
 
 
 def is_committed(location: Location) -> bool:
@@ -129,6 +134,8 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Sna
     if POINTER not in names:
         raise CorruptError(f"{folder} has lost its {POINTER}. Copy the whole folder, or use an earlier checkpoint.")
     content = _read_pointer(folder)
+    if content == _NOTHING_YET and _has_other_files(names):
+        return None
     if content == _NOTHING_YET:
         raise FileNotFoundError(errno.ENOENT, "No save to this folder has been completed", str(folder))
     with native.malformed(str(folder.child(POINTER))):
@@ -149,5 +156,5 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Sna
         for index in range(len(generation.digests))[snapshot.share]:
             generation.shard(index).verify()
 
-    snapshot.verify, snapshot.format = verify, "resumable, sharded"
+    snapshot.verify, snapshot.format, snapshot.digest = verify, "resumable, sharded", digest
     return snapshot

@@ -93,6 +93,9 @@ def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: 
 
 
 def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any]) -> Saved:
+    if node["kind"] not in KINDS or node.keys() - {"kind", *(field.name for field in fields(KINDS[node["kind"]]))}:
+        # It has passed its checksum, so it must not be passed over and pruned as damaged.
+        raise UnsupportedError(f"The entry {entry!r} is of a form that this release does not know. Upgrade it.")
     saved = KINDS[node["kind"]](**{key: decoder.decode(value) for key, value in node.items() if key != "kind"})
     for field in fields(saved):
         container = str(field.type).partition("[")[0]
@@ -108,9 +111,13 @@ def open_file(source: Source) -> Snapshot:
     """The snapshot in a file that `is_tensor_file`. The caller closes the source."""
     file = TensorFile(source)
     with malformed(source.name):
-        manifest = json.loads(file.metadata["manifest"])
+        manifest = json.loads(file.metadata.get("manifest", "null"))
+        if manifest is None or "sharded" in manifest:
+            raise UnsupportedError(
+                f"{source.name} is one part of a sharded checkpoint. Pass the folder that holds current.json."
+            )
     snapshot = decode(manifest, file.tensors.__getitem__, source.name)
-    snapshot.verify = file.verify
+    snapshot.verify, snapshot.digest = file.verify, file.digest
     return snapshot
 
 

@@ -1,6 +1,6 @@
 """The one intermediate between live objects and files. Every reader yields a `Snapshot`.
 
-The fields of the `Saved` classes are the file format: add fields with defaults, and rename or remove none.
+The fields of the `Saved` classes are the file format: rename or remove none, and give a new one a default.
 A parameter's *full name* is `entry/name`, or just `entry` for a loose parameter. Tensors are live ones in a snapshot
 about to be saved, and `LazyTensor`s in one that was opened.
 """
@@ -71,6 +71,7 @@ class SavedValue(Saved):
     value: Any
     removed: list[Any] = field(default_factory=list)  # Paths of dict keys deleted since registration.
     grad: Any = None
+    views: list[Any] = field(default_factory=list)  # Paths of tensors and arrays that were part of a larger one.
 
 
 @dataclass
@@ -123,6 +124,7 @@ class Snapshot:
     per_rank: list[str] = field(default_factory=list)
     # For each rank from 1 on, a function that gives its own of those entries.
     other_ranks: list[Callable[[], dict[str, Saved]]] = field(default_factory=list)
+    digest: str | None = None  # Of our own files: it stands for all their bytes.
     share: slice = field(default_factory=lambda: slice(None))  # The shard files that `verify` answers for.
 
     def become(self, rank: int) -> None:
@@ -130,6 +132,20 @@ class Snapshot:
         if 0 < rank <= len(self.other_ranks):
             common = {name: saved for name, saved in self.entries.items() if name not in self.per_rank}
             self.entries, self.info = common | self.other_ranks[rank - 1](), self.info | {"rank": rank}
+
+    def unshared_weights(self) -> list[str]:
+        """The modules whose trained weights, rather than only their buffers, differ by rank. Before `become`."""
+        found: set[str] = set()
+        for own in self.other_ranks:
+            theirs = own()
+            optimizers = (saved for saved in (self.entries | theirs).values() if isinstance(saved, SavedOptimizer))
+            trained = {name for saved in optimizers for name in saved.parameters}
+            for entry, saved in theirs.items():
+                if isinstance(saved, SavedModule):
+                    first = getattr(self.entries.get(entry), "weights", {})
+                    differing = (name for name, weight in saved.weights.items() if first.get(name) is not weight)
+                    found.update(entry for name in differing if f"{entry}/{name}" in trained or name not in first)
+        return sorted(found)
 
     def __enter__(self) -> Snapshot:
         return self

@@ -31,6 +31,10 @@ class Record(dict[Any, Any]):
             raise AttributeError(name)
         return self[name]
 
+    def __hash__(self) -> int:  # type: ignore[override]
+        """An enum member or a named tuple may have been a key."""
+        return hash(repr(self))
+
     def __repr__(self) -> str:
         return f"<{self.type_name} {super().__repr__()}>"
 
@@ -65,6 +69,12 @@ def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
         return
     for key, item in items:
         yield from leaves(item, (*path, key))
+
+
+def containers_and_leaves(tree: Any) -> Iterator[Any]:
+    yield tree
+    for _, item in () if isinstance(tree, list) and is_flat(tree) else children(tree) or ():
+        yield from containers_and_leaves(item)
 
 
 def is_flat(items: Any) -> bool:

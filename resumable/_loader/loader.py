@@ -191,6 +191,10 @@ class ResumableLoader(Generic[T]):
             generator = self.dataloader.generator
             device = "cpu" if generator is None else generator.device
             self._seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+        elif self._owner is None and self._loaded is None and self.dataloader.generator is None:
+            # Nothing saves this loader, so after a resume it draws its seed again. One draw for every epoch, as a
+            # DataLoader makes, keeps the global generator in step with an unbroken run's.
+            torch.empty((), dtype=torch.int64, device="cpu").random_()
         if self._workers is None or not self._workers.persistent or self._workers.seed != self._seed:
             self._workers = Workers(self.dataloader, self._seed)
         if self._loaded is not None:

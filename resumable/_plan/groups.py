@@ -63,6 +63,7 @@ class GroupPlan:
 
     lineage: Lineage
     values: dict[str, Any]
+    code: Built
     built: Built  # What `values` descend from, for the next checkpoint.
     code_won: set[str] = field(default_factory=set)
     conflicts: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # The saved and the code's built value.
@@ -70,7 +71,7 @@ class GroupPlan:
     @classmethod
     def from_code(cls, lineage: Lineage, settings: Mapping[str, Any], code: Built) -> GroupPlan:
         values = {key: value for key, value in settings.items() if key not in CODE_KEYS}
-        plan = cls(lineage, values, Built(dict(code.values), set(code.unknown)))
+        plan = cls(lineage, values, code, Built(dict(code.values), set(code.unknown)))
         for key in code.values:
             plan.take_code(key, code)
         return plan
@@ -117,9 +118,9 @@ def merge_group(
     def agrees(key: str, source: Mapping[str, Any]) -> bool:
         if key not in code.values or key not in source["built"]:
             return bool(lineage.sources)
-        if key in code.unknown or key in source["unknown"]:
-            return prefer != "code" and bool(lineage.sources)
-        return equivalent(source["built"][key], code.values[key])
+        unknown = key in code.unknown or key in source["unknown"]
+        lenient = unknown and prefer != "code" and bool(lineage.sources)
+        return lenient or equivalent(source["built"][key], code.values[key])
 
     for key in keys:
         holders = [source for source in sources if key in source["settings"]]

@@ -97,15 +97,13 @@ class Renames:
         if not rules:
             return lambda name: name
         there, here = ({"", *(p for name in names for p in prefixes(name, separator))} for names in (saved, live))
-        active = {}
+        active, done = {}, _already_applied(rules, there)
         for rule, source, target in rules:
             # One rule serves every module, so it passes over those that still use the old name only.
-            applies = source in there and (target in here or source not in here)
-            if not source:  # A prefix is added once, however long the rule stays in a script.
-                applies = target in here and target not in there
-            if applies:
+            applies = source in there and (target in here or source not in here or target.endswith("_removed"))
+            if applies and source not in done and (source or target in here):
                 active[source] = target
-            if applies or (source not in there and target in there) or (not source and target in there):
+            if source in active or source in done:
                 self.unmatched.pop(rule, None)
 
         def translate(name: str) -> str:
@@ -116,6 +114,17 @@ class Renames:
             return name
 
         return translate
+
+
+def _already_applied(rules: list[tuple[str, str, str]], saved: Collection[str]) -> set[str]:
+    """The sources of the rules that the checkpoint has been through, and that were only left in a script."""
+    present = {source: target for _, source, target in rules if target in saved}
+    # Its source is gone, or holds only its target, as with {"fc": "fc.base_layer"}.
+    done = {s for s, target in present.items() if s not in saved or not s or target.startswith(f"{s}.")}
+    for source in list(done):  # In a shift such as {"0": "2", "2": "4"}, what is at a source now was put there.
+        while (source := present[source]) in present and source not in done:
+            done.add(source)
+    return done
 
 
 def respell(name: str, live: Collection[str]) -> str:

@@ -41,11 +41,15 @@ class Weights:
     saved: dict[str, LazyTensor] = field(default_factory=dict)  # By live name, in the checkpoint's order.
     skipped: set[str] = field(default_factory=set)
     resized: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)  # Modules that the checkpoint does not have at all.
 
     @cached_property
-    def short_names(self) -> set[str]:
-        """Every saved weight's name, without its entry or any wrapper. For use once all modules are planned."""
-        return {bare(name.rpartition("/")[2]) for name in self.targets}
+    def by_bare_name(self) -> dict[str, dict[str, str]]:
+        """`targets` by live entry and by name without any wrapper. For use once all modules are planned."""
+        found: dict[str, dict[str, str]] = {}
+        for old, new in self.targets.items():
+            found.setdefault(new.rpartition("/")[0], {})[bare(old.rpartition("/")[2])] = new
+        return found
 
 
 class Plan:
@@ -82,7 +86,8 @@ class Plan:
 
     def refuse(self, entry: str, detail: str, cure: str = "", *, names: Iterable[str] = ()) -> None:
         """Record a mismatch. The default cure is to skip the entry."""
-        self.problems.append(Problem(entry, detail, cure or f"start it fresh with {argument('skip', entry)}", [*names]))
+        skip = f"start it fresh with {argument('skip', entry)}"
+        self.problems.append(Problem(entry, detail, cure or skip, [*names], {} if cure else {"skip": [entry]}))
 
     def report(self) -> LoadReport:
         return LoadReport(found=True, exact=self._exact, changes=list(self._changes))

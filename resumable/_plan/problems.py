@@ -73,29 +73,64 @@ def likely_renames(
     """
     found = []
     left, right = dict(unexpected), dict(missing)
-    for by_shape in (True, False):
+    for by_shape, single in ((True, False), (False, False), (True, True)):
         sources, targets = _subtrees(left, fitting), _subtrees(right, ())
         by_content = defaultdict(list)
         for target, content in targets.items():
             by_content[_signature(content, by_shape)].append(target)
         rivals = Counter(_signature(content, by_shape) for content in sources.values())
-        for source, content in sorted(sources.items(), key=lambda item: (-len(item[1]), len(item[0]))):
-            if any(_under(source, rest) not in left for rest in content):
+        for source, content in sorted(sources.items(), key=lambda item: (-len(item[1]), item[0].count("."))):
+            if ("" in content) != single or any(_under(source, rest) not in left for rest in content):
                 continue
             signature = _signature(content, by_shape)
             free = by_content[signature]
             free[:] = [target for target in free if _under(target, next(iter(content))) in right]
             # Without shapes to go by, only a lone pair of like subtrees is worth a guess.
-            if not free or (not by_shape and (len(free) > 1 or rivals[signature] > 1 or "" in content)):
+            if not free or (not by_shape and (len(free) > 1 or rivals[signature] > 1)):
                 continue
-            # Twins are paired in the order of their definition; a lone source takes the most similar name.
-            close = difflib.get_close_matches(source, free[:50], 1, 0) if rivals[signature] == 1 else free
+            # Twins are paired under one parent, in the order of their definition. Others go by similar names.
+            near = [target for target in free if target.rpartition(".")[0] == source.rpartition(".")[0]] or free
+            close = difflib.get_close_matches(source, near[:50], 1, 0) if rivals[signature] == 1 else near
             old, new = ([_under(prefix, rest) for rest in content] for prefix in (source, close[0]))
             if all(name in right for name in new):
                 found.append((source, close[0], old, new, by_shape))
                 for before, after in zip(old, new, strict=True):
                     del left[before], right[after]
     return found
+
+
+def likely_shift(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, str]:
+    """Renames for numbered layers that have moved up or down, as when one is put into an `nn.Sequential`.
+
+    Both arguments map names to shapes. A layer that is gone is moved out of the way.
+    """
+    rules: dict[str, str] = {}
+    there, here = _numbered(saved), _numbered(live)
+    for parent in sorted(there.keys() & here.keys(), key=len):
+        old, new = there[parent], here[parent]
+        inside_moved = any(prefix in rules for prefix in prefixes(parent))
+        if inside_moved or old.items() <= new.items() or new.items() <= old.items():
+            continue
+        fewer, more = (old, new) if len(old) <= len(new) else (new, old)
+        rest = iter(more.items())
+        pairs = [
+            (index, next((other for other, same in rest if same == content), None)) for index, content in fewer.items()
+        ]
+        if all(other is not None for _, other in pairs):
+            moves = dict(pairs if fewer is old else [pair[::-1] for pair in pairs])
+            targets = {index: moves.get(index) or f"{index}_removed" for index in old}
+            rules |= {_under(parent, a): _under(parent, b) for a, b in targets.items() if a != b}
+    return rules
+
+
+def _numbered(shapes: Mapping[str, Any]) -> dict[str, dict[Any, Any]]:
+    """By parent, its numbered children's contents."""
+    parents: dict[str, dict[Any, Any]] = defaultdict(dict)
+    for prefix, content in _subtrees(shapes, ()).items():
+        parent, _, index = prefix.rpartition(".")
+        if index.isdigit():
+            parents[parent][index] = _signature(content, by_shape=True)
+    return parents
 
 
 def _under(prefix: str, rest: str) -> str:

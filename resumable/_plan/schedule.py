@@ -84,13 +84,16 @@ class ScheduleMerge:
         code = node["state"][key]
         origin = origin if isinstance(origin, list) else []
         values, built = list(code), list(code)
+        holds_bases = key == "base_lrs"
+        if not node["builtin"] and key != "_last_lr":  # Other packages have other names, and other uses for this one.
+            holds_bases = equivalent(code, [group.code.values.get("lr") for group in self.groups[: len(code)]])
         for index, group in enumerate(self.groups[: len(code)]):
             sources = [source for source in group.lineage.sources if source < len(saved)]
-            if key in ("base_lrs", "_last_lr"):  # These follow the rate that won in the group.
+            if key == "_last_lr" or holds_bases:  # These follow the rate that won in the group.
                 if group.lineage.same and sources and "lr" not in group.code_won:
                     values[index] = saved[sources[0]]
                 else:
-                    values[index] = group.values.get("initial_lr" if key == "base_lrs" else "lr", code[index])
+                    values[index] = group.values.get("initial_lr" if holds_bases else "lr", code[index])
                 continue
             alike = [s for s in sources if not telling or s >= len(origin) or equivalent(origin[s], code[index])]
             if alike:

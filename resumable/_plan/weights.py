@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .names import Renames, all_prefixes, respell, unwrapper
+from .names import Renames, all_prefixes, prefixes, respell, unwrapper
+from .options import Options
 from .plan import Plan
-from .problems import Problem, argument, describe_shapes, group_by_prefix, likely_renames
+from .problems import Problem, argument, describe_shapes, group_by_prefix, likely_renames, likely_shift
 
 Shape = tuple[int, ...] | None  # None for what has no shape, or none yet.
 
@@ -64,7 +65,7 @@ def match_weights(
         origins[name], match.saved[name] = old, value
         plan.weights.targets[f"{saved_entry}/{old}"] = f"{entry}/{name}"
     for (first, second), names in clashes.items():
-        cure = f'give each its own name in rename, or limit a rule to one entry: rename={{"{entry}/old": "new"}}'
+        cure = f'remove a rule that was applied before this save, or limit one to its entry: {{"{entry}/old": "new"}}'
         plan.refuse(entry, f"would be loaded from both {first} and {second}", cure, names=names)
 
     names = [*live, *(name for name in match.saved if name not in live)]
@@ -100,10 +101,17 @@ def match_weights(
     return match
 
 
-def judge(plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], *, qualify: bool) -> None:
-    """Refuse or note what is still unmatched. With `qualify`, cures name the entry, so as to touch no other."""
-    scope = f"{entry}/" * qualify
-    refuse_shapes(plan, entry, match, live, scope)
+def judge(
+    plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], *, rivals: Callable[[], Iterable[str]]
+) -> None:
+    """Refuse or note what is still unmatched. `rivals` gives the names in other modules, which a cure must spare."""
+    if not (match.missing or match.unexpected or match.misshapen):
+        return
+    troubled = all_prefixes([*match.missing, *match.unexpected, *match.misshapen])
+    scope = f"{entry}/" * bool(troubled & all_prefixes(rivals()))
+    if (plan.options.strict or match.misshapen) and (match.missing or match.unexpected) and not plan.rename.rules:
+        match = _after_shift(plan, entry, match, live, scope)
+    _refuse_shapes(plan, entry, match, live, scope)
     if not match.missing and not match.unexpected:
         return
     fitting = [name for name in match.saved if name in live]
@@ -118,6 +126,8 @@ def judge(plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], *, qu
     for source, target, old, new, same_shapes in likely_renames(unexpected, missing, all_prefixes(fitting)):
         other = target if new == [target] else f"{target}.*".removeprefix(".")
         cure: dict[str, Any] = {"rename": {scope + source: scope + target}}
+        if any(len(unexpected[a] or ()) != len(missing[b] or ()) for a, b in zip(old, new, strict=True)):
+            continue
         if not same_shapes:
             cure["resize"] = [scope + other]
         shapes = "the same" if same_shapes else "other"
@@ -137,7 +147,23 @@ def judge(plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], *, qu
             plan.problems.append(Problem(entry, detail, text, group, {"skip": [scope + glob]}))
 
 
-def refuse_shapes(plan: Plan, entry: str, match: Match, live: Mapping[str, Any], scope: str) -> None:
+def _after_shift(plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], scope: str) -> Match:
+    """Refuse layers that have moved to other numbers, and return what would be left unmatched once they are renamed."""
+    here = {name: shape for name, shape in live.items() if name not in match.skipped}
+    rules = likely_shift({name: shape_of(value) for name, value in match.saved.items()}, here)
+    if not rules:
+        return match
+    cure = {"rename": {scope + source: scope + target for source, target in rules.items()}}
+    trial = Plan(Options(rename=rules, resize=plan.options.resize))
+    moved = [name for name in match.saved if rules.keys() & set(prefixes(name))]
+    text = f"if the layers have moved, pass {argument('rename', cure['rename'])}"
+    plan.problems.append(
+        Problem(entry, "saved under other numbers than layers of these shapes have here", text, moved, cure)
+    )
+    return match_weights(trial, entry, entry, match.saved, here)
+
+
+def _refuse_shapes(plan: Plan, entry: str, match: Match, live: Mapping[str, Any], scope: str) -> None:
     if not match.misshapen:
         return
     bad: Collection[str] = set(match.misshapen)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from os import PathLike
 from types import TracebackType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from .._distributed.group import world
 from .._errors import CheckpointError, CorruptError, warn
@@ -23,8 +22,6 @@ from .folder import Folder
 from .notes import Applied, logged_metrics, weights_are_finite
 from .retention import Checkpoint, Retention
 from .signals import Signals
-
-T = TypeVar("T")
 
 
 class Run:
@@ -76,7 +73,7 @@ class Run:
         self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
         location = locate(directory, storage_options)
         self._folder = state._group.agree(lambda: Folder(location))
-        found, notes = self._ask_first_rank(self._survey)
+        found, notes = self.state._group.on_first_rank(self._survey)
         self._applied = Applied.of(notes[found[-1].name] if found else {})
 
     def __enter__(self) -> Run:
@@ -124,7 +121,7 @@ class Run:
         init_options = options.pop("storage_options", None)
         asked = Options.parse(**options)
         self.state._group.agree(self.state.wait)
-        found, notes = self._ask_first_rank(self._survey)
+        found, notes = self.state._group.on_first_rank(self._survey)
         applied = Applied()
         if found:
             report, applied = self._load_newest(found, notes, replace(asked, missing_ok=False))
@@ -179,12 +176,6 @@ class Run:
     def _writes(self) -> bool:
         return self.state._group.process_group is not None or world()[0] == 0
 
-    def _ask_first_rank(self, question: Callable[[], T]) -> T:
-        """One rank's view of the folder counts for all, so that all act on the same checkpoint."""
-        group = self.state._group
-        answer: Any = group.agree(lambda: question() if group.rank == 0 else None)
-        return group.all_gather(answer)[0]
-
     def _survey(self) -> tuple[list[Checkpoint], dict[str, dict[str, Any]]]:
         found = self._folder.adopt()
         return found, {checkpoint.name: self._folder.notes(checkpoint.name) for checkpoint in found}
@@ -206,8 +197,9 @@ class Run:
             applied = Applied.of(notes[checkpoint.name])
             try:
                 if faults:  # The warning comes before anything changes, and only if there is something to resume.
-                    self._ask_first_rank(partial(_verify, location))
-                    warn(f"Resuming from {location}, since what is newer is damaged:\n" + "\n".join(faults.values()))
+                    self.state._group.on_first_rank(partial(_verify, location))
+                    text = f"Resuming from {location}, since what is newer is damaged:\n" + "\n".join(faults.values())
+                    self.state._group.agree(partial(warn, text))
                 return self.state._load(location, applied.remainder(asked)), applied
             except CorruptError as error:
                 faults[checkpoint.name] = f"  {error}"
@@ -230,7 +222,7 @@ class Run:
                 folder.lock()
             return folder.claim(int(state.step))
 
-        name, present = self._ask_first_rank(claim)
+        name, present = self.state._group.on_first_rank(claim)
         shares = state._group.all_gather(state._group.agree(lambda: (weights_are_finite(state), logged_metrics(state))))
         notes = {
             "metrics": {key: value for _, metrics in reversed(shares) for key, value in metrics.items()},
@@ -252,10 +244,11 @@ class Run:
         retention, metric = self._retention, self._retention.keep_best
         if metric and not self._warned_of_best and not retention.best(checkpoints) and retention.surplus(checkpoints):
             self._warned_of_best = True
-            warn(
+            text = (
                 f"Checkpoints are being pruned, but none has competed for keep_best={metric!r}. Call "
                 f"state.log({metric}=...) with a finite value and then run.save(), with no run.step() between them."
             )
+            self.state._group.agree(partial(warn, text))
 
 
 def _verify(location: Location) -> None:

@@ -88,6 +88,8 @@ class LocalPath(Location):
 
     @contextmanager
     def create(self, *, size: int, durable: bool) -> Iterator[Write]:
+        if self.path.endswith(("/", os.sep)):
+            raise IsADirectoryError(errno.EISDIR, "Cannot save: this names a folder. Add a file name", str(self))
         target = os.path.realpath(self.path)  # Replace what a link points to, not the link.
         try:
             old_mode = os.stat(target).st_mode if os.path.exists(target) else None

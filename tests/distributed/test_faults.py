@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 
 import pytest
@@ -12,7 +13,7 @@ import resumable
 from resumable import CorruptError, MismatchError, ResumableState, Run, UnsupportedError
 from resumable._storage import local
 
-from ..support import assert_same, train
+from ..support import ROOT, assert_same, train
 from .jobs import build, gathered
 from .test_resume import load, save
 
@@ -154,3 +155,32 @@ def test_a_run_passes_over_a_damaged_shard_on_all_ranks(ranks, tmp_path):
     (shard,) = (tmp_path / Run(tmp_path, ResumableState()).latest).glob("*/shard-1.safetensors")
     flip(shard, -400)
     assert_same(ranks(2, job_with_fallback, tmp_path), expected)
+
+
+def test_a_failed_first_save_does_not_hide_another_tools_checkpoint(ranks, path):
+    shutil.copytree(ROOT / "tests/data/foreign/dcp/step-6", path)
+    ranks(2, failed_save, "fsdp", path, "disk", 1, errors=True)
+    state = ResumableState()
+    assert state.load(path, missing_ok=True).found and state.step == 6
+
+
+def misuse(folder):
+    rank = dist.get_rank()
+    state = train(build("zero"))
+    with pytest.raises(ValueError, match="same path"):
+        state.save(folder / f"rank{rank}")
+    for name in ("0", "1"):
+        train(state).save(folder / name)
+    with pytest.raises(MismatchError, match="different checkpoints"):
+        state.load(folder / str(rank))
+    alone = [dist.new_group([other]) for other in range(2)][rank]
+    with pytest.raises(UnsupportedError, match="more ranks than process_group"):
+        ResumableState(state.model, state.optimizer, process_group=alone).save(folder / "alone")
+
+
+def test_different_paths_and_too_small_a_group_are_refused(ranks, tmp_path):
+    assert ranks(2, misuse, tmp_path) == [None, None]
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+    for part in tmp_path.glob("0/*/*.safetensors"):
+        with pytest.raises(UnsupportedError, match="one part of a sharded checkpoint"):
+            resumable.read(part)

@@ -88,7 +88,7 @@ def test_weights_and_moments_move_to_another_world_size(first, second, ranks, pa
     for found, report, _, _ in outcomes:
         assert_same(found, saved)
         assert not report.exact and "world-size" in kinds(report)
-    assert second[0] == "tp" or len({draw for _, _, draw, _ in outcomes}) == second[1]
+    assert len({draw for _, _, draw, _ in outcomes}) == (1 if second[0] == "tp" else second[1])
     assert [file.name for file in path.parent.iterdir()] == [path.name]
 
 
@@ -189,8 +189,54 @@ def after_evaluation(path):
     state.save(path)
     with torch.no_grad():
         state.model(torch.randn(4, 6))
-    return state.load(path).changes
+    findings = state.check()
+    return [*findings, *state.load(path).changes]
 
 
 def test_fsdp_saves_and_loads_right_after_an_evaluation(ranks, path):
     assert ranks(2, after_evaluation, path) == [[], []]
+
+
+def lazy_ema(path):
+    saved, state = train(build("fsdp")), build("fsdp", start=50)
+    saved.ema, state.ema = {name: p.detach() * 2 for name, p in saved.model.named_parameters()}, {}
+    saved.save(path)
+    state.load(path)
+    return [all(torch.equal(state.ema[name].to_local(), copy.to_local()) for name, copy in saved.ema.items())]
+
+
+def test_an_ema_that_is_filled_on_first_use_comes_back_sharded(ranks, path):
+    assert ranks(2, lazy_ema, path) == [[True], [True]]
+
+
+def split_by_hand(path, value):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, value * dist.get_rank())
+    state = ResumableState(model, torch.optim.SGD(model.parameters()), process_group=dist.group.WORLD)
+    state.save(path)
+
+
+def test_weights_that_differ_by_rank_are_not_dropped_in_silence(ranks, path, capsys):
+    other = path.with_name("other")
+    ranks(2, split_by_hand, path, 1)
+    ranks(2, split_by_hand, other, 2)
+    with pytest.warns(ResumeWarning, match="model: differed by rank"):
+        ResumableState(torch.nn.Linear(1, 1, bias=False)).load(path)
+    assert main(["diff", str(path), str(other)]) == 1 and "rank 1/model/weight" in capsys.readouterr().out
+    assert main(["convert", str(path), str(other), "--to", "weights"]) == 0
+    assert "only rank 0's" in capsys.readouterr().out
+
+
+def in_a_subgroup(path):
+    group, _ = dist.new_group([0, 1]), dist.new_group([0, 2])
+    if dist.get_rank() < 2:
+        path.mkdir(exist_ok=True)
+        state = ResumableState(step=dist.get_rank(), process_group=group)
+        assert not state.load(path, missing_ok=True).found
+        state.save(path / "ckpt", background=True).result()
+        state.step = None
+        assert state.load(path / "ckpt").exact and state.step == dist.get_rank()
+
+
+def test_a_subgroup_saves_without_the_other_ranks(ranks, path):
+    assert ranks(3, in_a_subgroup, path) == [None] * 3

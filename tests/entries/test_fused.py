@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from resumable import MismatchError, ResumableState
+from resumable import MismatchError, ResumableState, ResumeWarning
 
 from ..support import Net, loss_of, unbroken_and_resumed
 
@@ -64,3 +64,12 @@ def test_a_pending_gradient_stays_a_view_of_the_buffer(path):
     saved.save(path, grads=True)
     state.load(path)
     assert torch.equal(state.optimizer.param_groups[0]["params"][0].grad[:3], saved.model.head.bias.grad)
+
+
+def test_state_that_is_factored_only_when_unfused_restarts(path):
+    saved, state = build("fused", torch.optim.Adafactor), build("unfused", torch.optim.Adafactor)
+    step(saved)
+    saved.save(path)
+    with pytest.warns(ResumeWarning, match=r"fc1\.weight.*unfactored"):
+        state.load(path)
+    step(state)

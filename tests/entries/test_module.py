@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import random
+import signal
 
 import pytest
 import torch
@@ -232,3 +233,57 @@ def test_a_load_is_seen_by_autograd(path):
     state.load(path)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_extra_state_keeps_its_classes(path):
+    saved, live = Extra(), Extra()
+    saved.seen = {"level": signal.SIGTERM}
+    ResumableState(saved).save(path)
+    ResumableState(live).load(path)
+    assert live.seen["level"] is signal.SIGTERM
+
+
+def test_a_module_whose_own_methods_take_no_options(path):
+    class Own(nn.Linear):
+        def state_dict(self):
+            return {"twice": self.weight.detach() * 2}
+
+        def load_state_dict(self, state):
+            self.weight.data.copy_(state["twice"] / 2)
+
+    saved, live = Own(2, 2), Own(2, 2)
+    ResumableState(saved).save(path)
+    assert ResumableState(live).load(path).exact and torch.equal(live.weight, saved.weight)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        (torch.ones(3, 4), torch.empty(0, 4)),
+        (torch.empty(0), torch.ones(2)),
+        (torch.eye(2), torch.ones(2).expand(2, 2)),
+    ],
+)
+def test_empty_and_expanded_buffers(saved, live, path):
+    modules = [nn.Module(), nn.Module()]
+    for module, buffer in zip(modules, (saved, live), strict=True):
+        module.register_buffer("queue", buffer)
+    ResumableState(modules[0]).save(path)
+    assert ResumableState(modules[1]).load(path).exact
+    assert_same(modules[1].queue, saved)
+
+
+def test_a_hook_that_is_a_closure_resizes_on_a_load_but_not_on_a_dry_run(path):
+    def build(size):
+        module = nn.Module()
+        module.register_buffer("queue", torch.randn(size))
+        module.register_load_state_dict_pre_hook(lambda _, state, *__: setattr(module, "queue", state["queue"] * 0))
+        return ResumableState(module)
+
+    saved, state = build(5), build(2)
+    saved.save(path)
+    before = contents(state)
+    state.load(path, dry_run=True)
+    assert_same(contents(state), before)
+    assert state.load(path).exact
+    assert_same(contents(state), contents(saved))

@@ -247,3 +247,32 @@ def test_nameless_state_of_another_class_is_refused():
     state = build(torch.optim.SGD)
     with pytest.raises(MismatchError, match="another optimizer"):
         resumable.load_optimizer_state_dict(state.optimizer, data, state.model)
+
+
+class Master(torch.optim.SGD):
+    count = 0
+
+    def state_dict(self):
+        state = super().state_dict()
+        state["param_groups"][0]["count"] = self.count
+        return state
+
+    def load_state_dict(self, state):
+        self.count = state["param_groups"][0].pop("count")
+        super().load_state_dict(state)
+        self.master = {p: p.detach().clone() for group in self.param_groups for p in group["params"]}
+
+
+def test_an_own_loader_sees_its_extras_inside_groups_and_the_loaded_weights(path):
+    saved, state = train(build(Master)), build(Master, reverse=True)
+    saved.optimizer.count = 3
+    saved.save(path)
+    assert state.load(path).exact and state.optimizer.count == 3
+    assert torch.equal(state.optimizer.master[state.model.fc1.weight], saved.model.fc1.weight)
+
+
+def test_a_file_with_an_optimizer_alone_loads_beside_skipped_weights(path):
+    saved, state = train(build(), 2), build()
+    torch.save(saved.optimizer.state_dict(), path)
+    state.load(path, skip=["model"])
+    assert_same(contents(state)["fc1.weight"], contents(saved)["fc1.weight"])

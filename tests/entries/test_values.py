@@ -254,3 +254,94 @@ def test_an_object_that_raises_rolls_everything_back(path):
     with pytest.raises(MismatchError, match=r"b .*not today"):
         state.load(path)
     assert_same([contents(state), state.a.state_dict(), state.b.state_dict()], [before, *[Meter().state_dict()] * 2])
+
+
+def test_enums_and_named_tuples_work_as_keys(path):
+    def values():
+        return {"best": {Phase.MAIN: 0.1, (Pair(1, 2), 3): 2}, "seen": {Phase.WARM, Best(1.0)}}
+
+    ResumableState(config={"sizes": {Phase.WARM: 32}}, **values()).save(path)
+    state = ResumableState(config={"sizes": {Phase.WARM: 32}}, best={Phase.MAIN: 9.0}, seen=None)
+    assert state.load(path).changes == []
+    assert {name: state[name] for name in values()} == values()
+
+
+def test_any_dict_of_histories_is_the_users_own(path):
+    saved, histories = collections.defaultdict(list), collections.defaultdict(list)
+    state = ResumableState(metrics=saved)
+    saved["loss"].append(1.0)
+    state.save(path)
+    ResumableState(metrics=histories).load(path)
+    assert histories == {"loss": [1.0]}
+
+
+def test_a_value_is_not_written_into_a_history_a_skipped_model_the_config_or_a_dataset(path):
+    losses = torch.tensor([0.9, 0.5, 0.0])
+    saved = ResumableState(Net(), metrics={"loss": losses}, best=losses[1], config={"lr": 1}, best_config={"lr": 2})
+    saved.weights, saved.centres = Net().state_dict(), torch.ones(2)
+    saved.save(path)
+    model, live, config, data = Net(), torch.zeros(3), {"lr": 1}, torch.arange(5.0)
+    state = ResumableState(model, metrics={"loss": live}, best=live[2], config=config, best_config=config)
+    state.weights, state.centres = model.state_dict(), data[:2]
+    before = contents(state)
+    state.load(path, skip=["model"])
+    assert_same([contents(state), live, config, data], [before, losses, {"lr": 1}, torch.arange(5.0)])
+    for name in ("best", "best_config", "weights", "centres"):
+        assert_same(state[name], saved[name])
+
+
+def test_views_of_one_buffer_are_filled_in_place(path):
+    saved, live = torch.arange(4.0), torch.zeros(4)
+    ResumableState(halves=[saved[:2], saved[2:]]).save(path)
+    assert ResumableState(halves=[live[:2], live[2:]]).load(path).changes == []
+    assert torch.equal(live, saved)
+
+
+@pytest.mark.parametrize("entries", [{}, {"scores": None}])
+def test_going_back_forgets_keys_that_an_earlier_load_brought(entries, path):
+    state = ResumableState(**entries)
+    for scores in ({"a": 1, "b": 2}, {"a": 1}):
+        ResumableState(scores=scores).save(path)
+        state.load(path)
+        assert state.scores == scores
+
+
+@pytest.mark.parametrize("live", [lambda: None, dict, lambda: {0.5: [nn.Parameter(torch.zeros(2))]}])
+def test_copies_of_parameters_in_a_container_come_back_under_their_keys(live, path):
+    anchors = {0.5: [nn.Parameter(torch.randn(2)) for _ in range(12)], 3: (nn.Parameter(torch.randn(2)), "note")}
+    ResumableState(anchors=anchors).save(path)
+    state = ResumableState(anchors=live())
+    assert state.load(path).exact
+    assert list(state.anchors) == [0.5, 3] and state.anchors[3][1] == "note"
+    assert torch.equal(torch.stack(state.anchors[0.5]), torch.stack(anchors[0.5]))
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Late:
+    def state_dict(self):
+        return {"masks": self.masks}
+
+    def load_state_dict(self, state):
+        self.masks = state["masks"]
+
+
+def test_an_attribute_dict_and_an_object_with_no_state_yet(path):
+    saved, state = (ResumableState(Net(), stats=Attributes(n=n), pruner=Late()) for n in (1, 0))
+    saved.pruner.masks = {"fc1.weight": torch.ones(2), "fc2.weight": torch.ones(3)}
+    saved.save(path)
+    for _ in range(2):
+        assert state.load(path).changes == []
+        assert_same([state.stats, state.pruner.masks], [saved.stats, saved.pruner.masks])
+        state.pruner.masks = {"fc1.weight": torch.zeros(0)}
+
+
+def test_objects_in_config_are_compared_as_text_and_histories_may_hold_text(path):
+    def build(text, slope):
+        return ResumableState(config={"act": nn.LeakyReLU(slope), "o": object()}, metrics={"phase": np.array([text])})
+
+    build("a", 0.1).save(path)
+    state = build("b", 0.2)
+    assert [change.name for change in state.load(path).changes] == ["act"] and state.metrics["phase"][0] == "a"

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from resumable import CheckpointError, CorruptError, ResumableState, UnsupportedError
-from resumable._format import tensorfile
+from resumable._format import native, tensorfile
+from resumable._storage import locate
 
 from ..support import Net, assert_same, contents, train
 
@@ -129,3 +130,11 @@ def test_nothing_live_aliases_the_file(path):
     with open(path, "r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert_same(contents(state), before)
+
+
+def test_a_sound_file_with_an_unknown_field_is_not_called_damaged(path):
+    encoded = native.encode(build()._capture())
+    encoded.manifest["entries"]["step"]["newer"] = 1
+    encoded.write(locate(path), durable=False)
+    with pytest.raises(UnsupportedError, match="Upgrade"):
+        build().load(path)

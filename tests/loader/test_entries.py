@@ -346,3 +346,17 @@ def test_generators_in_containers_are_found(build):
     state = ResumableState(loader=build())
     listed(state.loader)
     assert listed(reloaded(state, build())[0].loader) == listed(state.loader)
+
+
+def test_a_validation_loader_that_is_not_registered_does_not_shift_the_global_generator(tmp_path):
+    def epochs(count, load):
+        state, validation = ResumableState(), ResumableLoader(DataLoader(range(4)))
+        if load:
+            state.load(tmp_path / "ckpt")
+        for _ in range(count):
+            list(validation)
+            if not load and not (tmp_path / "ckpt").exists():
+                state.save(tmp_path / "ckpt")
+        return torch.rand(1)
+
+    assert epochs(3, load=False) == epochs(2, load=True)

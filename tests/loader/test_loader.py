@@ -159,8 +159,9 @@ def test_saving_and_resuming_leave_the_global_generators_alone():
     assert states() == before
     next(iter(first))
     before = states()
+    state = ResumableState(loader=second)
     second.load_state_dict(first.state_dict())
-    run([second])
+    run([state.loader])
     assert states() == before
 
 

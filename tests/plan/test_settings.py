@@ -158,7 +158,7 @@ def test_another_scheduler_is_refused_or_skipped(path):
     state = build("Step")
     with pytest.raises(MismatchError, match="ExponentialLR saved, StepLR here"):
         state.load(path)
-    assert "its own is 0.01" in str(state.load(path, skip=["scheduler"], dry_run=True))
+    assert "with the saved rate as its base" in str(state.load(path, skip=["scheduler"], dry_run=True))
     state.load(path, skip=["scheduler"], prefer="code")
     assert rates(state) == rates(build("Step"))
 
@@ -259,3 +259,128 @@ def test_a_scheduler_that_holds_another_and_a_function(path):
     unbroken, resumed = unbroken_and_resumed(make, path)
     assert_same(contents(resumed), contents(unbroken))
     assert resumed.scheduler.after.optimizer is resumed.optimizer
+
+
+@pytest.mark.parametrize("name", ["Linear", "Constant", "Lambda", "Sequential", "Custom"])
+@pytest.mark.parametrize(("old", "base"), [("Step", 0.000625), ("Polynomial", 0.01)])
+def test_a_new_schedule_takes_the_saved_rate_as_its_base_unless_that_is_zero(name, old, base, path):
+    train(build(old), 12).save(path)
+    state = build(name, 20)
+    state.load(path, skip=["scheduler"])
+    state.save(path)
+    again = build(name, 20)
+    assert again.load(path).changes == []
+    expected = [step[0][0] for step in rates(build(name, 20, rate=base))]
+    for either in (state, again):
+        assert [step[0][0] for step in rates(either)] == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("cls", [lr.LambdaLR, lr.MultiplicativeLR])
+def test_a_function_that_reads_the_state_is_not_taken_for_a_changed_one(cls, path):
+    def make():
+        state = build()
+        state.scheduler = cls(state.optimizer, lambda _: 0.9**state.step)
+        return state
+
+    unbroken, resumed = unbroken_and_resumed(make, path)
+    assert_same(contents(resumed), contents(unbroken))
+
+
+def test_prefer_checkpoint_keeps_a_rate_that_was_cut_by_hand(path):
+    saved, state = train(build("Multiplicative"), 2), build("Multiplicative")
+    for group in saved.optimizer.param_groups:
+        group["lr"] /= 10
+    train(saved).save(path)
+    state.load(path, prefer="checkpoint")
+    assert rates(state) == rates(saved)
+
+
+def test_a_scheduler_that_asks_its_optimizer_for_the_rate(path):
+    optimization = pytest.importorskip("transformers.optimization")
+
+    def make():
+        model = Net()
+        optimizer = optimization.Adafactor(model.parameters())
+        return ResumableState(model, optimizer, optimization.AdafactorSchedule(optimizer))
+
+    unbroken, resumed = unbroken_and_resumed(make, path)
+    assert_same(contents(resumed), contents(unbroken))
+
+
+@pytest.mark.parametrize("name", ["CosineAnnealingWarmupRestarts", "REXScheduler"])
+def test_a_longer_schedule_from_another_package(name, path):
+    cls = getattr(pytest.importorskip("pytorch_optimizer"), name)
+
+    def make(length):
+        state = build()
+        state.scheduler = cls(state.optimizer, length, max_lr=0.1, min_lr=0.001)
+        return state
+
+    train(make(15), 7).save(path)
+    state = make(30)
+    with pytest.warns(ResumeWarning, match="schedule has changed"):
+        state.load(path)
+    assert settings(stepped(state, 1), "lr") == settings(stepped(make(30), 8), "lr")
+
+
+def test_schedulers_that_took_turns_are_run_in_the_order_that_gave_the_saved_rate(path):
+    def make(length, steps):
+        state = build("Cosine", length)
+        state.warmup = lr.LambdaLR(state.optimizer, lambda step: min(1, (step + 1) / 3))
+        for count in range(steps):
+            (state.warmup if count < 3 else state.scheduler).step()
+        return state
+
+    make(10, 8).save(path)
+    state = make(30, 0)
+    state.load(path, prefer="code")
+    assert rates(state) == rates(make(30, 8))
+
+
+def test_a_group_that_was_added_mid_run_keeps_its_rate(path):
+    def grown(state):
+        state.optimizer.add_param_group({"params": state.model.fc1.parameters(), "lr": 0.5})
+        return state
+
+    train(grown(train(build("MultiStep", layout=[("head",)]), 4))).save(path)
+    state = grown(build("MultiStep", 13, layout=[("head",)]))
+    assert state.load(path, prefer="code").changes == [] and settings(state, "lr") == [0.001, 0.5]
+    state = grown(build("MultiStep", 14, layout=[("head",)]))
+    state.load(path, prefer="code")
+    assert settings(state, "lr") == [0.001, 0.5]
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.0001])
+def test_plateaus_reductions_apply_to_the_rate_of_a_skipped_optimizer(rate, path):
+    saved, state = build(), build(rate=rate)
+    for either in (saved, state):
+        either.plateau = lr.ReduceLROnPlateau(either.optimizer, patience=0)
+    for loss in (1, 2):
+        saved.plateau.step(loss)
+    saved.save(path)
+    state.load(path, skip=["optimizer"])
+    assert settings(state, "lr") == pytest.approx([rate / 10] * 2)
+
+
+class EpochScheduler:
+    """In the manner of timm's: no base class, and its own name for the base rates."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.base_values = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
+
+    def state_dict(self):
+        return {"base_values": self.base_values}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize(("prefer", "base"), [("checkpoint", 0.01), ("code", 0.5)])
+def test_base_rates_under_another_name_follow_the_rate_that_won(prefer, base, path):
+    saved, state = build(), build(rate=0.5)
+    for either in (saved, state):
+        either.schedule = EpochScheduler(either.optimizer)
+    saved.save(path)
+    assert "schedule" not in kinds(state.load(path, prefer=prefer))
+    assert state.schedule.base_values == settings(state, "lr") == [base, base]

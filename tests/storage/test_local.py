@@ -195,5 +195,6 @@ def test_a_pipe_can_be_written_and_read():
 def test_a_text_file_and_a_folder_are_refused(tmp_path):
     with pytest.raises(TypeError, match="text mode"):
         ResumableState().save(io.StringIO())
-    with pytest.raises(IsADirectoryError):
-        ResumableState().save(tmp_path)
+    for folder in (tmp_path, f"{tmp_path}/new/"):
+        with pytest.raises(IsADirectoryError):
+            ResumableState().save(folder)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._errors import UnsupportedError
@@ -46,6 +47,13 @@ class OptimizerEntry(Entry):
 
     def capture(self, live: Live) -> SavedOptimizer:
         self.observe()
+        if self.part.partial and live.group is not None:
+            members = dist.get_process_group_ranks
+            if not set(members(self.value.process_group)) <= set(members(live.group)):
+                raise UnsupportedError(
+                    f"Cannot store {self.name}: its state is spread over more ranks than process_group has. Pass the "
+                    "optimizer's own group. Nothing was written."
+                )
         references = References(self.part, live.parameters)
         saved = self._capture(self.part, live.parameters, references)
         saved.own = references.to_saved(own_state(self.part))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._format.lazy import Transfer, fill
 from ..._format.snapshot import SavedOptimizer
-from ..._format.tree import leaves
+from ..._format.tree import leaves, map_leaves
 from ..._plan.plan import Step
 from .classes import complete_state, other_class
 from .context import Context, PartLoad
@@ -36,6 +36,8 @@ class OptimizerLoad:
         if has_own_loader(self.outer):
             self._plan_own()
             step = Step(entry, self._install_with_own_loader, self._allocate, partial(back_up, self.outer))
+            # That is a trial, while all can be undone. It may also copy from the weights, so it runs again after them.
+            plan.steps.append(Step(entry, self._install_with_own_loader))
         elif any(load.part.state for load in self.loads):
             step = Step(entry, self._replace)
         else:
@@ -110,7 +112,7 @@ class OptimizerLoad:
         else:
             find = self.context.live.parameters.by_name.__getitem__
             layouts = {id(x.part.groups): [list(map(find, names)) for names in x.saved_order] for x in self.loads}
-            run_own_loader(self.outer, self.own, layouts)
+            run_own_loader(self.outer, map_leaves(self.own, lambda leaf: leaf), layouts)
         for load, table in zip(self.loads, tables, strict=True):  # Undo its casts, and keep what it has added.
             for key, state in table.items():
                 added: Any = load.part.state.get(key)

@@ -37,7 +37,20 @@ def own_state(part: Part) -> Any:
     if not _overrides(part, "state_dict"):
         return None
     state = part.optimizer.state_dict()
-    return None if isinstance(state, Mapping) and state.keys() == set(_STANDARD) else state
+    return None if _is_standard(state, part) else state
+
+
+def _is_standard(state: Any, part: Part) -> bool:
+    """Whether a state dict has just what is in `state` and `param_groups` anyway."""
+    if not isinstance(state, Mapping) or state.keys() != set(_STANDARD) or len(state["state"]) != len(part.state):
+        return False
+    pairs = [
+        *zip(state["param_groups"], part.groups, strict=False),
+        *zip(state["state"].values(), part.state.values(), strict=True),
+    ]
+    return all(
+        a is b or not isinstance(a, Mapping) or {key for key in a if isinstance(key, str)} <= set(b) for a, b in pairs
+    )
 
 
 def split_extras(own: Any, covered: set[int]) -> tuple[dict[Any, Any], list[str]]:
@@ -45,7 +58,7 @@ def split_extras(own: Any, covered: set[int]) -> tuple[dict[Any, Any], list[str]
 
     `covered` has the ids of the saved tensors that are restored by name anyway.
     """
-    if not isinstance(own, Mapping):
+    if not isinstance(own, Mapping) or own.keys() == set(_STANDARD):
         return {}, ["state_dict()"]
     free, lost = {}, []
     for key, value in own.items():

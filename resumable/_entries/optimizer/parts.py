@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._errors import UnsupportedError
 from ..._format.tree import children, type_name
 from ..base import from_torch
 from ..stateful import is_stateful
@@ -50,6 +51,8 @@ class Part:
     def of(cls, optimizer: Any) -> Part:
         while type(optimizer).__name__ == "AcceleratedOptimizer":  # Adds no state, and comes and goes between runs.
             optimizer = optimizer.optimizer
+        if is_zero(optimizer) and not hasattr(optimizer, "optim"):
+            raise UnsupportedError("ZeroRedundancyOptimizer with overlap_with_ddp=True cannot be saved. Turn that off.")
         return cls(optimizer, optimizer.optim if is_zero(optimizer) else optimizer)
 
     @property

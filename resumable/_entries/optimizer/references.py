@@ -68,7 +68,7 @@ def _map_with_keys(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
     if type(value) is list and is_flat(value):
         return list(value)
     made = map_children(value, convert)
-    if isinstance(made, dict) and any(isinstance(key, (Tensor, ParameterName)) for key in made):
+    if isinstance(made, dict) and any(not is_flat([key]) for key in made):
         items = [(convert(None, key), item) for key, item in made.items()]
         made.clear()
         made.update(items)
@@ -79,5 +79,5 @@ def references_in(value: Any) -> list[Any]:
     """Every `ParameterName` and `Record` in saved data, as a key or as a value."""
     found = [value] if isinstance(value, (ParameterName, Record)) else []
     for key, item in children(value) or ():
-        found += [key] * isinstance(key, ParameterName) + references_in(item)
+        found += references_in(key) + references_in(item)
     return found

@@ -70,7 +70,9 @@ def _plan_state(context: Context, load: PartLoad, slot: Slot, old: str | None, g
         load.intact = False
         context.note(kind, name, f"{reason}; starts fresh", warn=not asked)
 
-    if weights.skipped.issuperset(aliases) or (old is None and weights.skipped.intersection(aliases)):
+    # A file with an optimizer alone goes with weights that were loaded some other way.
+    apart = name.rpartition("/")[0] in weights.absent
+    if weights.skipped.intersection(aliases) and (old is None or (weights.skipped.issuperset(aliases) and not apart)):
         return start_fresh("was skipped", asked=True)
     if name in context.ambiguous:
         return start_fresh("cannot be told from others of its shape without order=[names]", "ambiguous")
@@ -84,6 +86,8 @@ def _plan_state(context: Context, load: PartLoad, slot: Slot, old: str | None, g
         return start_fresh("its state refers to parameters or classes that are not here")
     if context.raw and load.part.builtin and not fits(state, before, known_state=True):
         return start_fresh("its saved state has another shape")
+    if load.part.builtin and "variance" in state and len(after or ()) > 1:
+        return start_fresh("Adafactor kept its state unfactored in a flat buffer")
     if before and after and tuple(before) != after:
         if not weights.resized.intersection(aliases) or not isinstance(state, dict):
             return start_fresh(describe_shapes(before, after))

@@ -10,18 +10,19 @@ from torch.optim.swa_utils import SWALR
 
 from ..._format.lazy import realize
 from ..._format.snapshot import SavedScheduler, SavedValue
+from ..._format.tree import equivalent, is_flat
 from ..._plan.groups import MOVING_KEYS, Built, GroupPlan, Lineage, trace_groups
 from ..._plan.plan import Plan, Step
 from ..._plan.schedule import PER_GROUP, Node, ScheduleMerge, describe_type, read_state_dict, steps_taken
-from ..._report import brief
 from ..base import Entry, Live
 from ..inplace import restore_containers
 from ..optimizer.parts import Part
 from ..optimizer.settings import settings_of, write_setting
 from ..rebuild import Rebuild
 from . import nodes
-from .rates import Loading, settle_rates
-from .replay import counts_steps
+from .functions import reads_state
+from .rates import Loading, describe_rates, move, settle_rates
+from .replay import counts_steps, quietly
 
 # Arguments that these schedulers keep in the optimizer's groups.
 _GROUP_ARGUMENTS: dict[type, tuple[str, ...]] = {
@@ -77,16 +78,39 @@ class SchedulerEntry(Entry):
 
     def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
         super().plan_fresh(plan, live, skipped=skipped)
-        restart = plan.options.prefer == "code" and counts_steps(self.scheduler)
-        arguments = self.group_arguments()
-        for group in self.groups:
-            if (planned := plan.groups.get(id(group))) is None:
-                continue
-            for key in ({*arguments, "lr", "initial_lr"} if restart or "lr" in arguments else arguments) & group.keys():
-                planned.values[key] = settings_of(group)[key]
-            if float(planned.values["lr"]) != float(group["lr"]):
-                detail = f"goes on from the saved rate {brief(planned.values['lr'])}; its own is {brief(group['lr'])}"
-                plan.note("schedule", self.name, "", f'{detail}, which prefer="code" takes', warn=not skipped)
+        if not all(id(group) in plan.groups for group in self.groups):
+            return
+        groups, arguments = [plan.groups[id(group)] for group in self.groups], self.group_arguments()
+        for planned, group in zip(groups, self.groups, strict=True):
+            planned.values |= {key: value for key, value in settings_of(group).items() if key in arguments}
+            if "lr" in arguments:
+                planned.take_code("lr", planned.code)
+                planned.values["lr"] = settings_of(group)["lr"]
+        now = nodes.to_node(self.scheduler)
+        if counts_steps(self.scheduler) and steps_taken(now) == 0 and "lr" not in arguments:
+            plan.afterwards.append(lambda: self._start_from_saved_rate(plan, groups, now, warn=not skipped))
+
+    def _start_from_saved_rate(self, plan: Plan, groups: list[GroupPlan], now: Node, *, warn: bool) -> None:
+        """Its first step has to be taken again, or a warm-up would multiply a rate that is warm already."""
+        alone, rebased = id(self.groups[0]) not in plan.schedules, False
+        bases = [group.values.get("initial_lr") for group in groups]
+        for group in groups:
+            # A schedule that has ended leaves no rate to go on from.
+            own = alone and (plan.options.prefer == "code" or not group.values["lr"])
+            group.values["initial_lr"] = group.code.values["lr"] if own else group.values["lr"]
+            rebased |= not equivalent(group.values["initial_lr"], group.code.values["lr"])
+            group.code_won.add("lr")
+        loading = Loading(self.name, self.scheduler, now, now, now, ScheduleMerge(groups, 0, False), self.start)
+        with quietly():
+            move([loading], whole=True)
+        for group, base in zip(groups, bases, strict=True):
+            group.code_won.discard("lr")
+            if not alone:  # The group's base is the other scheduler's.
+                group.values["initial_lr"] = base
+        plan.steps.append(Step(self.name, lambda: nodes.restore(self.scheduler, loading.node)))
+        if rebased:
+            detail = f'starts at {describe_rates(groups)}, with the saved rate as its base; prefer="code" takes its own'
+            plan.note("schedule", self.name, "", detail, warn=warn)
 
     def plan(self, plan: Plan, live: Live, saved: SavedScheduler | SavedValue, saved_name: str) -> None:
         code = self._code_now()
@@ -103,7 +127,7 @@ class SchedulerEntry(Entry):
                 self.name, f"another scheduler: {describe_type(saved.current)} saved, {describe_type(code)} here"
             )
         current, built = Rebuild(plan, self.name, [saved.current, saved.built], None)()
-        groups = self._group_plans(plan, live, saved, current)
+        groups = self._group_plans(plan, live, saved, current, built)
         rates = current["state"].get("_last_lr", current["state"].get("base_lrs"))
         count = len(saved.groups or rates or self.groups)
         merge = ScheduleMerge(groups, count, keep_saved=plan.options.prefer == "checkpoint")
@@ -112,15 +136,10 @@ class SchedulerEntry(Entry):
         for group in groups:
             for key in arguments.intersection(group.conflicts):
                 merge.changed("initial_lr" if key == "lr" else key, *group.conflicts[key])
-        loading = Loading(
-            self.name,
-            self.scheduler,
-            merged,
-            origin,
-            merge,
-            self.start,
-            stateful=built is not None and _callables(built) != _callables(current),
-        )
+        as_saved = ScheduleMerge(groups, count, keep_saved=True).merge(current, built if self.unstepped else None, code)
+        counting = built is not None and _callables(built) != _callables(current)  # Objects that keep state.
+        checkable = not counting and not reads_state(self.scheduler, _restored_ids(live))
+        loading = Loading(self.name, self.scheduler, merged, origin, as_saved[1], merge, self.start, checkable)
         siblings = plan.schedules.setdefault(id(self.groups[0]), [])
         if not siblings:
             plan.afterwards.append(lambda: settle_rates(plan, siblings))
@@ -146,7 +165,9 @@ class SchedulerEntry(Entry):
 
         return restore
 
-    def _group_plans(self, plan: Plan, live: Live, saved: SavedScheduler, current: Node) -> list[GroupPlan]:
+    def _group_plans(
+        self, plan: Plan, live: Live, saved: SavedScheduler, current: Node, built: Node | None
+    ) -> list[GroupPlan]:
         if all(id(group) in plan.groups for group in self.groups):
             return [plan.groups[id(group)] for group in self.groups]
         # The optimizer is not being loaded, and loading a scheduler does not set the rate, so that is done here.
@@ -155,12 +176,19 @@ class SchedulerEntry(Entry):
             lineages = trace_groups([[plan.weights.targets.get(n, n) for n in some] for some in saved.groups], names)
         else:
             lineages = [Lineage([index], same=True) for index in range(len(names))]
-        rates = current["state"].get("_last_lr") or []
-        for group, lineage in zip(self.groups, lineages, strict=True):
+        rates, bases = current["state"].get("_last_lr", []), built["state"].get("_last_lr", []) if built else []
+        for index, (group, lineage) in enumerate(zip(self.groups, lineages, strict=True)):
             settings = settings_of(group)
-            planned = plan.groups[id(group)] = GroupPlan(lineage, settings, Built.of(settings), set(MOVING_KEYS))
-            if not counts_steps(self.scheduler) and lineage.sources and lineage.sources[0] < len(rates):
-                planned.values["lr"] = rates[lineage.sources[0]]
+            code = Built.of(self.start[index] if self.start and index < len(self.start) else settings)
+            planned = plan.groups[id(group)] = GroupPlan(lineage, settings, code, code, set(MOVING_KEYS))
+            source = next(iter(lineage.sources), len(rates))
+            if counts_steps(self.scheduler) or source >= len(rates):
+                continue
+            if source < len(bases) and bases[source] and not equivalent(bases[source], code.values["lr"]):
+                planned.values["lr"] = code.values["lr"] * rates[source] / bases[source]
+                plan.note("schedule", self.name, "", "its past reductions are applied to the rate here")
+            elif source < len(bases) or plan.options.prefer != "code":
+                planned.values["lr"] = rates[source]
         plan.steps.append(Step(self.name, lambda: self._write_rates(plan)))
         return [plan.groups[id(group)] for group in self.groups]
 
@@ -168,6 +196,12 @@ class SchedulerEntry(Entry):
         for group in self.groups:
             for key in group.keys() & MOVING_KEYS:
                 write_setting(group, key, plan.groups[id(group)].values[key])
+
+
+def _restored_ids(live: Live) -> set[int]:
+    """The state itself, and its mutable values and objects."""
+    values = (entry.value for entry in live.entries.values() if entry.kind in ("value", "history", "object"))
+    return {id(live.values), *(id(value) for value in values if not is_flat([value]))}
 
 
 def _map_nodes(node: Node, other: Node, convert: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]) -> Node:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
+import random
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from types import MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import SWALR
@@ -65,9 +67,15 @@ def twin(scheduler: Any, optimizer: Any) -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    with warnings.catch_warnings(), torch.random.fork_rng([]):
-        warnings.simplefilter("ignore")
-        yield
+    """Without warnings, and without a trace in the global generators."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng([]):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def restart(schedulers: Sequence[Any]) -> None:
@@ -185,6 +193,12 @@ def _jump(scheduler: Any, count: int, alone: bool) -> None:
             position, scheduler.T_i = position - scheduler.T_i, scheduler.T_i * scheduler.T_mult
         scheduler.T_cur, scheduler.last_epoch = position, scheduler.last_epoch + count - 1
         scheduler.step()
+    elif isinstance(scheduler, SWALR) and min(count, scheduler.anneal_epochs - scheduler.last_epoch) > _STEP_BUDGET:
+        steps = range(scheduler.last_epoch, scheduler.last_epoch + count + 1)
+        then, now = (1 - scheduler.anneal_func(min(1, steps[end] / scheduler.anneal_epochs)) for end in (0, -1))
+        _skip(scheduler, count)
+        for group in groups:
+            write_setting(group, "lr", group["swa_lr"] + (group["lr"] - group["swa_lr"]) * now / then)
     elif isinstance(scheduler, SWALR):
         annealing = min(count, scheduler.anneal_epochs + 2)
         _step([scheduler], annealing)

@@ -1,0 +1,93 @@
+"""Programs and checkpoints from a release keep working. Add to what is pinned here; change none of it."""
+
+import dataclasses
+import inspect
+import operator
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+import resumable
+import resumable.testing
+from resumable import Run
+
+from . import frozen
+from .support import ROOT, assert_same, kinds
+
+SIGNATURES = {
+    "ResumableState": (
+        "(model=None, optimizer=None, scheduler=None, *, metrics=None, config=None, process_group=None, **entries)"
+    ),
+    "ResumableState.check": "(device=None)",
+    "ResumableState.load": (
+        "(path, *, strict=True, rename=None, resize=(), skip=(), prefer='auto', order=None, missing_ok=False,"
+        " dry_run=False, storage_options=None)"
+    ),
+    "ResumableState.load_state_dict": "(state_dict, **options)",
+    "ResumableState.log": "(**values)",
+    "ResumableState.save": "(path, *, background=False, durable=True, grads=False, storage_options=None)",
+    "ResumableState.state_dict": "()",
+    "ResumableState.wait": "()",
+    "Run": (
+        "(directory, state, *, keep_last=3, keep_best=None, mode='min', every_steps=None, every_seconds=None,"
+        " background=True, grads=False, storage_options=None)"
+    ),
+    "Run.resume": "(*, init=None, **options)",
+    "Run.save": "()",
+    "Run.step": "()",
+    "ResumableLoader": "(dataloader)",
+    "ResumableLoader.load_state_dict": "(state)",
+    "ResumableLoader.set_epoch": "(epoch)",
+    "ResumableLoader.state_dict": "()",
+    "read": "(path, *, storage_options=None)",
+    "optimizer_state_dict": "(optimizer, model)",
+    "load_optimizer_state_dict": "(optimizer, saved, model, *, order=None)",
+    "testing.assert_resumes": "(build, step, *, steps=6, stops=(2, 4))",
+}
+
+
+def shown(function):
+    signature = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(parameters))
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    assert shown(operator.attrgetter(name)(resumable)) == SIGNATURES[name]
+
+
+def test_public_names():
+    errors = {"CheckpointError", "CorruptError", "MismatchError", "UnsupportedError", "ResumeWarning"}
+    records = {
+        "LoadReport": ["found", "exact", "changes"],
+        "Change": ["kind", "entry", "name", "detail"],
+        "Finding": ["kind", "name", "detail"],
+    }
+    assert set(resumable.__all__) == {*errors, *records, *(n for n in SIGNATURES if "." not in n), "__version__"}
+    assert {name: [f.name for f in dataclasses.fields(getattr(resumable, name))] for name in records} == records
+    properties = {"Run.checkpoints", "Run.latest", "Run.best", "ResumableLoader.position"}
+    classes = (resumable.ResumableState, resumable.Run, resumable.ResumableLoader)
+    members = {f"{cls.__name__}.{name}" for cls in classes for name in dir(cls) if not name.startswith("_")}
+    assert members == {*properties, *(name for name in SIGNATURES if "." in name)} - {"testing.assert_resumes"}
+
+
+@pytest.mark.parametrize("name", ["single", "run", "sharded"])
+def test_a_checkpoint_of_format_version_1_resumes_whole(name, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/v1", tmp_path / "v1")
+    state = frozen.build()
+    if name == "run":
+        run = Run(folder / name, state, keep_best="loss")
+        report = run.resume()
+        assert run.best == run.latest
+    else:
+        report = state.load(folder / name)
+    assert kinds(report) <= {"version", "added", *(("world-size", "rank") if name == "sharded" else ())}
+    expected = safetensors.torch.load_file(folder / f"{name}.expected")
+    rest = expected.pop("rest")
+    assert_same(frozen.tensors(state), expected)
+    assert_same(state["values"], frozen.values())
+    assert_same(torch.stack(list(frozen.advance(state))), rest)
+    assert state.step == state.scheduler.last_epoch == 8
