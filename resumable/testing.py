@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from ._entries.wrappers import submodules
 from ._format import native
 from ._format.lazy import realize
 from ._format.tree import children, detached_copy, identical, is_flat
+from ._generators import get_state, is_generator
 from ._report import abridge, brief
 from ._state import ResumableState
 
@@ -25,7 +25,6 @@ _MAX_DEPTH = 4
 # They differ after a sound resume too.
 _BOOKKEEPING = frozenset({"_opt_called", "_is_initial", "_get_lr_called_within_step", "_step_supports_amp_scaling"})
 _BOOKKEEPING |= set(vars(torch.nn.Module())) - {"training"}
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def assert_resumes(
@@ -117,8 +116,8 @@ def _attributes(items: dict[Any, Any], seen: set[int], depth: int) -> dict[Any, 
     for key, value in items.items():
         if not is_flat([key]) or key in _BOOKKEEPING or (id(value) in seen and not is_flat([value])):
             continue
-        if isinstance(value, _GENERATORS):
-            found[key] = _Generator(ResumableState(generator=value)._capture().entries["generator"])
+        if is_generator(value):
+            found[key] = _Generator(get_state(value))
         elif is_flat([value]) or isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
             if not torch.nn.parameter.is_lazy(value) and getattr(value, "is_leaf", True):
                 found[key] = detached_copy(value)
@@ -131,11 +130,11 @@ def _attributes(items: dict[Any, Any], seen: set[int], depth: int) -> dict[Any, 
 class _Generator:
     """A generator's state, compared as a whole."""
 
-    def __init__(self, saved: Any) -> None:
-        self.states = saved.states
+    def __init__(self, state: Any) -> None:
+        self.state = state
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Generator) and identical(self.states, other.states)
+        return isinstance(other, _Generator) and identical(self.state, other.state)
 
     def __repr__(self) -> str:
         return "a generator"

@@ -15,6 +15,7 @@ import torch
 from .._errors import UnsupportedError
 from .._format import arrays, native
 from .._format.lazy import ComputedTensor, LazyTensor, realize
+from .._format.recognize import unlinked
 from .._format.snapshot import Snapshot
 from .._format.tensorfile import DTYPE_CODES
 from .._format.tensors import memory
@@ -37,6 +38,7 @@ def convert(snapshot: Snapshot, target: Location, to: str, entry: str | None) ->
     if to == "native":
         snapshot.info.pop("checksums", None)
         native.encode(snapshot).write(target, durable=True)
+        notes += ["For a file that torch.load() reads, add --to torch."] * target.name.endswith(_TORCH_ENDINGS)
         return [f"Wrote {target}, which state.load() reads.", *notes]
     if unshared := snapshot.unshared_weights():
         notes.append(f"Note: the weights of {abridge(unshared)} differ by rank, and only rank 0's were written.")
@@ -54,7 +56,7 @@ def convert(snapshot: Snapshot, target: Location, to: str, entry: str | None) ->
 
 
 def _weights(snapshot: Snapshot, entry: str | None) -> tuple[Any, list[str]]:
-    modules = {part.name: part.value for part in parts(snapshot) if part.kind == "module"}
+    modules = {part.name: part.value for part in parts(snapshot) if part.kind == "module" and part.value}
     if not modules:
         raise UsageError(f"{snapshot.name} holds no weights. `resumable inspect` shows what it has.")
     if entry is not None and entry not in modules:
@@ -93,6 +95,7 @@ def _plain(value: Any) -> Any:
         return str(value) if not isinstance(value, bytes) else bytearray()
     if isinstance(value, ParameterName):
         return value.name
+    value = unlinked(value)
     items = children(value)
     if items is None or (type(value) is list and is_flat(value) and b"" not in value):
         return value

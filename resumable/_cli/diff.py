@@ -13,7 +13,7 @@ from torch import Tensor
 from .._format import arrays
 from .._format.lazy import LazyTensor
 from .._format.native import malformed
-from .._format.recognize import Path, is_optimizer, is_tensor_dict, spell
+from .._format.recognize import Path, is_optimizer, is_tensor_dict, kind_of, spell
 from .._format.snapshot import Snapshot
 from .._format.tree import Record, children, is_flat, leaves
 from .._progress import progress
@@ -31,6 +31,8 @@ _EXTRAS = ("type", "frozen", "grads", "grad")
 def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str], int]:
     """The lines to print, and how many differences there are."""
     sides = [_data(a, b), _data(b, a)]
+    if (a.foreign or b.foreign) and all(isinstance(side, dict) for side in sides):
+        sides[1] = _under_names_of(*sides)
     total = sum(leaf.nbytes for _, leaf in leaves(sides[0]) if isinstance(leaf, LazyTensor))
     by_entry = defaultdict(list)
     with progress("comparing", total) as advance, malformed(f"{a.name} or {b.name}"):
@@ -61,6 +63,16 @@ def _data(snapshot: Snapshot, other: Snapshot) -> Any:
     elif is_tensor_dict(data) and not is_tensor_dict(natural(other)):  # Weights alone meet the other's first module.
         return {next((part.name for part in parts(other) if part.kind == "module"), "state_dict"): data}
     return data
+
+
+def _under_names_of(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]:
+    """A module, optimizer or scheduler that each side has under a name of its own is compared under A's."""
+    names = {}
+    for kind in ("module", "optimizer", "scheduler"):
+        here, there = ([k for k in x if k not in y and kind_of(x[k]) == kind] for x, y in ((a, b), (b, a)))
+        if len(here) == len(there) == 1:
+            names[there[0]] = here[0]
+    return {names.get(key, key): value for key, value in b.items()}
 
 
 def _names(optimizer: dict[str, Any]) -> dict[Any, Any] | None:

@@ -39,9 +39,7 @@ def histories(found: list[Part], *, everything: bool) -> list[Series]:
         if part.kind == "history":
             candidates = [(part.name.removeprefix("metrics/"), part.value)]
         elif part.kind == "value" and not _SETTINGS.search(part.name):
-            inner = part.value.items() if isinstance(part.value, dict) else ()
-            pairs = [(part.name, part.value), *((f"{part.name}/{key}", value) for key, value in inner)]
-            candidates = [(name, value) for name, value in pairs if _looks_like_history(value)]
+            candidates = list(_unmarked(part.name, part.value))
         else:
             continue
         for name, records in candidates:
@@ -52,6 +50,14 @@ def histories(found: list[Part], *, everything: bool) -> list[Series]:
                     one.values = one.values[: ends[-1]]
                 series.append(one)
     return series
+
+
+def _unmarked(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if _looks_like_history(value):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _unmarked(f"{name}/{key}", item)
 
 
 def _looks_like_history(value: Any) -> bool:

@@ -32,7 +32,7 @@ def plot(snapshot: Snapshot, target: Location, *, everything: bool) -> str:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise UsageError('Drawing needs matplotlib. Install it with: pip install "torch-resumable[plot]"') from None
+        raise UsageError("Drawing needs matplotlib. Install it with: pip install matplotlib") from None
     drawn = series[:_MOST_PANELS]
     columns = min(len(drawn), 2 if len(drawn) <= 4 else 3)
     rows = math.ceil(len(drawn) / columns)

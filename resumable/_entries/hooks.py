@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._format.tensors import is_sharded
 from .._format.tree import identical
+from .._generators import preserved
 from .._plan.names import dotted
 from .base import from_torch
 from .inplace import restore_containers
@@ -95,7 +95,7 @@ class Hooked:
         # Not on a deep copy: a hook that is a closure would still reach the original.
         restore = self.backup()
         try:
-            with warnings.catch_warnings(), torch.random.fork_rng([]):
+            with warnings.catch_warnings(), preserved():
                 warnings.simplefilter("ignore")
                 return self.load(values, metadata)
         except Exception:

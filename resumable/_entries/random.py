@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from .._format.lazy import realize
 from .._format.snapshot import SavedRandom
+from .._generators import family, get_state, global_generators, is_generator, seed, set_state
 from .._plan.plan import Plan, Step
 from .base import Entry, Live
 
@@ -23,16 +25,13 @@ _BAD_STATE = (TypeError, ValueError, RuntimeError, LookupError, OverflowError)
 class GeneratorEntry(Entry):
     kind = "random"
 
-    @staticmethod
-    def accepts(value: Any) -> bool:
-        kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-        return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    accepts = staticmethod(is_generator)
 
     def generators(self, live: Live) -> dict[str, Any]:
-        return {_family(self.value): self.value}
+        return {family(self.value): self.value}
 
     def capture(self, live: Live) -> SavedRandom:
-        return SavedRandom({family: _get_state(generator) for family, generator in self.generators(live).items()})
+        return SavedRandom({name: get_state(generator) for name, generator in self.generators(live).items()})
 
     def plan(self, plan: Plan, live: Live, saved: Any, saved_name: str) -> None:
         writer = plan.info.get("rank", 0)
@@ -44,30 +43,28 @@ class GeneratorEntry(Entry):
         salt = live.rank if writer != live.rank and not shared else None
         if salt is not None:
             plan.note("rank", self.name, "", f"rank {salt} has no saved state and gets a stream of its own")
-        states = (
-            realize(saved.states) if isinstance(saved, SavedRandom) else {_family(self.value): realize(saved.value)}
-        )
+        states = realize(saved.states) if isinstance(saved, SavedRandom) else {family(self.value): realize(saved.value)}
         return self._plan_states(plan, live, states, salt)
 
     def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
-        for family, generator in self.generators(live).items():
+        for name, generator in self.generators(live).items():
             try:
                 trial = _blank(generator)
-                _set_state(trial, states[family])
+                set_state(trial, states[name])
             except _BAD_STATE:
-                self._unfit(plan, family, saved=family in states)
+                self._unfit(plan, name, saved=name in states)
                 continue
             if salt is not None:
                 _reseed(trial, salt)
-            plan.steps.append(Step(self.name, _setter(generator, _get_state(trial)), last=True))
+            plan.steps.append(Step(self.name, partial(set_state, generator, get_state(trial)), last=True))
 
-    def _unfit(self, plan: Plan, family: str, *, saved: bool) -> None:
+    def _unfit(self, plan: Plan, name: str, *, saved: bool) -> None:
         plan.refuse(self.name, "was saved by another kind of generator, or by one on another kind of device")
 
 
 class GlobalRandomEntry(GeneratorEntry):
     def generators(self, live: Live) -> dict[str, Any]:
-        return {"torch": torch.default_generator, "python": random, "numpy": np.random}
+        return {family(generator): generator for generator in global_generators()}
 
     def capture(self, live: Live) -> SavedRandom:
         saved = super().capture(live)
@@ -83,9 +80,9 @@ class GlobalRandomEntry(GeneratorEntry):
         else:  # Most tools never save it, so it is no news worth a warning.
             plan.note("missing", self.name, "", "not in the checkpoint; random draws will differ")
 
-    def _unfit(self, plan: Plan, family: str, *, saved: bool) -> None:
+    def _unfit(self, plan: Plan, name: str, *, saved: bool) -> None:
         detail = "its saved state is for another kind of generator" if saved else "not in the checkpoint"
-        plan.note("missing", self.name, family, f"{detail}; its draws will differ", warn=saved)
+        plan.note("missing", self.name, name, f"{detail}; its draws will differ", warn=saved)
 
     def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
         super()._plan_states(plan, live, states, salt)
@@ -123,48 +120,17 @@ def _accelerator_setter(name: str, saved: dict[Any, Any], initialized: bool, sal
     return apply
 
 
-def _family(generator: Any) -> str:
-    if isinstance(generator, torch.Generator):
-        return "torch"
-    return "python" if hasattr(generator, "getstate") else "numpy"
-
-
-def _get_state(generator: Any) -> Any:
-    if _family(generator) != "numpy":
-        return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
-    if hasattr(generator, "get_state"):
-        return generator.get_state(legacy=False)
-    return getattr(generator, "bit_generator", generator).state
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if _family(generator) == "python":
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif hasattr(generator, "set_state"):
-        generator.set_state(tuple(state) if isinstance(state, list) else state)
-    else:
-        getattr(generator, "bit_generator", generator).state = state
-
-
-def _setter(generator: Any, state: Any) -> Callable[[], None]:
-    return lambda: _set_state(generator, state)
-
-
 def _blank(generator: Any) -> Any:
     """A generator of the same kind on which to try a state."""
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device)
     if generator is np.random:
         return np.random.RandomState(type(np.random.get_bit_generator())(0))
-    return random.Random(0) if _family(generator) == "python" else copy.deepcopy(generator)
+    return random.Random(0) if family(generator) == "python" else copy.deepcopy(generator)
 
 
 def _reseed(generator: Any, salt: int) -> None:
     """Move to a stream that depends on the present state and on `salt`."""
-    state = _get_state(generator)
-    seed = xxh3_64_intdigest(state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode(), salt)
-    if _family(generator) == "numpy":
-        fresh = getattr(np.random, state["bit_generator"])(seed).state
-        _set_state(generator, fresh)
-    else:
-        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+    state = get_state(generator)
+    data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode()
+    seed(generator, xxh3_64_intdigest(data, salt))

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .lazy import LazyTensor
-from .tree import children, is_flat
+from .tree import Record, children, is_flat, map_children
 
 TENSORS = (LazyTensor, Tensor, np.ndarray)
 _MAX_DEPTH = 4
@@ -69,6 +69,22 @@ def places(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         return
     for key, item in children(value) or ():
         yield from places(item, (*path, key))
+
+
+def unlinked(value: Any) -> Any:
+    """A scheduler without its optimizer and its functions, which a pickled one has and old state dicts had."""
+    if kind_of(value) != "scheduler":
+        return value
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, list):
+            return map_children(item, lambda _, inner: plain(inner))
+        if type(item) is Record and kind_of(item) == "value":
+            return {key: field for key, field in item.items() if key != "args"} or None
+        return unlinked(item)
+
+    code = ("optimizer", "anneal_func", "is_better", "scale_fn", "_scale_fn_ref")
+    return {key: plain(item) for key, item in value.items() if key not in code}
 
 
 def generator_states(value: Any, rank: int = 0) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import enum
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -108,6 +109,19 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     if children(tree) is not None:
         return map_children(tree, lambda _, item: map_leaves(item, convert))
     return convert(copy.copy(tree) if isinstance(tree, (set, bytearray, np.ndarray)) else tree)
+
+
+def as_builtin(value: Any) -> Any:
+    """A setting from a configuration library, such as Hydra's list or ruamel's float, as the type that it imitates."""
+    if type(value) in _ATOMS or isinstance(value, (enum.Enum, np.generic, Record)) or hasattr(value, "_fields"):
+        return value
+    if type(value).__module__.partition(".")[0] in ("builtins", "collections", "torch"):
+        return value
+    imitated: dict[type, Any] = {int: int, float: float, str: str, Mapping: dict, Sequence: list}
+    for abstract, builtin in imitated.items():
+        if isinstance(value, abstract):
+            return builtin(value)
+    return value
 
 
 def detached_copy(tree: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,15 +10,12 @@ from itertools import islice
 from types import MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
-# The modules stand for their global generators. Accelerators are left out: workers cannot use them.
-GLOBALS: tuple[Any, ...] = (torch.default_generator, random, np.random)
+from .._generators import get_state, global_generators, is_generator, preserved, seed, set_state
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _SEARCHED_ITEMS = 256  # Of one list or dict: enough for transforms, not for samples. Datasets are not counted.
 _SEARCHED_OBJECTS = 20_000
 
@@ -29,67 +25,27 @@ def mix(*parts: int | str) -> int:
     return xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
 
-def is_generator(value: object) -> bool:
-    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
-
-
-def get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def seed_all(generators: Sequence[Any], seed: int) -> None:
+def seed_all(generators: Sequence[Any], value: int) -> None:
     """Give each generator a stream of its own: three Mersenne Twisters with one seed would draw alike."""
     for index, generator in enumerate(generators):
-        own = mix(seed, index)
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(own)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
-        elif hasattr(generator, "setstate"):
-            generator.seed(own)
-        else:
-            generator.seed(own % 2**32)
-
-
-@contextmanager
-def preserved(generators: Sequence[Any] = GLOBALS) -> Iterator[None]:
-    """Whatever the block draws, the generators are afterwards as they were."""
-    states = [get_state(generator) for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            set_state(generator, state)
+        seed(generator, mix(value, index))
 
 
 class Stream:
     """One continuous sequence of the global generators, which code can enter and leave many times."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, value: int) -> None:
         with preserved():
-            seed_all(GLOBALS, seed)
-            self._states = [get_state(generator) for generator in GLOBALS]
+            seed_all(global_generators(), value)
+            self._states = [get_state(generator) for generator in global_generators()]
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with preserved():
-            for generator, state in zip(GLOBALS, self._states, strict=True):
+            for generator, state in zip(global_generators(), self._states, strict=True):
                 set_state(generator, state)
             yield
-            self._states = [get_state(generator) for generator in GLOBALS]
+            self._states = [get_state(generator) for generator in global_generators()]
 
 
 def find_generators(*roots: object) -> list[Any]:

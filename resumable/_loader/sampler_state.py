@@ -14,7 +14,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from .._format.tree import children, detached_copy, is_flat, leaves
-from .randomness import get_state, is_generator, mix, set_state
+from .._generators import get_state, is_generator, set_state
+from .randomness import mix
 
 _DATA = ("dataset", "data_source")
 

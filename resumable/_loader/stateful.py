@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils import data
 
 from .._format.tree import detached_copy
+from .._generators import preserved
 from .layout import Layout, differences
-from .randomness import preserved
 from .sampler_state import generator_states, restore_generators
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from .._generators import global_generators, preserved
 from .epoch import Task
-from .randomness import GLOBALS, find_generators, mix, preserved, seed_all
+from .randomness import find_generators, mix, seed_all
 
 _SETTINGS = (
     "num_workers",
@@ -87,7 +88,7 @@ class _BatchMaker(Dataset[Any]):
     def _generators(self) -> list[Any]:
         if self.own_generators is None:
             self.own_generators = find_generators(self.dataset, self._collate)
-        return [*GLOBALS, *self.own_generators]
+        return [*global_generators(), *self.own_generators]
 
     def __getitem__(self, task: Task) -> tuple[int, Any]:
         if task.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._format import arrays
 from .._format.lazy import ComputedTensor, LazyTensor
-from .._format.recognize import Path, generator_states, is_tensor_dict, kind_of, places, spell
+from .._format.recognize import Path, generator_states, is_tensor_dict, kind_of, places, spell, unlinked
 from .._format.snapshot import (
     Saved,
     SavedHistory,
@@ -144,7 +144,7 @@ class _Claims:
             value = map_children(value, lambda _, item: _as_tensor(item))
         if len(candidate.paths) > 1:  # For the names in a pickled optimizer.
             self.plan.weights.targets |= {key.replace(".", "/", 1): f"{entry}/{key}" for key in value}
-        self.result[entry] = candidate.share or candidate.name, SavedValue(_unlinked(value))
+        self.result[entry] = candidate.share or candidate.name, SavedValue(unlinked(value))
         if kind in _KINDS:
             self.aliases[qualifiers(words([entry]))] = qualifiers(self.words(candidate))
         if candidate.name not in (entry, entry.removeprefix("metrics/")):
@@ -339,7 +339,7 @@ class _Claims:
             self.unused(spell(path), SavedModule(dict(value)) if kind == "module" else SavedObject(None))
             return _GONE
         if kind != "value" or not any((*path, key) in self.places for key, _ in children(value) or ()):
-            return _unlinked(value)
+            return unlinked(value)
         result = map_children(value, lambda key, item: self.rest((*path, key), item))
         gone = [key for key, item in children(result) or () if item is _GONE]
         if len(gone) == len(list(children(result) or ())):
@@ -387,19 +387,3 @@ def _is_history(value: Any, *, or_number: bool) -> bool:
     if isinstance(value, (LazyTensor, np.ndarray)):
         return or_number or bool(value.shape)
     return isinstance(value, (list, tuple, deque)) or (or_number and isinstance(value, (int, float, np.number)))
-
-
-def _unlinked(value: Any) -> Any:
-    """A scheduler without its optimizer and its functions, which a pickled one has and old state dicts had."""
-    if kind_of(value) != "scheduler":
-        return value
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, list):
-            return map_children(item, lambda _, inner: plain(inner))
-        if type(item) is Record and kind_of(item) == "value":
-            return {key: field for key, field in item.items() if key != "args"} or None
-        return _unlinked(item)
-
-    code = ("optimizer", "anneal_func", "is_better", "scale_fn", "_scale_fn_ref")
-    return {key: plain(item) for key, item in value.items() if key not in code}

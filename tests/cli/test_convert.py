@@ -112,3 +112,27 @@ def test_a_damaged_source_writes_nothing(cli):
 def test_a_full_disk_is_a_message(cli, trained):
     status, _, err = cli("convert", "a.safetensors", "/dev/full", "--to", "torch")
     assert status == 2 and "No space left" in err
+
+
+def test_a_pickled_scheduler_and_loss_leave_files_that_plain_torch_takes(cli):
+    def build():
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        return model, optimizer, lr_scheduler.StepLR(optimizer, 1)
+
+    saved, (model, optimizer, scheduler) = build(), build()
+    torch.save(
+        {"net": saved[0].state_dict(), "optimizer": saved[1], "schedule": saved[2], "loss": nn.MSELoss()}, "a.pt"
+    )
+    assert [cli("convert", "a.pt", f"{to}.pt", "--to", to).status for to in ("torch", "weights")] == [0, 0]
+    model.load_state_dict(torch.load("weights.pt"))
+    scheduler.load_state_dict(torch.load("torch.pt")["schedule"])
+    assert scheduler.optimizer is optimizer and torch.equal(model.weight, saved[0].weight)
+    assert "--to torch" in cli("convert", "a.pt", "b.pt").out
+
+
+def test_weights_under_other_keys_are_compared_and_nested_histories_are_found(cli):
+    torch.save({"model": nn.Linear(2, 2).state_dict(), "log": {"train": {"loss": [1.0, 0.5]}}}, "a.pt")
+    torch.save({"state_dict": nn.Linear(2, 2).state_dict()}, "b.pt")
+    assert "4 of 4 values differ" in cli("diff", "a.pt", "b.pt").out
+    assert "log/train/loss" in cli("inspect", "a.pt").out

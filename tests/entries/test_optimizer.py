@@ -1,3 +1,4 @@
+import collections
 import copy
 import io
 
@@ -276,3 +277,22 @@ def test_a_file_with_an_optimizer_alone_loads_beside_skipped_weights(path):
     torch.save(saved.optimizer.state_dict(), path)
     state.load(path, skip=["model"])
     assert_same(contents(state)["fc1.weight"], contents(saved)["fc1.weight"])
+
+
+class ConfigFloat(float):
+    pass
+
+
+class ConfigList(collections.UserList):
+    pass
+
+
+def test_settings_from_a_configuration_library_are_stored_as_plain_values(path):
+    def make():
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters(), lr=ConfigFloat(0.01))
+        optimizer.param_groups[0]["betas"] = ConfigList([0.8, 0.9])
+        return ResumableState(model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, ConfigFloat(0.9)))
+
+    unbroken, resumed = unbroken_and_resumed(make, path)
+    assert_same(contents(resumed)["weights"], contents(unbroken)["weights"])

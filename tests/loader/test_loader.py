@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from resumable import MismatchError, ResumableLoader, ResumeWarning, UnsupportedError
+from resumable import MismatchError, ResumableLoader, ResumableState, ResumeWarning, UnsupportedError
 from tests.support import seed as seed_everything
 
 from .data import Buckets, Endless, Noisy, SelfCounting, indices

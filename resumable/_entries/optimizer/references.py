@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._format.codec import MAX_DEPTH, as_record
-from ..._format.tree import ParameterName, Record, children, is_flat, map_children, type_name
+from ..._format.tree import ParameterName, Record, as_builtin, children, is_flat, map_children, type_name
 from ..parameters import Parameters
 from ..records import holds_data, instantiate, loaded_class
 from .parts import Part
@@ -39,7 +39,7 @@ class References:
             value = record
         elif self._is_helper(type(value)):
             value = Record(type_name(type(value)), vars(value), inert=False)
-        return _map_with_keys(value, lambda _, item: self.to_saved(item, depth + 1))
+        return _map_with_keys(as_builtin(value), lambda _, item: self.to_saved(item, depth + 1))
 
     def to_live(self, value: Any, rename: Callable[[str], str], leaf: Leaf) -> Any:
         """`rename` gives a saved parameter's live name. `leaf(key, value)` makes what is neither container nor name."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._format.tree import detached_copy, equivalent, leaves
+from ..._format.tree import as_builtin, detached_copy, equivalent, leaves
 from ..._plan.groups import CODE_KEYS, MOVING_KEYS, Built
 from .parts import Part, counts_steps, is_code
 
@@ -52,7 +52,7 @@ class Origins:
         group = part.groups[index]
         built = self._code[self._key(part, group, index)]
         if "initial_lr" in group and self._key(part, group, index) not in self._loaded:
-            built.values["lr"] = detached_copy(group["initial_lr"])
+            built.values["lr"] = detached_copy(as_builtin(group["initial_lr"]))
             built.unknown.discard("lr")
         return built
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._format.tree import children, detached_copy, map_children
+from ..._format.tree import as_builtin, children, detached_copy, map_children
 from ..._plan.schedule import Node
 from ..base import from_torch
 from ..optimizer.parts import is_code, is_optimizer
@@ -53,6 +53,7 @@ def _is_link(value: Any) -> bool:
 
 
 def _data(value: Any) -> Any:
+    value = as_builtin(value)
     if isinstance(value, dict):
         value = copy.copy(value)
         for key in [key for key, item in value.items() if _is_link(item)]:

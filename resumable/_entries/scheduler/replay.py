@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-import random
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +12,12 @@ from contextlib import contextmanager
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import SWALR
 
 from ..._format.tree import detached_copy, map_leaves
+from ..._generators import preserved
 from ..optimizer.parts import is_code, is_optimizer
 from ..optimizer.settings import write_setting
 from .nodes import is_scheduler, nested
@@ -68,14 +67,9 @@ def twin(scheduler: Any, optimizer: Any) -> Any:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without warnings, and without a trace in the global generators."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        with warnings.catch_warnings(), torch.random.fork_rng([]):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with warnings.catch_warnings(), preserved():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def restart(schedulers: Sequence[Any]) -> None:
