@@ -29,6 +29,8 @@ CONTEXT.set_forkserver_preload(
 def _rank_main(function, arguments, rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, and torch 2.6 lacks them on the CPU.
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
     warnings.simplefilter("error", ResumeWarning)
     store = dist.FileStore(str(folder / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=90))

@@ -3,6 +3,9 @@ import socket
 import subprocess
 import sys
 
+import pytest
+import torch
+
 from ..support import ROOT
 
 
@@ -17,6 +20,7 @@ def torchrun(*arguments):
     return result.stdout.splitlines()
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on the CPU")
 def test_the_example_loses_a_worker_and_ends_with_an_unbroken_runs_weights(tmp_path):
     unbroken, broken = torchrun(tmp_path / "a"), torchrun(tmp_path / "b", "--lose-worker-at=13")
     assert broken[-2].startswith("Attempt 1 starts") and broken[-2].endswith("Resumed exactly.")
