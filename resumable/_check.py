@@ -60,6 +60,7 @@ def _unregistered(live: Live) -> Iterator[Finding]:
     inside = {id(module) for entry in modules for module in entry.value.modules()}
     for entry in modules:
         saved = entry.weights()[0]
+        known.update(place_of(leaf) for _, leaf in leaves(saved))  # Extra state.
         for path, _, module in submodules(entry.value):
             # The old weight_norm, spectral_norm and pruning recompute an attribute before each forward pass.
             hooks = [hook for hook in module._forward_pre_hooks.values() if from_torch(hook)]

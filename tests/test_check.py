@@ -6,6 +6,7 @@ from torch.optim.swa_utils import AveragedModel
 from resumable import ResumableState
 
 from .entries.test_fused import fuse
+from .entries.test_module import Extra
 from .support import Net, train
 
 
@@ -81,3 +82,9 @@ def test_a_scheduler_that_is_no_entry():
     state = with_adam(Net())
     torch.optim.lr_scheduler.StepLR(state.optimizer, 30)
     assert found(state) == [("unregistered-scheduler", "optimizer")]
+
+
+def test_a_tensor_in_extra_state_raises_no_alarm():
+    model = Extra()
+    model.seen = {"total": torch.ones(2)}
+    assert found(ResumableState(model)) == []

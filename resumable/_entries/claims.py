@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._format.tensors import is_sharded
+from .._format.tree import identical
 
 
 def has_memory(value: Any) -> bool:
@@ -20,9 +21,13 @@ def has_memory(value: Any) -> bool:
 
 def place_of(value: Any) -> object:
     """Equal for two objects whose content is the same memory."""
+    return (*start, value.nbytes) if (start := _start(value)) else id(value)
+
+
+def _start(value: Any) -> tuple[torch.device, int] | None:
     if isinstance(value, np.ndarray) and value.size:
         return torch.device("cpu"), value.ctypes.data
-    return (value.device, value.data_ptr()) if has_memory(value) and value.data_ptr() else id(value)
+    return (value.device, value.data_ptr()) if has_memory(value) and value.data_ptr() else None
 
 
 def _whole(value: Any) -> Any:
@@ -31,39 +36,41 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def _storage_of(value: Any) -> object:
+def _storage_of(value: Any) -> Any:
     whole = _whole(value)
-    return (
-        (whole.device, whole.untyped_storage().data_ptr())
-        if has_memory(whole) and whole.data_ptr()
-        else place_of(whole)
-    )
+    if has_memory(whole) and whole.data_ptr():
+        return whole.device, whole.untyped_storage().data_ptr()
+    return _start(whole) or id(whole)
 
 
-def is_part(value: Any) -> bool:
-    """Whether this is a view of only part of a tensor or an array."""
-    whole = _whole(value)
-    if has_memory(whole):
-        return whole.untyped_storage().nbytes() > value.nbytes
-    return isinstance(whole, np.ndarray) and whole.nbytes > value.nbytes
+def offset_of_part(value: Any) -> int | None:
+    """For a view of only part of a tensor or an array, the byte at which it starts."""
+    whole, start = _whole(value), _start(value)
+    if start is None or (whole.untyped_storage().nbytes() if has_memory(whole) else whole.nbytes) <= value.nbytes:
+        return None
+    return start[1] - _storage_of(value)[1]
 
 
 class Claims:
     def __init__(self, owned: Callable[[], Iterable[Any]]) -> None:
         """`owned` gives the objects that belong to weights, histories and config, whether or not they are loaded."""
         self._owned = owned
-        self._saved: dict[object, Any] = {}
+        self._saved: dict[object, Callable[[Any], bool]] = {}
 
     @cached_property
     def _off_limits(self) -> set[object]:
         return set(map(_storage_of, self._owned()))
 
-    def record(self, live: Any, saved: Any) -> None:
-        self._saved[place_of(live)] = saved
+    def record(self, live: Any, fits: Callable[[Any], bool]) -> None:
+        """`fits` says whether another saved value is the same as what `live` is to get."""
+        self._saved[place_of(live)] = fits
 
     def take(self, live: Any, saved: Any) -> bool:
-        """Whether `saved` may be written into `live`, which no other saved value may then be."""
+        """Whether `saved` may be written into `live`, which only an identical value may then be."""
         place = place_of(live)
-        if place not in self._saved and _storage_of(live) in self._off_limits:
+        if place in self._saved:
+            return self._saved[place](saved)
+        if _storage_of(live) in self._off_limits:
             return False
-        return self._saved.setdefault(place, saved) is saved
+        self.record(live, partial(identical, saved))
+        return True

@@ -14,7 +14,7 @@ from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH, Encoder, as_record
 from .._format.lazy import realize
 from .._format.snapshot import SavedConfig, SavedValue
-from .._format.tree import containers_and_leaves
+from .._format.tree import containers_and_leaves, equivalent
 from .._plan.drift import config_differences
 from .._plan.plan import Plan
 from .base import Entry, Live
@@ -39,6 +39,8 @@ class ConfigEntry(Entry):
 
     def plan(self, plan: Plan, live: Live, saved: SavedConfig | SavedValue, saved_name: str) -> None:
         values = _plain(realize(saved.value if isinstance(saved, SavedValue) else saved.values))
+        # The same object may be an entry of its own as well, and that one is restored.
+        live.claims.record(self.value, lambda other: equivalent(values, _plain(realize(other))))
         for name, detail in config_differences(values, _plain(self.value)):
             plan.note("config", self.name, name, detail, exact=True)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from .._format.lazy import LazyTensor, realize
 from .._format.snapshot import SavedHistory, SavedValue
 from .._format.tensors import copy_overlap
+from .._format.tree import identical
 from .._plan.plan import Plan, Step
 from .base import Entry, Live
 from .rebuild import Rebuild
@@ -43,6 +45,7 @@ class HistoryEntry(Entry):
 
     def plan(self, plan: Plan, live: Live, saved: SavedHistory | SavedValue, saved_name: str) -> None:
         records = saved.value if isinstance(saved, SavedValue) else saved.records
+        live.claims.record(self.value, partial(identical, records))
         if isinstance(records, (LazyTensor, np.ndarray)):
             records = realize(records)
             records = records if records.ndim else records.reshape(1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +38,7 @@ class ModuleEntry(Entry):
                     yield f"{self.name}/{dotted(name, key)}", buffer
 
     def owned(self) -> Iterable[Any]:
-        return chain(self.value.parameters(), self.value.buffers())
+        return self.weights()[0].values()
 
     def shapes(self, live: Live) -> Mapping[str, tuple[int, ...] | None]:
         return {name: live_shape(value) for name, value in self.weights()[0].items()}
@@ -92,5 +91,6 @@ class ModuleEntry(Entry):
     def copy_roots(self, live: Live) -> list[str]:
         """The children that are copies of a whole model, as in an EMA, so that `rename` and globs reach into them."""
         others = {type(unwrapped(entry.value)) for entry in live.of_kind("module") if entry is not self}
-        children = unwrapped(self.value).named_children()
-        return [name for name, child in children if name == "module" or type(unwrapped(child)) in others]
+        children = dict(unwrapped(self.value).named_children())
+        averaged = children.keys() == {"module"}
+        return [name for name, child in children.items() if averaged or type(unwrapped(child)) in others]

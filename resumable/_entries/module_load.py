@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,13 @@ from torch.nn.parameter import is_lazy
 
 from .._format.lazy import LazyTensor, realize
 from .._format.snapshot import SavedModule
-from .._format.tensors import is_sharded
+from .._format.tensors import copy_overlap, is_sharded
 from .._format.tree import identical
 from .._plan.names import all_prefixes, dotted, prefixes
 from .._plan.plan import Plan, Step
 from .._plan.weights import Match, judge, match_weights
 from .base import Live
+from .claims import has_memory
 from .hooks import Hooked, find_hooked
 from .inplace import copy_into, overlay, restore_grad, shaped_like
 from .parameters import live_shape
@@ -55,6 +57,7 @@ class ModuleLoad:
             ties=self.ties,
             roots=entry.copy_roots(live),
             wrapped=raw,
+            skipped_elsewhere=self._skipped_elsewhere(),
         )
         self.match.missing = [name for name in self.match.missing if name in self.weights]
         self.saved_metadata = {self.match.translate(dotted(k, "_"))[:-2]: v for k, v in saved.metadata.items()}
@@ -70,6 +73,16 @@ class ModuleLoad:
             if (buffer is None or 0 in (live_shape(buffer) or ()) or dotted(name, key) in emptied)
             and key not in module._non_persistent_buffers_set
         }
+
+    def _skipped_elsewhere(self) -> set[str]:
+        """This module may be part of another entry too, under whose names a glob skips its weights."""
+        skip = self.plan.skip
+        found: set[str] = set()
+        for outer in self.live.of_kind("module") if self.plan.options.skip else ():
+            for prefix, _, module in submodules(outer.value):
+                if module is self.root and outer.name != self.entry and not skip.entry(outer.name):
+                    found |= {name for name in self.weights if skip.weight(outer.name, dotted(prefix, name))}
+        return found
 
     def _rival_names(self) -> Iterator[str]:
         for other in self.live.of_kind("module"):
@@ -134,7 +147,7 @@ class ModuleLoad:
                 elif not is_lazy(tensor):
                     note("missing", self.entry, name, "was not initialised when saved; keeps its live value", warn=True)
                 continue
-            self.live.claims.record(tensor, value)
+            self.live.claims.record(tensor, partial(identical, value))
             self.plan.note_cast(self.entry, name, value.dtype, tensor.dtype)
             if tensor.is_meta:
                 note("missing", self.entry, name, "is on the meta device, which holds no values", warn=True)
@@ -198,13 +211,21 @@ class ModuleLoad:
 
     def _add_hooked_step(self, part: Hooked, values: dict[str, Any]) -> None:
         make = self._ready(values)
+        changed = (self.match.skipped | self.match.resized).intersection(values) if part.runs_user_code else ()
+        untouched = [name for name in changed if has_memory(self.weights[name]) and self.weights[name].is_leaf]
 
         def apply() -> None:
             ready = make()
             for name in self.unset.intersection(ready):
                 if isinstance(ready[name], Tensor) and ready[name].shape != live_shape(self.weights.get(name)):
                     self._make_buffer(name, ready[name])
+            kept = {name: self.weights[name].detach().clone() for name in untouched}
             part.load(ready, self.metadata)
+            for name, before in kept.items():  # A hook that migrates saved values has had these too.
+                if name in self.match.resized:
+                    overlap = tuple(map(slice, self.match.saved[name].shape))
+                    before[overlap] = self.weights[name].detach()[overlap]
+                copy_overlap(self.weights[name], before)
 
         self.plan.steps.append(Step(self.entry, apply, backup=part.backup if part.runs_user_code else None))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -20,7 +20,7 @@ from .._format.tensors import is_sharded
 from .._format.tree import Record, children, is_flat, map_children, type_name
 from .._plan.plan import Plan
 from .._plan.problems import describe_shapes
-from .claims import Claims, is_part
+from .claims import Claims, offset_of_part
 from .records import enum_member, holds_data, instantiate, loaded_class
 
 Path = tuple[Any, ...]
@@ -33,7 +33,7 @@ class Rebuild:
     """Decides, changing nothing, how each part of a value comes back. Calling it then makes the value.
 
     With `claims`, live containers, tensors and arrays are refilled in place. `kept` are the paths of live dict keys
-    that stay even if the checkpoint lacks them, and `views` those of tensors that were part of a larger one. A tensor
+    that stay even if the checkpoint lacks them, and `views` says where tensors began in larger ones. A tensor
     that has no live counterpart gets the device and the sharding of its `guides`.
     """
 
@@ -46,10 +46,10 @@ class Rebuild:
         claims: Claims | None = None,
         *,
         kept: Collection[Path] = (),
-        views: Collection[Path] = (),
+        views: Mapping[Path, int] | None = None,
         guides: Mapping[LazyTensor, Tensor] | None = None,
     ) -> None:
-        self._plan, self._entry, self._claims, self._kept, self._views = plan, entry, claims, kept, views
+        self._plan, self._entry, self._claims, self._kept, self._views = plan, entry, claims, kept, views or {}
         self._guides = guides or {}
         self._transfers: list[Transfer] = []
         self._made: dict[LazyTensor, Tensor] = {}
@@ -64,7 +64,7 @@ class Rebuild:
         self._plan.note(kind, self._entry, "/".join(map(str, path)), detail, **effect)
 
     def _claim(self, live: Any, saved: Any, path: Path | None = None) -> bool:
-        if path is not None and is_part(live) and path not in self._views:
+        if path is not None and offset_of_part(live) not in (None, self._views.get(path)):
             return False  # The run had replaced it, as k-means does its first centres, and the rest is someone else's.
         return self._claims is not None and self._claims.take(live, saved)
 
@@ -93,9 +93,9 @@ class Rebuild:
             for key, item in pairs:
                 saved[self._key(key, live, path)] = item
         if isinstance(saved, (set, bytearray)):
-            return self._refill(saved.copy, saved, live)
+            return self._refill(saved.copy, saved, live, path)
         if type(saved) is list and is_flat(saved):
-            return self._refill(saved.copy, saved, live)
+            return self._refill(saved.copy, saved, live, path)
         items = children(saved)
         if items is None:
             return lambda: saved
@@ -117,14 +117,19 @@ class Rebuild:
                 value.default_factory = factory
             return value
 
-        return self._refill(make, saved, live)
+        return self._refill(make, saved, live, path)
 
-    def _refill(self, make: Thunk, saved: Any, live: Any) -> Thunk:
+    def _refill(self, make: Thunk, saved: Any, live: Any, path: Path) -> Thunk:
         family: Any = next((cls for cls in _REFILLABLE if isinstance(saved, cls)), type(saved))
-        if not isinstance(live, family) or isinstance(live, tuple) or not self._claim(live, saved):
+        if not isinstance(live, family) or isinstance(live, tuple) or self._claims is None:
             return make
+        if not self._claim(live, saved):
+            self._note("rebound", path, "is shared with something else here, so it is a new object", exact=True)
+            return make
+        if type(saved) in (Counter, defaultdict) and type(live) is dict:
+            self._note("type", path, f"was a {type(saved).__name__}, and is filled into a plain dict", warn=True)
         if isinstance(live, deque) and len(saved) > (live.maxlen or len(saved)):
-            self._note("truncated", (), f"{len(saved)} items saved, room for {live.maxlen} here", warn=True)
+            self._note("truncated", path, f"{len(saved)} items saved, room for {live.maxlen} here", warn=True)
 
         def refill() -> Any:
             value = make()
@@ -215,12 +220,14 @@ class Rebuild:
                 return lambda: live
             declared = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else cls._fields  # type: ignore[attr-defined]
             if current is not None or set(declared) <= parts.keys():
-                return self._instance(cls, declared, parts, live if current is not None else None, path)
+                return self._instance(cls, declared, saved, parts, live if current is not None else None, path)
         if not saved.inert:
             self._note("type", path, f"was a {saved.type_name}, and comes back as a dict of its fields", warn=True)
         return lambda: Record(saved.type_name, {key: part() for key, part in parts.items()})
 
-    def _instance(self, cls: type, declared: Collection[str], parts: dict[Any, Thunk], live: Any, path: Path) -> Thunk:
+    def _instance(
+        self, cls: type, declared: Collection[str], saved: Record, parts: dict[Any, Thunk], live: Any, path: Path
+    ) -> Thunk:
         current: dict[Any, Any] = as_record(live) or {}
         closed = issubclass(cls, tuple) or not cls.__dictoffset__
         for key in [key for key in parts if key not in declared and closed]:
@@ -229,5 +236,5 @@ class Rebuild:
         for key in current.keys() - parts.keys():
             self._note("added", (*path, key), "is new here and keeps its value", exact=True)
         frozen = issubclass(cls, tuple) or cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        into = live if live is not None and not frozen and self._claim(live, parts) else None
+        into = live if live is not None and not frozen and self._claim(live, saved) else None
         return lambda: instantiate(cls, {**current, **{key: part() for key, part in parts.items()}}, into)

@@ -16,7 +16,7 @@ from .._format.tree import children, is_flat
 from .._plan.plan import Plan, Step
 from .._plan.problems import Problem, argument, describe_shapes
 from .base import Entry, Live
-from .claims import is_part
+from .claims import offset_of_part
 from .copies import Copies
 from .inplace import copy_into, grad_of, overlay, restore_grad
 from .rebuild import Path, Rebuild
@@ -40,7 +40,7 @@ class ValueEntry(Entry):
         if isinstance(value, (dict, list)) and not is_storable_container(value) and as_record(value) is None:
             value = dict(value) if isinstance(value, dict) else list(value)  # Refilled in place, it keeps its class.
         removed = self._registered.difference(_key_paths(value)) if self._registered else ()
-        return SavedValue(value, sorted(removed, key=repr), views=list(_view_paths(value)))
+        return SavedValue(value, sorted(removed, key=repr), views=dict(_view_paths(value)))
 
     def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
         if self.name in ("epoch", "step") and not skipped:  # Always there, so not a sign that the user relies on them.
@@ -51,18 +51,19 @@ class ValueEntry(Entry):
     def plan(self, plan: Plan, live: Live, saved: SavedValue, saved_name: str) -> None:
         copies = Copies(plan, live, self.name)
         value = copies.follow(saved.value, self.value)
-        kept, views = self._registered - _paths(plan, saved.removed), _paths(plan, saved.views)
+        kept, views = self._registered - _revived(plan, set(saved.removed)), _revived(plan, saved.views)
         rebuild = Rebuild(plan, self.name, value, self.value, live.claims, kept=kept, views=views, guides=copies.guides)
         plan.steps.append(Step(self.name, lambda: self.assign(rebuild())))
 
 
-def _paths(plan: Plan, saved: list[Path]) -> set[Path]:
-    return Rebuild(plan, "", set(saved), None)()
+def _revived(plan: Plan, paths: Any) -> Any:
+    """A path may hold enum members and named tuples."""
+    return Rebuild(plan, "", paths, None)()
 
 
-def _view_paths(value: Any, path: Path = ()) -> Iterator[Path]:
-    if is_part(value):
-        yield path
+def _view_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, int]]:
+    if (offset := offset_of_part(value)) is not None:
+        yield path, offset
     elif len(path) >= MAX_DEPTH or (isinstance(value, list) and is_flat(value)):
         return
     for key, item in children(as_record(value) or value) or ():

@@ -71,7 +71,7 @@ class SavedValue(Saved):
     value: Any
     removed: list[Any] = field(default_factory=list)  # Paths of dict keys deleted since registration.
     grad: Any = None
-    views: list[Any] = field(default_factory=list)  # Paths of tensors and arrays that were part of a larger one.
+    views: dict[Any, int] = field(default_factory=dict)  # By path, where a tensor or array began in a larger one.
 
 
 @dataclass

@@ -41,14 +41,17 @@ class Weights:
     saved: dict[str, LazyTensor] = field(default_factory=dict)  # By live name, in the checkpoint's order.
     skipped: set[str] = field(default_factory=set)
     resized: set[str] = field(default_factory=set)
+    gone: set[str] = field(default_factory=set)  # Saved, but not here.
     absent: set[str] = field(default_factory=set)  # Modules that the checkpoint does not have at all.
 
     @cached_property
-    def by_bare_name(self) -> dict[str, dict[str, str]]:
-        """`targets` by live entry and by name without any wrapper. For use once all modules are planned."""
+    def by_short_name(self) -> dict[str, dict[str, str]]:
+        """`targets` by live entry and by saved name, also without wrappers. For use once all modules are planned."""
         found: dict[str, dict[str, str]] = {}
         for old, new in self.targets.items():
-            found.setdefault(new.rpartition("/")[0], {})[bare(old.rpartition("/")[2])] = new
+            names, short = found.setdefault(new.rpartition("/")[0], {}), old.rpartition("/")[2]
+            names[short] = new
+            names.setdefault(bare(short), new)
         return found
 
 

@@ -42,6 +42,7 @@ def match_weights(
     ties: Sequence[Sequence[str]] = (),
     roots: Sequence[str] = (),
     wrapped: bool = False,
+    skipped_elsewhere: Collection[str] = (),
 ) -> Match:
     """Apply `rename`, `skip` and `resize`. `wrapped` says that saved names may still carry wrappers' segments."""
 
@@ -69,7 +70,7 @@ def match_weights(
         plan.refuse(entry, f"would be loaded from both {first} and {second}", cure, names=names)
 
     names = [*live, *(name for name in match.saved if name not in live)]
-    match.skipped = {name for name in names if plan.skip.weight(entry, name, roots)}
+    match.skipped = {name for name in names if plan.skip.weight(entry, name, roots) or name in skipped_elsewhere}
     resizable = {name for name in names if plan.resize.weight(entry, name, roots)}
     for tied in ties:
         if resizable.intersection(tied):
@@ -95,6 +96,7 @@ def match_weights(
     covered = {name for tied in ties if any(n in match.saved and n not in match.skipped for n in tied) for name in tied}
     match.missing = [name for name in match.missing if name not in covered]
     plan.weights.saved.update({f"{entry}/{n}": value for n, value in match.saved.items() if hasattr(value, "shape")})
+    plan.weights.gone.update(f"{entry}/{name}" for name in match.saved if name not in live)
     plan.weights.resized.update(f"{entry}/{name}" for name in match.resized)
     plan.weights.skipped.update(f"{entry}/{name}" for name in match.skipped if name not in covered)
     match.saved = {name: value for name, value in match.saved.items() if name not in match.skipped}

@@ -168,6 +168,7 @@ class Run:
         if signal := signal or self._agreed_signal():  # One that came meanwhile needs no second save.
             self._signals.answered = True
             group.agree(self.state.wait)
+            self._signals.obeyed = True
             raise SystemExit(128 + signal)
 
     def _agreed_signal(self) -> int:

@@ -19,6 +19,7 @@ class Signals:
     def __init__(self) -> None:
         self.pending = 0  # The first signal that came.
         self.answered = False  # Whether a save was tried for it.
+        self.obeyed = False  # Whether SystemExit was raised for it.
         self._previous: dict[int, Any] = {}
         self._pid = os.getpid()
         if hasattr(signal, "sigwaitinfo"):
@@ -26,7 +27,7 @@ class Signals:
 
     def catch(self) -> None:
         """Does nothing outside the main thread, where Python allows no handlers."""
-        self._pid, self.pending, self.answered = os.getpid(), 0, False
+        self._pid, self.pending, self.answered, self.obeyed = os.getpid(), 0, False, False
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
 
@@ -34,7 +35,7 @@ class Signals:
         """Put the old handlers back, and hand them a signal that the run is not already stopping for."""
         self._restore()
         number, self.pending = self.pending, 0
-        if not number or (self.answered and error is not None):
+        if not number or self.obeyed or (self.answered and error is not None):
             return
         if signal.getsignal(number) == signal.SIG_DFL:  # The process ends at once, so this is its last word.
             with suppress(AttributeError, OSError, ValueError):

@@ -384,3 +384,28 @@ def test_base_rates_under_another_name_follow_the_rate_that_won(prefer, base, pa
     saved.save(path)
     assert "schedule" not in kinds(state.load(path, prefer=prefer))
     assert state.schedule.base_values == settings(state, "lr") == [base, base]
+
+
+class Trainer:
+    def __init__(self, length, reads_state=False):
+        self.length, self.state = length, build()
+        self.state.scheduler = lr.LambdaLR(self.state.optimizer, self.by_state if reads_state else self.by_step)
+
+    def by_step(self, step):
+        return max(0, 1 - step / self.length)
+
+    def by_state(self, _):
+        return self.by_step(self.steps())
+
+    def steps(self):
+        return self.state.step
+
+
+def test_a_method_is_checked_unless_it_reads_the_state_that_its_object_holds(path):
+    train(Trainer(10).state, 10).save(path)
+    state = Trainer(20).state
+    with pytest.warns(ResumeWarning, match="a function in it"):
+        state.load(path)
+    assert settings(state, "lr") == [0.005, 0.005]
+    unbroken, resumed = unbroken_and_resumed(lambda: Trainer(20, reads_state=True).state, path)
+    assert_same(contents(resumed), contents(unbroken))

@@ -412,3 +412,16 @@ def test_a_load_from_elsewhere_does_not_let_a_failed_resume_bury_the_run(tmp_pat
         assert sorted(os.listdir(tmp_path / "run")) == before
         state.load(run.latest, resize=["head.*"])
         run.save()
+
+
+def test_a_signal_that_was_answered_is_not_passed_on_when_its_exit_is_caught(tmp_path):
+    passed_on = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: passed_on.append(True))
+    try:
+        with Run(tmp_path, ResumableState()) as run:
+            signal.raise_signal(signal.SIGUSR1)
+            with pytest.raises(SystemExit):
+                run.step()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert not passed_on and run.latest

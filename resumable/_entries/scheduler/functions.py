@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from inspect import getattr_static
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.optim import lr_scheduler as lr
 from ..base import from_torch
 from . import nodes
 
-_MAX_HOPS = 5
+_MAX_HOPS = 6
 
 
 def functions_of(scheduler: Any) -> list[Any]:
@@ -27,14 +28,17 @@ def functions_of(scheduler: Any) -> list[Any]:
 def reads_state(scheduler: Any, held: Collection[int]) -> bool:
     """Whether a function can see one of the objects with these ids, which a load has yet to restore."""
     frontier = [function for inner in nodes.walk(scheduler) for function in functions_of(inner)]
+    # The attributes that the code seen so far mentions, and those that lead from a state to its table of values.
+    names = {"__call__", "_registry", "values"}
     for _ in range(_MAX_HOPS):
-        frontier = list({id(item): item for value in frontier for item in _visible(value)}.values())
+        names.update(name for value in frontier if isinstance(value, FunctionType) for name in value.__code__.co_names)
+        frontier = list({id(item): item for value in frontier for item in _visible(value, names)}.values())
         if any(id(item) in held for item in frontier):
             return True
     return False
 
 
-def _visible(value: Any) -> Iterator[Any]:
+def _visible(value: Any, names: Collection[str]) -> Iterator[Any]:
     if isinstance(value, FunctionType):
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # Not assigned yet.
@@ -46,4 +50,8 @@ def _visible(value: Any) -> Iterator[Any]:
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
     elif not from_torch(type(value)) and type(value).__module__ != "builtins":
-        yield from getattr(value, "__dict__", {}).values()
+        found = [getattr_static(value, name, None) for name in names]
+        code = [item.fget if isinstance(item, property) else item for item in found]
+        yield from (item for item in code if item is not None)
+        if any(isinstance(item, FunctionType) for item in code):
+            yield value  # Again, for the attributes that its methods mention.

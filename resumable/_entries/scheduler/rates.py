@@ -45,7 +45,7 @@ def settle_rates(plan: Plan, siblings: Sequence[Loading]) -> None:
         for loading in counting:
             kept = loading.merge.keep_saved
             if (kept or not loading.merge.changes) and _function_differs(loading, alone=len(siblings) == 1):
-                if not loading.checkable:
+                if not loading.checkable and plan.options.prefer != "code":
                     detail = "a function in it reads other state, so a change could not be told; the saved rate is used"
                     plan.note("schedule", loading.entry, "", detail, exact=True)
                     continue
