@@ -136,7 +136,8 @@ class RemotePath(Location):
                 listing = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
                 for upload in listing.get("Uploads", ()):
                     if abandoned(upload["Key"].removeprefix(prefix).partition("/")[0]):
-                        self._fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+                        names = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                        self._fs.call_s3("abort_multipart_upload", **names)
 
     def open(self) -> Source:
         self._fs.invalidate_cache()
