@@ -289,9 +289,6 @@ class ResumableState:
             lambda: make_plan(self._registry, snapshot, options, group, weights_only=weights_only, disposable=created)
         )
         carry_out(plan, snapshot, group, mark=lambda partly: setattr(self, "_partly_loaded", partly))
-        # Steps refer back to the plan, so all that they hold would stay until the next collection of cycles.
-        plan.steps.clear()
-        plan.afterwards.clear()
         if not options.dry_run:
             created.update(f"metrics/{name}" for name in self.metrics.keys() - before)
             self._logged.clear()

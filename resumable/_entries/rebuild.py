@@ -150,6 +150,7 @@ class Rebuild:
     def _tensor(self, saved: LazyTensor | Tensor, live: Any, path: Path) -> Thunk:
         like = live if isinstance(live, Tensor) and not is_lazy(live) else None
         guide = self._guides.get(saved) if like is None else like  # type: ignore[arg-type]
+        transfers, made = self._transfers, self._made  # A thunk that held `self` would close a cycle.
         device = "cpu" if guide is None else guide.device
         if isinstance(saved, Tensor):  # Sparse or quantized.
             return lambda: saved.to(device, copy=True)
@@ -163,7 +164,7 @@ class Rebuild:
             )
             if fits and alike and writable and self._claim(like, saved, path):
                 self._plan.note_cast(self._entry, "/".join(map(str, path)), saved.dtype, like.dtype)
-                return lambda: self._filled(saved, like)
+                return lambda: _filled(transfers, saved, like)
             why = (
                 describe_shapes(saved.shape, like.shape)
                 if like.shape != saved.shape
@@ -172,19 +173,15 @@ class Rebuild:
             self._note("rebound", path, f"{why}, so it is a new tensor", exact=True)
 
         def make() -> Tensor:
-            if saved not in self._made:
+            if saved not in made:
                 if guide is not None and is_sharded(guide) and guide.shape == saved.shape:
                     new = torch.empty_like(guide.detach(), dtype=saved.dtype)
                 else:
                     new = saved.empty(device)
-                self._made[saved] = self._filled(saved, new)
-            return self._made[saved]
+                made[saved] = _filled(transfers, saved, new)
+            return made[saved]
 
         return make
-
-    def _filled(self, saved: LazyTensor, target: Tensor) -> Tensor:
-        self._transfers.append((saved, target))
-        return target
 
     def _array(self, saved: np.ndarray[Any, Any], live: Any, path: Path) -> Thunk:
         if not isinstance(live, np.ndarray) or self._claims is None:
@@ -238,3 +235,8 @@ class Rebuild:
         frozen = issubclass(cls, tuple) or cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
         into = live if live is not None and not frozen and self._claim(live, saved) else None
         return lambda: instantiate(cls, {**current, **{key: part() for key, part in parts.items()}}, into)
+
+
+def _filled(transfers: list[Transfer], saved: LazyTensor, target: Tensor) -> Tensor:
+    transfers.append((saved, target))
+    return target

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache
 
 from torch import nn
 
@@ -38,26 +37,30 @@ def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tu
 
 def key_cleaner(root: nn.Module) -> Callable[[str], str]:
     """A function that takes wrappers' segments out of a key of `root.state_dict()`."""
-
-    @cache
-    def resolve(path: str) -> tuple[str, nn.Module | None]:
-        if not path:
-            return "", root
-        parent, _, key = path.rpartition(".")
-        name, module = resolve(parent)
-        while module is not None:
-            wrapped = wrapped_attribute(module)
-            if key in module._modules:
-                return name if key == wrapped else dotted(name, key), module._modules[key]
-            # Some wrappers have taken their segment out already.
-            module = module._modules[wrapped] if wrapped else None
-        return dotted(name, key), None
+    known: dict[str, tuple[str, nn.Module | None]] = {"": ("", root)}
 
     def clean(key: str) -> str:
         path, _, leaf = key.rpartition(".")
-        return dotted(resolve(path)[0], leaf)
+        return dotted(_resolve(path, known)[0], leaf)
 
     return clean
+
+
+def _resolve(path: str, known: dict[str, tuple[str, nn.Module | None]]) -> tuple[str, nn.Module | None]:
+    if path not in known:
+        parent, _, key = path.rpartition(".")
+        known[path] = _child(*_resolve(parent, known), key)
+    return known[path]
+
+
+def _child(name: str, module: nn.Module | None, key: str) -> tuple[str, nn.Module | None]:
+    while module is not None:
+        wrapped = wrapped_attribute(module)
+        if key in module._modules:
+            return name if key == wrapped else dotted(name, key), module._modules[key]
+        # Some wrappers have taken their segment out already.
+        module = module._modules[wrapped] if wrapped else None
+    return dotted(name, key), None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

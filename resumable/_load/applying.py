@@ -20,7 +20,13 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
 
     `mark` is told when the state becomes partly loaded, and when it is whole again.
     """
+    try:
+        _run_stages(plan, snapshot, group, mark)
+    finally:
+        plan.release()
 
+
+def _run_stages(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool], None]) -> None:
     def verify() -> None:
         if not plan.options.dry_run:
             with collection_postponed():

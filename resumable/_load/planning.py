@@ -94,6 +94,7 @@ def _note_world_size(plan: Plan, snapshot: Snapshot, size: int, unshared: list[s
 
 def raise_mismatches(plan: Plan, source: str) -> None:
     if plan.problems:
+        plan.release()
         options = plan.options
         raise mismatch_error(
             source, plan.problems, {"rename": options.rename, "resize": options.resize, "skip": options.skip}

@@ -73,6 +73,11 @@ class Plan:
         self._changes: dict[Change, None] = {}
         self._exact = True
 
+    def release(self) -> None:
+        """Drop the steps. They refer back to the plan, so their tensors would stay until cycles are next collected."""
+        self.steps.clear()
+        self.afterwards.clear()
+
     def note(self, kind: str, entry: str, name: str, detail: str, *, exact: bool = False, warn: bool = False) -> None:
         """Record a difference. `exact`: it loses nothing. `warn`: the user did not ask for it and must be told."""
         change = Change(kind, entry, name, detail)

@@ -41,18 +41,14 @@ class References:
             value = Record(type_name(type(value)), vars(value), inert=False)
         return _map_with_keys(as_builtin(value), lambda _, item: self.to_saved(item, depth + 1))
 
-    def to_live(self, value: Any, rename: Callable[[str], str], leaf: Leaf) -> Any:
+    def to_live(self, value: Any, rename: Callable[[str], str], leaf: Leaf, key: Any = None) -> Any:
         """`rename` gives a saved parameter's live name. `leaf(key, value)` makes what is neither container nor name."""
-
-        def convert(key: Any, item: Any) -> Any:
-            if isinstance(item, ParameterName):
-                return self._parameters[rename(item.name)]
-            if children(item) is None:
-                return leaf(key, item)
-            made = _map_with_keys(item, convert)
-            return instantiate(cls, made) if isinstance(item, Record) and (cls := self.class_of(item)) else made
-
-        return convert(None, value)
+        if isinstance(value, ParameterName):
+            return self._parameters[rename(value.name)]
+        if children(value) is None:
+            return leaf(key, value)
+        made = _map_with_keys(value, lambda key, item: self.to_live(item, rename, leaf, key))
+        return instantiate(cls, made) if isinstance(value, Record) and (cls := self.class_of(value)) else made
 
     def class_of(self, record: Record) -> type | None:
         cls = loaded_class(record.type_name)
