@@ -57,7 +57,7 @@ class Location(ABC):
 
     @abstractmethod
     def create(self, *, size: int, durable: bool) -> AbstractContextManager[Write]:
-        """Write `size` bytes. They replace the old content all at once, and only if the block succeeds."""
+        """Write about `size` bytes. They replace the old content all at once, and only if the block succeeds."""
 
     @abstractmethod
     def exists(self) -> bool: ...

@@ -94,7 +94,7 @@ class LocalPath(Location):
         try:
             old_mode = os.stat(target).st_mode if os.path.exists(target) else None
             if old_mode is None or stat.S_ISREG(old_mode):
-                with _replacing(target, old_mode, durable) as write:
+                with _replacing(target, old_mode, size, durable) as write:
                     yield write
             else:  # A device or a pipe must not be renamed over; a folder raises here.
                 with open(target, "wb", buffering=0) as file:
@@ -135,7 +135,7 @@ def sync_folder(folder: str) -> None:
 
 
 @contextmanager
-def _replacing(target: str, old_mode: int | None, durable: bool) -> Iterator[Write]:
+def _replacing(target: str, old_mode: int | None, size: int, durable: bool) -> Iterator[Write]:
     folder = os.path.dirname(target)
     make_folders(folder, durable)
     _remove_abandoned(folder)
@@ -156,7 +156,13 @@ def _replacing(target: str, old_mode: int | None, durable: bool) -> Iterator[Wri
             if old_mode is not None:
                 with suppress(OSError):  # Some mounts have no modes.
                     os.chmod(temporary, stat.S_IMODE(old_mode))
+            # ext4 flushes a file that is renamed over another, but not a reserved one. Without fsync, keep that flush.
+            if durable or old_mode is None:
+                _reserve(file.fileno(), size)
             yield write
+            if file.tell() < size:
+                with suppress(OSError):
+                    file.truncate()  # Gives back what was reserved and not used.
             if durable:
                 os.fsync(file.fileno())
             if sys.platform == "win32":  # There an open file cannot be renamed; elsewhere closing drops the lock.
@@ -168,6 +174,16 @@ def _replacing(target: str, old_mode: int | None, durable: bool) -> Iterator[Wri
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Ask for the file's blocks at once, which makes the writes faster. A refusal is left for the writes to report.
+
+    Not `os.posix_fallocate`: where a filesystem cannot reserve, that writes to every block instead.
+    """
+    if sys.platform == "linux":
+        keep_size = 1
+        ctypes.CDLL(None).fallocate(descriptor, keep_size, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def make_folders(folder: str, durable: bool) -> None:

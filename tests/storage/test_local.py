@@ -198,3 +198,22 @@ def test_a_text_file_and_a_folder_are_refused(tmp_path):
     for folder in (tmp_path, f"{tmp_path}/new/"):
         with pytest.raises(IsADirectoryError):
             ResumableState().save(folder)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="blocks are reserved on Linux only")
+@pytest.mark.parametrize(
+    ("durable", "overwrite", "reserved"), [(True, True, True), (False, False, True), (False, True, False)]
+)
+def test_blocks_are_reserved_unless_an_unsynced_file_replaces_another(durable, overwrite, reserved, tmp_path):
+    size, path = 8 << 20, tmp_path / "file"
+    (probe := tmp_path / "probe").touch()
+    if subprocess.run(["fallocate", "--keep-size", "--length=1", probe], check=False).returncode:
+        pytest.skip("this filesystem reserves no blocks")
+    if overwrite:
+        path.write_bytes(b"old")
+    with locate(path).create(size=size, durable=durable) as write:
+        (temporary,) = tmp_path.glob(".resumable-*")
+        assert (temporary.stat().st_blocks * 512 >= size) == reserved
+        write(b"less than announced")
+    assert path.read_bytes() == b"less than announced"
+    assert path.stat().st_blocks * 512 < size
