@@ -26,14 +26,14 @@ from xxhash import xxh3_64_digest
 from resumable import CheckpointError, ResumableState, UnsupportedError
 from resumable._cli.diff import differences
 from resumable._cli.inspect import render, summarize
+from resumable._foreign.natural import natural
 from resumable._format import native
 from resumable._format.lazy import realize
 from resumable._format.snapshot import SavedValue, Snapshot
 from resumable._format.tensorfile import CHUNK, TABLE
-from resumable._readers import open_snapshot
-from resumable._readers.natural import natural
+from resumable._opening import open_snapshot
 from resumable._storage import locate
-from tests.readers import samples
+from tests.foreign import samples
 
 SEPARATOR = b"\n--file--\n"  # Between the files of an input that stands for several.
 

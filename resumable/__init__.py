@@ -7,7 +7,7 @@ with _garbage.collection_postponed():  # One full collection of torch's objects 
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
     from ._loader import ResumableLoader
     from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
-    from ._readers import read
+    from ._read import read
     from ._report import Change, LoadReport
     from ._run import Run
     from ._state import ResumableState

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._entries import Live, Registry
-from ._entries.base import from_torch
-from ._entries.claims import place_of
-from ._entries.parameters import live_shape
-from ._entries.wrappers import submodules
 from ._errors import UnsupportedError
 from ._format.native import encode
 from ._format.snapshot import Snapshot
 from ._format.tensors import local_part
 from ._format.tree import children, leaves
+from ._kinds import Live, Registry
+from ._kinds.aliases import place_of
+from ._kinds.base import from_torch
+from ._kinds.optimizer.resize import expected_shape
+from ._kinds.parameters import live_shape
+from ._kinds.wrappers import submodules
 from ._plan.names import dotted
-from ._plan.resize import expected_shape
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 

@@ -8,14 +8,14 @@ from typing import Any
 from torch import nn
 
 from ._distributed.group import Group
-from ._entries import Live
-from ._entries.module import ModuleEntry
-from ._entries.optimizer import OptimizerEntry
 from ._errors import UnsupportedError
 from ._format.lazy import as_lazy
 from ._format.snapshot import SavedValue, Snapshot
+from ._kinds import Live
+from ._kinds.module.entry import ModuleEntry
+from ._kinds.optimizer.entry import OptimizerEntry
+from ._kinds.optimizer.nameless import is_torch_layout
 from ._load import carry_out, raise_mismatches
-from ._plan.nameless import is_torch_layout
 from ._plan.options import Options
 from ._plan.plan import Plan
 from ._report import LoadReport

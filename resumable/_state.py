@@ -1,30 +1,22 @@
-"""`ResumableState`: the public front of saving and loading."""
+"""`ResumableState`: the user's namespace over an engine."""
 
 from __future__ import annotations
 
-import errno
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-import numpy as np
 import torch
 
 from ._check import Finding, check
-from ._distributed.group import Group
-from ._distributed.shares import needs_group, sharded_keys
-from ._entries import Registry
-from ._errors import CheckpointError, MismatchError, warn
-from ._format import native
-from ._format.folder import is_absent
-from ._format.snapshot import Snapshot
-from ._load import carry_out, make_plan
-from ._plan.options import Options, Order, Prefer
-from ._readers import open_snapshot
+from ._engine import Engine
+from ._plan.options import LoadOptions, Options, Order, Prefer
 from ._report import LoadReport, abridge
-from ._save import Saver, capture
-from ._storage import Location, PathOrFile, locate
+from ._save.saver import SaveOptions
+from ._storage import PathOrFile, locate
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # Entries of these names are reached as state["name"] only. The list is fixed: a longer one would break programs.
 RESERVED = frozenset({"check", "load", "load_state_dict", "log", "save", "state_dict", "wait"})
@@ -53,6 +45,7 @@ class ResumableState:
         (True, 0.5)
     """
 
+    _engine: Engine
     metrics: dict[str, Any]
 
     def __init__(
@@ -66,17 +59,7 @@ class ResumableState:
         process_group: Any = None,
         **entries: Any,
     ) -> None:
-        group = Group(process_group)
-        vars(self).update(_registry=Registry(), _group=group, _saver=Saver(group))
-        self._registry: Registry
-        self._group: Group
-        self._saver: Saver
-        vars(self).update(_logged={}, _created=set(), _loads=0, _partly_loaded=False, _unused=None)
-        self._logged: dict[str, tuple[Any, Any]]  # By metric, the step and the value of its latest record.
-        self._created: set[str]  # The histories that `log` or a load has made, rather than the user.
-        self._loads: int
-        self._partly_loaded: bool
-        self._unused: tuple[object, list[str]] | None  # The last loaded path, and the entries that only it has.
+        vars(self)["_engine"] = Engine(process_group)
         histories = metrics if isinstance(metrics, dict) else dict(metrics or {})
         given = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 0, "step": 0, **entries}
         for name, value in {**given, "metrics": histories, "config": config}.items():
@@ -84,16 +67,18 @@ class ResumableState:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            raise KeyError(f"There is no entry {name!r}. The entries are {abridge(list(self._registry.values), 20)}.")
-        return self._registry.values[name]
+            raise KeyError(
+                f"There is no entry {name!r}. The entries are {abridge(list(self._engine.registry.values), 20)}."
+            )
+        return self._engine.registry.values[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"An entry's name must be a string that is not empty; got {name!r}.")
-        self._registry.set(name, value)
+        self._engine.registry.set(name, value)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._registry.values
+        return name in self._engine.registry.values
 
     __iter__ = None  # Or Python would try state[0], state[1] and so on.
 
@@ -106,37 +91,22 @@ class ResumableState:
             raise AttributeError(*error.args) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            vars(self)[name] = value
-        elif name in RESERVED or name.startswith("_"):
+        if name in RESERVED or name.startswith("_"):
             raise AttributeError(f'{name} is reserved as an attribute. Use state["{name}"] for an entry of that name.')
         else:
             self[name] = value
 
     def __dir__(self) -> Iterable[str]:
-        return {*super().__dir__(), *self._registry.values}
+        return {*super().__dir__(), *self._engine.registry.values}
 
     def __repr__(self) -> str:
-        values = self._registry.values
+        values = self._engine.registry.values
         shown = (f"{k}={v!r}" if isinstance(v, (int, float)) else k for k, v in values.items() if v is not None)
         return f"ResumableState({', '.join(shown)})"
 
     def log(self, /, **values: Any) -> None:
         """Append a number to each named history, which is made a list if there is none yet."""
-        numbers = {}
-        for name, value in values.items():
-            if not hasattr(self.metrics.get(name, []), "append"):
-                raise TypeError(f'{name} has a fixed length. Index it instead: state.metrics["{name}"][i] = value.')
-            if isinstance(value, (torch.Tensor, np.ndarray, np.generic)) and np.prod(value.shape) == 1:
-                value = value.item()
-            if not isinstance(value, (int, float, complex)):
-                raise TypeError(f"log() takes one number for {name}, not a {type(value).__name__}. Reduce it first.")
-            numbers[name] = value
-        for name, value in numbers.items():
-            if name not in self.metrics:
-                self._created.add(f"metrics/{name}")
-            self.metrics.setdefault(name, []).append(value)
-            self._logged[name] = self.step, value
+        self._engine.metrics.log(values)
 
     @overload
     def save(
@@ -182,37 +152,11 @@ class ResumableState:
         Raises:
             UnsupportedError: A value cannot be stored. Nothing was written.
         """
-        return self._save(locate(path, storage_options), background=background, durable=durable, grads=grads)
-
-    def _save(
-        self,
-        location: Location,
-        *,
-        background: bool,
-        durable: bool,
-        grads: bool,
-        notes: Any = None,
-        committed: Callable[[], object] | None = None,
-    ) -> Future[None] | None:
-        def snapshot() -> Snapshot:
-            captured = self._capture(grads=grads, notes=notes)
-            if self._unused is not None and self._unused[0] == location.identity:
-                kept = {name for name, saved in captured.entries.items() if getattr(saved, "value", True) is not None}
-                if lost := [name for name in self._unused[1] if name not in kept]:
-                    warn(f"Saving over {location} loses {abridge(lost)}, which it holds and this run does not use.")
-                self._unused = None
-            return captured
-
-        return self._saver.save(snapshot, location, background=background, durable=durable, committed=committed)
-
-    def _capture(self, *, grads: bool = False, notes: Any = None) -> Snapshot:
-        if self._partly_loaded:
-            raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")
-        return capture(self._registry, self._group, grads=grads, notes=notes)
+        return self._engine.save(locate(path, storage_options), SaveOptions(background, durable, grads))
 
     def wait(self) -> None:
         """Wait for a background save, and raise its error if it had one."""
-        self._saver.background.wait()
+        self._engine.wait()
 
     def load(
         self,
@@ -259,55 +203,15 @@ class ResumableState:
             missing_ok=missing_ok,
             dry_run=dry_run,
         )
-        return self._load(locate(path, storage_options), options)
-
-    def _load(self, location: Location, options: Options, *, weights_only: bool = False) -> LoadReport:
-        self._saver.background.wait(quietly=True)  # It may be writing this very file.
-
-        def is_new() -> bool:
-            # A sharded checkpoint is a folder, which may have been made or mounted beforehand.
-            ready_made = self._group.process_group is not None and location.is_dir() and not location.names()
-            return ready_made or is_absent(location)
-
-        absent = self._group.all_gather(self._group.agree(lambda: options.missing_ok and is_new()))
-        if all(absent):
-            return LoadReport(found=False, exact=False)
-        if any(absent):
-            raise FileNotFoundError(errno.ENOENT, "Only some ranks see it; use storage that all share", str(location))
-        with ExitStack() as stack:
-            snapshot = self._group.agree(lambda: stack.enter_context(open_snapshot(location)))
-            if len(set(self._group.all_gather(snapshot.digest))) > 1:
-                raise MismatchError(
-                    f"The ranks have opened different checkpoints; here it is {location}. Pass the same path on all, "
-                    "on storage that they share. Nothing was changed."
-                )
-            return self._restore(snapshot, options, location.identity, weights_only)
-
-    def _restore(self, snapshot: Snapshot, options: Options, source: object, weights_only: bool = False) -> LoadReport:
-        group, created, before = self._group, self._created, set(self.metrics)
-        plan = group.agree(
-            lambda: make_plan(self._registry, snapshot, options, group, weights_only=weights_only, disposable=created)
-        )
-        carry_out(plan, snapshot, group, mark=lambda partly: setattr(self, "_partly_loaded", partly))
-        if not options.dry_run:
-            created.update(f"metrics/{name}" for name in self.metrics.keys() - before)
-            self._logged.clear()
-            self._loads += 1
-            self._unused = (source, plan.unused) if plan.unused else None
-        return plan.report()
+        return self._engine.load(locate(path, storage_options), options)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state on the CPU, to nest in another tool's checkpoint. Its layout is private."""
-        encoded = native.encode(self._capture())
-        if sharded_keys(encoded) is not None:
-            raise needs_group("save(path) rather than state_dict()")
-        return native.to_dict(encoded)
+        return self._engine.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], **options: Any) -> LoadReport:
+    def load_state_dict(self, state_dict: Mapping[str, Any], **options: Unpack[LoadOptions]) -> LoadReport:
         """Like `load`, with its options, from what `state_dict` returned."""
-        if not native.is_native_dict(state_dict):
-            raise CheckpointError("This is not what ResumableState.state_dict() returns. For a file, use load(path).")
-        return self._restore(native.open_dict(state_dict), Options.parse(**options), None)
+        return self._engine.load_state_dict(state_dict, Options.parse(**options))
 
     def check(self, device: torch.device | str | int | None = None) -> list[Finding]:
         """Look for what would spoil a resume. Empty for a sound set-up.
@@ -315,4 +219,9 @@ class ResumableState:
         Args:
             device: Also check that the state would fit in this device's free memory.
         """
-        return check(self._registry, device)
+        return check(self._engine.registry, device)
+
+
+def engine_of(state: ResumableState) -> Engine:
+    """A function, because any public attribute of the state would shadow an entry of that name."""
+    return vars(state)["_engine"]

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._entries import Live
-from ._entries.wrappers import submodules
 from ._format import native
 from ._format.lazy import realize
 from ._format.tree import children, detached_copy, identical, is_flat
 from ._generators import get_state, is_generator
+from ._kinds.wrappers import submodules
 from ._report import abridge, brief
-from ._state import ResumableState
+from ._state import ResumableState, engine_of
 
 __all__ = ["assert_resumes"]
 
@@ -78,14 +77,14 @@ def _built(build: Callable[[], ResumableState]) -> ResumableState:
     state = build()
     if not isinstance(state, ResumableState):
         raise TypeError(f"build() must return a ResumableState, not {type(state).__name__}.")
-    if state._group.size > 1:
+    if engine_of(state).group.size > 1:
         raise ValueError("assert_resumes runs in one process. Build the state without process_group and sharding.")
     return state
 
 
 def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
     """Copies of what is saved, by entry, and of the plain attributes around it."""
-    live = Live(state._registry.entries())
+    live = engine_of(state).live()
     snapshot = native.open_dict(state.state_dict())
     saved = {}
     for name, entry in sorted(live.entries.items(), key=lambda item: (item[0] == "rng", item[1].phase)):

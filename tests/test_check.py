@@ -5,8 +5,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from resumable import ResumableState
 
-from .entries.test_fused import fuse
-from .entries.test_module import Extra
+from .kinds.test_fused import fuse
+from .kinds.test_module import Extra
 from .support import Net, train
 
 

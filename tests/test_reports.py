@@ -9,7 +9,7 @@ from torch import nn
 
 from resumable import MismatchError, ResumableState, ResumeWarning
 
-from .entries.test_fused import fuse
+from .kinds.test_fused import fuse
 from .support import Net, assert_same, contents, groups, kinds, seed, train
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from resumable import MismatchError, ResumableState, ResumeWarning
-from resumable._plan import drift
+from resumable import MismatchError, ResumableState, ResumeWarning, _version
 
 from .support import Net, assert_same, contents, kinds, train
 
@@ -79,7 +78,7 @@ def test_the_report_stays_short(path):
 
 def test_version_drift_is_reported_in_version_order(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(drift, "__version__", "0.0.9")
+        patch.setattr(_version, "__version__", "0.0.9")
         patch.setattr(torch, "__version__", "2.100.0")
         ResumableState().save(path)
     report = ResumableState().load(path)

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import CheckpointError
 from .._format.snapshot import Snapshot
-from .._readers import open_snapshot
+from .._opening import open_snapshot
 from .._storage import Location, locate
 from .._version import __version__
 from .convert import convert

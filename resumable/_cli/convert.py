@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from .._errors import UnsupportedError
+from .._foreign.natural import natural
+from .._foreign.recognize import unlinked
 from .._format import arrays, native
 from .._format.lazy import ComputedTensor, LazyTensor, realize
-from .._format.recognize import unlinked
 from .._format.snapshot import Snapshot
 from .._format.tensorfile import DTYPE_CODES
 from .._format.tensors import memory
 from .._format.tree import ParameterName, children, is_flat, leaves
 from .._progress import progress
-from .._readers.natural import natural
 from .._report import abridge
 from .._storage import Location
 from .parts import parts

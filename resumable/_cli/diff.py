@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._foreign.natural import natural
+from .._foreign.recognize import Path, is_optimizer, is_tensor_dict, kind_of, spell
 from .._format import arrays
 from .._format.lazy import LazyTensor
 from .._format.native import malformed
-from .._format.recognize import Path, is_optimizer, is_tensor_dict, kind_of, spell
 from .._format.snapshot import Snapshot
 from .._format.tree import Record, children, is_flat, leaves
 from .._progress import progress
-from .._readers.natural import natural
 from .parts import parts
 from .text import clipped, describe, table
 

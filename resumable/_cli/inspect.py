@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .._foreign.recognize import spell
 from .._format import arrays
 from .._format.lazy import LazyTensor
 from .._format.native import malformed
-from .._format.recognize import spell
 from .._format.snapshot import Snapshot
 from .._format.tree import leaves
 from .._report import abridge

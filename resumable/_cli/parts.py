@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from .._foreign.natural import content
+from .._foreign.recognize import is_tensor_dict, kind_of, places, spell
 from .._format.native import malformed
-from .._format.recognize import is_tensor_dict, kind_of, places, spell
 from .._format.snapshot import SavedScheduler, SavedValue, Snapshot
-from .._readers.natural import content
 from .text import as_number
 
 

@@ -73,6 +73,11 @@ class SavedValue(Saved):
     grad: Any = None
     views: dict[Any, int] = field(default_factory=dict)  # By path, where a tensor or array began in a larger one.
 
+    @staticmethod
+    def is_none(saved: Saved | None) -> bool:
+        """Whether this is what an entry that held None was saved as."""
+        return isinstance(saved, SavedValue) and saved.value is None
+
 
 @dataclass
 class SavedHistory(Saved):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Mapping
 
-from .._entries import Entry, Live
+from .._kinds import Entry, Live
 from .._plan.names import prefixes
 from .._plan.plan import Plan
 from .._plan.problems import Problem, argument

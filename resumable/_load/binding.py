@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._entries import Live, Registry
+from .._foreign.matching import Wanted, claim
 from .._format.snapshot import Saved, SavedValue, Snapshot
-from .._plan.foreign import Wanted, claim
+from .._kinds import Live, Registry
 from .._plan.plan import Plan
 
 Bindings = dict[str, tuple[str, Saved]]  # By live name: the saved name, and what was saved.

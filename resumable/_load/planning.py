@@ -8,38 +8,32 @@ from typing import Any
 
 from .._distributed.group import Group, world
 from .._distributed.shares import needs_group
-from .._entries import Entry, Live, Registry
-from .._entries.history import HistoryEntry
-from .._entries.registry import OWN_RNG
-from .._entries.value import ValueEntry
+from .._foreign.matching import refusing_odd_forms
 from .._format.native import malformed
 from .._format.snapshot import Saved, SavedConfig, SavedHistory, SavedValue, Snapshot
 from .._garbage import collection_postponed
-from .._plan.containers import reassemble, saved_key
-from .._plan.drift import note_versions
-from .._plan.foreign import refusing_odd_forms
+from .._kinds import Entry, Live, Registry
+from .._kinds.containers import reassemble, saved_key
+from .._kinds.registry import OWN_RNG
+from .._kinds.values.entry import ValueEntry
+from .._kinds.values.history import HistoryEntry
 from .._plan.names import prefixes
 from .._plan.options import Options
 from .._plan.plan import Plan, Step
 from .._plan.problems import mismatch_error
 from .advice import refuse_idle_options, suggest_entry_renames
 from .binding import Bindings, bind
+from .drift import note_versions
 
 
 @collection_postponed()
 def make_plan(
-    registry: Registry,
-    snapshot: Snapshot,
-    options: Options,
-    group: Group,
-    *,
-    weights_only: bool = False,
-    disposable: Collection[str] = (),
+    registry: Registry, snapshot: Snapshot, options: Options, group: Group, disposable: Collection[str]
 ) -> Plan:
     """Raises `MismatchError` with all that does not fit. `disposable` are histories that only logging created."""
     grouped = group.process_group is not None
     rank, size = (group.rank, group.size) if grouped else world()
-    resized_world = not weights_only and snapshot.info.get("world_size", size) != size
+    resized_world = not options.weights_only and snapshot.info.get("world_size", size) != size
     unshared = snapshot.unshared_weights() if resized_world else []
     snapshot.become(rank)
     snapshot.share = slice(group.rank, None, group.size)
@@ -53,7 +47,7 @@ def make_plan(
     live = Live(entries, rank=rank, group=group.process_group, values=registry.values)
     bindings = bind(plan, snapshot, live, registry)
     names = list(dict.fromkeys([*entries, *bindings, *snapshot.entries]))
-    if weights_only:
+    if options.weights_only:
         live.entries = entries = {name: entry for name, entry in entries.items() if entry.phase == 0}
         bindings = {name: binding for name, binding in bindings.items() if name in entries}
     if resized_world:

@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Prefer = Literal["auto", "checkpoint", "code"]
 Order = Sequence[str] | Mapping[str, Sequence[str]]
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `ResumableState.load`, for the functions that pass them on."""
+
+    strict: bool
+    rename: Mapping[str, str] | None
+    resize: Iterable[str]
+    skip: Iterable[str]
+    prefer: Prefer
+    order: Order | None
+    missing_ok: bool
+    dry_run: bool
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,7 @@ class Options:
     order: Order | None = None
     missing_ok: bool = False
     dry_run: bool = False
+    weights_only: bool = False  # For `Run.resume(init=...)`; not an argument of `load`.
 
     @classmethod
     def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), **others: Any) -> Options:

@@ -17,7 +17,7 @@ from .options import Options
 from .problems import Problem, argument
 
 if TYPE_CHECKING:
-    from .groups import GroupPlan
+    from .._kinds.optimizer.merge import GroupPlan
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import CheckpointError, CorruptError
 from .._format.folder import is_committed
-from .._readers import open_snapshot
+from .._opening import open_snapshot
 from .._storage import LocalPath, Location
 from .._storage.local import make_folders, try_lock
 from .retention import Checkpoint, Retention

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._engine import Engine
 from .._format.tensors import local_part
 from .._plan.options import Options
-from .._state import ResumableState
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class Applied:
         return replace(options, rename=rename, skip=tuple(glob for glob in options.skip if glob not in self.skip))
 
 
-def logged_metrics(state: ResumableState) -> dict[str, float]:
+def logged_metrics(engine: Engine) -> dict[str, float]:
     """The numbers that were logged for the weights as they are now."""
-    current = {name: value for name, (step, value) in state._logged.items() if step == state.step}
+    current = {
+        name: value for name, (step, value) in engine.metrics.latest.items() if step == engine.registry.values["step"]
+    }
     return {name: float(value) for name, value in current.items() if _is_number(value)}
 
 
@@ -46,9 +48,9 @@ def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, complex) and not getattr(value, "ndim", 0)
 
 
-def weights_are_finite(state: ResumableState) -> bool:
+def weights_are_finite(engine: Engine) -> bool:
     """Buffers may be infinite, as masks and observers' bounds are, but not NaN."""
-    entries = state._registry.entries().values()
+    entries = engine.registry.entries().values()
     parameters = [tensor for entry in entries for _, tensor in entry.tensors() if not _is_empty(tensor)]
     buffers = [b for entry in entries if entry.kind == "module" for b in entry.value.buffers() if not _is_empty(b)]
     flags: dict[torch.device, list[Tensor]] = {}

@@ -13,10 +13,11 @@ from typing import Any, Literal
 
 from .._distributed.group import world
 from .._errors import CheckpointError, CorruptError, warn
+from .._opening import open_snapshot
 from .._plan.options import Options
-from .._readers import open_snapshot
 from .._report import Change, LoadReport
-from .._state import ResumableState
+from .._save.saver import SaveOptions
+from .._state import ResumableState, engine_of
 from .._storage import LocalPath, Location, PathOrFile, locate
 from .folder import Folder
 from .notes import Applied, logged_metrics, weights_are_finite
@@ -63,7 +64,7 @@ class Run:
             raise TypeError(f'keep_best names a logged metric, as in keep_best="val_loss"; got {keep_best!r}.')
         if mode not in ("min", "max"):
             raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
-        self.state = state
+        self.state, self._engine = state, engine_of(state)
         self._retention = Retention(keep_last, keep_best, mode)
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._background, self._grads, self._storage_options = background, grads, storage_options
@@ -72,8 +73,8 @@ class Run:
         self._saved_at = time.monotonic()
         self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
         location = locate(directory, storage_options)
-        self._folder = state._group.agree(lambda: Folder(location))
-        found, notes = self.state._group.on_first_rank(self._survey)
+        self._folder = self._engine.group.agree(lambda: Folder(location))
+        found, notes = self._engine.group.on_first_rank(self._survey)
         self._applied = Applied.of(notes[found[-1].name] if found else {})
 
     def __enter__(self) -> Run:
@@ -117,18 +118,18 @@ class Run:
         A `rename` or `skip` that this run has already been through is not repeated.
         """
         if not options.get("dry_run"):
-            self._stale_loads = self.state._loads
+            self._stale_loads = self._engine.loads
         init_options = options.pop("storage_options", None)
         asked = Options.parse(**options)
-        self.state._group.agree(self.state.wait)
-        found, notes = self.state._group.on_first_rank(self._survey)
+        self._engine.group.agree(self.state.wait)
+        found, notes = self._engine.group.on_first_rank(self._survey)
         applied = Applied()
         if found:
             report, applied = self._load_newest(found, notes, replace(asked, missing_ok=False))
         elif init is not None:
             same_store = str(init).partition("://")[0] == str(self._folder.location).partition("://")[0]
             location = locate(init, self._storage_options if init_options is None and same_store else init_options)
-            loaded = self.state._load(location, asked, weights_only=True)
+            loaded = self._engine.load(location, replace(asked, weights_only=True))
             start = [Change("init", "weights", "", f"taken from {location}")] * loaded.found
             report = LoadReport(found=False, exact=False, changes=[*start, *loaded.changes])
         else:
@@ -144,13 +145,13 @@ class Run:
         due = (self._every_steps is not None and self.state.step % self._every_steps == 0) or (
             self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         )
-        votes = self.state._group.all_gather((bool(due), self._signals.pending))
+        votes = self._engine.group.all_gather((bool(due), self._signals.pending))
         if any(due or signal for due, signal in votes):
             self.save()
 
     def save(self) -> None:
         """Save now. After a signal: save, wait and raise `SystemExit`."""
-        group = self.state._group
+        group = self._engine.group
         failure = None
         try:
             group.agree(self.state.wait)
@@ -161,7 +162,7 @@ class Run:
             self._signals.answered = bool(signal)
             if self._writes():
                 self._write(background=self._background and not signal)
-            self.state._logged.clear()
+            self._engine.metrics.latest.clear()
             self._saved_at = time.monotonic()
         if failure is not None:
             raise failure
@@ -172,10 +173,10 @@ class Run:
             raise SystemExit(128 + signal)
 
     def _agreed_signal(self) -> int:
-        return next(filter(None, self.state._group.all_gather(self._signals.pending)), 0)
+        return next(filter(None, self._engine.group.all_gather(self._signals.pending)), 0)
 
     def _writes(self) -> bool:
-        return self.state._group.process_group is not None or world()[0] == 0
+        return self._engine.group.process_group is not None or world()[0] == 0
 
     def _survey(self) -> tuple[list[Checkpoint], dict[str, dict[str, Any]]]:
         found = self._folder.adopt()
@@ -198,10 +199,10 @@ class Run:
             applied = Applied.of(notes[checkpoint.name])
             try:
                 if faults:  # The warning comes before anything changes, and only if there is something to resume.
-                    self.state._group.on_first_rank(partial(_verify, location))
+                    self._engine.group.on_first_rank(partial(_verify, location))
                     text = f"Resuming from {location}, since what is newer is damaged:\n" + "\n".join(faults.values())
-                    self.state._group.agree(partial(warn, text))
-                return self.state._load(location, applied.remainder(asked)), applied
+                    self._engine.group.agree(partial(warn, text))
+                return self._engine.load(location, applied.remainder(asked)), applied
             except CorruptError as error:
                 faults[checkpoint.name] = f"  {error}"
                 self._folder.mark_damaged(checkpoint.name)
@@ -214,7 +215,7 @@ class Run:
         state, folder, retention = self.state, self._folder, self._retention
 
         def claim() -> tuple[str, list[Checkpoint]]:
-            if folder.inherited and state._loads == self._stale_loads:
+            if folder.inherited and self._engine.loads == self._stale_loads:
                 raise CheckpointError(
                     f"{folder.location} already holds checkpoints and none has been loaded, so saving would bury them "
                     "under a run that started from nothing. Call run.resume() first, or use a new folder."
@@ -223,19 +224,19 @@ class Run:
                 folder.lock()
             return folder.claim(int(state.step))
 
-        name, present = self.state._group.on_first_rank(claim)
-        shares = state._group.all_gather(state._group.agree(lambda: (weights_are_finite(state), logged_metrics(state))))
+        name, present = self._engine.group.on_first_rank(claim)
+        shares = self._engine.group.all_gather(
+            self._engine.group.agree(lambda: (weights_are_finite(self._engine), logged_metrics(self._engine)))
+        )
         notes = {
             "metrics": {key: value for _, metrics in reversed(shares) for key, value in metrics.items()},
             "finite": all(finite for finite, _ in shares),
             "damaged": [checkpoint.name for checkpoint in present if checkpoint.damaged],
             **self._applied.as_notes(),
         }
-        state._save(
+        self._engine.save(
             folder.location.child(name),
-            background=background,
-            durable=True,
-            grads=self._grads,
+            SaveOptions(background, grads=self._grads),
             notes=notes,
             committed=lambda: folder.committed(name, notes, retention),
         )
@@ -249,7 +250,7 @@ class Run:
                 f"Checkpoints are being pruned, but none has competed for keep_best={metric!r}. Call "
                 f"state.log({metric}=...) with a finite value and then run.save(), with no run.step() between them."
             )
-            self.state._group.agree(partial(warn, text))
+            self._engine.group.agree(partial(warn, text))
 
 
 def _verify(location: Location) -> None:

@@ -5,7 +5,7 @@ import torch
 
 from resumable import ResumableState
 from resumable._cli import main
-from tests.readers import models
+from tests.foreign import models
 
 
 class Outcome(NamedTuple):

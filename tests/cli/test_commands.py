@@ -11,7 +11,7 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from tests.readers.samples import CASES, checkpoint
+from tests.foreign.samples import CASES, checkpoint
 
 
 def test_inspect_shows_progress_versions_groups_and_histories(cli, trained):

@@ -10,8 +10,8 @@ from torch.optim import lr_scheduler
 
 import resumable
 from resumable import ResumableState
-from tests.readers import models, samples
-from tests.readers.same import assert_same
+from tests.foreign import models, samples
+from tests.foreign.same import assert_same
 
 SCHEDULERS = {
     "step": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [2, 4]),

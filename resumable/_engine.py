@@ -1,0 +1,125 @@
+"""The engine behind a `ResumableState`. `Run`, `testing` and the trainers' plug-ins use it and nothing deeper."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from ._distributed.group import Group
+from ._distributed.shares import needs_group, sharded_keys
+from ._errors import CheckpointError, MismatchError, warn
+from ._format import native
+from ._format.folder import is_absent
+from ._format.snapshot import SavedValue, Snapshot
+from ._kinds import Live, Registry
+from ._load import carry_out, make_plan
+from ._metrics import MetricLog
+from ._opening import open_snapshot
+from ._plan.options import Options
+from ._report import LoadReport, abridge
+from ._save.capture import capture
+from ._save.saver import SaveOptions, Saver
+from ._storage import Location
+
+
+class Engine:
+    """Saves and loads the entries of one registry. With a process group, every rank calls `save` and `load`."""
+
+    def __init__(self, process_group: ProcessGroup | None = None) -> None:
+        self.registry = Registry()
+        self.group = Group(process_group)
+        self.metrics = MetricLog(self.registry)
+        self.saver = Saver(self.registry, self.group)
+        self.loads = 0  # How many have been applied.
+        self._partly_loaded = False
+        self._unused: tuple[object, list[str]] | None = None  # The last loaded path, and the entries only it has.
+
+    def live(self) -> Live:
+        """The entries as they are now."""
+        return Live(self.registry.entries(), group=self.group.process_group)
+
+    def capture(self, *, grads: bool | None = False, notes: Mapping[str, Any] | None = None) -> Snapshot:
+        """What a save would write. It shares memory with the live objects. `notes` are a run's."""
+        if self._partly_loaded:
+            raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")
+        return capture(self.registry, self.group, grads=grads, notes=notes)
+
+    def save(
+        self,
+        location: Location,
+        options: SaveOptions,
+        *,
+        notes: Mapping[str, Any] | None = None,
+        committed: Callable[[], object] | None = None,
+    ) -> Future[None] | None:
+        """`committed` runs on the first rank once the checkpoint is whole, in the thread that wrote it."""
+
+        def snapshot() -> Snapshot:
+            captured = self.capture(grads=options.grads, notes=notes)
+            self._warn_of_lost_entries(captured, location)
+            return captured
+
+        return self.saver.save(snapshot, location, options, committed)
+
+    def _warn_of_lost_entries(self, captured: Snapshot, location: Location) -> None:
+        if self._unused is None or self._unused[0] != location.identity:
+            return
+        kept = {name for name, saved in captured.entries.items() if not SavedValue.is_none(saved)}
+        if lost := [name for name in self._unused[1] if name not in kept]:
+            warn(f"Saving over {location} loses {abridge(lost)}, which it holds and this run does not use.")
+        self._unused = None
+
+    def wait(self) -> None:
+        """Wait for a background save, and raise its error if it had one."""
+        self.saver.wait()
+
+    def load(self, location: Location, options: Options) -> LoadReport:
+        self.saver.wait(quietly=True)  # It may be writing this very file.
+        absent = self.group.all_gather(self.group.agree(lambda: options.missing_ok and self._is_new(location)))
+        if all(absent):
+            return LoadReport(found=False, exact=False)
+        if any(absent):
+            raise FileNotFoundError(errno.ENOENT, "Only some ranks see it; use storage that all share", str(location))
+        with ExitStack() as stack:
+            snapshot = self.group.agree(lambda: stack.enter_context(open_snapshot(location)))
+            if len(set(self.group.all_gather(snapshot.digest))) > 1:
+                raise MismatchError(
+                    f"The ranks have opened different checkpoints; here it is {location}. Pass the same path on all, "
+                    "on storage that they share. Nothing was changed."
+                )
+            return self.restore(snapshot, options, location.identity)
+
+    def _is_new(self, location: Location) -> bool:
+        # A sharded checkpoint is a folder, which may have been made or mounted beforehand.
+        ready_made = self.group.process_group is not None and location.is_dir() and not location.names()
+        return ready_made or is_absent(location)
+
+    def restore(self, snapshot: Snapshot, options: Options, source: object = None) -> LoadReport:
+        """Load an opened snapshot. `source` is the identity of its location, if it has one."""
+        histories = set(self.metrics.histories)
+        plan = self.group.agree(lambda: make_plan(self.registry, snapshot, options, self.group, self.metrics.created))
+        carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
+        if not options.dry_run:
+            self.metrics.loaded(snapshot, histories)
+            self.loads += 1
+            self._unused = (source, plan.unused) if plan.unused else None
+        return plan.report()
+
+    def _mark_partly_loaded(self, partly: bool) -> None:
+        self._partly_loaded = partly
+
+    def state_dict(self) -> dict[str, Any]:
+        encoded = native.encode(self.capture())
+        if sharded_keys(encoded) is not None:
+            raise needs_group("save(path) rather than state_dict()")
+        return native.to_dict(encoded)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], options: Options) -> LoadReport:
+        if not native.is_native_dict(state_dict):
+            raise CheckpointError("This is not what ResumableState.state_dict() returns. For a file, use load(path).")
+        return self.restore(native.open_dict(state_dict), options)

@@ -1,0 +1,120 @@
+"""Telling one file's format from its content, or saying what it is instead."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import ExitStack, closing
+from typing import Any
+
+from ..._errors import CheckpointError, CorruptError, UnsupportedError
+from ..._storage import Location, Source
+from ..found import Found
+from . import torch_file
+from .safetensors_file import is_safetensors, read_safetensors
+from .sources import COMPRESSIONS, damaged, decompress, parsing
+
+_MAX_JSON = 256 << 20
+_NOT_CHECKPOINTS: list[tuple[bytes, type[CheckpointError], str]] = [
+    (
+        rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.",
+        CorruptError,
+        "is a Git LFS pointer, not the checkpoint itself. Fetch that with `git lfs pull`",
+    ),
+    (
+        rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|meta|script|title)",
+        CorruptError,
+        "is a web page, not a checkpoint: the download gave a login, preview or error page. Download the raw file",
+    ),
+    (rb"\x00{64}", CorruptError, "starts with zeros: it was never fully written or copied. Use an earlier checkpoint"),
+    (rb"\x89HDF", UnsupportedError, "is an HDF5 file, as Keras writes. Export its weights as safetensors"),
+    (rb"GGUF", UnsupportedError, "is a GGUF file. Load the safetensors weights that it was made from"),
+    (rb"\x93NUMPY", UnsupportedError, "is one NumPy array. Read it with numpy.load"),
+    (rb"(?s)\x08.\x12.(pytorch|onnx|tf2onnx)", UnsupportedError, "is an ONNX graph. Load its source checkpoint"),
+    (rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|\x04\x22\x4d\x18", UnsupportedError, "is a compressed archive. Unpack it"),
+]
+
+
+def start_of(source: Source) -> bytes:
+    return source.read(0, min(source.size, 512))
+
+
+def open_source(location: Location, resources: ExitStack) -> Source:
+    """The file's content, decompressed if need be. It stays open as long as `resources`."""
+    source = resources.enter_context(closing(location.open()))
+    start = start_of(source)
+    for magic, method in COMPRESSIONS.items():
+        if start.startswith(magic) and not is_safetensors(start):
+            return decompress(source, method, resources)
+    return source
+
+
+def read_source(source: Source, resources: ExitStack) -> Found:
+    """The data in one file that another tool wrote."""
+    start = start_of(source)
+    if is_safetensors(start):  # First, as the size of its header can look like any mark.
+        return read_safetensors(source)
+    if start.startswith(b"PK\x03\x04"):
+        return torch_file.read_zip(source, resources)
+    if torch_file.is_stream(start):
+        return torch_file.read_stream(source)
+    if start[257:262] == b"ustar":
+        return torch_file.read_tar(source)
+    if torch_file.is_pickle(start):
+        return torch_file.read_pickle(source)
+    raise _not_a_checkpoint(source, start)
+
+
+def _not_a_checkpoint(source: Source, start: bytes) -> CheckpointError:
+    if not start:
+        return CorruptError(f"{source.name} is empty: its writer or its download stopped. Use an earlier checkpoint.")
+    for pattern, error, cause in _NOT_CHECKPOINTS:
+        if re.match(pattern, start):
+            return error(f"{source.name} {cause}.")
+    if source.size < 9:
+        return damaged(source.name, f"it is cut short, with only {source.size} bytes")
+    return CorruptError(
+        f"{source.name} is not a checkpoint, or its start is damaged: it begins with {start[:24]!r}. "
+        "Pass a file from resumable, torch.save, safetensors or Paddle, or a checkpoint's folder."
+    )
+
+
+def is_json_object(start: bytes) -> bool:
+    return (
+        not is_safetensors(start)
+        and re.match(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*["}]', start) is not None
+    )
+
+
+def read_json(source: Source) -> dict[str, Any]:
+    """A JSON object in any Unicode encoding."""
+    start = start_of(source)
+    if not is_json_object(start):
+        if not start or any(re.match(pattern, start) for pattern, _, _ in _NOT_CHECKPOINTS):
+            raise _not_a_checkpoint(source, start)
+        raise damaged(source.name, "it is not a JSON object")
+    if source.size > _MAX_JSON:
+        raise damaged(source.name, f"it has {source.size:,} bytes, and JSON may have {_MAX_JSON:,}")
+    with parsing(source.name):
+        data = json.loads(source.read(0, source.size))
+        level = [data]
+        for _ in range(32):
+            inner = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [item for items in inner for item in items if isinstance(item, (dict, list))]
+        if level:
+            raise ValueError("it is nested too deeply")
+    return data
+
+
+def open_part(folder: Location, name: Any, named_by: object, resources: ExitStack) -> Source:
+    """A file that another file names. It must be in the same folder, and its absence is damage."""
+    if not isinstance(name, str) or not name.isprintable() or re.search(r"[/\\:]|^\.*$|.{250}", name):
+        raise CorruptError(f"{named_by} names {name!r}, and may name only files in its own folder. Get a sound copy.")
+    if name not in folder.names() or folder.child(name).is_dir():
+        raise CorruptError(f"{named_by} needs {name}, which is not in its folder. Copy the whole folder again.")
+    try:
+        return open_source(folder.child(name), resources)
+    except FileNotFoundError:  # Or missing_ok would take a broken link for an absent checkpoint.
+        raise CorruptError(
+            f"{folder.child(name)} is a link to nothing. Copy the folder again, following links."
+        ) from None

@@ -1,0 +1,102 @@
+"""Folders from `save_pretrained`, the Trainer and accelerate, and weights that an index spreads over files."""
+
+from __future__ import annotations
+
+import re
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..._errors import CorruptError
+from ..._format.snapshot import SavedRandom
+from ..._format.tensorfile import is_tensor_file
+from ..._report import abridge
+from ..._storage import Location
+from ..found import Found
+from ..recognize import generator_states
+from .files import open_part, read_json, read_source
+from .sources import damaged
+
+# In order of preference, where a folder has the same weights in several forms.
+_WEIGHTS = [
+    re.compile(rf"{stem}(?P<number>_\d+)?{variant}\.{ending}")
+    for variant in ("", r"\.\w+")
+    for stem in ("(pytorch_|diffusion_pytorch_)?model(_fsdp)?", "adapter_model")
+    for ending in ("safetensors", r"safetensors\.index\.json", "bin", r"bin\.index\.json")
+]
+_OTHERS = re.compile(
+    r"(?P<entry>(optimizer|scheduler|scaler|sampler|dl_state_dict|custom_checkpoint|training_args)(_\d+)?)\.(pt|bin|pkl)"
+)
+_RANDOM = re.compile(r"(rng_state|random_states)(_(?P<rank>\d{1,9}))?\.(pth|pkl)")
+
+
+def read_index(location: Location, index: dict[str, Any], resources: ExitStack) -> Found:
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise CorruptError(
+            f"{location} is JSON, but not an index of weights: it has no weight_map of file names. "
+            "Pass the checkpoint's folder."
+        )
+    found, shards = Found({}, "sharded weights"), {}
+    for name in dict.fromkeys(weight_map.values()):
+        part = read_source(open_part(location.parent, name, location, resources), resources)
+        shards[name], found.format = found.include(part), f"sharded {part.format}"
+    for key, name in weight_map.items():
+        if not isinstance(shards[name], dict) or key not in shards[name]:
+            raise damaged(location, f"it places {key} in {name}, which does not hold it")
+        found.data[key] = shards[name][key]
+    return found
+
+
+def _weight_files(names: list[str]) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for pattern in _WEIGHTS:
+        for match in filter(None, map(pattern.fullmatch, names)):
+            files.setdefault(f"model{match['number'] or ''}", match[0])
+    return dict(sorted(files.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Found | None:
+    """None if the folder has no weights under the names that these tools use."""
+    files = _weight_files(names)
+    if not files:
+        if shards := [name for name in names if re.search(r"-\d{5}-of-\d{5}\.", name)]:
+            raise CorruptError(f"{folder} holds {abridge(shards)} without their index.json. Copy the whole folder.")
+        return None
+    files |= {match["entry"]: match[0] for match in map(_OTHERS.fullmatch, names) if match}
+    found = Found({}, "Hugging Face model")
+    for entry, name in files.items():
+        source = open_part(folder, name, folder, resources)
+        if is_tensor_file(source):
+            return None
+        if name.endswith(".json"):
+            part = read_index(folder.child(name), read_json(source), resources)
+        else:
+            part = read_source(source, resources)
+        found.data[entry] = found.include(part)
+        if entry.startswith("optimizer"):
+            found.format = "accelerate"
+    if "trainer_state.json" in names:
+        found.format = "Hugging Face Trainer"
+        progress = read_json(open_part(folder, "trainer_state.json", folder, resources))
+        found.data |= {key: value for key, value in progress.items() if key not in found.data}
+    if "config.json" in names:
+        config = read_json(open_part(folder, "config.json", folder, resources))
+        versions = {"transformers": config.get("transformers_version"), "diffusers": config.get("_diffusers_version")}
+        found.info["versions"] = {name: version for name, version in versions.items() if isinstance(version, str)}
+    _add_random(found, folder, names, resources)
+    return found
+
+
+def _add_random(found: Found, folder: Location, names: list[str], resources: ExitStack) -> None:
+    """Each process wrote a file. This one takes that of its own rank, or else the first."""
+    files = {int(match["rank"] or 0): match[0] for match in map(_RANDOM.fullmatch, names) if match}
+    if not files:
+        return
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if distributed else 0
+    rank = rank if rank in files else min(files)
+    saved = found.include(read_source(open_part(folder, files[rank], folder, resources), resources))
+    found.data["rng"] = SavedRandom(generator_states(saved, rank))
+    found.info |= {"rank": rank, "world_size": len(files)}

@@ -1,0 +1,1 @@
+"""Modules: their weights, buffers and gradients."""

@@ -1,0 +1,253 @@
+"""The plan for one module: which weights are read straight into place, and which go through its hooks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..._format.lazy import LazyTensor, realize
+from ..._format.snapshot import SavedModule
+from ..._format.tensors import copy_overlap, is_sharded
+from ..._format.tree import identical
+from ..._plan.names import all_prefixes, dotted, prefixes
+from ..._plan.plan import Plan, Step
+from ..aliases import has_memory
+from ..base import Live
+from ..inplace import copy_into, overlay, restore_grad, shaped_like
+from ..parameters import live_shape
+from ..rebuild import Rebuild
+from ..wrappers import submodules, unwrapped
+from .hooks import Hooked, find_hooked
+from .matching import Match, judge, match_weights
+
+if TYPE_CHECKING:
+    from .entry import ModuleEntry
+
+FIRST_VERSION = {"version": 1}  # The metadata that a snapshot leaves out.
+
+
+class ModuleLoad:
+    def __init__(
+        self, entry: ModuleEntry, plan: Plan, live: Live, saved: SavedModule, saved_name: str, raw: bool
+    ) -> None:
+        self.entry, self.root = entry.name, entry.value
+        self.plan, self.live, self.saved, self.raw = plan, live, saved, raw
+        self.weights, self.live_metadata = entry.weights()
+        self.modules = {name: module for name, _, module in submodules(self.root)}
+        self.shapes = {name: live_shape(value) for name, value in self.weights.items()}
+        self.lazy = {name for name, value in self.weights.items() if is_lazy(value)}
+        self.unset = self._unset_buffers()
+        tied = defaultdict(list)
+        for name, value in self.weights.items():
+            if isinstance(value, Tensor):
+                tied[id(value)].append(name)
+        self.ties = [names for names in tied.values() if len(names) > 1]
+        self.match: Match = match_weights(
+            plan,
+            entry.name,
+            saved_name,
+            saved.weights,
+            {**self.shapes, **dict.fromkeys(self.unset)},
+            ties=self.ties,
+            roots=entry.copy_roots(live),
+            wrapped=raw,
+            skipped_elsewhere=self._skipped_elsewhere(),
+        )
+        self.match.missing = [name for name in self.match.missing if name in self.weights]
+        self.saved_metadata = {self.match.translate(dotted(k, "_"))[:-2]: v for k, v in saved.metadata.items()}
+        self.saved_modules = {"", *all_prefixes(self.match.saved)}
+
+    def _unset_buffers(self) -> set[str]:
+        """Buffers that are None or empty until the first batch, and so take any shape."""
+        emptied = {name for name, value in self.saved.weights.items() if 0 in getattr(value, "shape", ())}
+        return {
+            dotted(name, key)
+            for name, module in self.modules.items()
+            for key, buffer in module._buffers.items()
+            if (buffer is None or 0 in (live_shape(buffer) or ()) or dotted(name, key) in emptied)
+            and key not in module._non_persistent_buffers_set
+        }
+
+    def _skipped_elsewhere(self) -> set[str]:
+        """This module may be part of another entry too, under whose names a glob skips its weights."""
+        skip = self.plan.skip
+        found: set[str] = set()
+        for outer in self.live.of_kind("module") if self.plan.options.skip else ():
+            for prefix, _, module in submodules(outer.value):
+                if module is self.root and outer.name != self.entry and not skip.entry(outer.name):
+                    found |= {name for name in self.weights if skip.weight(outer.name, dotted(prefix, name))}
+        return found
+
+    def _rival_names(self) -> Iterator[str]:
+        for other in self.live.of_kind("module"):
+            if other.name != self.entry:
+                yield from other.weights()[0]
+
+    def metadata(self, name: str) -> Any:
+        if name in self.saved_metadata or name in self.saved_modules:
+            return self.saved_metadata.get(name, {} if self.raw else FIRST_VERSION)
+        return self.live_metadata.get(name, {})
+
+    def add_steps(self) -> None:
+        match = self.match
+        values = self._values()
+        owned = {id(t) for m in self.modules.values() for t in (*m._parameters.values(), *m._buffers.values())}
+        indirect = [
+            name
+            for name, value in values.items()
+            if name in self.weights and (id(self.weights[name]) not in owned or is_lazy(self.weights[name]))
+        ]
+        unmatched = [*match.missing, *match.unexpected, *match.misshapen]
+        migrating = [name for name, now in self.live_metadata.items() if self.metadata(name) != now]
+        irregular = all_prefixes([*indirect, *unmatched, *migrating, *self.unset])
+        hooked = {part.name: part for part in find_hooked(self.root, {"", *irregular} if irregular else ())}
+
+        def part_of(name: str) -> str | None:
+            return next((p for p in (*prefixes(name), "") if p in hooked), None) if hooked else None
+
+        if any(part_of(name) is None for name in indirect):
+            hooked = {"": Hooked("", unwrapped(self.root), top=True)}
+        routed: dict[str | None, dict[str, Any]] = defaultdict(dict)
+        for name, value in values.items():
+            routed[part_of(name)][name] = value
+        for name in match.skipped.intersection(self.weights):
+            if (part := part_of(name)) is not None and not is_lazy(self.weights[name]):
+                routed[part][name] = self.weights[name]
+        troubled = defaultdict(list)
+        for name in unmatched:
+            troubled[part_of(name)].append(name)
+        for part, names in troubled.items():
+            if part is not None:
+                self._rehearse(hooked[part], routed[part], names)
+        judge(self.plan, self.entry, match, self.shapes, rivals=self._rival_names)
+        self._add_direct_step({n: v for n, v in routed.pop(None, {}).items() if n in self.weights or n in self.unset})
+        for part, some in routed.items():
+            self._add_hooked_step(hooked[str(part)], some)
+        self._add_training_step(values)
+
+    def _values(self) -> dict[str, Any]:
+        """What each name is to be loaded with."""
+        values, note = dict(self.match.saved), self.plan.note
+        for name, value in self.match.saved.items():
+            tensor = self.weights.get(name)
+            if not isinstance(tensor, Tensor):
+                continue
+            if not isinstance(value, (LazyTensor, Tensor)):
+                if name.endswith("_extra_state"):
+                    continue
+                del values[name]
+                if value is not None:
+                    self.plan.refuse(self.entry, "is a tensor here, but not in the checkpoint", names=[name])
+                elif not is_lazy(tensor):
+                    note("missing", self.entry, name, "was not initialised when saved; keeps its live value", warn=True)
+                continue
+            self.live.claims.record(tensor, partial(identical, value))
+            self.plan.note_cast(self.entry, name, value.dtype, tensor.dtype)
+            if tensor.is_meta:
+                note("missing", self.entry, name, "is on the meta device, which holds no values", warn=True)
+            if name in self.match.resized:
+                values[name] = overlay(tensor, value)
+            elif value.shape == (1,) and self.shapes[name] == ():  # Torch had no scalars before 0.4.
+                values[name] = shaped_like(tensor, value)
+        for tied in self.ties:
+            first, *others = [name for name in tied if name in values] or [""]
+            for name in others:
+                pair = [self.match.saved[first], self.match.saved[name]]
+                if pair[0] is not pair[1] and not identical(*realize(pair)):
+                    note(
+                        "tie",
+                        self.entry,
+                        name,
+                        f"is tied to {first} but was saved with other values; dropped",
+                        warn=True,
+                    )
+                values[name] = values[first]
+        return values
+
+    def _ready(self, values: dict[str, Any]) -> Rebuild:
+        """Makes what `load_state_dict` is given: sharded tensors sharded, and extra state with its classes."""
+        guides = {n: v for n in values if is_sharded(v := self.weights.get(n)) or not isinstance(v, Tensor)}
+        return Rebuild(self.plan, self.entry, values, guides)
+
+    def _rehearse(self, part: Hooked, values: dict[str, Any], unmatched: list[str]) -> None:
+        outcome = part.rehearse(self._ready({n: v for n, v in values.items() if n not in self.lazy})(), self.metadata)
+        if outcome is None:
+            return
+        match, (missing, unexpected), tried = self.match, outcome, set(unmatched)
+        missing = [n for n in missing if n in tried or (n in values and n not in self.lazy)]
+        match.missing = [*(name for name in match.missing if name not in tried), *missing]
+        match.unexpected = [*(name for name in match.unexpected if name not in tried), *unexpected]
+        match.misshapen = [name for name in match.misshapen if name not in tried]
+        for name in sorted(tried.difference(missing, unexpected)):
+            present = name in values and name in self.weights
+            self.plan.note("migrated", self.entry, name, "settled by the module's own load hook", exact=present)
+
+    def _add_direct_step(self, values: dict[str, Any]) -> None:
+        def apply() -> None:
+            targets = {}
+            for name, value in values.items():
+                if name in self.unset and value is not None:
+                    self._make_buffer(name, value)
+                elif value is not None:
+                    targets[id(self.weights[name])] = value, self.weights[name]
+            copy_into(list(targets.values()))
+
+        self.plan.steps.append(Step(self.entry, apply))
+
+    def _make_buffer(self, name: str, value: Any) -> None:
+        path, _, key = name.rpartition(".")
+        module, buffer = self.modules[path], self.weights.get(name)
+        if buffer is not None:
+            buffer.data = realize(value).to(buffer)
+        else:
+            neighbour = next(chain(module.parameters(), module.buffers(), self.root.parameters()), None)
+            setattr(module, key, realize(value).to("cpu" if neighbour is None else neighbour.device))
+
+    def _add_hooked_step(self, part: Hooked, values: dict[str, Any]) -> None:
+        make = self._ready(values)
+        changed = (self.match.skipped | self.match.resized).intersection(values) if part.runs_user_code else ()
+        untouched = [name for name in changed if has_memory(self.weights[name]) and self.weights[name].is_leaf]
+
+        def apply() -> None:
+            ready = make()
+            for name in self.unset.intersection(ready):
+                if isinstance(ready[name], Tensor) and ready[name].shape != live_shape(self.weights.get(name)):
+                    self._make_buffer(name, ready[name])
+            kept = {name: self.weights[name].detach().clone() for name in untouched}
+            part.load(ready, self.metadata)
+            for name, before in kept.items():  # A hook that migrates saved values has had these too.
+                if name in self.match.resized:
+                    overlap = tuple(map(slice, self.match.saved[name].shape))
+                    before[overlap] = self.weights[name].detach()[overlap]
+                copy_overlap(self.weights[name], before)
+
+        self.plan.steps.append(Step(self.entry, apply, backup=part.backup if part.runs_user_code else None))
+
+    def _add_training_step(self, values: dict[str, Any]) -> None:
+        """`requires_grad` is compared, and gradients become what they were."""
+        if self.saved.frozen is None:
+            return
+        frozen = set(map(self.match.translate, self.saved.frozen))
+        grads = {self.match.translate(name): grad for name, grad in self.saved.grads.items()}
+        parameters = {}
+        for name in values:
+            tensor = self.weights.get(name)
+            if isinstance(tensor, nn.Parameter):
+                parameters[id(tensor)] = tensor, grads.get(name) if tensor.requires_grad else None
+                if tensor.requires_grad == (name in frozen):
+                    states = ("frozen", "trainable") if tensor.requires_grad else ("trainable", "frozen")
+                    self.plan.note(
+                        "requires-grad", self.entry, name, "was {} when saved and is {} here".format(*states), warn=True
+                    )
+
+        def apply() -> None:
+            for tensor, grad in parameters.values():
+                restore_grad(tensor, grad)
+
+        self.plan.steps.append(Step(self.entry, apply))

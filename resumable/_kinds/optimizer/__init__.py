@@ -1,0 +1,1 @@
+"""Optimizers, with their state keyed by parameter name."""

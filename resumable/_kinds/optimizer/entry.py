@@ -1,0 +1,144 @@
+"""Optimizers, with their state keyed by parameter name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._errors import UnsupportedError
+from ..._format.snapshot import SavedOptimizer, SavedValue
+from ..._format.tensors import axis_order, dtype_name
+from ..._plan.plan import Plan, Step
+from ..base import Entry, Live
+from ..parameters import Parameters, Slot, live_shape
+from ..rebuild import Rebuild
+from .context import Context
+from .load import OptimizerLoad
+from .nameless import Candidates, is_torch_layout, name_state
+from .own import back_up, has_own_loader, own_state, run_own_loader
+from .parts import Part, is_optimizer
+from .references import References
+from .resize import SCALARS
+from .settings import Origins, settings_of
+
+
+class OptimizerEntry(Entry):
+    kind = "optimizer"
+    phase = 1
+
+    accepts = staticmethod(is_optimizer)
+
+    def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
+        super().__init__(name, value, assign)
+        self.part = Part.of(value)
+        self.origins = Origins(self.part)
+        self.observe()
+
+    def observe(self, *, again: bool = False) -> None:
+        anonymous = Parameters((str(index), parameter) for index, parameter in enumerate(self.part.parameters()))
+        self.origins.observe(self.part, References(self.part, anonymous).to_saved, again=again)
+
+    def shapes(self, live: Live) -> Mapping[str, tuple[int, ...] | None]:
+        return {s.name: live_shape(s.tensor) for p in self.part.parameters() for s in live.parameters.slots(p)}
+
+    def capture(self, live: Live) -> SavedOptimizer:
+        self.observe()
+        if self.part.partial and live.group is not None:
+            members = dist.get_process_group_ranks
+            if not set(members(self.value.process_group)) <= set(members(live.group)):
+                raise UnsupportedError(
+                    f"Cannot store {self.name}: its state is spread over more ranks than process_group has. Pass the "
+                    "optimizer's own group. Nothing was written."
+                )
+        references = References(self.part, live.parameters)
+        saved = self._capture(self.part, live.parameters, references)
+        saved.own = references.to_saved(own_state(self.part))
+        return saved
+
+    def _capture(self, part: Part, parameters: Parameters, references: References) -> SavedOptimizer:
+        saved = SavedOptimizer({}, [], type=part.type, partial=part.partial)
+        for index, group in enumerate(part.groups):
+            names = []
+            for position, parameter in enumerate(group["params"]):
+                slots = parameters.slots(parameter)
+                if not slots:
+                    raise UnsupportedError(
+                        f"Cannot store {self.name}: parameter {position} of group {index}, of shape "
+                        f"{list(live_shape(parameter) or ())}, belongs to no entry and so has no name. Register it or "
+                        "its module, as in ResumableState(model, optimizer, criterion=criterion). If a layer was "
+                        "replaced after the optimizer was built, build the optimizer again. Nothing was written."
+                    )
+                state = references.to_saved(part.state.get(parameter))
+                for slot in slots:
+                    names.append(slot.name)
+                    saved.parameters[slot.name] = _describe(slot.tensor, parameters.names(slot.tensor)[1:])
+                    if state:
+                        saved.state[slot.name] = state if slot.tensor is parameter else self._share(slot, state)
+            built = self.origins.origin(part, index)
+            settings = settings_of(group, references.to_saved)
+            saved.groups.append(
+                {"params": names, "settings": settings, "built": built.values, "unknown": built.unknown}
+            )
+        saved.shared = references.to_saved({k: v for k, v in part.state.items() if not isinstance(k, Tensor)})
+        saved.inner = {name: vars(self._capture(inner, parameters, references)) for name, inner in part.inner().items()}
+        return saved
+
+    def _share(self, slot: Slot, state: dict[Any, Any]) -> dict[Any, Any]:
+        """One parameter's share of a fused buffer's state."""
+        share: dict[Any, Any] = {}
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == slot.owner.shape and key not in SCALARS:
+                share[key] = slot.view(value.contiguous())
+            elif isinstance(value, Tensor) and value.numel() == 1:
+                share[key] = value.clone()  # Unfused, each parameter counts its own steps.
+            elif value is None or isinstance(value, (bool, int, float, str)):
+                share[key] = value
+            else:
+                raise UnsupportedError(
+                    f"Cannot store {self.name}: the {key} of a fused buffer cannot be split among its parameters. "
+                    "Register the buffer itself as an entry. Nothing was written."
+                )
+        return share
+
+    def plan(self, plan: Plan, live: Live, saved: SavedOptimizer | SavedValue, saved_name: str) -> None:
+        self.observe()
+        references = References(self.part, live.parameters)
+        if isinstance(saved, SavedOptimizer):
+            OptimizerLoad(Context(self.name, plan, live, saved, references), self.part, self.origins).add_steps()
+        elif is_torch_layout(saved.value):
+            named, ambiguous = name_state(plan, self.name, saved.value, self._candidates(plan, live))
+            context = Context(self.name, plan, live, named, references, raw=True, ambiguous=ambiguous)
+            OptimizerLoad(context, self.part, self.origins).add_steps()
+        elif isinstance(saved.value, Mapping) and has_own_loader(self.part):
+            plan.note("assumed", self.name, "", "has a layout of its own, and is taken to be in the live order")
+            rebuild, backup = Rebuild(plan, self.name, saved.value, None), partial(back_up, self.part)
+            plan.steps.append(Step(self.name, lambda: run_own_loader(self.part, rebuild(), {}), backup=backup))
+        else:
+            plan.refuse(self.name, "is an optimizer, but what was saved under its name has no state and param_groups")
+
+    def _candidates(self, plan: Plan, live: Live) -> Candidates:
+        parameters = live.parameters
+        labels = {name: parameters.primary(name) for name in parameters.by_name}
+        shapes = {}
+        for name in dict.fromkeys(labels.values()):
+            weight = plan.weights.saved.get(name)
+            shapes[name] = live_shape(parameters.by_name[name]) if weight is None else tuple(weight.shape)
+        for group in self.part.groups:
+            for label, parameter in zip(group.get("param_names", ()), group["params"], strict=False):
+                if names := parameters.names(parameter):
+                    labels[label] = names[0]
+        trainable = [name for name in shapes if parameters.by_name[name].requires_grad]
+        return Candidates(shapes, list(self.shapes(live)), trainable, labels, self.part.builtin)
+
+
+def _describe(parameter: Tensor, aliases: list[str]) -> dict[str, Any]:
+    spec: dict[str, Any] = {"dtype": dtype_name(parameter.dtype)}
+    if (shape := live_shape(parameter)) is not None:
+        spec["shape"] = shape
+        if order := axis_order(parameter):
+            spec["order"] = order
+    return spec | {"aliases": aliases} if aliases else spec

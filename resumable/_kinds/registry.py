@@ -1,0 +1,132 @@
+"""A state's values by name, and the entry that looks after each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+from .._errors import UnsupportedError
+from .._format.codec import MAX_DEPTH
+from .._format.tree import is_flat
+from .base import Entry
+from .loader import LoaderEntry, StatefulLoaderEntry
+from .module.entry import ModuleEntry
+from .optimizer.entry import OptimizerEntry
+from .random import GeneratorEntry, GlobalRandomEntry
+from .scheduler.entry import SchedulerEntry
+from .values.config import ConfigEntry
+from .values.entry import ParameterEntry, ValueEntry
+from .values.history import HistoryEntry
+from .values.objects import StatefulEntry
+
+# The first that accepts a value gets it.
+KINDS: tuple[type[Entry], ...] = (
+    ModuleEntry,
+    SchedulerEntry,
+    OptimizerEntry,
+    ParameterEntry,
+    GeneratorEntry,
+    StatefulLoaderEntry,
+    LoaderEntry,
+    StatefulEntry,
+    ValueEntry,
+)
+OWN_RNG = "rng/own"  # Where a user's entry called rng is kept, beside the global generators.
+
+Assign = Callable[[Any], None]
+
+
+def _kind_of(value: Any) -> type[Entry]:
+    return ValueEntry if is_flat([value]) else next(kind for kind in KINDS if kind.accepts(value))
+
+
+def _items(value: Any) -> Iterator[tuple[Any, Any]]:
+    return iter(value.items()) if isinstance(value, dict) else enumerate(value)
+
+
+def _is_container(value: Any) -> bool:
+    return (isinstance(value, (dict, list)) or type(value) is tuple) and _kind_of(value) is ValueEntry
+
+
+def _holds_live_objects(value: Any, seen: set[int], depth: int = 0) -> bool:
+    if id(value) in seen or depth > MAX_DEPTH or is_flat(value.values() if isinstance(value, dict) else value):
+        return False
+    seen.add(id(value))
+    return any(
+        _holds_live_objects(item, seen, depth + 1) if _is_container(item) else _kind_of(item) is not ValueEntry
+        for _, item in _items(value)
+    )
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {"metrics": {}, "config": None}
+        self.containers: dict[str, tuple[Any, Assign]] = {}  # The lists and dicts last split into entries.
+        self._entries: dict[str, Entry] = {}
+
+    def set(self, name: str, value: Any) -> None:
+        """Assign, and register at once, since entries remember how an object was built."""
+        if name == "metrics" and not isinstance(value, dict):
+            raise TypeError(f"metrics must be a dict from names to histories, not {type(value).__name__}.")
+        made = dict(self._resolve(name, value, ()))
+        added_scheduler = any(e.kind == "scheduler" and e is not self._entries.get(n) for n, e in made.items())
+        self.values[name] = value
+        self._entries |= made
+        if added_scheduler:  # Some set the groups' rates and momentum when they are built.
+            for entry in self._entries.values():
+                if isinstance(entry, OptimizerEntry):
+                    entry.observe(again=True)
+
+    def adopt(self, name: str, value: Any) -> None:
+        """Take a value that only a checkpoint has. Nothing in it counts as the code's."""
+        self.set(name, None)
+        self.set(name, value)
+
+    def entries(self, split: Collection[str] = ()) -> dict[str, Entry]:
+        """Every entry as it is now. `split` names containers to be taken item by item whatever they hold."""
+        self.containers = {}
+        found: dict[str, Entry] = {"rng": GlobalRandomEntry("rng", None, lambda _: None)}
+        for name, value in self.values.items():
+            for path, entry in self._resolve(name, value, split):
+                if found.setdefault(path, entry) is not entry:
+                    raise UnsupportedError(f"Two entries are both called {path}. Give one of them another name.")
+        # A container that was split for one load keeps what it remembers.
+        self._entries = {**{name: entry for name, entry in self._entries.items() if name in split}, **found}
+        return found
+
+    def _resolve(self, name: str, value: Any, split: Collection[str]) -> Iterator[tuple[str, Entry]]:
+        assign = partial(self.values.__setitem__, name)
+        if name == "metrics":
+            for key, history in value.items():
+                yield self._entry(HistoryEntry, f"metrics/{key}", history, partial(value.__setitem__, key))
+        elif name != "config":
+            yield from self._flatten(OWN_RNG if name == "rng" else name, value, assign, split)
+        elif value is not None:
+            yield self._entry(ConfigEntry, name, value, assign)
+
+    def _flatten(self, path: str, value: Any, assign: Assign, split: Collection[str]) -> Iterator[tuple[str, Entry]]:
+        if path.count("/") > MAX_DEPTH:
+            raise UnsupportedError(f"Cannot store {path[:100]}...: it contains itself, or is nested too deeply.")
+        if not _is_container(value) or not (path in split or _holds_live_objects(value, set())):
+            yield self._entry(_kind_of(value), path, value, assign)
+            return
+        self.containers[path] = value, assign
+        items = list(value) if isinstance(value, tuple) else value
+
+        def put(key: Any, item: Any) -> None:
+            if items[key] is not item:
+                items[key] = item
+                assign(tuple(items) if isinstance(value, tuple) else items)
+
+        for key, item in _items(value):
+            yield from self._flatten(f"{path}/{key}", item, partial(put, key), split)
+
+    def _entry(self, kind: type[Entry], path: str, value: Any, assign: Assign) -> tuple[str, Entry]:
+        entry = self._entries.get(path)
+        if entry is not None and type(entry) is kind and (entry.value is value or kind is ValueEntry):
+            entry.value, entry.assign = value, assign
+            return path, entry
+        entry = kind(path, value, assign)
+        entry.registered(self.values)
+        return path, entry

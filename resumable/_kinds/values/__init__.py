@@ -1,0 +1,1 @@
+"""Plain data, histories, `config`, and objects with a state of their own."""

@@ -1,0 +1,1 @@
+"""The one way out: capture, encode, divide among ranks, write."""

@@ -1,0 +1,24 @@
+"""From live objects to a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._distributed.group import Group, world
+from .._format.snapshot import Snapshot
+from .._kinds import Live, Registry
+from .._kinds.containers import describe_container
+from .._version import versions
+
+
+def capture(registry: Registry, group: Group, *, grads: bool | None, notes: Mapping[str, Any] | None) -> Snapshot:
+    live = Live(registry.entries(), grads=bool(grads), group=group.process_group)
+    rank, size = world() if group.process_group is None else (group.rank, group.size)
+    containers = {path: describe_container(value) for path, (value, _) in registry.containers.items()}
+    info = {"versions": versions(), "world_size": size, "rank": rank, "containers": containers}
+    if notes is not None:
+        info["run"] = notes
+    # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.
+    saved = {name: entry.capture(live) for name, entry in sorted(live.entries.items(), key=lambda item: item[1].phase)}
+    return Snapshot({name: saved[name] for name in live.entries}, info)
