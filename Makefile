@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-network lint bench
+.PHONY: demo test test-network test-slow lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -12,6 +12,9 @@ test: $(READY)
 
 test-network: $(READY)
 	$(BIN)/python -m pytest -q -m network
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
