@@ -21,10 +21,11 @@ _WRITEBACK_BYTES = 32 << 20
 
 
 class LocalPath(Location):
-    def __init__(self, path: str) -> None:
-        self._shown = os.path.expanduser(path)
+    def __init__(self, path: str, shown: str | None = None) -> None:
+        path = os.path.expanduser(path)
         # Fixed now, so that a later chdir cannot redirect a background write.
-        self.path = self._shown if os.path.isabs(self._shown) else os.path.join(os.getcwd(), self._shown)
+        self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        self._shown = shown or path
 
     def __str__(self) -> str:
         return self._shown
@@ -42,9 +43,7 @@ class LocalPath(Location):
         return LocalPath(os.path.dirname(os.path.normpath(self.path)))
 
     def child(self, name: str) -> LocalPath:
-        child = LocalPath(os.path.join(self.path, name))
-        child._shown = os.path.join(self._shown, name)
-        return child
+        return LocalPath(os.path.join(self.path, name), os.path.join(self._shown, name))
 
     def exists(self) -> bool:
         # A link to nowhere, or a folder that may not be searched, is unreadable rather than absent.

@@ -19,6 +19,7 @@ import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from .._compat.storage import fetch_range
 from .._errors import CheckpointError, UnsupportedError
 from .base import Location, Source, Write
 from .local import LocalPath
@@ -67,7 +68,7 @@ def _as_os_error(name: object, action: str = "read") -> Iterator[None]:
 
 class RemotePath(Location):
     def __init__(self, fs: Any, path: str, url: str) -> None:
-        self._fs, self._path, self._url = fs, path.rstrip("/"), url.rstrip("/")
+        self._fs, self.path, self._url = fs, path.rstrip("/"), url.rstrip("/")
         self._protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
     def __str__(self) -> str:
@@ -75,25 +76,25 @@ class RemotePath(Location):
 
     @property
     def identity(self) -> str:
-        return self._fs.unstrip_protocol(self._path)
+        return self._fs.unstrip_protocol(self.path)
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self._path)
+        return posixpath.basename(self.path)
 
     @property
     def parent(self) -> RemotePath:
-        return RemotePath(self._fs, posixpath.dirname(self._path), posixpath.dirname(self._url))
+        return RemotePath(self._fs, posixpath.dirname(self.path), posixpath.dirname(self._url))
 
     def child(self, name: str) -> RemotePath:
-        return RemotePath(self._fs, f"{self._path}/{name}", f"{self._url}/{name}")
+        return RemotePath(self._fs, f"{self.path}/{name}", f"{self._url}/{name}")
 
     def _type(self) -> str | None:
         # Not fs.exists(), which on some filesystems answers False for any failure.
         self._fs.invalidate_cache()
         try:
             with _as_os_error(self):
-                return self._fs.info(self._path)["type"]
+                return self._fs.info(self.path)["type"]
         except FileNotFoundError:
             return None
 
@@ -107,20 +108,20 @@ class RemotePath(Location):
         self._fs.invalidate_cache()
         try:
             with _as_os_error(self):
-                paths = {path.rstrip("/") for path in self._fs.ls(self._path, detail=False)}
+                paths = {path.rstrip("/") for path in self._fs.ls(self.path, detail=False)}
         except FileNotFoundError:
             return []
-        return sorted(posixpath.basename(path) for path in paths - {self._path})
+        return sorted(posixpath.basename(path) for path in paths - {self.path})
 
     def remove(self) -> None:
         folder = self.is_dir()
         with _as_os_error(self, "delete"):
             # rm() would expand globs in the name. In reverse order a folder comes after what it holds.
-            found = self._fs.find(self._path, withdirs=True, detail=True) if folder else {}
+            found = self._fs.find(self.path, withdirs=True, detail=True) if folder else {}
             folders = {path for path, info in found.items() if info["type"] == "directory"}
             if folder:
-                folders.add(self._path)
-            for path in sorted({*found, self._path}, reverse=True):
+                folders.add(self.path)
+            for path in sorted({*found, self.path}, reverse=True):
                 with suppress(FileNotFoundError):
                     if path not in folders:
                         self._fs.rm_file(path)
@@ -130,7 +131,7 @@ class RemotePath(Location):
     def abort_uploads(self, abandoned: Callable[[str], bool]) -> None:
         """Drop the parts that killed writers left in this S3 folder, which no listing shows but which are billed."""
         if "s3" in self._protocols:
-            bucket, key, _ = self._fs.split_path(self._path)
+            bucket, key, _ = self._fs.split_path(self.path)
             prefix = f"{key}/" if key else ""
             with suppress(Exception):  # This takes permissions that saving does not.
                 listing = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
@@ -143,9 +144,9 @@ class RemotePath(Location):
         self._fs.invalidate_cache()
         with _as_os_error(self):
             if "http" in self._protocols:  # Not every web server serves ranges.
-                with self._fs.open(self._path, "rb", block_size=0) as file:
+                with self._fs.open(self.path, "rb", block_size=0) as file:
                     return StreamSource(SimpleNamespace(read=file.read, close=file.close), self._url, owned=True)
-            file = self._fs.open(self._path, "rb", cache_type="none")
+            file = self._fs.open(self.path, "rb", cache_type="none")
             if isinstance(file, io.BytesIO):  # All readers of a memory:// file get one object, with one cursor.
                 return StreamSource(io.BytesIO(file.getvalue()), self._url, owned=True)
             return _RemoteSource(file, self._url, concurrent=bool(self._protocols & _OBJECT_STORES))
@@ -167,7 +168,7 @@ class RemotePath(Location):
     def _committed(self, size: int) -> Iterator[Any]:
         # Never `with fs.open(...)`: leaving that block commits even after an exception.
         with _as_os_error(self, "save"):
-            file = self._fs.open(self._path, "wb", autocommit=False, block_size=max(_BLOCK, size // _MAX_PARTS))
+            file = self._fs.open(self.path, "wb", autocommit=False, block_size=max(_BLOCK, size // _MAX_PARTS))
         try:
             yield file
             with _as_os_error(self, "save"):
@@ -185,15 +186,15 @@ class RemotePath(Location):
         file = None
         try:
             with _as_os_error(self, "save"):
-                self._fs.makedirs(self.parent._path, exist_ok=True)
-                file = self._fs.open(temporary._path, "wb").__enter__()
+                self._fs.makedirs(self.parent.path, exist_ok=True)
+                file = self._fs.open(temporary.path, "wb").__enter__()
             yield file
             with _as_os_error(self, "save"):
                 file.__exit__(None, None, None)
                 if type(self._fs).mv is fsspec.AbstractFileSystem.mv:  # Which copies too, but expands globs.
-                    self._fs.cp_file(temporary._path, self._path)
+                    self._fs.cp_file(temporary.path, self.path)
                 else:
-                    self._fs.mv(temporary._path, self._path)
+                    self._fs.mv(temporary.path, self.path)
         finally:
             with suppress(Exception):
                 if file is not None:
@@ -230,8 +231,8 @@ class _RemoteSource(Source):
 
     def _fetch(self, start: int, count: int) -> None:
         with _as_os_error(self.name):
-            if self._concurrent:  # Uses no cursor, and unlike fs.cat_file() it holds to the version that was opened.
-                data = self._file._fetch_range(start, start + count)
+            if self._concurrent:
+                data = fetch_range(self._file)(start, start + count)
             else:
                 with self._lock:
                     self._file.seek(start)
