@@ -59,11 +59,32 @@ def test_memory_is_measured_in_a_new_process(tmp_path):
     assert [target.value <= target.limit for result in results for target in result.targets] == [True, True]
 
 
+VERDICTS = {
+    "Same code, with dropout": "exact",
+    "Mid-epoch, shuffled data": "exact",
+    "Mid-epoch, shuffled data and dropout": "exact",
+    "Groups in another order": "exact",
+    "`DataParallel` removed": "exact",
+    "A layer no longer compiled": "exact",
+    "Renamed layer": "refuses by name",
+    "Renamed layer, and the load is told": "exact",
+    "Added layer": "refuses by name",
+    "Added layer, and the load is told": "exact",
+    "Resized head": "refuses by name",
+    "Resized head, told to start fresh": "exact",
+    "Longer schedule": "exact, says what changed",
+    "Longer loss array": "exact, says what changed",
+}
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
-def test_every_resume_is_exact_or_refused_by_name(scenario, tmp_path):
+def test_our_verdict_in_each_scenario(scenario, tmp_path):
     with torch.compiler.set_stance("force_eager"):
-        verdict = judge(Resumable, scenario, tmp_path / "checkpoint")
-    assert verdict in ("exact", "exact, says what changed", "refuses by name")
+        assert judge(Resumable, scenario, tmp_path / "checkpoint") == VERDICTS[scenario.name]
+
+
+def test_no_pinned_scenario_has_been_dropped():
+    assert [scenario.name for scenario in SCENARIOS] == list(VERDICTS)
 
 
 def test_every_peer_is_exact_under_the_same_code():
