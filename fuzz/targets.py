@@ -30,7 +30,8 @@ from resumable._foreign.natural import natural
 from resumable._format import native
 from resumable._format.lazy import realize
 from resumable._format.snapshot import SavedValue, Snapshot
-from resumable._format.tensorfile import CHUNK, TABLE
+from resumable._format.tensorfile import TABLE
+from resumable._format.tensors import CHUNK
 from resumable._opening import open_snapshot
 from resumable._storage import locate
 from tests.foreign import samples

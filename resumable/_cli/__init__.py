@@ -14,11 +14,12 @@ from .._format.snapshot import Snapshot
 from .._opening import open_snapshot
 from .._storage import Location, locate
 from .._version import __version__
+from .._weights.request import UsageError
 from .convert import convert
 from .diff import differences
 from .inspect import render, summarize
 from .plot import plot
-from .text import UsageError, count, say
+from .text import count, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,9 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except (CheckpointError, UsageError, OSError) as error:
+    except (CheckpointError, OSError) as error:
         say(f"resumable: {_message(error)}", file=sys.stderr)
-        return 1 if isinstance(error, CheckpointError) else 2
+        return 2 if isinstance(error, (UsageError, OSError)) else 1
     return status
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from .._foreign.natural import natural
 from .._foreign.recognize import Path, is_optimizer, is_tensor_dict, kind_of, spell
 from .._format import arrays
+from .._format.damage import parsing
 from .._format.lazy import LazyTensor
-from .._format.native import malformed
 from .._format.snapshot import Snapshot
 from .._format.tree import Record, children, is_flat, leaves
 from .._progress import progress
-from .parts import parts
+from .._weights.parts import parts
 from .text import clipped, describe, table
 
 _MOST_PER_ENTRY = 8
@@ -35,7 +35,7 @@ def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str
         sides[1] = _under_names_of(*sides)
     total = sum(leaf.nbytes for _, leaf in leaves(sides[0]) if isinstance(leaf, LazyTensor))
     by_entry = defaultdict(list)
-    with progress("comparing", total) as advance, malformed(f"{a.name} or {b.name}"):
+    with progress("comparing", total) as advance, parsing(f"{a.name} or {b.name}"):
         for path, detail in _compare((), sides[0], sides[1], advance):
             by_entry[path[:1]].append((spell(path) or "everything", detail))
     a.verify()

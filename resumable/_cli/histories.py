@@ -13,7 +13,7 @@ import torch
 
 from .._format.lazy import LazyTensor
 from .._format.tree import children
-from .parts import Part, progress_of
+from .._weights.parts import Part
 from .text import as_number
 
 _MAX_COLUMNS = 12
@@ -28,6 +28,14 @@ class Series:
     values: np.ndarray[Any, Any]
     length: int  # As saved. An array that was sized for the whole run has more than `values`.
     steps: np.ndarray[Any, Any] | None = None
+
+
+def progress_of(found: list[Part]) -> dict[str, Any]:
+    """The saved `epoch` and `step`, where there are any."""
+    values = {part.name: part.value for part in found}
+    spellings = {"epoch": ("epoch",), "step": ("step", "global_step")}
+    keys = {name: next((key for key in keys if key in values), None) for name, keys in spellings.items()}
+    return {name: as_number(values[key]) for name, key in keys.items() if key is not None}
 
 
 def histories(found: list[Part], *, everything: bool) -> list[Series]:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .._foreign.recognize import spell
 from .._format import arrays
+from .._format.damage import parsing
 from .._format.lazy import LazyTensor
-from .._format.native import malformed
 from .._format.snapshot import Snapshot
 from .._format.tree import leaves
 from .._report import abridge
-from .histories import Series, histories, sparkline
-from .parts import Part, parts, progress_of
+from .._weights.parts import Part, parts
+from .histories import Series, histories, progress_of, sparkline
 from .text import clipped, count, describe, jsonable, size, table
 
 _MOST_GROUPS = 8
@@ -27,7 +27,7 @@ _MAIN_SETTINGS = ("name", "lr", "momentum", "betas", "weight_decay")
 
 def summarize(snapshot: Snapshot, *, everything: bool = False) -> dict[str, Any]:
     found, info = parts(snapshot), snapshot.info
-    with malformed(snapshot.name):
+    with parsing(snapshot.name):
         stored = {id(tensor): tensor for part in found for tensor in _tensors(part.value).values()}
         return {
             "path": snapshot.name,

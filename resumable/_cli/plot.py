@@ -12,9 +12,10 @@ import numpy as np
 from .._format.snapshot import Snapshot
 from .._report import abridge, printable
 from .._storage import Location
+from .._weights.parts import parts
+from .._weights.request import UsageError
 from .histories import Series, histories
-from .parts import parts
-from .text import UsageError, clipped, count
+from .text import clipped, count
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MOST_PANELS = 24

@@ -16,10 +16,6 @@ from .._format.tree import Record, children
 from .._report import brief, printable
 
 
-class UsageError(Exception):
-    """The call cannot be carried out as given."""
-
-
 def say(*lines: str, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     encoding = getattr(file, "encoding", None) or "utf-8"

@@ -6,14 +6,15 @@ from collections import OrderedDict
 from dataclasses import fields
 from typing import Any
 
-from .._format.native import malformed
+from .._compat.state_dicts import with_versions
+from .._format.damage import parsing
 from .._format.snapshot import Saved, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler, Snapshot
 from .._format.tree import ParameterName, children, map_children
 from .found import join
 
 
 def natural(snapshot: Snapshot) -> Any:
-    with malformed(snapshot.name):
+    with parsing(snapshot.name):
         values = {name: content(saved) for name, saved in snapshot.entries.items()}
         if "nesting" in snapshot.info:
             return join(values, snapshot.info["nesting"])
@@ -45,11 +46,9 @@ def _settle(node: Any) -> Any:
 def content(saved: Saved) -> Any:
     """One entry, as its live object's `state_dict()` would give it."""
     if isinstance(saved, SavedModule):
-        weights: Any = OrderedDict(saved.weights)
         # Without a version, a module's load hook takes its weights for an old layout.
         owners = {key.rpartition(".")[0]: {"version": 1} for key in saved.weights}
-        weights._metadata = OrderedDict({**owners, **saved.metadata})
-        return weights
+        return with_versions(saved.weights, OrderedDict({**owners, **saved.metadata}))
     if isinstance(saved, SavedOptimizer):
         return _optimizer(saved)
     if isinstance(saved, SavedScheduler):

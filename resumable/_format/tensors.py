@@ -4,19 +4,33 @@ import ctypes
 import math
 import sys
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._parallel import ordered_map
+from .._parallel import batched, ordered_map
+from .._progress import progress
 
+T = TypeVar("T")
+
+CHUNK = 4 << 20
 DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_shape(sizes: Any) -> bool:
+    """Whether torch can make a tensor of these sizes, be it an empty one."""
+    return (
+        isinstance(sizes, (tuple, list))
+        and len(sizes) <= 64
+        and all(type(n) is int and n >= 0 for n in sizes)
+        and math.prod(n or 1 for n in sizes) < 2**56
+    )
 
 
 def is_sharded(value: object) -> bool:
@@ -101,3 +115,17 @@ def synchronize(tensors: Iterable[Tensor]) -> None:
         backend = getattr(torch, device.type, None)
         if hasattr(backend, "synchronize"):
             backend.synchronize(*([] if device.type == "mps" else [device]))  # type: ignore[union-attr]
+
+
+def in_batches(label: str, work: Callable[[T], object], items: Sequence[T], size_of: Callable[[T], int]) -> None:
+    """Do `work` on each item, with a progress bar, and on several threads unless there are few bytes."""
+
+    def run_batch(batch: list[T]) -> int:
+        for item in batch:
+            work(item)
+        return sum(map(size_of, batch))
+
+    total = sum(map(size_of, items))
+    with progress(label, total) as advance:
+        for count in (ordered_map if total >= 64 << 10 else map)(run_batch, batched(items, size_of, 4 * CHUNK)):
+            advance(count)

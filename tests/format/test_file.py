@@ -133,7 +133,7 @@ def test_nothing_live_aliases_the_file(path):
 
 
 def test_a_sound_file_with_an_unknown_field_is_not_called_damaged(path):
-    encoded = native.encode(build()._capture())
+    encoded = native.encode(build()._engine.capture())
     encoded.manifest["entries"]["step"]["newer"] = 1
     encoded.write(locate(path), durable=False)
     with pytest.raises(UnsupportedError, match="Upgrade"):

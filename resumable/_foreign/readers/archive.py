@@ -10,8 +10,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from ..._errors import UnsupportedError
+from ..._format.damage import damaged, parsing
 from ..._storage import Source
-from .sources import Cursor, Spool, Window, damaged, growth_limit, parsing, too_compressed
+from .sources import Cursor, Spool, Window, growth_limit, too_compressed
 from .views import Blob
 
 

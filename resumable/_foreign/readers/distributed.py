@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..._errors import UnsupportedError
-from ..._format.lazy import LazyTensor, fill
-from ..._format.tensors import copy_overlap, is_sharded
+from ..._format.damage import damaged, parsing
+from ..._format.lazy import LazyTensor
+from ..._format.shards import ShardedTensor
+from ..._format.tensors import dtype_name, is_shape
 from ..._progress import progress
 from ..._storage import Location, Source
 from ..found import Found
 from .files import open_part, read_source
-from .sources import Window, damaged, parsing
-from .views import is_shape
+from .sources import Window
 
 METADATA = ".metadata"
 _MAX_PATH = 16
@@ -33,9 +33,8 @@ _MAX_PATH = 16
 class _Chunk:
     """Part of a tensor. Its file is parsed when first needed."""
 
-    def __init__(self, source: Source, offsets: Any, sizes: Any, dtype: torch.dtype, resources: ExitStack) -> None:
+    def __init__(self, source: Source, sizes: Any, dtype: torch.dtype, resources: ExitStack) -> None:
         self.source, self.sizes, self._dtype, self._resources = source, sizes, dtype, resources
-        self.window = tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
 
     @cached_property
     def found(self) -> Found:
@@ -43,22 +42,6 @@ class _Chunk:
         if not isinstance(found.data, LazyTensor) or (found.data.shape, found.data.dtype) != (self.sizes, self._dtype):
             raise damaged(self.source.name, f"it is not the tensor that {METADATA} describes")
         return found
-
-
-class _ChunkedTensor(LazyTensor):
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, chunks: list[_Chunk]) -> None:
-        super().__init__(shape, dtype)
-        self.chunks = chunks
-
-    @classmethod
-    def fill(cls, transfers: Sequence[tuple[_ChunkedTensor, Tensor]]) -> None:
-        direct = []
-        for lazy, target in transfers:
-            if is_sharded(target):
-                copy_overlap(target, lazy.read())
-            else:
-                direct += [(chunk.found.data, target.detach()[chunk.window]) for chunk in lazy.chunks]
-        fill(direct)
 
 
 class _Reader:
@@ -115,11 +98,12 @@ class _Reader:
         boxes = [box for box in boxes if math.prod(box[1])]
         if not _tile(shape, boxes):
             raise damaged(self.folder, f"the shards of {key} do not make up the whole tensor")
-        chunks = [_Chunk(self.source(key, box[0]), *box, dtype, self.resources) for box in boxes]
+        chunks = [_Chunk(self.source(key, offsets), sizes, dtype, self.resources) for offsets, sizes in boxes]
         if any(math.prod(chunk.sizes) * dtype.itemsize > chunk.source.size for chunk in chunks):
             raise ValueError(f"{key} is larger than its bytes")
         self.chunks += chunks
-        return _ChunkedTensor(shape, dtype, chunks)
+        description = {"shape": shape, "dtype": dtype_name(dtype), "chunks": [(i, *box) for i, box in enumerate(boxes)]}
+        return ShardedTensor(key, description, lambda index, _: chunks[index].found.data)
 
 
 def _tile(shape: Any, boxes: list[Any]) -> bool:

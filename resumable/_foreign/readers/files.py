@@ -8,11 +8,13 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from ..._errors import CheckpointError, CorruptError, UnsupportedError
+from ..._format.damage import damaged, parsing
+from ..._format.header import is_safetensors
+from ..._format.tensorfile import TensorFile
 from ..._storage import Location, Source
 from ..found import Found
 from . import torch_file
-from .safetensors_file import is_safetensors, read_safetensors
-from .sources import COMPRESSIONS, damaged, decompress, parsing
+from .sources import COMPRESSIONS, decompress
 
 _MAX_JSON = 256 << 20
 _NOT_CHECKPOINTS: list[tuple[bytes, type[CheckpointError], str]] = [
@@ -53,7 +55,7 @@ def read_source(source: Source, resources: ExitStack) -> Found:
     """The data in one file that another tool wrote."""
     start = start_of(source)
     if is_safetensors(start):  # First, as the size of its header can look like any mark.
-        return read_safetensors(source)
+        return _read_safetensors(source)
     if start.startswith(b"PK\x03\x04"):
         return torch_file.read_zip(source, resources)
     if torch_file.is_stream(start):
@@ -63,6 +65,14 @@ def read_source(source: Source, resources: ExitStack) -> Found:
     if torch_file.is_pickle(start):
         return torch_file.read_pickle(source)
     raise _not_a_checkpoint(source, start)
+
+
+def _read_safetensors(source: Source) -> Found:
+    file = TensorFile(source, plain=True)
+    stored = file.tensors
+    # The library's save_model stores a tied weight once, and notes its other names here.
+    tied = {key: stored[to] for key, to in file.metadata.items() if to in stored and key not in stored and "." in key}
+    return Found(stored | tied, "safetensors", info={"checksums": False, "metadata": file.metadata})
 
 
 def _not_a_checkpoint(source: Source, start: bytes) -> CheckpointError:

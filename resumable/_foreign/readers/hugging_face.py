@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._errors import CorruptError
+from ..._format.damage import damaged
 from ..._format.snapshot import SavedRandom
 from ..._format.tensorfile import is_tensor_file
 from ..._report import abridge
@@ -16,7 +17,6 @@ from ..._storage import Location
 from ..found import Found
 from ..recognize import generator_states
 from .files import open_part, read_json, read_source
-from .sources import damaged
 
 # In order of preference, where a folder has the same weights in several forms.
 _WEIGHTS = [

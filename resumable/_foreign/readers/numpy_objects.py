@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..._format import arrays
+from ..._format.tensors import is_shape
 from .pickles import Call
-from .views import is_shape
 
 if TYPE_CHECKING:
     from .objects import Builder

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..._compat.state_dicts import VERSIONS, with_versions
 from ..._errors import UnsupportedError
 from ..._format.codec import _FACTORIES, MAX_DEPTH, UnknownFactory
 from ..._format.lazy import LazyTensor
@@ -200,9 +201,9 @@ class Builder:
             return torch_objects.module_state(self, fields)
         if type(fields.get("state")) is Call and type(fields.get("param_groups")) is list:
             return torch_objects.optimizer_state(self, name, fields)
-        return self._record(name, call)
+        return self.record(name, call)
 
-    def _record(self, name: str, call: Call) -> Record:
+    def record(self, name: str, call: Call) -> Record:
         self._in_records += 1
         record = Record(name, self.mapping(call.pairs))
         state = call.state
@@ -213,8 +214,8 @@ class Builder:
             extras = {} if state is None else {"state": self.value(state)}
         extras |= {key: self.value(nodes) for key, nodes in (("args", call.args), ("items", call.items)) if nodes}
         self._in_records -= 1
-        if "_metadata" in extras and call.pairs:  # A subclass of OrderedDict that holds a state dict.
-            del extras["_metadata"]
+        if VERSIONS in extras and call.pairs:  # A subclass of OrderedDict that holds a state dict.
+            del extras[VERSIONS]
         for key, value in extras.items():
             record.setdefault(key, value)
         return record
@@ -229,11 +230,11 @@ def _is_dict(node: Any) -> bool:
 
 
 def _ordered_dict(builder: Builder, call: Call) -> OrderedDict[Any, Any]:
-    result: Any = OrderedDict(builder.mapping(builder.pairs(call)))
-    metadata = builder.value(builder.attributes(call.state).get("_metadata"))
-    if isinstance(metadata, dict):
-        result._metadata = OrderedDict(item for item in metadata.items() if _is_version(*item))
-    return result
+    items = builder.mapping(builder.pairs(call))
+    versions = builder.value(builder.attributes(call.state).get(VERSIONS))
+    if not isinstance(versions, dict):
+        return OrderedDict(items)
+    return with_versions(items, OrderedDict(item for item in versions.items() if _is_version(*item)))
 
 
 def _is_version(name: Any, version: Any) -> bool:
@@ -289,7 +290,7 @@ def _omegaconf(builder: Builder, call: Call) -> Any:
     """Hydra's lists end up in optimizers, as `betas`. Each node also points to its parent, which is left out."""
     name, fields = builder.name(call.target), builder.attributes(call.state)
     if "_content" not in fields and "_val" not in fields:
-        return builder._record(name, call)
+        return builder.record(name, call)
     content = builder.value(fields.get("_content", fields.get("_val")))
     return Record(name, content) if type(content) is dict else content
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._format.damage import parsing
 from ..._format.lazy import ComputedTensor, LazyTensor
 from ..._format.tree import map_leaves
 from ..._report import abridge
@@ -20,7 +21,6 @@ from ..._storage import Location
 from ..found import WEIGHTS, Found
 from ..recognize import is_tensor_dict
 from .files import open_part, read_source
-from .sources import parsing
 
 _NAMES = "StructuredToParameterName@@"
 _SPLIT = "UnpackBigParamInfor@@"

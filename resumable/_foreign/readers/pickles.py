@@ -10,8 +10,9 @@ import pickle
 import struct
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+from ..._compat.unpickling import POP_MARK, READ, STACK, stock_opcodes, unpickler
 from ..._storage import Source
 from .sources import stored_size, too_compressed
 
@@ -51,61 +52,53 @@ class Call:
 DICT, SET = Global("builtins.dict"), Global("builtins.set")
 
 
-class _Unpickler(pickle._Unpickler):
-    """The standard library's Python unpickler, less every opcode that would act on what the file names."""
+def _call(machine: Any) -> None:
+    stack = STACK(machine)
+    args = stack.pop()
+    if type(args) is not tuple:
+        raise pickle.UnpicklingError("a call has no arguments")
+    stack[-1] = Call(stack[-1], args)
 
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
-    stack: list[Any]
-    read: Callable[[int], bytes]
-    pop_mark: Callable[[], list[Any]]
 
-    def find_class(self, module: str, name: str) -> Global:
-        return Global(f"{_PYTHON2_MODULES.get(module, module)}.{name}")
+def _call_with_keywords(machine: Any) -> None:
+    keywords = STACK(machine).pop()
+    _call(machine)
+    STACK(machine)[-1].args += (keywords,)
 
-    def get_extension(self, code: int) -> None:
-        self.stack.append(Global(f"extension.{code}"))
 
-    def _decode_string(self, value: bytes) -> OldString:
-        return OldString(value)
+def _build(machine: Any) -> None:
+    state, target = STACK(machine).pop(), STACK(machine)[-1]
+    if type(target) is not Call:
+        raise pickle.UnpicklingError("state is given to something that is no object")
+    target.state = state
 
-    def _instantiate(self, target: Any, args: Any) -> None:
-        self.stack.append(Call(target, args))
 
-    def _call(self) -> None:
-        args = self.stack.pop()
-        if type(args) is not tuple:
-            raise pickle.UnpicklingError("a call has no arguments")
-        self.stack[-1] = Call(self.stack[-1], args)
+def _push(machine: Any, node: Any) -> None:
+    STACK(machine).append(node)
 
-    def _call_with_keywords(self) -> None:
-        keywords = self.stack.pop()
-        self._call()
-        self.stack[-1].args += (keywords,)
 
-    def _build(self) -> None:
-        state = self.stack.pop()
-        if type(self.stack[-1]) is not Call:
-            raise pickle.UnpicklingError("state is given to something that is no object")
-        self.stack[-1].state = state
+def _dict(machine: Any) -> None:
+    items = POP_MARK(machine)()
+    _push(machine, Call(DICT, pairs=zip(items[::2], items[1::2], strict=True)))
 
-    def _dict(self) -> None:
-        items = self.pop_mark()
-        self.stack.append(Call(DICT, pairs=zip(items[::2], items[1::2], strict=True)))
 
-    def _frozenset(self) -> None:
-        self._instantiate(Global("builtins.frozenset"), [self.pop_mark()])
+def _bytearray(machine: Any) -> None:  # The library's allocates the size that the file claims.
+    read = READ(machine)
+    _push(machine, Call(Global("builtins.bytearray"), [read(int.from_bytes(read(8), "little"))]))
 
-    def _bytearray(self) -> None:  # The library's allocates the size that the file claims.
-        self._instantiate(Global("builtins.bytearray"), [self.read(int.from_bytes(self.read(8), "little"))])
 
-    dispatch[pickle.REDUCE[0]] = dispatch[pickle.NEWOBJ[0]] = _call
-    dispatch[pickle.NEWOBJ_EX[0]] = _call_with_keywords
-    dispatch[pickle.BUILD[0]] = _build
-    dispatch[pickle.DICT[0]] = _dict
-    dispatch[pickle.EMPTY_DICT[0]] = lambda self: self._instantiate(DICT, ())
-    dispatch[pickle.EMPTY_SET[0]] = lambda self: self._instantiate(SET, ())
-    dispatch[pickle.FROZENSET[0]] = _frozenset
-    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
+# In the place of every opcode that would act on what the file names, or hash it.
+_INERT: dict[int, Callable[[Any], None]] = {
+    pickle.REDUCE[0]: _call,
+    pickle.NEWOBJ[0]: _call,
+    pickle.NEWOBJ_EX[0]: _call_with_keywords,
+    pickle.BUILD[0]: _build,
+    pickle.DICT[0]: _dict,
+    pickle.EMPTY_DICT[0]: lambda machine: _push(machine, Call(DICT)),
+    pickle.EMPTY_SET[0]: lambda machine: _push(machine, Call(SET)),
+    pickle.FROZENSET[0]: lambda machine: _push(machine, Call(Global("builtins.frozenset"), [POP_MARK(machine)()])),
+    pickle.BYTEARRAY8[0]: _bytearray,
+}
 
 
 class _Rationed:
@@ -113,25 +106,34 @@ class _Rationed:
 
     def __init__(self, source: Source) -> None:
         self._source, self._left = source, ALLOWED_OPCODES + 32 * stored_size(source)
+        self._opcodes = stock_opcodes() | _INERT
 
     def __getitem__(self, opcode: int) -> Any:
         self._left -= 1
         if self._left < 0:
             raise too_compressed(self._source)
-        return _Unpickler.dispatch[opcode]
+        return self._opcodes[opcode]
 
 
 def load(file: Any, source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
     """The nodes of the next pickle in `file`, a part of `source` whose `read` allocates no more than it holds."""
-    unpickler = _Unpickler(file)
-    vars(unpickler)["dispatch"] = _Rationed(source)
+    machine: Any = unpickler(
+        file,
+        opcodes=_Rationed(source),
+        decode_string=OldString,
+        instantiate=lambda target, args: _push(machine, Call(target, args)),
+        get_extension=lambda code: _push(machine, Global(f"extension.{code}")),
+    )
+    machine.find_class = lambda module, name: Global(f"{_PYTHON2_MODULES.get(module, module)}.{name}")
     if persistent is not None:
-        unpickler.persistent_load = persistent  # type: ignore[method-assign, assignment]
+        machine.persistent_load = persistent
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # A stray backslash in a Python 2 string.
         try:
-            return unpickler.load()
+            return machine.load()
         except (pickle.UnpicklingError, struct.error, IndexError, ValueError, TypeError):
             if file.read(1):
                 raise
             raise EOFError from None  # Each opcode has its own way to fail on half an argument.
+        finally:
+            vars(machine).clear()  # Its hooks refer to it, and would keep the file's bytes until a collection.

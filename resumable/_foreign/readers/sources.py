@@ -2,45 +2,25 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import os
-import pickle
-import struct
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from importlib import import_module
 from typing import Any
 
-from ..._errors import CorruptError, UnsupportedError
+from ..._errors import UnsupportedError
+from ..._format.damage import damaged, parsing
+from ..._format.tensors import CHUNK
 from ..._progress import progress
-from ..._report import printable
 from ..._storage import Source
-from ..._storage.stream import StreamSource
 
-CHUNK = 4 << 20
 ALLOWED_GROWTH = 256 << 20
 COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\x00": "lzma"}
-_MALFORMED = (
-    *(ValueError, TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError, SyntaxError),
-    *(pickle.UnpicklingError, struct.error),
-)
-
-
-def damaged(name: object, cause: str) -> CorruptError:
-    return CorruptError(printable(f"{name} is damaged: {cause}. Copy it again, or use an earlier checkpoint."))
-
-
-@contextmanager
-def parsing(name: object, *others: type[Exception]) -> Iterator[None]:
-    """Turns whatever bytes of the wrong form raise into `CorruptError`."""
-    malformed: tuple[type[Exception], ...] = _MALFORMED + others
-    try:
-        yield
-    except EOFError:
-        raise damaged(name, "it is cut short") from None
-    except malformed as error:
-        raise damaged(name, f"it cannot be parsed ({type(error).__name__}: {str(error)[:200]})") from None
 
 
 def stored_size(source: Source) -> int:
@@ -53,27 +33,25 @@ def growth_limit(source: Source) -> int:
     return ALLOWED_GROWTH + 100 * stored_size(source)
 
 
-def in_memory(data: bytes, name: str) -> Source:
-    return StreamSource(io.BytesIO(data), name, owned=True)
-
-
 class Window(Source):
     """A range of another source, which stays open."""
 
     def __init__(self, source: Source, start: int, size: int, name: str) -> None:
-        source._require(start, size)
+        if not 0 <= start <= start + size <= source.size:
+            raise damaged(source.name, f"it is cut short, with {source.size:,} bytes of {start + size:,}")
         self.origin, self._start, self.size, self.name = source, start, size, name
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
-        return self.origin._read_some(self._start + offset, buffer)
+        self.origin.read_into(self._start + offset, buffer)
+        return len(buffer)
 
     def close(self) -> None:
         pass
 
 
 class _Raw(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
+    def __init__(self, source: Source, advance: Callable[[int], object]) -> None:
+        self._source, self._advance, self._position = source, advance, 0
 
     def readable(self) -> bool:
         return True
@@ -90,14 +68,15 @@ class _Raw(io.RawIOBase):
         if count:
             self._source.read_into(self._position, memoryview(buffer)[:count])
         self._position += count
+        self._advance(count)
         return count
 
 
 class Cursor(io.BufferedReader):
     """A source as a file object, on which no read allocates more than the source holds."""
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(_Raw(source), 64 << 10)
+    def __init__(self, source: Source, advance: Callable[[int], object] = lambda count: None) -> None:
+        super().__init__(_Raw(source, advance), 64 << 10)
         self._size = source.size
 
     def read(self, count: int | None = -1) -> bytes:
@@ -111,14 +90,13 @@ class Spool(Source):
         self.origin, self.name, self.size = packed, packed.name, 0
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115 - closed with the source
 
-    def append(self, stream: Any, after_chunk: Callable[[], object] = lambda: None) -> None:
+    def append(self, stream: Any) -> None:
         while data := stream.read(CHUNK):
             if self.size + len(data) > growth_limit(self.origin):
                 raise too_compressed(self.origin)
             with self._lock:
                 self._file.seek(self.size)
                 self.size += self._file.write(data)
-            after_chunk()
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
         with self._lock:
@@ -131,22 +109,12 @@ class Spool(Source):
 
 def decompress(source: Source, method: str, resources: ExitStack) -> Source:
     """The content of a file in one of the `COMPRESSIONS`."""
-    import bz2
-    import gzip
-    import lzma
-    import zlib
-
-    opener: Any = {"gzip": gzip.open, "bz2": bz2.open, "lzma": lzma.open}[method]
-    packed, spool, done = Cursor(source), resources.enter_context(closing(Spool(source))), 0
-
-    def count() -> None:
-        nonlocal done
-        advance(packed.tell() - done)
-        done = packed.tell()
-
+    module = import_module(method)  # Only now, as Python can be built without bz2 and lzma.
+    bad_data = module.LZMAError if method == "lzma" else zlib.error
+    spool = resources.enter_context(closing(Spool(source)))
     try:
-        with parsing(source.name, zlib.error, lzma.LZMAError), progress("unpacking", source.size) as advance:
-            spool.append(resources.enter_context(opener(packed)), count)
+        with parsing(source.name, bad_data), progress("unpacking", source.size) as advance:
+            spool.append(resources.enter_context(module.open(Cursor(source, advance))))
     except OSError as error:
         if type(error) not in (OSError, gzip.BadGzipFile) or error.errno is not None:  # These two mean bad data.
             raise

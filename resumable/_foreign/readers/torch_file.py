@@ -5,19 +5,23 @@ from __future__ import annotations
 import io
 import re
 import struct
+import tarfile
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ..._errors import UnsupportedError
+from ..._format.damage import damaged, parsing
 from ..._report import abridge
 from ..._storage import Source
+from ..._storage.stream import StreamSource
 from ..found import Found, split
 from ..recognize import is_tensor_dict, places, spell
 from . import pickles
+from .archive import Archive
 from .objects import Builder
 from .pickles import OldString
-from .sources import Cursor, Window, damaged, in_memory, parsing
+from .sources import Cursor, Window
 from .torch_objects import Storage, storage_dtype
 from .views import Blob, Views, verify_blobs
 
@@ -49,7 +53,7 @@ def _count(node: Any) -> int:
 
 def _build(nodes: Any, source: Source, size: int, views: Views | None = None) -> Any:
     def embedded(data: bytes) -> Storage:
-        storage = _parse_stream(in_memory(data, source.name))[0]
+        storage = _parse_stream(StreamSource(io.BytesIO(data), source.name, owned=True))[0]
         if type(storage) is not Storage:
             raise ValueError("a tensor has no storage")
         return storage
@@ -76,8 +80,6 @@ def _name_parameters(data: Any, optimizers: list[list[tuple[dict[str, Any], list
 
 
 def read_zip(source: Source, resources: ExitStack) -> Found:
-    from .archive import Archive
-
     archive = Archive(source, resources)
     members = archive.members
     root = next((name.removesuffix("data.pkl") for name in members if re.fullmatch(r"([^/]*/)?data\.pkl", name)), None)
@@ -161,8 +163,6 @@ def read_stream(source: Source) -> Found:
 
 def read_tar(source: Source) -> Found:
     """The format of torch 0.1, in which the first torchvision weights are still served."""
-    import tarfile
-
     with parsing(source.name, tarfile.TarError), tarfile.open(fileobj=Cursor(source), mode="r:") as tar:
         members: dict[str, Source] = {}
         for info in tar:
@@ -186,8 +186,8 @@ def _tar_storages(source: Source) -> dict[Any, Any]:
         key, _, kind = pickles.load(file, source)
         dtype = storage_dtype(kind)
         size = _count(*struct.unpack("<q", file.read(8))) * dtype.itemsize
-        source._require(file.tell(), size)
-        blob = Blob(f"storage {_word(key)}", size, partial(Window, source, file.tell(), size, source.name))
+        window = Window(source, file.tell(), size, source.name)
+        blob = Blob(f"storage {_word(key)}", size, partial(Window, window, 0, size, source.name))
         storages[_word(key)] = Storage(blob, dtype, 0, size)
         file.seek(size, io.SEEK_CUR)
     for key, root, offset, count in pickles.load(file, source):

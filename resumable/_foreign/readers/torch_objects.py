@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..._compat.state_dicts import with_versions
 from ..._errors import UnsupportedError
 from ..._format import arrays
 from ..._format.lazy import ComputedTensor, LazyTensor, realize
-from ..._format.tensors import DTYPES
+from ..._format.tensors import DTYPES, is_shape
 from ..._format.tree import Record
 from .pickles import Call, Global
-from .views import Blob, is_shape
+from .views import Blob
 
 if TYPE_CHECKING:
     from .objects import Builder
@@ -175,8 +176,7 @@ MAKERS: dict[str, Callable[[Builder, Call], Any]] = {
 
 def module_state(builder: Builder, fields: dict[Any, Any]) -> OrderedDict[str, Any]:
     """What `state_dict()` would return, from a module's attributes, which are still nodes."""
-    weights: Any = OrderedDict()
-    weights._metadata = {}  # Versions belong to the classes, so the file has none.
+    weights = with_versions({}, {})  # Versions belong to the classes, so the file has none.
     unsaved = builder.value(fields.get("_non_persistent_buffers_set")) or ()
     for kind in ("_parameters", "_buffers"):
         for name, node in builder.attributes(fields[kind]).items():

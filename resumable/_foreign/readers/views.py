@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from ..._errors import UnsupportedError
+from ..._format.damage import damaged
 from ..._format.lazy import LazyTensor
-from ..._format.tensors import copy_overlap, is_raw, memory
-from ..._parallel import batched, ordered_map
-from ..._progress import progress
+from ..._format.tensors import CHUNK, copy_overlap, in_batches, is_raw, is_shape, memory
 from ..._storage import Source
-from .sources import CHUNK, damaged, growth_limit
+from .sources import growth_limit
 
 
 class Blob:
@@ -39,7 +38,7 @@ class Blob:
         self.read_into(0, memoryview(data))
         return data
 
-    def verify(self) -> int:
+    def verify(self) -> None:
         source = self.find()
         if self._crc is not None:
             crc, scratch = 0, memoryview(bytearray(min(CHUNK, self.size)))
@@ -48,7 +47,6 @@ class Blob:
                 source.read_into(start, piece)
                 crc = zlib.crc32(piece, crc)
             self._check(source, crc)
-        return self.size
 
     def _check(self, source: Source, crc: int) -> None:
         if self._crc not in (None, crc):
@@ -56,34 +54,8 @@ class Blob:
         self._crc = None
 
 
-def _run(label: str, work: Callable[[Any], object], items: Sequence[Any], size_of: Callable[[Any], int]) -> None:
-    def run_batch(batch: list[Any]) -> int:
-        for item in batch:
-            work(item)
-        return sum(map(size_of, batch))
-
-    batches = list(batched(items, size_of, 4 * CHUNK))
-    with progress(label, sum(map(size_of, items))) as advance:
-        for count in (ordered_map if len(batches) > 1 else map)(run_batch, batches):
-            advance(count)
-
-
 def verify_blobs(blobs: Iterable[Blob]) -> None:
-    _run("verifying", Blob.verify, list(blobs), lambda blob: blob.size)
-
-
-def is_shape(sizes: Any) -> bool:
-    """Whether torch can make a tensor of these sizes, be it an empty one."""
-    return (
-        isinstance(sizes, (tuple, list))
-        and len(sizes) <= 64
-        and all(type(n) is int and n >= 0 for n in sizes)
-        and math.prod(n or 1 for n in sizes) < 2**56
-    )
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(n or 1 for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    in_batches("verifying", Blob.verify, list(blobs), lambda blob: blob.size)
 
 
 class View(LazyTensor):
@@ -102,13 +74,13 @@ class View(LazyTensor):
         self.start, self.span = (start, (last + 1) * dtype.itemsize) if self.nbytes else (0, 0)  # In bytes.
         if self.start + self.span > blob.size:
             raise ValueError(f"a tensor reaches past the end of {blob.label}")
-        steps = zip(shape, stride, row_major(shape), strict=True)
-        self._is_dense = all(size == 1 or step == usual for size, step, usual in steps)
+        row_major = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self._is_dense = all(size == 1 or a == b for size, a, b in zip(shape, stride, row_major, strict=True))
         order = tuple(sorted(range(len(shape)), key=lambda axis: -stride[axis]))
         if self.nbytes and not self._is_dense and all(stride) and order != tuple(range(len(shape))):
             self.order = order
 
-    def _values(self, data: Tensor) -> Tensor:
+    def values(self, data: Tensor) -> Tensor:
         """The tensor, given the bytes of its span."""
         if "swap" in self.flags:
             data = data.view(-1, self.dtype.itemsize // (2 if self.dtype.is_complex else 1)).flip(1).reshape(-1)
@@ -116,7 +88,7 @@ class View(LazyTensor):
         values = values.conj() if "conj" in self.flags else values
         return values.neg() if "neg" in self.flags else values
 
-    def _is_bytes_of(self, target: Tensor) -> bool:
+    def is_bytes_of(self, target: Tensor) -> bool:
         same = target.dtype == self.dtype and target.shape == self.shape
         return same and self._is_dense and not self.flags and is_raw(target)
 
@@ -126,7 +98,7 @@ class View(LazyTensor):
         for view, target in transfers:
             if view.span:
                 by_blob.setdefault(view.blob, []).append((view, target))
-        _run("reading", _fill_from_blob, list(by_blob.values()), lambda some: sum(view.nbytes for view, _ in some))
+        in_batches("reading", _fill_from_blob, list(by_blob.values()), lambda some: sum(v.nbytes for v, _ in some))
         # Autograd and caches of casts must learn of writes that went around torch.
         torch.autograd.graph.increment_version([target for _, target in transfers if not target.is_inference()])
 
@@ -143,11 +115,11 @@ def _fill_from_blob(transfers: list[tuple[View, Tensor]]) -> None:
     whole = _bytes(blob, 0, blob.size) if sum(view.span for view, _ in transfers) > 2 * blob.size else None
     for view, target in transfers:
         if whole is not None:
-            copy_overlap(target, view._values(whole[view.start : view.start + view.span]))
-        elif view._is_bytes_of(target):
+            copy_overlap(target, view.values(whole[view.start : view.start + view.span]))
+        elif view.is_bytes_of(target):
             blob.read_into(view.start, memory(target))
         else:
-            copy_overlap(target, view._values(_bytes(blob, view.start, view.span)))
+            copy_overlap(target, view.values(_bytes(blob, view.start, view.span)))
 
 
 class Views:

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from .._foreign.natural import content
 from .._foreign.recognize import is_tensor_dict, kind_of, places, spell
-from .._format.native import malformed
+from .._format.damage import parsing
 from .._format.snapshot import SavedScheduler, SavedValue, Snapshot
-from .text import as_number
 
 
 class Part(NamedTuple):
@@ -21,7 +20,7 @@ class Part(NamedTuple):
 def parts(snapshot: Snapshot) -> list[Part]:
     """A container that holds weights, optimizers or schedulers is listed as those and its other items."""
     found = []
-    with malformed(snapshot.name):
+    with parsing(snapshot.name):
         for name, saved in snapshot.entries.items():
             if not (snapshot.foreign and isinstance(saved, SavedValue)):
                 cls = saved.current.get("type") if isinstance(saved, SavedScheduler) else getattr(saved, "type", None)
@@ -37,11 +36,3 @@ def parts(snapshot: Snapshot) -> list[Part]:
                     cls = value.get("type") if kinds[path] == "optimizer" else getattr(value, "type_name", None)
                     found.append(Part(spell(path), kinds[path], value, cls if isinstance(cls, str) else None))
     return sorted(found, key=lambda part: (part.kind == "random", part.kind != "module"))
-
-
-def progress_of(found: list[Part]) -> dict[str, Any]:
-    """The saved `epoch` and `step`, where there are any."""
-    values = {part.name: part.value for part in found}
-    spellings = {"epoch": ("epoch",), "step": ("step", "global_step")}
-    keys = {name: next((key for key in keys if key in values), None) for name, keys in spellings.items()}
-    return {name: as_number(values[key]) for name, key in keys.items() if key is not None}

@@ -1,0 +1,1 @@
+"""Weights on their own, in files that other tools open."""
