@@ -1,13 +1,12 @@
-"""Tensors whose parts lie in several files. `torch.distributed.checkpoint` works out which part goes where."""
+"""Tensors whose parts lie in several files."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .lazy import ComputedTensor, LazyTensor, Transfer, fill
@@ -30,31 +29,28 @@ class ShardedTensor(LazyTensor):
 
     @classmethod
     def fill(cls, transfers: Sequence[tuple[ShardedTensor, Tensor]]) -> None:
-        fill([transfer for lazy, target in transfers for transfer in lazy._transfers(target)])
+        fill([transfer for lazy, target in transfers for transfer in lazy.transfers_into(target)])
 
-    def _transfers(self, target: Tensor) -> list[Transfer]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
-        from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-
+    def transfers_into(self, target: Tensor) -> Iterator[Transfer]:
+        """From each stored part, what falls into this process's part of `target`."""
         local, start = local_part(target)
-        if not local.numel():
-            return []
-        chunks = [ChunkStorageMetadata(torch.Size(at), torch.Size(sizes)) for at, (_, sizes) in self.chunks.items()]
-        saved = TensorStorageMetadata(TensorProperties(self.dtype), self.shape, chunks)
-        transfers = []
-        wanted = [ChunkStorageMetadata(torch.Size(start), local.shape)]
-        for item in create_read_items_for_chunk_list(self.key, saved, wanted):
-            at = tuple(item.storage_index.offset or ())
-            part = self._stored(self.chunks[at][0], chunk_key(self.key, at))
-            if part.shape != item.lengths:
-                part = ComputedTensor(item.lengths, self.dtype, partial(_cut, part, item.storage_offsets, item.lengths))
-            transfers.append((part, local[_window(item.dest_offsets, item.lengths)]))
-        return transfers
+        for offsets, (file, sizes) in self.chunks.items():
+            common = [
+                range(max(ours, theirs), min(ours + our_size, theirs + their_size))
+                for ours, our_size, theirs, their_size in zip(start, local.shape, offsets, sizes, strict=True)
+            ]
+            if not local.numel() or not all(common):
+                continue
+            part, lengths = self._stored(file, chunk_key(self.key, offsets)), tuple(map(len, common))
+            if part.shape != lengths:
+                part = ComputedTensor(lengths, self.dtype, partial(_cut, part, _window(common, offsets)))
+            yield part, local[_window(common, start)]
 
 
-def _window(offsets: Sequence[int], lengths: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(slice(start, start + length) for start, length in zip(offsets, lengths, strict=True))
+def _window(indices: Sequence[range], origin: Sequence[int]) -> tuple[slice, ...]:
+    """Where these indices of the whole tensor lie in a part that starts at `origin`."""
+    return tuple(slice(some.start - first, some.stop - first) for some, first in zip(indices, origin, strict=True))
 
 
-def _cut(part: LazyTensor, offsets: Sequence[int], lengths: Sequence[int]) -> Tensor:
-    return part.read()[_window(offsets, lengths)]
+def _cut(part: LazyTensor, window: tuple[slice, ...]) -> Tensor:
+    return part.read()[window]

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat.exiting import before_executors_stop, when_gone
 from .._format.tensors import is_raw, synchronize
 from .._parallel import batched, ordered_map
 
@@ -84,9 +84,9 @@ class BackgroundWriter:
 
     def submit(self, write: Callable[[], object]) -> Future[None]:
         future = _Write()
-        if self._finalized_in != future.pid:  # Unlike weakref.finalize, this also runs when a child process ends.
+        if self._finalized_in != future.pid:
             self._finalized_in = future.pid
-            multiprocessing.util.Finalize(self, _report_unseen, (self._pending,), exitpriority=0)
+            when_gone(self, partial(_report_unseen, self._pending))
         future.set_running_or_notify_cancel()
 
         def run() -> None:
@@ -131,6 +131,4 @@ def _finish_writes() -> None:
             thread.join()
 
 
-# Before it joins threads, Python shuts down all executors, and S3 clients need one. These hooks run last to first.
-with suppress(AttributeError, RuntimeError):
-    threading._register_atexit(_finish_writes)  # type: ignore[attr-defined]
+before_executors_stop(_finish_writes)  # S3 clients need one.
