@@ -1,5 +1,5 @@
 """A DataLoader that resumes in the middle of an epoch."""
 
-from .loader import ResumableLoader
+from .loader import ResumableLoader, cursor_of
 
-__all__ = ["ResumableLoader"]
+__all__ = ["ResumableLoader", "cursor_of"]

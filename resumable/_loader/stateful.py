@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils import data
 
+from .._compat import loaders as compat
 from .._format.tree import detached_copy
 from .._generators import preserved
 from .layout import Layout, differences
@@ -24,7 +25,7 @@ def is_stateful(value: object) -> bool:
 
 def capture(loader: Any) -> dict[str, Any]:
     # Without an iterator, state_dict() would make one, which draws a seed and starts workers.
-    position = loader.next_iter_state if loader._iterator is None else loader.state_dict()
+    position = compat.PENDING_POSITION(loader) if compat.STATEFUL_ITERATOR(loader) is None else loader.state_dict()
     return {"position": position, "generators": generator_states(loader), "layout": Layout(loader).describe()}
 
 
@@ -32,20 +33,19 @@ def as_captured(state: object) -> dict[str, Any] | None:
     """What `capture` returned, also from the loader's own state dict. None for anything else."""
     if isinstance(state, Mapping) and state.keys() >= {"position", "generators", "layout"}:
         return dict(state)
-    if isinstance(state, Mapping) and ("_snapshot" in state or "_num_yielded" in state):
+    if isinstance(state, Mapping) and compat.is_stateful_position(state):
         return {"position": dict(state), "generators": {}, "layout": None}
     return None
 
 
-def saved_workers(position: Mapping[str, Any]) -> int:
-    return len(position["_snapshot"]["_worker_snapshots"]) if "_snapshot" in position else 0
+saved_workers = compat.saved_workers
 
 
 def changes(loader: Any, saved: Mapping[str, Any]) -> list[str]:
     """Why a resume from this state would not be exact."""
     layout, position = Layout(loader), saved["position"]
     causes = list(differences(saved["layout"], layout.describe()).values()) if saved["layout"] else []
-    if position is None or position.get("_iterator_finished"):
+    if position is None or compat.is_finished(position):
         return causes
     for sampler in layout.samplers:
         if isinstance(sampler, _SHUFFLING) and not hasattr(sampler, "state_dict"):
@@ -54,20 +54,15 @@ def changes(loader: Any, saved: Mapping[str, Any]) -> list[str]:
 
 
 def restore(loader: Any, saved: Mapping[str, Any]) -> None:
-    vars(loader).pop("_get_iterator", None)
-    loader.load_state_dict({})
-    loader.next_iter_state = detached_copy(saved["position"])
-    restore_generators(loader, saved["generators"])
-    if saved["position"] is None:
-        return
-
     # The iterator that takes up the position draws a seed and replays a shuffle, where the unbroken run drew
     # nothing. It cannot be made now: the loop may still have to call set_epoch().
-    def get_iterator() -> Any:
-        del loader._get_iterator
+    def without_drawing(make: Callable[[], Any]) -> Any:
         with preserved():
-            iterator = loader._get_iterator()
+            iterator = make()
         restore_generators(loader, saved["generators"])
         return iterator
 
-    loader._get_iterator = get_iterator
+    loader.load_state_dict({})
+    compat.PENDING_POSITION.set(loader, detached_copy(saved["position"]))
+    restore_generators(loader, saved["generators"])
+    compat.around_next_iterator(loader, None if saved["position"] is None else without_drawing)

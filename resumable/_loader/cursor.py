@@ -1,0 +1,202 @@
+"""Which epoch is under way, and where the next iterator starts."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._compat.loaders import GET_ITERATOR
+from .._errors import UnsupportedError
+from .._format.tree import detached_copy
+from .epoch import Epoch
+from .indexed import Indexed, require_loader_state
+from .layout import iterates_like
+from .owner import Owner
+
+
+class Cursor:
+    """The position is that of the iterator used last, unless that was a look at the data within one training step."""
+
+    def __init__(self, dataloader: DataLoader[Any]) -> None:
+        self.owner = Owner()
+        self.loads = 0
+        self._seed: int | None = None  # Drawn for the first epoch, when a DataLoader would draw too.
+        self._next_epoch: int | None = None  # The first is numbered like `state.epoch`.
+        self._current: Epoch | None = None
+        self._loaded: dict[str, Any] | None = None  # A mid-epoch state that no iterator has taken up yet.
+        self._last_used: weakref.ref[Batches] | None = None
+        self._interrupted: weakref.ref[Batches] | None = None  # The loop's iterator, during a look at the data.
+        self._counted_epochs = 0  # `state.epoch` at the last batch.
+        self.wrap(dataloader)
+
+    def wrap(self, dataloader: DataLoader[Any]) -> None:
+        _require_stock(dataloader)
+        self.dataloader = dataloader
+        self.source = Indexed(dataloader, self.owner)
+
+    def join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
+        """Become an entry of the state whose entries this method gives."""
+        self.owner.join(entries)
+        self._counted_epochs = self.owner.count("epoch")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Like a copy of a DataLoader, a copy has no iterator under way."""
+        return vars(self) | dict.fromkeys(["_current", "_last_used", "_interrupted"])
+
+    def __iter__(self) -> Batches:
+        return Batches(self)
+
+    @property
+    def position(self) -> int:
+        if self._loaded is not None:
+            return self._loaded["position"]["batches"]
+        epoch, iterator = self._under_way()
+        return epoch.batches if epoch and iterator else 0  # The next iterator would start an epoch.
+
+    def set_epoch(self, number: int) -> None:
+        if self._loaded is not None and self._loaded["position"]["epoch"] == number:
+            return
+        self._loaded, self._next_epoch = None, operator.index(number)
+        if self._current is not None and self._current.number != number:
+            self._current = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return detached_copy(self._loaded)
+        epoch, _ = self._under_way()
+        position = detached_copy(epoch.state_dict()) if epoch else None
+        return self.source.capture(epoch) | {"seed": self._seed, "next_epoch": self._next_epoch, "position": position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        require_loader_state(state)
+        saved = detached_copy(dict(state))
+        self._seed, self._next_epoch = self.source.restore(saved), saved["next_epoch"]
+        self._current, self._loaded = None, saved if saved["position"] else None
+        self._interrupted = None
+        self.loads += 1
+
+    def open_epoch(self) -> Epoch:
+        """The loaded epoch, or else the next one."""
+        seed = self._draw_seed()
+        if self._loaded is not None:
+            epoch, self._loaded = self.source.resume(seed, self._loaded), None
+            return epoch
+        number = self.owner.count("epoch") if self._next_epoch is None else self._next_epoch
+        epoch, self._next_epoch = self.source.start(seed, number), number + 1
+        return epoch
+
+    def _draw_seed(self) -> int:
+        generator = self.dataloader.generator
+        if self._seed is None:
+            device = "cpu" if generator is None else generator.device
+            self._seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+        elif not self.owner.exists and self._loaded is None and generator is None:
+            # Nothing saves this loader, so after a resume it draws its seed again. One draw for every epoch, as a
+            # DataLoader makes, keeps the global generator in step with an unbroken run's.
+            torch.empty((), dtype=torch.int64, device="cpu").random_()
+        return self._seed
+
+    @property
+    def last_used(self) -> Batches | None:
+        """The iterator used last, if the loop still holds it."""
+        return None if self._last_used is None else self._last_used()
+
+    def use(self, iterator: Batches) -> None:
+        """Note that this iterator has been made, or asked for a batch."""
+        last, outer = self.last_used, None if self._interrupted is None else self._interrupted()
+        if outer is iterator or self.owner.count("step") != iterator.first_step:
+            self._interrupted = None
+        elif outer is None and last is not None and last is not iterator and last.epoch is self._current:
+            self._interrupted = weakref.ref(last)
+        self._current, self._last_used = iterator.epoch, weakref.ref(iterator)
+        self._counted_epochs = iterator.counted_epochs = self.owner.count("epoch")
+
+    def end_epoch(self) -> None:
+        self._current = None
+
+    def _under_way(self) -> tuple[Epoch | None, Batches | None]:
+        """The epoch that a resume would go on with, and its iterator if the loop still holds it."""
+        last, outer = self.last_used, None if self._interrupted is None else self._interrupted()
+        look_is_over = last is None or last.ended
+        if outer is not None and look_is_over and self._is_training(outer):
+            return outer.epoch, outer
+        return (None, None) if self._current is None or self._is_abandoned(self._current) else (self._current, last)
+
+    def _is_training(self, iterator: Batches) -> bool:
+        """Whether steps have been counted since it was made, and no epoch since its last batch."""
+        return self.owner.count("step") != iterator.first_step and self.owner.count("epoch") == iterator.counted_epochs
+
+    def _is_abandoned(self, epoch: Epoch) -> bool:
+        """Whether the loop has counted the epoch in `state.epoch` without running the iterator to its end.
+
+        A `break` alone does not say so, since it is also how a loop stops in order to save.
+        """
+        if self.owner.count("epoch") <= max(self._counted_epochs, epoch.number):
+            return False
+        try:
+            return self.last_used is None or epoch.batches == len(self.dataloader)
+        except TypeError:  # The sampler has no length.
+            return False
+
+
+class Batches(Iterator[Any]):
+    """An iterator over one epoch. It alone holds the workers, unless they are persistent, so that they end with it."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._made: Iterator[tuple[int, Any]] | None = None
+        self.counted_epochs = 0  # `state.epoch` at its last batch.
+        self._open()
+
+    def _open(self) -> None:
+        cursor = self._cursor
+        self._loads, self.first_step = cursor.loads, cursor.owner.count("step")
+        self.epoch = cursor.open_epoch()
+        self._made = cursor.source.run(self.epoch)
+        cursor.use(self)
+
+    @property
+    def ended(self) -> bool:
+        return self._made is None
+
+    def __len__(self) -> int:
+        return len(self._cursor.dataloader)
+
+    def __next__(self) -> Any:
+        cursor = self._cursor
+        if self._made is None:
+            raise StopIteration
+        if self._loads != cursor.loads:  # A load inside the loop, to roll back, moves the loop too.
+            self._open()
+        elif cursor.last_used is not self and cursor.source.reclaim(self.epoch):
+            self._made = cursor.source.run(self.epoch)
+        cursor.use(self)
+        try:
+            number, batch = next(self._made)
+        except StopIteration:
+            self._made = None
+            cursor.end_epoch()
+            raise
+        self.epoch.served(number)
+        return batch
+
+
+def _require_stock(dataloader: object) -> None:
+    name = type(dataloader).__name__
+    if not isinstance(dataloader, DataLoader):
+        raise TypeError(f"ResumableLoader wraps a torch.utils.data.DataLoader, not a {name}.")
+    if isinstance(dataloader.dataset, IterableDataset):
+        raise UnsupportedError(
+            "An iterable dataset has no indices to skip. Use torchdata's StatefulDataLoader in place of DataLoader, "
+            "and register that as the entry."
+        )
+    if not iterates_like(dataloader, DataLoader) or GET_ITERATOR(type(dataloader)) is not GET_ITERATOR(DataLoader):
+        raise UnsupportedError(
+            f"{name} iterates in its own way, which ResumableLoader would bypass. Wrap a stock DataLoader, or, if it "
+            "has state_dict() and load_state_dict(), register it as the entry without a wrapper."
+        )
