@@ -10,16 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._compat.modules import forward_pre_hooks, pruned_name
+from ._compat.optimizers import has_scheduler
 from ._errors import UnsupportedError
 from ._format.native import encode
 from ._format.snapshot import Snapshot
 from ._format.tensors import local_part
 from ._format.tree import children, leaves
-from ._kinds import Live, Registry
+from ._kinds import Entry, Live, Registry
 from ._kinds.aliases import place_of
 from ._kinds.base import from_torch
+from ._kinds.module.entry import ModuleEntry
+from ._kinds.optimizer.entry import OptimizerEntry
 from ._kinds.optimizer.resize import expected_shape
 from ._kinds.parameters import live_shape
+from ._kinds.scheduler.entry import SchedulerEntry
+from ._kinds.values.objects import StatefulEntry
 from ._kinds.wrappers import submodules
 from ._plan.names import dotted
 
@@ -40,8 +46,8 @@ class Finding:
 
 def check(registry: Registry, device: torch.device | str | int | None) -> list[Finding]:
     live = Live(registry.entries())
-    for entry in live.of_kind("module"):
-        entry.weights()  # Makes FSDP put back the parameters that the optimizer knows.
+    for module in live.of(ModuleEntry):
+        module.weights()  # Makes FSDP put back the parameters that the optimizer knows.
     findings = [*_unregistered(live), *_optimizers(live), *_detached(live)]
     foreign = {finding.name.rpartition("/")[0] for finding in findings if finding.kind == "foreign-parameter"}
     for name, entry in live.entries.items():
@@ -54,7 +60,7 @@ def check(registry: Registry, device: torch.device | str | int | None) -> list[F
 
 
 def _unregistered(live: Live) -> Iterator[Finding]:
-    modules = live.of_kind("module")
+    modules = live.of(ModuleEntry)
     registered = [t for entry in modules for t in (*entry.value.parameters(), *entry.value.buffers())]
     known = {place_of(tensor) for tensor in (*registered, *live.parameters.by_name.values())}
     inside = {id(module) for entry in modules for module in entry.value.modules()}
@@ -63,8 +69,8 @@ def _unregistered(live: Live) -> Iterator[Finding]:
         known.update(place_of(leaf) for _, leaf in leaves(saved))  # Extra state.
         for path, _, module in submodules(entry.value):
             # The old weight_norm, spectral_norm and pruning recompute an attribute before each forward pass.
-            hooks = [hook for hook in module._forward_pre_hooks.values() if from_torch(hook)]
-            derived = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in hooks}
+            hooks = [hook for hook in forward_pre_hooks(module).values() if from_torch(hook)]
+            derived = {getattr(hook, "name", None) or getattr(hook, pruned_name.name, None) for hook in hooks}
             for attribute, value in vars(module).items():
                 name = dotted(path, attribute)
                 if attribute in _MODULE_INTERNALS or attribute in derived or name in saved:
@@ -103,7 +109,8 @@ def _held(value: Any, depth: int = 0) -> Iterator[Any]:
 
 def _optimizers(live: Live) -> Iterator[Finding]:
     trained: set[int] = set()
-    for entry in live.of_kind("optimizer"):
+    entry: Entry
+    for entry in live.of(OptimizerEntry):
         for index, group in enumerate(entry.part.groups):
             for position, parameter in enumerate(group["params"]):
                 slots = live.parameters.slots(parameter)
@@ -117,7 +124,7 @@ def _optimizers(live: Live) -> Iterator[Finding]:
                 elif left := _left_behind(entry.part, parameter):
                     detail = f"{left}: the model was moved or cast after its state was made. Do that before loading"
                     yield Finding("stale-state", f"{entry.name}/{slots[0].name.removeprefix('model/')}", detail)
-    if not live.of_kind("optimizer"):
+    if not live.of(OptimizerEntry):
         return
     for entry in live.entries.values():
         tensors = list(entry.tensors())
@@ -138,21 +145,21 @@ def _left_behind(part: Any, parameter: Tensor) -> str | None:
 
 
 def _detached(live: Live) -> Iterator[Finding]:
-    parts = [part for entry in live.of_kind("optimizer") for part in entry.part.walk()]
-    for entry in live.of_kind("scheduler"):
-        if not any(entry.drives(part.groups) for part in parts):
+    parts = [part for entry in live.of(OptimizerEntry) for part in entry.part.walk()]
+    for scheduler in live.of(SchedulerEntry):
+        if not any(scheduler.drives(part.groups) for part in parts):
             detail = "drives an optimizer that is not an entry; register that one, or build it on the one that is"
-            yield Finding("detached-scheduler", entry.name, detail)
-    for entry in live.of_kind("optimizer"):
-        scheduled = any(hasattr(part.optimizer.step, "_wrapped_by_lr_sched") for part in entry.part.walk())
-        if scheduled and not live.of_kind("scheduler") and not live.of_kind("object"):
+            yield Finding("detached-scheduler", scheduler.name, detail)
+    for entry in live.of(OptimizerEntry):
+        scheduled = any(has_scheduler(part.optimizer) for part in entry.part.walk())
+        if scheduled and not live.of(SchedulerEntry) and not live.of(StatefulEntry):
             yield Finding("unregistered-scheduler", entry.name, "has a scheduler that is not an entry; register it")
 
 
 def _memory(live: Live, device: torch.device) -> Iterator[Finding]:
     if device.type == "meta":
         return
-    weights = [t for entry in live.of_kind("module") for t in (*entry.value.parameters(), *entry.value.buffers())]
+    weights = [t for entry in live.of(ModuleEntry) for t in (*entry.value.parameters(), *entry.value.buffers())]
     tensors = {id(t): t for t in (*weights, *live.parameters.by_name.values()) if live_shape(t) is not None}
 
     def is_there(tensor: Tensor) -> bool:
@@ -162,7 +169,7 @@ def _memory(live: Live, device: torch.device) -> Iterator[Finding]:
         return local_part(tensor)[0].nbytes if tensor.layout == torch.strided else 0
 
     needed = sum(size(tensor) for tensor in tensors.values() if not is_there(tensor))
-    for entry in live.of_kind("optimizer"):
+    for entry in live.of(OptimizerEntry):
         for group in entry.part.groups:
             for parameter in (p for p in group["params"] if p.requires_grad and live_shape(p) is not None):
                 state = [t for _, t in leaves(entry.part.state.get(parameter, {})) if isinstance(t, Tensor)]

@@ -17,7 +17,7 @@ from ._format import native
 from ._format.folder import is_absent
 from ._format.snapshot import SavedValue, Snapshot
 from ._kinds import Live, Registry
-from ._load import carry_out, make_plan
+from ._load import carry_out, make_plan, view_for_rank
 from ._metrics import MetricLog
 from ._opening import open_snapshot
 from ._plan.options import Options
@@ -102,7 +102,8 @@ class Engine:
     def restore(self, snapshot: Snapshot, options: Options, source: object = None) -> LoadReport:
         """Load an opened snapshot. `source` is the identity of its location, if it has one."""
         histories = set(self.metrics.histories)
-        plan = self.group.agree(lambda: make_plan(self.registry, snapshot, options, self.group, self.metrics.created))
+        view = view_for_rank(snapshot, self.registry, options, self.group)
+        plan = self.group.agree(lambda: make_plan(self.registry, view, options, self.group, self.metrics.created))
         carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
         if not options.dry_run:
             self.metrics.loaded(snapshot, histories)

@@ -1,7 +1,9 @@
 """The exceptions and the warning that users catch."""
 
-import sys
+import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class CheckpointError(Exception):
@@ -26,7 +28,22 @@ class ResumeWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `ResumeWarning` that points at the first caller outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "resumable":
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "resumable":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ResumeWarning, stacklevel=level)
+
+
+class UserCodeError(Exception):
+    """The user's code, or another package's, has raised `__cause__`. Users never see this class."""
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    """Marks a call out of this package. Callers catch `UserCodeError` alone, so that a bug of ours still surfaces."""
+    try:
+        yield
+    except (CheckpointError, OSError):
+        raise
+    except Exception as error:
+        raise UserCodeError(f"{type(error).__name__}: {error}") from error

@@ -11,13 +11,15 @@ from ._distributed.group import Group
 from ._errors import UnsupportedError
 from ._format.lazy import as_lazy
 from ._format.snapshot import SavedValue, Snapshot
-from ._kinds import Live
+from ._kinds import AfterWeights, Live
 from ._kinds.module.entry import ModuleEntry
 from ._kinds.optimizer.entry import OptimizerEntry
 from ._kinds.optimizer.nameless import is_torch_layout
-from ._load import carry_out, raise_mismatches
+from ._kinds.weights import Weights
+from ._load import carry_out
+from ._load.planning import fitting, plan_training
 from ._plan.options import Options
-from ._plan.plan import Plan
+from ._plan.plan import Binding
 from ._report import LoadReport
 
 
@@ -26,8 +28,8 @@ def _pair(optimizer: Any, model: nn.Module) -> tuple[OptimizerEntry, Live]:
         raise TypeError(
             f"Expected an optimizer and a module, not {type(optimizer).__name__} and {type(model).__name__}."
         )
-    entry = OptimizerEntry("optimizer", optimizer, lambda _: None)
-    return entry, Live({"model": ModuleEntry("model", model, lambda _: None), "optimizer": entry})
+    entry = OptimizerEntry("optimizer", optimizer)
+    return entry, Live({"model": ModuleEntry("model", model), "optimizer": entry})
 
 
 def optimizer_state_dict(optimizer: Any, model: nn.Module) -> dict[str, Any]:
@@ -56,10 +58,8 @@ def load_optimizer_state_dict(
     State without `param_names` is matched by `order` if that is given, else by position if every shape agrees, else
     by unique shapes. What stays ambiguous starts fresh, with a warning.
     """
-    entry, live = _pair(optimizer, model)
-    plan = Plan(Options.parse(prefer="checkpoint", order=order), foreign=True)
-    entry.plan(plan, live, SavedValue(as_lazy(saved)), "optimizer")
-    snapshot = Snapshot({})
-    raise_mismatches(plan, snapshot.name)
-    carry_out(plan, snapshot, Group())
+    options, snapshot = Options.parse(prefer="checkpoint", order=order), Snapshot({})
+    bindings = {"optimizer": Binding("optimizer", SavedValue(as_lazy(saved)))}
+    plan = plan_training(AfterWeights(options, _pair(optimizer, model)[1], bindings, foreign=True, weights=Weights()))
+    carry_out(fitting(plan, snapshot.name), snapshot, Group())
     return plan.report()

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._compat.modules import buffers_of, non_persistent_names
+from ._compat.optimizers import TRANSIENT
 from ._format import native
 from ._format.lazy import realize
 from ._format.tree import children, detached_copy, identical, is_flat
@@ -21,9 +23,9 @@ from ._state import ResumableState, engine_of
 __all__ = ["assert_resumes"]
 
 _MAX_DEPTH = 4
+_ORDER = {"module": 0, "optimizer": 1, "scheduler": 2}  # In which differences are told.
 # They differ after a sound resume too.
-_BOOKKEEPING = frozenset({"_opt_called", "_is_initial", "_get_lr_called_within_step", "_step_supports_amp_scaling"})
-_BOOKKEEPING |= set(vars(torch.nn.Module())) - {"training"}
+_BOOKKEEPING = TRANSIENT | set(vars(torch.nn.Module())) - {"training"}
 
 
 def assert_resumes(
@@ -87,7 +89,9 @@ def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
     live = engine_of(state).live()
     snapshot = native.open_dict(state.state_dict())
     saved = {}
-    for name, entry in sorted(live.entries.items(), key=lambda item: (item[0] == "rng", item[1].phase)):
+    for name, entry in sorted(
+        live.entries.items(), key=lambda item: (item[0] == "rng", _ORDER.get(item[1].kind, len(_ORDER)))
+    ):
         fields = vars(snapshot.entries[name])
         saved[name] = realize(next(iter(fields.values())))
         if entry.kind == "optimizer":
@@ -98,7 +102,7 @@ def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
     for name, entry in live.entries.items():
         if entry.kind == "module":
             for path, _, module in submodules(entry.value):
-                unsaved: dict[str, Any] = {key: module._buffers[key] for key in module._non_persistent_buffers_set}
+                unsaved: dict[str, Any] = {key: buffers_of(module)[key] for key in non_persistent_names(module)}
                 unsaved |= {
                     f"{key}.requires_grad": p.requires_grad for key, p in module.named_parameters(recurse=False)
                 }

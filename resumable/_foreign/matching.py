@@ -6,20 +6,20 @@ spellings, then by structure. A place within the file is spelled `optimizer_stat
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .._compat.modules import metadata_of, with_metadata
 from .._format import arrays
 from .._format.lazy import ComputedTensor, LazyTensor
 from .._format.snapshot import Saved, SavedHistory, SavedModule, SavedObject, SavedRandom, SavedValue
 from .._format.tree import Record, children, leaves, map_children
 from .._plan.names import bare
-from .._plan.plan import Plan
+from .._plan.plan import Binding, Plan
 from .._plan.problems import argument
 from .likeness import Shapes, is_copy, is_named, optimizer_fit, qualifiers, weights_fit, words
 from .recognize import Path, generator_states, is_tensor_dict, kind_of, places, spell, unlinked
@@ -53,15 +53,17 @@ class _Candidate:
         return " and ".join(map(spell, self.paths)) if self.share is None else f"{spell(self.paths[0])}/{self.share}"
 
 
-def claim(plan: Plan, found: Mapping[str, Saved], wanted: Mapping[str, Wanted]) -> dict[str, tuple[str, Saved]]:
+def claim(
+    plan: Plan, info: Mapping[str, Any], found: Mapping[str, Saved], wanted: Mapping[str, Wanted]
+) -> dict[str, Binding]:
     """By live entry name, what it is loaded from and the name that has in the file. `rename` is already applied.
 
     A claimed value stays a `SavedValue`, which the entry interprets. Of the unclaimed, a `SavedValue` or a
     `SavedHistory` becomes an entry, and any other kind is listed as unused.
     """
-    for note in plan.info.get("notes", ()):
+    for note in info.get("notes", ()):
         plan.note("assumed", "", "weights", note, warn=True)
-    claims = _Claims(plan, found, wanted)
+    claims = _Claims(plan, info, found, wanted)
     claims.by_name()
     for kind in _KINDS:
         claims.by_likeness(kind)
@@ -71,27 +73,18 @@ def claim(plan: Plan, found: Mapping[str, Saved], wanted: Mapping[str, Wanted]) 
     return claims.result
 
 
-@contextmanager
-def refusing_odd_forms(plan: Plan, entry: str) -> Iterator[None]:
-    """Another tool's file may hold anything where an entry expects a number or a dict, and that is a mismatch."""
-    try:
-        yield
-    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, ArithmeticError) as error:
-        if not plan.foreign:
-            raise
-        plan.refuse(entry, f"what was saved for it has an unexpected form ({type(error).__name__}: {error})")
-
-
 class _Claims:
-    def __init__(self, plan: Plan, found: Mapping[str, Saved], wanted: Mapping[str, Wanted]) -> None:
-        self.plan, self.wanted = plan, wanted
-        self.result = {name: (name, saved) for name, saved in found.items() if not isinstance(saved, SavedValue)}
+    def __init__(
+        self, plan: Plan, info: Mapping[str, Any], found: Mapping[str, Saved], wanted: Mapping[str, Wanted]
+    ) -> None:
+        self.plan, self.info, self.wanted = plan, info, wanted
+        self.result = {name: Binding(name, saved) for name, saved in found.items() if not isinstance(saved, SavedValue)}
         self.top = {name: saved.value for name, saved in found.items() if isinstance(saved, SavedValue)}
         if "rng" in self.top:
             states = generator_states(self.top["rng"])
             given = [item for _, item in children(self.top["rng"]) or () if not isinstance(item, list) or item]
             if states and len(states) == sum(item is not None for item in given):
-                self.result["rng"] = "rng", SavedRandom(states)
+                self.result["rng"] = Binding("rng", SavedRandom(states))
                 del self.top["rng"]
             else:
                 self.top[_USERS_RNG] = self.top.pop("rng")
@@ -107,7 +100,7 @@ class _Claims:
         """The number that a live name would have for each item of a list, as `opt2` for the last in [m, m, o, o]."""
         lists: dict[Path, list[Path]] = {}
         for path in self.places:
-            holder = self.places[path[:-1]] if path[:-1] else self.plan.info.get("nesting")
+            holder = self.places[path[:-1]] if path[:-1] else self.info.get("nesting")
             if isinstance(holder, (list, tuple)) and str(path[-1]).isdecimal():
                 lists.setdefault(path[:-1], []).append(path)
         names = [[name for name, entry in self.wanted.items() if entry.kind == kind] for kind in _FORMED]
@@ -135,9 +128,9 @@ class _Claims:
             self.taken.update(candidate.paths)
         if kind == "module" and isinstance(value, dict):
             value = map_children(value, lambda _, item: _as_tensor(item))
-        if len(candidate.paths) > 1:  # For the names in a pickled optimizer.
-            self.plan.weights.targets |= {key.replace(".", "/", 1): f"{entry}/{key}" for key in value}
-        self.result[entry] = candidate.share or candidate.name, SavedValue(unlinked(value))
+        self.result[entry] = Binding(
+            candidate.share or candidate.name, SavedValue(unlinked(value)), len(candidate.paths) > 1
+        )
         if kind in _KINDS:
             self.aliases[qualifiers(words([entry]))] = qualifiers(self.words(candidate))
         if candidate.name not in (entry, entry.removeprefix("metrics/")):
@@ -148,7 +141,7 @@ class _Claims:
         for source, target in self.plan.rename.rules.items():
             entry = target if target in self.wanted else f"metrics/{target}"
             if entry in self.wanted and len(path := spelled.get(source, ())) > 1:
-                self.plan.rename.unmatched.pop(source, None)
+                self.plan.rename.used.add(source)
                 self.take(entry, _Candidate([path], self.places[path]))
         for entry, wanted in self.wanted.items():
             path = spelled.get(entry, ())
@@ -278,7 +271,7 @@ class _Claims:
     def plain_values(self) -> None:
         """Histories, counters and other values, which may sit beside the weights in a nested dict."""
         bare_tensors = ("state_dict",)
-        is_bare = self.plan.info.get("nesting") == "state_dict" and self.kinds.get(bare_tensors) == "value"
+        is_bare = self.info.get("nesting") == "state_dict" and self.kinds.get(bare_tensors) == "value"
         if is_bare and self.is_free(bare_tensors):  # No weights after all, but a few values that are all tensors.
             self.top |= self.top.pop("state_dict")
             self.places = {(name,): value for name, value in self.top.items()}
@@ -309,7 +302,7 @@ class _Claims:
             rest = self.rest((name,), value)
             if name == "metrics" and isinstance(rest, dict):
                 for key in [key for key, item in rest.items() if _is_history(item, or_number=True)]:
-                    self.result.setdefault(f"metrics/{key}", (f"metrics/{key}", SavedHistory(rest[key])))
+                    self.result.setdefault(f"metrics/{key}", Binding(f"metrics/{key}", SavedHistory(rest[key])))
                 rest = {key: item for key, item in rest.items() if f"metrics/{key}" not in self.result} or _GONE
             if rest is _GONE or (rest is None and name in (*self.wanted, "metrics")):
                 continue
@@ -317,7 +310,7 @@ class _Claims:
             if name in self.result or (wanted and wanted.kind in ("optimizer", "scheduler")):
                 self.unused(name, SavedObject(None))
             else:  # `metrics` holds only histories here.
-                self.result["metrics (as saved)" if name == "metrics" else name] = name, SavedValue(rest)
+                self.result["metrics (as saved)" if name == "metrics" else name] = Binding(name, SavedValue(rest))
 
     def rest(self, path: Path, value: Any) -> Any:
         """The value without what was claimed, and without weights and optimizer state, which are listed as unused."""
@@ -345,7 +338,7 @@ class _Claims:
 
     def unused(self, name: str, saved: Saved) -> None:
         occupied = name in self.result or (name in self.wanted and not self.wanted[name].placeholder)
-        self.result[f"{name} (as saved)" if occupied else name] = name, saved
+        self.result[f"{name} (as saved)" if occupied else name] = Binding(name, saved)
 
 
 def _first(key: str) -> str:
@@ -357,9 +350,7 @@ def _share(weights: Any, prefix: str) -> Any:
         inside = (key for key in mapping if isinstance(key, str) and _first(f"{key}.") == prefix)
         return {f".{key}.".partition(f".{prefix}.")[2][:-1]: mapping[key] for key in inside}
 
-    share: Any = OrderedDict(within(weights))
-    share._metadata = within(getattr(weights, "_metadata", {}))
-    return share
+    return with_metadata(within(weights), within(metadata_of(weights) or {}))
 
 
 def _same(a: _Candidate, b: _Candidate) -> bool:

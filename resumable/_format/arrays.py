@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.modules import make_per_channel_quantized, make_per_tensor_quantized, raw_indices, raw_values
+
 _LAYOUTS = {
     str(x): x for x in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 }
@@ -105,7 +107,7 @@ def take_apart(tensor: Tensor) -> tuple[str, list[Any]]:
         scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
         return "quantized", [tensor.int_repr(), scales, zeros, tensor.q_per_channel_axis()]
     if tensor.layout == torch.sparse_coo:  # Left uncoalesced: summing duplicates early would change the rounding.
-        parts = [tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()]
+        parts = [raw_indices(tensor)(), raw_values(tensor)(), tensor.shape, tensor.is_coalesced()]
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape]
     else:
@@ -116,8 +118,8 @@ def take_apart(tensor: Tensor) -> tuple[str, list[Any]]:
 def put_together(form: str, parts: list[Any]) -> Tensor:
     """The inverse of `take_apart`. Indices are checked against the shape."""
     if form == "quantized":
-        make: Any = torch._make_per_tensor_quantized_tensor
-        return (make if len(parts) == 3 else torch._make_per_channel_quantized_tensor)(*parts)
+        make = make_per_tensor_quantized if len(parts) == 3 else make_per_channel_quantized
+        return make(torch)(*parts)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # "Sparse CSR support is in beta"
         if _LAYOUTS[form] == torch.sparse_coo:

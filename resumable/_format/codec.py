@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.modules import metadata_of, with_metadata
 from .._errors import UnsupportedError
 from . import arrays
 from .lazy import LazyTensor
@@ -84,8 +85,8 @@ class Encoder:
             return [tag, *items(sorted(value, key=repr))]
         if tag in _SEQUENCES:
             return [tag, *items(value)]
-        if cls is OrderedDict and isinstance(getattr(value, "_metadata", None), dict):
-            return ["statedict", self.encode(value._metadata, path, depth), *pairs(value)]
+        if cls is OrderedDict and (metadata := metadata_of(value)) is not None:
+            return ["statedict", self.encode(metadata, path, depth), *pairs(value)]
         if tag in _MAPPINGS:
             return [tag, *pairs(value)]
         if tag in _NAMESPACES:
@@ -250,9 +251,7 @@ class Decoder:
             vars(space).update(pairs(args))
             return space
         if tag == "statedict":
-            weights: Any = OrderedDict(pairs(args[1:]))
-            weights._metadata = dict(self.decode(args[0], depth + 1))
-            return weights
+            return with_metadata(pairs(args[1:]), dict(self.decode(args[0], depth + 1)))
         if tag == "deque":
             return deque(items(args[1:]), args[0])
         if tag == "defaultdict":

@@ -82,6 +82,8 @@ def fill(transfers: Sequence[Transfer]) -> None:
     synchronize(target for _, target in transfers)
     for cls, some in by_class.items():
         cls.fill(some)
+    # Autograd and caches of casts must learn of writes that went around torch.
+    torch.autograd.graph.increment_version([target for _, target in transfers if not target.is_inference()])
     synchronize(target for _, target in transfers)
 
 

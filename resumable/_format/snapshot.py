@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 
@@ -18,6 +18,10 @@ class Saved:
     """One entry. Its first field holds its content."""
 
     kind: ClassVar[str]
+
+    @property
+    def content(self) -> Any:
+        return getattr(self, fields(self)[0].name)
 
 
 @dataclass

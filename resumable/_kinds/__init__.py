@@ -1,6 +1,6 @@
-"""One class for each kind of live object, and the registry that holds a state's entries."""
+"""One class for each kind of live object, which captures it and plans its load, and the registry of a state's."""
 
-from .base import Entry, Live
+from .base import AfterWeights, Entry, Live, Load
 from .registry import Registry
 
-__all__ = ["Entry", "Live", "Registry"]
+__all__ = ["AfterWeights", "Entry", "Live", "Load", "Registry"]

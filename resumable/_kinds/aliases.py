@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -51,26 +51,28 @@ def offset_of_part(value: Any) -> int | None:
     return start[1] - _storage_of(value)[1]
 
 
-class Claims:
-    def __init__(self, owned: Callable[[], Iterable[Any]]) -> None:
+class Aliases:
+    def __init__(self, owned: Callable[[], Iterable[object]], weights: Mapping[Tensor, object]) -> None:
         """`owned` gives the objects that belong to weights, histories and config, whether or not they are loaded."""
-        self._owned = owned
-        self._saved: dict[object, Callable[[Any], bool]] = {}
+        self._owned, self._weights = owned, weights
 
     @cached_property
     def _off_limits(self) -> set[object]:
         return set(map(_storage_of, self._owned()))
 
-    def record(self, live: Any, fits: Callable[[Any], bool]) -> None:
-        """`fits` says whether another saved value is the same as what `live` is to get."""
-        self._saved[place_of(live)] = fits
+    @cached_property
+    def _reserved(self) -> dict[object, Callable[[Any], bool]]:
+        return {place_of(live): partial(identical, saved) for live, saved in self._weights.items()}
 
-    def take(self, live: Any, saved: Any) -> bool:
+    def reserve(self, live: object, fits: Callable[[Any], bool]) -> None:
+        """`fits` says whether another saved value is the same as what `live` is to get."""
+        self._reserved[place_of(live)] = fits
+
+    def try_reserve(self, live: object, saved: object) -> bool:
         """Whether `saved` may be written into `live`, which only an identical value may then be."""
-        place = place_of(live)
-        if place in self._saved:
-            return self._saved[place](saved)
+        if fits := self._reserved.get(place_of(live)):
+            return fits(saved)
         if _storage_of(live) in self._off_limits:
             return False
-        self.record(live, partial(identical, saved))
+        self.reserve(live, partial(identical, saved))
         return True

@@ -1,34 +1,40 @@
-"""The protocol that every kind of entry follows."""
+"""The protocol that every kind of entry follows, and what a kind is told about a save or a load."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from .._format.snapshot import Saved
+from .._format.snapshot import Saved, SavedValue
 from .._format.tensors import is_sharded
-from .._plan.plan import Plan
-from .aliases import Claims
+from .._plan.options import Options
+from .._plan.plan import Binding, Plan
+from .aliases import Aliases
 from .parameters import Parameters
+from .weights import Weights
+
+Assign = Callable[[Any], None]
+Shapes = Mapping[str, tuple[int, ...] | None]
+E = TypeVar("E", bound="Entry")
 
 
 class Entry(ABC):
     """One live object under its name. It is made at registration, and may remember how the object was built."""
 
     kind: ClassVar[str]  # The kind of `Saved` that it captures.
-    phase: ClassVar[int] = 3  # Entries are planned in this order: weights, optimizers, schedulers, the rest.
 
-    def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign = lambda value: None) -> None:
         self.name, self.value, self.assign = name, value, assign
 
     @staticmethod
     @abstractmethod
-    def accepts(value: Any) -> bool: ...
+    def accepts(value: object) -> bool: ...
 
     def registered(self, values: Mapping[str, Any]) -> None:  # noqa: B027 - few kinds need it
         """Called once, with a live view of all the state's values."""
@@ -37,74 +43,125 @@ class Entry(ABC):
     def capture(self, live: Live) -> Saved:
         """The state as it is now, without changing anything. It may share memory with the live object."""
 
-    @abstractmethod
-    def plan(self, plan: Plan, live: Live, saved: Any, saved_name: str) -> None:
-        """Add notes, mismatches and steps, and change nothing.
+    def source(self, plan: Plan, load: Load) -> Binding | None:
+        """What this entry is loaded from. If nothing, the plan says why.
 
-        `saved` is of this entry's kind, or a `SavedValue` that holds a state dict as another tool wrote it.
+        That is of the entry's kind, or a `SavedValue` that holds a state dict as another tool wrote it.
         """
+        binding, skipped = load.bindings.get(self.name), plan.skip.entry(self.name)
+        if skipped or binding is None or self.is_absent(binding.saved):
+            self.note_fresh(plan, load, skipped=skipped)
+        elif binding.saved.kind == self.kind or (isinstance(binding.saved, SavedValue) and self.name != "rng"):
+            return binding
+        else:
+            self.note_other_kind(plan, binding.saved)
+        return None
 
-    def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
-        """Like `plan`, for an entry that is skipped or that the checkpoint lacks."""
+    def is_absent(self, saved: Saved) -> bool:
+        return SavedValue.is_none(saved)
+
+    def note_fresh(self, plan: Plan, load: Load, *, skipped: bool) -> None:
         if skipped:
             plan.note("skipped", self.name, "", "keeps its live state")
         else:
             plan.note("missing", self.name, "", "not in the checkpoint; starts fresh, or stays as it is", warn=True)
 
+    def note_other_kind(self, plan: Plan, saved: Saved) -> None:
+        plan.refuse(self.name, f"is of kind {self.kind} here, and was saved as {saved.kind}")
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that an optimizer could train, by full name."""
         return iter(())
 
-    def owned(self) -> Iterable[Any]:
+    def owned(self) -> Iterable[object]:
         """The tensors and containers that a value which aliases them must not be written into."""
         return (tensor for _, tensor in self.tensors())
 
-    def shapes(self, live: Live) -> Mapping[str, tuple[int, ...] | None]:
+    def shapes(self, live: Live) -> Shapes:
         """Names and shapes by which this entry can be recognised in another tool's file."""
         return {}
 
+    def group_arguments(self, groups: Sequence[Mapping[str, Any]]) -> set[str]:
+        """The settings of these parameter groups that are this entry's to set, as a scheduler's arguments are."""
+        return set()
 
-@dataclass
+    def is_sharded(self) -> bool:
+        return any(is_sharded(tensor) for _, tensor in self.tensors())
+
+
+class WeightsEntry(Entry):
+    """An entry of the first stage, which everything else follows."""
+
+    @abstractmethod
+    def plan(self, plan: Plan, load: Load) -> Weights:
+        """Add notes, mismatches and steps, and change nothing."""
+
+
+class IndependentEntry(Entry):
+    """An entry of the last stage, which nothing follows. A new kind is usually one of these."""
+
+    @abstractmethod
+    def plan(self, plan: Plan, load: AfterWeights, saved: Any) -> None:
+        """Add notes, mismatches and steps, and change nothing."""
+
+
+@dataclass(frozen=True)
 class Live:
     """All entries, for the span of one save or load."""
 
-    entries: dict[str, Entry]
+    entries: Mapping[str, Entry]
     grads: bool = False  # Whether to capture gradients.
     rank: int = 0
-    group: Any = None  # The process group.
-    values: dict[str, Any] | None = None  # The state's own table, by which it can be recognised.
-
-    @cached_property
-    def claims(self) -> Claims:
-        entries = list(self.entries.values())
-        return Claims(lambda: (item for entry in entries for item in entry.owned()))
+    group: ProcessGroup | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)  # The state's own table, by which it can be recognised.
 
     @cached_property
     def parameters(self) -> Parameters:
         return Parameters(pair for entry in self.entries.values() for pair in entry.tensors())
 
-    @property
-    def is_sharded(self) -> bool:
-        zero = any(entry.part.partial for entry in self.of_kind("optimizer"))
-        return zero or any(map(is_sharded, self.parameters.by_name.values()))
-
-    @property
-    def is_tensor_parallel(self) -> bool:
-        """Whether all ranks work on one batch, and so must draw the same dropout."""
-        modules = (module for entry in self.of_kind("module") for module in entry.value.modules())
-        if self.group is None or any(
-            cls.__name__ == "FSDPModule" for module in modules for cls in type(module).__mro__
-        ):
-            return False
-        meshes = [tensor.device_mesh for tensor in self.parameters.by_name.values() if is_sharded(tensor)]  # type: ignore[attr-defined]
-        return any(mesh.ndim == 1 and mesh.size() == self.group.size() for mesh in meshes)
-
-    def of_kind(self, kind: str) -> list[Any]:
-        return [entry for entry in self.entries.values() if entry.kind == kind]
+    def of(self, kind: type[E]) -> list[E]:
+        return [entry for entry in self.entries.values() if isinstance(entry, kind)]
 
 
-def from_torch(code: Any) -> bool:
+@dataclass(frozen=True)
+class Load:
+    """What is known of a load before any entry is planned."""
+
+    options: Options
+    live: Live
+    bindings: Mapping[str, Binding]  # By live name.
+    foreign: bool = False  # Another tool wrote the checkpoint.
+    saved_rank: int = 0
+    same_on_all_ranks: frozenset[str] = frozenset()  # The entries that several ranks saved alike.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AfterWeights(Load):
+    """What the later stages know."""
+
+    weights: Weights
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        entries = list(self.live.entries.values())
+        return Aliases(lambda: (item for entry in entries for item in entry.owned()), self.weights.written)
+
+
+def is_stateful(value: object) -> bool:
+    # An attribute dict may answer any name, so only its class is asked.
+    owner = type(value) if isinstance(value, dict) else value
+    return not isinstance(value, type) and all(
+        callable(getattr(owner, m, None)) for m in ("state_dict", "load_state_dict")
+    )
+
+
+def from_torch(code: object) -> bool:
     """Whether a class, function or hook is torch's own."""
     for attribute in ("hook", "func", "__func__"):
         code = getattr(code, attribute, code)
     return str(getattr(code, "__module__", "")).partition(".")[0] == "torch"
+
+
+def is_named(value: object, class_name: str) -> bool:
+    """Like `isinstance`, for a class that would be slow to import or may not be installed."""
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)

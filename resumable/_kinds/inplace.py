@@ -68,10 +68,3 @@ def restore_grad(tensor: Tensor, saved: LazyTensor | Tensor | None) -> None:
         if saved.shape != grad.shape:
             saved = overlay(grad.detach().zero_(), saved)
         fill([(saved, grad)])
-
-
-def restore_containers(pairs: list[tuple[Any, Any]]) -> None:
-    """Give dicts and lists their earlier content back, in place."""
-    for container, content in pairs:
-        container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(content)

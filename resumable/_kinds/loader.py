@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -14,17 +14,13 @@ from .._loader import ResumableLoader, stateful
 from .._loader.loader import require_loader_state
 from .._plan.plan import Plan, Step
 from .._plan.problems import argument
-from .base import Entry, Live
+from .base import AfterWeights, Assign, IndependentEntry, Live
 
 
-def _state_of(saved: SavedObject | SavedValue) -> Any:
-    return saved.value if isinstance(saved, SavedValue) else saved.state
-
-
-class LoaderEntry(Entry):
+class LoaderEntry(IndependentEntry):
     kind = "object"
 
-    def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign) -> None:
         if isinstance(value, DataLoader):
             iterable = isinstance(value.dataset, IterableDataset)
             cure = "Use torchdata's StatefulDataLoader" if iterable else f"Pass {name}=ResumableLoader(dataloader)"
@@ -34,7 +30,7 @@ class LoaderEntry(Entry):
         super().__init__(name, value, assign)
 
     @staticmethod
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         bare = isinstance(value, DataLoader) and not hasattr(value, "load_state_dict")
         return bare or isinstance(value, ResumableLoader)
 
@@ -48,8 +44,8 @@ class LoaderEntry(Entry):
     def capture(self, live: Live) -> SavedObject:
         return SavedObject(self.value.state_dict(), ResumableLoader.__name__)
 
-    def plan(self, plan: Plan, live: Live, saved: SavedObject | SavedValue, saved_name: str) -> None:
-        loader, state = self.value, _state_of(saved)
+    def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
+        loader, state = self.value, saved.content
         try:
             require_loader_state(state)
         except MismatchError:
@@ -60,15 +56,15 @@ class LoaderEntry(Entry):
         plan.steps.append(Step(self.name, lambda: loader.load_state_dict(realize(state))))
 
 
-class StatefulLoaderEntry(Entry):
+class StatefulLoaderEntry(IndependentEntry):
     kind = "object"
     accepts = staticmethod(stateful.is_stateful)
 
     def capture(self, live: Live) -> SavedObject:
         return SavedObject(stateful.capture(self.value), type(self.value).__name__)
 
-    def plan(self, plan: Plan, live: Live, saved: SavedObject | SavedValue, saved_name: str) -> None:
-        loader, state = self.value, stateful.as_captured(_state_of(saved))
+    def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
+        loader, state = self.value, stateful.as_captured(saved.content)
         if state is None:
             plan.refuse(self.name, "a StatefulDataLoader here, but something else in the checkpoint")
             return

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._compat.modules import storage_id
 from .aliases import has_memory
 
 
@@ -68,4 +69,4 @@ class Parameters:
 
 
 def _storage(tensor: Tensor) -> object:
-    return tensor.untyped_storage()._cdata, tensor.dtype
+    return storage_id(tensor.untyped_storage()), tensor.dtype

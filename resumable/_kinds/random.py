@@ -13,33 +13,35 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from .._format.lazy import realize
-from .._format.snapshot import SavedRandom
+from .._format.snapshot import SavedRandom, SavedValue
+from .._format.tensors import is_sharded
 from .._generators import family, get_state, global_generators, is_generator, seed, set_state
 from .._plan.plan import Plan, Step
-from .base import Entry, Live
+from .base import AfterWeights, IndependentEntry, Live, Load, is_named
+from .module.entry import ModuleEntry
 
 _ACCELERATORS = ("cuda", "xpu")
 _BAD_STATE = (TypeError, ValueError, RuntimeError, LookupError, OverflowError)
 
 
-class GeneratorEntry(Entry):
+class GeneratorEntry(IndependentEntry):
     kind = "random"
 
     accepts = staticmethod(is_generator)
 
-    def generators(self, live: Live) -> dict[str, Any]:
+    def generators(self) -> dict[str, Any]:
         return {family(self.value): self.value}
 
     def capture(self, live: Live) -> SavedRandom:
-        return SavedRandom({name: get_state(generator) for name, generator in self.generators(live).items()})
+        return SavedRandom({name: get_state(generator) for name, generator in self.generators().items()})
 
-    def plan(self, plan: Plan, live: Live, saved: Any, saved_name: str) -> None:
-        writer = plan.info.get("rank", 0)
+    def plan(self, plan: Plan, load: AfterWeights, saved: SavedRandom | SavedValue) -> None:
+        live, writer, saved_name = load.live, load.saved_rank, load.bindings[self.name].name
         if writer != live.rank and live.group is None:
             detail = f"was saved by rank {writer}, so rank {live.rank} keeps its own; process_group saves every rank's"
             return plan.note("rank", self.name, "", detail, warn=True)
         # One stream on two ranks would repeat dropout and noise, unless the ranks that saved it shared it too.
-        shared = live.is_tensor_parallel if self.name == "rng" else saved_name in plan.same_on_all_ranks
+        shared = _is_tensor_parallel(live) if self.name == "rng" else saved_name in load.same_on_all_ranks
         salt = live.rank if writer != live.rank and not shared else None
         if salt is not None:
             plan.note("rank", self.name, "", f"rank {salt} has no saved state and gets a stream of its own")
@@ -47,7 +49,7 @@ class GeneratorEntry(Entry):
         return self._plan_states(plan, live, states, salt)
 
     def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
-        for name, generator in self.generators(live).items():
+        for name, generator in self.generators().items():
             try:
                 trial = _blank(generator)
                 set_state(trial, states[name])
@@ -63,7 +65,7 @@ class GeneratorEntry(Entry):
 
 
 class GlobalRandomEntry(GeneratorEntry):
-    def generators(self, live: Live) -> dict[str, Any]:
+    def generators(self) -> dict[str, Any]:
         return {family(generator): generator for generator in global_generators()}
 
     def capture(self, live: Live) -> SavedRandom:
@@ -74,9 +76,9 @@ class GlobalRandomEntry(GeneratorEntry):
             saved.states[name] = {"current": current, **{i: backend.get_rng_state(f"{name}:{i}") for i in range(count)}}
         return saved
 
-    def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
-        if skipped or not plan.foreign:
-            super().plan_fresh(plan, live, skipped=skipped)
+    def note_fresh(self, plan: Plan, load: Load, *, skipped: bool) -> None:
+        if skipped or not load.foreign:
+            super().note_fresh(plan, load, skipped=skipped)
         else:  # Most tools never save it, so it is no news worth a warning.
             plan.note("missing", self.name, "", "not in the checkpoint; random draws will differ")
 
@@ -95,6 +97,15 @@ class GlobalRandomEntry(GeneratorEntry):
             elif name in states or name in in_use:
                 detail = "saved, but there is no such device here" if name in states else "not in the checkpoint"
                 plan.note("unused" if name in states else "missing", self.name, name, f"{detail}; draws will differ")
+
+
+def _is_tensor_parallel(live: Live) -> bool:
+    """Whether all ranks work on one batch, and so must draw the same dropout."""
+    modules = (module for entry in live.of(ModuleEntry) for module in entry.value.modules())
+    if live.group is None or any(is_named(module, "FSDPModule") for module in modules):
+        return False
+    meshes = [tensor.device_mesh for tensor in live.parameters.by_name.values() if is_sharded(tensor)]  # type: ignore[attr-defined]
+    return any(mesh.ndim == 1 and mesh.size() == live.group.size() for mesh in meshes)
 
 
 def _accelerators_in_use(live: Live) -> list[str]:

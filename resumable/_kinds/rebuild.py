@@ -20,7 +20,8 @@ from .._format.tensors import is_sharded
 from .._format.tree import Record, children, is_flat, map_children, type_name
 from .._plan.plan import Plan
 from .._plan.problems import describe_shapes
-from .aliases import Claims, offset_of_part
+from .aliases import Aliases, offset_of_part
+from .backup import refill
 from .records import enum_member, holds_data, instantiate, loaded_class
 
 Path = tuple[Any, ...]
@@ -32,7 +33,7 @@ _REFILLABLE = (dict, list, deque, set, bytearray)
 class Rebuild:
     """Decides, changing nothing, how each part of a value comes back. Calling it then makes the value.
 
-    With `claims`, live containers, tensors and arrays are refilled in place. `kept` are the paths of live dict keys
+    With `aliases`, live containers, tensors and arrays are refilled in place. `kept` are the paths of live dict keys
     that stay even if the checkpoint lacks them, and `views` says where tensors began in larger ones. A tensor
     that has no live counterpart gets the device and the sharding of its `guides`.
     """
@@ -43,13 +44,13 @@ class Rebuild:
         entry: str,
         saved: Any,
         live: Any,
-        claims: Claims | None = None,
+        aliases: Aliases | None = None,
         *,
         kept: Collection[Path] = (),
         views: Mapping[Path, int] | None = None,
         guides: Mapping[LazyTensor, Tensor] | None = None,
     ) -> None:
-        self._plan, self._entry, self._claims, self._kept, self._views = plan, entry, claims, kept, views or {}
+        self._plan, self._entry, self._aliases, self._kept, self._views = plan, entry, aliases, kept, views or {}
         self._guides = guides or {}
         self._transfers: list[Transfer] = []
         self._made: dict[LazyTensor, Tensor] = {}
@@ -63,10 +64,16 @@ class Rebuild:
     def _note(self, kind: str, path: Path, detail: str, **effect: bool) -> None:
         self._plan.note(kind, self._entry, "/".join(map(str, path)), detail, **effect)
 
-    def _claim(self, live: Any, saved: Any, path: Path | None = None) -> bool:
+    def _note_rebound(self, path: Path, saved: Any, live: Any, noun: str) -> None:
+        why = (
+            "it is shared or of another kind" if live.shape == saved.shape else describe_shapes(saved.shape, live.shape)
+        )
+        self._note("rebound", path, f"{why}, so it is a new {noun}", exact=True)
+
+    def _may_fill(self, live: Any, saved: Any, path: Path | None = None) -> bool:
         if path is not None and offset_of_part(live) not in (None, self._views.get(path)):
             return False  # The run had replaced it, as k-means does its first centres, and the rest is someone else's.
-        return self._claims is not None and self._claims.take(live, saved)
+        return self._aliases is not None and self._aliases.try_reserve(live, saved)
 
     def _key(self, saved: Any, live: Any, path: Path) -> Any:
         """A key or a set's member, which may be or hold an enum member, a named tuple or a frozen dataclass."""
@@ -121,9 +128,9 @@ class Rebuild:
 
     def _refill(self, make: Thunk, saved: Any, live: Any, path: Path) -> Thunk:
         family: Any = next((cls for cls in _REFILLABLE if isinstance(saved, cls)), type(saved))
-        if not isinstance(live, family) or isinstance(live, tuple) or self._claims is None:
+        if not isinstance(live, family) or isinstance(live, tuple) or self._aliases is None:
             return make
-        if not self._claim(live, saved):
+        if not self._may_fill(live, saved):
             self._note("rebound", path, "is shared with something else here, so it is a new object", exact=True)
             return make
         if type(saved) in (Counter, defaultdict) and type(live) is dict:
@@ -131,21 +138,11 @@ class Rebuild:
         if isinstance(live, deque) and len(saved) > (live.maxlen or len(saved)):
             self._note("truncated", path, f"{len(saved)} items saved, room for {live.maxlen} here", warn=True)
 
-        def refill() -> Any:
-            value = make()
-            target: Any
-            target, content = (live, value) if family in _REFILLABLE else (vars(live), vars(value))
-            target.clear()
-            if isinstance(target, dict):
-                for key, item in content.items():  # Not update(), which a Counter takes for addition.
-                    target[key] = item
-            elif isinstance(target, set):
-                target.update(content)
-            else:
-                target.extend(content)
+        def fill_in_place() -> Any:
+            refill(*((live, make()) if family in _REFILLABLE else (vars(live), vars(make()))))
             return live
 
-        return refill
+        return fill_in_place
 
     def _tensor(self, saved: LazyTensor | Tensor, live: Any, path: Path) -> Thunk:
         like = live if isinstance(live, Tensor) and not is_lazy(live) else None
@@ -154,23 +151,15 @@ class Rebuild:
         device = "cpu" if guide is None else guide.device
         if isinstance(saved, Tensor):  # Sparse or quantized.
             return lambda: saved.to(device, copy=True)
-        if isinstance(live, np.ndarray) and self._claims is not None and saved.dtype != torch.bfloat16:
+        if isinstance(live, np.ndarray) and self._aliases is not None and saved.dtype != torch.bfloat16:
             return self._array(saved.read().numpy(), live, path)
         fits = like is not None and like.shape == saved.shape and like.layout == torch.strided
-        if like is not None and self._claims is not None:
+        if like is not None and self._aliases is not None:
             alike = like.dtype.is_floating_point == saved.dtype.is_floating_point
-            writable = (
-                like.is_leaf and not like.is_quantized and (fits and (like.is_contiguous() or 0 not in like.stride()))
-            )
-            if fits and alike and writable and self._claim(like, saved, path):
+            if fits and alike and _is_writable(like) and self._may_fill(like, saved, path):
                 self._plan.note_cast(self._entry, "/".join(map(str, path)), saved.dtype, like.dtype)
                 return lambda: _filled(transfers, saved, like)
-            why = (
-                describe_shapes(saved.shape, like.shape)
-                if like.shape != saved.shape
-                else "it is shared or of another kind"
-            )
-            self._note("rebound", path, f"{why}, so it is a new tensor", exact=True)
+            self._note_rebound(path, saved, like, "tensor")
 
         def make() -> Tensor:
             if saved not in made:
@@ -184,16 +173,11 @@ class Rebuild:
         return make
 
     def _array(self, saved: np.ndarray[Any, Any], live: Any, path: Path) -> Thunk:
-        if not isinstance(live, np.ndarray) or self._claims is None:
+        if not isinstance(live, np.ndarray) or self._aliases is None:
             return saved.copy
         alike = live.dtype == saved.dtype or (live.dtype.kind == saved.dtype.kind and live.dtype.kind in "iufc")
-        if live.shape != saved.shape or not alike or not live.flags.writeable or not self._claim(live, saved, path):
-            why = (
-                describe_shapes(saved.shape, live.shape)
-                if live.shape != saved.shape
-                else "it is shared or of another kind"
-            )
-            self._note("rebound", path, f"{why}, so it is a new array", exact=True)
+        if live.shape != saved.shape or not alike or not live.flags.writeable or not self._may_fill(live, saved, path):
+            self._note_rebound(path, saved, live, "array")
             return saved.copy
         if live.dtype != saved.dtype:
             safe = bool(np.can_cast(saved.dtype, live.dtype))
@@ -233,8 +217,13 @@ class Rebuild:
         for key in current.keys() - parts.keys():
             self._note("added", (*path, key), "is new here and keeps its value", exact=True)
         frozen = issubclass(cls, tuple) or cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        into = live if live is not None and not frozen and self._claim(live, saved) else None
+        into = live if live is not None and not frozen and self._may_fill(live, saved) else None
         return lambda: instantiate(cls, {**current, **{key: part() for key, part in parts.items()}}, into)
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    expanded = not tensor.is_contiguous() and 0 in tensor.stride()
+    return tensor.is_leaf and not tensor.is_quantized and not expanded
 
 
 def _filled(transfers: list[Transfer], saved: LazyTensor, target: Tensor) -> Tensor:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
 from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
 from .._format.tree import is_flat
-from .base import Entry
+from .base import Assign, Entry
 from .loader import LoaderEntry, StatefulLoaderEntry
 from .module.entry import ModuleEntry
 from .optimizer.entry import OptimizerEntry
 from .random import GeneratorEntry, GlobalRandomEntry
 from .scheduler.entry import SchedulerEntry
 from .values.config import ConfigEntry
-from .values.entry import ParameterEntry, ValueEntry
+from .values.entry import ValueEntry
 from .values.history import HistoryEntry
 from .values.objects import StatefulEntry
+from .values.parameter import ParameterEntry
 
 # The first that accepts a value gets it.
 KINDS: tuple[type[Entry], ...] = (
@@ -33,8 +34,6 @@ KINDS: tuple[type[Entry], ...] = (
     ValueEntry,
 )
 OWN_RNG = "rng/own"  # Where a user's entry called rng is kept, beside the global generators.
-
-Assign = Callable[[Any], None]
 
 
 def _kind_of(value: Any) -> type[Entry]:
@@ -86,7 +85,7 @@ class Registry:
     def entries(self, split: Collection[str] = ()) -> dict[str, Entry]:
         """Every entry as it is now. `split` names containers to be taken item by item whatever they hold."""
         self.containers = {}
-        found: dict[str, Entry] = {"rng": GlobalRandomEntry("rng", None, lambda _: None)}
+        found: dict[str, Entry] = {"rng": GlobalRandomEntry("rng", None)}
         for name, value in self.values.items():
             for path, entry in self._resolve(name, value, split):
                 if found.setdefault(path, entry) is not entry:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from .._compat.modules import children_of, has_rebuilt_buckets
 from .._plan.names import WRAPPER_SEGMENTS, dotted
 
 
@@ -13,7 +14,7 @@ def wrapped_attribute(module: nn.Module) -> str | None:
     """The child that a wrapper wraps; None for an ordinary module."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
-    return next((name for name in WRAPPER_SEGMENTS if name in module._modules), None)
+    return next((name for name in WRAPPER_SEGMENTS if name in children_of(module)), None)
 
 
 def regroups_buckets(module: nn.Module) -> bool:
@@ -21,7 +22,7 @@ def regroups_buckets(module: nn.Module) -> bool:
 
     DDP lays out its buckets anew after a process's first step. With two ranks the order of a sum cannot matter.
     """
-    if not isinstance(module, nn.parallel.DistributedDataParallel) or module._has_rebuilt_buckets:
+    if not isinstance(module, nn.parallel.DistributedDataParallel) or has_rebuilt_buckets(module):
         return False
     return module.process_group.size() > 2 and (module.static_graph or not module.find_unused_parameters)
 
@@ -30,7 +31,7 @@ def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tu
     """Every submodule, parents first, with its name without wrappers' segments and its real path."""
     yield name, path, module
     wrapped = wrapped_attribute(module)
-    for key, child in module._modules.items():
+    for key, child in children_of(module).items():
         if child is not None:
             yield from submodules(child, name if key == wrapped else dotted(name, key), dotted(path, key))
 
@@ -56,10 +57,10 @@ def _resolve(path: str, known: dict[str, tuple[str, nn.Module | None]]) -> tuple
 def _child(name: str, module: nn.Module | None, key: str) -> tuple[str, nn.Module | None]:
     while module is not None:
         wrapped = wrapped_attribute(module)
-        if key in module._modules:
-            return name if key == wrapped else dotted(name, key), module._modules[key]
+        if key in children_of(module):
+            return name if key == wrapped else dotted(name, key), children_of(module)[key]
         # Some wrappers have taken their segment out already.
-        module = module._modules[wrapped] if wrapped else None
+        module = children_of(module)[wrapped] if wrapped else None
     return dotted(name, key), None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._distributed.group import Group
-from .._errors import CheckpointError, MismatchError, warn
+from .._errors import CheckpointError, MismatchError, UserCodeError, warn
 from .._format.lazy import fill
 from .._format.snapshot import Snapshot
 from .._garbage import collection_postponed
@@ -20,13 +20,7 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
 
     `mark` is told when the state becomes partly loaded, and when it is whole again.
     """
-    try:
-        _run_stages(plan, snapshot, group, mark)
-    finally:
-        plan.release()
 
-
-def _run_stages(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool], None]) -> None:
     def verify() -> None:
         if not plan.options.dry_run:
             with collection_postponed():
@@ -68,17 +62,16 @@ def _apply_guarded(steps: list[Step], ways_back: list[Any], source: str) -> None
         ways_back.append(step.backup())
         try:
             step.apply()
-        except (CheckpointError, OSError):
-            raise
-        except Exception as error:
+        except UserCodeError as error:
             raise MismatchError(
                 f"{source} does not fit this run. Nothing was changed.\n"
-                f"  {step.entry}  its own load code raised {type(error).__name__}: {error}\n"
+                f"  {step.entry}  its own load code raised {error}\n"
                 f"      start it fresh with {argument('skip', step.entry)}"
-            ) from error
+            ) from error.__cause__
 
 
 def _partly_loaded(source: str, cause: BaseException) -> CheckpointError:
+    cause = cause.__cause__ or cause if isinstance(cause, UserCodeError) else cause
     return CheckpointError(
         f"Loading {source} failed midway ({type(cause).__name__}: {cause}). The state is now partly loaded, and "
         "save() will refuse until a load succeeds."

@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from .._foreign.matching import Wanted, claim
-from .._format.snapshot import Saved, SavedValue, Snapshot
-from .._kinds import Live, Registry
-from .._plan.plan import Plan
+from .._format.snapshot import SavedValue, Snapshot
+from .._kinds import Live
+from .._plan.options import Options
+from .._plan.plan import Binding, Plan
 
-Bindings = dict[str, tuple[str, Saved]]  # By live name: the saved name, and what was saved.
 
-
-def bind(plan: Plan, snapshot: Snapshot, live: Live, registry: Registry) -> Bindings:
-    bindings: Bindings = {}
-    present = [name for name, saved in snapshot.entries.items() if getattr(saved, "value", True) is not None]
+def bind(
+    snapshot: Snapshot, options: Options, live: Live, containers: Iterable[str]
+) -> tuple[Plan, dict[str, Binding]]:
+    """`containers` are the live lists and dicts whose items are entries, outermost first."""
+    plan, bindings = Plan(options), dict[str, Binding]()
+    present = [name for name, saved in snapshot.entries.items() if not SavedValue.is_none(saved)]
     names = plan.rename.entries(present, live.entries)
     replaced = {name for old, name in names.items() if name != old} if snapshot.foreign else ()
     for old, name in names.items():
         if old == name and name in replaced:  # As when rename={"ema": "model"} picks one of another tool's two copies.
-            bindings[f"{name} (as saved)"] = old, snapshot.entries[old]
+            bindings[f"{name} (as saved)"] = Binding(old, snapshot.entries[old])
             continue
         if name in bindings:
             cure = "give each its own name in rename"
-            plan.refuse(name, f"would be loaded from both {bindings[name][0]} and {old}", cure)
+            plan.refuse(name, f"would be loaded from both {bindings[name].name} and {old}", cure)
         elif name != old:
             plan.note("renamed", name, "", f"saved as {old}", exact=True)
-        bindings[name] = old, snapshot.entries[old]
+        bindings[name] = Binding(old, snapshot.entries[old])
     placeholders = snapshot.entries.keys() - {*present, *bindings}
-    bindings |= {name: (name, saved) for name, saved in snapshot.entries.items() if name in placeholders}
-    for path in registry.containers:  # Outermost first. It may have held only plain data, or None, when saved.
-        old, saved = bindings.get(path, ("", None))
-        if isinstance(saved, SavedValue) and isinstance(saved.value, (dict, list, tuple)):
-            items = saved.value.items() if isinstance(saved.value, dict) else enumerate(saved.value)
-            bindings |= {f"{path}/{key}": (f"{old}/{key}", SavedValue(item)) for key, item in items}
+    bindings |= {name: Binding(name, saved) for name, saved in snapshot.entries.items() if name in placeholders}
+    for path in containers:  # It may have held only plain data, or None, when saved.
+        whole = bindings.get(path)
+        if (
+            whole
+            and isinstance(whole.saved, SavedValue)
+            and isinstance(value := whole.saved.value, (dict, list, tuple))
+        ):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            bindings |= {f"{path}/{key}": Binding(f"{whole.name}/{key}", SavedValue(item)) for key, item in items}
             del bindings[path]
     if not snapshot.foreign:
-        return bindings
+        return plan, bindings
     wanted = {
         name: Wanted(e.kind, e.shapes(live), e.value is None and name != "rng") for name, e in live.entries.items()
     }
-    claimed = claim(plan, {name: saved for name, (_, saved) in bindings.items()}, wanted)
-    return {name: (bindings[old][0] if old in bindings else old, saved) for name, (old, saved) in claimed.items()}
+    found = claim(plan, snapshot.info, {name: binding.saved for name, binding in bindings.items()}, wanted)
+    return plan, {name: replace(b, name=bindings.get(b.name, b).name) for name, b in found.items()}

@@ -1,11 +1,12 @@
 """Differences in the surroundings, which are only reported."""
 
+from collections.abc import Mapping
+
 from .._plan.plan import Plan
 from .._version import versions
 
 
-def note_versions(plan: Plan) -> None:
-    saved = plan.info.get("versions", {})
+def note_versions(plan: Plan, saved: Mapping[str, str]) -> None:
     for package, here in versions().items():
         there = str(saved.get(package, here))
         if there != here and (relation := _relation(there, here)):

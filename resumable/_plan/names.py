@@ -6,13 +6,8 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from .._report import common_segments
-
 # Attributes under which torch's wrappers keep the module. `module` is one too, but may also be a real child.
 WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-
-_WEIGHT_NORM = re.compile(r"(.*\.|)([^.]+)_([gv])")
-_PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\.original([01])")
 
 
 def prefixes(name: str, separator: str = ".") -> Iterator[str]:
@@ -40,12 +35,11 @@ class Globs:
 
     def __init__(self, globs: Sequence[str]) -> None:
         self._patterns = {glob: re.compile(fnmatch.translate(glob)).match for glob in globs}
-        self.unmatched = dict.fromkeys(globs)
+        self.used: set[str] = set()
 
     def _any(self, spellings: Collection[str]) -> bool:
         hits = [glob for glob, match in self._patterns.items() if glob in spellings or any(map(match, spellings))]
-        for glob in hits:
-            self.unmatched.pop(glob, None)
+        self.used.update(hits)
         return bool(hits)
 
     def entry(self, entry: str) -> bool:
@@ -65,7 +59,7 @@ class Renames:
 
     def __init__(self, rules: Mapping[str, str]) -> None:
         self.rules = rules
-        self.unmatched = dict(rules)
+        self.used: set[str] = set()
 
     def entries(self, saved: Collection[str], live: Collection[str]) -> dict[str, str]:
         """The live name of each saved entry."""
@@ -104,7 +98,7 @@ class Renames:
             if applies and source not in done and (source or target in here):
                 active[source] = target
             if source in active or source in done:
-                self.unmatched.pop(rule, None)
+                self.used.add(rule)
 
         def translate(name: str) -> str:
             for source in (*prefixes(name, separator), ""):
@@ -125,48 +119,3 @@ def _already_applied(rules: list[tuple[str, str, str]], saved: Collection[str]) 
         while (source := present[source]) in present and source not in done:
             done.add(source)
     return done
-
-
-def respell(name: str, live: Collection[str]) -> str:
-    """The live spelling of a `weight_norm` parameter, which has one name as a hook and one as a parametrization."""
-    if name in live:
-        return name
-    if old := _WEIGHT_NORM.fullmatch(name):
-        other = f"{old[1]}parametrizations.{old[2]}.original{'gv'.index(old[3])}"
-    elif new := _PARAMETRIZED.fullmatch(name):
-        other = f"{new[1]}{new[2]}_{'gv'[int(new[3])]}"
-    else:
-        return name
-    return other if other in live else name
-
-
-def unwrapper(
-    saved: Collection[str], live: Collection[str], settle: Callable[[list[str]], tuple[set[str], set[str]]]
-) -> Callable[[str], str]:
-    """A function that takes wrappers' segments and a needless prefix off names that another tool wrote.
-
-    `settle` gives the saved and the live names that are left to match once the load's options are applied.
-    """
-    real = all_prefixes(live)
-
-    def dropping(count: int) -> Callable[[str], str]:
-        def unwrap(name: str) -> str:
-            kept: list[str] = []
-            segments = [segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS][count:]
-            for index, segment in enumerate(segments):
-                if segment != "module" or index == len(segments) - 1 or ".".join([*kept, segment]) in real:
-                    kept.append(segment)
-            return ".".join(kept)
-
-        return unwrap
-
-    shared = common_segments([".".join(s for s in name.split(".") if s not in WRAPPER_SEGMENTS) for name in saved])
-    best, most = dropping(0), -1
-    for count in range(len(shared) + 1):
-        unwrap = dropping(count)
-        there, here = settle([unwrap(name) for name in saved])
-        # Batch norm's counter is younger than many files, and its own hook fills it in.
-        exact = all(name.endswith("num_batches_tracked") for name in there ^ here)
-        if len(there & here) > most and (exact or set(shared[:count]) <= {"module"}):
-            best, most = unwrap, len(there & here)
-    return best

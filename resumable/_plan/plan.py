@@ -1,26 +1,31 @@
-"""The plan of a load: what differs, what does not fit, and the steps that would carry it out."""
+"""A plan: what differs, what does not fit, and the steps that would carry a load out."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
 import torch
 
-from .._format.lazy import LazyTensor, Transfer
+from .._format.lazy import Transfer
+from .._format.snapshot import Saved
 from .._format.tensors import dtype_name
 from .._report import Change, LoadReport
-from .names import Globs, Renames, bare
+from .names import Globs, Renames
 from .options import Options
 from .problems import Problem, argument
 
-if TYPE_CHECKING:
-    from .._kinds.optimizer.merge import GroupPlan
+
+@dataclass(frozen=True)
+class Binding:
+    """What a live entry is loaded from."""
+
+    name: str  # In the checkpoint.
+    saved: Saved
+    joined: bool = False  # It was put together from several of another tool's state dicts.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """A change to one entry. Nothing in it runs until the whole plan fits."""
 
@@ -33,58 +38,42 @@ class Step:
     last: bool = False
 
 
-@dataclass
-class Weights:
-    """What became of the weights, for optimizer state to follow. Names are full names."""
-
-    targets: dict[str, str] = field(default_factory=dict)  # Live name by saved name.
-    saved: dict[str, LazyTensor] = field(default_factory=dict)  # By live name, in the checkpoint's order.
-    skipped: set[str] = field(default_factory=set)
-    resized: set[str] = field(default_factory=set)
-    gone: set[str] = field(default_factory=set)  # Saved, but not here.
-    absent: set[str] = field(default_factory=set)  # Modules that the checkpoint does not have at all.
-
-    @cached_property
-    def by_short_name(self) -> dict[str, dict[str, str]]:
-        """`targets` by live entry and by saved name, also without wrappers. For use once all modules are planned."""
-        found: dict[str, dict[str, str]] = {}
-        for old, new in self.targets.items():
-            names, short = found.setdefault(new.rpartition("/")[0], {}), old.rpartition("/")[2]
-            names[short] = new
-            names.setdefault(bare(short), new)
-        return found
-
-
 class Plan:
-    def __init__(self, options: Options, info: dict[str, Any] | None = None, *, foreign: bool = False) -> None:
-        self.options, self.info, self.foreign = options, info or {}, foreign
-        self.skip, self.resize = Globs(options.skip), Globs(options.resize)
-        self.rename = Renames(options.rename)
-        self.epoch: int | float | None = None  # As saved.
-        self.same_on_all_ranks: set[str] = set()  # The entries that several ranks saved alike.
-        self.weights = Weights()
-        self.groups: dict[int, GroupPlan] = {}  # By the id of the live group.
-        self.schedules: dict[int, list[Any]] = {}  # The schedulers being loaded, by the id of their optimizer.
-        self.afterwards: list[Callable[[], None]] = []  # Planning that has to wait for all entries.
+    """Each stage of a load writes a plan of its own, and no other stage reads it. `join` makes them one."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.skip, self.resize, self.rename = Globs(options.skip), Globs(options.resize), Renames(options.rename)
         self.steps: list[Step] = []
         self.problems: list[Problem] = []
         self.unused: list[str] = []  # Saved entries that the next save would not keep.
-        self.warnings: list[Change] = []
-        self._changes: dict[Change, None] = {}
-        self._exact = True
+        self.changes: dict[Change, bool] = {}  # With whether the user must be warned of it.
+        self.exact = True
 
-    def release(self) -> None:
-        """Drop the steps. They refer back to the plan, so their tensors would stay until cycles are next collected."""
-        self.steps.clear()
-        self.afterwards.clear()
+    @classmethod
+    def join(cls, *parts: Plan) -> Plan:
+        """The parts give up their steps, which refer back to them and would keep tensors alive in a cycle."""
+        whole = cls(parts[0].options)
+        for part in parts:
+            whole.steps += part.steps
+            part.steps = []
+            whole.problems += part.problems
+            whole.unused += part.unused
+            whole.changes |= part.changes
+            whole.exact &= part.exact
+            whole.skip.used |= part.skip.used
+            whole.resize.used |= part.resize.used
+            whole.rename.used |= part.rename.used
+        return whole
+
+    @property
+    def warnings(self) -> list[Change]:
+        return [change for change, warn in self.changes.items() if warn]
 
     def note(self, kind: str, entry: str, name: str, detail: str, *, exact: bool = False, warn: bool = False) -> None:
         """Record a difference. `exact`: it loses nothing. `warn`: the user did not ask for it and must be told."""
-        change = Change(kind, entry, name, detail)
-        if warn and change not in self._changes:
-            self.warnings.append(change)
-        self._changes[change] = None
-        self._exact &= exact
+        self.changes.setdefault(Change(kind, entry, name, detail), warn)
+        self.exact &= exact
 
     def note_cast(self, entry: str, name: str, saved: torch.dtype, live: torch.dtype) -> None:
         if saved != live:
@@ -97,8 +86,12 @@ class Plan:
         skip = f"start it fresh with {argument('skip', entry)}"
         self.problems.append(Problem(entry, detail, cure or skip, [*names], {} if cure else {"skip": [entry]}))
 
+    def note_unused(self, entry: str, saved: Saved) -> None:
+        self.note("unused", entry, "", "only in the checkpoint; register an entry of this name to load it")
+        self.unused.append(entry)
+
     def report(self) -> LoadReport:
-        return LoadReport(found=True, exact=self._exact, changes=list(self._changes))
+        return LoadReport(found=True, exact=self.exact, changes=list(self.changes))
 
 
 def _holds(live: torch.dtype, saved: torch.dtype) -> bool:

@@ -20,5 +20,8 @@ def capture(registry: Registry, group: Group, *, grads: bool | None, notes: Mapp
     if notes is not None:
         info["run"] = notes
     # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.
-    saved = {name: entry.capture(live) for name, entry in sorted(live.entries.items(), key=lambda item: item[1].phase)}
+    saved = {
+        name: entry.capture(live)
+        for name, entry in sorted(live.entries.items(), key=lambda item: item[1].kind != "module")
+    }
     return Snapshot({name: saved[name] for name in live.entries}, info)

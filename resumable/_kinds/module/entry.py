@@ -8,46 +8,48 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._format.snapshot import SavedModule, SavedValue
+from ..._compat.modules import buffers_of, metadata_of, parameters_of
+from ..._format.snapshot import Saved, SavedModule
 from ..._plan.names import dotted
 from ..._plan.plan import Plan
 from ..._plan.problems import Problem, argument
-from ..base import Entry, Live
+from ..base import Live, Load, Shapes, WeightsEntry
 from ..inplace import grad_of
 from ..parameters import live_shape
+from ..weights import Weights
 from ..wrappers import key_cleaner, regroups_buckets, submodules, unwrapped
 from .hooks import state_dict_of
 from .load import FIRST_VERSION, ModuleLoad
 
 
-class ModuleEntry(Entry):
+class ModuleEntry(WeightsEntry):
     kind = "module"
-    phase = 0
+    value: nn.Module
 
     @staticmethod
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         return isinstance(value, nn.Module)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, _, module in submodules(self.value):
-            for key, tensor in module._parameters.items():
+            for key, tensor in parameters_of(module).items():
                 if tensor is not None:
                     yield f"{self.name}/{dotted(name, key)}", tensor
-            for key, buffer in module._buffers.items():
+            for key, buffer in buffers_of(module).items():
                 if buffer is not None and buffer.requires_grad and buffer.is_leaf:
                     yield f"{self.name}/{dotted(name, key)}", buffer
 
     def owned(self) -> Iterable[Any]:
         return self.weights()[0].values()
 
-    def shapes(self, live: Live) -> Mapping[str, tuple[int, ...] | None]:
+    def shapes(self, live: Live) -> Shapes:
         return {name: live_shape(value) for name, value in self.weights()[0].items()}
 
     def weights(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state dict and its metadata, under names without wrappers' segments."""
         raw = state_dict_of(self.value)
         clean = key_cleaner(self.value)
-        metadata = {clean(dotted(path, "_"))[:-2]: value for path, value in getattr(raw, "_metadata", {}).items()}
+        metadata = {clean(dotted(path, "_"))[:-2]: value for path, value in (metadata_of(raw) or {}).items()}
         return {clean(key): value for key, value in raw.items()}, metadata
 
     def capture(self, live: Live) -> SavedModule:
@@ -61,36 +63,45 @@ class ModuleEntry(Entry):
             {name: grad for name, grad in grads.items() if grad is not None},
         )
 
-    def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
+    def note_fresh(self, plan: Plan, load: Load, *, skipped: bool) -> None:
         names = self.weights()[0]
-        plan.weights.skipped.update(f"{self.name}/{name}" for name in names)
         wanted = [name for name in names if not plan.skip.weight(self.name, name)]
         if skipped or (names and not wanted):
-            super().plan_fresh(plan, live, skipped=True)
-        elif wanted and (plan.options.strict or len(live.of_kind("module")) == 1):
+            super().note_fresh(plan, load, skipped=True)
+        elif wanted and (plan.options.strict or len(load.live.of(ModuleEntry)) == 1):
             cure = f"start it fresh with {argument('skip', self.name)}, or name its source with rename"
             plan.problems.append(Problem(self.name, "is not in the checkpoint", cure, [], {"skip": [self.name]}))
         elif wanted:
-            super().plan_fresh(plan, live, skipped=False)
+            super().note_fresh(plan, load, skipped=False)
 
-    def plan(self, plan: Plan, live: Live, saved: SavedModule | SavedValue, saved_name: str) -> None:
-        raw = isinstance(saved, SavedValue)
-        if isinstance(saved, SavedValue):
-            if not isinstance(saved.value, Mapping) or not all(isinstance(key, str) for key in saved.value):
-                plan.refuse(self.name, f"is a module, but a {type(saved.value).__name__} was saved under its name")
-                return
-            saved = SavedModule(dict(saved.value), dict(getattr(saved.value, "_metadata", None) or {}))
+    def plan(self, plan: Plan, load: Load) -> Weights:
+        source = self.source(plan, load)
+        saved = None if source is None else self._as_module(plan, source.saved)
+        if source is None or saved is None:
+            return Weights(skipped={f"{self.name}/{name}" for name in self.weights()[0]})
         if any(map(regroups_buckets, self.value.modules())):
             detail = (
                 "DDP sums its first gradients in another order than later ones, so the last bits may differ from an "
                 "unbroken run's; find_unused_parameters=True keeps one order"
             )
             plan.note("rounding", self.name, "", detail, exact=True)
-        ModuleLoad(self, plan, live, saved, saved_name, raw).add_steps()
+        weights = ModuleLoad(self, plan, load, saved, source).add_steps()
+        if source.joined:  # A pickled optimizer names its parameters by the state dicts that they came from.
+            weights.targets.update({key.replace(".", "/", 1): f"{self.name}/{key}" for key in saved.weights})
+        return weights
+
+    def _as_module(self, plan: Plan, saved: Saved) -> SavedModule | None:
+        if isinstance(saved, SavedModule):
+            return saved
+        value = saved.content
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return SavedModule(dict(value), dict(metadata_of(value) or {}))
+        plan.refuse(self.name, f"is a module, but a {type(value).__name__} was saved under its name")
+        return None
 
     def copy_roots(self, live: Live) -> list[str]:
         """The children that are copies of a whole model, as in an EMA, so that `rename` and globs reach into them."""
-        others = {type(unwrapped(entry.value)) for entry in live.of_kind("module") if entry is not self}
+        others = {type(unwrapped(entry.value)) for entry in live.of(ModuleEntry) if entry is not self}
         children = dict(unwrapped(self.value).named_children())
         averaged = children.keys() == {"module"}
         return [name for name, child in children.items() if averaged or type(unwrapped(child)) in others]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,27 +12,28 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.nn.parameter import is_lazy
 
+from ..._compat.modules import children_of, load_method, load_post_hooks, load_pre_hooks, with_metadata
+from ..._errors import UserCodeError, user_code
 from ..._format.tensors import is_sharded
-from ..._format.tree import identical
 from ..._generators import preserved
 from ..._plan.names import dotted
+from ..backup import WayBack, back_up
 from ..base import from_torch
-from ..inplace import restore_containers
 from ..wrappers import key_cleaner, submodules, wrapped_attribute
 
-_METHODS = ("_load_from_state_dict", "load_state_dict", "set_extra_state")
+_METHODS = (load_method.name, "load_state_dict", "set_extra_state")
 
 
 @cache
 def _overrides(cls: type) -> list[Any]:
+    load_method(cls)
     return [getattr(cls, name) for name in _METHODS if getattr(cls, name) is not getattr(nn.Module, name)]
 
 
 def _load_code(module: nn.Module) -> list[Any]:
     patched = [vars(module)[name] for name in _METHODS if name in vars(module)]
-    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    hooks = [*load_pre_hooks(module).values(), *load_post_hooks(module).values()]
     return [*_overrides(type(module)), *patched, *hooks]  # type: ignore[arg-type]
 
 
@@ -54,12 +54,13 @@ def find_hooked(module: nn.Module, irregular: Collection[str], name: str = "", t
     """
     wrapped = wrapped_attribute(module)
     code = _load_code(module)
-    if not all(map(from_torch, code)) or (
-        code and not wrapped and name in irregular and not any(map(is_sharded, module.parameters()))
-    ):
+    torch_reconciles = (
+        bool(code) and not wrapped and name in irregular and not any(map(is_sharded, module.parameters()))
+    )
+    if torch_reconciles or not all(map(from_torch, code)):
         yield Hooked(name, module, top)
         return
-    for key, child in module._modules.items():
+    for key, child in children_of(module).items():
         if child is not None:
             inner = key == wrapped
             yield from find_hooked(child, irregular, name if inner else dotted(name, key), top and inner)
@@ -82,11 +83,15 @@ class Hooked:
         clean = key_cleaner(self.module)
         keys = {dotted(self.name, clean(key)): key for key in state_dict_of(self.module)}
         start = len(self.name) + bool(self.name)
-        weights: Any = OrderedDict((keys.get(name, name[start:]), value) for name, value in values.items())
-        weights._metadata = {path: dict(metadata(name)) for name, path, _ in submodules(self.module, self.name)}
+        weights = with_metadata(
+            {keys.get(name, name[start:]): value for name, value in values.items()},
+            {path: dict(metadata(name)) for name, path, _ in submodules(self.module, self.name)},
+        )
         # Torch calls an overridden load_state_dict on the outermost module only.
         load = self.module.load_state_dict if self.top else nn.Module.load_state_dict.__get__(self.module)
-        result = load(weights, strict=False) if _takes(load, "strict") else load(weights)
+        lenient = {"strict": False} if _takes(load, "strict") else {}
+        with user_code():
+            result = load(weights, **lenient)
         missing, unexpected = (getattr(result, side, ()) for side in ("missing_keys", "unexpected_keys"))
         return [dotted(self.name, clean(k)) for k in missing], [dotted(self.name, clean(k)) for k in unexpected]
 
@@ -98,20 +103,14 @@ class Hooked:
             with warnings.catch_warnings(), preserved():
                 warnings.simplefilter("ignore")
                 return self.load(values, metadata)
-        except Exception:
+        except UserCodeError:
             return None
         finally:
             restore()
 
-    def backup(self) -> Callable[[], None]:
-        """The way back avoids the hooks, since it is taken when one of them has raised."""
+    def backup(self) -> WayBack:
         modules = list(self.module.modules())
-        attributes = [(vars(module), dict(vars(module))) for module in modules]
-        tables = [(table, table.copy()) for m in modules for table in vars(m).values() if type(table) in (dict, list)]
-        tensors = [t for t in (*self.module.parameters(), *self.module.buffers()) if not is_lazy(t)]
-        values = [
-            (t, t.data, t.detach().to(t.device if is_sharded(t) or t.is_meta else "cpu", copy=True)) for t in tensors
-        ]
+        way_back = back_up(modules, [*self.module.parameters(), *self.module.buffers()])
         extras = [
             (module, copy.deepcopy(module.get_extra_state()))
             for module in modules
@@ -120,12 +119,8 @@ class Hooked:
 
         def restore() -> None:
             for module, extra in extras:
-                with suppress(Exception):
+                with suppress(UserCodeError), user_code():
                     module.set_extra_state(extra)
-            restore_containers([*attributes, *tables])
-            for tensor, data, value in values:
-                tensor.data = data
-                if not identical(data, value):
-                    data.copy_(value)
+            way_back()
 
         return restore

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..._compat.modules import buffers_of, non_persistent_names, parameters_of
 from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
 from ..._format.tensors import copy_overlap, is_sharded
 from ..._format.tree import identical
 from ..._plan.names import all_prefixes, dotted, prefixes
-from ..._plan.plan import Plan, Step
+from ..._plan.plan import Binding, Plan, Step
 from ..aliases import has_memory
-from ..base import Live
+from ..base import Load
 from ..inplace import copy_into, overlay, restore_grad, shaped_like
 from ..parameters import live_shape
 from ..rebuild import Rebuild
+from ..weights import Weights
 from ..wrappers import submodules, unwrapped
+from .advice import judge
 from .hooks import Hooked, find_hooked
-from .matching import Match, judge, match_weights
+from .matching import Match, match_weights
 
 if TYPE_CHECKING:
     from .entry import ModuleEntry
@@ -33,11 +34,10 @@ FIRST_VERSION = {"version": 1}  # The metadata that a snapshot leaves out.
 
 
 class ModuleLoad:
-    def __init__(
-        self, entry: ModuleEntry, plan: Plan, live: Live, saved: SavedModule, saved_name: str, raw: bool
-    ) -> None:
-        self.entry, self.root = entry.name, entry.value
-        self.plan, self.live, self.saved, self.raw = plan, live, saved, raw
+    def __init__(self, entry: ModuleEntry, plan: Plan, load: Load, saved: SavedModule, source: Binding) -> None:
+        self.entry, self.root, self.plan, self.saved = entry.name, entry.value, plan, saved
+        self.raw = saved is not source.saved  # A state dict as another tool wrote it.
+        self.others = [other for other in load.live.of(type(entry)) if other is not entry]
         self.weights, self.live_metadata = entry.weights()
         self.modules = {name: module for name, _, module in submodules(self.root)}
         self.shapes = {name: live_shape(value) for name, value in self.weights.items()}
@@ -51,12 +51,12 @@ class ModuleLoad:
         self.match: Match = match_weights(
             plan,
             entry.name,
-            saved_name,
+            source.name,
             saved.weights,
             {**self.shapes, **dict.fromkeys(self.unset)},
             ties=self.ties,
-            roots=entry.copy_roots(live),
-            wrapped=raw,
+            roots=entry.copy_roots(load.live),
+            wrapped=self.raw,
             skipped_elsewhere=self._skipped_elsewhere(),
         )
         self.match.missing = [name for name in self.match.missing if name in self.weights]
@@ -69,35 +69,30 @@ class ModuleLoad:
         return {
             dotted(name, key)
             for name, module in self.modules.items()
-            for key, buffer in module._buffers.items()
+            for key, buffer in buffers_of(module).items()
             if (buffer is None or 0 in (live_shape(buffer) or ()) or dotted(name, key) in emptied)
-            and key not in module._non_persistent_buffers_set
+            and key not in non_persistent_names(module)
         }
 
     def _skipped_elsewhere(self) -> set[str]:
         """This module may be part of another entry too, under whose names a glob skips its weights."""
         skip = self.plan.skip
         found: set[str] = set()
-        for outer in self.live.of_kind("module") if self.plan.options.skip else ():
+        for outer in self.others if self.plan.options.skip else ():
             for prefix, _, module in submodules(outer.value):
-                if module is self.root and outer.name != self.entry and not skip.entry(outer.name):
+                if module is self.root and not skip.entry(outer.name):
                     found |= {name for name in self.weights if skip.weight(outer.name, dotted(prefix, name))}
         return found
-
-    def _rival_names(self) -> Iterator[str]:
-        for other in self.live.of_kind("module"):
-            if other.name != self.entry:
-                yield from other.weights()[0]
 
     def metadata(self, name: str) -> Any:
         if name in self.saved_metadata or name in self.saved_modules:
             return self.saved_metadata.get(name, {} if self.raw else FIRST_VERSION)
         return self.live_metadata.get(name, {})
 
-    def add_steps(self) -> None:
+    def add_steps(self) -> Weights:
         match = self.match
         values = self._values()
-        owned = {id(t) for m in self.modules.values() for t in (*m._parameters.values(), *m._buffers.values())}
+        owned = {id(t) for m in self.modules.values() for t in (*parameters_of(m).values(), *buffers_of(m).values())}
         indirect = [
             name
             for name, value in values.items()
@@ -125,11 +120,18 @@ class ModuleLoad:
         for part, names in troubled.items():
             if part is not None:
                 self._rehearse(hooked[part], routed[part], names)
-        judge(self.plan, self.entry, match, self.shapes, rivals=self._rival_names)
+        judge(
+            self.plan,
+            self.entry,
+            match,
+            self.shapes,
+            rivals=lambda: (n for other in self.others for n in other.weights()[0]),
+        )
         self._add_direct_step({n: v for n, v in routed.pop(None, {}).items() if n in self.weights or n in self.unset})
         for part, some in routed.items():
             self._add_hooked_step(hooked[str(part)], some)
         self._add_training_step(values)
+        return match.weights
 
     def _values(self) -> dict[str, Any]:
         """What each name is to be loaded with."""
@@ -147,7 +149,7 @@ class ModuleLoad:
                 elif not is_lazy(tensor):
                     note("missing", self.entry, name, "was not initialised when saved; keeps its live value", warn=True)
                 continue
-            self.live.claims.record(tensor, partial(identical, value))
+            self.match.weights.written[tensor] = value
             self.plan.note_cast(self.entry, name, value.dtype, tensor.dtype)
             if tensor.is_meta:
                 note("missing", self.entry, name, "is on the meta device, which holds no values", warn=True)
@@ -160,13 +162,8 @@ class ModuleLoad:
             for name in others:
                 pair = [self.match.saved[first], self.match.saved[name]]
                 if pair[0] is not pair[1] and not identical(*realize(pair)):
-                    note(
-                        "tie",
-                        self.entry,
-                        name,
-                        f"is tied to {first} but was saved with other values; dropped",
-                        warn=True,
-                    )
+                    detail = f"is tied to {first} but was saved with other values; dropped"
+                    note("tie", self.entry, name, detail, warn=True)
                 values[name] = values[first]
         return values
 

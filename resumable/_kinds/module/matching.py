@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._plan.names import Renames, all_prefixes, prefixes, respell, unwrapper
-from ..._plan.options import Options
+from ..._plan.names import Renames
 from ..._plan.plan import Plan
-from ..._plan.problems import Problem, argument, describe_shapes, group_by_prefix, likely_renames, likely_shift
+from ..._plan.problems import describe_shapes
+from ..weights import Weights
+from .spellings import respell, unwrapper
 
 Shape = tuple[int, ...] | None  # None for what has no shape, or none yet.
 
@@ -30,6 +31,7 @@ class Match:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
+    weights: Weights = field(default_factory=Weights)  # The same under full names, for the later stages.
 
 
 def match_weights(
@@ -64,7 +66,7 @@ def match_weights(
         elif name != unwrap(old):
             plan.note("renamed", entry, name, f"saved as {old}", exact=True)
         origins[name], match.saved[name] = old, value
-        plan.weights.targets[f"{saved_entry}/{old}"] = f"{entry}/{name}"
+        match.weights.targets[f"{saved_entry}/{old}"] = f"{entry}/{name}"
     for (first, second), names in clashes.items():
         cure = f'remove a rule that was applied before this save, or limit one to its entry: {{"{entry}/old": "new"}}'
         plan.refuse(entry, f"would be loaded from both {first} and {second}", cure, names=names)
@@ -95,88 +97,9 @@ def match_weights(
     # Writers that refuse shared memory keep one name of each tie.
     covered = {name for tied in ties if any(n in match.saved and n not in match.skipped for n in tied) for name in tied}
     match.missing = [name for name in match.missing if name not in covered]
-    plan.weights.saved.update({f"{entry}/{n}": value for n, value in match.saved.items() if hasattr(value, "shape")})
-    plan.weights.gone.update(f"{entry}/{name}" for name in match.saved if name not in live)
-    plan.weights.resized.update(f"{entry}/{name}" for name in match.resized)
-    plan.weights.skipped.update(f"{entry}/{name}" for name in match.skipped if name not in covered)
+    match.weights.saved.update({f"{entry}/{n}": value for n, value in match.saved.items() if hasattr(value, "shape")})
+    match.weights.gone.update(f"{entry}/{name}" for name in match.saved if name not in live)
+    match.weights.resized.update(f"{entry}/{name}" for name in match.resized)
+    match.weights.skipped.update(f"{entry}/{name}" for name in match.skipped if name not in covered)
     match.saved = {name: value for name, value in match.saved.items() if name not in match.skipped}
     return match
-
-
-def judge(
-    plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], *, rivals: Callable[[], Iterable[str]]
-) -> None:
-    """Refuse or note what is still unmatched. `rivals` gives the names in other modules, which a cure must spare."""
-    if not (match.missing or match.unexpected or match.misshapen):
-        return
-    troubled = all_prefixes([*match.missing, *match.unexpected, *match.misshapen])
-    scope = f"{entry}/" * bool(troubled & all_prefixes(rivals()))
-    if (plan.options.strict or match.misshapen) and (match.missing or match.unexpected) and not plan.rename.rules:
-        match = _after_shift(plan, entry, match, live, scope)
-    _refuse_shapes(plan, entry, match, live, scope)
-    if not match.missing and not match.unexpected:
-        return
-    fitting = [name for name in match.saved if name in live]
-    if not plan.options.strict and (fitting or not match.missing):
-        for name in match.missing:
-            plan.note("missing", entry, name, "not in the checkpoint; keeps its live value", warn=True)
-        for name in match.unexpected:
-            plan.note("unexpected", entry, name, "saved but not here; dropped", warn=True)
-        return
-    missing = {name: live.get(name) for name in match.missing}
-    unexpected = {name: shape_of(match.saved.get(name)) for name in match.unexpected}
-    for source, target, old, new, same_shapes in likely_renames(unexpected, missing, all_prefixes(fitting)):
-        other = target if new == [target] else f"{target}.*".removeprefix(".")
-        cure: dict[str, Any] = {"rename": {scope + source: scope + target}}
-        if any(len(unexpected[a] or ()) != len(missing[b] or ()) for a, b in zip(old, new, strict=True)):
-            continue
-        if not same_shapes:
-            cure["resize"] = [scope + other]
-        shapes = "the same" if same_shapes else "other"
-        detail = f"saved but not here; {entry}/{other} is here but not saved, with {shapes} shapes"
-        text = "if it was renamed, pass " + ", ".join(argument(*pair) for pair in cure.items())
-        plan.problems.append(Problem(entry, detail, text, old, cure))
-        for before, after in zip(old, new, strict=True):
-            del unexpected[before], missing[after]
-    others = all_prefixes(name for name in (*live, *match.saved) if name not in missing and name not in unexpected)
-    lenient = " or strict=False" if fitting else ""
-    for names, detail, verb in (
-        (missing, "here but not saved" if fitting else "here but not saved; no weight matches", "start it fresh"),
-        (unexpected, "saved but not here", "drop it"),
-    ):
-        for glob, group in group_by_prefix(names, others).items():
-            text = f"{verb} with {argument('skip', scope + glob)}{lenient}"
-            plan.problems.append(Problem(entry, detail, text, group, {"skip": [scope + glob]}))
-
-
-def _after_shift(plan: Plan, entry: str, match: Match, live: Mapping[str, Shape], scope: str) -> Match:
-    """Refuse layers that have moved to other numbers, and return what would be left unmatched once they are renamed."""
-    here = {name: shape for name, shape in live.items() if name not in match.skipped}
-    rules = likely_shift({name: shape_of(value) for name, value in match.saved.items()}, here)
-    if not rules:
-        return match
-    cure = {"rename": {scope + source: scope + target for source, target in rules.items()}}
-    trial = Plan(Options(rename=rules, resize=plan.options.resize))
-    moved = [name for name in match.saved if rules.keys() & set(prefixes(name))]
-    text = f"if the layers have moved, pass {argument('rename', cure['rename'])}"
-    plan.problems.append(
-        Problem(entry, "saved under other numbers than layers of these shapes have here", text, moved, cure)
-    )
-    return match_weights(trial, entry, entry, match.saved, here)
-
-
-def _refuse_shapes(plan: Plan, entry: str, match: Match, live: Mapping[str, Any], scope: str) -> None:
-    if not match.misshapen:
-        return
-    bad: Collection[str] = set(match.misshapen)
-    others = all_prefixes(name for name in live if name not in bad)
-    for glob, names in group_by_prefix(match.misshapen, others).items():
-        shapes = [(match.saved[name].shape, live[name]) for name in names]
-        details = list(dict.fromkeys(describe_shapes(*pair) for pair in shapes))
-        detail = "; ".join(details[:4]) + "; ..." * (len(details) > 4)
-        skip = f"start it fresh with {argument('skip', scope + glob)}"
-        if all(len(before) == len(after) for before, after in shapes):
-            cure, name = f"keep the overlap with {argument('resize', scope + glob)}, or {skip}", "resize"
-        else:
-            cure, name = f"resize cannot change the number of dimensions; {skip}", "skip"
-        plan.problems.append(Problem(entry, detail, cure, names, {name: [scope + glob]}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,17 +11,20 @@ from ..._format.tree import ParameterName
 from ..._plan.plan import Plan
 from ..base import Live
 from ..parameters import Slot
+from ..weights import Weights
 from .parts import Part
 from .references import Leaf, References, references_in
 
 
-@dataclass
+@dataclass(frozen=True)
 class Context:
     entry: str
     plan: Plan
     live: Live
+    weights: Weights
     saved: SavedOptimizer
     references: References
+    bound: Collection[str]  # The entries that the checkpoint has.
     raw: bool = False  # It came in torch's layout, and has been given live names already.
     ambiguous: set[str] = field(default_factory=set)  # Parameters whose nameless state could not be told apart.
 
@@ -30,7 +34,7 @@ class Context:
     def live_name(self, name: str) -> str:
         if self.raw:
             return name
-        targets, parameters = self.plan.weights.targets, self.live.parameters
+        targets, parameters = self.weights.targets, self.live.parameters
         spellings = [targets.get(n, n) for n in (name, *self.saved.parameters.get(name, {}).get("aliases", ()))]
         return parameters.primary(next((n for n in spellings if n in parameters.by_name), spellings[0]))
 

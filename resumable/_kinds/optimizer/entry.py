@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._errors import UnsupportedError
-from ..._format.snapshot import SavedOptimizer, SavedValue
+from ..._format.snapshot import SavedOptimizer
 from ..._format.tensors import axis_order, dtype_name
 from ..._plan.plan import Plan, Step
-from ..base import Entry, Live
+from ..base import AfterWeights, Assign, Entry, Live, Shapes
 from ..parameters import Parameters, Slot, live_shape
 from ..rebuild import Rebuild
 from .context import Context
 from .load import OptimizerLoad
-from .nameless import Candidates, is_torch_layout, name_state
-from .own import back_up, has_own_loader, own_state, run_own_loader
+from .nameless import Candidates, is_torch_layout, name_state, odd_setting
+from .own import back_up_optimizer, has_own_loader, own_state, run_own_loader
 from .parts import Part, is_optimizer
 from .references import References
 from .resize import SCALARS
@@ -28,11 +28,10 @@ from .settings import Origins, settings_of
 
 class OptimizerEntry(Entry):
     kind = "optimizer"
-    phase = 1
 
     accepts = staticmethod(is_optimizer)
 
-    def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign = lambda value: None) -> None:
         super().__init__(name, value, assign)
         self.part = Part.of(value)
         self.origins = Origins(self.part)
@@ -42,8 +41,11 @@ class OptimizerEntry(Entry):
         anonymous = Parameters((str(index), parameter) for index, parameter in enumerate(self.part.parameters()))
         self.origins.observe(self.part, References(self.part, anonymous).to_saved, again=again)
 
-    def shapes(self, live: Live) -> Mapping[str, tuple[int, ...] | None]:
+    def shapes(self, live: Live) -> Shapes:
         return {s.name: live_shape(s.tensor) for p in self.part.parameters() for s in live.parameters.slots(p)}
+
+    def is_sharded(self) -> bool:
+        return self.part.partial
 
     def capture(self, live: Live) -> SavedOptimizer:
         self.observe()
@@ -77,7 +79,7 @@ class OptimizerEntry(Entry):
                     names.append(slot.name)
                     saved.parameters[slot.name] = _describe(slot.tensor, parameters.names(slot.tensor)[1:])
                     if state:
-                        saved.state[slot.name] = state if slot.tensor is parameter else self._share(slot, state)
+                        saved.state[slot.name] = state if slot.tensor is parameter else self._unfused(slot, state)
             built = self.origins.origin(part, index)
             settings = settings_of(group, references.to_saved)
             saved.groups.append(
@@ -87,52 +89,64 @@ class OptimizerEntry(Entry):
         saved.inner = {name: vars(self._capture(inner, parameters, references)) for name, inner in part.inner().items()}
         return saved
 
-    def _share(self, slot: Slot, state: dict[Any, Any]) -> dict[Any, Any]:
-        """One parameter's share of a fused buffer's state."""
-        share: dict[Any, Any] = {}
+    def _unfused(self, slot: Slot, state: dict[Any, Any]) -> dict[Any, Any]:
+        """One parameter's part of a fused buffer's state."""
+        part: dict[Any, Any] = {}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == slot.owner.shape and key not in SCALARS:
-                share[key] = slot.view(value.contiguous())
+                part[key] = slot.view(value.contiguous())
             elif isinstance(value, Tensor) and value.numel() == 1:
-                share[key] = value.clone()  # Unfused, each parameter counts its own steps.
+                part[key] = value.clone()  # Unfused, each parameter counts its own steps.
             elif value is None or isinstance(value, (bool, int, float, str)):
-                share[key] = value
+                part[key] = value
             else:
                 raise UnsupportedError(
                     f"Cannot store {self.name}: the {key} of a fused buffer cannot be split among its parameters. "
                     "Register the buffer itself as an entry. Nothing was written."
                 )
-        return share
+        return part
 
-    def plan(self, plan: Plan, live: Live, saved: SavedOptimizer | SavedValue, saved_name: str) -> None:
+    def plan(self, plan: Plan, load: AfterWeights, planned: Collection[int]) -> OptimizerLoad | None:
+        """`planned` are the ids of the groups that other entries have planned."""
+        if (source := self.source(plan, load)) is None:
+            return None
         self.observe()
-        references = References(self.part, live.parameters)
-        if isinstance(saved, SavedOptimizer):
-            OptimizerLoad(Context(self.name, plan, live, saved, references), self.part, self.origins).add_steps()
-        elif is_torch_layout(saved.value):
-            named, ambiguous = name_state(plan, self.name, saved.value, self._candidates(plan, live))
-            context = Context(self.name, plan, live, named, references, raw=True, ambiguous=ambiguous)
-            OptimizerLoad(context, self.part, self.origins).add_steps()
-        elif isinstance(saved.value, Mapping) and has_own_loader(self.part):
-            plan.note("assumed", self.name, "", "has a layout of its own, and is taken to be in the live order")
-            rebuild, backup = Rebuild(plan, self.name, saved.value, None), partial(back_up, self.part)
-            plan.steps.append(Step(self.name, lambda: run_own_loader(self.part, rebuild(), {}), backup=backup))
-        else:
-            plan.refuse(self.name, "is an optimizer, but what was saved under its name has no state and param_groups")
+        saved, raw, ambiguous = source.saved, False, set[str]()
+        if not isinstance(saved, SavedOptimizer):
+            if not is_torch_layout(saved.content):
+                self._plan_own_layout(plan, saved.content)
+                return None
+            if fault := odd_setting(saved.content["param_groups"], self.part.groups):
+                plan.refuse(self.name, fault)
+                return None
+            (saved, ambiguous), raw = name_state(plan, self.name, saved.content, self._candidates(load)), True
+        references = References(self.part, load.live.parameters)
+        context = Context(self.name, plan, load.live, load.weights, saved, references, load.bindings, raw, ambiguous)
+        loading = OptimizerLoad(context, self.part, self.origins, planned)
+        loading.add_steps()
+        return loading
 
-    def _candidates(self, plan: Plan, live: Live) -> Candidates:
-        parameters = live.parameters
+    def _plan_own_layout(self, plan: Plan, state: object) -> None:
+        if not isinstance(state, Mapping) or not has_own_loader(self.part):
+            plan.refuse(self.name, "is an optimizer, but what was saved under its name has no state and param_groups")
+            return
+        plan.note("assumed", self.name, "", "has a layout of its own, and is taken to be in the live order")
+        rebuild, backup = Rebuild(plan, self.name, state, None), partial(back_up_optimizer, self.part)
+        plan.steps.append(Step(self.name, lambda: run_own_loader(self.part, rebuild(), {}), backup=backup))
+
+    def _candidates(self, load: AfterWeights) -> Candidates:
+        live, parameters = load.live, load.live.parameters
         labels = {name: parameters.primary(name) for name in parameters.by_name}
         shapes = {}
         for name in dict.fromkeys(labels.values()):
-            weight = plan.weights.saved.get(name)
+            weight = load.weights.saved.get(name)
             shapes[name] = live_shape(parameters.by_name[name]) if weight is None else tuple(weight.shape)
         for group in self.part.groups:
             for label, parameter in zip(group.get("param_names", ()), group["params"], strict=False):
                 if names := parameters.names(parameter):
                     labels[label] = names[0]
         trainable = [name for name in shapes if parameters.by_name[name].requires_grad]
-        return Candidates(shapes, list(self.shapes(live)), trainable, labels, self.part.builtin)
+        return Candidates(shapes, list(self.shapes(live)), trainable, labels, self.part.builtin, load.weights)
 
 
 def _describe(parameter: Tensor, aliases: list[str]) -> dict[str, Any]:

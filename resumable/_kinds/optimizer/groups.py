@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,19 +18,23 @@ from .references import references_in
 from .settings import Origins, settings_of, write_setting
 
 
-def plan_groups(context: Context, load: PartLoad, origins: Origins) -> Iterator[Callable[[], None]]:
-    """Yields a function that writes each group, from a `GroupPlan` that its scheduler may still change."""
+class GroupLoad(NamedTuple):
+    group_id: int
+    planned: GroupPlan
+    write: Callable[[GroupPlan], None]  # Takes the settings once the schedulers have had their say.
+
+
+def plan_groups(context: Context, load: PartLoad, origins: Origins, planned: Collection[int]) -> Iterator[GroupLoad]:
+    """`planned` are the ids of the groups that this optimizer shares with one that is planned already."""
     plan, part = context.plan, load.part
     saved = realize([{key: group[key] for key in ("settings", "built", "unknown")} for group in load.saved.groups])
-    schedulers = [entry for entry in context.live.of_kind("scheduler") if entry.drives(part.groups)]
-    schedule_keys = {key for entry in schedulers for key in entry.group_arguments()}
+    schedule_keys = {key for entry in context.live.entries.values() for key in entry.group_arguments(part.groups)}
     lineages = trace_groups(load.saved_order, load.live_order)
     for index, (group, lineage) in enumerate(zip(part.groups, lineages, strict=True)):
-        if id(group) in plan.groups:  # Shared with the optimizer that wraps this one.
+        if id(group) in planned:
             continue
         current = settings_of(group, context.references.to_saved)
         merged = merge_group(lineage, current, origins.code(part, index), saved, plan.options.prefer, schedule_keys)
-        plan.groups[id(group)] = merged
         label = abridge([name.removeprefix("model/") for name in load.live_order[index]], 2)
         if not lineage.same and lineage.sources:
             context.note("regrouped", label, "its group was split or merged", exact=True)
@@ -40,11 +44,11 @@ def plan_groups(context: Context, load: PartLoad, origins: Origins) -> Iterator[
                 outcome = 'the saved one is used; prefer="code" takes the other' if restored else "the one here is used"
                 detail = f"{key} {brief(there)} saved, {brief(here)} here; {outcome}"
                 context.note("setting", label, detail, exact=restored, warn=plan.options.prefer == "auto")
-        yield partial(_write, context, part, index, merged, current, origins)
+        yield GroupLoad(id(group), merged, partial(_write, context, part, index, current, origins))
 
 
 def _write(
-    context: Context, part: Part, index: int, merged: GroupPlan, before: dict[str, Any], origins: Origins
+    context: Context, part: Part, index: int, before: dict[str, Any], origins: Origins, merged: GroupPlan
 ) -> None:
     group = part.groups[index]
     device = group["params"][0].device if group["params"] else "cpu"

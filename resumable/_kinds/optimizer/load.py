@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,9 @@ from ..._format.tree import leaves, map_leaves
 from ..._plan.plan import Step
 from .classes import complete_state, other_class
 from .context import Context, PartLoad
-from .groups import plan_groups
-from .own import back_up, has_own_loader, run_own_loader, split_extras
+from .groups import GroupLoad, plan_groups
+from .merge import Groups
+from .own import back_up_optimizer, has_own_loader, run_own_loader, split_extras
 from .parts import Part
 from .placement import Placement
 from .settings import Origins
@@ -23,10 +24,10 @@ from .states import plan_states
 
 
 class OptimizerLoad:
-    def __init__(self, context: Context, outer: Part, origins: Origins) -> None:
-        self.context, self.outer, self.origins = context, outer, origins
+    def __init__(self, context: Context, outer: Part, origins: Origins, planned: Collection[int]) -> None:
+        self.context, self.outer, self.origins, self._planned = context, outer, origins, set(planned)
         self.loads: list[PartLoad] = []
-        self.group_steps: list[Callable[[], None]] = []
+        self.groups: list[GroupLoad] = []
         self.own: Any = None  # The optimizer's own state dict, if it can be used whole.
         self.extras: Any = None  # Otherwise, what of it does not go by position.
 
@@ -35,14 +36,14 @@ class OptimizerLoad:
         self._plan_part(self.outer, self.context.saved)
         if has_own_loader(self.outer):
             self._plan_own()
-            step = Step(entry, self._install_with_own_loader, self._allocate, partial(back_up, self.outer))
+            step = Step(entry, self._install_with_own_loader, self._allocate, partial(back_up_optimizer, self.outer))
             # That is a trial, while all can be undone. It may also copy from the weights, so it runs again after them.
             plan.steps.append(Step(entry, self._install_with_own_loader))
         elif any(load.part.state for load in self.loads):
             step = Step(entry, self._replace)
         else:
             step = Step(entry, self._install, self._allocate)
-        plan.steps += step, Step(entry, self._finish)
+        plan.steps.append(step)
 
     def _plan_part(self, part: Part, saved: SavedOptimizer) -> None:
         context, inner = self.context, part.inner()
@@ -56,7 +57,8 @@ class OptimizerLoad:
         if all(part.state is not other.part.state for other in self.loads):
             self.loads.append(load)
             plan_states(context, load)
-        self.group_steps += plan_groups(context, load, self.origins)
+        self.groups += plan_groups(context, load, self.origins, self._planned)
+        self._planned.update(map(id, part.groups))
         for attribute, fields in saved.inner.items():
             self._plan_part(inner[attribute], SavedOptimizer(**fields))
 
@@ -119,9 +121,9 @@ class OptimizerLoad:
                 both = isinstance(key, Tensor) and type(added) is dict and type(state) is dict
                 load.part.state[key] = {**added, **state} if both else state
 
-    def _finish(self) -> None:
-        for step in self.group_steps:
-            step()
+    def write_settings(self, final: Groups) -> None:
+        for group in self.groups:
+            group.write(final[group.group_id])
         for part in (load.part for load in self.loads):
             for stepped, shown in zip(part.stepper.param_groups, part.groups, strict=True):
                 settings = stepped | shown  # Two dicts under ZeRO only.

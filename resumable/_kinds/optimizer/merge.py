@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..._format.tree import equivalent
@@ -76,6 +76,9 @@ class GroupPlan:
             plan.take_code(key, code)
         return plan
 
+    def copy(self) -> GroupPlan:
+        return replace(self, values=dict(self.values), code_won=set(self.code_won))
+
     def take_code(self, key: str, code: Built) -> None:
         self.code_won.add(key)
         if key not in code.unknown:
@@ -93,6 +96,9 @@ class GroupPlan:
             self.built.unknown.add(key)
         if key == "lr" and "initial_lr" in saved["settings"]:
             self.values["initial_lr"] = saved["settings"]["initial_lr"]
+
+
+Groups = dict[int, GroupPlan]  # By the id of the live group.
 
 
 def merge_group(

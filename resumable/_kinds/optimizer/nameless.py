@@ -13,6 +13,8 @@ from ..._format.snapshot import SavedOptimizer
 from ..._plan.names import bare
 from ..._plan.plan import Plan
 from ..._report import abridge
+from ..forms import odd_form
+from ..weights import Weights
 from .merge import CODE_KEYS, MOVING_KEYS, Built
 from .resize import expected_shape
 
@@ -26,6 +28,7 @@ class Candidates:
     trainable: list[str]
     labels: dict[str, str]  # By any other name that a parameter goes by.
     known_state: bool  # Whether the optimizer is one of torch's, whose state has known shapes.
+    weights: Weights
 
 
 def is_torch_layout(data: Any) -> bool:
@@ -38,12 +41,19 @@ def is_torch_layout(data: Any) -> bool:
     )
 
 
+def odd_setting(saved: Sequence[Mapping[Any, Any]], live: Sequence[Mapping[str, Any]]) -> str | None:
+    """Another tool's file may hold anything where the optimizer needs a number."""
+    known = {key: value for group in live for key, value in group.items() if key not in CODE_KEYS}
+    known["initial_lr"] = known.get("lr")
+    return next(filter(None, (odd_form(group, known) for group in saved)), None)
+
+
 def name_state(plan: Plan, entry: str, data: Mapping[str, Any], live: Candidates) -> tuple[SavedOptimizer, set[str]]:
     """`data` under live names, and the parameters whose state is there but cannot be told apart."""
     listed = [key for group in data["param_groups"] for key in group["params"]]
     keys = list(dict.fromkeys(listed))  # A weight that two modules share is often listed twice.
     states = [data["state"].get(key, data["state"].get(str(key), {})) for key in keys]
-    names = _given(plan, entry, listed, states, live) or _recorded(data, plan, live)
+    names = _given(plan, entry, listed, states, live) or _recorded(data, live)
     names = names or _by_position(plan, entry, states, live)
     ambiguous: set[str] = set()
     if names is None:
@@ -84,13 +94,13 @@ def fits(state: Any, shape: tuple[int, ...] | None, known_state: bool) -> bool:
     )
 
 
-def _resolver(plan: Plan, live: Candidates) -> Callable[[str], str | None]:
+def _resolver(live: Candidates) -> Callable[[str], str | None]:
     """A function from a name that a user or a file gives to the live full name, or to None."""
 
     exact: dict[str, set[str]] = defaultdict(set)
     loose: dict[str, set[str]] = defaultdict(set)
     # Saved spellings come first: after a rename, one name may mean different parameters on the two sides.
-    for known in (plan.weights.targets, live.labels):
+    for known in (live.weights.targets, live.labels):
         taken = set(exact)
         for spelling, target in known.items():
             target = live.labels.get(target, target)
@@ -125,7 +135,7 @@ def _given(
     if order is None:
         return None
     order = _once(listed, order) if len(order) == len(listed) else order
-    names: list[Any] = list(map(_resolver(plan, live), order))
+    names: list[Any] = list(map(_resolver(live), order))
     if len(names) != len(states):
         fault = f"order has {len(names)} names, and the saved optimizer {len(states)} parameters"
     elif None in names:
@@ -143,7 +153,7 @@ def _given(
     return [None] * len(states)
 
 
-def _recorded(data: Mapping[str, Any], plan: Plan, live: Candidates) -> list[str | None] | None:
+def _recorded(data: Mapping[str, Any], live: Candidates) -> list[str | None] | None:
     recorded: list[Any] = []
     for group in data["param_groups"]:
         names = group.get("param_names", group["params"])
@@ -153,7 +163,7 @@ def _recorded(data: Mapping[str, Any], plan: Plan, live: Candidates) -> list[str
     recorded = _once([key for group in data["param_groups"] for key in group["params"]], recorded)
     if not all(isinstance(name, str) for name in recorded) or len(set(recorded)) < len(recorded):
         return None
-    names = list(map(_resolver(plan, live), recorded))
+    names = list(map(_resolver(live), recorded))
     found = [name for name in names if name is not None]
     if not found or len(set(found)) < len(found):
         return None
@@ -164,7 +174,7 @@ def _by_position(plan: Plan, entry: str, states: Sequence[Any], live: Candidates
     optimized = set(live.optimized)
     owners = {name.rpartition("/")[0] for name in optimized}
     near = [name for name in live.shapes if name.rpartition("/")[0] in owners]
-    as_saved = [name for name in plan.weights.saved if name in live.shapes and name.rpartition("/")[0] in owners]
+    as_saved = [name for name in live.weights.saved if name in live.shapes and name.rpartition("/")[0] in owners]
     trainable = set(live.trainable)
     orders = [
         ("the live optimizer's", live.optimized),
@@ -177,17 +187,17 @@ def _by_position(plan: Plan, entry: str, states: Sequence[Any], live: Candidates
     for whose, order in orders:
         pairs = zip(states, order, strict=False)
         if len(order) == len(states) and all(fits(s, live.shapes.get(name), live.known_state) for s, name in pairs):
-            doubt = _doubt(plan, states, order, as_saved, live)
+            doubt = _doubt(states, order, as_saved, live)
             detail = f"its state has no names and is taken to be in {whose} order{doubt}"
             plan.note("assumed", entry, "", f"{detail}; if it is not, pass order=[...]", warn=bool(doubt))
             return list(order)
     return None
 
 
-def _doubt(plan: Plan, states: Sequence[Any], order: list[str], as_saved: list[str], live: Candidates) -> str:
+def _doubt(states: Sequence[Any], order: list[str], as_saved: list[str], live: Candidates) -> str:
     """What the saved weights say against an order whose shapes agree, if anything."""
-    known = {live.labels.get(name, name) for name in (*plan.weights.saved, *plan.weights.skipped)}
-    owners = {name.rpartition("/")[0] for name in plan.weights.saved} - {""}
+    known = {live.labels.get(name, name) for name in (*live.weights.saved, *live.weights.skipped)}
+    owners = {name.rpartition("/")[0] for name in live.weights.saved} - {""}
     with_state = [name for name, state in zip(order, states, strict=True) if state]
     if new := [name for name in with_state if name not in known and name.rpartition("/")[0] in owners]:
         return f", though that gives state to {abridge(new)}, for which no weight was saved"

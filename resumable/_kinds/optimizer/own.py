@@ -6,15 +6,17 @@ loader runs in between, for whatever else it keeps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._compat.optimizers import has_hooks
+from ..._errors import user_code
 from ..._format.lazy import LazyTensor
-from ..._format.tree import children, detached_copy, leaves
-from ..inplace import restore_containers
+from ..._format.tree import children, leaves
+from ..backup import WayBack, back_up, refill
 from .parts import Part
 
 _STANDARD = ("state", "param_groups")
@@ -22,10 +24,8 @@ _STANDARD = ("state", "param_groups")
 
 def _overrides(part: Part, method: str) -> bool:
     optimizer = part.optimizer
-    hooks = any(getattr(optimizer, f"_optimizer_{method}_{when}_hooks", None) for when in ("pre", "post"))
-    return not part.partial and (
-        hooks or getattr(type(optimizer), method, None) is not getattr(torch.optim.Optimizer, method)
-    )
+    overridden = getattr(type(optimizer), method, None) is not getattr(torch.optim.Optimizer, method)
+    return not part.partial and (overridden or has_hooks(optimizer, method))
 
 
 def has_own_loader(part: Part) -> bool:
@@ -89,14 +89,15 @@ def run_own_loader(outer: Part, state: Any, layouts: Mapping[int, Sequence[Seque
             if (layout := layouts.get(id(groups))) is not None:
                 group_of = {id(p): group for group in originals for p in group["params"]}
                 groups[:] = [{**(group_of[id(ps[0])] if ps else originals[0]), "params": list(ps)} for ps in layout]
-        outer.optimizer.load_state_dict(state)
+        with user_code():
+            outer.optimizer.load_state_dict(state)
     finally:
         for part, _, originals, table in before:
             if not layouts:
                 for original, replacement in zip(originals, part.groups, strict=False):
                     original.update({key: value for key, value in replacement.items() if key not in original})
             if part.state is not table:
-                restore_containers([(table, dict(part.state))])
+                refill(table, dict(part.state))
         for part, groups, originals, table in before:
             groups[:] = originals
             for name, value in (("param_groups", groups), ("state", table)):
@@ -104,22 +105,10 @@ def run_own_loader(outer: Part, state: Any, layouts: Mapping[int, Sequence[Seque
                     vars(part.optimizer)[name] = value
 
 
-def back_up(outer: Part) -> Callable[[], None]:
+def back_up_optimizer(outer: Part) -> WayBack:
     """State tensors are replaced rather than overwritten, so references to them are backup enough."""
     own = own_state(outer)
     extras = [value for key, value in own.items() if key not in _STANDARD] if isinstance(own, Mapping) else []
     held = {id(leaf) for part in outer.walk() for _, leaf in leaves(part.state)}
-    tensors = [(t, detached_copy(t)) for _, t in leaves(extras) if isinstance(t, Tensor) and id(t) not in held]
-    containers = [
-        (container, container.copy())
-        for part in outer.walk()
-        for container in (vars(part.optimizer), *vars(part.optimizer).values(), *part.groups)
-        if isinstance(container, (dict, list))
-    ]
-
-    def restore() -> None:
-        restore_containers(containers)
-        for tensor, value in tensors:
-            tensor.detach().copy_(value)
-
-    return restore
+    holders = [holder for part in outer.walk() for holder in (part.optimizer, *part.groups)]
+    return back_up(holders, (leaf for _, leaf in leaves(extras) if id(leaf) not in held))

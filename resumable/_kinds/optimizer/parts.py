@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat.optimizers import stepped_under_scheduler
 from ..._errors import UnsupportedError
 from ..._format.tree import children, type_name
-from ..base import from_torch
-from ..values.objects import is_stateful
+from ..base import from_torch, is_named, is_stateful
 
 
 def is_optimizer(value: Any) -> bool:
@@ -25,7 +25,7 @@ def is_optimizer(value: Any) -> bool:
 
 def is_zero(optimizer: Any) -> bool:
     """ZeroRedundancyOptimizer shows all groups, and keeps the state of this rank's share in `.optim`."""
-    return any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__)
+    return is_named(optimizer, "ZeroRedundancyOptimizer")
 
 
 def is_code(value: Any) -> bool:
@@ -106,6 +106,6 @@ class Part:
         holders = [*self.groups, *(state for state in self.state.values() if isinstance(state, dict) and state)]
         if any("step" in holder for holder in holders):
             return any(map(counts_steps, holders))
-        if getattr(self.optimizer, "_opt_called", False) or len(holders) > len(self.groups):
+        if stepped_under_scheduler(self.optimizer) or len(holders) > len(self.groups):
             return True
         return any(parameter.is_leaf and parameter.grad is not None for parameter in self.parameters())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat.modules import write_count
 from ..._format.tree import as_builtin, detached_copy, equivalent, leaves
 from .merge import CODE_KEYS, MOVING_KEYS, Built
 from .parts import Part, counts_steps, is_code
@@ -71,7 +72,9 @@ class Origins:
 
 def _fingerprint(state: Any) -> list[Any]:
     """Changes when a value is replaced or written to."""
-    return [(id(v), v._version) if isinstance(v, Tensor) and not v.is_inference() else id(v) for _, v in leaves(state)]
+    return [
+        (id(v), write_count(v)) if isinstance(v, Tensor) and not v.is_inference() else id(v) for _, v in leaves(state)
+    ]
 
 
 def write_setting(group: dict[str, Any], key: str, value: Any) -> None:

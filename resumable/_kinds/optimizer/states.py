@@ -58,21 +58,22 @@ def _sources(context: Context, load: PartLoad) -> dict[str, str]:
         if name not in here:
             load.intact = False
             if not (context.ambiguous and old.startswith("position ")):
-                asked = name in context.plan.weights.skipped
+                asked = name in context.weights.skipped
                 context.note("dropped", name, "is no longer in the optimizer", warn=not asked)
     return sources
 
 
 def _plan_state(context: Context, load: PartLoad, slot: Slot, old: str | None, group: dict[str, Any]) -> None:
-    name, weights, aliases = slot.name, context.plan.weights, context.live.parameters.names(slot.tensor)
+    name, weights, aliases = slot.name, context.weights, context.live.parameters.names(slot.tensor)
 
     def start_fresh(reason: str, kind: str = "fresh", *, asked: bool = False) -> None:
         load.intact = False
         context.note(kind, name, f"{reason}; starts fresh", warn=not asked)
 
     # A file with an optimizer alone goes with weights that were loaded some other way.
-    apart = name.rpartition("/")[0] in weights.absent
-    if weights.skipped.intersection(aliases) and (old is None or (weights.skipped.issuperset(aliases) and not apart)):
+    apart = "/" in name and name.rpartition("/")[0] not in context.bound
+    left_as_built = weights.skipped.issuperset(aliases) and not apart
+    if weights.skipped.intersection(aliases) and (old is None or left_as_built):
         return start_fresh("was skipped", asked=True)
     if name in context.ambiguous:
         return start_fresh("cannot be told from others of its shape without order=[names]", "ambiguous")
@@ -106,7 +107,7 @@ def _spec(context: Context, load: PartLoad, name: str, old: str) -> dict[str, An
     if not context.raw:
         return {"order": None, **load.saved.parameters.get(old, {})}
     spec: dict[str, Any] = {"builtin": load.part.builtin}
-    if (weight := context.plan.weights.saved.get(name)) is not None:
+    if (weight := context.weights.saved.get(name)) is not None:
         spec["shape"] = tuple(weight.shape)
         if not load.part.builtin:
             spec["dtype"] = dtype_name(weight.dtype)

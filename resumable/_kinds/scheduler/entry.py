@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import SWALR
 
+from ..._compat import optimizers as private
 from ..._format.lazy import realize
-from ..._format.snapshot import SavedScheduler, SavedValue
+from ..._format.snapshot import Saved, SavedScheduler
 from ..._format.tree import equivalent, is_flat
 from ..._plan.plan import Plan, Step
-from ..base import Entry, Live
-from ..inplace import restore_containers
-from ..optimizer.merge import MOVING_KEYS, Built, GroupPlan, Lineage, trace_groups
+from ..backup import back_up
+from ..base import AfterWeights, Assign, Entry, Live
+from ..forms import odd_form
+from ..optimizer.merge import MOVING_KEYS, Built, GroupPlan, Groups, Lineage, trace_groups
 from ..optimizer.parts import Part
 from ..optimizer.settings import settings_of, write_setting
 from ..rebuild import Rebuild
 from . import nodes
 from .functions import reads_state
 from .merge import PER_GROUP, Node, ScheduleMerge, describe_type, read_state_dict, steps_taken
-from .rates import Loading, describe_rates, move, settle_rates
+from .rates import Loading, describe_rates, move
 from .replay import counts_steps, quietly
 
 # Arguments that these schedulers keep in the optimizer's groups.
@@ -38,9 +41,8 @@ def _unwrapped(value: Any) -> Any:
 
 class SchedulerEntry(Entry):
     kind = "scheduler"
-    phase = 2
 
-    def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign) -> None:
         super().__init__(name, value, assign)
         self.scheduler = _unwrapped(value)
         self.code = nodes.to_node(self.scheduler)
@@ -50,7 +52,7 @@ class SchedulerEntry(Entry):
         self.start = [settings_of(group) for group in self.groups] if self.unstepped else None
 
     @staticmethod
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         return nodes.is_scheduler(_unwrapped(value))
 
     @property
@@ -60,10 +62,10 @@ class SchedulerEntry(Entry):
     def drives(self, groups: Sequence[Mapping[str, Any]]) -> bool:
         return bool(groups) and any(group is groups[0] for group in self.groups)
 
-    def group_arguments(self) -> set[str]:
-        """The keys of a group that are this scheduler's to set, so that a change in them is a change of schedule."""
+    def group_arguments(self, groups: Sequence[Mapping[str, Any]]) -> set[str]:
+        """A change in one of these is a change of schedule."""
         keys: set[str] = set()
-        for scheduler in nodes.walk(self.scheduler):
+        for scheduler in nodes.walk(self.scheduler) if self.drives(groups) else ():
             keys.update(key for cls, some in _GROUP_ARGUMENTS.items() if isinstance(scheduler, cls) for key in some)
             if getattr(scheduler, "cycle_momentum", False) and not getattr(scheduler, "use_beta1", False):
                 keys.add("momentum")
@@ -76,23 +78,21 @@ class SchedulerEntry(Entry):
         built = None if self.origin is None else nodes.as_saved(self.origin)
         return SavedScheduler(nodes.as_saved(nodes.to_node(self.scheduler)), built, self._names(live))
 
-    def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
-        super().plan_fresh(plan, live, skipped=skipped)
-        if not all(id(group) in plan.groups for group in self.groups):
-            return
-        groups, arguments = [plan.groups[id(group)] for group in self.groups], self.group_arguments()
+    def plan_fresh(self, groups: list[GroupPlan]) -> bool:
+        """For a scheduler that is not loaded, on an optimizer that is. Whether it must `start_from_saved_rate`."""
+        arguments = self.group_arguments(self.groups)
         for planned, group in zip(groups, self.groups, strict=True):
             planned.values |= {key: value for key, value in settings_of(group).items() if key in arguments}
             if "lr" in arguments:
                 planned.take_code("lr", planned.code)
                 planned.values["lr"] = settings_of(group)["lr"]
-        now = nodes.to_node(self.scheduler)
-        if counts_steps(self.scheduler) and steps_taken(now) == 0 and "lr" not in arguments:
-            plan.afterwards.append(lambda: self._start_from_saved_rate(plan, groups, now, warn=not skipped))
+        return (
+            counts_steps(self.scheduler) and steps_taken(nodes.to_node(self.scheduler)) == 0 and "lr" not in arguments
+        )
 
-    def _start_from_saved_rate(self, plan: Plan, groups: list[GroupPlan], now: Node, *, warn: bool) -> None:
+    def start_from_saved_rate(self, plan: Plan, groups: list[GroupPlan], *, alone: bool) -> None:
         """Its first step has to be taken again, or a warm-up would multiply a rate that is warm already."""
-        alone, rebased = id(self.groups[0]) not in plan.schedules, False
+        now, rebased = nodes.to_node(self.scheduler), False
         bases = [group.values.get("initial_lr") for group in groups]
         for group in groups:
             # A schedule that has ended leaves no rate to go on from.
@@ -110,77 +110,78 @@ class SchedulerEntry(Entry):
         plan.steps.append(Step(self.name, lambda: nodes.restore(self.scheduler, loading.node)))
         if rebased:
             detail = f'starts at {describe_rates(groups)}, with the saved rate as its base; prefer="code" takes its own'
-            plan.note("schedule", self.name, "", detail, warn=warn)
+            plan.note("schedule", self.name, "", detail, warn=not plan.skip.entry(self.name))
 
-    def plan(self, plan: Plan, live: Live, saved: SavedScheduler | SavedValue, saved_name: str) -> None:
-        code = self._code_now()
-        if isinstance(saved, SavedValue):
-            node = read_state_dict(realize(saved.value), code, nodes.TRANSIENT)
-            if node is None:
-                return plan.refuse(self.name, f"another scheduler: the saved keys are not a {describe_type(code)}'s")
-            saved = SavedScheduler(_without_empty_callables(node))
-        if (
-            describe_type(saved.current) != describe_type(code)
-            or saved.current["children"].keys() != code["children"].keys()
-        ):
-            return plan.refuse(
-                self.name, f"another scheduler: {describe_type(saved.current)} saved, {describe_type(code)} here"
+    def _fitting(self, plan: Plan, saved: Saved, code: Node) -> SavedScheduler | None:
+        if not isinstance(saved, SavedScheduler):
+            node = read_state_dict(realize(saved.content), code, nodes.TRANSIENT)
+            fault = (
+                _odd_form(node, code)
+                if node
+                else f"another scheduler: the saved keys are not a {describe_type(code)}'s"
             )
+            if node is None or fault:
+                plan.refuse(self.name, str(fault))
+                return None
+            saved = SavedScheduler(_without_empty_callables(node))
+        there, here = describe_type(saved.current), describe_type(code)
+        if there != here or saved.current["children"].keys() != code["children"].keys():
+            plan.refuse(self.name, f"another scheduler: {there} saved, {here} here")
+            return None
+        return saved
+
+    def plan(self, plan: Plan, load: AfterWeights, source: Saved, planned: Groups) -> Loading | None:
+        """Adds its optimizer's groups to `planned` if they are not there. The rates are still to be settled."""
+        code = self._code_now()
+        if (saved := self._fitting(plan, source, code)) is None:
+            return None
         current, built = Rebuild(plan, self.name, [saved.current, saved.built], None)()
-        groups = self._group_plans(plan, live, saved, current, built)
-        rates = current["state"].get("_last_lr", current["state"].get("base_lrs"))
+        if not all(id(group) in planned for group in self.groups):
+            planned |= self._plan_groups(plan, load, saved, current, built)
+        groups = [planned[id(group)] for group in self.groups]
+        rates = current["state"].get(private.last_rates.name, current["state"].get("base_lrs"))
         count = len(saved.groups or rates or self.groups)
         merge = ScheduleMerge(groups, count, keep_saved=plan.options.prefer == "checkpoint")
         merged, origin = merge.merge(current, built if self.unstepped else None, code)
-        arguments = self.group_arguments()
+        arguments = self.group_arguments(self.groups)
         for group in groups:
             for key in arguments.intersection(group.conflicts):
                 merge.changed("initial_lr" if key == "lr" else key, *group.conflicts[key])
         as_saved = ScheduleMerge(groups, count, keep_saved=True).merge(current, built if self.unstepped else None, code)
         counting = built is not None and _callables(built) != _callables(current)  # Objects that keep state.
-        checkable = not counting and not reads_state(self.scheduler, _restored_ids(live))
+        checkable = not counting and not reads_state(self.scheduler, _restored_ids(load.live))
         loading = Loading(self.name, self.scheduler, merged, origin, as_saved[1], merge, self.start, checkable)
-        siblings = plan.schedules.setdefault(id(self.groups[0]), [])
-        if not siblings:
-            plan.afterwards.append(lambda: settle_rates(plan, siblings))
-        siblings.append(loading)
 
         def apply() -> None:
             nodes.restore(self.scheduler, loading.node)
             self.origin = origin if self.unstepped else None
 
         custom = not all(nodes.to_node(s)["builtin"] for s in nodes.walk(self.scheduler))
-        return plan.steps.append(Step(self.name, apply, backup=self._back_up if custom else None))
+        backup = partial(back_up, [self, *nodes.walk(self.scheduler)]) if custom else None
+        plan.steps.append(Step(self.name, apply, backup=backup))
+        return loading
 
     def _code_now(self) -> Node:
         """The built node. Lists that have grown with the groups since registration are taken as they are now."""
         return _grown(self.code, nodes.to_node(self.scheduler))
 
-    def _back_up(self) -> Callable[[], None]:
-        origin, attributes = self.origin, [(vars(s), dict(vars(s))) for s in nodes.walk(self.scheduler)]
-
-        def restore() -> None:
-            restore_containers(attributes)
-            self.origin = origin
-
-        return restore
-
-    def _group_plans(
-        self, plan: Plan, live: Live, saved: SavedScheduler, current: Node, built: Node | None
-    ) -> list[GroupPlan]:
-        if all(id(group) in plan.groups for group in self.groups):
-            return [plan.groups[id(group)] for group in self.groups]
-        # The optimizer is not being loaded, and loading a scheduler does not set the rate, so that is done here.
-        names = self._names(live)
+    def _plan_groups(
+        self, plan: Plan, load: AfterWeights, saved: SavedScheduler, current: Node, built: Node | None
+    ) -> Groups:
+        """The optimizer is not being loaded, and loading a scheduler does not set the rate, so that is done here."""
+        names, groups = self._names(load.live), Groups()
         if saved.groups and all(saved.groups) and all(names):
-            lineages = trace_groups([[plan.weights.targets.get(n, n) for n in some] for some in saved.groups], names)
+            lineages = trace_groups([[load.weights.targets.get(n, n) for n in some] for some in saved.groups], names)
         else:
             lineages = [Lineage([index], same=True) for index in range(len(names))]
-        rates, bases = current["state"].get("_last_lr", []), built["state"].get("_last_lr", []) if built else []
+        rates, bases = (
+            current["state"].get(private.last_rates.name, []),
+            built["state"].get(private.last_rates.name, []) if built else [],
+        )
         for index, (group, lineage) in enumerate(zip(self.groups, lineages, strict=True)):
             settings = settings_of(group)
             code = Built.of(self.start[index] if self.start and index < len(self.start) else settings)
-            planned = plan.groups[id(group)] = GroupPlan(lineage, settings, code, code, set(MOVING_KEYS))
+            planned = groups[id(group)] = GroupPlan(lineage, settings, code, code, set(MOVING_KEYS))
             source = next(iter(lineage.sources), len(rates))
             if counts_steps(self.scheduler) or source >= len(rates):
                 continue
@@ -189,19 +190,25 @@ class SchedulerEntry(Entry):
                 plan.note("schedule", self.name, "", "its past reductions are applied to the rate here")
             elif source < len(bases) or plan.options.prefer != "code":
                 planned.values["lr"] = rates[source]
-        plan.steps.append(Step(self.name, lambda: self._write_rates(plan)))
-        return [plan.groups[id(group)] for group in self.groups]
+        plan.steps.append(Step(self.name, lambda: self._write_rates(groups)))
+        return groups
 
-    def _write_rates(self, plan: Plan) -> None:
+    def _write_rates(self, groups: Groups) -> None:
         for group in self.groups:
             for key in group.keys() & MOVING_KEYS:
-                write_setting(group, key, plan.groups[id(group)].values[key])
+                write_setting(group, key, groups[id(group)].values[key])
 
 
 def _restored_ids(live: Live) -> set[int]:
     """The state itself, and its mutable values and objects."""
     values = (entry.value for entry in live.entries.values() if entry.kind in ("value", "history", "object"))
     return {id(live.values), *(id(value) for value in values if not is_flat([value]))}
+
+
+def _odd_form(saved: Node, code: Node) -> str | None:
+    inner = (zip(saved["children"][attribute], items, strict=True) for attribute, items in code["children"].items())
+    faults = (_odd_form(*pair) for pairs in inner for pair in pairs)
+    return odd_form(saved["state"], code["state"]) or next(filter(None, faults), None)
 
 
 def _map_nodes(node: Node, other: Node, convert: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]) -> Node:
@@ -225,5 +232,5 @@ def _grown(built: Node, now: Node) -> Node:
 
 
 def _callables(node: Node) -> str:
-    own = [node["state"].get(key) for key in ("lr_lambdas", "_scale_fn_custom")]
+    own = [node["state"].get(key) for key in ("lr_lambdas", private.scale_function.name)]
     return repr([own, [_callables(child) for items in node["children"].values() for child in items]])

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.optim import lr_scheduler as lr
 
+from ..._compat import optimizers as private
 from ..base import from_torch
 from . import nodes
 
@@ -21,7 +22,7 @@ def functions_of(scheduler: Any) -> list[Any]:
     """Those of one scheduler, unless its class computes rates in a way of its own."""
     if not isinstance(scheduler, lr.LRScheduler) or not from_torch(type(scheduler).get_lr):
         return []
-    functions = [*getattr(scheduler, "lr_lambdas", ()), getattr(scheduler, "_scale_fn_custom", None)]
+    functions = [*getattr(scheduler, "lr_lambdas", ()), getattr(scheduler, private.scale_function.name, None)]
     return [function for function in functions if function is not None]
 
 

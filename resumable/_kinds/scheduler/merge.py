@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..._compat import optimizers as private
 from ..._format.tree import equivalent
 from ..._report import brief
 from ..optimizer.merge import GroupPlan
@@ -13,10 +14,21 @@ from ..optimizer.merge import GroupPlan
 Node = dict[str, Any]  # See `SavedScheduler`.
 
 _PROGRESS = frozenset(
-    {"last_epoch", "_step_count", "_last_lr", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
+    {
+        "last_epoch",
+        private.step_count.name,
+        private.last_rates.name,
+        "T_cur",
+        "T_i",
+        "best",
+        "num_bad_epochs",
+        "cooldown_counter",
+    }
 )
-PER_GROUP = frozenset({"base_lrs", "_last_lr", "min_lrs", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"})
-_NOT_PER_GROUP = frozenset({"_milestones", "milestones", "_schedule_phases"})
+PER_GROUP = frozenset(
+    {"base_lrs", private.last_rates.name, "min_lrs", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"}
+)
+_NOT_PER_GROUP = frozenset({private.milestones.name, "milestones", private.phases.name})
 _ABSENT: Any = object()
 
 
@@ -66,7 +78,7 @@ class ScheduleMerge:
 
     def changed(self, key: str, saved: Any, code: Any) -> None:
         text = f"{key.lstrip('_')} {brief(_shown(saved))} saved, {brief(_shown(code))} here"
-        self.changes.append("its phases" if key == "_schedule_phases" else text)
+        self.changes.append("its phases" if key == private.phases.name else text)
 
     def _is_per_group(self, key: str, saved: Any, origin: Any, code: Any) -> bool:
         if not isinstance(saved, list) or not isinstance(code, list) or key in _NOT_PER_GROUP:
@@ -85,11 +97,13 @@ class ScheduleMerge:
         origin = origin if isinstance(origin, list) else []
         values, built = list(code), list(code)
         holds_bases = key == "base_lrs"
-        if not node["builtin"] and key != "_last_lr":  # Other packages have other names, and other uses for this one.
+        if (
+            not node["builtin"] and key != private.last_rates.name
+        ):  # Other packages have other names, and other uses for this one.
             holds_bases = equivalent(code, [group.code.values.get("lr") for group in self.groups[: len(code)]])
         for index, group in enumerate(self.groups[: len(code)]):
             sources = [source for source in group.lineage.sources if source < len(saved)]
-            if key == "_last_lr" or holds_bases:  # These follow the rate that won in the group.
+            if key == private.last_rates.name or holds_bases:  # These follow the rate that won in the group.
                 if group.lineage.same and sources and "lr" not in group.code_won:
                     values[index] = saved[sources[0]]
                 else:

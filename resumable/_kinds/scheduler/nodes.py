@@ -10,14 +10,15 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..._compat import optimizers as private
+from ..._errors import user_code
 from ..._format.tree import as_builtin, children, detached_copy, map_children
-from ..base import from_torch
+from ..base import from_torch, is_stateful
 from ..optimizer.parts import is_code, is_optimizer
-from ..values.objects import is_stateful
 from .merge import Node
 
-TRANSIENT = frozenset({"_is_initial", "_get_lr_called_within_step", "verbose", "scale_fn"})
-_CALLABLES = ("lr_lambdas", "_scale_fn_custom")  # State dicts hold the attributes of these, or None.
+TRANSIENT = private.TRANSIENT | {"verbose", "scale_fn"}
+_CALLABLES = ("lr_lambdas", private.scale_function.name)  # State dicts hold the attributes of these, or None.
 
 
 def is_scheduler(value: Any) -> bool:
@@ -101,9 +102,10 @@ def restore(scheduler: Any, node: Node) -> None:
     state = scheduler.state_dict()
     for key, value in detached_copy(node["state"]).items():
         state[key] = _placed(value, state.get(key))
-    if "_scale_fn_custom" in state and getattr(scheduler, "_scale_fn_custom", None) is None:
-        state["_scale_fn_custom"] = None
-    scheduler.load_state_dict(state)
+    if private.scale_function.name in state and getattr(scheduler, private.scale_function.name, None) is None:
+        state[private.scale_function.name] = None
+    with user_code():
+        scheduler.load_state_dict(state)
 
 
 def _placed(value: Any, live: Any) -> Any:

@@ -11,13 +11,15 @@ from typing import Any
 from torch import Tensor
 from torch.optim import lr_scheduler as lr
 
+from ..._compat import optimizers as private
+from ..._errors import UserCodeError, user_code
 from ..._plan.plan import Plan
 from ..._plan.problems import argument
 from ..optimizer.merge import MOVING_KEYS, GroupPlan
 from . import nodes
 from .functions import functions_of
 from .merge import Node, ScheduleMerge, steps_taken
-from .replay import active, advance, counts_steps, quietly, restart, stand_in, twin
+from .replay import active, advance, counts_steps, note_rates, quietly, restart, stand_in, twin
 
 _MAX_TURNS = 3  # Of schedulers whose order is searched for.
 
@@ -44,23 +46,23 @@ def settle_rates(plan: Plan, siblings: Sequence[Loading]) -> None:
     with quietly():
         for loading in counting:
             kept = loading.merge.keep_saved
-            if (kept or not loading.merge.changes) and _function_differs(loading, alone=len(siblings) == 1):
-                if not loading.checkable and plan.options.prefer != "code":
-                    detail = "a function in it reads other state, so a change could not be told; the saved rate is used"
-                    plan.note("schedule", loading.entry, "", detail, exact=True)
-                    continue
+            differs = (kept or not loading.merge.changes) and _function_differs(loading, alone=len(siblings) == 1)
+            if differs is None or (differs and not loading.checkable and plan.options.prefer != "code"):
+                detail = "a function in it reads other state, so a change could not be told; the saved rate is used"
+                plan.note("schedule", loading.entry, "", detail, exact=True)
+            elif differs:
                 loading.merge.changes.append("a function in it, which is code and was not saved")
                 if kept:
                     outcomes[loading] = "the saved rate is used for one step, and then the function here"
         changed = [loading for loading in siblings if loading.merge.changes and not loading.merge.keep_saved]
         try:
             followed = move(counting, whole=any(loading in counting for loading in changed))
-        except Exception as error:
+        except UserCodeError as error:
             entry, steps = counting[0].entry, steps_taken(counting[0].node)
             cure = (
                 f'lengthen it, keep the old one with prefer="checkpoint", or restart it with {argument("skip", entry)}'
             )
-            plan.refuse(entry, f"the schedule here cannot reach the saved step {steps} ({error})", cure)
+            plan.refuse(entry, f"the schedule here cannot reach the saved step {steps} ({error.__cause__})", cure)
             return
     for loading in changed:
         outcomes[loading] = (
@@ -158,7 +160,7 @@ def _rewind(scheduler: Any, start: Sequence[dict[str, Any]]) -> None:
     for inner in nodes.walk(scheduler):
         bases = zip(getattr(inner, "base_lrs", ()), groups, start, strict=False)
         inner.base_lrs = [now["initial_lr"] if base == then.get("initial_lr") else base for base, now, then in bases]
-    scheduler._last_lr = [group["lr"] for group in groups]
+    note_rates(scheduler)
 
 
 def _cycles_momentum(loadings: Sequence[Loading]) -> bool:
@@ -166,9 +168,9 @@ def _cycles_momentum(loadings: Sequence[Loading]) -> bool:
 
 
 def _patch_rates(node: Node, replayed: Node, indices: set[int]) -> None:
-    rates, new = node["state"].get("_last_lr"), replayed["state"].get("_last_lr")
+    rates, new = node["state"].get(private.last_rates.name), replayed["state"].get(private.last_rates.name)
     if isinstance(rates, list) and isinstance(new, list):
-        node["state"]["_last_lr"] = [
+        node["state"][private.last_rates.name] = [
             rate if i in indices or i >= len(rates) else rates[i] for i, rate in enumerate(new)
         ]
     for attribute, items in node["children"].items():
@@ -176,8 +178,9 @@ def _patch_rates(node: Node, replayed: Node, indices: set[int]) -> None:
             _patch_rates(child, other, indices)
 
 
-def _function_differs(loading: Loading, *, alone: bool) -> bool:
-    saved = loading.node["state"].get("_last_lr")
+def _function_differs(loading: Loading, *, alone: bool) -> bool | None:
+    """None if the function cannot be asked."""
+    saved = loading.node["state"].get(private.last_rates.name)
     if not saved or not any(map(functions_of, nodes.walk(loading.scheduler))):
         return False
     try:
@@ -185,13 +188,14 @@ def _function_differs(loading: Loading, *, alone: bool) -> bool:
         nodes.restore(copied, loading.node)
         current = active(copied)
         if isinstance(current, (lr.LambdaLR, lr.CyclicLR)) and functions_of(current):
-            rates = current.get_lr()
+            with user_code():
+                rates = current.get_lr()
         elif alone and any(map(functions_of, nodes.walk(current))):
-            rates = _replayed([loading], [loading.built])[0]._last_lr
+            rates = private.last_rates(_replayed([loading], [loading.built])[0])
         else:
             return False
-    except Exception:  # It may need state that has not been restored yet, so this is no sign of a change.
-        return False
+    except UserCodeError:  # It may need state that has not been restored yet.
+        return None
     return not _agree(loading.merge.groups, rates, saved)
 
 

@@ -9,13 +9,15 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any
 
 import torch
 from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import SWALR
 
+from ..._compat import optimizers as private
+from ..._errors import user_code
 from ..._format.tree import detached_copy, map_leaves
 from ..._generators import preserved
 from ..optimizer.parts import is_code, is_optimizer
@@ -39,9 +41,7 @@ def counts_steps(scheduler: Any) -> bool:
 
 
 def stand_in(groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> Any:
-    """Enough of an optimizer for a scheduler to write to."""
-    step = SimpleNamespace(_wrapped_by_lr_sched=True)
-    return SimpleNamespace(param_groups=detached_copy(list(groups)), defaults=defaults, step=step, _opt_called=True)
+    return private.stand_in_optimizer(detached_copy(list(groups)), defaults)
 
 
 def twin(scheduler: Any, optimizer: Any) -> Any:
@@ -92,33 +92,42 @@ def _restart(scheduler: Any) -> None:
         scheduler.last_epoch = 0
         _reset_rates(scheduler)
         _undo_first_step(scheduler)
-        active(scheduler, depth=1)._initial_step()
+        _first_step(active(scheduler, depth=1))
     elif not isinstance(scheduler, lr.ChainedScheduler):
         scheduler.base_lrs = detached_copy([group["initial_lr"] for group in scheduler.optimizer.param_groups])
         scheduler.last_epoch = -1
         if isinstance(scheduler, lr.CosineAnnealingWarmRestarts):
             scheduler.T_cur, scheduler.T_i = -1, scheduler.T_0
-        scheduler._initial_step()
-    _note_rates(scheduler)
+        _first_step(scheduler)
+    note_rates(scheduler)
+
+
+def _first_step(scheduler: Any) -> None:
+    with user_code():
+        private.first_step(scheduler)()
 
 
 def _undo_first_step(scheduler: Any) -> None:
-    for child in scheduler._schedulers:
-        if hasattr(child, "_schedulers"):
+    for child in private.members(scheduler):
+        if hasattr(child, private.members.name):
             _undo_first_step(child)
         else:
             child.last_epoch -= 1
 
 
-def _note_rates(scheduler: Any) -> None:
-    scheduler._last_lr = detached_copy([group["lr"] for group in scheduler.optimizer.param_groups])
+def note_rates(scheduler: Any) -> None:
+    vars(scheduler)[private.last_rates.name] = detached_copy(
+        [group["lr"] for group in scheduler.optimizer.param_groups]
+    )
 
 
 def active(scheduler: Any, depth: int = -1) -> Any:
     """The scheduler in a sequence whose turn it is."""
     if not depth or not isinstance(scheduler, lr.SequentialLR):
         return scheduler
-    return active(scheduler._schedulers[bisect_right(scheduler._milestones, scheduler.last_epoch)], depth - 1)
+    return active(
+        private.members(scheduler)[bisect_right(private.milestones(scheduler), scheduler.last_epoch)], depth - 1
+    )
 
 
 def advance(schedulers: Sequence[Any], count: int) -> None:
@@ -131,11 +140,11 @@ def advance(schedulers: Sequence[Any], count: int) -> None:
     elif alone and type(first) is lr.SequentialLR:
         _advance_sequence(first, count)
     elif alone and type(first) is lr.ChainedScheduler:
-        advance(first._schedulers, count)
-        _note_rates(first)
+        advance(private.members(first), count)
+        note_rates(first)
     elif alone and _is_absolute(first):
         _skip(first, count - 1)
-        first.step()
+        _step([first], 1)
     elif work <= _STEP_BUDGET or not all(_has_formula(scheduler, alone, count) for scheduler in schedulers):
         _step(schedulers, count)
     else:
@@ -146,28 +155,29 @@ def advance(schedulers: Sequence[Any], count: int) -> None:
 
 def _step(schedulers: Sequence[Any], count: int) -> None:
     steps = [scheduler.step for scheduler in schedulers]
-    for _ in range(count):
-        for step in steps:
-            step()
+    with user_code():
+        for _ in range(count):
+            for step in steps:
+                step()
 
 
 def _skip(scheduler: Any, count: int) -> None:
     scheduler.last_epoch += count
-    scheduler._step_count += count
+    private.step_count.set(scheduler, private.step_count(scheduler) + count)
 
 
 def _advance_sequence(sequence: Any, count: int) -> None:
     end = sequence.last_epoch + count
     while sequence.last_epoch < end:
-        stop = min([end, *(milestone for milestone in sequence._milestones if milestone > sequence.last_epoch)])
+        stop = min([end, *(milestone for milestone in private.milestones(sequence) if milestone > sequence.last_epoch)])
         between = int(stop - sequence.last_epoch - 1)
         advance([active(sequence, depth=1)], between)
         sequence.last_epoch += between
-        sequence.step()
+        _step([sequence], 1)
 
 
 def _is_absolute(scheduler: Any) -> bool:
-    functions = [*getattr(scheduler, "lr_lambdas", ()), getattr(scheduler, "_scale_fn_custom", None)]
+    functions = [*getattr(scheduler, "lr_lambdas", ()), getattr(scheduler, private.scale_function.name, None)]
     # A callable object may count its calls.
     return type(scheduler) in _ABSOLUTE and all(function is None or is_code(function) for function in functions)
 
@@ -186,7 +196,7 @@ def _jump(scheduler: Any, count: int, alone: bool) -> None:
         while position >= scheduler.T_i:
             position, scheduler.T_i = position - scheduler.T_i, scheduler.T_i * scheduler.T_mult
         scheduler.T_cur, scheduler.last_epoch = position, scheduler.last_epoch + count - 1
-        scheduler.step()
+        _step([scheduler], 1)
     elif isinstance(scheduler, SWALR) and min(count, scheduler.anneal_epochs - scheduler.last_epoch) > _STEP_BUDGET:
         steps = range(scheduler.last_epoch, scheduler.last_epoch + count + 1)
         then, now = (1 - scheduler.anneal_func(min(1, steps[end] / scheduler.anneal_epochs)) for end in (0, -1))
@@ -199,13 +209,14 @@ def _jump(scheduler: Any, count: int, alone: bool) -> None:
         _skip(scheduler, count - annealing)
     elif isinstance(scheduler, lr.MultiplicativeLR):
         steps = range(scheduler.last_epoch + 1, scheduler.last_epoch + count + 1)
-        factors = {function: math.prod(map(function, steps)) for function in set(scheduler.lr_lambdas)}
+        with user_code():
+            factors = {function: math.prod(map(function, steps)) for function in set(scheduler.lr_lambdas)}
         _skip(scheduler, count)
         for group, function in zip(groups, scheduler.lr_lambdas, strict=True):
             write_setting(group, "lr", group["lr"] * factors[function])
     else:
-        before = scheduler._get_closed_form_lr()
+        before = private.closed_form_rates(scheduler)()
         _skip(scheduler, count)
-        for group, then, now in zip(groups, before, scheduler._get_closed_form_lr(), strict=True):
+        for group, then, now in zip(groups, before, private.closed_form_rates(scheduler)(), strict=True):
             write_setting(group, "lr", now if alone or not then else group["lr"] * now / then)
-    _note_rates(scheduler)
+    note_rates(scheduler)

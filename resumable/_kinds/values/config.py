@@ -17,14 +17,14 @@ from ..._format.snapshot import SavedConfig, SavedValue
 from ..._format.tree import containers_and_leaves, equivalent
 from ..._plan.plan import Plan
 from ..._report import brief
-from ..base import Entry, Live
+from ..base import AfterWeights, IndependentEntry, Live, Load
 
 
-class ConfigEntry(Entry):
+class ConfigEntry(IndependentEntry):
     kind = "config"
 
     @staticmethod
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         return True
 
     def owned(self) -> Iterable[Any]:
@@ -33,14 +33,14 @@ class ConfigEntry(Entry):
     def capture(self, live: Live) -> SavedConfig:
         return SavedConfig(_plain(self.value))
 
-    def plan_fresh(self, plan: Plan, live: Live, *, skipped: bool) -> None:
+    def note_fresh(self, plan: Plan, load: Load, *, skipped: bool) -> None:
         if not skipped:
             plan.note("config", self.name, "", "not in the checkpoint, so not compared", exact=True)
 
-    def plan(self, plan: Plan, live: Live, saved: SavedConfig | SavedValue, saved_name: str) -> None:
-        values = _plain(realize(saved.value if isinstance(saved, SavedValue) else saved.values))
+    def plan(self, plan: Plan, load: AfterWeights, saved: SavedConfig | SavedValue) -> None:
+        values = _plain(realize(saved.content))
         # The same object may be an entry of its own as well, and that one is restored.
-        live.claims.record(self.value, lambda other: equivalent(values, _plain(realize(other))))
+        load.aliases.reserve(self.value, lambda other: equivalent(values, _plain(realize(other))))
         for name, detail in config_differences(values, _plain(self.value)):
             plan.note("config", self.name, name, detail, exact=True)
 

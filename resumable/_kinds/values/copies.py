@@ -14,8 +14,9 @@ from ..._format.tree import children, is_flat, map_children
 from ..._plan.names import bare
 from ..._plan.plan import Plan
 from ..._plan.problems import describe_shapes
-from ..base import Live
+from ..base import AfterWeights
 from ..inplace import overlay
+from ..module.entry import ModuleEntry
 from ..parameters import live_shape
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -34,8 +35,8 @@ class _Reading:
 class Copies:
     """Gives saved copies the names, order and shapes of today's weights."""
 
-    def __init__(self, plan: Plan, live: Live, entry: str) -> None:
-        self.plan, self.live, self.entry, self.fates = plan, live, entry, plan.weights
+    def __init__(self, plan: Plan, load: AfterWeights, entry: str) -> None:
+        self.plan, self.live, self.entry, self.fates = plan, load.live, entry, load.weights
         self.guides: dict[LazyTensor, Tensor] = {}  # Where each belongs, if there is no live copy yet.
 
     def follow(self, saved: Any, current: Any) -> Any:
@@ -51,7 +52,7 @@ class Copies:
 
     def _choose(self, saved: Any, present: Mapping[Any, Any]) -> _Reading | None:
         read = self._by_name if isinstance(saved, dict) else self._by_order
-        readings = [found for module in self.live.of_kind("module") if (found := read(saved, present, module))]
+        readings = [found for module in self.live.of(ModuleEntry) if (found := read(saved, present, module))]
         if len({self._outcome(reading) for reading in readings}) > 1 and present:
             readings = [reading for reading in readings if self._resembles(present, reading)] or readings
         if len({self._outcome(reading) for reading in readings}) > 1:
@@ -69,7 +70,7 @@ class Copies:
         pairs = ((present.get(key), reading.weights.get(name)) for name, key in reading.live.items())
         return all(live_shape(copied) == live_shape(weight) for copied, weight in pairs)
 
-    def _by_name(self, saved: Mapping[Any, Any], present: Mapping[Any, Any], module: Any) -> _Reading | None:
+    def _by_name(self, saved: Mapping[Any, Any], present: Mapping[Any, Any], module: ModuleEntry) -> _Reading | None:
         known = self.fates.by_short_name.get(module.name, {})
         keys = [key for key, value in saved.items() if isinstance(value, LazyTensor)]
         if not keys or not all(isinstance(key, str) and (key in known or bare(key) in known) for key in keys):
@@ -90,7 +91,7 @@ class Copies:
                 )
         return _Reading(module.name, sources, live, weights)
 
-    def _by_order(self, saved: Sequence[Any], present: Mapping[Any, Any], module: Any) -> _Reading | None:
+    def _by_order(self, saved: Sequence[Any], present: Mapping[Any, Any], module: ModuleEntry) -> _Reading | None:
         """A list with a tensor for each parameter, or for each trainable one, in the model's order."""
         if not all(isinstance(item, LazyTensor) for item in saved):
             return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,15 @@ from ..._format.snapshot import SavedHistory, SavedValue
 from ..._format.tensors import copy_overlap
 from ..._format.tree import identical
 from ..._plan.plan import Plan, Step
-from ..base import Entry, Live
+from ..backup import refill
+from ..base import AfterWeights, Assign, IndependentEntry, Live
 from ..rebuild import Rebuild
 
 
-class HistoryEntry(Entry):
+class HistoryEntry(IndependentEntry):
     kind = "history"
 
-    def __init__(self, name: str, value: Any, assign: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign) -> None:
         if not self.accepts(value):
             raise TypeError(
                 f"{name} must be a list, or a tensor or array with at least one axis, not {type(value).__name__}. "
@@ -32,7 +33,7 @@ class HistoryEntry(Entry):
         super().__init__(name, value, assign)
 
     @staticmethod
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         return isinstance(value, (list, deque)) or (isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0)
 
     def owned(self) -> Iterable[Any]:
@@ -43,9 +44,9 @@ class HistoryEntry(Entry):
             list(self.value) if isinstance(self.value, (list, deque)) and type(self.value) is not list else self.value
         )
 
-    def plan(self, plan: Plan, live: Live, saved: SavedHistory | SavedValue, saved_name: str) -> None:
-        records = saved.value if isinstance(saved, SavedValue) else saved.records
-        live.claims.record(self.value, partial(identical, records))
+    def plan(self, plan: Plan, load: AfterWeights, saved: SavedHistory | SavedValue) -> None:
+        records = saved.content
+        load.aliases.reserve(self.value, partial(identical, records))
         if isinstance(records, (LazyTensor, np.ndarray)):
             records = realize(records)
             records = records if records.ndim else records.reshape(1)
@@ -57,20 +58,20 @@ class HistoryEntry(Entry):
             return plan.refuse(self.name, f"is a history, but a {type(records).__name__} was saved under its name")
         if isinstance(self.value, (list, deque)):
             return self._plan_list(plan, records if isinstance(records, list) else records.tolist())
-        return self._plan_array(plan, records)
+        saved_epoch = load.bindings.get("epoch")
+        return self._plan_array(plan, records, saved_epoch and saved_epoch.saved.content)
 
     def _plan_list(self, plan: Plan, records: list[Any]) -> None:
         if len(records) > (room := getattr(self.value, "maxlen", None) or len(records)):
             plan.note("truncated", self.name, "", f"{len(records)} records saved; the last {room} are kept", warn=True)
 
         def apply() -> None:
-            self.value.clear()
-            self.value.extend(records)
+            refill(self.value, records)
             self.assign(self.value)
 
         plan.steps.append(Step(self.name, apply))
 
-    def _plan_array(self, plan: Plan, records: Any) -> None:
+    def _plan_array(self, plan: Plan, records: Any, epoch: object) -> None:
         history, count, room = self.value, len(records), len(self.value)
         try:
             kept = _as_array(records[:room]) if count and room else np.empty((0, *history.shape[1:]))
@@ -91,8 +92,8 @@ class HistoryEntry(Entry):
             plan.note("padded", self.name, "", f"{count} records saved, room for {room} here", exact=True)
         elif count > room:
             detail = f"{count} records saved, room for {room} here; the first {room} are kept"
-            if plan.epoch is not None and plan.epoch >= room:
-                detail += f". The checkpoint is at epoch {plan.epoch}, so a run of {room} epochs has no epochs left"
+            if isinstance(epoch, (int, float)) and epoch >= room:
+                detail += f". The checkpoint is at epoch {epoch}, so a run of {room} epochs has no epochs left"
             plan.note("truncated", self.name, "", detail, warn=True)
 
         def apply() -> None:

@@ -1,0 +1,40 @@
+"""The insides of `nn.Module`, of its state dict, and of tensors."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from . import Private
+
+# Unlike the public iterators, these tables keep Nones and repeats.
+children_of = Private("torch", "_modules")
+parameters_of = Private("torch", "_parameters")
+buffers_of = Private("torch", "_buffers")
+non_persistent_names = Private("torch", "_non_persistent_buffers_set")
+load_method = Private("torch", "_load_from_state_dict")
+load_pre_hooks = Private("torch", "_load_state_dict_pre_hooks")
+load_post_hooks = Private("torch", "_load_state_dict_post_hooks")
+forward_pre_hooks = Private("torch", "_forward_pre_hooks")
+pruned_name = Private("torch", "_tensor_name")
+has_rebuilt_buckets = Private("torch", "_has_rebuilt_buckets")
+
+write_count = Private("torch", "_version")
+storage_id = Private("torch", "_cdata")
+raw_indices = Private("torch", "_indices")
+raw_values = Private("torch", "_values")
+make_per_tensor_quantized = Private("torch", "_make_per_tensor_quantized_tensor")
+make_per_channel_quantized = Private("torch", "_make_per_channel_quantized_tensor")
+
+_METADATA = "_metadata"
+
+
+def metadata_of(state_dict: object) -> dict[str, Any] | None:
+    """The version of each submodule, which torch keeps in an attribute of the state dict."""
+    metadata = getattr(state_dict, _METADATA, None)
+    return metadata if isinstance(metadata, dict) else None
+
+
+def with_metadata(weights: Mapping[Any, Any], metadata: Mapping[str, Any]) -> OrderedDict[Any, Any]:
+    state_dict = OrderedDict(weights)
+    setattr(state_dict, _METADATA, metadata)
+    return state_dict

@@ -1,0 +1,57 @@
+"""Loose parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from ..._format.lazy import LazyTensor
+from ..._format.snapshot import SavedValue
+from ..._plan.plan import Plan, Step
+from ..._plan.problems import describe_shapes, other_shape
+from ..base import Live, Load, WeightsEntry
+from ..inplace import copy_into, grad_of, overlay, restore_grad
+from ..weights import Weights
+
+
+class ParameterEntry(WeightsEntry):
+    """A trainable tensor outside any module. An optimizer holds it, so it is never rebound."""
+
+    kind = "value"
+    value: Tensor
+
+    @staticmethod
+    def accepts(value: object) -> bool:
+        return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad and value.is_leaf)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield self.name, self.value
+
+    def capture(self, live: Live) -> SavedValue:
+        return SavedValue(self.value, grad=grad_of(self.value) if live.grads else None)
+
+    def plan(self, plan: Plan, load: Load) -> Weights:
+        source, tensor = self.source(plan, load), self.value
+        if source is None or not isinstance(saved := source.saved, SavedValue):
+            return Weights(skipped={self.name} if plan.skip.entry(self.name) else set())
+        value = saved.value
+        if not isinstance(value, LazyTensor):
+            plan.refuse(self.name, f"is a parameter, but a {type(value).__name__} was saved under its name")
+            return Weights()
+        weights = Weights(targets={source.name: self.name}, saved={self.name: value})
+        plan.note_cast(self.name, "", value.dtype, tensor.dtype)
+        if value.shape != tensor.shape:
+            if not plan.resize.entry(self.name) or len(value.shape) != tensor.dim():
+                plan.problems.append(other_shape(self.name, self.name, [], [(value.shape, tensor.shape)]))
+                return weights
+            plan.note("resized", self.name, "", f"{describe_shapes(value.shape, tensor.shape)}; the overlap is kept")
+            weights.resized.add(self.name)
+            value = overlay(tensor, value)
+
+        def apply() -> None:
+            copy_into([(value, tensor)])
+            restore_grad(tensor, saved.grad if tensor.requires_grad else None)
+
+        plan.steps.append(Step(self.name, apply))
+        return weights
