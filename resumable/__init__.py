@@ -5,6 +5,7 @@ from . import _garbage
 with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as all these imports.
     from ._check import Finding
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
+    from ._kinds.values.registered import register
     from ._loader import ResumableLoader
     from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
     from ._read import read
@@ -29,4 +30,5 @@ __all__ = [
     "load_optimizer_state_dict",
     "optimizer_state_dict",
     "read",
+    "register",
 ]

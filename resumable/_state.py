@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Generic, Literal, overload
 
 import torch
+from typing_extensions import TypeVar, Unpack
 
 from ._check import Finding, check
 from ._engine import Engine
@@ -15,14 +16,16 @@ from ._report import LoadReport, abridge
 from ._save.saver import SaveOptions
 from ._storage import PathOrFile, locate
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+# Editors and type checkers see the very classes that were passed in.
+Model = TypeVar("Model", covariant=True, default=torch.nn.Module)
+Optimizer = TypeVar("Optimizer", covariant=True, default=torch.optim.Optimizer)
+Scheduler = TypeVar("Scheduler", covariant=True, default=torch.optim.lr_scheduler.LRScheduler)
 
 # Entries of these names are reached as state["name"] only. The list is fixed: a longer one would break programs.
 RESERVED = frozenset({"check", "load", "load_state_dict", "log", "save", "state_dict", "wait"})
 
 
-class ResumableState:
+class ResumableState(Generic[Model, Optimizer, Scheduler]):
     """Everything that a training run needs in order to go on, under names.
 
     Each argument is an entry, which `state.name` and `state["name"]` read and assign. `epoch` and `step` always
@@ -46,17 +49,23 @@ class ResumableState:
     """
 
     _engine: Engine
+    model: Model
+    optimizer: Optimizer
+    scheduler: Scheduler
+    epoch: int
+    step: int
     metrics: dict[str, Any]
+    config: Any
 
     def __init__(
         self,
-        model: Any = None,
-        optimizer: Any = None,
-        scheduler: Any = None,
+        model: Model | None = None,
+        optimizer: Optimizer | None = None,
+        scheduler: Scheduler | None = None,
         *,
         metrics: Mapping[str, Any] | None = None,
         config: Any = None,
-        process_group: Any = None,
+        process_group: torch.distributed.ProcessGroup | None = None,
         **entries: Any,
     ) -> None:
         vars(self)["_engine"] = Engine(process_group)
@@ -222,6 +231,9 @@ class ResumableState:
         return check(self._engine.registry, device)
 
 
-def engine_of(state: ResumableState) -> Engine:
+AnyState = ResumableState[Any, Any, Any]
+
+
+def engine_of(state: AnyState) -> Engine:
     """A function, because any public attribute of the state would shadow an entry of that name."""
     return vars(state)["_engine"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from ._format.tree import children, detached_copy, identical, is_flat
 from ._generators import get_state, is_generator
 from ._kinds.wrappers import submodules
 from ._report import abridge, brief
-from ._state import ResumableState, engine_of
+from ._state import AnyState, ResumableState, engine_of
 
 __all__ = ["assert_resumes"]
+
+State = TypeVar("State", bound=AnyState)
 
 _MAX_DEPTH = 4
 _ORDER = {"module": 0, "optimizer": 1, "scheduler": 2}  # In which differences are told.
@@ -29,8 +31,8 @@ _BOOKKEEPING = TRANSIENT | set(vars(torch.nn.Module())) - {"training"}
 
 
 def assert_resumes(
-    build: Callable[[], ResumableState],
-    step: Callable[[ResumableState], object],
+    build: Callable[[], State],
+    step: Callable[[State], object],
     *,
     steps: int = 6,
     stops: Iterable[int] = (2, 4),
@@ -75,7 +77,7 @@ def assert_resumes(
             _compare(expected[count], actual, count, [stop for stop in stops if stop <= count], suspects)
 
 
-def _built(build: Callable[[], ResumableState]) -> ResumableState:
+def _built(build: Callable[[], State]) -> State:
     state = build()
     if not isinstance(state, ResumableState):
         raise TypeError(f"build() must return a ResumableState, not {type(state).__name__}.")
@@ -84,7 +86,7 @@ def _built(build: Callable[[], ResumableState]) -> ResumableState:
     return state
 
 
-def _observe(state: ResumableState) -> tuple[dict[str, Any], dict[str, Any]]:
+def _observe(state: AnyState) -> tuple[dict[str, Any], dict[str, Any]]:
     """Copies of what is saved, by entry, and of the plain attributes around it."""
     live = engine_of(state).live()
     snapshot = native.open_dict(state.state_dict())

@@ -42,6 +42,7 @@ SIGNATURES = {
     "ResumableLoader.set_epoch": "(epoch)",
     "ResumableLoader.state_dict": "()",
     "read": "(path, *, storage_options=None)",
+    "register": "(cls, *, get_state, set_state)",
     "optimizer_state_dict": "(optimizer, model)",
     "load_optimizer_state_dict": "(optimizer, saved, model, *, order=None)",
     "testing.assert_resumes": "(build, step, *, steps=6, stops=(2, 4))",

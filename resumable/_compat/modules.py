@@ -1,8 +1,4 @@
-"""The insides of `nn.Module`, of its state dict, and of tensors."""
-
-from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+"""The insides of `nn.Module` and of tensors."""
 
 from . import Private
 
@@ -24,17 +20,3 @@ raw_indices = Private("torch", "_indices")
 raw_values = Private("torch", "_values")
 make_per_tensor_quantized = Private("torch", "_make_per_tensor_quantized_tensor")
 make_per_channel_quantized = Private("torch", "_make_per_channel_quantized_tensor")
-
-_METADATA = "_metadata"
-
-
-def metadata_of(state_dict: object) -> dict[str, Any] | None:
-    """The version of each submodule, which torch keeps in an attribute of the state dict."""
-    metadata = getattr(state_dict, _METADATA, None)
-    return metadata if isinstance(metadata, dict) else None
-
-
-def with_metadata(weights: Mapping[Any, Any], metadata: Mapping[str, Any]) -> OrderedDict[Any, Any]:
-    state_dict = OrderedDict(weights)
-    setattr(state_dict, _METADATA, metadata)
-    return state_dict

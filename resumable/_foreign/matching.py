@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._compat.modules import metadata_of, with_metadata
+from .._compat.state_dicts import versions_of, with_versions
 from .._format import arrays
 from .._format.lazy import ComputedTensor, LazyTensor
 from .._format.snapshot import Saved, SavedHistory, SavedModule, SavedObject, SavedRandom, SavedValue
@@ -350,7 +350,7 @@ def _share(weights: Any, prefix: str) -> Any:
         inside = (key for key in mapping if isinstance(key, str) and _first(f"{key}.") == prefix)
         return {f".{key}.".partition(f".{prefix}.")[2][:-1]: mapping[key] for key in inside}
 
-    return with_metadata(within(weights), within(metadata_of(weights) or {}))
+    return with_versions(within(weights), within(versions_of(weights) or {}))
 
 
 def _same(a: _Candidate, b: _Candidate) -> bool:
@@ -363,7 +363,7 @@ def _tensors(candidate: _Candidate) -> list[LazyTensor]:
 
 
 def _as_tensor(value: Any) -> Any:
-    plain = isinstance(value, np.ndarray) and value.dtype.str[1:] in arrays._TORCH_HAS
+    plain = isinstance(value, np.ndarray) and value.dtype.str[1:] in arrays.TORCH_HAS
     return ComputedTensor.of(arrays.from_numpy(value)) if plain else value
 
 

@@ -13,7 +13,7 @@ from .._compat.modules import make_per_channel_quantized, make_per_tensor_quanti
 _LAYOUTS = {
     str(x): x for x in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 }
-_TORCH_HAS = {"b1", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"}
+TORCH_HAS = {"b1", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"}
 
 
 def describe(dtype: np.dtype[Any]) -> Any:
@@ -58,7 +58,7 @@ def scalar(description: Any, data: bytes) -> Any:
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     """The array as a tensor, of bytes if torch lacks its dtype. Shares memory where it can."""
     array = np.require(array, requirements=["C", "W", "A", "E"])
-    if array.dtype.isnative and array.dtype.str[1:] in _TORCH_HAS:
+    if array.dtype.isnative and array.dtype.str[1:] in TORCH_HAS:
         return torch.from_numpy(array)
     return torch.from_numpy(array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
 
@@ -82,7 +82,7 @@ def pack(values: Collection[Any]) -> tuple[str, Tensor] | None:
         except OverflowError:
             return None
         return "python", torch.from_numpy(array)
-    if issubclass(cls, np.number) and np.dtype(cls).str[1:] in _TORCH_HAS:
+    if issubclass(cls, np.number) and np.dtype(cls).str[1:] in TORCH_HAS:
         return "numpy", torch.from_numpy(np.fromiter(values, cls, len(values)))
     if cls is Tensor and len({(v.shape, v.dtype, v.device, v.layout) for v in values}) == 1:
         first = next(iter(values))

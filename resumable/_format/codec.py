@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat.modules import metadata_of, with_metadata
+from .._compat.state_dicts import versions_of, with_versions
 from .._errors import UnsupportedError
 from . import arrays
 from .lazy import LazyTensor
@@ -36,7 +36,7 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozen
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordereddict": OrderedDict, "counter": Counter}
 _NAMESPACES: dict[str, type] = {"namespace": Namespace, "simplenamespace": SimpleNamespace}
 _TAGS = {cls: tag for table in (_SEQUENCES, _MAPPINGS, _NAMESPACES) for tag, cls in table.items()}
-_FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, deque, Counter, OrderedDict)}
+FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, deque, Counter, OrderedDict)}
 _PATHS = {cls.__name__: cls for cls in (pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 
 
@@ -85,7 +85,7 @@ class Encoder:
             return [tag, *items(sorted(value, key=repr))]
         if tag in _SEQUENCES:
             return [tag, *items(value)]
-        if cls is OrderedDict and (metadata := metadata_of(value)) is not None:
+        if cls is OrderedDict and isinstance(metadata := versions_of(value), dict):
             return ["statedict", self.encode(metadata, path, depth), *pairs(value)]
         if tag in _MAPPINGS:
             return [tag, *pairs(value)]
@@ -95,7 +95,7 @@ class Encoder:
             return ["deque", value.maxlen, *items(value)]
         if cls is defaultdict:
             factory = value.default_factory
-            known = factory is None or factory in _FACTORIES.values()
+            known = factory is None or factory in FACTORIES.values()
             return ["defaultdict", getattr(factory, "__name__", None) if known else "?", *pairs(value)]
         record = as_record(value)
         return None if record is None else ["record" if record.inert else "instance", record.type_name, *pairs(record)]
@@ -129,7 +129,10 @@ class Encoder:
             return ["parameter", value.name]
         if cls is torch.torch_version.TorchVersion:
             return str(value)
-        cure = "Keep plain data or tensors there, or give the object state_dict() and load_state_dict()"
+        cure = (
+            "Keep plain data or tensors there, give the object state_dict() and load_state_dict(), or call "
+            f"resumable.register({cls.__name__}, get_state=..., set_state=...)"
+        )
         raise refusal(path, f"it is a {type_name(cls)}", cure)
 
     def _tensor(self, tensor: Tensor | LazyTensor, path: str) -> list[Any]:
@@ -251,11 +254,11 @@ class Decoder:
             vars(space).update(pairs(args))
             return space
         if tag == "statedict":
-            return with_metadata(pairs(args[1:]), dict(self.decode(args[0], depth + 1)))
+            return with_versions(pairs(args[1:]), dict(self.decode(args[0], depth + 1)))
         if tag == "deque":
             return deque(items(args[1:]), args[0])
         if tag == "defaultdict":
-            factory = UnknownFactory() if args[0] == "?" else _FACTORIES[args[0]] if args[0] else None
+            factory = UnknownFactory() if args[0] == "?" else FACTORIES[args[0]] if args[0] else None
             return defaultdict(factory, pairs(args[1:]))
         if tag in ("record", "instance"):
             return Record(str(args[0]), pairs(args[1:]), inert=tag == "record")

@@ -18,6 +18,7 @@ from .._errors import CheckpointError, CorruptError
 from .._storage import Location, Source
 from .._storage.local import TEMPORARY
 from . import native
+from .damage import parsing
 from .lazy import LazyTensor
 from .shards import ShardedTensor
 from .snapshot import Snapshot
@@ -124,7 +125,7 @@ class _Generation:
         return self._shards[index]
 
     def chunk(self, index: int, key: str) -> LazyTensor:
-        with native.malformed(str(self.folder)):
+        with parsing(str(self.folder)):
             return self.shard(index).tensors[key]
 
 
@@ -138,14 +139,14 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Sna
         return None
     if content == _NOTHING_YET:
         raise FileNotFoundError(errno.ENOENT, "No save to this folder has been completed", str(folder))
-    with native.malformed(str(folder.child(POINTER))):
+    with parsing(str(folder.child(POINTER))):
         pointer: Mapping[str, Any] = json.loads(content)
         if not _GENERATION.fullmatch(pointer["generation"]):
             raise ValueError("it names no generation")
         generation = _Generation(folder.child(pointer["generation"]), resources)
         digest = pointer["digest"]
     state = generation.open(STATE, digest)
-    with native.malformed(str(folder)):
+    with parsing(str(folder)):
         manifest = json.loads(state.metadata["manifest"])
         generation.digests = list(manifest["shard_digests"])
         sharded = {key: ShardedTensor(key, item, generation.chunk) for key, item in manifest["sharded"].items()}

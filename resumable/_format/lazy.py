@@ -58,7 +58,7 @@ class ComputedTensor(LazyTensor):
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor]) -> None:
         super().__init__(shape, dtype)
-        self._compute = compute
+        self.compute = compute
 
     @classmethod
     def of(cls, tensor: Tensor) -> ComputedTensor:
@@ -70,7 +70,7 @@ class ComputedTensor(LazyTensor):
     @classmethod
     def fill(cls, transfers: Sequence[tuple[ComputedTensor, Tensor]]) -> None:
         for lazy, target in transfers:
-            copy_overlap(target, lazy._compute())
+            copy_overlap(target, lazy.compute())
 
 
 def fill(transfers: Sequence[Transfer]) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from .._errors import CorruptError, UnsupportedError
+from .._errors import UnsupportedError
 from .._garbage import collection_postponed
 from .._storage import Location, Source
 from .codec import Decoder, Encoder
+from .damage import parsing
 from .lazy import LazyTensor, as_lazy, realize
 from .snapshot import KINDS, Saved, SavedOptimizer, Snapshot
 from .tensorfile import VERSION, TensorFile, write_tensors
@@ -63,28 +63,16 @@ def _encode_entry(encoder: Encoder, name: str, saved: Saved) -> dict[str, Any]:
     return node | {key: encoder.encode(getattr(saved, key), f"{name}/{key}") for key in others}
 
 
-@contextmanager
-def malformed(name: str) -> Iterator[None]:
-    """Turns whatever a manifest of the wrong form raises into `CorruptError`."""
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError, SyntaxError) as error:
-        raise CorruptError(
-            f"{name} is damaged: its manifest cannot be read ({type(error).__name__}: {error}). "
-            "Use an earlier checkpoint."
-        ) from None
-
-
 def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: str) -> Snapshot:
     def own_entries(rank: int) -> dict[str, Saved]:
-        with malformed(name):
+        with parsing(name):
             own = manifest["ranks"][str(rank)]
             nodes = manifest["entries"] | own["entries"]
             decoder = Decoder(lambda key: tensor(own["tensors"].get(key, key)))
             return {entry: _decode_entry(decoder, entry, nodes[entry]) for entry in per_rank if nodes.get(entry)}
 
     decoder = Decoder(tensor)
-    with malformed(name):
+    with parsing(name):
         entries = {entry: _decode_entry(decoder, entry, node) for entry, node in manifest["entries"].items()}
         per_rank = [str(entry) for entry in manifest.get("per_rank", ())]
         others: Any = [partial(own_entries, rank + 1) for rank in range(len(manifest.get("ranks", ())))]
@@ -110,7 +98,7 @@ def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any]) -> Saved:
 def open_file(source: Source) -> Snapshot:
     """The snapshot in a file that `is_tensor_file`. The caller closes the source."""
     file = TensorFile(source)
-    with malformed(source.name):
+    with parsing(source.name):
         manifest = json.loads(file.metadata.get("manifest", "null"))
         if manifest is None or "sharded" in manifest:
             raise UnsupportedError(
@@ -132,7 +120,7 @@ def is_native_dict(data: object) -> bool:
 
 def open_dict(data: Mapping[str, Any], name: str = "the state dict") -> Snapshot:
     """The snapshot in a dict that `is_native_dict`."""
-    with malformed(name):
+    with parsing(name):
         if data["resumable"] > VERSION:
             raise UnsupportedError(f"{name} has format version {data['resumable']}. Upgrade torch-resumable.")
         tensors = as_lazy(dict(data["tensors"]))

@@ -13,22 +13,29 @@ from .._format.lazy import LazyTensor
 from .._report import brief
 
 
+def unexpected_form(what: str) -> str:
+    return f"what was saved for it has an unexpected form ({what})"
+
+
 def odd_form(saved: Mapping[Any, object], live: Mapping[str, object]) -> str | None:
     """The first setting that is made of numbers here and is something else in the checkpoint, in words."""
     for key, value in saved.items():
+        if not isinstance(key, str):
+            return unexpected_form(f"a setting is called {brief(key)}")
         if key in live and not _fits(value, live[key]):
-            return f"its saved {key} has an unexpected form: {brief(value)}, where {brief(live[key])} is here"
+            return unexpected_form(f"{key} is {brief(value)}, and {brief(live[key])} here")
     return None
 
 
 def _fits(saved: object, live: object) -> bool:
-    if isinstance(live, (list, tuple)) and live and all(map(_is_number, live)):
-        return isinstance(saved, (list, tuple)) and all(map(_is_number, saved))
-    optional = isinstance(live, bool) or (saved is None and not live)
-    return _is_number(saved) or not _is_number(live) or optional
+    if isinstance(live, (list, tuple)) and live:
+        numeric = all(map(_is_number, live))
+        return isinstance(saved, (list, tuple)) and (not numeric or all(map(_is_number, saved)))
+    unset_flag = saved is None and isinstance(live, bool)
+    return _is_number(saved) or not _is_number(live) or unset_flag
 
 
 def _is_number(value: object) -> bool:
     if isinstance(value, (Tensor, LazyTensor, np.ndarray)):
         return all(size == 1 for size in value.shape)
-    return isinstance(value, Real)
+    return isinstance(value, (Real, np.bool_))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._errors import MismatchError, UnsupportedError
 from .._format.lazy import realize
 from .._format.snapshot import SavedObject, SavedValue
-from .._loader import ResumableLoader, stateful
+from .._loader import ResumableLoader, cursor_of, stateful
 from .._loader.loader import require_loader_state
 from .._plan.plan import Plan, Step
 from .._plan.problems import argument
@@ -36,7 +36,7 @@ class LoaderEntry(IndependentEntry):
 
     def registered(self, values: Mapping[str, Any]) -> None:
         self._values = values
-        self.value._join(self._siblings)
+        cursor_of(self.value).join(self._siblings)
 
     def _siblings(self) -> Mapping[str, Any]:
         return self._values
@@ -51,7 +51,7 @@ class LoaderEntry(IndependentEntry):
         except MismatchError:
             plan.refuse(self.name, "a ResumableLoader here, but something else in the checkpoint")
             return
-        for detail in loader._changes(state):
+        for detail in cursor_of(loader).source.changes(state):
             plan.note("loader", self.name, "", detail, warn=True)
         plan.steps.append(Step(self.name, lambda: loader.load_state_dict(realize(state))))
 

@@ -20,6 +20,7 @@ from .values.entry import ValueEntry
 from .values.history import HistoryEntry
 from .values.objects import StatefulEntry
 from .values.parameter import ParameterEntry
+from .values.registered import RegisteredEntry
 
 # The first that accepts a value gets it.
 KINDS: tuple[type[Entry], ...] = (
@@ -27,6 +28,7 @@ KINDS: tuple[type[Entry], ...] = (
     SchedulerEntry,
     OptimizerEntry,
     ParameterEntry,
+    RegisteredEntry,
     GeneratorEntry,
     StatefulLoaderEntry,
     LoaderEntry,

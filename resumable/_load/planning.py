@@ -8,7 +8,7 @@ from typing import Any
 
 from .._distributed.group import Group
 from .._distributed.shares import needs_group
-from .._format.native import malformed
+from .._format.damage import parsing
 from .._garbage import collection_postponed
 from .._kinds import AfterWeights, Live, Load, Registry
 from .._kinds.base import IndependentEntry, WeightsEntry
@@ -31,7 +31,7 @@ def make_plan(registry: Registry, view: RankView, options: Options, group: Group
     """Raises `MismatchError` with all that does not fit. `logged` are the histories that only logging has created."""
     snapshot, entries = view.snapshot, registry.entries()
     if containers := snapshot.info.get("containers", {}):
-        with malformed(snapshot.name):
+        with parsing(snapshot.name):
             snapshot = replace(snapshot, entries=reassemble(snapshot.entries, containers, registry.containers))
         entries = registry.entries(split=containers.keys() - snapshot.entries.keys())
     live = Live(entries, rank=view.rank, group=group.process_group, values=registry.values)

@@ -27,7 +27,7 @@ TORCH_ENDINGS = (".pt", ".pth", ".th", ".bin", ".ckpt", ".tar")
 
 def plain(value: Any) -> Any:
     """The nearest value that `torch.load` accepts with its default, `weights_only=True`."""
-    if isinstance(value, np.ndarray) and value.dtype.isnative and value.dtype.str[1:] in arrays._TORCH_HAS:
+    if isinstance(value, np.ndarray) and value.dtype.isnative and value.dtype.str[1:] in arrays.TORCH_HAS:
         return ComputedTensor.of(arrays.from_numpy(value))
     if isinstance(value, (np.ndarray, np.generic)):
         return plain(

@@ -174,7 +174,7 @@ def test_an_object_with_a_name_that_says_nothing_does_not_take_the_weights():
     [
         ("optimizer", lambda optimizer, _: optimizer["state"].update({0: np.ones(2)})),
         ("scheduler", lambda _, scheduler: scheduler.update({7: 1})),
-        ("scheduler", lambda optimizer, _: optimizer["param_groups"][0].update(lr=[])),
+        ("optimizer", lambda optimizer, _: optimizer["param_groups"][0].update(lr=[])),
     ],
 )
 def test_state_of_an_odd_form_is_a_mismatch_that_names_its_entry(entry, spoil):

@@ -69,18 +69,24 @@ def step(state):
         return state.optimizer.step(lambda: loss.detach()) if name == "AliG" else state.optimizer.step()
 
 
-def plain_torch(name, stops, reverse=False):
+def plain_torch(name, stops, reversals=()):
     seed(0)
-    state = make(name, reverse)
+    state = make(name, False)
     for count in range(8):
+        if count in reversals:
+            state.optimizer.param_groups.reverse()
         if count in stops:
             saved = copy.deepcopy([state.model.state_dict(), state.optimizer.state_dict()])
             generators = ResumableState().state_dict()
-            state = make(name, reverse)
+            state = make(name, False)
             state.model.load_state_dict(saved[0])
             state.optimizer.load_state_dict(saved[1])
             ResumableState().load_state_dict(generators)
         step(state)
+    return weights(state)
+
+
+def weights(state):
     return torch.cat([value.flatten() for value in state.model.state_dict().values()])
 
 
@@ -94,9 +100,9 @@ def test_resumes_wherever_plain_torch_does(name, path):
         pytest.skip(f"plain torch cannot train or resume it here: {error!r}")
     if not exact:
         pytest.skip("plain torch does not resume it exactly")
-    orders = [False, True] if torch.equal(plain_torch(name, stops=(), reverse=True), expected) else [False]
-    for reverse in orders:
-        unbroken, resumed = unbroken_and_resumed(
-            lambda: make(name, False), path, rebuild=lambda reverse=reverse: make(name, reverse), step=step
-        )
-        assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    _, resumed = unbroken_and_resumed(lambda: make(name, False), path, step=step)
+    assert_same(weights(resumed), expected)
+    if name != "dadaptsgd":  # It keeps a norm in whichever group came first, and cannot step with another there.
+        # Some sum over all parameters, or draw for each in turn. So the unbroken run reverses its own groups too.
+        _, resumed = unbroken_and_resumed(lambda: make(name, False), path, rebuild=lambda: make(name, True), step=step)
+        assert_same(weights(resumed), plain_torch(name, stops=(), reversals=(2, 5)))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..._compat.state_dicts import VERSIONS, with_versions
 from ..._errors import UnsupportedError
-from ..._format.codec import _FACTORIES, MAX_DEPTH, UnknownFactory
+from ..._format.codec import FACTORIES, MAX_DEPTH, UnknownFactory
 from ..._format.lazy import LazyTensor
 from ..._format.tree import Record, children, is_flat, leaves
 from ..._storage import Source
@@ -244,7 +244,7 @@ def _is_version(name: Any, version: Any) -> bool:
 def _default_dict(builder: Builder, call: Call) -> defaultdict[Any, Any]:
     factory: Any = None
     if call.args and call.args[0] is not None:
-        factory = _FACTORIES.get(builder.name(call.args[0]).rpartition(".")[2], UnknownFactory())
+        factory = FACTORIES.get(builder.name(call.args[0]).rpartition(".")[2], UnknownFactory())
     return defaultdict(factory, builder.mapping(call.pairs))
 
 

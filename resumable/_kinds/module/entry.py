@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._compat.modules import buffers_of, metadata_of, parameters_of
+from ..._compat.modules import buffers_of, parameters_of
+from ..._compat.state_dicts import versions_of
 from ..._format.snapshot import Saved, SavedModule
 from ..._plan.names import dotted
 from ..._plan.plan import Plan
@@ -49,7 +50,7 @@ class ModuleEntry(WeightsEntry):
         """The state dict and its metadata, under names without wrappers' segments."""
         raw = state_dict_of(self.value)
         clean = key_cleaner(self.value)
-        metadata = {clean(dotted(path, "_"))[:-2]: value for path, value in (metadata_of(raw) or {}).items()}
+        metadata = {clean(dotted(path, "_"))[:-2]: value for path, value in (versions_of(raw) or {}).items()}
         return {clean(key): value for key, value in raw.items()}, metadata
 
     def capture(self, live: Live) -> SavedModule:
@@ -95,7 +96,7 @@ class ModuleEntry(WeightsEntry):
             return saved
         value = saved.content
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-            return SavedModule(dict(value), dict(metadata_of(value) or {}))
+            return SavedModule(dict(value), dict(versions_of(value) or {}))
         plan.refuse(self.name, f"is a module, but a {type(value).__name__} was saved under its name")
         return None
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat.modules import children_of, load_method, load_post_hooks, load_pre_hooks, with_metadata
+from ..._compat.modules import children_of, load_method, load_post_hooks, load_pre_hooks
+from ..._compat.state_dicts import with_versions
 from ..._errors import UserCodeError, user_code
 from ..._format.tensors import is_sharded
 from ..._generators import preserved
@@ -83,7 +84,7 @@ class Hooked:
         clean = key_cleaner(self.module)
         keys = {dotted(self.name, clean(key)): key for key in state_dict_of(self.module)}
         start = len(self.name) + bool(self.name)
-        weights = with_metadata(
+        weights = with_versions(
             {keys.get(name, name[start:]): value for name, value in values.items()},
             {path: dict(metadata(name)) for name, path, _ in submodules(self.module, self.name)},
         )

@@ -18,7 +18,7 @@ from ..parameters import Parameters, Slot, live_shape
 from ..rebuild import Rebuild
 from .context import Context
 from .load import OptimizerLoad
-from .nameless import Candidates, is_torch_layout, name_state, odd_setting
+from .nameless import Candidates, is_torch_layout, name_state, odd_optimizer_form
 from .own import back_up_optimizer, has_own_loader, own_state, run_own_loader
 from .parts import Part, is_optimizer
 from .references import References
@@ -116,7 +116,7 @@ class OptimizerEntry(Entry):
             if not is_torch_layout(saved.content):
                 self._plan_own_layout(plan, saved.content)
                 return None
-            if fault := odd_setting(saved.content["param_groups"], self.part.groups):
+            if fault := odd_optimizer_form(saved.content, self.part):
                 plan.refuse(self.name, fault)
                 return None
             (saved, ambiguous), raw = name_state(plan, self.name, saved.content, self._candidates(load)), True

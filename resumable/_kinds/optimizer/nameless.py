@@ -13,9 +13,10 @@ from ..._format.snapshot import SavedOptimizer
 from ..._plan.names import bare
 from ..._plan.plan import Plan
 from ..._report import abridge
-from ..forms import odd_form
+from ..forms import odd_form, unexpected_form
 from ..weights import Weights
 from .merge import CODE_KEYS, MOVING_KEYS, Built
+from .parts import Part
 from .resize import expected_shape
 
 
@@ -41,11 +42,14 @@ def is_torch_layout(data: Any) -> bool:
     )
 
 
-def odd_setting(saved: Sequence[Mapping[Any, Any]], live: Sequence[Mapping[str, Any]]) -> str | None:
-    """Another tool's file may hold anything where the optimizer needs a number."""
-    known = {key: value for group in live for key, value in group.items() if key not in CODE_KEYS}
+def odd_optimizer_form(saved: Mapping[str, Any], live: Part) -> str | None:
+    """Another tool's file may hold anything where the optimizer needs a dict or a number."""
+    for key in (key for group in saved["param_groups"] for key in group["params"] if live.builtin):
+        if not isinstance(state := saved["state"].get(key, {}), Mapping):
+            return unexpected_form(f"the state of parameter {key} is a {type(state).__name__}")
+    known = {key: value for group in live.groups for key, value in group.items() if key not in CODE_KEYS}
     known["initial_lr"] = known.get("lr")
-    return next(filter(None, (odd_form(group, known) for group in saved)), None)
+    return next(filter(None, (odd_form(group, known) for group in saved["param_groups"])), None)
 
 
 def name_state(plan: Plan, entry: str, data: Mapping[str, Any], live: Candidates) -> tuple[SavedOptimizer, set[str]]:

@@ -16,7 +16,6 @@ from ..._format.tree import equivalent, is_flat
 from ..._plan.plan import Plan, Step
 from ..backup import back_up
 from ..base import AfterWeights, Assign, Entry, Live
-from ..forms import odd_form
 from ..optimizer.merge import MOVING_KEYS, Built, GroupPlan, Groups, Lineage, trace_groups
 from ..optimizer.parts import Part
 from ..optimizer.settings import settings_of, write_setting
@@ -115,13 +114,8 @@ class SchedulerEntry(Entry):
     def _fitting(self, plan: Plan, saved: Saved, code: Node) -> SavedScheduler | None:
         if not isinstance(saved, SavedScheduler):
             node = read_state_dict(realize(saved.content), code, nodes.TRANSIENT)
-            fault = (
-                _odd_form(node, code)
-                if node
-                else f"another scheduler: the saved keys are not a {describe_type(code)}'s"
-            )
-            if node is None or fault:
-                plan.refuse(self.name, str(fault))
+            if isinstance(node, str):
+                plan.refuse(self.name, node)
                 return None
             saved = SavedScheduler(_without_empty_callables(node))
         there, here = describe_type(saved.current), describe_type(code)
@@ -203,12 +197,6 @@ def _restored_ids(live: Live) -> set[int]:
     """The state itself, and its mutable values and objects."""
     values = (entry.value for entry in live.entries.values() if entry.kind in ("value", "history", "object"))
     return {id(live.values), *(id(value) for value in values if not is_flat([value]))}
-
-
-def _odd_form(saved: Node, code: Node) -> str | None:
-    inner = (zip(saved["children"][attribute], items, strict=True) for attribute, items in code["children"].items())
-    faults = (_odd_form(*pair) for pairs in inner for pair in pairs)
-    return odd_form(saved["state"], code["state"]) or next(filter(None, faults), None)
 
 
 def _map_nodes(node: Node, other: Node, convert: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]) -> Node:

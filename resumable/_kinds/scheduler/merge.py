@@ -9,6 +9,7 @@ from typing import Any
 from ..._compat import optimizers as private
 from ..._format.tree import equivalent
 from ..._report import brief
+from ..forms import odd_form
 from ..optimizer.merge import GroupPlan
 
 Node = dict[str, Any]  # See `SavedScheduler`.
@@ -132,25 +133,28 @@ def steps_taken(node: Node) -> int | None:
     return next((steps_taken(child) for nodes in node["children"].values() for child in nodes), None)
 
 
-def read_state_dict(data: Any, code: Node, optional: Collection[str]) -> Node | None:
-    """A scheduler's own state dict as a node, or None if its keys show another class than the live one's."""
+def read_state_dict(data: object, code: Node, optional: Collection[str]) -> Node | str:
+    """A scheduler's own state dict as a node, or why it cannot be the live one's."""
+    other_class = f"another scheduler: the saved keys are not a {describe_type(code)}'s"
     if not isinstance(data, Mapping):
-        return None
+        return other_class
     state = {key: value for key, value in data.items() if key not in code["children"] and key not in optional}
+    if fault := odd_form(state, code["state"]):
+        return fault
     children = {}
     for attribute, nodes in code["children"].items():
         items = data.get(attribute)
         items = items if isinstance(items, (list, tuple)) else [items]
         children[attribute] = [read_state_dict(item, node, optional) for item, node in zip(items, nodes, strict=False)]
-        if len(items) != len(nodes) or None in children[attribute]:
-            return None
+        if len(items) != len(nodes) or any(isinstance(child, str) for child in children[attribute]):
+            return other_class
     if code["builtin"]:
         # Torch's versions differ in private attributes and have added a few public ones.
         state = {key: value for key, value in state.items() if key in code["state"] or not key.startswith("_")}
         younger = {"default_min_lr", "use_beta1", "scale_mode"}
         public = {key for key in code["state"] if not key.startswith("_")}
         if (public ^ {key for key in state if not key.startswith("_")}) - younger:
-            return None
+            return other_class
         if isinstance(milestones := state.get("milestones"), (list, tuple)):
             state["milestones"] = type(code["state"]["milestones"])(milestones)
     return {"type": code["type"], "state": state, "children": children}

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from resumable import ResumableState, UnsupportedError
+from resumable._compat import modules
+
+
+def test_a_module_keeps_its_tables():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    model.register_buffer("cache", None, persistent=False)
+    model.register_load_state_dict_pre_hook(print)
+    model.register_load_state_dict_post_hook(print)
+    assert modules.children_of(model) == {"0": model[0]}
+    assert modules.parameters_of(model[0]) == {"weight": model[0].weight, "bias": None}
+    assert modules.buffers_of(model) == {"cache": None}
+    assert modules.non_persistent_names(model) == {"cache"}
+    assert len(modules.load_pre_hooks(model)) == len(modules.load_post_hooks(model)) == 1
+    assert modules.load_method(nn.BatchNorm1d) is not modules.load_method(nn.Module)
+
+
+def test_pruning_names_its_tensor():
+    (hook,) = modules.forward_pre_hooks(prune.identity(nn.Linear(1, 1), "weight")).values()
+    assert modules.pruned_name(hook) == "weight"
+
+
+def test_ddp_says_whether_it_has_rebuilt_its_buckets(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        assert modules.has_rebuilt_buckets(nn.parallel.DistributedDataParallel(nn.Linear(1, 1))) is False
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_tensors():
+    tensor = torch.zeros(2)
+    assert modules.write_count(tensor) + 1 == modules.write_count(tensor.add_(1))
+    assert modules.storage_id(tensor.untyped_storage()) == modules.storage_id(tensor[1:].untyped_storage())
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (1,), check_invariants=True)
+    assert (modules.raw_indices(sparse)().tolist(), modules.raw_values(sparse)().tolist()) == ([[0, 0]], [1.0, 2.0])
+    codes = torch.ones(1, dtype=torch.int8)
+    assert modules.make_per_tensor_quantized(torch)(codes, 0.5, 0).q_scale() == 0.5
+    scales, zeros = torch.ones(1, dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
+    assert modules.make_per_channel_quantized(torch)(codes, scales, zeros, 0).is_quantized
+
+
+def test_a_name_that_has_moved_is_a_clear_error(path):
+    state = ResumableState(nn.Linear(1, 1))
+    state.save(path)
+    del state.model._load_state_dict_pre_hooks
+    with pytest.raises(UnsupportedError, match=r"torch \S+ has no Linear._load_state_dict_pre_hooks.* Upgrade"):
+        state.load(path)

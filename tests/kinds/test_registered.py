@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+import resumable
+from resumable import MismatchError, ResumableState, UnsupportedError
+
+from ..support import assert_same
+
+
+@pytest.fixture
+def replay():
+    class Replay:
+        def __init__(self, *items):
+            self.items = list(items)
+
+    return Replay
+
+
+def teach(cls, set_state=lambda obj, data: setattr(obj, "items", data)):
+    resumable.register(cls, get_state=lambda obj: obj.items, set_state=set_state)
+
+
+def test_the_refusal_names_register_and_registering_afterwards_cures_it(replay, path):
+    state = ResumableState(replay=replay(1))
+    with pytest.raises(UnsupportedError, match=r"resumable.register\(Replay, get_state="):
+        state.save(path)
+    teach(replay)
+    state.save(path)
+    assert resumable.read(path)["replay"] == [1]
+
+
+def test_objects_come_back_in_place_also_as_subclasses_and_in_containers(replay, path):
+    teach(replay)
+    child = type("Child", (replay,), {})
+    ResumableState(one=replay(torch.ones(2)), many={"a": [child(3)]}).save(path)
+    one, item = replay(), child()
+    state = ResumableState(one=one, many={"a": [item]})
+    assert state.load(path).exact
+    assert state.one is one and state.many["a"][0] is item
+    assert_same([one.items, item.items], [[torch.ones(2)], [3]])
+
+
+def test_a_set_state_that_raises_changes_nothing(replay, path):
+    def set_state(obj, data):
+        obj.items.clear()
+        raise ValueError("no room")
+
+    teach(replay, set_state)
+    ResumableState(replay=replay(1), count=1).save(path)
+    state = ResumableState(replay=replay(2), count=2)
+    with pytest.raises(MismatchError, match="ValueError: no room"):
+        state.load(path)
+    assert (state.replay.items, state.count) == ([2], 2)
+
+
+@pytest.mark.parametrize("cls", [object, dict, "Replay"])
+def test_only_a_class_of_its_own_is_taken(cls):
+    with pytest.raises(TypeError, match="takes a class"):
+        teach(cls)
