@@ -12,6 +12,11 @@ from ._format.snapshot import Snapshot
 from ._kinds import Registry
 
 
+def saved_steps(snapshot: Snapshot) -> dict[str, list[int | None]]:
+    """The step of each record, for the histories whose steps were saved."""
+    return {}
+
+
 class MetricLog:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -39,7 +44,11 @@ class MetricLog:
             raise TypeError(f"log() takes one number for {name}, not a {type(value).__name__}. Reduce it first.")
         return value
 
-    def loaded(self, snapshot: Snapshot, before: Collection[str]) -> None:
+    def info(self) -> dict[str, Any]:
+        """What a checkpoint holds about the histories, beside their records."""
+        return {}
+
+    def loaded(self, snapshot: Snapshot, before: Collection[str], restored: Mapping[str, str] | None = None) -> None:
         """A load has been applied. `before` are the histories that there were until then."""
         self.created.update(f"metrics/{name}" for name in self.histories if name not in before)
         self.latest.clear()

@@ -25,7 +25,12 @@ _FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapsho
 ]
 
 
-def open_snapshot(location: Location) -> Snapshot:
+def holds_nothing(location: Location) -> bool:
+    """Whether no checkpoint has been saved here yet."""
+    return sharded_folder.is_absent(location)
+
+
+def open_snapshot(location: Location, *, verify: bool = True) -> Snapshot:
     """Tell the format from the content. Raises `FileNotFoundError` if nothing is there."""
     with ExitStack() as resources:
         opened = _open_folder(location, resources) if location.is_dir() else _open_file(location, resources)

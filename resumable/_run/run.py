@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from types import TracebackType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .._distributed.group import world
 from .._errors import CheckpointError, CorruptError, warn
 from .._opening import open_snapshot
-from .._plan.options import Options
+from .._plan.options import LoadOptions, Options
 from .._report import Change, LoadReport
 from .._save.saver import SaveOptions
 from .._state import ResumableState, engine_of
@@ -23,6 +23,13 @@ from .folder import Folder
 from .notes import Applied, logged_metrics, weights_are_finite
 from .retention import Checkpoint, Retention
 from .signals import Signals
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class ResumeOptions(LoadOptions, total=False):
+    storage_options: dict[str, Any] | None  # For `init`.
 
 
 class Run:
@@ -86,7 +93,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
-            self.state.wait()
+            self._engine.wait()
         except BaseException as failure:
             error = failure
             raise
@@ -111,7 +118,7 @@ class Run:
         best = self._retention.best(self._sound())
         return None if best is None else self._path(best)
 
-    def resume(self, *, init: PathOrFile | None = None, **options: Any) -> LoadReport:
+    def resume(self, *, init: PathOrFile | None = None, **options: Unpack[ResumeOptions]) -> LoadReport:
         """Load the newest sound checkpoint, with the options of `state.load`.
 
         In a new folder, take the weights alone from `init` if it is given; the report's `found` is False either way.
@@ -119,9 +126,9 @@ class Run:
         """
         if not options.get("dry_run"):
             self._stale_loads = self._engine.loads
-        init_options = options.pop("storage_options", None)
-        asked = Options.parse(**options)
-        self._engine.group.agree(self.state.wait)
+        init_options = options.get("storage_options")
+        asked = Options.parse(**{key: value for key, value in options.items() if key != "storage_options"})
+        self._engine.group.agree(self._engine.wait)
         found, notes = self._engine.group.on_first_rank(self._survey)
         applied = Applied()
         if found:
@@ -154,7 +161,7 @@ class Run:
         group = self._engine.group
         failure = None
         try:
-            group.agree(self.state.wait)
+            group.agree(self._engine.wait)
         except Exception as error:
             failure = error
         signal = self._agreed_signal()
@@ -168,7 +175,7 @@ class Run:
             raise failure
         if signal := signal or self._agreed_signal():  # One that came meanwhile needs no second save.
             self._signals.answered = True
-            group.agree(self.state.wait)
+            group.agree(self._engine.wait)
             self._signals.obeyed = True
             raise SystemExit(128 + signal)
 
@@ -183,7 +190,7 @@ class Run:
         return found, {checkpoint.name: self._folder.notes(checkpoint.name) for checkpoint in found}
 
     def _sound(self) -> list[Checkpoint]:
-        self.state.wait()
+        self._engine.wait()
         return [checkpoint for checkpoint in self._folder.scan() if not checkpoint.damaged]
 
     def _path(self, checkpoint: Checkpoint) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import multiprocessing.util
 import os
 import signal
@@ -11,6 +10,8 @@ import threading
 import traceback
 from contextlib import suppress
 from typing import Any
+
+from .._compat.workers import process_runs, worker_loop_name
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -21,9 +22,9 @@ class Signals:
         self.answered = False  # Whether a save was tried for it.
         self.obeyed = False  # Whether SystemExit was raised for it.
         self._previous: dict[int, Any] = {}
-        self._pid = os.getpid()
+        self._pid, self._worker_loop = os.getpid(), worker_loop_name()
         if hasattr(signal, "sigwaitinfo"):
-            multiprocessing.util.register_after_fork(self, Signals._shield_worker)
+            multiprocessing.util.register_after_fork(self, Signals.shield_worker)
 
     def catch(self) -> None:
         """Does nothing outside the main thread, where Python allows no handlers."""
@@ -58,10 +59,9 @@ class Signals:
             self._restore()
             signal.raise_signal(number)
 
-    def _shield_worker(self) -> None:
+    def shield_worker(self) -> None:
         """Schedulers signal a job's every process, and a data worker's death would fail the step before the save."""
-        target = getattr(multiprocessing.current_process(), "_target", None)
-        if self._previous and getattr(target, "__name__", "") == "_worker_loop":  # torch's, or torchdata's.
+        if self._previous and process_runs(self._worker_loop):
             signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             threading.Thread(target=_obey_only, args=(os.getppid(),), name="resumable-signals", daemon=True).start()
 
