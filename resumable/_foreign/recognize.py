@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from .._compat.state_dicts import VERSIONS, versions_of
 from .._format.lazy import LazyTensor
 from .._format.tree import Record, children, is_flat, map_children
 
@@ -35,11 +37,16 @@ def is_tensor_dict(value: Any) -> bool:
     """Whether this could be a module's state dict, in which a few values may be extra state."""
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         return False
-    if hasattr(value, "_metadata") and "_metadata" not in value:
+    if _has_versions(value):
         return True
     if value and all(isinstance(item, (LazyTensor, Tensor)) for item in value.values()):
         return True
     return 2 * sum(isinstance(item, TENSORS) and _is_weight_name(key) for key, item in value.items()) > len(value)
+
+
+def _has_versions(value: dict[str, Any]) -> bool:
+    """Torch gives them to each state dict. A pickled object's field of that name is something else."""
+    return versions_of(value) is not None and VERSIONS not in value
 
 
 def _is_weight_name(key: str) -> bool:
@@ -50,7 +57,17 @@ def is_weights(value: Any) -> bool:
     """Whether this surely is a state dict, and not just a dict of scores or of other tensors."""
     if not is_tensor_dict(value):
         return False
-    return hasattr(value, "_metadata") or any(_is_weight_name(k) and getattr(v, "shape", ()) for k, v in value.items())
+    return _has_versions(value) or any(_is_weight_name(k) and getattr(v, "shape", ()) for k, v in value.items())
+
+
+def is_scaler(value: Any) -> bool:
+    return isinstance(value, dict) and "_growth_tracker" in value
+
+
+def is_history(value: Any, *, or_number: bool) -> bool:
+    if isinstance(value, (LazyTensor, np.ndarray)):
+        return or_number or bool(value.shape)
+    return isinstance(value, (list, tuple, deque)) or (or_number and isinstance(value, (int, float, np.number)))
 
 
 def kind_of(value: Any) -> str:
@@ -99,6 +116,12 @@ def generator_states(value: Any, rank: int = 0) -> dict[str, Any]:
         elif name in _ACCELERATORS and isinstance(state, TENSORS):
             states[name] = {0: state, "current": 0}
     return states
+
+
+def holds_only_generators(value: Any) -> bool:
+    """None and an empty list stand for the generators of an accelerator that was not there."""
+    given = [item for _, item in children(value) or () if item is not None and (not isinstance(item, list) or item)]
+    return 0 < len(generator_states(value)) == len(given)
 
 
 def spell(path: Path) -> str:

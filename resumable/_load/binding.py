@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from .._foreign.matching import Wanted, claim
+from .._foreign.candidates import Wanted
+from .._foreign.matching import match_entries
 from .._format.snapshot import SavedValue, Snapshot
 from .._kinds import Live
 from .._plan.options import Options
@@ -47,5 +48,8 @@ def bind(
     wanted = {
         name: Wanted(e.kind, e.shapes(live), e.value is None and name != "rng") for name, e in live.entries.items()
     }
-    found = claim(plan, snapshot.info, {name: binding.saved for name, binding in bindings.items()}, wanted)
+    for note in snapshot.info.get("notes", ()):
+        plan.note("assumed", "", "weights", note, warn=True)
+    top = {name: binding.saved for name, binding in bindings.items()}
+    found = match_entries(plan, snapshot.info.get("nesting"), top, wanted)
     return plan, {name: replace(b, name=bindings.get(b.name, b).name) for name, b in found.items()}

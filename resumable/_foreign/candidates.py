@@ -1,0 +1,113 @@
+"""The values that a live entry could be loaded from where none has its name, and how likely each is."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._compat.state_dicts import versions_of, with_versions
+from .._plan.plan import Plan
+from .contents import Candidate, Contents
+from .likeness import Shapes, Words, first_segment, is_copy, is_named, optimizer_fit, qualifiers, weights_fit, words
+from .recognize import is_tensor_dict, kind_of, spell
+
+Score = tuple[float, ...]  # Compared item by item; higher is better.
+_ANOTHER_NAME, _LIKE_NAME, _SAME_NAME = range(3)
+_WEIGHTS_FIT, _OPTIMIZER_FITS = 0.4, 0.5  # From here on, structure is enough whatever the name.
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A live entry, described."""
+
+    kind: str  # As in `Saved.kind`.
+    # A module's weights by name, or an optimizer's parameters by full name, with their shapes where known.
+    shapes: Shapes
+    placeholder: bool = False  # The entry is None.
+
+
+class Candidates:
+    def __init__(self, plan: Plan, contents: Contents, wanted: Mapping[str, Wanted]) -> None:
+        self.plan, self.contents, self.wanted = plan, contents, wanted
+        self.counts = Counter(entry.kind for entry in wanted.values())
+        # The file's qualifiers by live ones: an optimizer is likely to be named as its model was.
+        self.aliases: dict[Words, Words] = {}
+
+    def learn_alias(self, entry: str, candidate: Candidate) -> None:
+        self.aliases[qualifiers(words([entry]))] = qualifiers(self.contents.words(candidate))
+
+    def of(self, entry: str) -> Iterator[Candidate]:
+        contents, kind, name = self.contents, self.wanted[entry].kind, words([entry])
+        free = {
+            path: value
+            for path, value in contents.values.items()
+            if isinstance(value, dict) and contents.is_free(path) and not self.plan.skip.entry(spell(path))
+        }
+        # Objects have no form to be told by, nor have other packages' schedulers.
+        by_name_alone = bool(name) and kind in ("object", "scheduler") and kind not in contents.kinds.values()
+        for path, value in free.items():
+            in_form = is_tensor_dict(value) if kind == "module" else contents.kinds[path] == kind
+            if in_form or (by_name_alone and contents.words(contents.at(path)) == name):
+                yield contents.at(path)
+        if kind != "module":
+            return
+        state_dicts = [path for path, found in contents.kinds.items() if found == "module"]
+        children = set(map(first_segment, self.wanted[entry].shapes))
+        pieces = [path for path in state_dicts if path in free and len(path) == 1 and path[0] in children]
+        if len(pieces) > 1:
+            yield Candidate(pieces, {f"{path[0]}.{key}": item for path in pieces for key, item in free[path].items()})
+        own_name = qualifiers(words(entry.split("/")[-1:]))
+        for path in state_dicts if self.counts["module"] > 1 else ():
+            if path in free or path in contents.taken_prefixes:
+                for prefix in contents.free_prefixes(path):
+                    if qualifiers(words([prefix])) == own_name:
+                        yield Candidate([path], _under(prefix, contents.values[path]), prefix)
+
+    def score(self, entry: str, candidate: Candidate) -> Score | None:
+        """None if the entry is better off with nothing. A module's or an optimizer's begins with whether it fits."""
+        wanted, ours, theirs = self.wanted[entry], words([entry]), self.contents.words(candidate)
+        last, alone = self.contents.last_words(candidate), self.counts[wanted.kind] == 1
+        follows_alias = wanted.kind != "module" and self.aliases.get(qualifiers(ours)) == qualifiers(theirs)
+        if qualifiers(theirs) == qualifiers(ours):
+            name = _SAME_NAME
+        elif follows_alias or (last and qualifiers(last) == qualifiers(ours)):
+            name = _LIKE_NAME
+        else:
+            name = _ANOTHER_NAME
+        if wanted.kind == "module":
+            copy_would_take_an_original = is_copy(ours) and not is_copy(theirs) and not alone
+            if not wanted.shapes or copy_would_take_an_original:
+                return None
+            fit = weights_fit(candidate.value, wanted.shapes, self.plan.rename.rules, (candidate.name, entry))
+            # Weights that match nowhere are still taken where nothing else could be meant, for the error to name them.
+            meant = name == _SAME_NAME or (alone and (fit > 0 or kind_of(candidate.value) == "module"))
+            return (fit > 0, is_copy(ours) == is_copy(theirs), name, fit) if meant or fit >= _WEIGHTS_FIT else None
+        named_alike = name != _ANOTHER_NAME
+        if wanted.kind == "optimizer":
+            fit = optimizer_fit(candidate.value, wanted.shapes)
+            meant = named_alike or (alone and not qualifiers(ours) and not self._is_for_unused_weights(theirs))
+            # A plain `optim` or `optims/0` may be another module's, so it gives way to one that fits.
+            sure = fit >= _OPTIMIZER_FITS or (named_alike and is_named(ours))
+            return (sure, name, follows_alias, fit) if meant or sure else None
+        # A scheduler has no structure to tell whose it is, so one that is named for something else is left alone.
+        named_for_another = (is_named(ours) and is_named(theirs)) or self._is_for_unused_weights(theirs)
+        return None if wanted.kind == "scheduler" and not named_alike and named_for_another else (name, follows_alias)
+
+    def _is_for_unused_weights(self, name: Words) -> bool:
+        """Whether this is named for weights that no entry has taken, as `optD` is for `netD`."""
+        owner = qualifiers(name)
+        if not is_named(name) or owner in self.aliases.values():
+            return False
+        return any(qualifiers(self.contents.words(weights)) == owner for weights in self.contents.free("module"))
+
+
+def _under(prefix: str, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state dict of one child."""
+
+    def within(mapping: Mapping[str, Any]) -> dict[str, Any]:
+        inside = (key for key in mapping if isinstance(key, str) and first_segment(f"{key}.") == prefix)
+        return {f".{key}.".partition(f".{prefix}.")[2][:-1]: mapping[key] for key in inside}
+
+    return with_versions(within(weights), within(versions_of(weights) or {}))
