@@ -95,7 +95,7 @@ def _observe(state: AnyState) -> tuple[dict[str, Any], dict[str, Any]]:
         live.entries.items(), key=lambda item: (item[0] == "rng", _ORDER.get(item[1].kind, len(_ORDER)))
     ):
         fields = vars(snapshot.entries[name])
-        saved[name] = realize(next(iter(fields.values())))
+        saved[name] = realize(snapshot.entries[name].content)
         if entry.kind == "optimizer":
             settings = [group["settings"] for group in fields["groups"]]
             saved[name] = realize({**saved[name], "groups": settings, "shared": fields["shared"]})

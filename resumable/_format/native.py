@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -69,28 +69,34 @@ def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: 
             own = manifest["ranks"][str(rank)]
             nodes = manifest["entries"] | own["entries"]
             decoder = Decoder(lambda key: tensor(own["tensors"].get(key, key)))
-            return {entry: _decode_entry(decoder, entry, nodes[entry]) for entry in per_rank if nodes.get(entry)}
+            return {entry: _decode_entry(decoder, entry, nodes[entry], name) for entry in per_rank if nodes.get(entry)}
 
     decoder = Decoder(tensor)
     with parsing(name):
-        entries = {entry: _decode_entry(decoder, entry, node) for entry, node in manifest["entries"].items()}
+        entries = {entry: _decode_entry(decoder, entry, node, name) for entry, node in manifest["entries"].items()}
         per_rank = [str(entry) for entry in manifest.get("per_rank", ())]
         others: Any = [partial(own_entries, rank + 1) for rank in range(len(manifest.get("ranks", ())))]
         info = dict(decoder.decode(manifest["info"]))
         return Snapshot(entries, info, bool(manifest["foreign"]), name, per_rank=per_rank, other_ranks=others)
 
 
-def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any]) -> Saved:
-    if node["kind"] not in KINDS or node.keys() - {"kind", *(field.name for field in fields(KINDS[node["kind"]]))}:
+def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any], source: str) -> Saved:
+    cls = KINDS.get(node["kind"])
+    if cls is None or node.keys() - {"kind", *(field.name for field in fields(cls))}:
         # It has passed its checksum, so it must not be passed over and pruned as damaged.
         raise UnsupportedError(f"The entry {entry!r} is of a form that this release does not know. Upgrade it.")
-    saved = KINDS[node["kind"]](**{key: decoder.decode(value) for key, value in node.items() if key != "kind"})
-    for field in fields(saved):
-        container = str(field.type).partition("[")[0]
-        value = getattr(saved, field.name)
-        absent = value is None and str(field.type).endswith("None")
-        if container in ("dict", "list") and not absent and type(value).__name__ != container:
-            raise TypeError(f"{entry}'s {field.name} is no {container}")
+
+    def decode_field(field: Field[Any]) -> Any:
+        with parsing(source), collection_postponed():
+            value, container = decoder.decode(node[field.name]), str(field.type).partition("[")[0]
+            absent = value is None and str(field.type).endswith("None")
+            if container in ("dict", "list") and not absent and type(value).__name__ != container:
+                raise TypeError(f"{entry}'s {field.name} is no {container}")
+            return value
+
+    content, *others = fields(cls)
+    saved = cls(**{content.name: None}, **{field.name: decode_field(field) for field in others if field.name in node})
+    saved.defer(partial(decode_field, content))
     return saved
 
 

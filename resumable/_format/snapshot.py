@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 
 @dataclass
@@ -22,6 +22,20 @@ class Saved:
     @property
     def content(self) -> Any:
         return getattr(self, fields(self)[0].name)
+
+    def defer(self, decode: Callable[[], object]) -> None:
+        """Make the content when it is first asked for. Plain data is read whole, and may be a whole replay buffer."""
+        delattr(self, fields(self)[0].name)
+        self._decode = decode
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != fields(self)[0].name:
+                raise AttributeError(name)
+            setattr(self, name, self._decode())
+            del self._decode
+            return vars(self)[name]
 
 
 @dataclass

@@ -26,7 +26,7 @@ def reassemble(
     for path in sorted(containers.keys() - set(split_here), key=len, reverse=True):  # Innermost first.
         form, *keys = containers[path]
         if all(isinstance(result.get(f"{path}/{key}"), SavedValue) for key in keys):
-            items = {key: vars(result.pop(f"{path}/{key}"))["value"] for key in keys}
+            items = {key: result.pop(f"{path}/{key}").content for key in keys}
             result[path] = SavedValue(items if form == "dict" else _FORMS[form](items.values()))
     return result
 

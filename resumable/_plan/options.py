@@ -42,7 +42,7 @@ class Options:
         if not isinstance(rename, Mapping) or not all(isinstance(x, str) for pair in rename.items() for x in pair):
             raise TypeError(f'rename maps saved names to live ones, as in rename={{"fc2": "body"}}; got {rename!r}.')
         rules = {_leading(source): _leading(target) for source, target in rename.items()}
-        options = cls(rename=rules, resize=_globs("resize", resize), skip=_globs("skip", skip), **others)
+        options = cls(rename=rules, resize=parse_globs("resize", resize), skip=parse_globs("skip", skip), **others)
         if options.prefer not in ("auto", "checkpoint", "code"):
             raise ValueError(f'prefer must be "auto", "checkpoint" or "code", not {options.prefer!r}.')
         for names in options.order.values() if isinstance(options.order, Mapping) else [options.order or []]:
@@ -55,7 +55,7 @@ def _leading(segments: str) -> str:
     return segments.removesuffix(".*").rstrip(".")
 
 
-def _globs(argument: str, value: Any) -> tuple[str, ...]:
+def parse_globs(argument: str, value: Any) -> tuple[str, ...]:
     globs = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if value is None:
         return ()
