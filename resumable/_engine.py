@@ -11,7 +11,7 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from ._distributed.group import Group
-from ._distributed.shares import needs_group, sharded_keys
+from ._distributed.parts import needs_group, sharded_keys
 from ._errors import CheckpointError, MismatchError, warn
 from ._format import native
 from ._format.folder import is_absent

@@ -52,7 +52,7 @@ def value_in(path):
 
 
 def largest_buffer(state):
-    return max(state._engine.saver.background._buffers.values(), key=lambda buffer: buffer.nbytes)
+    return state._engine.saver.stager.arena.memory
 
 
 def holding(value):

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+import pickle
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from .. import _errors
+from .connection import PATIENCE, Connection, connection_of
+from .joining import some_have_joined, watch_joins
 
 T = TypeVar("T")
 
@@ -18,39 +26,87 @@ def world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
+@dataclass(frozen=True)
+class _Channel:
+    connection: Connection
+    tag: int
+    timeout: timedelta
+
+
 class Group:
-    def __init__(self, process_group: Any = None) -> None:
+    """All ranks make the same calls in the same order, from one thread.
+
+    A rank that does not make a call is given up on after the process group's timeout. Work that takes long goes inside
+    `agree` or `on_first_rank`, which wait for it.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise TypeError(
                 "process_group must be a group that this rank belongs to, such as torch.distributed.group.WORLD, "
                 f"not {process_group!r}."
             )
-        self.process_group: Any = process_group
-        self.rank = 0 if process_group is None else dist.get_rank(process_group)
-        self.size = 1 if process_group is None else dist.get_world_size(process_group)
+        self.process_group = process_group
+        self.rank = 0 if process_group is None else process_group.rank()
+        self.size = 1 if process_group is None else process_group.size()
+        if self.size > 1:
+            watch_joins()
 
-    def all_gather(self, value: T) -> list[T]:
+    @property
+    def all_present(self) -> bool:
+        """False while a rank that has run out of batches waits in DDP's `join()`. It does not communicate."""
+        return self.size == 1 or not some_have_joined()
+
+    def _channel(self, *, patient: bool = False) -> _Channel:
+        if not self.all_present:
+            raise _errors.CheckpointError(
+                "A rank has run out of batches and waits in join(), so it cannot take part in a save or a load. Call "
+                "this after the join block. run.step() may be called inside it. Nothing was changed."
+            )
+        assert self.process_group is not None
+        connection = connection_of(self.process_group)
+        return _Channel(connection, 0, max(PATIENCE, connection.timeout) if patient else connection.timeout)
+
+    def for_another_thread(self) -> Group:
+        """The same ranks, with messages that cannot mix with this one's."""
         if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.process_group)
-        return values
+            return self
+        channel = self._channel(patient=True)
+        tag = self.broadcast(next(channel.connection.unused_tags))
+        return _SideGroup(self.process_group, _Channel(channel.connection, tag, channel.timeout))
 
-    def gather(self, value: T) -> list[T]:
+    def highest(self, *numbers: int) -> list[int]:
+        """The greatest of each number over the ranks. It is cheap enough for every step."""
+        return list(numbers) if self.size == 1 else self._channel().connection.highest(numbers)
+
+    def gather(self, value: T, *, patient: bool = False) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        first = dist.get_global_rank(self.process_group, 0)
-        dist.gather_object(value, values or None, dst=first, group=self.process_group)
-        return values
+        channel = self._channel(patient=patient)
+        if self.rank == 0:
+            return [value, *channel.connection.receive(range(1, self.size), channel.tag, channel.timeout)]
+        channel.connection.send({0: bytearray(pickle.dumps(value))}, channel.tag, channel.timeout)
+        return []
+
+    def scatter(self, values: Sequence[T], *, patient: bool = False) -> T:
+        """Rank 0 gives a value for each rank, and each gets its own."""
+        if self.size == 1:
+            return values[0]
+        channel = self._channel(patient=patient)
+        if self.rank > 0:
+            return channel.connection.receive([0], channel.tag, channel.timeout)[0]
+        pickled = {key: bytearray(pickle.dumps(value)) for key, value in {id(v): v for v in values[1:]}.items()}
+        messages = {rank: pickled[id(values[rank])] for rank in range(1, self.size)}
+        channel.connection.send(messages, channel.tag, channel.timeout)
+        return values[0]
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box, src=dist.get_global_rank(self.process_group, 0), group=self.process_group)
-        return box[0]
+        return self.scatter([value] * self.size)
+
+    def all_gather(self, value: T, *, patient: bool = False) -> list[T]:
+        return self.scatter([self.gather(value, patient=patient)] * self.size, patient=patient)
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone. Its result, or its error, is every rank's."""
@@ -61,12 +117,13 @@ class Group:
         """Run `work`, which must not communicate, on every rank. If it raises on one, all raise the same class."""
         if self.size == 1:
             return work()
+        self._call_roll()
         failure = None
         try:
             result = work()
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             failure = error
-        outcomes = self.all_gather(None if failure is None else _describe(failure))
+        outcomes = self.all_gather(None if failure is None else _describe(failure), patient=True)
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
                 # Callers branch on the class, so every rank raises the first failure's.
@@ -75,24 +132,46 @@ class Group:
                 raise _rebuild(rank, *outcome) from failure
         return result
 
-    @property
-    def has_twin(self) -> bool:
-        """Making a group takes every process, or an equal history of groups, and a subgroup can promise neither."""
-        return self.size in (1, world()[1])
+    def _call_roll(self) -> None:
+        """Once all have made the call, whoever is late is at work."""
+        self.all_gather(None)
 
-    def twin(self) -> Group:
-        """The same ranks in a new group, whose messages cannot mix with those of training. All must call this."""
-        if self.size == 1:
-            return self
-        return Group(dist.new_group(dist.get_process_group_ranks(self.process_group), backend="gloo"))
+    @contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Hold Ctrl-C back until the block ends, since a rank that left midway would be out of step with the others.
+
+        A second Ctrl-C raises at once.
+        """
+        interruptible = threading.current_thread() is threading.main_thread()
+        if self.size == 1 or not interruptible or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
+        try:
+            yield
+        finally:
+            if signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler:
+                raise KeyboardInterrupt
 
 
-def _describe(error: Exception) -> tuple[str, int | None, str]:
+class _SideGroup(Group):
+    def __init__(self, process_group: dist.ProcessGroup | None, channel: _Channel) -> None:
+        super().__init__(process_group)
+        self._own_channel = channel
+
+    def _channel(self, *, patient: bool = False) -> _Channel:
+        return self._own_channel
+
+    def _call_roll(self) -> None:
+        """All are known to come. So work starts at once, and a step that waits for it waits for no other rank."""
+
+
+def _describe(error: BaseException) -> tuple[str, int | None, str]:
     known = next(cls for cls in type(error).__mro__ if cls.__module__ in ("builtins", _errors.__name__))
     return known.__name__, getattr(error, "errno", None), str(error)
 
 
-def _rebuild(rank: int, name: str, number: int | None, text: str) -> Exception:
+def _rebuild(rank: int, name: str, number: int | None, text: str) -> BaseException:
     cls = getattr(_errors, name, None) or getattr(builtins, name)
     message = f"On rank {rank}: {text}"
     try:

@@ -7,9 +7,14 @@ from contextlib import suppress
 from .._errors import UnsupportedError
 from .._format import folder
 from .._format.tensorfile import write_tensors
-from .._storage import LocalPath, Location
+from .._storage import LocalPath, Location, OpenFile
 from .group import Group
 from .shares import Share
+
+
+def must_stay_one_file(location: Location) -> bool:
+    """Few filesystems can put a folder in a file's place safely, so that is tried only for state that is sharded."""
+    return isinstance(location, OpenFile) or (location.exists() and not location.is_dir())
 
 
 def write_share(share: Share, location: Location, group: Group, *, durable: bool) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._distributed.group import Group
-from .._distributed.shares import needs_group
+from .._distributed.parts import needs_group
 from .._format.damage import parsing
 from .._garbage import collection_postponed
 from .._kinds import AfterWeights, Live, Load, Registry

@@ -1,35 +1,58 @@
-"""Background saves: a copy into reused buffers, and one write in flight."""
+"""One write in flight, on a thread of its own, and no error lost."""
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from .._compat.exiting import before_executors_stop, when_gone
-from .._format.tensors import is_raw, synchronize
-from .._parallel import batched, ordered_map
+from .latch import Latch
 
-_PIECE = 32 << 20
 _THREAD = "resumable-save"
 
 
 class _Write(Future[None]):
-    """Knows whether anybody has been given its error."""
+    """The future that the user gets. We wait on a latch instead, and never take the future's lock ourselves."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen = False
         self.pid = os.getpid()
+        self.launched = False  # Whether its thread is known to have been started.
+        self.error: BaseException | None = None
+        self.error_seen = False
+        self._fate: dict[str, int] = {}
+        self._ended = Latch()
+
+    def run(self, work: Callable[[], object]) -> None:
+        if self._fate.setdefault("thread", threading.get_ident()) != threading.get_ident():
+            return
+        self.set_running_or_notify_cancel()
+        try:
+            work()
+        except BaseException as error:
+            self.error = error
+            self.set_exception(error)
+        else:
+            self.set_result(None)
+        finally:
+            self._ended.open()
+
+    def wait(self) -> None:
+        """If an interrupt cut its launch short, it may have no thread. Then it is called off, unless it has begun."""
+        if not self.launched:
+            self._fate.setdefault("thread", 0)
+        called_off_or_own = self._fate.get("thread") in (0, threading.get_ident())  # A callback may wait too.
+        if self.pid == os.getpid() and not called_off_or_own:
+            self._ended.wait()
+
+    def cancel(self) -> bool:
+        return False
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -37,13 +60,12 @@ class _Write(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.seen = True
+        self.error_seen = True
         return error
 
 
 class BackgroundWriter:
     def __init__(self) -> None:
-        self._buffers: dict[Any, Tensor] = {}
         self._pending: list[_Write] = []  # At most one. A list, so that the finalizer need not hold on to self.
         self._finalized_in = 0  # A process id.
 
@@ -52,82 +74,45 @@ class BackgroundWriter:
 
     def wait(self, *, quietly: bool = False) -> None:
         """Wait for the write in flight and raise its error, once. `quietly` leaves the error for a later call."""
-        if self._pending and self._pending[0].pid != os.getpid():  # A forked child has the future but not its thread.
-            self._pending.clear()
-        if self._pending:
-            Future.exception(self._pending[0])
+        for write in self._pending[:]:
+            write.wait()
             if not quietly:
-                self._pending.pop().result()
+                self._pending.clear()
+                if write.error is not None and write.pid == os.getpid():  # A forked child has a copy of it.
+                    write.error_seen = True
+                    raise write.error
 
-    def stage(self, tensors: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Copies that training cannot change. Only while no write is in flight."""
-        old, self._buffers = self._buffers, {}
-        pieces = []
-        for key, tensor in tensors.items():
-            buffer = old.pop(key, None)
-            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                with torch.inference_mode(False):
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-            self._buffers[key] = buffer
-            if not tensor.is_cpu:  # In this thread, whose stream orders the copy after the work that is queued.
-                buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-            elif is_raw(tensor):
-                pieces += [
-                    (buffer, tensor, at, min(_PIECE, tensor.nbytes - at)) for at in range(0, tensor.nbytes, _PIECE)
-                ]
-            else:
-                pieces.append((buffer, tensor, 0, tensor.nbytes))
-        for _ in ordered_map(_copy, batched(pieces, lambda piece: piece[3], _PIECE)):
-            pass
-        synchronize(tensors.values())
-        return dict(self._buffers)
-
-    def submit(self, write: Callable[[], object]) -> Future[None]:
-        future = _Write()
-        if self._finalized_in != future.pid:
-            self._finalized_in = future.pid
+    def submit(self, work: Callable[[], object]) -> Future[None]:
+        """Only after `wait`."""
+        write = _Write()
+        if self._finalized_in != write.pid:
             when_gone(self, partial(_report_unseen, self._pending))
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                write()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
-
-        self._pending.append(future)
+            self._finalized_in = write.pid
+        self._pending[:] = [write]
         try:
             # No daemon, so the interpreter finishes the write before it exits.
-            threading.Thread(target=run, name=_THREAD, daemon=False).start()
+            threading.Thread(target=write.run, args=(work,), name=_THREAD, daemon=False).start()
         except RuntimeError:  # It is exiting already.
-            run()
-        return future
-
-
-def _copy(pieces: list[tuple[Tensor, Tensor, int, int]]) -> None:
-    for buffer, tensor, start, size in pieces:
-        if is_raw(tensor):
-            ctypes.memmove(buffer.data_ptr() + start, tensor.data_ptr() + start, size)
-        else:
-            buffer.copy_(tensor.detach())
+            write.run(work)
+        write.launched = True
+        return write
 
 
 def _report_unseen(pending: list[_Write]) -> None:
-    def report(future: Any) -> None:
-        if not future.seen and (error := future.exception()) is not None:
+    def report(write: Any) -> None:
+        if write.error is not None and not write.error_seen:
+            write.error_seen = True
             print("resumable: a background save failed, and its checkpoint was not written:", file=sys.stderr)
-            traceback.print_exception(error)
+            traceback.print_exception(write.error)
 
-    for future in pending:
-        if future.pid == os.getpid():
-            future.add_done_callback(report)
+    for write in pending:
+        if write.pid == os.getpid():
+            write.add_done_callback(report)
 
 
 def _finish_writes() -> None:
     for thread in threading.enumerate():
-        if thread.name == _THREAD:
+        if thread.name == _THREAD and thread.is_alive():
             thread.join()
 
 

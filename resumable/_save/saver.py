@@ -1,27 +1,54 @@
-"""Writing a snapshot: now, or in the background."""
+"""Writing a snapshot: now, or in the background.
+
+Only capturing, encoding and staging happen on the calling thread of a background save. Comparing the ranks' tensors,
+dividing them and writing follow on the writer's.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from .._distributed.group import Group
-from .._distributed.shares import Share, divide
-from .._distributed.writing import write_share
+from .._distributed.parts import Part, keep_local_parts, needs_group
+from .._distributed.shares import divide
+from .._distributed.writing import must_stay_one_file, write_share
 from .._format.native import Encoded, encode
 from .._format.snapshot import Snapshot
 from .._garbage import collection_postponed
 from .._kinds import Registry
 from .._storage import Location, OpenFile
 from .background import BackgroundWriter
+from .fence import wait_for_copies
+from .roles import are_finite, changed_only_by_steps, weight_keys
+from .staging import Staged, Stager
+
+Background = bool | Literal["overlap"]
 
 
 @dataclass(frozen=True)
 class SaveOptions:
-    background: bool = False
+    background: Background = False
     durable: bool = True
     grads: bool | None = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.background, str) and self.background != "overlap":
+            raise ValueError(f'background must be False, True or "overlap", not {self.background!r}.')
+
+
+@dataclass
+class _Prepared:
+    """All that a save takes from the live objects."""
+
+    encoded: Encoded
+    parts: dict[str, Part] | None
+    staged: Staged | None
+    notes: dict[str, Any]
+    weights_to_judge: dict[str, bool] | None
 
 
 class Saver:
@@ -29,8 +56,7 @@ class Saver:
 
     def __init__(self, registry: Registry, group: Group) -> None:
         self.registry, self.group = registry, group
-        self.background = BackgroundWriter()
-        self._background_group: Group | None = None
+        self.background, self.stager = BackgroundWriter(), Stager()
 
     def save(
         self,
@@ -39,41 +65,72 @@ class Saver:
         options: SaveOptions,
         committed: Callable[[], object] | None,
     ) -> Future[None] | None:
-        def prepare() -> Encoded:
-            self.background.wait()
-            with collection_postponed():
-                return encode(snapshot())
+        """Where a run's notes have `"finite": None`, that is filled in from what is written, before `committed`."""
 
-        paths = set(self.group.all_gather(None if isinstance(location, OpenFile) else str(location)))
+        def write(prepared: _Prepared, group: Group) -> None:
+            if prepared.staged is not None:
+                group.agree(prepared.staged.finish)
+            if prepared.weights_to_judge is not None:
+                _note_whether_finite(prepared, prepared.weights_to_judge, group)
+            keep_one_file = group.size > 1 and group.on_first_rank(lambda: must_stay_one_file(location))
+            share = divide(prepared.encoded, prepared.parts, group, keep_one_file=keep_one_file)
+            write_share(share, location, group, durable=options.durable)
+            if committed is not None:
+                group.on_first_rank(committed)
+
+        with self.group.uninterrupted():
+            self._require_same_call(location, options)
+            prepared = self.group.agree(lambda: self._prepare(snapshot, options))
+            if prepared.staged is None:
+                write(prepared, self.group)
+                return None
+            group = self.group.for_another_thread()
+            future = self.background.submit(lambda: write(prepared, group))
+            if options.background == "overlap":
+                prepared.staged.fence.put_up()
+            return future
+
+    def wait(self, *, quietly: bool = False) -> None:
+        """Wait for the write in flight and raise its error, once. `quietly` leaves the error for a later call."""
+        wait_for_copies()  # Other states' too, as they may share tensors with this one.
+        self.background.wait(quietly=quietly)
+
+    def _require_same_call(self, location: Location, options: SaveOptions) -> None:
+        path = None if isinstance(location, OpenFile) else str(location)
+        paths, modes = map(set, zip(*self.group.all_gather((path, bool(options.background))), strict=True))
         if len(paths) > 1:
             raise ValueError(
                 f"With process_group all ranks save one checkpoint, but they passed {sorted(map(str, paths))}. Pass "
                 "the same path on all; what differs by rank is kept for each. Nothing was written."
             )
-        share = divide(self.group.agree(prepare), self.group)
+        if len(modes) > 1:
+            raise ValueError("Only some ranks asked for a background save. Pass the same on all. Nothing was written.")
 
-        def write(group: Group) -> None:
-            write_share(share, location, group, durable=options.durable)
-            if committed is not None:
-                group.on_first_rank(committed)
+    def _prepare(self, capture: Callable[[], Snapshot], options: SaveOptions) -> _Prepared:
+        self.wait()
+        with collection_postponed():
+            snapshot = capture()
+            encoded = encode(snapshot)
+            notes = snapshot.info.get("run", {})
+            entries = functools.cache(self.registry.entries)
+            weights = weight_keys(entries(), encoded) if notes.get("finite", True) is None else None
+            late = changed_only_by_steps(entries(), snapshot, encoded) if options.background == "overlap" else {}
+            parts = keep_local_parts(encoded)
+            if parts is not None and self.group.process_group is None:
+                raise needs_group("save(path)")
+            staged = self.stager.stage(encoded.tensors, late) if options.background else None
+        if staged is not None:
+            encoded.tensors = dict(staged.tensors)
+        return _Prepared(encoded, parts, staged, notes, weights)
 
-        if not options.background:
-            write(self.group)
-            return None
-        if not self.group.has_twin:
-            future = self.background.submit(lambda: write(self.group))
-            self.background.wait(quietly=True)
-            return future
-        self.group.agree(lambda: self._stage(share))
-        self._background_group = group = self._background_group or self.group.twin()
-        return self.background.submit(lambda: write(group))
 
-    def wait(self, *, quietly: bool = False) -> None:
-        """Wait for the write in flight and raise its error, once. `quietly` leaves the error for a later call."""
-        self.background.wait(quietly=quietly)
+def _note_whether_finite(prepared: _Prepared, weights: dict[str, bool], group: Group) -> None:
+    finite = all(group.all_gather(group.agree(lambda: are_finite(prepared.encoded.tensors, weights))))
+    info = prepared.encoded.manifest["info"]
+    notes = info[_position(info, "run")]
+    prepared.notes["finite"] = notes[_position(notes, "finite")] = finite
 
-    def _stage(self, share: Share) -> None:
-        tables = [share.state.tensors if share.state else {}, share.shard or {}]
-        staged = self.background.stage({(i, key): t for i, table in enumerate(tables) for key, t in table.items()})
-        for (index, key), tensor in staged.items():
-            tables[index][key] = tensor
+
+def _position(encoded_dict: list[Any], key: str) -> int:
+    """Where a key's value is. An encoded dict is a tag, and then keys and values in turn."""
+    return 2 + 2 * encoded_dict[1::2].index(key)

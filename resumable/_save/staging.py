@@ -1,0 +1,119 @@
+"""Copying the state to where training cannot change it: at the call, or late, beside the next forward and backward."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.tensor_writes import copy_on_write, write_count
+from .._errors import CheckpointError
+from .._format.tensors import is_raw, synchronize
+from .._parallel import batched, ordered_map
+from .._report import abridge
+from .arena import Arena, size_for
+from .cuda import DeviceCopy
+from .fence import Fence
+
+_PIECE = 32 << 20
+
+
+class _HostCopy:
+    """One tensor's copy on the CPU. It reads the address at once, as a copy-on-write clone cannot be asked later."""
+
+    def __init__(self, source: Tensor, target: Tensor) -> None:
+        self.source, self._target = source, target
+        self._address = source.data_ptr() if is_raw(source) else None
+
+    def pieces(self) -> Iterator[tuple[int, Any]]:
+        """Functions that together make the copy, each with the bytes that it moves."""
+        if self._address is None:
+            yield self._target.nbytes, lambda: self._target.copy_(self.source)
+            return
+        for start in range(0, self._target.nbytes, _PIECE):
+            size = min(_PIECE, self._target.nbytes - start)
+            yield size, partial(ctypes.memmove, self._target.data_ptr() + start, self._address + start, size)
+
+
+def _run(copies: list[_HostCopy]) -> None:
+    def run_batch(batch: list[tuple[int, Any]]) -> None:
+        for _, move in batch:
+            move()
+
+    pieces = (piece for copy in copies for piece in copy.pieces())
+    for _ in ordered_map(run_batch, batched(pieces, lambda piece: piece[0], _PIECE)):
+        pass
+
+
+class Staged:
+    """One save's copy of the state. `tensors` holds it once `finish` has returned."""
+
+    def __init__(self, live: Mapping[str, Tensor], arena: Arena, late: Mapping[str, Tensor]) -> None:
+        """`late` has the keys that need not be copied yet, each with the tensor on which torch counts its writes."""
+        self.tensors = arena.places(live)
+        sources = {key: tensor.detach() for key, tensor in live.items() if tensor.numel()}
+        on_host = {key: _HostCopy(tensor, self.tensors[key]) for key, tensor in sources.items() if tensor.is_cpu}
+        on_gpus: dict[torch.device, dict[str, Tensor]] = {t.device: {} for t in sources.values() if t.is_cuda}
+        _run([on_host.pop(key) for key in list(on_host) if key not in late])
+        self._on_host, unprotected = {}, []
+        for key, source in sources.items():
+            if key in on_host and (clone := copy_on_write(source)) is not None:
+                on_host[key].source, self._on_host[key] = clone, on_host[key]
+            elif key in on_host:
+                unprotected.append(on_host[key])
+            elif source.is_cuda and key in late:
+                on_gpus[source.device][key] = source
+            elif not source.is_cpu:  # In this thread, whose stream orders the copy after the work that is queued.
+                self.tensors[key].copy_(source, non_blocking=source.is_cuda)
+        _run(unprotected)
+        if not late:
+            synchronize(sources.values())
+        self._on_gpus = [DeviceCopy(device, some) for device, some in on_gpus.items()]
+        watched = [*self._on_host, *(key for some in on_gpus.values() for key in some)]
+        self._write_counts = {key: (late[key], write_count(late[key])) for key in watched}
+        self.fence = Fence([sources[key] for key in self._on_host])
+
+    def finish(self) -> None:
+        """On the writer's thread. Raises if training has written to something before it was copied."""
+        try:
+            _run(list(self._on_host.values()))
+            for copy in self._on_gpus:
+                copy.run(self.tensors)
+            written = [key for key, (tensor, count) in self._write_counts.items() if write_count(tensor) != count]
+        finally:
+            self._on_host.clear()
+            self._write_counts.clear()
+            self.fence.copied.open()
+        if written := written or [key for copy in self._on_gpus for key in copy.spoiled()]:
+            raise CheckpointError(
+                f"{abridge(written)} changed outside an optimizer's step while an overlapped save was copying. Save "
+                "after that change, call state.wait() before it, or use background=True. Nothing was written."
+            )
+
+
+class Stager:
+    """Keeps one arena from save to save."""
+
+    def __init__(self) -> None:
+        self.arena: Arena | None = None
+        self.last: Fence | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stager, ()
+
+    def stage(self, live: Mapping[str, Any], late: Mapping[str, Tensor]) -> Staged:
+        """Only while no write is in flight."""
+        size, pinned = size_for(live), any(tensor.is_cuda for tensor in live.values())
+        # It is kept again only on success: after an interrupt, a copy into it may still be running.
+        arena, self.arena = self.arena, None
+        with torch.inference_mode(False):
+            if arena is None or not arena.suits(size, pinned=pinned):
+                arena = None  # Frees the old one first.
+                arena = Arena(size, pinned=pinned)
+            staged = Staged(live, arena, late)
+        self.arena, self.last = arena, staged.fence
+        return staged
