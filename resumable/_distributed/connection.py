@@ -40,7 +40,7 @@ class Connection:
                 store.wait([_KEY], self.timeout)
                 addresses = dist.PrefixStore(f"{_KEY}/{store.get(_KEY).decode()}", store)
                 self._gloo: Any = dist.ProcessGroupGloo(addresses, rank, size, self.timeout)
-                self._gloo.barrier().wait()
+            self.highest([0])  # Once this returns, all have read the name.
         finally:
             if rank == 0:
                 store.delete_key(_KEY)

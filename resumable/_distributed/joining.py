@@ -31,7 +31,7 @@ def watch_joins() -> None:
         leave(join, *exception)
 
     Join.notify_join_context = staticmethod(notify_and_remember)  # type: ignore[method-assign]
-    Join.__exit__ = forget_and_leave  # type: ignore[method-assign, assignment]
+    Join.__exit__ = forget_and_leave  # type: ignore[method-assign]
 
 
 def some_have_joined() -> bool:

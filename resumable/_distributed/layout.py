@@ -31,7 +31,7 @@ class Holdings:
     def pieces(self) -> dict[str, object]:
         """For each key, what is equal on two ranks if they hold the same tensor, or the same part of it."""
         parts = {key: (key, part.offsets) for key, part in (self.sharded or {}).items() if math.prod(part.sizes)}
-        return {key: key for key in self.whole} | parts
+        return {**{key: key for key in self.whole}, **parts}
 
 
 def held_by_several(holdings: Sequence[Holdings]) -> set[object]:

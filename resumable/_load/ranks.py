@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from .._distributed.group import Group, world
-from .._format.snapshot import Snapshot
-from .._kinds import Registry
+from .._format.snapshot import Saved, SavedModule, SavedOptimizer, Snapshot
+from .._kinds import Live, Registry
 from .._plan.options import Options
 from .._plan.plan import Plan
+from .stages import join_stages, weight_names, without_layers
+
+_STAGED_KINDS = ("module", "optimizer", "scheduler")
+
+Layers = dict[str, set[str]]  # The entries of those kinds, each with the names of its weights if it is a module.
 
 
 @dataclass(frozen=True)
@@ -21,21 +27,86 @@ class RankView:
 
 def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, group: Group) -> RankView:
     """Called on every rank, and unlike planning it may communicate."""
-    return group.agree(lambda: _view(snapshot, options, group))
-
-
-def _view(snapshot: Snapshot, options: Options, group: Group) -> RankView:
     plan = Plan(options)
     rank, size = world() if group.process_group is None else (group.rank, group.size)
-    if not options.weights_only and snapshot.info.get("world_size", size) != size:
+    snapshot.share = slice(group.rank, None, group.size)
+    resized = snapshot.info.get("world_size", size) != size
+    split_changed = False
+    if snapshot.other_ranks or group.size > 1:
+        here = group.agree(lambda: _live_layers(registry))
+        each = group.gather(here)
+        anywhere = group.on_first_rank(lambda: _union(each))
+        must_use_all = resized and group.process_group is not None
+        moved = group.agree(lambda: _take_own_layers(plan, snapshot, rank, here, anywhere, resized, must_use_all))
+        split_changed = any(group.all_gather(moved))
+        for option in plan.rename, plan.skip, plan.resize:  # One that has a use on another stage is no mistake here.
+            option.used.update(*group.all_gather(option.used))
+    if resized and not options.weights_only:
         detail = f"{snapshot.info['world_size']} saved, {size} here, so batches and draws will differ"
         plan.note("world-size", "", "world size", detail)
-        unshared = snapshot.unshared_weights()
-        for name in dict.fromkeys([*snapshot.per_rank, *unshared]):
-            if name != "rng":
-                detail = "differed by rank; each rank takes its old self's, and a new one rank 0's"
-                plan.note("rank", name, "", detail, warn=name in unshared)
-    snapshot.become(rank)
-    snapshot.share = slice(group.rank, None, group.size)
+    elif split_changed and not options.weights_only:
+        plan.note("rank", "", "stages", "the layers are split among the ranks in another way, so draws will differ")
     alike = snapshot.entries.keys() - snapshot.per_rank if snapshot.other_ranks else ()
     return RankView(snapshot, rank, frozenset(alike), plan)
+
+
+def _live_layers(registry: Registry) -> Layers:
+    live = Live(registry.entries())
+    staged = {name: entry for name, entry in live.entries.items() if entry.kind in _STAGED_KINDS}
+    return {name: set(entry.shapes(live)) if entry.kind == "module" else set() for name, entry in staged.items()}
+
+
+def _union(each: list[Layers]) -> Layers:
+    entries = {entry for layers in each for entry in layers}
+    return {entry: {name for layers in each for name in layers.get(entry, ())} for entry in entries}
+
+
+def _take_own_layers(
+    plan: Plan, snapshot: Snapshot, rank: int, here: Layers, anywhere: Layers, resized: bool, must_use_all: bool
+) -> bool:
+    """Leave in the snapshot what this rank is to load. Returns whether those are other layers than it saved."""
+    own = replace(snapshot)
+    own.become(rank)
+    mine = {(entry, name) for entry, names in here.items() for name in names}
+    had = set(_live_names(plan, own.entries, anywhere).values())
+    joined = bool(must_use_all or mine - had) and join_stages(snapshot, rank)
+    if resized and not plan.options.weights_only:
+        _note_what_differed(plan, snapshot, joined)
+    if not joined:
+        snapshot.entries, snapshot.info = own.entries, own.info
+
+    others = {(entry, name) for entry, names in anywhere.items() for name in names} - mine
+    live_names = _live_names(plan, snapshot.entries, anywhere)
+    for entry, name in mine.union(live_names.values()):
+        plan.skip.weight(entry, name)
+        plan.resize.weight(entry, name)
+    unwanted = {saved for saved, live in live_names.items() if live in others}
+    targets, elsewhere = plan.rename.entries(snapshot.entries, anywhere), anywhere.keys() - here.keys()
+    snapshot.entries = {
+        entry: saved for entry, saved in without_layers(snapshot.entries, unwanted) if targets[entry] not in elsewhere
+    }
+    for entry, saved in snapshot.entries.items():
+        if isinstance(saved, SavedOptimizer) and saved.own is None and getattr(own.entries.get(entry), "own", None):
+            detail = "what it keeps beside its state and groups cannot move to another split; starts fresh"
+            plan.note("fresh", entry, "", detail, warn=True)
+    return bool(had & others or (mine - had).intersection(live_names.values()))
+
+
+def _live_names(plan: Plan, entries: Mapping[str, Saved], anywhere: Layers) -> dict[str, tuple[str, str]]:
+    """For each saved weight's full name, its entry and its name after `rename`."""
+    found = {}
+    for entry, target in plan.rename.entries(entries, anywhere).items():
+        if isinstance(saved := entries[entry], SavedModule):
+            names = weight_names(saved)
+            translate = plan.rename.weights((entry, target), names, anywhere.get(target, ()))
+            found |= {f"{entry}/{name}": (target, translate(name)) for name in names}
+    return found
+
+
+def _note_what_differed(plan: Plan, snapshot: Snapshot, joined: bool) -> None:
+    unshared = snapshot.unshared_weights()
+    for name in dict.fromkeys([*snapshot.per_rank, *unshared]):
+        made_whole = joined and name in snapshot.entries and snapshot.entries[name].kind in _STAGED_KINDS
+        if name != "rng" and (name in unshared or not made_whole):
+            detail = "differed by rank; each rank takes its old self's, and a new one rank 0's"
+            plan.note("rank", name, "", detail, warn=name in unshared)

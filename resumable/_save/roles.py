@@ -45,7 +45,7 @@ def _renormalised_in_forward(value: object) -> Iterator[Tensor]:
 def weight_keys(entries: Mapping[str, Entry], encoded: Encoded) -> dict[str, bool]:
     """The keys of parameters and buffers, each with whether it is trained."""
     by_name = {name: tensor for entry in entries.values() for name, tensor in entry.tensors()}
-    trained, found = set(map(id, by_name.values())), {}
+    trained, found = set(map(id, by_name.values())), dict[str, bool]()
     for name, node in encoded.manifest["entries"].items():
         if name in by_name:  # A loose parameter.
             found |= dict.fromkeys(tensor_keys(node["value"]), True)

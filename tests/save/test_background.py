@@ -18,8 +18,8 @@ import torch
 
 from resumable import ResumableState, Run, UnsupportedError
 
-from .run import job
-from .support import run_python
+from ..run import job
+from ..support import run_python
 
 
 class Gated(io.BytesIO):
