@@ -6,6 +6,7 @@ import functools
 import os
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -15,8 +16,8 @@ _standing: WeakSet[Fence] = WeakSet()  # Each belongs to its state and to its wr
 
 
 class Fence:
-    def __init__(self, cloned: list[Tensor]) -> None:
-        """`cloned` are the live tensors whose memory the save shares until it has been copied."""
+    def __init__(self, cloned: list[tuple[Tensor, Tensor]]) -> None:
+        """`cloned` are live tensors, each with the copy-on-write clone that the save reads."""
         self.copied = Latch()
         self._cloned, self._pid = cloned, os.getpid()
 
@@ -28,9 +29,11 @@ class Fence:
     def wait(self) -> None:
         if self._pid == os.getpid():  # A forked child lacks the thread.
             self.copied.wait()
-        for tensor in self._cloned:
-            tensor.data_ptr()  # Takes the memory back, without a copy. Kernels may not do that from several threads.
+        # Torch's copy-on-write is not safe between threads, so it is ended here and not by the writer or a kernel.
+        live = [tensor for tensor, _ in self._cloned]
         self._cloned = []
+        for tensor in live:
+            tensor.data_ptr()  # With its clone gone, this takes the memory back without a copy.
 
 
 def wait_for_copies(*_: object) -> None:
@@ -43,4 +46,4 @@ def wait_for_copies(*_: object) -> None:
 @functools.cache
 def _hook_into_optimizers() -> None:
     """One hook for all, which leaves the user's objects as they are and also reaches those inside wrappers."""
-    register_optimizer_step_pre_hook(wait_for_copies)
+    register_optimizer_step_pre_hook(torch.compiler.disable(wait_for_copies))

@@ -86,7 +86,7 @@ class Saver:
                 return None
             group = self.group.for_another_thread()
             future = self.background.submit(lambda: write(prepared, group))
-            if options.background == "overlap":
+            if prepared.staged.copies_late:
                 prepared.staged.fence.put_up()
             return future
 

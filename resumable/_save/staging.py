@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,23 +28,31 @@ class _HostCopy:
         self.source, self._target = source, target
         self._address = source.data_ptr() if is_raw(source) else None
 
-    def pieces(self) -> Iterator[tuple[int, Any]]:
-        """Functions that together make the copy, each with the bytes that it moves."""
+    def pieces(self) -> Iterator[_Piece]:
+        size = self._target.nbytes
+        step = size if self._address is None else _PIECE
+        return (_Piece(self, start, min(step, size - start)) for start in range(0, size, step))
+
+    def move(self, start: int, size: int) -> None:
         if self._address is None:
-            yield self._target.nbytes, lambda: self._target.copy_(self.source)
-            return
-        for start in range(0, self._target.nbytes, _PIECE):
-            size = min(_PIECE, self._target.nbytes - start)
-            yield size, partial(ctypes.memmove, self._target.data_ptr() + start, self._address + start, size)
+            self._target.copy_(self.source)
+        else:
+            ctypes.memmove(self._target.data_ptr() + start, self._address + start, size)
 
 
-def _run(copies: list[_HostCopy]) -> None:
-    def run_batch(batch: list[tuple[int, Any]]) -> None:
-        for _, move in batch:
-            move()
+class _Piece(NamedTuple):
+    copy: _HostCopy  # Keeps both tensors alive, even if an interrupt leaves the thread that has it behind.
+    start: int
+    size: int
+
+
+def _run(copies: Iterable[_HostCopy]) -> None:
+    def move(batch: list[_Piece]) -> None:
+        for copy, start, size in batch:
+            copy.move(start, size)
 
     pieces = (piece for copy in copies for piece in copy.pieces())
-    for _ in ordered_map(run_batch, batched(pieces, lambda piece: piece[0], _PIECE)):
+    for _ in ordered_map(move, batched(pieces, lambda piece: piece.size, _PIECE)):
         pass
 
 
@@ -54,38 +61,36 @@ class Staged:
 
     def __init__(self, live: Mapping[str, Tensor], arena: Arena, late: Mapping[str, Tensor]) -> None:
         """`late` has the keys that need not be copied yet, each with the tensor on which torch counts its writes."""
-        self.tensors = arena.places(live)
+        self.tensors, self.copies_late = arena.places(live), bool(late)
         sources = {key: tensor.detach() for key, tensor in live.items() if tensor.numel()}
         on_host = {key: _HostCopy(tensor, self.tensors[key]) for key, tensor in sources.items() if tensor.is_cpu}
         on_gpus: dict[torch.device, dict[str, Tensor]] = {t.device: {} for t in sources.values() if t.is_cuda}
-        _run([on_host.pop(key) for key in list(on_host) if key not in late])
-        self._on_host, unprotected = {}, []
+        self._late_on_host: dict[str, _HostCopy] = {}
         for key, source in sources.items():
-            if key in on_host and (clone := copy_on_write(source)) is not None:
-                on_host[key].source, self._on_host[key] = clone, on_host[key]
-            elif key in on_host:
-                unprotected.append(on_host[key])
-            elif source.is_cuda and key in late:
+            if source.is_cuda and key in late:
                 on_gpus[source.device][key] = source
             elif not source.is_cpu:  # In this thread, whose stream orders the copy after the work that is queued.
                 self.tensors[key].copy_(source, non_blocking=source.is_cuda)
-        _run(unprotected)
+            elif key in late and (clone := copy_on_write(source)) is not None:
+                self._late_on_host[key] = on_host.pop(key)
+                self._late_on_host[key].source = clone
+        _run(on_host.values())
         if not late:
             synchronize(sources.values())
         self._on_gpus = [DeviceCopy(device, some) for device, some in on_gpus.items()]
-        watched = [*self._on_host, *(key for some in on_gpus.values() for key in some)]
+        watched = [*self._late_on_host, *(key for some in on_gpus.values() for key in some)]
         self._write_counts = {key: (late[key], write_count(late[key])) for key in watched}
-        self.fence = Fence([sources[key] for key in self._on_host])
+        self.fence = Fence([(sources[key], copy.source) for key, copy in self._late_on_host.items()])
 
     def finish(self) -> None:
         """On the writer's thread. Raises if training has written to something before it was copied."""
         try:
-            _run(list(self._on_host.values()))
+            _run(self._late_on_host.values())
             for copy in self._on_gpus:
                 copy.run(self.tensors)
             written = [key for key, (tensor, count) in self._write_counts.items() if write_count(tensor) != count]
         finally:
-            self._on_host.clear()
+            self._late_on_host.clear()
             self._write_counts.clear()
             self.fence.copied.open()
         if written := written or [key for copy in self._on_gpus for key in copy.spoiled()]:
@@ -100,7 +105,7 @@ class Stager:
 
     def __init__(self) -> None:
         self.arena: Arena | None = None
-        self.last: Fence | None = None
+        self._fence: Fence | None = None  # It has to outlive the write, until a step or a wait takes it down.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stager, ()
@@ -115,5 +120,5 @@ class Stager:
                 arena = None  # Frees the old one first.
                 arena = Arena(size, pinned=pinned)
             staged = Staged(live, arena, late)
-        self.arena, self.last = arena, staged.fence
+        self.arena, self._fence = arena, staged.fence
         return staged

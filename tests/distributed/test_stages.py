@@ -16,6 +16,7 @@ from ..support import ROOT, assert_same, kinds, seed
 from . import frozen
 
 WHOLE = "abcd"
+RATES = {"a": 0.01, "b": 0.02, "c": 0.03, "x": 0.03, "d": 0.04}
 
 
 def build(layers, *, start=0, grouped=True, tied=False):
@@ -27,7 +28,7 @@ def build(layers, *, start=0, grouped=True, tied=False):
     model = nn.ModuleDict({name: made[name] for name in layers})
     owners = {parameter: name[0] for name, parameter in model.named_parameters()}
     groups = [
-        {"params": [p for p, owner in owners.items() if owner == name], "lr": 0.01 * (1 + "abxcd".index(name))}
+        {"params": [p for p, owner in owners.items() if owner == name], "lr": RATES[name]}
         for name in layers
     ]
     optimizer = torch.optim.AdamW(groups)
@@ -114,7 +115,7 @@ def changed_code(folder):
     name, old = ("x.bias", "c.bias") if rank == 0 else ("b.bias", "b.bias")
     assert_same(contents(state)[name][:2], saved[old][:2])
 
-    with pytest.raises(MismatchError, match=r"b\.weight"):
+    with pytest.raises(MismatchError, match="model/b"):
         build(("a", "cd")[rank]).load(path)
 
     tied = advance(build(WHOLE, tied=True, grouped=False), 3)
@@ -139,7 +140,7 @@ def numbered_from_zero(path):
 
 def test_stages_that_use_one_name_for_different_layers_are_not_mixed(ranks, path):
     ranks(2, numbered_from_zero, path)
-    with pytest.raises(MismatchError, match=r"1\.weight"):
+    with pytest.raises(MismatchError, match="here but not saved"):
         ResumableState(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))).load(path, skip=["optimizer"])
 
 
