@@ -18,19 +18,19 @@ def pinned_bytes(size: int) -> Tensor:
     """Torch's own pinned memory is rounded up to a power of two, so we pin ours."""
     pages = mmap.mmap(-1, size)  # A shared mapping stays in place when data workers are forked.
     memory = torch.frombuffer(pages, dtype=torch.uint8)
-    if code := int(cuda.cudart().cudaHostRegister(memory.data_ptr(), size, _PORTABLE)):
+    runtime, address, pid = cuda.cudart(), memory.data_ptr(), os.getpid()
+    if code := int(runtime.cudaHostRegister(address, size, _PORTABLE)):
         raise MemoryError(
             f"CUDA cannot pin {size:,} bytes for a background save (error {code}). Free some host memory, or save with "
             "background=False. Nothing was written."
         )
-    weakref.finalize(memory.untyped_storage(), _unpin, pages, memory.data_ptr(), os.getpid()).atexit = False
+
+    def unpin(_still_mapped: mmap.mmap) -> None:
+        if pid == os.getpid():
+            runtime.cudaHostUnregister(address)
+
+    weakref.finalize(memory.untyped_storage(), unpin, pages).atexit = False
     return memory
-
-
-def _unpin(pages: mmap.mmap, address: int, pid: int) -> None:
-    """It takes `pages` to keep them mapped until CUDA has let go."""
-    if pid == os.getpid():
-        cuda.cudart().cudaHostUnregister(address)
 
 
 def checksum(tensor: Tensor) -> Tensor:

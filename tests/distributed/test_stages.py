@@ -27,10 +27,7 @@ def build(layers, *, start=0, grouped=True, tied=False):
         made["d"].weight = made["a"].weight
     model = nn.ModuleDict({name: made[name] for name in layers})
     owners = {parameter: name[0] for name, parameter in model.named_parameters()}
-    groups = [
-        {"params": [p for p, owner in owners.items() if owner == name], "lr": RATES[name]}
-        for name in layers
-    ]
+    groups = [{"params": [p for p, owner in owners.items() if owner == name], "lr": RATES[name]} for name in layers]
     optimizer = torch.optim.AdamW(groups)
     phases = [lr_scheduler.LinearLR(optimizer, 0.5, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, 9)]
     scheduler = lr_scheduler.SequentialLR(optimizer, phases, [2])

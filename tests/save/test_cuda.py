@@ -1,0 +1,139 @@
+"""The order of copies from a GPU: against a stand-in everywhere, and on a real one where there is one."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from resumable import CheckpointError, ResumableState
+from resumable._save import cuda as cuda_path
+from resumable._save.staging import Stager
+
+from ..support import Net, loss_of, train
+from . import fake_cuda
+from .test_overlap import overlapped, soon
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    fake = fake_cuda.OnGpu.cuda_ = fake_cuda.Cuda()
+    monkeypatch.setattr(cuda_path, "cuda", fake)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: fake.training.synchronize())
+    return fake
+
+
+def on_gpu():
+    """Each has an addition queued, as the last step's kernels still are when a save is called."""
+    tensors = {
+        "weight": torch.zeros(4, 6),
+        "odd": torch.zeros(3, dtype=torch.bfloat16),
+        "transposed": torch.zeros(2, 3).T,
+        "buffer": torch.zeros(5),
+    }
+    live = {key: tensor.as_subclass(fake_cuda.OnGpu).add_(1) for key, tensor in tensors.items()}
+    return live, {key: tensor for key, tensor in live.items() if key != "buffer"}
+
+
+def finish(staged):
+    with ThreadPoolExecutor(1) as writer:
+        writer.submit(staged.finish).result()
+    return {key: tensor.unique().tolist() for key, tensor in staged.tensors.items()}
+
+
+def test_the_call_waits_for_nothing_and_the_copies_follow_the_queued_work(cuda):
+    live, late = on_gpu()
+    staged = Stager().stage(live, late)
+    assert cuda.training.done == 0
+    live["buffer"].add_(1)
+    queued = len(cuda.training.queue)
+    assert finish(staged) == {key: [1] for key in live}
+    assert len(cuda.training.queue) == queued > cuda.training.done  # The late copies were on a stream of their own.
+
+
+def test_the_step_is_not_queued_until_the_copies_have_arrived(cuda):
+    live, late = on_gpu()
+    staged = Stager().stage(live, late)
+    staged.fence.put_up()
+    live["buffer"].add_(1)
+    cuda.training.synchronize()
+    writer = threading.Timer(0.1, staged.finish)
+    writer.start()
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+    for tensor in late.values():
+        tensor.add_(1)
+    cuda.training.synchronize()
+    writer.join()
+    assert all(tensor.unique().tolist() == [1] for tensor in staged.tensors.values())
+
+
+@pytest.mark.parametrize("key", ["weight", "odd", "transposed"])
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_write_that_overtakes_the_copy_is_caught_whether_torch_counts_it_or_not(key, counted, cuda):
+    live, late = on_gpu()
+    staged = Stager().stage(live, late)
+    (live[key] if counted else live[key].data)[1].add_(1)
+    cuda.training.synchronize()
+    with pytest.raises(CheckpointError, match=f"^{key} changed"):
+        finish(staged)
+
+
+def test_a_plain_background_save_has_all_of_its_copy_when_it_returns(cuda):
+    staged = Stager().stage(on_gpu()[0], {})
+    assert all(tensor.unique().tolist() == [1] for tensor in staged.tensors.values())
+
+
+def test_one_block_is_pinned_and_reused_and_at_last_unpinned(cuda):
+    stager, live = Stager(), {str(i): torch.zeros(1025).as_subclass(fake_cuda.OnGpu) for i in range(9)}
+    stager.stage(live, {})
+    (block,) = cuda.pinned.items()
+    assert block[1] < 1.05 * sum(tensor.nbytes for tensor in live.values())
+    stager.stage(live, {})
+    assert list(cuda.pinned.items()) == [block]
+    cuda.training.queue.clear()
+    del stager
+    gc.collect()
+    assert not cuda.pinned
+
+
+def gpu_state(**options):
+    model = Net().cuda()
+    return train(ResumableState(model, torch.optim.AdamW(model.parameters(), **options)), 2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+def test_on_a_gpu_training_goes_on_beside_the_copy(options):
+    state = gpu_state(**options)
+    for _ in range(5):
+        check = overlapped(state)
+        train(state, 2)
+        check()
+    assert state._engine.saver.stager.arena.memory.is_pinned()
+
+
+@needs_gpu
+def test_on_a_gpu_the_copy_follows_a_step_that_is_still_queued(path, copy_may_start):
+    state = gpu_state()
+    copy_may_start.set()
+    loss_of(state.model).backward()
+    torch.cuda._sleep(1 << 30)
+    state.optimizer.step()
+    state.save(path, background="overlap").result()
+    resumed = gpu_state()
+    resumed.load(path)
+    assert torch.equal(resumed.model.fc1.weight, state.model.fc1.weight)
+
+
+@needs_gpu
+def test_on_a_gpu_a_write_through_data_fails_the_save(path, copy_may_start):
+    state = gpu_state()
+    future = state.save(path, background="overlap")
+    state.model.fc1.weight.data[0, 0] += 1
+    torch.cuda.synchronize()
+    soon(copy_may_start)
+    assert isinstance(future.exception(), CheckpointError) and not path.exists()
