@@ -14,7 +14,8 @@ from .stages import join_stages, weight_names, without_layers
 
 _STAGED_KINDS = ("module", "optimizer", "scheduler")
 
-Layers = dict[str, set[str]]  # The entries of those kinds, each with the names of its weights if it is a module.
+Layers = dict[str, set[str]]  # Live entries, each with the names of its weights if it is a module.
+Weight = tuple[str, str]  # A live entry, and a name in it.
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class RankView:
 
 def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, group: Group) -> RankView:
     """Called on every rank, and unlike planning it may communicate."""
-    plan = Plan(options)
-    rank, size = world() if group.process_group is None else (group.rank, group.size)
+    plan, grouped = Plan(options), group.process_group is not None
+    rank, size = (group.rank, group.size) if grouped else world()
     snapshot.share = slice(group.rank, None, group.size)
     resized = snapshot.info.get("world_size", size) != size
     split_changed = False
@@ -36,8 +37,9 @@ def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, grou
         here = group.agree(lambda: _live_layers(registry))
         each = group.gather(here)
         anywhere = group.on_first_rank(lambda: _union(each))
-        must_use_all = resized and group.process_group is not None
-        moved = group.agree(lambda: _take_own_layers(plan, snapshot, rank, here, anywhere, resized, must_use_all))
+        moved = group.agree(
+            lambda: _take_own_layers(plan, snapshot, rank, here, anywhere, resized=resized, grouped=grouped)
+        )
         split_changed = any(group.all_gather(moved))
         for option in plan.rename, plan.skip, plan.resize:  # One that has a use on another stage is no mistake here.
             option.used.update(*group.all_gather(option.used))
@@ -52,8 +54,7 @@ def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, grou
 
 def _live_layers(registry: Registry) -> Layers:
     live = Live(registry.entries())
-    staged = {name: entry for name, entry in live.entries.items() if entry.kind in _STAGED_KINDS}
-    return {name: set(entry.shapes(live)) if entry.kind == "module" else set() for name, entry in staged.items()}
+    return {name: set(entry.shapes(live)) if entry.kind == "module" else set() for name, entry in live.entries.items()}
 
 
 def _union(each: list[Layers]) -> Layers:
@@ -61,40 +62,47 @@ def _union(each: list[Layers]) -> Layers:
     return {entry: {name for layers in each for name in layers.get(entry, ())} for entry in entries}
 
 
+def _pairs(layers: Layers) -> set[Weight]:
+    return {(entry, name) for entry, names in layers.items() for name in names}
+
+
 def _take_own_layers(
-    plan: Plan, snapshot: Snapshot, rank: int, here: Layers, anywhere: Layers, resized: bool, must_use_all: bool
+    plan: Plan, snapshot: Snapshot, rank: int, here: Layers, anywhere: Layers, *, resized: bool, grouped: bool
 ) -> bool:
     """Leave in the snapshot what this rank is to load. Returns whether those are other layers than it saved."""
     own = replace(snapshot)
     own.become(rank)
-    mine = {(entry, name) for entry, names in here.items() for name in names}
-    had = set(_live_names(plan, own.entries, anywhere).values())
-    joined = bool(must_use_all or mine - had) and join_stages(snapshot, rank)
+    held, held_by_others = _pairs(here), _pairs(anywhere) - _pairs(here)
+    saved_here = set(_live_names(plan, own.entries, anywhere).values())
+    # With fewer ranks, a stage that none of them saved might otherwise go unnoticed.
+    joined = bool(held - saved_here or (resized and grouped)) and join_stages(snapshot, rank)
     if resized and not plan.options.weights_only:
         _note_what_differed(plan, snapshot, joined)
     if not joined:
         snapshot.entries, snapshot.info = own.entries, own.info
 
-    others = {(entry, name) for entry, names in anywhere.items() for name in names} - mine
     live_names = _live_names(plan, snapshot.entries, anywhere)
-    for entry, name in mine.union(live_names.values()):
-        plan.skip.weight(entry, name)
-        plan.resize.weight(entry, name)
-    unwanted = {saved for saved, live in live_names.items() if live in others}
+    unwanted = {saved for saved, live in live_names.items() if live in held_by_others}
     targets, elsewhere = plan.rename.entries(snapshot.entries, anywhere), anywhere.keys() - here.keys()
     snapshot.entries = {
-        entry: saved for entry, saved in without_layers(snapshot.entries, unwanted) if targets[entry] not in elsewhere
+        entry: saved
+        for entry, saved in without_layers(snapshot.entries, unwanted)
+        if saved.kind not in _STAGED_KINDS or targets[entry] not in elsewhere
     }
+    for entry, name in held.union(live_names.values()):  # Marks the globs that have a use on this stage.
+        plan.skip.weight(entry, name)
+        plan.resize.weight(entry, name)
     for entry, saved in snapshot.entries.items():
         if isinstance(saved, SavedOptimizer) and saved.own is None and getattr(own.entries.get(entry), "own", None):
             detail = "what it keeps beside its state and groups cannot move to another split; starts fresh"
             plan.note("fresh", entry, "", detail, warn=True)
-    return bool(had & others or (mine - had).intersection(live_names.values()))
+    gained, lost = (held - saved_here).intersection(live_names.values()), saved_here & held_by_others
+    return bool(gained or lost)
 
 
-def _live_names(plan: Plan, entries: Mapping[str, Saved], anywhere: Layers) -> dict[str, tuple[str, str]]:
+def _live_names(plan: Plan, entries: Mapping[str, Saved], anywhere: Layers) -> dict[str, Weight]:
     """For each saved weight's full name, its entry and its name after `rename`."""
-    found = {}
+    found: dict[str, Weight] = {}
     for entry, target in plan.rename.entries(entries, anywhere).items():
         if isinstance(saved := entries[entry], SavedModule):
             names = weight_names(saved)

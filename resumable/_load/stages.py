@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from .._format.lazy import realize
@@ -14,8 +14,13 @@ from .._kinds.scheduler.merge import PER_GROUP, Node, describe_type
 Entries = Mapping[str, Saved]
 
 
+def _fields(saved: Saved) -> dict[str, Any]:
+    return {field.name: getattr(saved, field.name) for field in fields(saved)}
+
+
 def weight_names(saved: SavedModule) -> set[str]:
-    return {name for key, table in vars(saved).items() if key != "metadata" and type(table) is dict for name in table}
+    by_weight = (table for key, table in _fields(saved).items() if key != "metadata" and type(table) is dict)
+    return {name for table in by_weight for name in table}
 
 
 def _layers(entries: Entries) -> frozenset[str]:
@@ -55,7 +60,7 @@ def _join(versions: Sequence[Any]) -> Saved:
     first = next((saved for saved in versions if not SavedValue.is_none(saved)), versions[0])
     parts = list({id(saved): saved for saved in versions if type(saved) is type(first)}.values())
     if len(parts) > 1 and isinstance(first, SavedModule):
-        return SavedModule(**{key: _union([vars(part)[key] for part in parts]) for key in vars(first)})
+        return SavedModule(**{key: _union([getattr(part, key) for part in parts]) for key in _fields(first)})
     if len(parts) > 1 and isinstance(first, SavedOptimizer):
         return _join_optimizers(parts)
     if len(parts) > 1 and isinstance(first, SavedScheduler):
@@ -119,9 +124,9 @@ def _join_nodes(nodes: Sequence[Node], group_counts: list[int]) -> Node:
 def without_layers(entries: Entries, unwanted: Collection[str]) -> Iterator[tuple[str, Saved]]:
     """The entries without the weights of these full names, and without their optimizer state."""
     for entry, saved in entries.items():
-        if isinstance(saved, SavedModule):
+        if isinstance(saved, SavedModule) and unwanted:
             names = {name for name in weight_names(saved) if f"{entry}/{name}" in unwanted}
-            saved = SavedModule(**{key: _without(table, names) for key, table in vars(saved).items()})
+            saved = SavedModule(**{key: _without(table, names) for key, table in _fields(saved).items()})
         elif isinstance(saved, SavedOptimizer) and any(name in unwanted for name in saved.parameters):
             saved = _optimizer_without(saved, unwanted)
         yield entry, saved
