@@ -5,13 +5,18 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection
 
-from .._format.snapshot import SavedModule
+from .._foreign.likeness import weights_fit
+from .._format.snapshot import SavedModule, SavedValue
 from .._kinds import Load
+from .._kinds.base import WeightsEntry
 from .._kinds.module.entry import ModuleEntry
+from .._kinds.module.renames import mutual_best
 from .._plan.names import prefixes
 from .._plan.plan import Plan
-from .._plan.problems import Problem, argument
+from .._plan.problems import DISCARDS, Problem, argument
 from .._report import abridge
+
+_MOSTLY_THE_SAME = 0.5  # What a module scores whose names all agree and whose shapes all differ.
 
 
 def _saved_weights(load: Load) -> dict[str, Collection[str]]:
@@ -19,15 +24,45 @@ def _saved_weights(load: Load) -> dict[str, Collection[str]]:
 
 
 def suggest_entry_renames(plan: Plan, load: Load) -> None:
-    spare = {name: weights for name, weights in _saved_weights(load).items() if name in plan.unused}
-    modules = {entry.name: entry for entry in load.live.of(ModuleEntry)}
-    for problem in plan.problems:
-        if problem.detail == "is not in the checkpoint" and problem.entry in modules:
-            names = modules[problem.entry].weights()[0].keys()
-            if source := next((name for name, weights in spare.items() if names & weights), None):
-                del spare[source]
-                problem.arguments = {"rename": {source: problem.entry}}
-                problem.cure = f"if {source} was renamed, pass {argument('rename', {source: problem.entry})}"
+    """Settle the cures that start a whole entry fresh, now that it is known which saved modules nothing has taken."""
+    spare = {name: b.saved.weights for name, b in load.bindings.items() if isinstance(b.saved, SavedModule)}
+    spare = {name: weights for name, weights in spare.items() if name in plan.unused}
+    fresh = [problem for problem in plan.problems if problem.arguments == {"skip": [problem.entry]}]
+    refused = {problem.entry for problem in fresh}
+    absent = {
+        entry.name: entry.shapes(load.live)
+        for entry in load.live.of(ModuleEntry)
+        if entry.name in refused and not _is_saved(load, entry.name)
+    }
+    fits = {
+        (entry, source): fit
+        for entry, shapes in absent.items()
+        for source, weights in spare.items()
+        if (fit := weights_fit(weights, shapes, plan.rename.rules, (source, entry)))
+    }
+    sources = {entry: source for entry, source in mutual_best(fits) if fits[entry, source] > _MOSTLY_THE_SAME}
+    for problem in fresh:
+        if problem.entry in sources:
+            problem.arguments = {"rename": {load.bindings[sources[problem.entry]].name: problem.entry}}
+            problem.cure = (
+                f"if {sources[problem.entry]} was renamed, pass {argument('rename', problem.arguments['rename'])}"
+            )
+        elif alike := [source for entry, source in fits if entry == problem.entry and source not in sources.values()]:
+            problem.cure, problem.arguments = f"nothing tells whether it is {' or '.join(alike)}; {problem.cure}", {}
+        elif _holds_weights(load, problem.entry):
+            problem.cure = f"start it fresh, {DISCARDS}, with {argument('skip', problem.entry)}"
+            problem.arguments = {}
+
+
+def _is_saved(load: Load, entry: str) -> bool:
+    return entry in load.bindings and not SavedValue.is_none(load.bindings[entry].saved)
+
+
+def _holds_weights(load: Load, entry: str) -> bool:
+    """Whether weights were saved for this entry, whatever it is now."""
+    if not _is_saved(load, entry):
+        return False
+    return isinstance(load.live.entries.get(entry), WeightsEntry) or isinstance(load.bindings[entry].saved, SavedModule)
 
 
 def _idle(plan: Plan) -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ from .._report import common_segments, join_name, printable
 from .options import Options
 
 _NAMES_SHOWN = 40
+DISCARDS = "which discards trained weights"
 
 
 @dataclass
@@ -20,7 +21,8 @@ class Problem:
     detail: str
     cure: str
     names: list[str] = field(default_factory=list)
-    arguments: dict[str, Any] = field(default_factory=dict)  # The likeliest cure, to be merged with the others'.
+    # The cure, to be merged with the others', if it is safe: it rests on evidence and discards no trained weight.
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 def argument(name: str, value: str | Sequence[str] | Mapping[str, str]) -> str:
@@ -29,22 +31,24 @@ def argument(name: str, value: str | Sequence[str] | Mapping[str, str]) -> str:
 
 
 def mismatch_error(source: str, problems: Sequence[Problem], options: Options) -> MismatchError:
-    given: dict[str, Any] = {
-        "rename": options.rename,
-        "resize": options.resize,
-        "skip": options.skip,
-    }  # A cure keeps these.
+    given: dict[str, Any] = {"rename": options.rename, "resize": options.resize, "skip": options.skip}
     count = len(problems)
     lines = [f"{source} does not fit this run ({count:,} problem{'s' * (count > 1)}). Nothing was changed."]
     for problem in problems:
         lines += f"  {join_name(problem.entry, _braces(problem.names))}  {problem.detail}", f"      {problem.cure}"
-    if (count > 1 or any(given.values())) and all(problem.arguments for problem in problems):
-        merged: dict[str, Any] = {}
-        for name, value in [*given.items(), *(pair for problem in problems for pair in problem.arguments.items())]:
-            old = merged.get(name, ())
-            merged[name] = {**dict(old), **value} if name == "rename" else list(dict.fromkeys([*old, *value]))
-        lines.append("  All at once: " + ", ".join(argument(name, value) for name, value in merged.items() if value))
+    safe = [problem.arguments for problem in problems if problem.arguments]
+    if len(safe) > 1 or (safe and any(given.values())):
+        label = "All at once" if len(safe) == count else "The safe cures together, leaving the rest to you"
+        lines.append(f"  {label}: {_merged([given, *safe])}")
     return MismatchError("\n".join(map(printable, lines)))
+
+
+def _merged(cures: Sequence[Mapping[str, Any]]) -> str:
+    merged: dict[str, Any] = {}
+    for name, value in (pair for cure in cures for pair in cure.items()):
+        old = merged.get(name, ())
+        merged[name] = {**dict(old), **value} if name == "rename" else list(dict.fromkeys([*old, *value]))
+    return ", ".join(argument(name, value) for name, value in merged.items() if value)
 
 
 def _braces(names: Sequence[str]) -> str:
@@ -68,8 +72,10 @@ def other_shape(
     """For the weights that `glob` names, with the saved and the live shape of each."""
     details = list(dict.fromkeys(describe_shapes(*pair) for pair in shapes))
     detail = "; ".join(details[:4]) + "; ..." * (len(details) > 4)
-    skip = f"start it fresh with {argument('skip', glob)}"
-    if all(len(saved) == len(live) for saved, live in shapes):
-        cure = f"keep the overlap with {argument('resize', glob)}, or {skip}"
-        return Problem(entry, detail, cure, names, {"resize": [glob]})
-    return Problem(entry, detail, f"resize cannot change the number of dimensions; {skip}", names, {"skip": [glob]})
+    skip = f"start it fresh, {DISCARDS}, with {argument('skip', glob)}"
+    resize = argument("resize", glob)
+    if any(len(saved) != len(live) for saved, live in shapes):
+        return Problem(entry, detail, f"resize cannot change the number of dimensions; {skip}", names)
+    if any(was > now for saved, live in shapes for was, now in zip(saved, live, strict=True)):
+        return Problem(entry, detail, f"keep only the overlap, {DISCARDS}, with {resize}, or {skip}", names)
+    return Problem(entry, detail, f"keep the overlap with {resize}, or {skip}", names, {"resize": [glob]})

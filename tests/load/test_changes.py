@@ -225,7 +225,10 @@ def test_one_error_lists_every_mismatch_and_its_cure_works_when_pasted(path):
     text = str(caught.value)
     assert "(4 problems). Nothing was changed." in text and "model/head.{weight,bias}  3 rows saved, 12 here" in text
     assert 'rename={"fc2": "body"}' in text and 'skip=["aux.*"]' in text and 'skip=["extra.*"]' in text
-    report = eval(f"state.load(path, {text.rpartition('All at once: ')[2]})")
+    assert "All at once" not in text and "aux" not in text.splitlines()[-1]  # Dropping it discards trained weights.
+    with pytest.raises(MismatchError) as caught:
+        state.load(path, skip=["aux.*"])
+    report = eval(f"state.load(path, {str(caught.value).rpartition('All at once: ')[2]})")
     assert kinds(report) == {"renamed", "resized", "skipped"}
 
 
