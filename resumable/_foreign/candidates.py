@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._compat.state_dicts import versions_of, with_versions
+from .._plan.names import bare
 from .._plan.plan import Plan
 from .contents import Candidate, Contents
 from .likeness import Shapes, Words, first_segment, is_copy, is_named, optimizer_fit, qualifiers, weights_fit, words
@@ -38,6 +39,18 @@ class Candidates:
     def learn_alias(self, entry: str, candidate: Candidate) -> None:
         self.aliases[qualifiers(words([entry]))] = qualifiers(self.contents.words(candidate))
 
+    def exported(self, entry: str) -> Candidate | None:
+        """A module's part of a state dict that holds several, each under its entry's name, as `export` writes them."""
+        contents, prefix, live = self.contents, entry.replace("/", "."), self.wanted[entry].shapes.keys()
+        state_dicts = [path for path, kind in contents.kinds.items() if kind == "module"]
+        if len(state_dicts) != 1 or self.plan.skip.entry(spell(path := state_dicts[0])):
+            return None
+        whole = contents.values[path]
+        part = _under(prefix, whole, wrapped=False)
+        fits_better = len(live & part.keys()) > len(live & whole.keys())
+        is_open = contents.is_free(path) or path in contents.taken_prefixes
+        return Candidate([path], part, prefix) if is_open and fits_better and len(part) < len(whole) else None
+
     def of(self, entry: str) -> Iterator[Candidate]:
         contents, kind, name = self.contents, self.wanted[entry].kind, words([entry])
         free = {
@@ -63,7 +76,7 @@ class Candidates:
             if path in free or path in contents.taken_prefixes:
                 for prefix in contents.free_prefixes(path):
                     if qualifiers(words([prefix])) == own_name:
-                        yield Candidate([path], _under(prefix, contents.values[path]), prefix)
+                        yield Candidate([path], _under(prefix, contents.values[path], wrapped=True), prefix)
 
     def score(self, entry: str, candidate: Candidate) -> Score | None:
         """None if the entry is better off with nothing. A module's or an optimizer's begins with whether it fits."""
@@ -103,11 +116,13 @@ class Candidates:
         return any(qualifiers(self.contents.words(weights)) == owner for weights in self.contents.free("module"))
 
 
-def _under(prefix: str, weights: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state dict of one child."""
+def _under(prefix: str, weights: Mapping[str, Any], *, wrapped: bool) -> Mapping[str, Any]:
+    """The state dict of one child. If `wrapped`, wrappers' segments may come before the prefix."""
+
+    def is_inside(key: object) -> bool:
+        return isinstance(key, str) and f"{bare(key) if wrapped else key}.".startswith(f"{prefix}.")
 
     def within(mapping: Mapping[str, Any]) -> dict[str, Any]:
-        inside = (key for key in mapping if isinstance(key, str) and first_segment(f"{key}.") == prefix)
-        return {f".{key}.".partition(f".{prefix}.")[2][:-1]: mapping[key] for key in inside}
+        return {f".{key}.".partition(f".{prefix}.")[2][:-1]: mapping[key] for key in filter(is_inside, mapping)}
 
     return with_versions(within(weights), within(versions_of(weights) or {}))

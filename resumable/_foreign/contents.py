@@ -8,6 +8,7 @@ from typing import Any
 
 from .._format.lazy import LazyTensor
 from .._format.tree import leaves
+from .._plan.names import bare
 from .likeness import Words, first_segment, words
 from .recognize import Path, is_scaler, kind_of, places, spell
 
@@ -70,7 +71,10 @@ class Contents:
         return [self.at(path) for path, found in self.kinds.items() if found == kind and self.is_free(path)]
 
     def free_prefixes(self, path: Path) -> list[str]:
-        return sorted(set(map(first_segment, self.values[path])) - self.taken_prefixes.get(path, set()))
+        """The first segments of the names in a state dict that no entry has taken."""
+        taken = tuple(f"{prefix}." for prefix in self.taken_prefixes.get(path, ()))
+        left = (key for key in self.values[path] if not key.startswith(taken) and not bare(key).startswith(taken))
+        return sorted(set(map(first_segment, left)))
 
     def unpack(self, name: str) -> None:
         """Put the items of the file's only dict at the top level."""

@@ -86,6 +86,9 @@ class _Search:
             path = paths.get(entry, ())
             if path and entry not in self.bindings and self.suits(wanted, path):
                 self.take(entry, self.contents.at(path))
+        for entry, wanted in self.wanted.items():
+            if wanted.kind == "module" and entry not in self.bindings and (part := self.candidates.exported(entry)):
+                self.take(entry, part)
 
     def suits(self, wanted: Wanted, path: Path) -> bool:
         """Whether what has an entry's own name is its state, and not a label such as "adam" or a wrapping around it."""
@@ -124,8 +127,8 @@ class _Search:
 
     def refuse_choice(self, entry: str, sources: list[str], takers: list[str]) -> None:
         detail = f"could be loaded from {' or '.join(sources)}" + f", and so could {', '.join(takers)}" * bool(takers)
-        cure = argument("rename", {sources[0]: entry.removeprefix("metrics/")})
-        self.plan.refuse(entry, detail, f"choose with {cure}")
+        choices = (argument("rename", {source: entry.removeprefix("metrics/")}) for source in sources)
+        self.plan.refuse(entry, detail, f"choose with {' or '.join(choices)}")
 
     def warn_of_namesakes(self) -> None:
         """Scripts save a new instance as `model`, for its architecture, and the trained weights as `state_dict`."""

@@ -399,3 +399,22 @@ def test_settings_in_the_classes_of_config_libraries_are_plain_values(monkeypatc
     load(state, data, prefer="checkpoint")
     assert list(state.optimizer.param_groups[0]["betas"]) == state.cfg.betas == [0.5, 0.75]
     assert_same(state.scheduler.base_lrs, [0.1])
+
+
+@pytest.mark.parametrize(
+    "names", [("model", "net"), ("module", "module2"), ("nets.0", "nets.1"), ("nets.teacher", "nets.student")]
+)
+def test_modules_under_their_entries_names_in_one_state_dict_each_get_their_own(names):
+    writers, readers = [network(0), network(1)], [network(2), network(3)]
+    data = {f"{name}.{k}": v for name, net in zip(names, writers, strict=True) for k, v in net.state_dict().items()}
+    entries = {name.removeprefix("nets."): net for name, net in zip(names, readers, strict=True)}
+    state = ResumableState(nets=entries) if "." in names[0] else ResumableState(**entries)
+    assert not unused(load(state, data))
+    assert_same(dicts(readers), dicts(writers))
+
+
+def test_one_of_the_modules_in_a_state_dict_loads_alone():
+    whole, state = nn.ModuleDict({"model": network(0), "ema": network(1)}), ResumableState(ema=network(2))
+    with pytest.warns(ResumeWarning, match="state_dict/model: no module here"):
+        load(state, whole.state_dict())
+    assert_same(state.ema.state_dict(), whole.ema.state_dict())
