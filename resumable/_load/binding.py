@@ -9,8 +9,10 @@ from .._foreign.candidates import Wanted
 from .._foreign.matching import match_entries
 from .._format.snapshot import SavedValue, Snapshot
 from .._kinds import Live
+from .._kinds.module.entry import ModuleEntry
 from .._plan.options import Options
 from .._plan.plan import Binding, Plan
+from .conversion import converted
 
 
 def bind(
@@ -52,4 +54,7 @@ def bind(
         plan.note("assumed", "", "weights", note, warn=True)
     top = {name: binding.saved for name, binding in bindings.items()}
     found = match_entries(plan, snapshot.info.get("nesting"), top, wanted)
+    for entry in live.of(ModuleEntry):
+        if entry.name in found:
+            found[entry.name] = converted(plan, snapshot, entry, found[entry.name])
     return plan, {name: replace(b, name=bindings.get(b.name, b).name) for name, b in found.items()}

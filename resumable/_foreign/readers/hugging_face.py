@@ -57,17 +57,28 @@ def _weight_files(names: list[str]) -> dict[str, str]:
     return dict(sorted(files.items(), key=lambda item: (len(item[0]), item[0])))
 
 
+def _home_of_weights(folder: Location, names: list[str]) -> Location:
+    """In a Trainer's checkpoint, an adapter that is not called "default" is in a subfolder of its name."""
+    if "trainer_state.json" not in names or _weight_files(names):
+        return folder
+    adapters = [
+        child for child in map(folder.child, names) if child.is_dir() and "adapter_config.json" in child.names()
+    ]
+    return adapters[0] if len(adapters) == 1 else folder
+
+
 def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Found | None:
     """None if the folder has no weights under the names that these tools use."""
-    files = _weight_files(names)
+    home = _home_of_weights(folder, names)
+    files = _weight_files(names if home is folder else home.names())
     if not files:
         if shards := [name for name in names if re.search(r"-\d{5}-of-\d{5}\.", name)]:
             raise CorruptError(f"{folder} holds {abridge(shards)} without their index.json. Copy the whole folder.")
         return None
     files |= {match["entry"]: match[0] for match in map(_OTHERS.fullmatch, names) if match}
-    found = Found({}, "Hugging Face model")
+    found = Found({}, "Hugging Face model", info={} if home is folder else {"adapter": home.name})
     for entry, name in files.items():
-        source = open_part(folder, name, folder, resources)
+        source = open_part(home if entry == "model" else folder, name, folder, resources)
         if is_tensor_file(source):
             return None
         if name.endswith(".json"):
