@@ -12,7 +12,6 @@ import warnings
 from dataclasses import dataclass, replace
 
 import pytest
-import torch
 from torch import nn
 
 from resumable import MismatchError, ResumableState
