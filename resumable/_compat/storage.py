@@ -1,6 +1,6 @@
-"""Private names of fsspec."""
+"""Private names of the fsspec filesystems."""
 
 from . import Private
 
-# Reads a range without the file's cursor, and unlike `cat_file` holds to the version that was opened.
-fetch_range = Private("fsspec", "_fetch_range")
+# The coroutine behind `call_s3`. fsspec's convention gives every coroutine a leading underscore.
+call_s3 = Private("s3fs", "_call_s3")

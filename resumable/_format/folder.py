@@ -16,7 +16,8 @@ from typing import Any
 
 from .._errors import CheckpointError, CorruptError
 from .._storage import Location, Source
-from .._storage.local import TEMPORARY
+from .._storage.faults import replaced_while_read
+from .._storage.temporary import is_temporary
 from . import native
 from .damage import parsing
 from .lazy import LazyTensor
@@ -56,12 +57,12 @@ def is_absent(location: Location) -> bool:
     names = location.names()
     if POINTER in names:
         return _read_pointer(location) == _NOTHING_YET and not _has_other_files(names)
-    return bool(names) and all(map(TEMPORARY.fullmatch, names))
+    return bool(names) and all(map(is_temporary, names))
 
 
 def _has_other_files(names: list[str]) -> bool:
     """They may be another tool's checkpoint, which counts until one of ours is committed beside it."""
-    return any(name != POINTER and not _GENERATION.fullmatch(name) and not TEMPORARY.fullmatch(name) for name in names)
+    return any(name != POINTER and not _GENERATION.fullmatch(name) and not is_temporary(name) for name in names)
 
 
 def is_committed(location: Location) -> bool:
@@ -98,13 +99,25 @@ def commit(folder: Location, generation: str, digest: str, shard_count: int, *, 
         if 0 <= _number(name) < _number(generation):
             with suppress(OSError):  # The save has succeeded, and the next one tries again.
                 folder.child(name).remove()
+    folder.discard_unfinished(lambda name: name == POINTER or 0 <= _number(name) < _number(generation))
+
+
+def remove(location: Location) -> None:
+    """Delete a checkpoint. A sharded one first ceases to be committed, so that no stop midway leaves a part of one."""
+    names = location.names() if location.is_dir() else []
+    if POINTER in names:
+        _write_pointer(location, _NOTHING_YET, durable=True)
+        for name in filter(_GENERATION.fullmatch, names):
+            location.child(name).remove()
+    location.remove()
 
 
 class _Generation:
     """Opens files when they are first needed, and checks that each is the one that was committed."""
 
-    def __init__(self, folder: Location, resources: ExitStack) -> None:
-        self.folder, self._resources = folder, resources
+    def __init__(self, checkpoint: Location, name: str, pointer: bytes, resources: ExitStack) -> None:
+        self._checkpoint, self._pointer, self._resources = checkpoint, pointer, resources
+        self.folder = checkpoint.child(name)
         self.digests: list[str] = []
         self._shards: dict[int, TensorFile] = {}
 
@@ -113,6 +126,8 @@ class _Generation:
         try:
             source: Source = self._resources.enter_context(closing(location.open()))
         except FileNotFoundError:
+            if _read_pointer(self._checkpoint) != self._pointer:
+                raise replaced_while_read(self._checkpoint) from None
             raise CorruptError(f"{location} is missing. Copy the whole folder, or use an earlier checkpoint.") from None
         file = TensorFile(source)
         if file.digest != digest:
@@ -143,7 +158,7 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Sna
         pointer: Mapping[str, Any] = json.loads(content)
         if not _GENERATION.fullmatch(pointer["generation"]):
             raise ValueError("it names no generation")
-        generation = _Generation(folder.child(pointer["generation"]), resources)
+        generation = _Generation(folder, pointer["generation"], content, resources)
         digest = pointer["digest"]
     state = generation.open(STATE, digest)
     with parsing(str(folder)):

@@ -5,6 +5,7 @@ import os
 import re
 from typing import IO, Any
 
+from .._errors import UnsupportedError
 from .base import Location, Source, Write
 from .local import LocalPath
 from .stream import OpenFile
@@ -31,6 +32,28 @@ def locate(path: PathOrFile | Location, storage_options: dict[str, Any] | None =
         raise ValueError("The checkpoint's path is empty.")
     if not _URL.match(text):
         return LocalPath(text)
-    from .remote import locate_url
+    return _locate_url(text, storage_options or {})
 
-    return locate_url(text, storage_options or {})
+
+def _locate_url(url: str, options: dict[str, Any]) -> Location:
+    from fsspec.core import url_to_fs
+    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.local import LocalFileSystem
+
+    from .remote import RemotePath
+
+    try:
+        fs, path = url_to_fs(url, **options)
+    except (ImportError, ValueError) as error:
+        missing = isinstance(error, ImportError) or "Protocol not known" in str(error)
+        cure = "Check the protocol, and install its fsspec package" if missing else "Check the URL and storage_options"
+        raise UnsupportedError(f"Cannot reach {url}: {error}. {cure}.") from error
+    while isinstance(fs, CachingFileSystem):  # A cache would go on serving a checkpoint that has been replaced.
+        fs = fs.fs
+    if isinstance(fs, LocalFileSystem):
+        return LocalPath(path)
+    if hasattr(fs, "call_s3"):
+        from .s3 import S3Path
+
+        return S3Path(fs, path, url)
+    return RemotePath(fs, path, url)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from .._errors import CorruptError, UnsupportedError
@@ -23,6 +23,9 @@ class Source(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027 - a local file needs no notice
+        """Announce reads, each as an offset and a size, so that a remote file can fetch them ahead."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill all of `buffer`, a flat view of bytes."""
@@ -53,7 +56,7 @@ class Location(ABC):
 
     @abstractmethod
     def open(self) -> Source:
-        """Open for reading, or raise `FileNotFoundError`."""
+        """Open for reading, or raise `FileNotFoundError`. Reads never mix two versions of the file."""
 
     @abstractmethod
     def create(self, *, size: int, durable: bool) -> AbstractContextManager[Write]:
@@ -82,9 +85,26 @@ class Location(ABC):
     def child(self, name: str) -> Location:
         raise self._not_a_path()
 
-    def names(self) -> list[str]:
-        """What the folder holds now, sorted. Empty if it is absent."""
+    def children(self) -> list[Location]:
+        """What the folder holds now, sorted by name. Empty if it is absent.
+
+        On a remote store each answers `exists`, `is_dir` and `size` from this listing. `child` always asks afresh.
+        """
         raise self._not_a_path()
+
+    def names(self) -> list[str]:
+        return [child.name for child in self.children()]
+
+    def size(self) -> int:
+        """The bytes of the file, or of all files in the folder."""
+        raise self._not_a_path()
+
+    def discard_unfinished(self, abandoned: Callable[[str], bool]) -> None:
+        """Drop what killed writers left in this folder on the way to the names that `abandoned` accepts, if allowed."""
+        raise self._not_a_path()
+
+    def abort_uploads(self, abandoned: Callable[[str], bool]) -> None:
+        self.discard_unfinished(abandoned)
 
     def remove(self) -> None:
         """Delete the file, or the folder with all in it. An absent one is no error."""

@@ -5,19 +5,26 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import re
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
 from .base import Location, Source, Write
+from .durability import NOT_OFFERED, make_folders, sync_file, sync_folder
+from .faults import EITHER, INTACT, cannot_replace
 from .stream import StreamSource, write_all
+from .temporary import Temporary
 
-TEMPORARY = re.compile(r"\.resumable-[0-9a-f]{16}\.tmp")
 _WRITEBACK_BYTES = 32 << 20
+_STALE_SECONDS = 3600  # A temporary file that has not grown for this long has no writer.
+_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, or save to another disk"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Save to a file in a writable folder"),
+}
 
 
 class LocalPath(Location):
@@ -56,11 +63,17 @@ class LocalPath(Location):
     def is_dir(self) -> bool:
         return os.path.isdir(self.path)
 
-    def names(self) -> list[str]:
+    def children(self) -> list[Location]:
         try:
-            return sorted(os.listdir(self.path))
+            return [self.child(name) for name in sorted(os.listdir(self.path))]
         except FileNotFoundError:
             return []
+
+    def size(self) -> int:
+        return sum(child.size() for child in self.children()) if self.is_dir() else os.path.getsize(self.path)
+
+    def discard_unfinished(self, abandoned: Callable[[str], bool]) -> None:
+        _sweep(self.path, lambda temporary: abandoned(temporary.target))
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
@@ -90,21 +103,41 @@ class LocalPath(Location):
         if self.path.endswith(("/", os.sep)):
             raise IsADirectoryError(errno.EISDIR, "Cannot save: this names a folder. Add a file name", str(self))
         target = os.path.realpath(self.path)  # Replace what a link points to, not the link.
-        try:
-            old_mode = os.stat(target).st_mode if os.path.exists(target) else None
-            if old_mode is None or stat.S_ISREG(old_mode):
-                with _replacing(target, old_mode, size, durable) as write:
-                    yield write
-            else:  # A device or a pipe must not be renamed over; a folder raises here.
-                with open(target, "wb", buffering=0) as file:
-                    yield lambda data: write_all(file, data)
-        except OSError as error:
-            if error.errno is None:
-                raise
-            advice = "Any earlier checkpoint is intact. Free some space, or save to a file in a writable folder"
-            raise OSError(error.errno, f"Cannot save: {error.strerror}. {advice}", str(self)) from error
+        if os.path.exists(target) and not os.path.isfile(target):
+            # A device or a pipe must not be renamed over; a folder raises here.
+            with _saving(self, "Nothing was renamed or deleted"), open(target, "wb", buffering=0) as file:
+                yield lambda data: write_all(file, data)
+            return
+        with ExitStack() as cleanup:
+            with _saving(self, INTACT):
+                replacement = _Replacement(target, size, durable, cleanup)
+                yield replacement.write
+                replacement.finish()
+            self._rename(replacement.path, target)
         if durable:
-            sync_folder(os.path.dirname(target))
+            with _saving(self, f"{EITHER}, as a power cut may undo the save"):
+                sync_folder(os.path.dirname(target))
+
+    def _rename(self, temporary: str, target: str) -> None:
+        try:
+            os.replace(temporary, target)
+        except OSError as error:
+            if error.errno in NOT_OFFERED:
+                raise cannot_replace(self) from error
+            # A network filesystem may have renamed the file and lost the answer.
+            with _saving(self, INTACT if os.path.exists(temporary) else EITHER):
+                raise
+
+
+@contextmanager
+def _saving(location: Location, outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        cure = _CURES.get(error.errno, "Check the path and its disk")
+        raise OSError(error.errno, f"Cannot save: {error.strerror}. {outcome}. {cure}", str(location)) from error
 
 
 class _FileSource(Source):
@@ -118,61 +151,55 @@ class _FileSource(Source):
         self._file.close()
 
 
-def sync_folder(folder: str) -> None:
-    """Make a folder's names durable, where the platform and the filesystem can."""
-    if sys.platform == "win32":
-        return
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
+class _Replacement:
+    """The temporary file that will take a target's place. It is locked for as long as its writer lives."""
 
+    def __init__(self, target: str, size: int, durable: bool, cleanup: ExitStack) -> None:
+        self._size, self._durable, self._written_back = size, durable, 0
+        folder, name = os.path.split(target)
+        ours = Temporary.of(name)
+        make_folders(folder, durable)
+        _sweep(folder, lambda temporary: temporary == ours, needs_lock=True)
+        while True:
+            self.path = os.path.join(folder, ours.new_name())
+            cleanup.callback(_unlink, self.path)  # First, so that no interrupt can come between.
+            self._file = cleanup.enter_context(open(self.path, "xb", buffering=0))  # noqa: SIM115
+            # Another writer may have swept it away in the moment before the lock.
+            if try_lock(self._file.fileno()) is not False and os.path.exists(self.path):
+                break
+        replaces = os.path.exists(target)
+        if replaces:
+            with suppress(OSError):  # Some mounts have no modes.
+                os.chmod(self.path, stat.S_IMODE(os.stat(target).st_mode))
+        # ext4 flushes a file that is renamed over another, but not a reserved one. Without fsync, keep that flush.
+        if durable or not replaces:
+            _reserve(self._file.fileno(), size)
 
-@contextmanager
-def _replacing(target: str, old_mode: int | None, size: int, durable: bool) -> Iterator[Write]:
-    folder = os.path.dirname(target)
-    make_folders(folder, durable)
-    _remove_abandoned(folder)
-    file, temporary = _open_temporary(folder)
-    started = 0
-
-    def write(data: bytes | memoryview) -> None:
-        nonlocal started
-        write_all(file, data)
-        if durable and hasattr(os, "posix_fadvise") and (count := file.tell() - started) >= _WRITEBACK_BYTES:
-            # On dirty pages this starts the disk writing and evicts nothing, which leaves less for the last fsync.
-            with suppress(OSError):
-                os.posix_fadvise(file.fileno(), started, count, os.POSIX_FADV_DONTNEED)
-            started += count
-
-    try:
-        with file:
-            if old_mode is not None:
-                with suppress(OSError):  # Some mounts have no modes.
-                    os.chmod(temporary, stat.S_IMODE(old_mode))
-            # ext4 flushes a file that is renamed over another, but not a reserved one. Without fsync, keep that flush.
-            if durable or old_mode is None:
-                _reserve(file.fileno(), size)
-            yield write
-            if file.tell() < size:
+    def write(self, data: bytes | memoryview) -> None:
+        write_all(self._file, data)
+        if self._durable and hasattr(os, "posix_fadvise"):
+            count = self._file.tell() - self._written_back
+            if count >= _WRITEBACK_BYTES:
+                # On dirty pages this starts the disk writing and evicts nothing, which leaves less for the last sync.
                 with suppress(OSError):
-                    file.truncate()  # Gives back what was reserved and not used.
-            if durable:
-                os.fsync(file.fileno())
-            if sys.platform == "win32":  # There an open file cannot be renamed; elsewhere closing drops the lock.
-                file.close()
-            else:  # Network filesystems report a failed write when a descriptor is closed.
-                os.close(os.dup(file.fileno()))
-            os.replace(temporary, target)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary)
-        raise
+                    os.posix_fadvise(self._file.fileno(), self._written_back, count, os.POSIX_FADV_DONTNEED)
+                self._written_back += count
+
+    def finish(self) -> None:
+        if self._file.tell() < self._size:
+            with suppress(OSError):
+                self._file.truncate()  # Gives back what was reserved and not used.
+        if self._durable:
+            sync_file(self._file.fileno())
+        if sys.platform == "win32":  # There an open file cannot be renamed; elsewhere closing drops the lock.
+            self._file.close()
+        else:  # Network filesystems report a failed write when a descriptor is closed.
+            os.close(os.dup(self._file.fileno()))
+
+
+def _unlink(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -185,38 +212,30 @@ def _reserve(descriptor: int, size: int) -> None:
         ctypes.CDLL(None).fallocate(descriptor, keep_size, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
-def make_folders(folder: str, durable: bool) -> None:
-    if not os.path.isdir(folder):
-        parent = os.path.dirname(folder)
-        if parent != folder:
-            make_folders(parent, durable)
-        os.makedirs(folder, exist_ok=True)
-        if durable:
-            sync_folder(parent)
+def _sweep(folder: str, abandoned: Callable[[Temporary], bool], *, needs_lock: bool = False) -> None:
+    """Delete the temporary files that no writer has locked, if they are `abandoned` or stale.
 
-
-def _open_temporary(folder: str) -> tuple[IO[bytes], str]:
-    """A new file, locked for as long as its writer lives."""
-    while True:
-        path = os.path.join(folder, f".resumable-{os.urandom(8).hex()}.tmp")
-        file = open(path, "xb", buffering=0)  # noqa: SIM115 - the caller closes it
-        # Another writer may have taken it for abandoned in the moment before the lock.
-        if try_lock(file.fileno()) is not False and os.path.exists(path):
-            return file, path
-        file.close()
-
-
-def _remove_abandoned(folder: str) -> None:
+    A free lock alone proves nothing: on BeeGFS, and on Lustre with `localflock`, other hosts' locks are not seen.
+    """
     with suppress(OSError):
-        for name in filter(TEMPORARY.fullmatch, os.listdir(folder)):
-            path = os.path.join(folder, name)
-            with suppress(OSError):
-                if sys.platform == "win32":  # Fails while the writer has it open.
-                    os.unlink(path)
-                    continue
-                with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
-                    if try_lock(file.fileno()):
-                        os.unlink(path)
+        for name in os.listdir(folder):
+            if temporary := Temporary.parse(name):
+                with suppress(OSError):
+                    _sweep_file(os.path.join(folder, name), abandoned(temporary), needs_lock)
+
+
+def _sweep_file(path: str, abandoned: bool, needs_lock: bool) -> None:
+    stale = time.time() - os.path.getmtime(path) > _STALE_SECONDS
+    if not (abandoned or stale):
+        return
+    if sys.platform == "win32":
+        os.unlink(path)  # Fails while the writer has it open.
+        return
+    with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
+        locked = try_lock(file.fileno())
+        may_go_unlocked = stale or not needs_lock
+        if locked or (locked is None and may_go_unlocked):
+            os.unlink(path)
 
 
 def try_lock(descriptor: int) -> bool | None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from .._errors import CorruptError
 from .base import Location, Source, Write
+from .durability import sync_file
 
 
 def write_all(file: Any, data: bytes | memoryview) -> None:
@@ -92,4 +93,4 @@ class OpenFile(Location):
         except (AttributeError, OSError):
             return
         if durable and stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.fsync(descriptor)
+            sync_file(descriptor)

@@ -1,14 +1,10 @@
-import io
+import inspect
 
-from fsspec.spec import AbstractBufferedFile
+from s3fs import S3FileSystem
 
-from resumable._compat.storage import fetch_range
+from resumable._compat.storage import call_s3
 
 
-def test_a_range_is_fetched_without_moving_the_cursor():
-    class Store:
-        def cat_file(self, path, start, end):
-            return b"0123456789"[start:end]
-
-    with AbstractBufferedFile(Store(), "file", size=10) as file:
-        assert fetch_range(file)(2, 5) == b"234" and file.seek(0, io.SEEK_CUR) == 0
+def test_s3fs_makes_its_requests_through_one_coroutine():
+    assert inspect.iscoroutinefunction(call_s3(S3FileSystem))
+    assert S3FileSystem.call_s3.__wrapped__ is call_s3(S3FileSystem)

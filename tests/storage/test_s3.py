@@ -1,8 +1,7 @@
-"""Object storage, against a real S3 server on loopback."""
+"""Object storage, against an S3 server on loopback."""
 
 import gc
 import http.server
-import os
 import subprocess
 import sys
 import threading
@@ -13,30 +12,14 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 import s3fs
-import torch
 
-from resumable import CheckpointError, CorruptError, ResumableState, ResumeWarning, Run, UnsupportedError
+from benchmarks.s3_server import S3Server
+from resumable import CheckpointError, CorruptError, ResumeWarning, Run, UnsupportedError
 from resumable._storage import locate
 from tests.run import job
 from tests.support import run_python
 
-from .s3_server import ENVIRONMENT, S3Server
-
-MIB = 1 << 20
-
-
-@pytest.fixture(scope="module")
-def server():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ENVIRONMENT.items():
-            patch.setenv(name, value)
-        with S3Server() as server:
-            yield server
-
-
-@pytest.fixture
-def bucket(server):
-    return server.new_bucket()
+from .states import MIB, holding, stored
 
 
 @pytest.fixture
@@ -61,17 +44,6 @@ def requests(monkeypatch):
     s3fs.S3FileSystem.clear_instance_cache()
 
 
-def holding(value, mebibytes=0):
-    return ResumableState(data=torch.arange(mebibytes * MIB // 4 + 1, dtype=torch.int32) + value)
-
-
-def stored(url, server, mebibytes=0):
-    state = holding(-1, mebibytes)
-    state.load(url, storage_options=server.options)
-    assert torch.equal(state.data, holding(int(state.data[0]), mebibytes).data)
-    return int(state.data[0])
-
-
 @pytest.mark.parametrize("background", [False, True])
 def test_a_state_round_trips_and_is_the_same_file_as_on_disk(server, bucket, tmp_path, background):
     state = holding(7, 20)
@@ -86,7 +58,8 @@ def test_only_an_absent_object_is_missing(server, bucket):
     assert not holding(0).load(f"{bucket}/absent", missing_ok=True, storage_options=server.options).found
     with pytest.raises(FileNotFoundError, match="absent"):
         holding(0).load(f"{bucket}/absent", storage_options=server.options)
-    with pytest.raises(FileNotFoundError, match=r"Cannot save.*bucket"):
+    no_bucket = PermissionError if server.is_real else FileNotFoundError  # SeaweedFS refuses to make one.
+    with pytest.raises(no_bucket, match=r"Cannot save.*bucket"):
         holding(0).save(f"{bucket}-typo/c", storage_options=server.options)
     server.client.pipe_file(f"{bucket}/empty", b"")
     with pytest.raises(CorruptError):
@@ -154,6 +127,7 @@ def test_a_server_that_dies_mid_upload_raises_and_is_never_taken_for_an_empty_fo
         requests.hooks = [kill]
         run = Run(url, holding(1, 20), storage_options=doomed.options)
         with pytest.raises(OSError, match=f"Cannot save.*{url}/ckpt"), run:
+            requests.clear()
             run.save()
         assert not {"complete_multipart_upload", "put_object", "delete_object"} & {method for method, _ in requests}
         with pytest.raises(OSError, match="Cannot read"):
@@ -242,9 +216,8 @@ def test_a_background_upload_is_finished_at_exit(server, bucket):
 
 def test_the_command_line_reads_from_s3(server, bucket):
     holding(1).save(f"{bucket}/c", storage_options=server.options)
-    settings = {f"FSSPEC_S3_{name.upper()}": server.options[name] for name in ("endpoint_url", "key", "secret")}
     command = [sys.executable, "-m", "resumable", "verify", f"{bucket}/c"]
-    assert subprocess.run(command, env={**os.environ, **settings}).returncode == 0
+    assert subprocess.run(command, env=server.environment()).returncode == 0
 
 
 def test_a_job_killed_four_times_on_s3_ends_like_an_unbroken_one(server, bucket, tmp_path):
