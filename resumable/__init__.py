@@ -1,10 +1,13 @@
 """Resume PyTorch training bit for bit, or learn by name what differs."""
 
+from importlib import import_module as _import_module
+
 from . import _garbage
 
 with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as all these imports.
     from ._check import Finding
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
+    from ._kinds.module.frozen import trainable
     from ._kinds.values.registered import register
     from ._loader import ResumableLoader
     from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
@@ -31,4 +34,12 @@ __all__ = [
     "optimizer_state_dict",
     "read",
     "register",
+    "trainable",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`resumable.lightning` and its like are imported on first use, since they import what they plug into."""
+    if name in ("lightning", "testing", "transformers"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -52,7 +52,7 @@ def check(registry: Registry, device: torch.device | str | int | None) -> list[F
     foreign = {finding.name.rpartition("/")[0] for finding in findings if finding.kind == "foreign-parameter"}
     for name, entry in live.entries.items():
         try:
-            if name not in foreign:
+            if name not in foreign and getattr(entry, "can_be_asked", True):
                 encode(Snapshot({name: entry.capture(live)}))
         except UnsupportedError as error:
             findings.append(Finding("unsupported-value", name, str(error).removesuffix(" Nothing was written.")))

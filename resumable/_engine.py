@@ -14,12 +14,11 @@ from ._distributed.group import Group
 from ._distributed.parts import needs_group, sharded_keys
 from ._errors import CheckpointError, MismatchError, warn
 from ._format import native
-from ._format.folder import is_absent
 from ._format.snapshot import SavedValue, Snapshot
 from ._kinds import Live, Registry
 from ._load import carry_out, make_plan, view_for_rank
 from ._metrics import MetricLog
-from ._opening import open_snapshot
+from ._opening import holds_nothing, open_snapshot
 from ._plan.options import Options
 from ._report import LoadReport, abridge
 from ._save.capture import capture
@@ -36,6 +35,7 @@ class Engine:
         self.metrics = MetricLog(self.registry)
         self.saver = Saver(self.registry, self.group)
         self.loads = 0  # How many have been applied.
+        self.loaded_step: int | None = None  # As the last of them left it.
         self._partly_loaded = False
         self._unused: tuple[object, list[str]] | None = None  # The last loaded path, and the entries only it has.
 
@@ -43,11 +43,13 @@ class Engine:
         """The entries as they are now."""
         return Live(self.registry.entries(), group=self.group.process_group)
 
-    def capture(self, *, grads: bool | None = False, notes: Mapping[str, Any] | None = None) -> Snapshot:
+    def capture(self, *, grads: bool | None = None, notes: Mapping[str, Any] | None = None) -> Snapshot:
         """What a save would write. It shares memory with the live objects. `notes` are a run's."""
         if self._partly_loaded:
             raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")
-        return capture(self.registry, self.group, grads=grads, notes=notes)
+        snapshot = capture(self.registry, self.group, grads=grads, notes=notes)
+        snapshot.info |= self.metrics.info()
+        return snapshot
 
     def save(
         self,
@@ -97,16 +99,18 @@ class Engine:
     def _is_new(self, location: Location) -> bool:
         # A sharded checkpoint is a folder, which may have been made or mounted beforehand.
         ready_made = self.group.process_group is not None and location.is_dir() and not location.names()
-        return ready_made or is_absent(location)
+        return ready_made or holds_nothing(location)
 
     def restore(self, snapshot: Snapshot, options: Options, source: object = None) -> LoadReport:
         """Load an opened snapshot. `source` is the identity of its location, if it has one."""
+        self.saver.wait(quietly=True)  # It may still be copying the tensors.
         histories = set(self.metrics.histories)
         view = view_for_rank(snapshot, self.registry, options, self.group)
         plan = self.group.agree(lambda: make_plan(self.registry, view, options, self.group, self.metrics.created))
         carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
         if not options.dry_run:
-            self.metrics.loaded(snapshot, histories)
+            self.metrics.loaded(snapshot, histories, plan.restored)
+            self.loaded_step = self.registry.values["step"]
             self.loads += 1
             self._unused = (source, plan.unused) if plan.unused else None
         return plan.report()

@@ -13,11 +13,13 @@ def collection_postponed() -> Iterator[None]:
     The switch is the whole process's, so this is for short work, not for bulk I/O. Only the main thread uses it:
     a data worker forked during a background write would inherit it for good.
     """
-    postponing = gc.isenabled() and threading.current_thread() is threading.main_thread()
-    if postponing:
-        gc.disable()
-    try:
+    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
         yield
-    finally:
-        if postponing:
-            gc.enable()
+        return
+    try:
+        gc.disable()
+        yield
+        gc.enable()
+    except BaseException:  # Unlike `finally`, this also covers an interrupt on the line before.
+        gc.enable()
+        raise

@@ -56,6 +56,17 @@ def seed(generator: Any, value: int) -> None:
         _bits(generator).state = type(_bits(generator))(value).state
 
 
+def get_spawning(generator: Any) -> dict[str, Any] | None:
+    """What a NumPy generator's `spawn` goes by, which its state leaves out. None for other generators."""
+    sequence = getattr(_bits(generator), "seed_seq", None)
+    return dict(sequence.state) if isinstance(sequence, np.random.SeedSequence) else None
+
+
+def set_spawning(generator: Any, state: dict[str, Any]) -> None:
+    """The fields of a seed sequence are read-only, so it is initialised again."""
+    _bits(generator).seed_seq.__init__(**state)
+
+
 def _bits(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
 

@@ -11,6 +11,7 @@ from typing_extensions import TypeVar, Unpack
 
 from ._check import Finding, check
 from ._engine import Engine
+from ._kinds.module.frozen import Trainable
 from ._plan.options import LoadOptions, Options, Order, Prefer
 from ._report import LoadReport, abridge
 from ._save.saver import SaveOptions
@@ -59,7 +60,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
 
     def __init__(
         self,
-        model: Model | None = None,
+        model: Model | Trainable[Model] | None = None,
         optimizer: Optimizer | None = None,
         scheduler: Scheduler | None = None,
         *,
@@ -124,7 +125,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         *,
         background: Literal[True],
         durable: bool = ...,
-        grads: bool = ...,
+        grads: bool | None = ...,
         storage_options: dict[str, Any] | None = ...,
     ) -> Future[None]: ...
 
@@ -135,7 +136,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         *,
         background: bool = ...,
         durable: bool = ...,
-        grads: bool = ...,
+        grads: bool | None = ...,
         storage_options: dict[str, Any] | None = ...,
     ) -> Future[None] | None: ...
 
@@ -145,7 +146,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         *,
         background: bool = False,
         durable: bool = True,
-        grads: bool = False,
+        grads: bool | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> Future[None] | None:
         """Write every entry to one safetensors file, which replaces the old one all at once or not at all.
@@ -155,7 +156,8 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
             background: Return a future as soon as the state is copied. Its error is also raised by the next `save`
                 or `wait`.
             durable: Sync the file and its folder, so that the checkpoint outlives a power cut.
-            grads: Also store gradients, for a save inside an accumulation window.
+            grads: By default the gradients that no optimizer step has used yet are stored, as inside an accumulation
+                window. True stores all. False stores none, and if that drops unused ones the resume is not exact.
             storage_options: For the fsspec filesystem.
 
         Raises:
@@ -175,6 +177,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         rename: Mapping[str, str] | None = None,
         resize: Iterable[str] = (),
         skip: Iterable[str] = (),
+        only: Iterable[str] | None = None,
         prefer: Prefer = "auto",
         order: Order | None = None,
         missing_ok: bool = False,
@@ -191,6 +194,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
             rename: Saved leading segments or entry names, mapped to today's: `{"fc2": "body"}`.
             resize: Globs of weights that keep the overlap of their old and new shape: `["head.*"]`.
             skip: Globs of entries or weights that keep their live values.
+            only: Globs of the entries or weights to restore. Nothing else is touched, not even the global generators.
             prefer: Who wins when a setting or schedule has changed: "checkpoint" or "code". With "auto" saved
                 settings and the code's schedule win, with a warning.
             order: For optimizer state without names, the parameters as the saved optimizer had them.
@@ -207,6 +211,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
             rename=rename,
             resize=resize,
             skip=skip,
+            only=only,
             prefer=prefer,
             order=order,
             missing_ok=missing_ok,

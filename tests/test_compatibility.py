@@ -22,12 +22,12 @@ SIGNATURES = {
     ),
     "ResumableState.check": "(device=None)",
     "ResumableState.load": (
-        "(path, *, strict=True, rename=None, resize=(), skip=(), prefer='auto', order=None, missing_ok=False,"
-        " dry_run=False, storage_options=None)"
+        "(path, *, strict=True, rename=None, resize=(), skip=(), only=None, prefer='auto', order=None,"
+        " missing_ok=False, dry_run=False, storage_options=None)"
     ),
     "ResumableState.load_state_dict": "(state_dict, **options)",
     "ResumableState.log": "(**values)",
-    "ResumableState.save": "(path, *, background=False, durable=True, grads=False, storage_options=None)",
+    "ResumableState.save": "(path, *, background=False, durable=True, grads=None, storage_options=None)",
     "ResumableState.state_dict": "()",
     "ResumableState.wait": "()",
     "Run": (
@@ -43,6 +43,7 @@ SIGNATURES = {
     "ResumableLoader.state_dict": "()",
     "read": "(path, *, storage_options=None)",
     "register": "(cls, *, get_state, set_state)",
+    "trainable": "(model)",
     "optimizer_state_dict": "(optimizer, model)",
     "load_optimizer_state_dict": "(optimizer, saved, model, *, order=None)",
     "testing.assert_resumes": "(build, step, *, steps=6, stops=(2, 4))",

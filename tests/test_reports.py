@@ -16,13 +16,6 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 DEVICES = ["meta", pytest.param("cuda", marks=needs_gpu)]
 
 
-def load_on(device, state, path, **options):
-    if device != "meta":
-        return state.load(path, **options)
-    with pytest.warns(ResumeWarning, match="meta device"):
-        return state.load(path, **options)
-
-
 @pytest.mark.parametrize("order", [[7, 6, 5, 4, 3, 2, 1, 0], [4, 5, 2, 3, 0, 1, 6, 7]], ids=["crash", "silent"])
 def test_detector_momentum_rate_and_decay_follow_the_name(order, path):
     def build(order):
@@ -59,7 +52,7 @@ def test_speech_loss_arrays_are_cut_to_the_plan_and_the_best_loss_comes_back(pat
     assert torch.equal(planned, losses[:10]) and (state.epoch, state.best) == (13, 0.25)
 
 
-@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_face_recognition_head_grows_in_a_flat_buffer_of_another_order(device, path, monkeypatch):
     def build(classes, order, device):
         with torch.device(device):
@@ -76,12 +69,11 @@ def test_face_recognition_head_grows_in_a_flat_buffer_of_another_order(device, p
     state = build(93_500, -1, device)
     with pytest.raises(MismatchError, match="93431 rows saved, 93500 here"):
         state.load(path)
-    assert {"version", "resized"} <= kinds(load_on(device, state, path, resize=["head.*"]))
+    assert {"version", "resized"} <= kinds(state.load(path, resize=["head.*"]))
     (old,), (new,) = ([s["momentum_buffer"] for s in either.optimizer.state.values()] for either in (saved, state))
     assert new.device.type == device and new.shape == state.optimizer.param_groups[0]["params"][0].shape
-    if device != "meta":
-        assert torch.equal(new[:93_431].cpu(), old[-93_431:]) and not new[93_431:93_500].any()
-        assert torch.equal(state.model.head.weight[:93_431].cpu(), saved.model.head.weight)
+    assert torch.equal(new[:93_431].cpu(), old[-93_431:]) and not new[93_431:93_500].any()
+    assert torch.equal(state.model.head.weight[:93_431].cpu(), saved.model.head.weight)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -100,6 +92,7 @@ def test_captioning_state_goes_to_the_live_device_and_the_encoder_starts_tuning(
     with pytest.warns(ResumeWarning, match="encoder_optimizer: not in the checkpoint"):
         state.load(path)
     moments = state.decoder_optimizer.state[state.decoder.head.weight]
+    device = "cpu" if device == "meta" else device  # There the load has put the weights.
     assert (moments["exp_avg"].device.type, moments["step"].device.type, moments["step"]) == (device, "cpu", 1)
 
 

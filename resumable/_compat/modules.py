@@ -20,3 +20,11 @@ raw_indices = Private("torch", "_indices")
 raw_values = Private("torch", "_values")
 make_per_tensor_quantized = Private("torch", "_make_per_tensor_quantized_tensor")
 make_per_channel_quantized = Private("torch", "_make_per_channel_quantized_tensor")
+view_base = Private("torch", "_base")
+
+USE_MARK = "_resumable_use"  # Our own attribute on a gradient.
+
+
+def is_compiler_mark(attribute: str) -> bool:
+    """`torch.compile` leaves notes on the tensors that it has seen."""
+    return attribute.startswith(("_dynamo", "_has_dynamo", "_inductor"))

@@ -26,7 +26,8 @@ from .._compat.state_dicts import versions_of, with_versions
 from .._errors import UnsupportedError
 from . import arrays
 from .lazy import LazyTensor
-from .tensors import DTYPES, axis_order, dtype_name, is_sharded
+from .subclasses import as_tensor_record, has_own_class, inner_tensors, is_wrapper
+from .tensors import DTYPES, axis_order, dtype_name, is_sharded, local_part
 from .tree import ParameterName, Record, type_name
 
 MAX_DEPTH = 64
@@ -56,6 +57,8 @@ class Encoder:
             return value if -(2**63) <= value < 2**63 else ["int", hex(value)]
         if cls is float:
             return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+        if isinstance(value, Tensor) and has_own_class(value):
+            value = as_tensor_record(value) or value
         if isinstance(value, (Tensor, LazyTensor)):
             return self._tensor(value, path)
         if depth >= MAX_DEPTH:
@@ -143,8 +146,10 @@ class Encoder:
         if tensor.is_meta:
             raise refusal(path, "it is on the meta device and has no values", "Move it to a real device")
         if is_sharded(tensor):
+            if inner_tensors(local := local_part(tensor)[0]) and type(local).__name__ != "AsyncCollectiveTensor":
+                raise refusal(path, f"its shards are special tensors ({type(local).__name__})", "Use plain ones")
             return self._dense(tensor, id(tensor), None, path)
-        if tensor.is_nested or tensor.is_mkldnn or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if tensor.is_nested or tensor.is_mkldnn or is_wrapper(tensor):
             raise refusal(path, f"it is a special tensor ({type(tensor).__name__})", "Convert it to a plain tensor")
         if tensor.layout != torch.strided or tensor.is_quantized:
             form, parts = arrays.take_apart(tensor.detach())

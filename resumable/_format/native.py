@@ -16,7 +16,8 @@ from .._storage import Location, Source
 from .codec import Decoder, Encoder
 from .damage import parsing
 from .lazy import LazyTensor, as_lazy, realize
-from .snapshot import KINDS, Saved, SavedOptimizer, Snapshot
+from .snapshot import HINT, KINDS, Saved, SavedModule, SavedOptimizer, Snapshot
+from .subclasses import plain_tensor
 from .tensorfile import VERSION, TensorFile, write_tensors
 
 
@@ -43,6 +44,8 @@ def encode(snapshot: Snapshot) -> Encoded:
     nodes = {name: _encode_entry(encoder, name, saved) for name, saved in ordered}
     entries = {name: nodes[name] for name in snapshot.entries}
     manifest = {"info": encoder.encode(snapshot.info, "info"), "foreign": snapshot.foreign, "entries": entries}
+    if hints := {name: some for name, saved in ordered if (some := _encode_hints(encoder, saved))}:
+        manifest["hints"] = hints
     if snapshot.other_ranks:
         manifest |= {"per_rank": snapshot.per_rank, "ranks": {}}
     for rank, own in enumerate(snapshot.other_ranks, 1):
@@ -51,13 +54,21 @@ def encode(snapshot: Snapshot) -> Encoded:
     return Encoded(manifest, encoder.tensors)
 
 
+def _encode_hints(encoder: Encoder, saved: Saved) -> dict[str, Any]:
+    names = (field.name for field in fields(saved) if field.metadata == HINT and getattr(saved, field.name))
+    return {name: encoder.encode(getattr(saved, name), name) for name in names}
+
+
 def _encode_entry(encoder: Encoder, name: str, saved: Saved) -> dict[str, Any]:
-    content, *others = (field.name for field in fields(saved))
+    in_entry = (field for field in fields(saved) if field.metadata != HINT)
+    content, *others = (field.name for field in in_entry if not field.metadata or getattr(saved, field.name))
     node: dict[str, Any] = {"kind": saved.kind}
     if isinstance(saved, SavedOptimizer):  # Gives keys such as optimizer/fc1.weight/exp_avg.
         node[content] = ["dict"]
         for parameter, state in saved.state.items():
             node[content] += parameter, encoder.encode(state, f"{name}/{parameter.removeprefix('model/')}")
+    elif isinstance(saved, SavedModule):  # A load writes into the live weights, which keep their own classes.
+        node[content] = encoder.encode({key: plain_tensor(value) for key, value in saved.weights.items()}, name)
     else:
         node[content] = encoder.encode(getattr(saved, content), name)
     return node | {key: encoder.encode(getattr(saved, key), f"{name}/{key}") for key in others}
@@ -69,11 +80,18 @@ def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: 
             own = manifest["ranks"][str(rank)]
             nodes = manifest["entries"] | own["entries"]
             decoder = Decoder(lambda key: tensor(own["tensors"].get(key, key)))
-            return {entry: _decode_entry(decoder, entry, nodes[entry], name) for entry in per_rank if nodes.get(entry)}
+            return {
+                entry: _decode_entry(decoder, entry, hints.get(entry, {}) | nodes[entry], name)
+                for entry in per_rank
+                if nodes.get(entry)
+            }
 
-    decoder = Decoder(tensor)
+    decoder, hints = Decoder(tensor), manifest.get("hints", {})
     with parsing(name):
-        entries = {entry: _decode_entry(decoder, entry, node, name) for entry, node in manifest["entries"].items()}
+        entries = {
+            entry: _decode_entry(decoder, entry, hints.get(entry, {}) | node, name)
+            for entry, node in manifest["entries"].items()
+        }
         per_rank = [str(entry) for entry in manifest.get("per_rank", ())]
         others: Any = [partial(own_entries, rank + 1) for rank in range(len(manifest.get("ranks", ())))]
         info = dict(decoder.decode(manifest["info"]))

@@ -12,6 +12,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
+# The metadata of a field that the first release lacks. Such a field is written only where it is not empty.
+ESSENTIAL = {"stored": "in the entry"}  # An older release would misread the entry without it, and so refuses the file.
+HINT = {"stored": "beside the entries"}  # An older release passes over it. Of several ranks', the first one's is kept.
+
 
 @dataclass
 class Saved:
@@ -44,7 +48,15 @@ class SavedModule(Saved):
     weights: dict[str, Any]  # The state dict, without wrappers' segments in its keys.
     metadata: dict[str, Any] = field(default_factory=dict)  # Each submodule's version, where it is not 1.
     frozen: list[str] | None = None  # Parameters that did not require grad; None if unknown.
-    grads: dict[str, Any] = field(default_factory=dict)
+    grads: dict[str, Any] = field(default_factory=dict)  # None stands for zeros.
+    # Non-persistent buffers: those that have changed since registration, and fingerprints of the others.
+    buffers: dict[str, Any] = field(default_factory=dict, metadata=ESSENTIAL)
+    constants: dict[str, str] = field(default_factory=dict, metadata=HINT)
+    grown: list[str] = field(default_factory=list, metadata=HINT)  # Buffers that it did not have at registration.
+    base: dict[str, str] = field(
+        default_factory=dict, metadata=ESSENTIAL
+    )  # Fingerprints that stand for frozen weights.
+    lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
 
 
 @dataclass
@@ -79,6 +91,7 @@ class SavedObject(Saved):
     kind = "object"
     state: Any
     type: str | None = None
+    lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
 
 
 @dataclass
@@ -90,6 +103,7 @@ class SavedValue(Saved):
     removed: list[Any] = field(default_factory=list)  # Paths of dict keys deleted since registration.
     grad: Any = None
     views: dict[Any, int] = field(default_factory=dict)  # By path, where a tensor or array began in a larger one.
+    lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
 
     @staticmethod
     def is_none(saved: Saved | None) -> bool:
@@ -111,7 +125,7 @@ class SavedRandom(Saved):
 
     "torch": a uint8 tensor. "python": `random.getstate()`. "numpy": a bit generator's state dict, or the legacy
     tuple. An accelerator's type, such as "cuda": a dict from device index to uint8 tensor, with "current" the index
-    in use. Any may be absent.
+    in use. "spawning": the state of a NumPy generator's seed sequence. Any may be absent.
     """
 
     kind = "random"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any
 
@@ -36,7 +36,7 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def _storage_of(value: Any) -> Any:
+def storage_of(value: Any) -> Any:
     whole = _whole(value)
     if has_memory(whole) and whole.data_ptr():
         return whole.device, whole.untyped_storage().data_ptr()
@@ -48,21 +48,21 @@ def offset_of_part(value: Any) -> int | None:
     whole, start = _whole(value), _start(value)
     if start is None or (whole.untyped_storage().nbytes() if has_memory(whole) else whole.nbytes) <= value.nbytes:
         return None
-    return start[1] - _storage_of(value)[1]
+    return start[1] - storage_of(value)[1]
 
 
 class Aliases:
-    def __init__(self, owned: Callable[[], Iterable[object]], weights: Mapping[Tensor, object]) -> None:
+    def __init__(self, owned: Callable[[], Iterable[object]], weights: Iterable[tuple[Tensor, object]]) -> None:
         """`owned` gives the objects that belong to weights, histories and config, whether or not they are loaded."""
         self._owned, self._weights = owned, weights
 
     @cached_property
     def _off_limits(self) -> set[object]:
-        return set(map(_storage_of, self._owned()))
+        return set(map(storage_of, self._owned()))
 
     @cached_property
     def _reserved(self) -> dict[object, Callable[[Any], bool]]:
-        return {place_of(live): partial(identical, saved) for live, saved in self._weights.items()}
+        return {place_of(live): partial(identical, saved) for live, saved in self._weights}
 
     def reserve(self, live: object, fits: Callable[[Any], bool]) -> None:
         """`fits` says whether another saved value is the same as what `live` is to get."""
@@ -72,7 +72,7 @@ class Aliases:
         """Whether `saved` may be written into `live`, which only an identical value may then be."""
         if fits := self._reserved.get(place_of(live)):
             return fits(saved)
-        if _storage_of(live) in self._off_limits:
+        if storage_of(live) in self._off_limits:
             return False
         self.reserve(live, partial(identical, saved))
         return True

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from .._format.snapshot import Saved, SavedValue
 from .._format.tensors import is_sharded
+from .._plan.names import Globs
 from .._plan.options import Options
 from .._plan.plan import Binding, Plan
 from .aliases import Aliases
@@ -48,13 +49,18 @@ class Entry(ABC):
 
         That is of the entry's kind, or a `SavedValue` that holds a state dict as another tool wrote it.
         """
+        if self.name in load.left_out:
+            return None
         binding, skipped = load.bindings.get(self.name), plan.skip.entry(self.name)
         if skipped or binding is None or self.is_absent(binding.saved):
             self.note_fresh(plan, load, skipped=skipped)
         elif binding.saved.kind == self.kind or (isinstance(binding.saved, SavedValue) and self.name != "rng"):
+            plan.restored[self.name] = binding.name
+            for name, why in getattr(binding.saved, "lost", {}).items():
+                plan.note("unsaved", self.name, name, why, warn=True)
             return binding
         else:
-            self.note_other_kind(plan, binding.saved)
+            self.note_other_kind(plan, load, binding.saved)
         return None
 
     def is_absent(self, saved: Saved) -> bool:
@@ -66,7 +72,7 @@ class Entry(ABC):
         else:
             plan.note("missing", self.name, "", "not in the checkpoint; starts fresh, or stays as it is", warn=True)
 
-    def note_other_kind(self, plan: Plan, saved: Saved) -> None:
+    def note_other_kind(self, plan: Plan, load: Load, saved: Saved) -> None:
         plan.refuse(self.name, f"is of kind {self.kind} here, and was saved as {saved.kind}")
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -84,6 +90,9 @@ class Entry(ABC):
     def group_arguments(self, groups: Sequence[Mapping[str, Any]]) -> set[str]:
         """The settings of these parameter groups that are this entry's to set, as a scheduler's arguments are."""
         return set()
+
+    def is_named_by(self, globs: Globs, live: Live) -> bool:
+        return globs.entry(self.name)
 
     def is_sharded(self) -> bool:
         return any(is_sharded(tensor) for _, tensor in self.tensors())
@@ -110,7 +119,7 @@ class Live:
     """All entries, for the span of one save or load."""
 
     entries: Mapping[str, Entry]
-    grads: bool = False  # Whether to capture gradients.
+    grads: bool | None = None  # The argument of `save`.
     rank: int = 0
     group: ProcessGroup | None = None
     values: Mapping[str, Any] = field(default_factory=dict)  # The state's own table, by which it can be recognised.
@@ -133,6 +142,7 @@ class Load:
     foreign: bool = False  # Another tool wrote the checkpoint.
     saved_rank: int = 0
     same_on_all_ranks: frozenset[str] = frozenset()  # The entries that several ranks saved alike.
+    left_out: frozenset[str] = frozenset()  # The entries that `only` does not name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +154,7 @@ class AfterWeights(Load):
     @cached_property
     def aliases(self) -> Aliases:
         entries = list(self.live.entries.values())
-        return Aliases(lambda: (item for entry in entries for item in entry.owned()), self.weights.written)
+        return Aliases(lambda: (item for entry in entries for item in entry.owned()), self.weights.written.values())
 
 
 def is_stateful(value: object) -> bool:

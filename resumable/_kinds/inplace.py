@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from .._format.lazy import ComputedTensor, LazyTensor, fill, realize
 from .._format.tensors import copy_overlap, local_part
@@ -45,26 +44,3 @@ def overlay(live: Tensor, saved: Any) -> LazyTensor:
 
 def shaped_like(live: Tensor, saved: Any) -> LazyTensor:
     return ComputedTensor(live.shape, saved.dtype, lambda: realize(saved).reshape(live.shape))
-
-
-def grad_of(tensor: Tensor) -> Tensor | None:
-    return tensor.grad if tensor.is_leaf and not is_lazy(tensor) else None
-
-
-def restore_grad(tensor: Tensor, saved: LazyTensor | Tensor | None) -> None:
-    """Give a parameter its saved gradient, or rid it of one that belongs to the run being abandoned."""
-    grad = grad_of(tensor)
-    if isinstance(saved, Tensor):  # Sparse.
-        tensor.grad = saved.to(tensor.device, tensor.dtype, copy=True) if saved.shape == tensor.shape else None
-    elif saved is None:
-        # A view into a fused buffer or a DDP bucket has to stay one.
-        if grad is not None and grad.layout == torch.strided and grad.untyped_storage().nbytes() > grad.nbytes:
-            grad.detach().zero_()
-        elif grad is not None:
-            tensor.grad = None
-    else:
-        if grad is None or grad.layout != torch.strided:
-            grad = tensor.grad = torch.empty_like(tensor.detach())
-        if saved.shape != grad.shape:
-            saved = overlay(grad.detach().zero_(), saved)
-        fill([(saved, grad)])

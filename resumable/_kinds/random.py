@@ -12,10 +12,20 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from .._compat.accelerators import run_queued_seeds_first
 from .._format.lazy import realize
 from .._format.snapshot import SavedRandom, SavedValue
 from .._format.tensors import is_sharded
-from .._generators import family, get_state, global_generators, is_generator, seed, set_state
+from .._generators import (
+    family,
+    get_spawning,
+    get_state,
+    global_generators,
+    is_generator,
+    seed,
+    set_spawning,
+    set_state,
+)
 from .._plan.plan import Plan, Step
 from .base import AfterWeights, IndependentEntry, Live, Load, is_named
 from .module.entry import ModuleEntry
@@ -33,7 +43,9 @@ class GeneratorEntry(IndependentEntry):
         return {family(self.value): self.value}
 
     def capture(self, live: Live) -> SavedRandom:
-        return SavedRandom({name: get_state(generator) for name, generator in self.generators().items()})
+        states = {name: get_state(generator) for name, generator in self.generators().items()}
+        spawning = get_spawning(self.value)
+        return SavedRandom(states if spawning is None else {**states, "spawning": spawning})
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedRandom | SavedValue) -> None:
         live, writer, saved_name = load.live, load.saved_rank, load.bindings[self.name].name
@@ -46,6 +58,8 @@ class GeneratorEntry(IndependentEntry):
         if salt is not None:
             plan.note("rank", self.name, "", f"rank {salt} has no saved state and gets a stream of its own")
         states = realize(saved.states) if isinstance(saved, SavedRandom) else {family(self.value): realize(saved.value)}
+        if "spawning" in states and get_spawning(self.value) is not None and salt is None:
+            plan.steps.append(Step(self.name, partial(set_spawning, self.value, states["spawning"]), last=True))
         return self._plan_states(plan, live, states, salt)
 
     def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
@@ -118,6 +132,8 @@ def _accelerators_in_use(live: Live) -> list[str]:
 def _accelerator_setter(name: str, saved: dict[Any, Any], initialized: bool, salt: int | None) -> Callable[[], None]:
     def apply() -> None:
         backend = getattr(torch, name)
+        if name != "mps" and not backend.is_initialized():
+            run_queued_seeds_first(backend)
         was = saved.get("current", 0)
         now = backend.current_device() if initialized and name != "mps" else was
         # The stream follows the work to whichever device does it now. Before initialisation torch only queues this.

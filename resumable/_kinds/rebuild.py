@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from .._format.codec import UnknownFactory, as_record
 from .._format.lazy import LazyTensor, Transfer, fill, realize
+from .._format.subclasses import as_tensor_record, make_tensor
 from .._format.tensors import is_sharded
 from .._format.tree import Record, children, is_flat, map_children, type_name
 from .._plan.plan import Plan
@@ -190,6 +191,9 @@ class Rebuild:
         return overwrite
 
     def _record(self, saved: Record, live: Any, path: Path) -> Thunk:
+        tensor_class = type(live) if type_name(type(live)) == saved.type_name else loaded_class(saved.type_name)
+        if tensor_class is not None and issubclass(tensor_class, Tensor) and not saved.inert:
+            return self._subclassed(tensor_class, saved, live, path)
         current = as_record(live) if not isinstance(live, Record) else None
         cls = type(live) if current is not None else loaded_class(saved.type_name)
         parts = {key: self._build(item, (current or {}).get(key), (*path, key)) for key, item in saved.items()}
@@ -205,6 +209,13 @@ class Rebuild:
         if not saved.inert:
             self._note("type", path, f"was a {saved.type_name}, and comes back as a dict of its fields", warn=True)
         return lambda: Record(saved.type_name, {key: part() for key, part in parts.items()})
+
+    def _subclassed(self, cls: type, saved: Record, live: Any, path: Path) -> Thunk:
+        current = (as_tensor_record(live) if isinstance(live, Tensor) else None) or Record()
+        if type(live) is cls and "values" in current:
+            current["values"] = live  # So that it keeps its identity.
+        parts = {key: self._build(item, current.get(key), path) for key, item in saved.items()}
+        return lambda: make_tensor(cls, {key: part() for key, part in parts.items()})
 
     def _instance(
         self, cls: type, declared: Collection[str], saved: Record, parts: dict[Any, Thunk], live: Any, path: Path

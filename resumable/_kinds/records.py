@@ -6,6 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
+from .._format.subclasses import make_tensor
+
 
 def loaded_class(name: str) -> type | None:
     """The class of this dotted name, if this process has already imported it."""
@@ -20,12 +24,12 @@ def loaded_class(name: str) -> type | None:
 
 
 def holds_data(cls: type | None) -> bool:
-    """Whether this is a dataclass, an enum or a named tuple."""
+    """Whether this is a dataclass, an enum, a named tuple or a tensor."""
     if cls is None:
         return False
     return (
         dataclasses.is_dataclass(cls)
-        or issubclass(cls, enum.Enum)
+        or issubclass(cls, (enum.Enum, Tensor))
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )
 
@@ -43,6 +47,8 @@ def instantiate(cls: type, fields: Mapping[str, Any], into: Any = None) -> Any:
     """An instance with these fields: `into`, or a new one."""
     if issubclass(cls, enum.Enum):
         return enum_member(cls, fields)
+    if issubclass(cls, Tensor):
+        return make_tensor(cls, fields)
     if issubclass(cls, tuple):
         return tuple.__new__(cls, [fields[name] for name in cls._fields])  # type: ignore[attr-defined]
     instance = object.__new__(cls) if into is None else into

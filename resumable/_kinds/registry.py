@@ -9,9 +9,11 @@ from typing import Any
 from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
 from .._format.tree import is_flat
+from .backup import refill
 from .base import Assign, Entry
 from .loader import LoaderEntry, StatefulLoaderEntry
 from .module.entry import ModuleEntry
+from .module.frozen import Trainable
 from .optimizer.entry import OptimizerEntry
 from .random import GeneratorEntry, GlobalRandomEntry
 from .scheduler.entry import SchedulerEntry
@@ -39,6 +41,8 @@ OWN_RNG = "rng/own"  # Where a user's entry called rng is kept, beside the globa
 
 
 def _kind_of(value: Any) -> type[Entry]:
+    if isinstance(value, Trainable):
+        return ModuleEntry
     return ValueEntry if is_flat([value]) else next(kind for kind in KINDS if kind.accepts(value))
 
 
@@ -70,9 +74,14 @@ class Registry:
         """Assign, and register at once, since entries remember how an object was built."""
         if name == "metrics" and not isinstance(value, dict):
             raise TypeError(f"metrics must be a dict from names to histories, not {type(value).__name__}.")
-        made = dict(self._resolve(name, value, ()))
-        added_scheduler = any(e.kind == "scheduler" and e is not self._entries.get(n) for n, e in made.items())
+        before = dict(self.values)
         self.values[name] = value
+        try:
+            made = dict(self._resolve(name, value, ()))
+        except BaseException:
+            refill(self.values, before)
+            raise
+        added_scheduler = any(e.kind == "scheduler" and e is not self._entries.get(n) for n, e in made.items())
         self._entries |= made
         if added_scheduler:  # Some set the groups' rates and momentum when they are built.
             for entry in self._entries.values():
@@ -109,6 +118,12 @@ class Registry:
     def _flatten(self, path: str, value: Any, assign: Assign, split: Collection[str]) -> Iterator[tuple[str, Entry]]:
         if path.count("/") > MAX_DEPTH:
             raise UnsupportedError(f"Cannot store {path[:100]}...: it contains itself, or is nested too deeply.")
+        if isinstance(value, Trainable):
+            entry = ModuleEntry(path, value.module, assign)
+            entry.base = value.fingerprints
+            assign(value.module)
+            yield path, entry
+            return
         if not _is_container(value) or not (path in split or _holds_live_objects(value, set())):
             yield self._entry(_kind_of(value), path, value, assign)
             return

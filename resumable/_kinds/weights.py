@@ -18,7 +18,7 @@ class Weights:
 
     targets: dict[str, str] = field(default_factory=dict)  # Live name by saved name.
     saved: dict[str, LazyTensor] = field(default_factory=dict)  # By live name, in the checkpoint's order.
-    written: dict[Tensor, LazyTensor | Tensor] = field(default_factory=dict)  # What each live tensor is to get.
+    written: dict[str, tuple[Tensor, LazyTensor | Tensor]] = field(default_factory=dict)  # Live tensor, new value.
     skipped: set[str] = field(default_factory=set)
     resized: set[str] = field(default_factory=set)
     gone: set[str] = field(default_factory=set)  # Saved, but not here.

@@ -1,4 +1,4 @@
-"""Seeing through DataParallel, DDP, torch.compile and activation checkpointing."""
+"""Seeing through DataParallel, DDP, Fabric, torch.compile and activation checkpointing."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from .._compat.modules import children_of, has_rebuilt_buckets
+from .._compat.modules import children_of, has_rebuilt_buckets, parameters_of
 from .._plan.names import WRAPPER_SEGMENTS, dotted
+
+FABRIC_ORIGINAL = "_original_module"  # Fabric keeps the module there, and again beside it in its DDP.
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
     """The child that a wrapper wraps; None for an ordinary module."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
+    if type(module).__name__ == "_FabricModule":
+        return FABRIC_ORIGINAL
     return next((name for name in WRAPPER_SEGMENTS if name in children_of(module)), None)
 
 
@@ -32,8 +36,14 @@ def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tu
     yield name, path, module
     wrapped = wrapped_attribute(module)
     for key, child in children_of(module).items():
-        if child is not None:
-            yield from submodules(child, name if key == wrapped else dotted(name, key), dotted(path, key))
+        if child is not None and wrapped in (None, key):
+            yield from submodules(child, name if wrapped else dotted(name, key), dotted(path, key))
+
+
+def clean_parameters(root: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Every parameter under each of its names, without wrappers' segments."""
+    for name, _, module in submodules(root):
+        yield from ((dotted(name, key), tensor) for key, tensor in parameters_of(module).items() if tensor is not None)
 
 
 def key_cleaner(root: nn.Module) -> Callable[[str], str]:

@@ -32,12 +32,12 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
         if plan.warnings:
             warn(f"Resuming from {snapshot.name}, with these differences:\n{summarize(plan.warnings)}")
 
-    group.agree(verify)
     if plan.options.dry_run:
-        return
-    group.agree(announce)
-    ways_back: list[Callable[[], object]] = []
+        return group.agree(verify)
+    ways_back = [step.abandon for step in plan.steps if step.abandon]
     try:
+        group.agree(verify)
+        group.agree(announce)
         group.agree(lambda: _apply_guarded([step for step in plan.steps if step.backup], ways_back, snapshot.name))
     except BaseException as error:
         try:
@@ -52,7 +52,7 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
         group.agree(lambda: [step.apply() for step in sorted(plan.steps, key=lambda s: s.last) if not step.backup])
     except Exception as error:
         raise _partly_loaded(snapshot.name, error) from error
-    mark(False)
+    return mark(False)
 
 
 def _apply_guarded(steps: list[Step], ways_back: list[Any], source: str) -> None:

@@ -36,7 +36,7 @@ def adopted_entries(
         elif entry and not SavedValue.is_none(saved):
             plan.note("added", name, "", "only in the checkpoint; it is an entry now", exact=True)
         elif not SavedValue.is_none(saved):
-            plan.note_unused(name, saved)
+            plan.note_unused(name)
         if entry:
             yield entry
 

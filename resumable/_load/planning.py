@@ -13,6 +13,7 @@ from .._garbage import collection_postponed
 from .._kinds import AfterWeights, Live, Load, Registry
 from .._kinds.base import IndependentEntry, WeightsEntry
 from .._kinds.containers import reassemble
+from .._kinds.module.ties import note_changed_ties
 from .._kinds.optimizer.stage import plan_optimizers
 from .._kinds.scheduler.stage import plan_schedulers
 from .._kinds.weights import Weights
@@ -24,6 +25,7 @@ from .binding import bind
 from .drift import note_versions
 from .leftovers import adopted_entries
 from .ranks import RankView
+from .selection import select
 
 
 @collection_postponed()
@@ -43,13 +45,14 @@ def make_plan(registry: Registry, view: RankView, options: Options, group: Group
         bindings = {name: binding for name, binding in bindings.items() if name in live.entries}
     start = Load(options, live, bindings, snapshot.foreign, snapshot.info.get("rank", 0), view.same_on_all_ranks)
 
+    selection_plan, start = select(start)
     weights_plan, load = _plan_weights(start)
     training_plan = plan_training(load)
     rest_plan = _plan_rest(load, registry, containers, logged)
 
     if group.process_group is None and any(entry.is_sharded() for entry in live.entries.values()):
         raise needs_group("load(path)")
-    plan = Plan.join(view.plan, binding_plan, weights_plan, training_plan, rest_plan)
+    plan = Plan.join(view.plan, binding_plan, selection_plan, weights_plan, training_plan, rest_plan)
     suggest_entry_renames(plan, load)
     refuse_idle_options(plan, load, known)
     return fitting(plan, snapshot.name)
@@ -58,7 +61,9 @@ def make_plan(registry: Registry, view: RankView, options: Options, group: Group
 def _plan_weights(load: Load) -> tuple[Plan, AfterWeights]:
     plan = Plan(load.options)
     entries = [entry for entry in load.live.entries.values() if isinstance(entry, WeightsEntry)]
-    return plan, AfterWeights(**vars(load), weights=Weights.join(entry.plan(plan, load) for entry in entries))
+    weights = Weights.join(entry.plan(plan, load) for entry in entries)
+    note_changed_ties(plan, weights, foreign=load.foreign)
+    return plan, AfterWeights(**vars(load), weights=weights)
 
 
 def plan_training(load: AfterWeights) -> Plan:
@@ -73,7 +78,8 @@ def _plan_rest(load: AfterWeights, registry: Registry, containers: Mapping[str, 
     plan = Plan(load.options)
     entries = [entry for entry in load.live.entries.values() if isinstance(entry, IndependentEntry)]
     for entry in (*entries, *adopted_entries(plan, load, registry, containers)):
-        if entry.name in logged and entry.name not in load.bindings and not plan.skip.entry(entry.name):
+        logged_since = entry.name in logged and entry.name not in load.bindings and entry.name not in load.left_out
+        if logged_since and not plan.skip.entry(entry.name):
             plan.steps.append(Step(entry.name, entry.value.clear))
         elif source := entry.source(plan, load):
             entry.plan(plan, load, source.saved)

@@ -17,6 +17,7 @@ class LoadOptions(TypedDict, total=False):
     rename: Mapping[str, str] | None
     resize: Iterable[str]
     skip: Iterable[str]
+    only: Iterable[str] | None
     prefer: Prefer
     order: Order | None
     missing_ok: bool
@@ -29,6 +30,7 @@ class Options:
     rename: Mapping[str, str] = field(default_factory=dict)
     resize: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
+    only: tuple[str, ...] | None = None
     prefer: Prefer = "auto"
     order: Order | None = None
     missing_ok: bool = False
@@ -36,13 +38,18 @@ class Options:
     weights_only: bool = False  # For `Run.resume(init=...)`; not an argument of `load`.
 
     @classmethod
-    def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), **others: Any) -> Options:
+    def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), only: Any = None, **others: Any) -> Options:
         """Check what a user passed, before any file is opened."""
         rename = {} if rename is None else rename
         if not isinstance(rename, Mapping) or not all(isinstance(x, str) for pair in rename.items() for x in pair):
             raise TypeError(f'rename maps saved names to live ones, as in rename={{"fc2": "body"}}; got {rename!r}.')
         rules = {_leading(source): _leading(target) for source, target in rename.items()}
-        options = cls(rename=rules, resize=parse_globs("resize", resize), skip=parse_globs("skip", skip), **others)
+        only = None if only is None else parse_globs("only", only)
+        if only == ():
+            raise ValueError("only is empty, so nothing would be loaded. Name an entry or a weight, or leave it out.")
+        options = cls(
+            rename=rules, only=only, resize=parse_globs("resize", resize), skip=parse_globs("skip", skip), **others
+        )
         if options.prefer not in ("auto", "checkpoint", "code"):
             raise ValueError(f'prefer must be "auto", "checkpoint" or "code", not {options.prefer!r}.')
         for names in options.order.values() if isinstance(options.order, Mapping) else [options.order or []]:

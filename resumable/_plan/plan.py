@@ -23,6 +23,7 @@ class Binding:
     name: str  # In the checkpoint.
     saved: Saved
     joined: bool = False  # It was put together from several of another tool's state dicts.
+    left_out: frozenset[str] = frozenset()  # Live weights that the file omits by design, as an adapter does its base.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Step:
     apply: Callable[[], object]
     # Allocates new memory, which is filled while the file is being verified.
     prepare: Callable[[], Sequence[Transfer]] | None = None
+    # Takes back what `prepare` did to live objects, if the load goes no further.
+    abandon: Callable[[], object] | None = None
     # Set where `apply` runs the user's code, which may raise. Takes a backup and returns the way back to it.
     backup: Callable[[], Callable[[], object]] | None = None
     last: bool = False
@@ -44,6 +47,8 @@ class Plan:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.skip, self.resize, self.rename = Globs(options.skip), Globs(options.resize), Renames(options.rename)
+        self.only = Globs(options.only or ())
+        self.restored: dict[str, str] = {}  # The saved name of each entry that is loaded.
         self.steps: list[Step] = []
         self.problems: list[Problem] = []
         self.unused: list[str] = []  # Saved entries that the next save would not keep.
@@ -58,6 +63,7 @@ class Plan:
             whole.steps += part.steps
             part.steps = []
             whole.problems += part.problems
+            whole.restored |= part.restored
             whole.unused += part.unused
             whole.changes |= part.changes
             whole.exact &= part.exact
@@ -75,19 +81,21 @@ class Plan:
         self.changes.setdefault(Change(kind, entry, name, detail), warn)
         self.exact &= exact
 
-    def note_cast(self, entry: str, name: str, saved: torch.dtype, live: torch.dtype) -> None:
+    def note_cast(self, entry: str, name: str, saved: torch.dtype, live: torch.dtype, *, trained: bool = False) -> None:
+        """A `trained` tensor goes on in other arithmetic, even if its value is whole."""
         if saved != live:
             safe = _holds(live, saved)
             detail = f"{dtype_name(saved)} saved, {dtype_name(live)} here" + ("" if safe else ", which loses precision")
-            self.note("cast", entry, name, detail, exact=safe, warn=not safe)
+            self.note("cast", entry, name, detail, exact=safe and not trained, warn=not safe)
 
     def refuse(self, entry: str, detail: str, cure: str = "", *, names: Iterable[str] = ()) -> None:
         """Record a mismatch. The default cure is to skip the entry."""
         skip = f"start it fresh with {argument('skip', entry)}"
         self.problems.append(Problem(entry, detail, cure or skip, [*names], {} if cure else {"skip": [entry]}))
 
-    def note_unused(self, entry: str, saved: Saved) -> None:
-        self.note("unused", entry, "", "only in the checkpoint; register an entry of this name to load it")
+    def note_unused(self, entry: str, detail: str = "", *, warn: bool = False) -> None:
+        detail = detail or "only in the checkpoint; register an entry of this name to load it"
+        self.note("unused", entry, "", detail, warn=warn)
         self.unused.append(entry)
 
     def report(self) -> LoadReport:

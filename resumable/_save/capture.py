@@ -13,7 +13,7 @@ from .._version import versions
 
 
 def capture(registry: Registry, group: Group, *, grads: bool | None, notes: Mapping[str, Any] | None) -> Snapshot:
-    live = Live(registry.entries(), grads=bool(grads), group=group.process_group)
+    live = Live(registry.entries(), grads=grads, group=group.process_group)
     rank, size = world() if group.process_group is None else (group.rank, group.size)
     containers = {path: describe_container(value) for path, (value, _) in registry.containers.items()}
     info = {"versions": versions(), "world_size": size, "rank": rank, "containers": containers}

@@ -197,7 +197,7 @@ def test_another_dtype_follows_the_live_parameter(dtype, lossy, path):
     saved, state = train(build(torch.float32)), build(dtype)
     saved.save(path)
     with pytest.warns(ResumeWarning, match="loses precision") if lossy else contextlib.nullcontext():
-        assert state.load(path).exact != lossy
+        assert not state.load(path).exact  # Wider arithmetic takes another course too.
     moments = [s.optimizer.state[s.model.fc1.weight] for s in (saved, state)]
     assert_same(moments[1], {**{key: value.to(dtype) for key, value in moments[0].items()}, "step": torch.tensor(1.0)})
     assert torch.equal(state.model.fc1.weight, saved.model.fc1.weight.to(dtype))

@@ -130,7 +130,8 @@ def test_a_placeholder_may_become_an_optimizer_and_back(path):
         build(True).load(path)
     build(True).save(path)
     state = build(False)
-    assert kinds(state.load(path)) == {"unused"} and state.optimizers == {"encoder": None}
+    with pytest.warns(ResumeWarning, match="optimizers/encoder: is None here"):
+        assert kinds(state.load(path)) == {"unused"} and state.optimizers == {"encoder": None}
 
 
 def test_generators_resume_in_place_even_one_called_rng(path):

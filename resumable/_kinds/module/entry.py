@@ -8,17 +8,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._compat.modules import buffers_of, parameters_of
+from ..._compat.fsdp import holds_back_gradients
+from ..._compat.modules import buffers_of
 from ..._compat.state_dicts import versions_of
 from ..._format.snapshot import Saved, SavedModule
-from ..._plan.names import dotted
+from ..._plan.names import Globs, dotted
 from ..._plan.plan import Plan
 from ..._plan.problems import Problem, argument
-from ..base import Live, Load, Shapes, WeightsEntry
-from ..inplace import grad_of
+from ..base import Assign, Live, Load, Shapes, WeightsEntry, is_named
+from ..gradients import capture_grads
 from ..parameters import live_shape
 from ..weights import Weights
-from ..wrappers import key_cleaner, regroups_buckets, submodules, unwrapped
+from ..wrappers import clean_parameters, key_cleaner, regroups_buckets, submodules, unwrapped
+from .buffers import BuiltBuffers
+from .frozen import unchanged_base
 from .hooks import state_dict_of
 from .load import FIRST_VERSION, ModuleLoad
 
@@ -27,15 +30,18 @@ class ModuleEntry(WeightsEntry):
     kind = "module"
     value: nn.Module
 
+    def __init__(self, name: str, value: nn.Module, assign: Assign = lambda value: None) -> None:
+        super().__init__(name, value, assign)
+        self.base: Mapping[str, str] = {}  # The parameters' fingerprints, if it was registered through `trainable`.
+        self._buffers = BuiltBuffers(value)
+
     @staticmethod
     def accepts(value: object) -> bool:
         return isinstance(value, nn.Module)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from ((f"{self.name}/{name}", parameter) for name, parameter in clean_parameters(self.value))
         for name, _, module in submodules(self.value):
-            for key, tensor in parameters_of(module).items():
-                if tensor is not None:
-                    yield f"{self.name}/{dotted(name, key)}", tensor
             for key, buffer in buffers_of(module).items():
                 if buffer is not None and buffer.requires_grad and buffer.is_leaf:
                     yield f"{self.name}/{dotted(name, key)}", buffer
@@ -55,14 +61,27 @@ class ModuleEntry(WeightsEntry):
 
     def capture(self, live: Live) -> SavedModule:
         weights, metadata = self.weights()
-        trained = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
-        grads = {name: grad_of(tensor) for name, tensor in trained.items()} if live.grads else {}
-        return SavedModule(
-            {name: None if is_lazy(value) else value for name, value in weights.items()},
+        base = unchanged_base(weights, self.base)
+        stored = {name: value for name, value in weights.items() if name not in base}
+        tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+        grads, lost = capture_grads(tensors, live.grads)
+        if any(is_named(module, "FSDPModule") and holds_back_gradients(module) for module in self.value.modules()):
+            lost[""] = "had gradients that FSDP had not reduced yet; save after a backward pass that syncs them"
+        saved = SavedModule(
+            {name: None if is_lazy(value) else value for name, value in stored.items()},
             {name: dict(value) for name, value in metadata.items() if value != FIRST_VERSION},
-            [name for name, value in trained.items() if isinstance(value, nn.Parameter) and not value.requires_grad],
-            {name: grad for name, grad in grads.items() if grad is not None},
+            [name for name, value in tensors.items() if isinstance(value, nn.Parameter) and not value.requires_grad],
+            grads,
+            base=base,
+            lost=lost,
         )
+        self._buffers.describe(self.value, saved)
+        return saved
+
+    def is_named_by(self, globs: Globs, live: Live) -> bool:
+        roots = self.copy_roots(live)
+        hits = [globs.weight(self.name, name, roots) for name in self.weights()[0]]  # All, so that each glob is tried.
+        return globs.entry(self.name) or any(hits)
 
     def note_fresh(self, plan: Plan, load: Load, *, skipped: bool) -> None:
         names = self.weights()[0]
@@ -85,7 +104,7 @@ class ModuleEntry(WeightsEntry):
                 "DDP sums its first gradients in another order than later ones, so the last bits may differ from an "
                 "unbroken run's; find_unused_parameters=True keeps one order"
             )
-            plan.note("rounding", self.name, "", detail, exact=True)
+            plan.note("rounding", self.name, "", detail)
         weights = ModuleLoad(self, plan, load, saved, source).add_steps()
         if source.joined:  # A pickled optimizer names its parameters by the state dicts that they came from.
             weights.targets.update({key.replace(".", "/", 1): f"{self.name}/{key}" for key in saved.weights})

@@ -21,7 +21,7 @@ from ..._generators import preserved
 from ..._plan.names import dotted
 from ..backup import WayBack, back_up
 from ..base import from_torch
-from ..wrappers import key_cleaner, submodules, wrapped_attribute
+from ..wrappers import FABRIC_ORIGINAL, key_cleaner, submodules, wrapped_attribute
 
 _METHODS = (load_method.name, "load_state_dict", "set_extra_state")
 
@@ -54,7 +54,7 @@ def find_hooked(module: nn.Module, irregular: Collection[str], name: str = "", t
     Torch's own hooks only reconcile names, shapes and versions, so they matter only under the `irregular` prefixes.
     """
     wrapped = wrapped_attribute(module)
-    code = _load_code(module)
+    code = [] if wrapped == FABRIC_ORIGINAL else _load_code(module)
     torch_reconciles = (
         bool(code) and not wrapped and name in irregular and not any(map(is_sharded, module.parameters()))
     )
@@ -62,7 +62,7 @@ def find_hooked(module: nn.Module, irregular: Collection[str], name: str = "", t
         yield Hooked(name, module, top)
         return
     for key, child in children_of(module).items():
-        if child is not None:
+        if child is not None and wrapped in (None, key):
             inner = key == wrapped
             yield from find_hooked(child, irregular, name if inner else dotted(name, key), top and inner)
 

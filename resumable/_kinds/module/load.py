@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._compat.modules import buffers_of, non_persistent_names, parameters_of
+from ..._compat.modules import buffers_of, parameters_of
 from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
-from ..._format.tensors import copy_overlap, is_sharded
-from ..._format.tree import identical
+from ..._format.tensors import copy_overlap, dtype_name, is_sharded
+from ..._format.tree import identical, leaves
 from ..._plan.names import all_prefixes, dotted, prefixes
 from ..._plan.plan import Binding, Plan, Step
 from ..aliases import has_memory
 from ..base import Load
-from ..inplace import copy_into, overlay, restore_grad, shaped_like
+from ..gradients import restore_grad
+from ..inplace import copy_into, overlay, shaped_like
 from ..parameters import live_shape
 from ..rebuild import Rebuild
 from ..weights import Weights
 from ..wrappers import submodules, unwrapped
 from .advice import judge
+from .buffers import Buffers, compare_constants, plan_non_persistent
+from .frozen import Fingerprint, check_base
 from .hooks import Hooked, find_hooked
 from .matching import Match, match_weights
+from .meta import plan_materializing
 
 if TYPE_CHECKING:
     from .entry import ModuleEntry
@@ -37,9 +41,11 @@ class ModuleLoad:
     def __init__(self, entry: ModuleEntry, plan: Plan, load: Load, saved: SavedModule, source: Binding) -> None:
         self.entry, self.root, self.plan, self.saved = entry.name, entry.value, plan, saved
         self.raw = saved is not source.saved  # A state dict as another tool wrote it.
+        self.entries = list(load.live.entries.values())
         self.others = [other for other in load.live.of(type(entry)) if other is not entry]
         self.weights, self.live_metadata = entry.weights()
-        self.modules = {name: module for name, _, module in submodules(self.root)}
+        self.buffers = Buffers(self.root)
+        self.modules, self.is_first_rank = self.buffers.modules, load.live.rank == load.saved_rank == 0
         self.shapes = {name: live_shape(value) for name, value in self.weights.items()}
         self.lazy = {name for name, value in self.weights.items() if is_lazy(value)}
         self.unset = self._unset_buffers()
@@ -52,26 +58,43 @@ class ModuleLoad:
             plan,
             entry.name,
             source.name,
-            saved.weights,
+            saved.weights | {name: Fingerprint(text) for name, text in saved.base.items()},
             {**self.shapes, **dict.fromkeys(self.unset)},
             ties=self.ties,
             roots=entry.copy_roots(load.live),
             wrapped=self.raw,
             skipped_elsewhere=self._skipped_elsewhere(),
         )
-        self.match.missing = [name for name in self.match.missing if name in self.weights]
+        self.match.missing = [n for n in self.match.missing if n in self.weights and n not in source.left_out]
+        self.base = {name: value for name, value in self.match.saved.items() if isinstance(value, Fingerprint)}
+        self.is_cast = any(
+            isinstance(live := self.weights.get(name), nn.Parameter)
+            and getattr(value, "dtype", live.dtype) != live.dtype
+            for name, value in self.match.saved.items()
+        )
+        self.retyped = set() if self.raw or self.is_cast else self._retyped_buffers()
         self.saved_metadata = {self.match.translate(dotted(k, "_"))[:-2]: v for k, v in saved.metadata.items()}
         self.saved_modules = {"", *all_prefixes(self.match.saved)}
 
     def _unset_buffers(self) -> set[str]:
-        """Buffers that are None or empty until the first batch, and so take any shape."""
+        """Buffers that are absent, None or empty until the first batch, and so take any shape."""
         emptied = {name for name, value in self.saved.weights.items() if 0 in getattr(value, "shape", ())}
+        return set(filter(self.buffers.has_room_for, self.saved.grown)) | {
+            name
+            for name, buffer in self.buffers.persistent.items()
+            if buffer is None or 0 in (live_shape(buffer) or ()) or name in emptied
+        }
+
+    def _retyped_buffers(self) -> set[str]:
+        """Buffers that training has given another dtype. A norm's statistics never change theirs but by a cast."""
         return {
-            dotted(name, key)
-            for name, module in self.modules.items()
-            for key, buffer in buffers_of(module).items()
-            if (buffer is None or 0 in (live_shape(buffer) or ()) or dotted(name, key) in emptied)
-            and key not in non_persistent_names(module)
+            name
+            for name, buffer in self.buffers.persistent.items()
+            if has_memory(buffer)
+            and isinstance(saved := self.match.saved.get(name), LazyTensor)
+            and saved.dtype != self.weights.get(name, saved).dtype
+            and name not in self.match.resized
+            and not hasattr(self.buffers.owner(name), "track_running_stats")
         }
 
     def _skipped_elsewhere(self) -> set[str]:
@@ -92,6 +115,9 @@ class ModuleLoad:
     def add_steps(self) -> Weights:
         match = self.match
         values = self._values()
+        check_base(self.plan, self.entry, self.weights, {n: f for n, f in self.base.items() if n in self.weights})
+        changed = self._renamed(self.saved.buffers)
+        self._plan_meta(values, changed)
         owned = {id(t) for m in self.modules.values() for t in (*parameters_of(m).values(), *buffers_of(m).values())}
         indirect = [
             name
@@ -111,7 +137,7 @@ class ModuleLoad:
         routed: dict[str | None, dict[str, Any]] = defaultdict(dict)
         for name, value in values.items():
             routed[part_of(name)][name] = value
-        for name in match.skipped.intersection(self.weights):
+        for name in self.weights.keys() & {*match.skipped, *self.base}:
             if (part := part_of(name)) is not None and not is_lazy(self.weights[name]):
                 routed[part][name] = self.weights[name]
         troubled = defaultdict(list)
@@ -131,12 +157,32 @@ class ModuleLoad:
         for part, some in routed.items():
             self._add_hooked_step(hooked[str(part)], some)
         self._add_training_step(values)
+        plan_non_persistent(self.plan, self.entry, self.buffers, changed, keep_dtype=self.is_cast)
+        if self.is_first_rank and not self.is_cast:
+            constants = self._renamed(self.saved.constants)
+            compare_constants(self.plan, self.entry, self.buffers, constants, self._restored_tensors)
         return match.weights
+
+    def _restored_tensors(self) -> Iterator[object]:
+        for entry in self.entries:
+            yield from (leaf for _, leaf in leaves(entry.value)) if entry.kind == "value" else entry.owned()
+
+    def _renamed(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Under live names, and without what is skipped."""
+        live = {self.match.translate(name): value for name, value in saved.items()}
+        return {name: value for name, value in live.items() if not self.match.is_skipped(name)}
+
+    def _plan_meta(self, values: dict[str, Any], non_persistent: dict[str, Any]) -> None:
+        tables = ((name, t) for name, m in self.modules.items() for t in (parameters_of(m), buffers_of(m), vars(m)))
+        tensors = {dotted(name, key): t for name, table in tables for key, t in table.items() if isinstance(t, Tensor)}
+        needed = {name: tensor for name, tensor in tensors.items() if not self.match.is_left_out(name)}
+        filled = (tensors.get(name) for name in (*values, *non_persistent) if name not in self.match.resized)
+        plan_materializing(self.plan, self.entry, needed, filled)
 
     def _values(self) -> dict[str, Any]:
         """What each name is to be loaded with."""
-        values, note = dict(self.match.saved), self.plan.note
-        for name, value in self.match.saved.items():
+        values, note = {n: v for n, v in self.match.saved.items() if n not in self.base}, self.plan.note
+        for name, value in list(values.items()):
             tensor = self.weights.get(name)
             if not isinstance(tensor, Tensor):
                 continue
@@ -149,10 +195,11 @@ class ModuleLoad:
                 elif not is_lazy(tensor):
                     note("missing", self.entry, name, "was not initialised when saved; keeps its live value", warn=True)
                 continue
-            self.match.weights.written[tensor] = value
-            self.plan.note_cast(self.entry, name, value.dtype, tensor.dtype)
-            if tensor.is_meta:
-                note("missing", self.entry, name, "is on the meta device, which holds no values", warn=True)
+            self.match.weights.written[f"{self.entry}/{name}"] = tensor, value
+            if name in self.retyped:
+                note("retyped", self.entry, name, f"takes the dtype that it had, {dtype_name(value.dtype)}", exact=True)
+            else:
+                self.plan.note_cast(self.entry, name, value.dtype, tensor.dtype, trained=True)
             if name in self.match.resized:
                 values[name] = overlay(tensor, value)
             elif value.shape == (1,) and self.shapes[name] == ():  # Torch had no scalars before 0.4.
@@ -189,22 +236,13 @@ class ModuleLoad:
         def apply() -> None:
             targets = {}
             for name, value in values.items():
-                if name in self.unset and value is not None:
-                    self._make_buffer(name, value)
+                if (name in self.unset or name in self.retyped) and value is not None:
+                    self.buffers.put(name, value, keep_dtype=name not in self.retyped)
                 elif value is not None:
                     targets[id(self.weights[name])] = value, self.weights[name]
             copy_into(list(targets.values()))
 
         self.plan.steps.append(Step(self.entry, apply))
-
-    def _make_buffer(self, name: str, value: Any) -> None:
-        path, _, key = name.rpartition(".")
-        module, buffer = self.modules[path], self.weights.get(name)
-        if buffer is not None:
-            buffer.data = realize(value).to(buffer)
-        else:
-            neighbour = next(chain(module.parameters(), module.buffers(), self.root.parameters()), None)
-            setattr(module, key, realize(value).to("cpu" if neighbour is None else neighbour.device))
 
     def _add_hooked_step(self, part: Hooked, values: dict[str, Any]) -> None:
         make = self._ready(values)
@@ -213,9 +251,9 @@ class ModuleLoad:
 
         def apply() -> None:
             ready = make()
-            for name in self.unset.intersection(ready):
-                if isinstance(ready[name], Tensor) and ready[name].shape != live_shape(self.weights.get(name)):
-                    self._make_buffer(name, ready[name])
+            for name in (self.unset | self.retyped).intersection(ready):
+                if isinstance(ready[name], Tensor):
+                    self.buffers.put(name, ready[name], keep_dtype=name not in self.retyped)
             kept = {name: self.weights[name].detach().clone() for name in untouched}
             part.load(ready, self.metadata)
             for name, before in kept.items():  # A hook that migrates saved values has had these too.
@@ -230,21 +268,21 @@ class ModuleLoad:
         """`requires_grad` is compared, and gradients become what they were."""
         if self.saved.frozen is None:
             return
-        frozen = set(map(self.match.translate, self.saved.frozen))
+        frozen = {*map(self.match.translate, self.saved.frozen), *self.base}
         grads = {self.match.translate(name): grad for name, grad in self.saved.grads.items()}
-        parameters = {}
-        for name in values:
+        restored = {}
+        for name in (*values, *self.base):
             tensor = self.weights.get(name)
-            if isinstance(tensor, nn.Parameter):
-                parameters[id(tensor)] = tensor, grads.get(name) if tensor.requires_grad else None
-                if tensor.requires_grad == (name in frozen):
-                    states = ("frozen", "trainable") if tensor.requires_grad else ("trainable", "frozen")
-                    self.plan.note(
-                        "requires-grad", self.entry, name, "was {} when saved and is {} here".format(*states), warn=True
-                    )
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad == (name in frozen):
+                states = ("frozen", "trainable") if tensor.requires_grad else ("trainable", "frozen")
+                detail = "was {} when saved and is {} here".format(*states)
+                self.plan.note("requires-grad", self.entry, name, detail, warn=True)
+                grads.pop(name, None)
+            if isinstance(tensor, nn.Parameter) or (name in grads and isinstance(tensor, Tensor)):
+                restored[tensor] = name
 
         def apply() -> None:
-            for tensor, grad in parameters.values():
-                restore_grad(tensor, grad)
+            for tensor, name in restored.items():
+                restore_grad(tensor, grads.get(name), zeros=name in grads)
 
         self.plan.steps.append(Step(self.entry, apply))

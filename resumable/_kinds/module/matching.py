@@ -25,6 +25,8 @@ class Match:
     """The fate of each name. All are live names, or would be."""
 
     translate: Callable[[str], str]
+    is_left_out: Callable[[str], bool]  # By `only`.
+    is_skipped: Callable[[str], bool]  # By `only` or by `skip`.
     saved: dict[str, Any] = field(default_factory=dict)  # Without the skipped ones.
     skipped: set[str] = field(default_factory=set)
     resized: set[str] = field(default_factory=set)
@@ -48,15 +50,21 @@ def match_weights(
 ) -> Match:
     """Apply `rename`, `skip` and `resize`. `wrapped` says that saved names may still carry wrappers' segments."""
 
+    def is_left_out(name: str) -> bool:
+        return plan.options.only is not None and not plan.only.weight(entry, name, roots)
+
+    def is_skipped(name: str) -> bool:
+        return plan.skip.weight(entry, name, roots) or name in skipped_elsewhere or is_left_out(name)
+
     def settle(names: list[str]) -> tuple[set[str], set[str]]:
         rename = Renames(plan.rename.rules).weights((saved_entry, entry), names, live, roots)
         sides = ({respell(rename(name), live) for name in names}, live)
-        there, here = ({name for name in side if not plan.skip.weight(entry, name, roots)} for side in sides)
+        there, here = ({name for name in side if not is_skipped(name)} for side in sides)
         return there, here
 
     unwrap = unwrapper(saved, live, settle) if wrapped else str
     rename = plan.rename.weights((saved_entry, entry), [unwrap(name) for name in saved], live, roots)
-    match = Match(lambda name: respell(rename(unwrap(name)), live))
+    match = Match(lambda name: respell(rename(unwrap(name)), live), is_left_out, is_skipped)
     origins: dict[str, str] = {}
     clashes = defaultdict(list)
     for old, value in saved.items():
@@ -72,11 +80,13 @@ def match_weights(
         plan.refuse(entry, f"would be loaded from both {first} and {second}", cure, names=names)
 
     names = [*live, *(name for name in match.saved if name not in live)]
-    match.skipped = {name for name in names if plan.skip.weight(entry, name, roots) or name in skipped_elsewhere}
+    match.skipped = set(filter(is_skipped, names))
     resizable = {name for name in names if plan.resize.weight(entry, name, roots)}
     for tied in ties:
         if resizable.intersection(tied):
             resizable.update(tied)
+        if not all(map(is_left_out, tied)):  # One name is enough to choose a weight.
+            match.skipped.difference_update(name for name in tied if is_left_out(name))
         skipped = [match.saved[name] for name in match.skipped.intersection(tied) if name in match.saved]
         match.skipped.update(name for name in tied if any(match.saved.get(name) is value for value in skipped))
     for name in names:
@@ -100,6 +110,6 @@ def match_weights(
     match.weights.saved.update({f"{entry}/{n}": value for n, value in match.saved.items() if hasattr(value, "shape")})
     match.weights.gone.update(f"{entry}/{name}" for name in match.saved if name not in live)
     match.weights.resized.update(f"{entry}/{name}" for name in match.resized)
-    match.weights.skipped.update(f"{entry}/{name}" for name in match.skipped if name not in covered)
+    match.weights.skipped.update(f"{entry}/{n}" for n in match.skipped if n not in covered and not is_left_out(n))
     match.saved = {name: value for name, value in match.saved.items() if name not in match.skipped}
     return match

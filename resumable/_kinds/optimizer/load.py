@@ -36,7 +36,9 @@ class OptimizerLoad:
         self._plan_part(self.outer, self.context.saved)
         if has_own_loader(self.outer):
             self._plan_own()
-            step = Step(entry, self._install_with_own_loader, self._allocate, partial(back_up_optimizer, self.outer))
+            step = Step(
+                entry, self._install_with_own_loader, self._allocate, backup=partial(back_up_optimizer, self.outer)
+            )
             # That is a trial, while all can be undone. It may also copy from the weights, so it runs again after them.
             plan.steps.append(Step(entry, self._install_with_own_loader))
         elif any(load.part.state for load in self.loads):

@@ -180,12 +180,17 @@ def _by_position(plan: Plan, entry: str, states: Sequence[Any], live: Candidates
     near = [name for name in live.shapes if name.rpartition("/")[0] in owners]
     as_saved = [name for name in live.weights.saved if name in live.shapes and name.rpartition("/")[0] in owners]
     trainable = set(live.trainable)
+
+    def is_vector(name: str) -> bool:
+        return len(live.shapes[name] or ()) < 2
+
     orders = [
         ("the live optimizer's", live.optimized),
         ("the model's", [name for name in near if name in optimized]),
         ("the model's", [name for name in near if name in trainable]),
         ("the model's", near),
         ("the model's", list(live.shapes)),
+        ("the model's (matrices first)", sorted((n for n in near if n in optimized), key=is_vector)),
         ("the saved model's", as_saved),
     ]
     for whose, order in orders:

@@ -49,7 +49,8 @@ class Part:
 
     @classmethod
     def of(cls, optimizer: Any) -> Part:
-        while type(optimizer).__name__ == "AcceleratedOptimizer":  # Adds no state, and comes and goes between runs.
+        # These add no state, and come and go between runs.
+        while is_named(optimizer, "AcceleratedOptimizer") or is_named(optimizer, "_FabricOptimizer"):
             optimizer = optimizer.optimizer
         if is_zero(optimizer) and not hasattr(optimizer, "optim"):
             raise UnsupportedError("ZeroRedundancyOptimizer with overlap_with_ddp=True cannot be saved. Turn that off.")

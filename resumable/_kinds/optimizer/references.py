@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._errors import UnsupportedError
 from ..._format.codec import MAX_DEPTH, as_record
+from ..._format.subclasses import as_tensor_record, attributes_of, has_own_class
 from ..._format.tree import ParameterName, Record, as_builtin, children, is_flat, map_children, type_name
 from ..parameters import Parameters
 from ..records import holds_data, instantiate, loaded_class
@@ -32,7 +34,12 @@ class References:
 
     def to_saved(self, value: Any, depth: int = 0) -> Any:
         if isinstance(value, Tensor):
-            return ParameterName(self._names[id(value)]) if id(value) in self._names else value
+            if id(value) in self._names:
+                return ParameterName(self._names[id(value)])
+            decorated = has_own_class(value) or (type(value) is Tensor and attributes_of(value))
+            if not decorated:
+                return value
+            value = _tensor_record(value)
         if type(value) in (int, float, bool, str) or depth > MAX_DEPTH:
             return value
         if (record := as_record(value)) is not None:
@@ -56,6 +63,16 @@ class References:
 
     def knows(self, name: str) -> bool:
         return name in self._parameters
+
+
+def _tensor_record(tensor: Tensor) -> Record:
+    record = as_tensor_record(tensor)
+    if record is None or loaded_class(record.type_name) is not type(tensor):
+        raise UnsupportedError(
+            f"Cannot store optimizer state of class {type_name(type(tensor))}. Define the class at the top of a "
+            "module, and give a wrapper __tensor_flatten__ and __tensor_unflatten__. Nothing was written."
+        )
+    return record
 
 
 def _map_with_keys(value: Any, convert: Callable[[Any, Any], Any]) -> Any:

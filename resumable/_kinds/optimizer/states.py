@@ -32,7 +32,9 @@ def plan_states(context: Context, load: PartLoad) -> None:
             for slot in slots:
                 _plan_state(context, load, slot, sources.get(slot.name), group)
             fused = slots and slots[0].tensor is not parameter
-            if fused and (why := why_not_fusable(slots, [load.states.get(slot.name) for slot in slots])):
+            if fused and parameter.is_meta:
+                context.plan.refuse(context.entry, "trains a flat buffer on the meta device", "fuse after the load")
+            elif fused and (why := why_not_fusable(slots, [load.states.get(slot.name) for slot in slots])):
                 context.plan.refuse(context.entry, f"{abridge([s.name for s in slots])} share a buffer here, but {why}")
     moved = list(chain(*load.saved_order)) != list(chain(*load.live_order))
     if (moved or not load.intact) and _spans_parameters(load):

@@ -19,7 +19,7 @@ def plan_schedulers(load: AfterWeights, settings: Groups) -> tuple[Plan, Groups]
         if source := entry.source(plan, load):
             if loading := entry.plan(plan, load, source.saved, groups):
                 loaded.setdefault(id(entry.groups[0]), []).append(loading)
-        elif all(id(group) in groups for group in entry.groups):
+        elif entry.name not in load.left_out and all(id(group) in groups for group in entry.groups):
             starting += [entry] * entry.plan_fresh([groups[id(group)] for group in entry.groups])
     for entry in entries:  # A rate depends on all the schedulers of its optimizer, so this waits until all are known.
         siblings = loaded.get(id(entry.groups[0]), [])

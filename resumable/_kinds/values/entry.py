@@ -40,11 +40,15 @@ class ValueEntry(IndependentEntry):
     def is_absent(self, saved: Saved) -> bool:
         return False  # None is a value too.
 
-    def note_other_kind(self, plan: Plan, saved: Saved) -> None:
-        if self.value is None:
-            plan.note_unused(self.name, saved)
-        else:
-            super().note_other_kind(plan, saved)
+    def note_other_kind(self, plan: Plan, load: Load, saved: Saved) -> None:
+        if self.value is not None:
+            return super().note_other_kind(plan, load, saved)
+        # These three are None whenever they are not given, as in a script that only evaluates.
+        trains = any(entry.kind == "optimizer" for entry in load.live.entries.values())
+        if self.name in ("model", "optimizer", "scheduler") and not trains:
+            return plan.note_unused(self.name)
+        detail = f"is None here, so the saved {saved.kind} is dropped; to keep it, build it and then load (again)"
+        return plan.note_unused(self.name, detail, warn=True)
 
     def note_fresh(self, plan: Plan, load: Load, *, skipped: bool) -> None:
         if self.name in ("epoch", "step") and not skipped:  # Always there, so not a sign that the user relies on them.

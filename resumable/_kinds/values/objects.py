@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
 
 from ..._errors import UserCodeError, user_code
 from ..._format.snapshot import SavedObject, SavedValue
-from ..._format.tree import detached_copy, identical, leaves
+from ..._format.tree import detached_copy, identical, leaves, map_leaves
+from ..._generators import preserved
 from ..._plan.plan import Plan, Step
 from ..backup import WayBack, back_up
 from ..base import AfterWeights, IndependentEntry, Live, is_stateful
 from ..rebuild import Rebuild
 from .copies import Copies
+
+_MAX_DEPTH = 3
+
+
+def _stateful_parts(value: object, depth: int = 0) -> Iterator[object]:
+    """The object, and those with a state of their own that it holds, as a data module does its loaders."""
+    yield value
+    for _, item in leaves(getattr(value, "__dict__", {})) if depth < _MAX_DEPTH else ():
+        if is_stateful(item) and not isinstance(item, (torch.nn.Module, torch.optim.Optimizer)):
+            yield from _stateful_parts(item, depth + 1)
 
 
 class StatefulEntry(IndependentEntry):
@@ -42,10 +54,23 @@ class StatefulEntry(IndependentEntry):
     def _set_state(self, state: object) -> None:
         self.value.load_state_dict(state)
 
+    @property
+    def can_be_asked(self) -> bool:
+        """Asking a loader for its state starts it, after which it may forget or shift the position that it is given."""
+        return not any(hasattr(type(item), "__iter__") for item in _stateful_parts(self.value))
+
     def _present_state(self) -> object:
-        with suppress(UserCodeError), user_code():  # Some have nothing to show before their first update.
-            return self._get_state()
-        return None
+        """A guide to the devices and classes of the saved state. The object is left as it was."""
+        if not self.can_be_asked:
+            return dict(getattr(self.value, "__dict__", {}))
+        way_back = back_up(_stateful_parts(self.value))
+        try:
+            with preserved(), user_code():
+                return map_leaves(self._get_state(), lambda leaf: leaf)
+        except UserCodeError:  # Some have nothing to show before their first update.
+            return None
+        finally:
+            way_back()
 
     def _load(self, state: object) -> None:
         with user_code():
@@ -54,7 +79,10 @@ class StatefulEntry(IndependentEntry):
     def _back_up(self) -> WayBack:
         """The way back to the present state, even if the object's own loading always raises."""
         state = self._present_state()
-        copied, way_back = detached_copy(state), back_up([self.value], (leaf for _, leaf in leaves(state)))
+        way_back = back_up(_stateful_parts(self.value), (leaf for _, leaf in leaves(state)))
+        if not self.can_be_asked:
+            return way_back
+        copied = detached_copy(state)
 
         def restore() -> None:
             with suppress(UserCodeError):

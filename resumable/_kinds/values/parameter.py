@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from ..._format.lazy import LazyTensor
 from ..._format.snapshot import SavedValue
+from ..._format.subclasses import plain_tensor
 from ..._plan.plan import Plan, Step
 from ..._plan.problems import describe_shapes, other_shape
 from ..base import Live, Load, WeightsEntry
-from ..inplace import copy_into, grad_of, overlay, restore_grad
+from ..gradients import capture_grads, restore_grad
+from ..inplace import copy_into, overlay
+from ..module.meta import plan_materializing
 from ..weights import Weights
 
 
@@ -29,7 +32,9 @@ class ParameterEntry(WeightsEntry):
         yield self.name, self.value
 
     def capture(self, live: Live) -> SavedValue:
-        return SavedValue(self.value, grad=grad_of(self.value) if live.grads else None)
+        grads, lost = capture_grads({"": self.value}, live.grads)
+        grad = self.value.grad if grads else None  # Here None cannot stand for zeros.
+        return SavedValue(plain_tensor(self.value), grad=grad, lost=lost)
 
     def plan(self, plan: Plan, load: Load) -> Weights:
         source, tensor = self.source(plan, load), self.value
@@ -39,8 +44,11 @@ class ParameterEntry(WeightsEntry):
         if not isinstance(value, LazyTensor):
             plan.refuse(self.name, f"is a parameter, but a {type(value).__name__} was saved under its name")
             return Weights()
-        weights = Weights(targets={source.name: self.name}, saved={self.name: value})
-        plan.note_cast(self.name, "", value.dtype, tensor.dtype)
+        weights = Weights(
+            targets={source.name: self.name}, saved={self.name: value}, written={self.name: (tensor, value)}
+        )
+        plan.note_cast(self.name, "", value.dtype, tensor.dtype, trained=True)
+        plan_materializing(plan, self.name, {"": tensor}, [tensor] * (value.shape == tensor.shape))
         if value.shape != tensor.shape:
             if not plan.resize.entry(self.name) or len(value.shape) != tensor.dim():
                 plan.problems.append(other_shape(self.name, self.name, [], [(value.shape, tensor.shape)]))

@@ -1,0 +1,100 @@
+"""Buffers that training makes, replaces or changes, which a state dict alone does not bring back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._compat.modules import buffers_of, non_persistent_names
+from ..._format.lazy import realize
+from ..._format.snapshot import SavedModule
+from ..._format.subclasses import plain_tensor
+from ..._plan.names import dotted
+from ..._plan.plan import Plan, Step
+from ..aliases import storage_of
+from ..inplace import copy_into
+from ..wrappers import submodules
+from .fingerprints import fingerprints
+
+
+class Buffers:
+    """Those of one module as they are now, by name. An unset one is None."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root, self.modules = root, {name: module for name, _, module in submodules(root)}
+        self.persistent: dict[str, Tensor | None] = {}
+        self.others: dict[str, Tensor | None] = {}
+        for name, module in self.modules.items():
+            for key, buffer in buffers_of(module).items():
+                (self.others if key in non_persistent_names(module) else self.persistent)[dotted(name, key)] = buffer
+
+    def owner(self, name: str) -> nn.Module | None:
+        return self.modules.get(name.rpartition(".")[0])
+
+    def has_room_for(self, name: str) -> bool:
+        """Whether a buffer of this name could be registered."""
+        owner = self.owner(name)
+        return owner is not None and getattr(owner, name.rpartition(".")[2], None) is None
+
+    def put(self, name: str, saved: Any, *, keep_dtype: bool = False, persistent: bool = True) -> None:
+        """Give a buffer the saved shape, dtype and values. One that exists keeps its identity."""
+        module, key = self.modules[name.rpartition(".")[0]], name.rpartition(".")[2]
+        buffer = buffers_of(module).get(key)
+        if buffer is None or saved is None:
+            neighbour = next(chain(module.parameters(), module.buffers(), self.root.parameters()), None)
+            value = None if saved is None else realize(saved).to("cpu" if neighbour is None else neighbour.device)
+            vars(module).pop(key, None)  # A plain None may have kept its place.
+            module.register_buffer(key, value, persistent)
+        elif (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype):
+            copy_into([(saved, buffer)])
+        else:
+            buffer.data = realize(saved).to(buffer.device, buffer.dtype if keep_dtype else saved.dtype)
+
+
+class BuiltBuffers:
+    """What a module's buffers were at registration."""
+
+    def __init__(self, root: nn.Module) -> None:
+        buffers = Buffers(root)
+        self._persistent, self._others = set(buffers.persistent), fingerprints(buffers.others)
+
+    def describe(self, root: nn.Module, saved: SavedModule) -> None:
+        """Add what has happened to them since."""
+        buffers = Buffers(root)
+        saved.grown = [name for name in buffers.persistent if name not in self._persistent]
+        now = fingerprints(buffers.others)
+        saved.constants = {name: text for name, text in now.items() if text == self._others.get(name)}
+        changed = (name for name in buffers.others if now.get(name) != self._others.get(name))
+        saved.buffers = {name: plain_tensor(buffers.others[name]) for name in changed}
+
+
+def plan_non_persistent(
+    plan: Plan, entry: str, buffers: Buffers, saved: Mapping[str, Any], *, keep_dtype: bool
+) -> None:
+    """`saved` are those that had changed, by live name."""
+    for name, value in saved.items():
+        if name in buffers.others or buffers.has_room_for(name):
+            put = partial(buffers.put, name, value, keep_dtype=keep_dtype, persistent=False)
+            plan.steps.append(Step(entry, put))
+        elif value is not None:
+            plan.note("unexpected", entry, name, "a non-persistent buffer that is not here; dropped", warn=True)
+
+
+def compare_constants(
+    plan: Plan, entry: str, buffers: Buffers, saved: Mapping[str, str], restored: Callable[[], Iterable[object]]
+) -> None:
+    """`saved` are the fingerprints of the non-persistent buffers that were not stored, by live name.
+
+    One that shares memory with something `restored` comes back with that.
+    """
+    live = fingerprints({name: buffers.others.get(name) for name in saved})
+    differing = [name for name, text in live.items() if text != saved[name]]
+    shared = set(map(storage_of, restored())) if differing else set()
+    for name in differing:
+        if storage_of(buffers.others[name]) not in shared:
+            detail = "is not persistent, and differs from when it was saved; build it as before, or make it persistent"
+            plan.note("unsaved", entry, name, detail, warn=True)

@@ -1,0 +1,32 @@
+"""What `only` leaves of a load."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import replace
+
+from .._format.snapshot import SavedValue
+from .._kinds import Load
+from .._plan.plan import Plan
+from .._plan.problems import Problem
+from .._report import abridge
+
+
+def select(load: Load) -> tuple[Plan, Load]:
+    """An entry stays if a glob names it or one of its weights."""
+    plan, live = Plan(load.options), load.live
+    if load.options.only is None:
+        return plan, load
+    left_out = {name for name, entry in live.entries.items() if not entry.is_named_by(plan.only, live)}
+    left_out |= {name for name in load.bindings if name not in live.entries and not plan.only.entry(name)}
+    for name, binding in load.bindings.items():
+        if name in left_out and not SavedValue.is_none(binding.saved):
+            plan.note("skipped", "", name, "left out by only")
+    known = list(dict.fromkeys([*live.entries, *load.bindings]))
+    for glob in load.options.only:
+        if glob not in plan.only.used:
+            close = difflib.get_close_matches(glob, known, 1)
+            cure = f'did you mean "{close[0]}"?' if close else f'name weights as in "head.*", or {abridge(known, 12)}'
+            plan.problems.append(Problem("only", f'"{glob}" matches no entry, and no weight here', cure))
+    bindings = {name: binding for name, binding in load.bindings.items() if name not in left_out}
+    return plan, replace(load, bindings=bindings, left_out=frozenset(left_out))

@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch import nn
+
+from resumable import ResumableState, ResumeWarning
+
+from ..support import Net, assert_same, contents, loss_of, train, unbroken_and_resumed
+from .test_fused import fuse
+
+CLEARINGS = {
+    "none": lambda state: state.optimizer.zero_grad(),
+    "zeros": lambda state: state.optimizer.zero_grad(set_to_none=False),
+    "model's zeros": lambda state: state.model.zero_grad(set_to_none=False),
+}
+
+
+def build():
+    model = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+    scale = torch.ones((), requires_grad=True)
+    return ResumableState(model, torch.optim.AdamW([*model.parameters(), scale], lr=0.1), scale=scale)
+
+
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("early", [False, True], ids=["cleared after the step", "cleared before the backward pass"])
+@pytest.mark.parametrize("clearing", CLEARINGS)
+def test_a_stop_at_any_micro_step_with_a_layer_that_some_steps_leave_out(clearing, early, window, path):
+    def step(state):
+        if early and state.step % window == 0:
+            CLEARINGS[clearing](state)
+        x = state.model[0](torch.randn(3))
+        (state.model[1](x) * state.scale if state.step // window % 2 == 0 else x).square().sum().backward()
+        state.step += 1
+        if state.step % window == 0:
+            state.optimizer.step()
+            if not early:
+                CLEARINGS[clearing](state)
+
+    for stops in [*((stop,) for stop in range(1, 8)), range(1, 8)]:
+        unbroken, resumed = unbroken_and_resumed(build, path, step=step, stops=stops, steps=12)
+        assert_same([contents(resumed), resumed.scale], [contents(unbroken), unbroken.scale])
+
+
+def test_a_loop_that_never_clears_its_gradients_keeps_them(path):
+    def step(state):
+        state.model[0](torch.randn(3)).sum().backward()
+        state.optimizer.step()
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step, stops=(2, 5))
+    assert_same(contents(resumed), contents(unbroken))
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_save_after_a_step_holds_no_gradient_even_if_the_state_is_newer(fused, steps, set_to_none, cleared, path):
+    model = Net()
+    optimizer = torch.optim.Adam([fuse(list(model.parameters()))] if fused else model.parameters())
+    for _ in range(steps):
+        optimizer.zero_grad(set_to_none and not fused)
+        loss_of(model).backward()
+        optimizer.step()
+    if cleared:
+        optimizer.zero_grad(set_to_none and not fused)
+    ResumableState(model, optimizer).save(path)
+    assert b"model/grads/" not in path.read_bytes()
+
+
+def test_grads_false_says_so_only_if_it_drops_something(path):
+    model = Net()
+    state = train(ResumableState(model, torch.optim.Adam(model.parameters())), 2)
+    state.save(path, grads=False)
+    assert state.load(path).exact
+    loss_of(model).backward()
+    state.save(path, grads=False)
+    with pytest.warns(ResumeWarning, match="grads=False"):
+        assert not state.load(path).exact
+
+
+def test_a_nested_state_dict_holds_unused_gradients_too():
+    before, after = ResumableState(Net()), ResumableState(Net())
+    loss_of(before.model).backward()
+    after.load_state_dict(before.state_dict())
+    assert_same(after.model.head.weight.grad, before.model.head.weight.grad)
