@@ -81,6 +81,10 @@ class Engine:
         self.saver.wait()
 
     def load(self, location: Location, options: Options) -> LoadReport:
+        with self.group.uninterrupted():
+            return self._load(location, options)
+
+    def _load(self, location: Location, options: Options) -> LoadReport:
         self.saver.wait(quietly=True)  # It may be writing this very file.
         absent = self.group.all_gather(self.group.agree(lambda: options.missing_ok and self._is_new(location)))
         if all(absent):
@@ -127,4 +131,5 @@ class Engine:
     def load_state_dict(self, state_dict: Mapping[str, Any], options: Options) -> LoadReport:
         if not native.is_native_dict(state_dict):
             raise CheckpointError("This is not what ResumableState.state_dict() returns. For a file, use load(path).")
-        return self.restore(native.open_dict(state_dict), options)
+        with self.group.uninterrupted():
+            return self.restore(native.open_dict(state_dict), options)

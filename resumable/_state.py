@@ -14,7 +14,7 @@ from ._engine import Engine
 from ._kinds.module.frozen import Trainable
 from ._plan.options import LoadOptions, Options, Order, Prefer
 from ._report import LoadReport, abridge
-from ._save.saver import SaveOptions
+from ._save.saver import Background, SaveOptions
 from ._storage import PathOrFile, locate
 
 # Editors and type checkers see the very classes that were passed in.
@@ -123,7 +123,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         self,
         path: PathOrFile,
         *,
-        background: Literal[True],
+        background: Literal[True, "overlap"],
         durable: bool = ...,
         grads: bool | None = ...,
         storage_options: dict[str, Any] | None = ...,
@@ -134,7 +134,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         self,
         path: PathOrFile,
         *,
-        background: bool = ...,
+        background: Background = ...,
         durable: bool = ...,
         grads: bool | None = ...,
         storage_options: dict[str, Any] | None = ...,
@@ -144,7 +144,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         self,
         path: PathOrFile,
         *,
-        background: bool = False,
+        background: Background = False,
         durable: bool = True,
         grads: bool | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -153,8 +153,9 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
 
         Args:
             path: A path, an fsspec URL or a binary file object.
-            background: Return a future as soon as the state is copied. Its error is also raised by the next `save`
-                or `wait`.
+            background: True returns a future as soon as the state is copied. "overlap" returns before the optimizers'
+                parameters and state are copied: the next optimizer step waits for that, and another write to them
+                meanwhile fails the save. The future's error is also raised by the next `save` or `wait`.
             durable: Sync the file and its folder, so that the checkpoint outlives a power cut.
             grads: By default the gradients that no optimizer step has used yet are stored, as inside an accumulation
                 window. True stores all. False stores none, and if that drops unused ones the resume is not exact.
