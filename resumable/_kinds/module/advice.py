@@ -12,7 +12,7 @@ from ..._plan.plan import Plan
 from ..._plan.problems import DISCARDS, Problem, argument, other_shape
 from ..._report import abridge
 from .matching import Match, Shape, shape_of
-from .renames import Comparison, Rename, parent
+from .renames import Comparison, Rename, is_shift, parent
 
 _SHIFTED = "if the numbered layers have moved, names that match may be other layers, so rename each by hand"
 
@@ -37,11 +37,10 @@ def judge(
     found = _compare(match, live)
     # A name that a rule has made cannot be renamed again.
     renamed = {name for name, old in _origins(match).items() if name != old} if plan.rename.rules else set()
-    renames = [rename for rename in found.renames() if renamed.isdisjoint(rename.names)]
-    if not match.missing and not match.unexpected:
-        renames = []
-    problems, rules = _rename_problems(entry, scope, found, renames)
-    rest = Comparison(_after(found, renames, rules), found.live)
+    names_differ = match.missing or match.unexpected
+    renames = [rename for rename in found.renames() if renamed.isdisjoint(rename.names)] if names_differ else []
+    problems, aside = _rename_problems(entry, scope, found, renames)
+    rest = Comparison(_after(found, renames, aside), found.live)
     spared = {*live, *match.saved, *match.skipped, *rest.saved}
     plan.problems += _shape_problems(entry, scope, found, rest, spared) + problems
     if not lenient:
@@ -70,7 +69,7 @@ def _rename_problems(
     """Also gives the rules that move aside what is in the renames' way."""
     sources, occupied = {name for rename in renames for name in rename.names}, all_prefixes(found.saved)
     # Layers that take each other's numbers must be renamed together.
-    shifted = [rename for rename in renames if rename.target[-1:].isdigit() and rename.target in occupied]
+    shifted = [rename for rename in renames if is_shift(rename.source, rename.target) and rename.target in occupied]
     shifted += [rename for rename in renames if rename not in shifted and rename.source in {r.target for r in shifted}]
     staying = all_prefixes(name for name in found.saved if name not in sources)
     aside = {rename.target: f"{rename.target}_removed" for rename in shifted if rename.target in staying}

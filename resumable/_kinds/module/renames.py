@@ -46,8 +46,7 @@ class Comparison:
         # The live model may have gained a level above its matching layers, but the saved part must move as a whole.
         sources, targets = _by_content(_parts(old), without=taken), _by_content(_parts(new), without=set())
         found = []
-
-        def pair(content: Content) -> None:
+        for content in sorted((content for content in sources if content in targets), key=_size, reverse=True):
             rests = sorted(rest for rest, _ in content)
             left = [source for source in sources[content] if all(dotted(source, rest) in old for rest in rests)]
             right = [target for target in targets[content] if all(dotted(target, rest) in new for rest in rests)]
@@ -57,9 +56,6 @@ class Comparison:
                     found.append(Rename(source, target, names))
                     for before, after in names.items():
                         del old[before], new[after]
-
-        for content in sorted((content for content in sources if content in targets), key=_size, reverse=True):
-            pair(content)
         found.sort(key=lambda rename: rename.source)
         return found or self._reshaped(old, new)
 
@@ -95,8 +91,8 @@ class Comparison:
     def _may_move(self, source: str, target: str) -> bool:
         """A name that both sides have still means the same layer, unless numbers shift or a wrapper has taken it."""
         wraps = not source or not target or source in prefixes(target) or target in prefixes(source)
-        shifts = _is_numbered(source) and _is_numbered(target) and parent(source) == parent(target)
-        return source != target and (wraps or shifts or (source not in self._here and target not in self._there))
+        both_are_free = source not in self._here and target not in self._there
+        return source != target and (wraps or both_are_free or is_shift(source, target))
 
     def _passes_a_twin(self, source: str, target: str, content: Content) -> bool:
         """From a, b to b, c, it is as likely that both have moved on as that `a` has jumped over `b`."""
@@ -145,6 +141,10 @@ def mutual_best(scores: Mapping[tuple[str, str], float]) -> list[tuple[str, str]
             rivals[member].append(score)
     best = {member: max(found) for member, found in rivals.items() if found.count(max(found)) == 1}
     return [pair for pair, score in scores.items() if all(best.get(member) == score for member in enumerate(pair))]
+
+
+def is_shift(source: str, target: str) -> bool:
+    return _is_numbered(source) and _is_numbered(target) and parent(source) == parent(target)
 
 
 def parent(name: str) -> str:
