@@ -30,6 +30,16 @@ def from_pretrained_names(model: nn.Module, live: Mapping[str, Any], saved: Mapp
     return max(results, key=lambda weights: len(weights.keys() & live.keys()), default=dict(saved))
 
 
+def with_current_names(model: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`saved` with the model's renamings alone, for tensors that hang on its layers but are not their weights."""
+    for conversions in Conversions.of(model):
+        targets = conversions.targets(saved, live).items()
+        renamed = {target: saved[name] for name, (target, pattern) in targets if pattern is None}
+        if len(renamed) == len(saved):
+            return renamed
+    return dict(saved)
+
+
 def _convert(conversions: Conversions, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     weights: dict[str, Any] = {}
     pieces: dict[str, dict[str, str]] = defaultdict(dict)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from torch import nn
 
-from .._foreign.adapters import adapter_names, choose_adapter, from_adapter_names, has_adapters, is_adapter_file
+from .._foreign.adapters import Adapter, has_adapters
 from .._foreign.pretrained import from_pretrained_names, is_pretrained, never_saved
 from .._format.snapshot import SavedValue, Snapshot
 from .._kinds.module.entry import ModuleEntry
 from .._kinds.wrappers import submodules, unwrapped
+from .._plan.names import dotted
 from .._plan.plan import Binding, Plan
 
 
@@ -21,7 +22,7 @@ def live_names(model: nn.Module, weights: Mapping[str, Any], folder: str = "") -
     """What `save_pretrained` wrote for this model, under its live names. `folder` is the name of the file's own."""
     module, live = unwrapped(model), ModuleEntry("", model).weights()[0]
     if has_adapters(module):
-        return from_adapter_names(adapter_names(module, choose_adapter(module, [folder]), live), live, weights)
+        return Adapter(module, live, [folder]).convert(weights) or dict(weights)
     return from_pretrained_names(module, live, weights) if is_pretrained(module) else dict(weights)
 
 
@@ -37,13 +38,11 @@ def converted(plan: Plan, snapshot: Snapshot, entry: ModuleEntry, source: Bindin
         return source
     live = ModuleEntry("", module).weights()[0]
     if has_adapters(module):
-        folders = [snapshot.info.get("adapter", ""), *re.split(r"[/\\]+", snapshot.name.rstrip("/\\"))[:-3:-1]]
-        names = adapter_names(module, choose_adapter(module, folders), live)
-        if not is_adapter_file(names, saved):
+        path = PurePath(snapshot.name)  # Of the adapter's folder, or of the file in it.
+        adapter = Adapter(module, live, [snapshot.info.get("adapter", ""), path.name, path.parent.name])
+        if (weights := adapter.convert(saved)) is None:
             return source
-        weights, library = from_adapter_names(names, live, saved), "PEFT"
-        frozen = {name for name, value in live.items() if not getattr(value, "requires_grad", False)}
-        left_out = frozen.difference(names.values(), weights)
+        library, left_out = "PEFT", adapter.frozen_base().difference(weights)
         omitted = "the file holds only an adapter; the frozen base keeps its live values, which cannot be checked"
     else:
         weights, library = from_pretrained_names(module, live, saved), "transformers"
@@ -54,6 +53,7 @@ def converted(plan: Plan, snapshot: Snapshot, entry: ModuleEntry, source: Bindin
         omitted = "transformers does not save the weights that a model computes itself; they keep their live values"
     if left_out and not plan.skip.entry(entry.name):
         plan.note("assumed", entry.name, "", omitted)
+    source = replace(source, left_out=frozenset(dotted(child, name) for name in left_out))
     if weights.keys() == saved.keys() and all(value is saved[name] for name, value in weights.items()):
         return source
     plan.note("renamed", entry.name, "", f"its weights were converted from the form that {library} saves", exact=True)
