@@ -44,14 +44,16 @@ class Adapter:
         return {_short(key): names[id(probe)] for key, probe in would_write.items() if id(probe) in names}
 
     def convert(self, saved: Mapping[str, Any]) -> dict[str, Any] | None:
-        """`saved` under live names. None if it has none of PEFT's spellings, as a plain state dict has not."""
+        """`saved` under live names. None if it is a plain state dict of the whole model."""
         # A file may also hold some of the base, such as embeddings that have grown.
         known = {_short(name): name for name in self.live} | self.names
         weights = {_short(key): value for key, value in saved.items()}
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         if is_pretrained(base) and not weights.keys() <= known.keys():  # Its layers may have had other names then.
             weights = with_current_names(base, known, weights)
-        if all(_short(self.names[key]) == key for key in weights.keys() & self.names.keys()):
+        drops_the_name = any(_short(self.names[key]) != key for key in weights.keys() & self.names.keys())
+        is_only_the_adapter = {known.get(key) for key in weights} == set(self.names.values())
+        if not (drops_the_name or is_only_the_adapter):
             return None
         prefix = _PREFIX * any(name.startswith(_PREFIX) for name in self.live)
         return {known.get(key, prefix + key): value for key, value in weights.items()}

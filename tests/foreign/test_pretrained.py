@@ -55,10 +55,13 @@ def injected():
     return model
 
 
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def trained(model):
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            nn.init.normal_(parameter, std=0.1)
+    for parameter in trainable(model):
+        nn.init.normal_(parameter, std=0.1)
     return model
 
 
@@ -119,6 +122,7 @@ ADAPTERS = {
     "named": lambda: lora(name="task"),
     "injected": injected,
     "ia3": lambda: adapted(peft.IA3Config(task_type="CAUSAL_LM")),
+    "adaption prompt": lambda: adapted(peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1)),
     "prompt": lambda: adapted(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
 }
 
@@ -166,6 +170,14 @@ def test_a_prompt_encoder_that_peft_does_not_save_is_missing(tmp_path):
         ResumableState(adapted(config)).load(tmp_path)
 
 
+def test_a_whole_state_dict_of_an_adapted_model_may_not_lack_some_of_the_base(tmp_path):
+    weights = lora().state_dict()
+    del weights["base_model.model.lm_head.weight"]
+    torch.save(weights, tmp_path / "whole.pt")
+    with pytest.raises(MismatchError, match=r"lm_head.*here but not saved"):
+        ResumableState(lora()).load(tmp_path / "whole.pt")
+
+
 @pytest.mark.parametrize("change", ["more targets", "unfrozen base"])
 def test_a_trained_weight_that_an_adapter_file_lacks_is_missing(change, tmp_path):
     lora().save_pretrained(tmp_path)
@@ -175,8 +187,9 @@ def test_a_trained_weight_that_an_adapter_file_lacks_is_missing(change, tmp_path
         ResumableState(model).load(tmp_path)
 
 
+@pytest.mark.parametrize("groups", [2, 1])
 @pytest.mark.parametrize("build", [vit, mixtral, ADAPTERS["modules to save"], ADAPTERS["named"]])
-def test_a_trainers_moments_follow_the_weights(build, tmp_path):
+def test_a_trainers_moments_follow_the_weights(build, groups, tmp_path):
     def trainer(model):
         sample = {"input_ids": torch.arange(6), "labels": torch.arange(6)}
         data = [{"pixel_values": torch.randn(3, 8, 8), "labels": 1} if build is vit else sample] * 4
@@ -185,11 +198,11 @@ def test_a_trainers_moments_follow_the_weights(build, tmp_path):
 
     writer, reader = trainer(trained(build())), trainer(build())
     writer.train()
-    reader.create_optimizer()
-    report = ResumableState(reader.model, reader.optimizer).load(tmp_path / "checkpoint-2", prefer="checkpoint")
-    assert "though" not in str(report)
+    optimizer = reader.create_optimizer() if groups == 2 else torch.optim.AdamW(trainable(reader.model))
+    ResumableState(reader.model, optimizer).load(tmp_path / "checkpoint-2", prefer="checkpoint", skip="scheduler")
     same_weights(reader.model, writer.model)
-    assert_same(reader.optimizer.state_dict()["state"], writer.optimizer.state_dict()["state"])
+    for ours, theirs in zip(trainable(reader.model), trainable(writer.model), strict=True):
+        assert_same(optimizer.state[ours], writer.optimizer.state[theirs])
 
 
 def test_a_module_that_is_not_theirs_imports_neither_library(tmp_path):

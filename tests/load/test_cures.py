@@ -114,6 +114,16 @@ def test_a_cure_that_discards_weights_says_so_and_is_not_combined(changed, path)
     assert "All at once" not in text and "discards trained weights" in text.splitlines()[-1]
 
 
+def test_a_buffer_that_training_made_is_kept_by_following_the_advice(path):
+    saved, state = ResumableState(linears("a")), ResumableState(linears("a"))
+    saved.model.register_buffer("mean", torch.ones(2))
+    torch.save(saved.model.state_dict(), path)
+    assert "registering a buffer as None" in refusal(state, path)
+    state.model.register_buffer("mean", None)
+    state.load(path)
+    assert state.model.mean.tolist() == [1, 1]
+
+
 def test_entries_are_renamed_by_their_shapes_and_never_by_their_order(path):
     ResumableState(g=stack("L"), d=stack("W")).save(path)
     state = ResumableState(critic=stack("W"), actor=stack("L"))

@@ -14,6 +14,7 @@ from ..._report import abridge
 from .matching import Match, Shape, shape_of
 from .renames import Comparison, Rename, is_shift, parent
 
+_MADE_IN_TRAINING = "if training creates it, keep it by building it (or registering a buffer as None) before the load"
 _SHIFTED = "if the numbered layers have moved, names that match may be other layers, so rename each by hand"
 
 
@@ -162,6 +163,8 @@ def _presence_problems(
             cure = f"{_SHIFTED}; if only this one is gone, {cure}"
         elif alike:
             cure = f"nothing tells whether it is {abridge(list(alike), 4)}: rename it by hand, or {cure}"
+        else:
+            cure = f"{_MADE_IN_TRAINING}; or {cure}"
         problems.append(Problem(entry, "saved but not here", cure, names))
     return problems
 
