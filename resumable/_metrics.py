@@ -2,25 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import numbers
+from collections import defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ._format.snapshot import Snapshot
+from ._format.snapshot import SavedHistory, Snapshot
 from ._kinds import Registry
+
+_INFO_KEY = "metric_steps"
+_UNKNOWN = -1  # As a stride: these records have no step.
+
+
+class _Steps:
+    """The step of each record of one history, as stretches at an even pace, so that a long log takes little room."""
+
+    def __init__(self, stretches: Sequence[int] = ()) -> None:
+        self.stretches = list(stretches)  # Three numbers for each: the first step, the stride and the count.
+        self.count = sum(self.stretches[2::3])
+
+    def append(self, step: int) -> None:
+        first, stride, count = self.stretches[-3:] or (0, _UNKNOWN, 0)
+        if stride != _UNKNOWN and count == 1 and step >= first:
+            self.stretches[-2:] = step - first, 2
+        elif stride != _UNKNOWN and step == first + stride * count:
+            self.stretches[-1] += 1
+        else:
+            self.stretches += step, 0, 1
+        self.count += 1
+
+    def fit(self, length: int) -> None:
+        """Follow a history that was changed by hand. Which of its records were removed cannot be told."""
+        if length < self.count:
+            self.stretches, self.count = [], 0
+        if length > self.count:
+            self.stretches += 0, _UNKNOWN, length - self.count
+            self.count = length
+
+    def drop_first(self) -> None:
+        first, stride, count = self.stretches[:3]
+        self.stretches[:3] = (first + stride, stride, count - 1) if count > 1 else ()
+        self.count -= 1
+
+    def expand(self) -> list[int | None]:
+        triples = zip(self.stretches[0::3], self.stretches[1::3], self.stretches[2::3], strict=True)
+        return [None if stride == _UNKNOWN else first + stride * i for first, stride, n in triples for i in range(n)]
+
+
+def _saved(snapshot: Snapshot, entry: str) -> _Steps | None:
+    """The steps are the first rank's, and hold for another's history only if that is as long."""
+    saved, stretches = snapshot.entries.get(entry), snapshot.info.get(_INFO_KEY, {}).get(entry.removeprefix("metrics/"))
+    if isinstance(saved, SavedHistory) and isinstance(saved.records, list) and stretches:
+        steps = _Steps(stretches)
+        return steps if steps.count == len(saved.records) else None
+    return None
 
 
 def saved_steps(snapshot: Snapshot) -> dict[str, list[int | None]]:
     """The step of each record, for the histories whose steps were saved."""
-    return {}
+    found = {name: _saved(snapshot, f"metrics/{name}") for name in snapshot.info.get(_INFO_KEY, {})}
+    return {name: steps.expand() for name, steps in found.items() if steps is not None}
 
 
 class MetricLog:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self.latest: dict[str, tuple[Any, Any]] = {}  # By metric, the step and the value of its latest record.
+        self._steps: dict[str, _Steps] = defaultdict(_Steps)
+        self._latest: dict[str, tuple[Any, int | float | complex]] = {}  # By metric: its last step and value.
         self.created: set[str] = set()  # The entries that `log` or a load has made, rather than the user.
 
     @property
@@ -28,12 +79,18 @@ class MetricLog:
         return self._registry.values["metrics"]
 
     def log(self, values: Mapping[str, Any]) -> None:
-        numbers = {name: self._as_number(name, value) for name, value in values.items()}
-        for name, value in numbers.items():
+        step = self._registry.values["step"]
+        for name, value in {name: self._as_number(name, value) for name, value in values.items()}.items():
             if name not in self.histories:
                 self.created.add(f"metrics/{name}")
-            self.histories.setdefault(name, []).append(value)
-            self.latest[name] = self._registry.values["step"], value
+            history = self.histories.setdefault(name, [])
+            steps = self._fitted(name)
+            history.append(value)
+            if isinstance(step, numbers.Integral):
+                steps.append(int(step))
+            if steps.count > len(history):  # A deque that is full.
+                steps.drop_first()
+            self._latest[name] = step, value
 
     def _as_number(self, name: str, value: Any) -> int | float | complex:
         if not hasattr(self.histories.get(name, []), "append"):
@@ -44,11 +101,44 @@ class MetricLog:
             raise TypeError(f"log() takes one number for {name}, not a {type(value).__name__}. Reduce it first.")
         return value
 
+    def _fitted(self, name: str) -> _Steps:
+        self._steps[name].fit(len(self.histories[name]))
+        return self._steps[name]
+
+    def steps(self, name: str) -> list[int | None] | None:
+        """The step of each record of a history, or None if `log` has never added to it."""
+        return self._fitted(name).expand() if name in self._steps else None
+
+    def fresh(self) -> dict[str, float]:
+        """The real numbers that were logged for the weights as they are now."""
+        now = self._registry.values["step"]
+        return {
+            name: float(v) for name, (step, v) in self._latest.items() if step == now and not isinstance(v, complex)
+        }
+
+    def forget_fresh(self) -> None:
+        self._latest.clear()
+
     def info(self) -> dict[str, Any]:
         """What a checkpoint holds about the histories, beside their records."""
-        return {}
+        steps = {name: list(self._fitted(name).stretches) for name in self._steps if name in self.histories}
+        return {_INFO_KEY: steps} if steps else {}
 
     def loaded(self, snapshot: Snapshot, before: Collection[str], restored: Mapping[str, str] | None = None) -> None:
-        """A load has been applied. `before` are the histories that there were until then."""
+        """A load has been applied.
+
+        Args:
+            before: The histories that there were until then.
+            restored: For each entry that it wrote, the name under which that was saved.
+        """
         self.created.update(f"metrics/{name}" for name in self.histories if name not in before)
-        self.latest.clear()
+        self.forget_fresh()
+        for name, history in self.histories.items():
+            if (saved_name := (restored or {}).get(f"metrics/{name}")) is None:
+                continue
+            self._steps.pop(name, None)
+            if hasattr(history, "append") and (steps := _saved(snapshot, saved_name)):
+                while isinstance(history, deque) and steps.count > len(history):  # It has kept the last records.
+                    steps.drop_first()
+                if steps.count == len(history):
+                    self._steps[name] = steps

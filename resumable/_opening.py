@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from ._catalog.names import FINGERPRINTS, parse
+from ._catalog.search import open_newest
 from ._errors import CorruptError
 from ._foreign.found import Found
 from ._foreign.readers import distributed, hugging_face, paddle
@@ -15,10 +18,10 @@ from ._format.snapshot import Snapshot
 from ._format.tensorfile import is_tensor_file
 from ._report import abridge, printable
 from ._storage import Location
+from ._storage.temporary import is_temporary
 
 # Each is given a folder, the names in it and a stack for the files it opens, and returns None if it is not its kind.
 _FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapshot | None]] = [
-    sharded_folder.read_folder,
     distributed.read_folder,
     hugging_face.read_folder,
     paddle.read_folder,
@@ -26,14 +29,26 @@ _FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapsho
 
 
 def holds_nothing(location: Location) -> bool:
-    """Whether no checkpoint has been saved here yet."""
-    return sharded_folder.is_absent(location)
+    """Whether nothing has been saved here yet: there is at most a folder, with a first save's beginnings."""
+
+    def is_leftover(name: str) -> bool:
+        if parse(name):
+            return not sharded_folder.is_committed(location.child(name))
+        return name == FINGERPRINTS or is_temporary(name)
+
+    if sharded_folder.is_absent(location):
+        return True
+    # The second listing shows whether a trainer has committed one checkpoint and pruned another meanwhile.
+    return location.is_dir() and all(map(is_leftover, names := location.names())) and names == location.names()
 
 
 def open_snapshot(location: Location, *, verify: bool = True) -> Snapshot:
-    """Tell the format from the content. Raises `FileNotFoundError` if nothing is there."""
+    """Tell the format from the content. Raises `FileNotFoundError` if nothing is there.
+
+    A run's folder stands for its newest sound checkpoint. With `verify` that one is read whole, to know that it is.
+    """
     with ExitStack() as resources:
-        opened = _open_folder(location, resources) if location.is_dir() else _open_file(location, resources)
+        opened = _open_folder(location, resources, verify) if location.is_dir() else _open_file(location, resources)
         snapshot = opened.snapshot(str(location)) if isinstance(opened, Found) else opened
         snapshot.resources.enter_context(resources.pop_all())
     return snapshot
@@ -51,8 +66,14 @@ def _open_file(location: Location, resources: ExitStack) -> Found | Snapshot:
     return paddle.translate(location, found.data, resources) if paddle.is_paddle(found.data, location.name) else found
 
 
-def _open_folder(folder: Location, resources: ExitStack) -> Found | Snapshot:
+def _open_folder(folder: Location, resources: ExitStack, verify: bool) -> Found | Snapshot:
     names = folder.names()
+    if (sharded := sharded_folder.read_folder(folder, names, resources)) is not None:
+        return sharded
+    if any(map(parse, names)):
+        if (newest := open_newest(folder, resources, verify=verify)) is None:
+            raise FileNotFoundError(errno.ENOENT, "No save to this run's folder has been completed", str(folder))
+        return newest
     for reader in _FOLDER_READERS:
         if (opened := reader(folder, names, resources)) is not None:
             return opened
@@ -66,5 +87,5 @@ def _open_folder(folder: Location, resources: ExitStack) -> Found | Snapshot:
         raise CorruptError(f"{folder} is an empty folder, with no checkpoint in it. Check the path.")
     raise CorruptError(
         f"{folder} is a folder, but not itself a checkpoint. It holds {printable(abridge(shown, 10))}. If one of "
-        "these is the checkpoint, pass its path. In a folder that a Run wrote, use run.resume() or run.latest."
+        "these is a checkpoint or a run's folder, pass its path. For a Run that is open, that is run.latest."
     )

@@ -1,114 +1,101 @@
-"""The checkpoints in a run's folder. There is no index: each one's name and notes say all."""
+"""Writing to a run's folder: one writer at a time, who names each checkpoint and prunes after it."""
 
 from __future__ import annotations
 
 import os
-import re
 import sys
-import threading
 import weakref
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from .._errors import CheckpointError, CorruptError
-from .._format.folder import is_committed
-from .._opening import open_snapshot
+from .._catalog import Catalog
+from .._catalog.names import Name, parse
+from .._catalog.retention import Checkpoint, Rule, surplus
+from .._errors import CheckpointError
+from .._format import folder as sharded_folder
 from .._storage import LocalPath, Location
 from .._storage.local import make_folders, try_lock
-from .retention import Checkpoint, Retention
+from .._storage.temporary import Temporary
+from .verifier import prune_fingerprints
 
-# The writer's mark keeps two processes from ever replacing each other's files.
-_NAME = re.compile(r"ckpt-(?P<sequence>[0-9]{6,})-step-?[0-9]+-(?P<writer>[0-9a-f]{8})\.safetensors")
+_PROBE = ".resumable-0000000000000000-probe.tmp"  # Named like a temporary file, so that readers overlook it.
 _locked: weakref.WeakSet[Folder] = weakref.WeakSet()
 
 
 class Folder:
-    """A background writer calls `committed` while the training thread may be listing."""
+    _descriptor: int | None = None
 
     def __init__(self, location: Location) -> None:
         if location.exists() and not location.is_dir():
             raise NotADirectoryError(f"{location} is a file, and a Run needs a folder. state.load() takes a file.")
-        self.location = location
+        self.location, self.catalog = location, Catalog(location)
         self.inherited = False  # Whether it came with checkpoints that this object did not write.
         self._writer = os.urandom(4).hex()
-        self._notes: dict[str, dict[str, Any] | None] = {}  # Of committed checkpoints; None where unreadable.
-        self._damaged: set[str] = set()
-        self._accounted: set[str] = set()
-        self._swept = False
-        self._descriptor: int | None = None
-        self._mutex = threading.RLock()
+        self._accounted: set[Name] = set()
+        self._commits, self._swept = 0, False
 
-    def _names(self) -> list[str]:
-        return [name for name in self.location.names() if _NAME.fullmatch(name)]
+    def adopt(self) -> Checkpoint | None:
+        """Take what is there as this run's past, and give the newest. Whatever else appears is another writer's."""
+        listing = self.catalog.listing()
+        self._accounted = set(listing)
+        self.inherited = any(c.name.writer != self._writer for c in self.catalog.newest_first(listing))
+        return next(self.catalog.newest_first(listing), None)
 
-    def adopt(self) -> list[Checkpoint]:
-        """Take what is there now as this run's past, so that whatever else appears is another writer's."""
-        names = self._names()
-        self._accounted, found = set(names), self.scan(names)
-        self.inherited = any(_parse(checkpoint.name)["writer"] != self._writer for checkpoint in found)
-        return found
-
-    def scan(self, names: list[str] | None = None) -> list[Checkpoint]:
-        """Committed checkpoints, oldest first."""
-        with self._mutex:
-            names = self._names() if names is None else names
-            for name in names:
-                if name not in self._notes:
-                    self._read(name)
-            self._notes = {name: self._notes[name] for name in names if name in self._notes}
-            for notes in self._notes.values():
-                self._damaged.update((notes or {}).get("damaged", ()))
-            self._damaged &= self._notes.keys()
-            return sorted(map(self._describe, self._notes))
-
-    def _read(self, name: str) -> None:
-        location = self.location.child(name)
+    def require_writable(self) -> None:
+        """Only a write can tell: permissions say nothing of quotas, read-only mounts or a bucket's policy."""
+        probe = self.location.child(_PROBE)
         try:
-            if is_committed(location):
-                with open_snapshot(location) as snapshot:
-                    self._notes[name] = snapshot.info.get("run", {})
-        except CorruptError:
-            self._notes[name] = None
-        except FileNotFoundError:
-            if location.exists():  # Unreadable, rather than pruned since the listing.
-                raise
+            with probe.create(size=1, durable=False) as write:
+                write(b"\n")
+        except OSError as error:
+            error.filename = str(self.location)
+            raise
+        with suppress(OSError):  # With keep_last=None a run needs no right to delete.
+            probe.remove()
 
-    def _describe(self, name: str) -> Checkpoint:
-        notes = self.notes(name)
-        checkpoint = Checkpoint(_sequence(name), name, notes.get("metrics", {}), notes.get("finite", True))
-        return replace(checkpoint, damaged=self._notes[name] is None or name in self._damaged)
-
-    def notes(self, name: str) -> dict[str, Any]:
-        return self._notes.get(name) or {}
-
-    def mark_damaged(self, name: str) -> None:
-        with self._mutex:
-            self._damaged.add(name)
-
-    def claim(self, step: int) -> tuple[str, list[Checkpoint]]:
+    def claim(self, step: int) -> tuple[Name, list[Checkpoint]]:
         """A name for the next checkpoint, and the present ones. Raises if another process is writing here."""
-        names = self._names()
-        self._require_no_stranger(names)
-        sequence = max(map(_sequence, names), default=0) + 1
-        return f"ckpt-{sequence:06d}-step{step}-{self._writer}.safetensors", self.scan(names)
+        listing = self.catalog.listing()
+        self._require_no_stranger(listing)
+        sequence = max((name.sequence for name in listing), default=0) + 1
+        return Name(sequence, step, self._writer), self.catalog.scan(listing)
 
-    def committed(self, name: str, notes: dict[str, Any], retention: Retention) -> None:
-        """Prune, now that `name` is whole."""
-        with self._mutex:
-            self._notes[name] = notes
-            names = sorted({name, *self._names()})
-            self._require_no_stranger(names)
-            surplus = [checkpoint.name for checkpoint in retention.surplus(self.scan(names))]
-            unfinished = [old for old in names if old not in self._notes and _sequence(old) < _sequence(name)]
-            for old in surplus + unfinished:
-                self.location.child(old).remove()
-        if not self._swept and hasattr(self.location, "abort_uploads"):
-            self.location.abort_uploads(lambda old: bool(_NAME.fullmatch(old)) and _sequence(old) <= _sequence(name))
-        self._swept = True
+    def prune(self, newest: Checkpoint, keep_last: int | None, rules: Sequence[Rule]) -> None:
+        """Call once `newest` is whole."""
 
-    def _require_no_stranger(self, names: list[str]) -> None:
+        listing = {newest.name: self.catalog.child(newest.name), **self.catalog.listing()}
+        self._require_no_stranger(listing)
+        self.catalog.remember(newest)
+        present = self.catalog.scan(listing)
+        pruned = [checkpoint.name for checkpoint in surplus(present, keep_last, rules)]
+        for name in pruned:
+            sharded_folder.remove(self.catalog.child(name))
+        committed = {checkpoint.name for checkpoint in present}
+        prune_fingerprints(self.location, lambda name: name in pruned or (name < newest.name and name not in committed))
+        self._sweep(newest.name, listing.keys() - committed)
+
+    def _sweep(self, newest: Name, unfinished: Iterable[Name]) -> None:
+        """Remove what killed writers have left.
+
+        Files that another host was writing wait for the second commit. Our lock may mean nothing there, but by then a
+        writer that is alive has seen the first, and has stopped.
+        """
+
+        def is_overtaken(text: str) -> bool:
+            return (name := parse(text)) is not None and name.sequence <= newest.sequence
+
+        self._commits += 1
+        if self._commits == 1 and isinstance(self.location, LocalPath) and _another_host_was_writing(self.location):
+            return
+        for name in unfinished:
+            sharded_folder.remove(self.catalog.child(name))
+        if not self._swept:
+            self.location.discard_unfinished(is_overtaken)
+            self._swept = True
+
+    def _require_no_stranger(self, names: Iterable[Name]) -> None:
         for name in names:
-            if name not in self._accounted and _parse(name)["writer"] != self._writer:
+            if name not in self._accounted and name.writer != self._writer:
                 raise self._second_writer(f"{name} has appeared since this one began")
 
     def _second_writer(self, evidence: str) -> CheckpointError:
@@ -118,34 +105,30 @@ class Folder:
         )
 
     def lock(self) -> None:
-        """Where a folder can be locked, a second writer is stopped before it writes, and the first goes on."""
-        if self._descriptor is None and isinstance(self.location, LocalPath) and sys.platform != "win32":
+        """Where a folder can be locked, a second writer is stopped before it writes, and the first goes on.
+
+        On some cluster filesystems the lock holds on this host only, so having it proves nothing about others.
+        """
+        if not isinstance(self.location, LocalPath) or sys.platform == "win32":
+            return
+        _locked.add(self)
+        if self._descriptor is None:  # Kept before it is locked, so that no interrupt can lose a lock.
             make_folders(os.path.realpath(self.location.path), durable=True)
-            descriptor = os.open(self.location.path, os.O_RDONLY)
-            if try_lock(descriptor) is False:
-                os.close(descriptor)
-                raise self._second_writer("it holds the folder's lock")
-            self._descriptor = descriptor
-            _locked.add(self)
+            self._descriptor = os.open(self.location.path, os.O_RDONLY)
+        if try_lock(self._descriptor) is False:
+            raise self._second_writer("it holds the folder's lock")
 
     def unlock(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+        if self._descriptor is not None:
+            os.close(vars(self).pop("_descriptor"))  # One statement, which an interrupt cannot split.
 
     def __del__(self) -> None:
-        if hasattr(self, "_descriptor"):
-            self.unlock()
+        self.unlock()
 
 
-def _parse(name: str) -> re.Match[str]:
-    match = _NAME.fullmatch(name)
-    assert match is not None
-    return match
-
-
-def _sequence(name: str) -> int:
-    return int(_parse(name)["sequence"])
+def _another_host_was_writing(folder: LocalPath) -> bool:
+    temporaries = (Temporary.parse(name) for _, _, names in os.walk(folder.path) for name in names if name != _PROBE)
+    return any(temporary.host != Temporary.of("").host for temporary in temporaries if temporary)
 
 
 def _drop_inherited_locks() -> None:

@@ -1,4 +1,4 @@
-"""`Run`: when to save, what to resume from, and when to stop."""
+"""`Run`: when to save, and when to stop."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import math
 import numbers
 import time
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
 from os import PathLike
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._distributed.group import world
-from .._errors import CheckpointError, CorruptError, warn
-from .._opening import open_snapshot
+from .._catalog.retention import Best, Milestones, Rule
+from .._errors import warn
 from .._plan.options import LoadOptions, Options
-from .._report import Change, LoadReport
-from .._save.saver import SaveOptions
-from .._state import ResumableState, engine_of
-from .._storage import LocalPath, Location, PathOrFile, locate
-from .folder import Folder
-from .notes import Applied, logged_metrics, weights_are_finite
-from .retention import Checkpoint, Retention
+from .._report import LoadReport
+from .._save.saver import Background, SaveOptions
+from .._state import AnyState, ResumableState, engine_of
+from .._storage import Location, PathOrFile, locate
+from .checkpointer import Checkpointer
 from .signals import Signals
+from .verifier import Verdict, Verifier, describe
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,8 +31,19 @@ class ResumeOptions(LoadOptions, total=False):
     storage_options: dict[str, Any] | None  # For `init`.
 
 
+class _Call(IntEnum):
+    """Where a rank is when the ranks meet. With uneven batches, one may be leaving while another still steps."""
+
+    EXIT = 0
+    SAVE = 1
+    STEP = 2
+
+
 class Run:
     """A folder of checkpoints of one state. Use it in a `with` block, which catches SIGTERM and SIGUSR1.
+
+    The folder remembers `keep_best`, `best_k` and `keep_every`. What they have kept is not deleted because a later
+    `Run` leaves them out or passes others. If the state has a process group, every rank makes the same calls.
 
     Args:
         directory: A local folder or an fsspec URL.
@@ -42,70 +52,95 @@ class Run:
         keep_best: A metric given to `state.log`. The checkpoint with its best value is kept too.
         mode: Whether the best value is the smallest or the largest.
         every_steps: `step` saves when `state.step` is a multiple of this.
-        every_seconds: `step` saves when this long has passed since the last save.
-        background: Whether training goes on while a checkpoint is written.
-        grads: Whether to store gradients, for saves inside an accumulation window.
+        every_seconds: `step` saves when this long has passed since the last save or the resume.
+        background: Whether training goes on while a checkpoint is written, as for `state.save`.
+        grads: Whether to store gradients. By default they are stored if no optimizer step has used them yet.
         storage_options: For the fsspec filesystem of `directory`.
+        best_k: How many of the best checkpoints to keep.
+        keep_every: Keep for good the checkpoints whose step is a multiple of this. It causes no save of its own.
+        save_on_exit: Save when the block ends normally, if steps were counted since the last save or load. Ctrl-C
+            then finishes the step, saves and raises `KeyboardInterrupt`; a second Ctrl-C raises at once.
+        verify: Record small fingerprints of the four steps after each checkpoint, and compare them when a resumed
+            run repeats those steps. See `verified`.
+
+    Raises:
+        OSError: On entering the block, if the folder cannot be written.
     """
 
     def __init__(
         self,
         directory: str | PathLike[str],
-        state: ResumableState,
+        state: AnyState,
         *,
         keep_last: int | None = 3,
         keep_best: str | None = None,
         mode: Literal["min", "max"] = "min",
         every_steps: int | None = None,
         every_seconds: float | None = None,
-        background: bool = True,
-        grads: bool = False,
+        background: Background = True,
+        grads: bool | None = None,
         storage_options: dict[str, Any] | None = None,
+        best_k: int = 1,
+        keep_every: int | None = None,
+        save_on_exit: bool = False,
+        verify: bool = False,
     ) -> None:
         if not isinstance(state, ResumableState):
             raise TypeError(f"Run takes a folder and then a ResumableState, not a {type(state).__name__}.")
         _require_positive("keep_last", keep_last, numbers.Integral, "to keep every checkpoint")
         _require_positive("every_steps", every_steps, numbers.Integral, "not to save by steps")
         _require_positive("every_seconds", every_seconds, numbers.Real, "not to save by time")
-        if keep_best is not None and not isinstance(keep_best, str):
-            raise TypeError(f'keep_best names a logged metric, as in keep_best="val_loss"; got {keep_best!r}.')
-        if mode not in ("min", "max"):
-            raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+        rules = _rules(keep_best, mode, best_k, keep_every)
         self.state, self._engine = state, engine_of(state)
-        self._retention = Retention(keep_last, keep_best, mode)
         self._every_steps, self._every_seconds = every_steps, every_seconds
-        self._background, self._grads, self._storage_options = background, grads, storage_options
-        self._signals = Signals()
-        self._entered = self._warned_of_best = False
-        self._saved_at = time.monotonic()
-        self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
-        location = locate(directory, storage_options)
-        self._folder = self._engine.group.agree(lambda: Folder(location))
-        found, notes = self._engine.group.on_first_rank(self._survey)
-        self._applied = Applied.of(notes[found[-1].name] if found else {})
+        self._options = SaveOptions(background, grads=grads)
+        self._storage_options, self._save_on_exit, self._verify = storage_options, save_on_exit, verify
+        self._signals = Signals(ctrl_c=save_on_exit)
+        self._checkpointer = Checkpointer(self._engine, locate(directory, storage_options), keep_last, rules)
+        self._folder = self._checkpointer.folder
+        self._entered = False
+        self._owed = False  # Whether a save is due, as soon as all ranks can take part.
+        self._start_verifying()
+        self._mark_saved()
 
     def __enter__(self) -> Run:
         if self._entered:
             raise RuntimeError("This Run is already open. Enter its `with` block once.")
-        self._entered = True
-        self._signals.catch()
-        return self
+        self._checkpointer.begin_training()
+        self._engine.group.on_first_rank(self._folder.require_writable)
+        try:
+            self._entered = True
+            self._signals.catch()
+            return self
+        except BaseException:
+            self._close()
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
-            self._engine.wait()
-        except BaseException as failure:
-            error = failure
-            raise
+            try:
+                if error is None:
+                    self._owed |= self._save_on_exit and self._has_unsaved_steps()
+                    self._meet(_Call.EXIT)
+                self._engine.wait()
+            except BaseException as failure:
+                error = failure
+                raise
+            finally:
+                self._close()
         finally:
-            self._entered = False
-            self._folder.unlock()
-            self._signals.release(error)
+            self._close()  # Again, in case an interrupt cut the first call short.
+            self._signals.pass_on(error)
+
+    def _close(self) -> None:
+        self._entered = False
+        self._folder.unlock()
+        self._signals.restore()
 
     @property
     def checkpoints(self) -> list[str]:
         """Paths that `state.load` takes, oldest first, without those known to be damaged. Waits for the write."""
-        return [self._path(checkpoint) for checkpoint in self._sound()]
+        return [self._folder.catalog.path(checkpoint.name) for checkpoint in self._checkpointer.sound()]
 
     @property
     def latest(self) -> str | None:
@@ -114,162 +149,149 @@ class Run:
 
     @property
     def best(self) -> str | None:
-        """The checkpoint with the best value of `keep_best`, or None if none has competed."""
-        best = self._retention.best(self._sound())
-        return None if best is None else self._path(best)
+        """The best checkpoint by `keep_best`, or by the one that the folder remembers. None if none has competed."""
+        best = self._checkpointer.best()
+        return None if best is None else self._folder.catalog.path(best.name)
+
+    @property
+    def verified(self) -> bool | None:
+        """With `verify=True`, whether the steps that were repeated since `resume` came out as they did before.
+
+        None until there has been a step to compare. A difference also raises one `ResumeWarning`, which names the
+        step and the entries. The rounding of kernels that are not deterministic is no difference.
+        """
+        return None if self._verdict is Verdict.OPEN else self._verdict is Verdict.SAME
 
     def resume(self, *, init: PathOrFile | None = None, **options: Unpack[ResumeOptions]) -> LoadReport:
         """Load the newest sound checkpoint, with the options of `state.load`.
 
-        In a new folder, take the weights alone from `init` if it is given; the report's `found` is False either way.
-        A `rename` or `skip` that this run has already been through is not repeated.
+        Checkpoints that are damaged are passed over with a warning. So are those whose weights are not finite, unless
+        all are such. A `rename` or `skip` that this run has already been through is not repeated.
+
+        Args:
+            init: In a new folder, take the weights alone from this checkpoint. The report's `found` stays False.
+
+        Raises:
+            CorruptError: Every checkpoint is damaged.
         """
-        if not options.get("dry_run"):
-            self._stale_loads = self._engine.loads
-        init_options = options.get("storage_options")
         asked = Options.parse(**{key: value for key, value in options.items() if key != "storage_options"})
-        self._engine.group.agree(self._engine.wait)
-        found, notes = self._engine.group.on_first_rank(self._survey)
-        applied = Applied()
-        if found:
-            report, applied = self._load_newest(found, notes, replace(asked, missing_ok=False))
-        elif init is not None:
-            same_store = str(init).partition("://")[0] == str(self._folder.location).partition("://")[0]
-            location = locate(init, self._storage_options if init_options is None and same_store else init_options)
-            loaded = self._engine.load(location, replace(asked, weights_only=True))
-            start = [Change("init", "weights", "", f"taken from {location}")] * loaded.found
-            report = LoadReport(found=False, exact=False, changes=[*start, *loaded.changes])
-        else:
-            report = LoadReport(found=False, exact=False)
         if not asked.dry_run:
-            self._applied = applied.including(asked)
-        self._saved_at = time.monotonic()
+            self._start_verifying()
+        find_init = None if init is None else partial(self._locate_init, init, options.get("storage_options"))
+        report = self._checkpointer.resume(asked, find_init)
+        if not asked.dry_run:
+            self._mark_saved()
         return report
+
+    def rollback(self, **options: Unpack[LoadOptions]) -> LoadReport:
+        """Load the newest checkpoint whose weights are finite, in mid-run. No checkpoint is deleted.
+
+        The options are those of `state.load`, and hold for this load alone. With `skip=["loader", "rng"]` the run goes
+        on past the batches that made it diverge.
+
+        Raises:
+            CheckpointError: There is no such checkpoint. Nothing was changed.
+        """
+        return self._checkpointer.roll_back(Options.parse(**options))
 
     def step(self) -> None:
         """Add 1 to `state.step`, and save if it is time. After a signal: save, wait and raise `SystemExit`."""
         self.state.step += 1
-        due = (self._every_steps is not None and self.state.step % self._every_steps == 0) or (
-            self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
-        )
-        votes = self._engine.group.all_gather((bool(due), self._signals.pending))
-        if any(due or signal for due, signal in votes):
-            self.save()
-
-    def save(self) -> None:
-        """Save now. After a signal: save, wait and raise `SystemExit`."""
+        self._checkpointer.begin_training()
+        if self._checkpointer.verifier:
+            self._checkpointer.verifier.stepped(int(self.state.step))
         group = self._engine.group
-        failure = None
+        by_steps = self._every_steps is not None and self.state.step % self._every_steps == 0
+        by_time = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
+        # After uneven batches the ranks count differently, and one count is enough to go by.
+        self._owed |= bool(by_time or (by_steps and (group.rank == 0 or not group.all_present)))
+        self._meet(_Call.STEP)
+
+    def save(self) -> str | None:
+        """Save now. After a signal: save, wait and raise `SystemExit`.
+
+        Returns:
+            The checkpoint's path. After a background save it is there once `state.wait()` returns. None on a rank
+            that leaves the writing to rank 0, and where the save is put off until DDP's `join()` has ended.
+        """
+        self._owed |= not self._engine.group.all_present
+        return self._meet(_Call.SAVE)
+
+    def _meet(self, call: _Call) -> str | None:
+        """Agree with the other ranks on whether to save, and go on doing so until none is further behind."""
+        group, verifier, path = self._engine.group, self._checkpointer.verifier, None
+        while group.all_present:
+            mine = verifier.verdict if verifier else Verdict.OPEN
+            hindmost, owed, signal, verdict = group.highest(call, self._owed, self._signals.pending, mine)
+            self._announce(Verdict(verdict))
+            if owed or hindmost == _Call.SAVE or (signal and hindmost == _Call.STEP):
+                path = self._save()
+            if hindmost == call:
+                break
+        return path
+
+    def _save(self) -> str | None:
+        group, signals = self._engine.group, self._signals
+        self._owed, failure, path = False, None, None
         try:
             group.agree(self._engine.wait)
         except Exception as error:
             failure = error
-        signal = self._agreed_signal()
+        (signal,) = group.highest(signals.pending)
         if failure is None or signal:  # The last chance to save is taken even after a failed write.
-            self._signals.answered = bool(signal)
-            if self._writes():
-                self._write(background=self._background and not signal)
-            self._engine.metrics.latest.clear()
-            self._saved_at = time.monotonic()
+            signals.answered = bool(signal)
+            options = replace(self._options, background=False) if signal else self._options
+            path = self._checkpointer.save(options, lock=self._entered)
+            self._mark_saved()
         if failure is not None:
             raise failure
-        if signal := signal or self._agreed_signal():  # One that came meanwhile needs no second save.
-            self._signals.answered = True
+        if signal := signal or group.highest(signals.pending)[0]:  # One that came meanwhile needs no second save.
+            signals.answered = True
             group.agree(self._engine.wait)
-            self._signals.obeyed = True
-            raise SystemExit(128 + signal)
+            signals.obey(signal)
+        return path
 
-    def _agreed_signal(self) -> int:
-        return next(filter(None, self._engine.group.all_gather(self._signals.pending)), 0)
+    def _mark_saved(self) -> None:
+        self._saved_at, self._saved_step, self._saved_loads = time.monotonic(), int(self.state.step), self._engine.loads
 
-    def _writes(self) -> bool:
-        return self._engine.group.process_group is not None or world()[0] == 0
+    def _has_unsaved_steps(self) -> bool:
+        loaded_since = self._engine.loads != self._saved_loads
+        return bool(self.state.step != (self._engine.loaded_step if loaded_since else self._saved_step))
 
-    def _survey(self) -> tuple[list[Checkpoint], dict[str, dict[str, Any]]]:
-        found = self._folder.adopt()
-        return found, {checkpoint.name: self._folder.notes(checkpoint.name) for checkpoint in found}
+    def _start_verifying(self) -> None:
+        self._verdict = Verdict.OPEN
+        self._checkpointer.verifier = Verifier(self._engine, self._folder.location) if self._verify else None
 
-    def _sound(self) -> list[Checkpoint]:
-        self._engine.wait()
-        return [checkpoint for checkpoint in self._folder.scan() if not checkpoint.damaged]
+    def _announce(self, verdict: Verdict) -> None:
+        is_news, self._verdict = verdict > self._verdict, verdict
+        if is_news and verdict is Verdict.DIFFERENT:
+            group, verifier = self._engine.group, self._checkpointer.verifier
+            group.agree(partial(warn, describe(group.all_gather(verifier.difference if verifier else None))))
 
-    def _path(self, checkpoint: Checkpoint) -> str:
-        location = self._folder.location.child(checkpoint.name)
-        return location.path if isinstance(location, LocalPath) else str(location)
-
-    def _load_newest(
-        self, found: list[Checkpoint], notes: dict[str, dict[str, Any]], asked: Options
-    ) -> tuple[LoadReport, Applied]:
-        faults: dict[str, str] = {}
-        for checkpoint in reversed(found):
-            location = self._folder.location.child(checkpoint.name)
-            applied = Applied.of(notes[checkpoint.name])
-            try:
-                if faults:  # The warning comes before anything changes, and only if there is something to resume.
-                    self._engine.group.on_first_rank(partial(_verify, location))
-                    text = f"Resuming from {location}, since what is newer is damaged:\n" + "\n".join(faults.values())
-                    self._engine.group.agree(partial(warn, text))
-                return self._engine.load(location, applied.remainder(asked)), applied
-            except CorruptError as error:
-                faults[checkpoint.name] = f"  {error}"
-                self._folder.mark_damaged(checkpoint.name)
-        raise CorruptError(
-            f"Every checkpoint in {self._folder.location} is damaged. Restore one from a copy, or start over in a new "
-            "folder.\n" + "\n".join(faults.values())
-        )
-
-    def _write(self, *, background: bool) -> None:
-        state, folder, retention = self.state, self._folder, self._retention
-
-        def claim() -> tuple[str, list[Checkpoint]]:
-            if folder.inherited and self._engine.loads == self._stale_loads:
-                raise CheckpointError(
-                    f"{folder.location} already holds checkpoints and none has been loaded, so saving would bury them "
-                    "under a run that started from nothing. Call run.resume() first, or use a new folder."
-                )
-            if self._entered:
-                folder.lock()
-            return folder.claim(int(state.step))
-
-        name, present = self._engine.group.on_first_rank(claim)
-        shares = self._engine.group.all_gather(
-            self._engine.group.agree(lambda: (weights_are_finite(self._engine), logged_metrics(self._engine)))
-        )
-        notes = {
-            "metrics": {key: value for _, metrics in reversed(shares) for key, value in metrics.items()},
-            "finite": all(finite for finite, _ in shares),
-            "damaged": [checkpoint.name for checkpoint in present if checkpoint.damaged],
-            **self._applied.as_notes(),
-        }
-        self._engine.save(
-            folder.location.child(name),
-            SaveOptions(background, grads=self._grads),
-            notes=notes,
-            committed=lambda: folder.committed(name, notes, retention),
-        )
-        self._warn_if_none_competes([*present, Checkpoint(2**63, name, notes["metrics"], notes["finite"])])
-
-    def _warn_if_none_competes(self, checkpoints: list[Checkpoint]) -> None:
-        retention, metric = self._retention, self._retention.keep_best
-        if metric and not self._warned_of_best and not retention.best(checkpoints) and retention.surplus(checkpoints):
-            self._warned_of_best = True
-            text = (
-                f"Checkpoints are being pruned, but none has competed for keep_best={metric!r}. Call "
-                f"state.log({metric}=...) with a finite value and then run.save(), with no run.step() between them."
-            )
-            self._engine.group.agree(partial(warn, text))
+    def _locate_init(self, init: PathOrFile, storage_options: dict[str, Any] | None) -> Location:
+        same_store = str(init).partition("://")[0] == str(self._folder.location).partition("://")[0]
+        return locate(init, self._storage_options if storage_options is None and same_store else storage_options)
 
 
-def _verify(location: Location) -> None:
-    with open_snapshot(location) as snapshot:
-        snapshot.verify()
+def _rules(keep_best: str | None, mode: str, best_k: int, keep_every: int | None) -> list[Rule]:
+    if keep_best is not None and not isinstance(keep_best, str):
+        raise TypeError(f'keep_best names a logged metric, as in keep_best="val_loss"; got {keep_best!r}.')
+    if mode not in ("min", "max"):
+        raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+    _require_positive("best_k", best_k, numbers.Integral)
+    _require_positive("keep_every", keep_every, numbers.Integral, "to keep no milestones")
+    if keep_best is None and best_k != 1:
+        raise ValueError(f'best_k={best_k} needs a metric to rank by, as in keep_best="val_loss".')
+    rules: list[Rule] = [] if keep_best is None else [Best(keep_best, mode, int(best_k))]
+    return rules if keep_every is None else [*rules, Milestones(int(keep_every))]
 
 
-def _require_positive(name: str, value: Any, cls: type, otherwise: str) -> None:
-    if value is None:
+def _require_positive(name: str, value: Any, cls: type, meaning_of_none: str | None = None) -> None:
+    if value is None and meaning_of_none:
         return
     kind = "integer" if cls is numbers.Integral else "number"
-    message = f"{name} must be a positive {kind}, or None {otherwise}; got {value!r}."
+    alternative = f", or None {meaning_of_none}" if meaning_of_none else ""
+    message = f"{name} must be a positive {kind}{alternative}; got {value!r}."
     number: Any = value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(message)

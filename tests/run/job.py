@@ -50,10 +50,11 @@ def train_step(state, batch):
     state.total += loss.item()
 
 
-def train(folder, epochs, workers, storage_options=None, report=lambda step: None):
+def train(folder, epochs, workers, storage_options=None, report=lambda run: None, **options):
     torch.set_num_threads(1)
     state = build(workers)
-    with Run(folder, state, every_steps=3, keep_last=2, keep_best="mean", storage_options=storage_options) as run:
+    options |= {"every_steps": 3, "keep_last": 2, "keep_best": "mean", "storage_options": storage_options}
+    with Run(folder, state, **options) as run:
         if not run.resume().found:
             state.log(mean=100.0)
             run.save()
@@ -61,7 +62,7 @@ def train(folder, epochs, workers, storage_options=None, report=lambda step: Non
             for batch in state.loader:
                 train_step(state, batch)
                 run.step()
-                report(state.step)
+                report(run)
             state.epoch += 1
             state.log(mean=state.total / STEPS_PER_EPOCH)
             state.total = 0.0
@@ -82,26 +83,26 @@ def outcome(folder, storage_options=None):
     return result
 
 
-def _main(pipe, environment, *arguments):
-    def report(step):
+def _main(pipe, environment, options, *arguments):
+    def report(run):
         with suppress(OSError, EOFError):  # Once the other end is closed, it runs freely.
-            pipe.send(step)
+            pipe.send((run.state.step, run.verified))
             pipe.recv()
 
     os.setsid()
     os.environ.update(environment)
-    train(*arguments, report)
+    train(*arguments, report, **options)
 
 
 class Job:
     """`train` in a new process, in a process group of its own. After its first step it takes those that are allowed."""
 
-    def __init__(self, folder, epochs, workers=2, storage_options=None):
+    def __init__(self, folder, epochs, workers=2, storage_options=None, **options):
         # Forked from a server that has done nothing but import, which saves seconds at each of the many starts.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["resumable", "torch._dynamo", "s3fs"])
         self._pipe, theirs = context.Pipe()
-        arguments = (theirs, dict(os.environ), str(folder), epochs, workers, storage_options)
+        arguments = (theirs, dict(os.environ), options, str(folder), epochs, workers, storage_options)
         self.process = context.Process(target=_main, args=arguments)
         self.process.start()
         theirs.close()
@@ -120,7 +121,8 @@ class Job:
             self._pipe.send(None)
 
     def next_step(self):
-        return self._pipe.recv()
+        step, self.verified = self._pipe.recv()
+        return step
 
     def finish(self):
         self._pipe.close()

@@ -1,23 +1,46 @@
 """Properties of pruning, over seeded random histories of saves."""
 
 import math
+from dataclasses import dataclass
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resumable._run.retention import Checkpoint, Retention
+from resumable._catalog.names import Name
+from resumable._catalog.retention import Best, Checkpoint, Milestones, sound_ones, surplus
+
+
+@dataclass
+class Policy:
+    keep_last: int | None
+    keep_best: str | None = None
+    mode: str = "min"
+
+    def rules(self):
+        return [Best(self.keep_best, self.mode)] if self.keep_best else []
+
+    def surplus(self, checkpoints):
+        return surplus(checkpoints, self.keep_last, self.rules())
+
+    def best(self, checkpoints):
+        return next((best for rule in self.rules() for best in rule.keeps(sound_ones(checkpoints))), None)
+
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 scores = st.sampled_from([None, math.nan, math.inf, -math.inf]) | st.integers(-3, 3).map(float)
-policies = st.builds(Retention, st.integers(1, 4), st.sampled_from([None, "loss"]), st.sampled_from(["min", "max"]))
+policies = st.builds(Policy, st.integers(1, 4), st.sampled_from([None, "loss"]), st.sampled_from(["min", "max"]))
 
 
 @st.composite
 def histories(draw, damage=False):
-    saves = draw(st.lists(st.tuples(scores, st.booleans(), st.booleans(), st.text(max_size=2)), max_size=20))
+    saves = draw(st.lists(st.tuples(scores, st.booleans(), st.booleans(), st.integers(0, 12)), max_size=20))
     return [
-        Checkpoint(sequence, name, {} if score is None else {"loss": score}, finite, damage and damaged)
-        for sequence, (score, finite, damaged, name) in enumerate(saves)
+        Checkpoint(
+            Name(sequence, step, "0123abcd"),
+            {"metrics": {} if score is None else {"loss": score}, "finite": finite},
+            damage and damaged,
+        )
+        for sequence, (score, finite, damaged, step) in enumerate(saves)
     ]
 
 
@@ -65,4 +88,12 @@ def test_a_damaged_checkpoint_never_displaces_a_sound_one(policy, history):
 @seeded
 @given(histories(damage=True))
 def test_keep_last_none_keeps_all(history):
-    assert Retention(None).surplus(history) == []
+    assert Policy(None).surplus(history) == []
+
+
+@seeded
+@given(histories(damage=True), st.integers(1, 3), st.integers(1, 4))
+def test_rules_that_are_combined_keep_what_each_keeps_alone(history, count, every):
+    rules = [Best("loss", "min", count), Best("loss", "max"), Milestones(every)]
+    each = [set(surplus(history, 1, [rule])) for rule in rules]
+    assert set(surplus(history, 1, rules)) == set.intersection(*each)

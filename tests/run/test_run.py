@@ -8,7 +8,6 @@ import signal
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,56 +19,7 @@ from resumable import CheckpointError, CorruptError, MismatchError, ResumableSta
 from tests.support import run_python
 
 from . import job
-
-
-def small(seed=0, names=("body", "head"), classes=2, **entries):
-    torch.manual_seed(seed)
-    model = nn.ModuleDict({names[0]: nn.Linear(3, 3), names[1]: nn.Linear(3, classes)})
-    return ResumableState(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), **entries)
-
-
-def learn(state):
-    state.optimizer.zero_grad()
-    sum(parameter.square().sum() for parameter in state.model.parameters()).backward()
-    state.optimizer.step()
-
-
-def weights(state):
-    return [parameter.tolist() for parameter in state.model.parameters()]
-
-
-def step_of(path):
-    state = small()
-    state.load(path)
-    return state.step
-
-
-def steps(run):
-    return [step_of(path) for path in run.checkpoints]
-
-
-def filled(folder, count=3, **options):
-    with Run(folder, small(), every_steps=1, **options) as run:
-        for _ in range(count):
-            learn(run.state)
-            run.step()
-    return run
-
-
-def damage(path, offset=-200):
-    data = bytearray(Path(path).read_bytes())
-    data[offset] ^= 1
-    Path(path).write_bytes(data)
-
-
-@contextmanager
-def handled(number):
-    received = []
-    previous = signal.signal(number, lambda number, frame: received.append(number))
-    try:
-        yield received
-    finally:
-        signal.signal(number, previous)
+from .small import damage, filled, handled, learn, small, step_of, steps, weights
 
 
 @pytest.mark.parametrize("background", [True, False])
@@ -189,7 +139,8 @@ def test_the_last_finite_weights_are_never_pruned(tmp_path, poison, kept):
         norm = nn.BatchNorm1d(3)
         norm.register_buffer("mask", torch.zeros(3))
         with Run(tmp_path, ResumableState(norm), keep_last=1, every_steps=1) as run:
-            run.resume()
+            if run.latest:
+                run.state.load(run.latest)
             if step == 3:
                 getattr(norm, poison).data[1] = math.nan if poison == "running_mean" else -math.inf
             run.step()

@@ -1,0 +1,106 @@
+"""The checkpoints in a run's folder. There is no index: each one's name and notes say all."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from .._errors import CorruptError
+from .._format import folder as sharded_folder
+from .._format import native
+from .._format.snapshot import SavedValue, Snapshot
+from .._storage import LocalPath, Location
+from .names import Name, parse
+from .retention import Checkpoint
+
+
+def is_run_folder(location: Location) -> bool:
+    return location.is_dir() and any(map(parse, location.names()))
+
+
+def open_checkpoint(location: Location, resources: ExitStack) -> Snapshot:
+    """A file or a sharded folder that a run wrote. `resources` will close it."""
+    if not location.is_dir():
+        return native.open_file(resources.enter_context(closing(location.open())))
+    if (snapshot := sharded_folder.read_folder(location, location.names(), resources)) is None:
+        raise FileNotFoundError(f"{location} holds no checkpoint any more.")
+    return snapshot
+
+
+class Catalog:
+    """Reads each checkpoint's notes once, and only when they are needed: on an object store that takes requests."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._known: dict[Name, Checkpoint] = {}
+        self._damaged: set[str] = set()
+
+    def child(self, name: Name) -> Location:
+        return self.location.child(str(name))
+
+    def path(self, name: Name) -> str:
+        """What a user can pass to `load`, from any working directory."""
+        location = self.child(name)
+        return location.path if isinstance(location, LocalPath) else str(location)
+
+    def listing(self) -> dict[Name, Location]:
+        """All that has a checkpoint's name, committed or not."""
+        found = {name: child for child in self.location.children() if (name := parse(child.name))}
+        self._known = {name: checkpoint for name, checkpoint in list(self._known.items()) if name in found}
+        return found
+
+    def newest_first(self, listing: dict[Name, Location] | None = None) -> Iterator[Checkpoint]:
+        """The committed checkpoints. One that a trainer commits meanwhile may come out of turn."""
+        listing = self.listing() if listing is None else listing
+        queue, given, missed = sorted(listing), set(), set()
+        while queue:
+            name = queue.pop()
+            if checkpoint := self._known.get(name) or self._read(name, listing[name]):
+                given.add(name)
+                self._damaged.update(checkpoint.notes.get("damaged", ()))
+                yield replace(checkpoint, damaged=True) if str(name) in self._damaged else checkpoint
+            elif name not in missed:  # If it has just been pruned, there is a newer one than any that was listed.
+                missed.add(name)
+                listing = self.listing()
+                queue = sorted(listing.keys() - given)
+
+    def scan(self, listing: dict[Name, Location] | None = None) -> list[Checkpoint]:
+        """The committed checkpoints, oldest first."""
+        return sorted(self.newest_first(listing))
+
+    def remember(self, checkpoint: Checkpoint) -> None:
+        """Spares its writer from reading it back."""
+        self._known[checkpoint.name] = checkpoint
+
+    def mark_damaged(self, name: Name) -> None:
+        self._damaged.add(str(name))
+
+    def has_lost(self, name: Name) -> bool:
+        """Whether a checkpoint that could not be read has been pruned, rather than being unreadable."""
+        return not sharded_folder.is_committed(self.child(name))
+
+    def _read(self, name: Name, location: Location) -> Checkpoint | None:
+        try:
+            if not sharded_folder.is_committed(location):
+                return None
+            with ExitStack() as resources:
+                snapshot = open_checkpoint(location, resources)
+                checkpoint = Checkpoint(name, snapshot.info.get("run", {}), epoch=_epoch(snapshot))
+        except (CorruptError, OSError) as error:
+            if self.has_lost(name):
+                return None
+            if isinstance(error, OSError):
+                raise
+            checkpoint = Checkpoint(name, damaged=True)
+        self.remember(checkpoint)
+        return checkpoint
+
+
+def _epoch(snapshot: Snapshot) -> float | None:
+    saved = snapshot.entries.get("epoch")
+    value = saved.value if isinstance(saved, SavedValue) else None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else None

@@ -1,0 +1,163 @@
+"""Saving a state into a run's folder, and loading it from there. Every rank makes the same calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .._catalog import rules
+from .._catalog.names import Name
+from .._catalog.retention import Best, Checkpoint, Rule, sound_ones, surplus
+from .._catalog.search import Search
+from .._engine import Engine
+from .._errors import CheckpointError, CorruptError, warn
+from .._opening import open_snapshot
+from .._plan.options import Options
+from .._report import Change, LoadReport
+from .._save.saver import SaveOptions
+from .._storage import Location
+from .folder import Folder
+from .notes import Applied
+from .verifier import Verifier, should_repeat
+from .writers import Writers
+
+
+class Checkpointer:
+    def __init__(self, engine: Engine, location: Location, keep_last: int | None, asked: Sequence[Rule]) -> None:
+        self._engine, self._group = engine, engine.group
+        self._keep_last, self._rules = keep_last, asked
+        if len(paths := set(self._group.all_gather(str(location)))) > 1:
+            raise ValueError(
+                f"With process_group all ranks write one run, but they passed {sorted(paths)}. Pass the same path on "
+                "all. For a run on each rank, build the state without process_group."
+            )
+        self.folder = self._group.agree(lambda: Folder(location))
+        self.verifier: Verifier | None = None
+        self._writers = Writers(location) if self._group.process_group is None else None
+        self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
+        self._warned_of_best = False
+        newest = self._group.on_first_rank(self.folder.adopt)
+        self._applied = Applied.of(newest.notes if newest else {})
+
+    def begin_training(self) -> None:
+        if self._writers is not None:
+            self._writers.announce()
+
+    def sound(self) -> list[Checkpoint]:
+        self._engine.wait()
+        return sound_ones(self.folder.catalog.scan())
+
+    def best(self) -> Checkpoint | None:
+        self._engine.wait()
+        return rules.best(self.folder.catalog.scan(), self._rules)
+
+    def resume(self, asked: Options, init: Callable[[], Location] | None) -> LoadReport:
+        if not asked.dry_run:
+            self._stale_loads = self._engine.loads
+        self._group.agree(self._engine.wait)
+        self._group.on_first_rank(self.folder.adopt)
+        applied = Applied()
+        if loaded := self._load_newest(lambda c: Applied.of(c.notes).remainder(asked), finite_only=False):
+            report, checkpoint = loaded
+            applied = Applied.of(checkpoint.notes)
+            if self.verifier and not asked.dry_run and all(self._group.all_gather(should_repeat(report))):
+                self.verifier.resumed(checkpoint.name)
+        elif init is not None:
+            location = init()
+            weights = self._engine.load(location, replace(asked, weights_only=True))
+            start = [Change("init", "weights", "", f"taken from {location}")] * weights.found
+            report = LoadReport(found=False, exact=False, changes=[*start, *weights.changes])
+        else:
+            report = LoadReport(found=False, exact=False)
+        if not asked.dry_run:
+            self._applied = applied.including(asked)
+        return report
+
+    def roll_back(self, asked: Options) -> LoadReport:
+        def options(checkpoint: Checkpoint) -> Options:
+            """A checkpoint from before a `resume(rename=...)` still has the old names."""
+            renamed_since = dict(self._applied.rename - Applied.of(checkpoint.notes).rename)
+            return replace(asked, rename={**renamed_since, **asked.rename})
+
+        self._group.agree(self._engine.wait)
+        if loaded := self._load_newest(options, finite_only=True):
+            return loaded[0]
+        if asked.missing_ok:
+            return LoadReport(found=False, exact=False)
+        raise CheckpointError(
+            f"{self.folder.location} holds no checkpoint to roll back to. Call run.save() before the first step. "
+            "Nothing was changed."
+        )
+
+    def _load_newest(
+        self, options: Callable[[Checkpoint], Options], *, finite_only: bool
+    ) -> tuple[LoadReport, Checkpoint] | None:
+        catalog, group = self.folder.catalog, self._group
+        walk = catalog.newest_first()  # Only the first rank takes from it, so that all see one folder.
+        search = Search(catalog, iter(lambda: group.on_first_rank(partial(next, walk, None)), None), finite_only)
+        for checkpoint in search:
+            location = catalog.child(checkpoint.name)
+            try:
+                if notice := search.notice(checkpoint):  # Before anything changes, and only if this one is sound.
+                    group.on_first_rank(partial(_verify, location))
+                    group.agree(partial(warn, notice))
+                return self._engine.load(location, replace(options(checkpoint), missing_ok=False)), checkpoint
+            except CorruptError as error:
+                search.found_damaged(checkpoint, error)
+        if failure := search.failure():
+            raise failure
+        return None
+
+    def save(self, options: SaveOptions, *, lock: bool) -> str | None:
+        """Gives the path, or None on a rank that leaves the writing to rank 0."""
+        engine, group, folder = self._engine, self._group, self.folder
+        if self._writers is not None and not self._writers.includes_this_rank():
+            return None
+        name, present = group.on_first_rank(partial(self._claim, lock))
+        in_force = rules.in_force(present, self._rules)
+        logged = group.all_gather(engine.metrics.fresh())
+        notes: dict[str, Any] = {
+            # Where ranks have logged different values, the lowest rank's counts.
+            "metrics": {key: value for metrics in reversed(logged) for key, value in metrics.items()},
+            "finite": None,  # The save fills it in, so that training need not wait for a pass over all weights.
+            "damaged": [str(checkpoint.name) for checkpoint in present if checkpoint.damaged],
+            "rules": rules.as_notes(in_force),
+            **self._applied.as_notes(),
+        }
+        newest = Checkpoint(name, notes)
+        prune = partial(folder.prune, newest, self._keep_last, in_force)
+        engine.save(folder.catalog.child(name), options, notes=notes, committed=prune)
+        engine.metrics.forget_fresh()
+        if self.verifier:
+            self.verifier.saved(name)
+        self._warn_if_none_competes([*present, newest], in_force)
+        return folder.catalog.path(name)
+
+    def _claim(self, lock: bool) -> tuple[Name, list[Checkpoint]]:
+        if self.folder.inherited and self._engine.loads == self._stale_loads:
+            raise CheckpointError(
+                f"{self.folder.location} already holds checkpoints and none has been loaded, so saving would bury them "
+                "under a run that started from nothing. Call run.resume() first, or use a new folder."
+            )
+        if lock:
+            self.folder.lock()
+        return self.folder.claim(int(self._engine.registry.values["step"]))
+
+    def _warn_if_none_competes(self, checkpoints: list[Checkpoint], in_force: list[Rule]) -> None:
+        rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)
+        if rule is None or self._warned_of_best or rule.keeps(sound_ones(checkpoints)):
+            return
+        if surplus(checkpoints, self._keep_last, in_force):
+            self._warned_of_best = True
+            text = (
+                f"Checkpoints are being pruned, but none has competed for keep_best={rule.metric!r}. Call "
+                f"state.log({rule.metric}=...) with a finite value and then run.save(), with no run.step() between."
+            )
+            self._group.agree(partial(warn, text))
+
+
+def _verify(location: Location) -> None:
+    with open_snapshot(location) as snapshot:
+        snapshot.verify()

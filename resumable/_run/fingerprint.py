@@ -1,0 +1,179 @@
+"""A small stand-in for each entry, from which two runs can be compared.
+
+A hash alone would differ after any rounding. So what rounding cannot change is hashed, and of floating-point values a
+sample is kept, always from the same places.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from xxhash import xxh3_64
+
+from .._engine import Engine
+from .._format.codec import MAX_DEPTH, as_record
+from .._format.snapshot import Saved, SavedConfig, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler
+from .._format.tensors import dtype_name, local_part
+from .._format.tree import children, is_flat
+from .._loader import ResumableLoader
+
+Samples = np.ndarray[Any, np.dtype[np.float32]]
+
+# The roles of samples. Those of an optimizer's state are its keys, such as "state/exp_avg".
+NUMBERS, RATES, WEIGHTS, TENSORS, GRADS, SUMS, STATE = (
+    "numbers",
+    "rates",
+    "weights",
+    "tensors",
+    "grads",
+    "sums",
+    "state/",
+)
+PYTHON_FLOAT = "float"  # In place of a dtype.
+
+_LOADERS = (ResumableLoader, DataLoader)
+_SAMPLES = 1024  # For each role in an entry, shared among its tensors by their size.
+_LEAST = 4  # For each tensor.
+_HASHED = 8192  # How many items of one list or integer tensor are hashed. A generator's state has fewer.
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    samples: dict[tuple[str, str], Samples]  # By role and by the dtype that they were taken from.
+    # False for logs, which may hold timings, and for loaders, whose batches show in the weights.
+    decisive: bool = True
+    on_cpu: bool = True
+
+
+def take_fingerprints(engine: Engine) -> dict[str, Fingerprint]:
+    """By entry. Changes nothing and draws no random number."""
+    saved, live = engine.capture(grads=None).entries, engine.live().entries
+    compared = {name: entry for name, entry in saved.items() if not isinstance(entry, SavedConfig)}
+    with torch.no_grad():
+        return {name: _fingerprint(entry, live[name].value) for name, entry in compared.items()}
+
+
+def _fingerprint(saved: Saved, value: object) -> Fingerprint:
+    taker = _Taker()
+    if isinstance(saved, SavedModule) and isinstance(value, nn.Module):
+        taker.add({**saved.weights, **saved.buffers})
+        for _, grad in sorted(saved.grads.items()):
+            taker.sample(grad, GRADS)
+        for module in value.modules():  # A step changes few of a table's rows, which a sample would miss.
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.weight.requires_grad:
+                taker.sample_sums(module.weight)
+    elif isinstance(saved, SavedOptimizer):
+        _add_optimizer(taker, vars(saved))
+    elif isinstance(saved, SavedScheduler):
+        taker.add(saved.current)
+    elif isinstance(saved, SavedHistory):
+        taker.add([len(saved.records), saved.records[-1:]])
+    else:
+        taker.add(saved.content)
+    return taker.finish(decisive=not isinstance(saved, SavedHistory) and not isinstance(value, _LOADERS))
+
+
+def _add_optimizer(taker: _Taker, fields: dict[str, Any]) -> None:
+    for _, state in sorted(fields["state"].items()):
+        for key, item in sorted(children(state) or [("", state)], key=lambda pair: str(pair[0])):
+            taker.add(item, f"{STATE}{key}")
+    taker.add(fields["shared"], STATE)
+    for group in fields["groups"]:
+        for key, item in sorted(group["settings"].items(), key=lambda pair: str(pair[0])):
+            taker.add(item, RATES if key == "lr" else None)
+    for _, inner in sorted(fields["inner"].items()):
+        _add_optimizer(taker, inner)
+
+
+class _Taker:
+    def __init__(self) -> None:
+        self._hash = xxh3_64()
+        self._tensors: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        self._floats: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def add(self, value: Any, role: str | None = None, depth: int = 0) -> None:
+        """Take in nested data. Without a `role`, each value's is told from what it is."""
+        if isinstance(value, (np.ndarray, np.generic)):
+            is_float_array = value.dtype.kind == "f" and value.ndim > 0
+            spread = _spread(np.ravel(value), _HASHED)
+            value = torch.from_numpy(spread.astype(np.float32)) if is_float_array else spread.tolist()
+        if isinstance(value, Tensor):
+            self._add_tensor(value, role)
+        elif isinstance(value, float):
+            self._floats[role or NUMBERS, PYTHON_FLOAT].append(value)
+            self._note("float")
+        elif depth < MAX_DEPTH and (items := _items(value)) is not None:
+            for key, item in items:
+                self._note(key)
+                self.add(item, role, depth + 1)
+        else:
+            self._note(value)
+
+    def _note(self, value: object) -> None:
+        # The repr of any other object may hold its address.
+        self._hash.update((f"{value!r}," if is_flat([value]) else type(value).__name__).encode())
+
+    def _add_tensor(self, tensor: Tensor, role: str | None) -> None:
+        self._note(f"{tensor.dtype}{list(tensor.shape)}")
+        if tensor.is_floating_point() or tensor.is_complex():
+            unnamed = WEIGHTS if isinstance(tensor, nn.Parameter) else NUMBERS if tensor.numel() == 1 else TENSORS
+            self.sample(tensor, role or unnamed)
+        elif role is None and (values := _values(tensor)) is not None:  # An optimizer's integers may be rounded floats.
+            self._note(str(_spread(values.reshape(-1), _HASHED).tolist()))
+
+    def sample(self, tensor: object, role: str) -> None:
+        if (values := _values(tensor)) is not None:
+            values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+            self._tensors[role, dtype_name(values.dtype)].append(values)
+
+    def sample_sums(self, table: Tensor) -> None:
+        if (values := _values(table)) is not None:
+            self._tensors[SUMS, dtype_name(values.dtype)].append(values.sum(0))
+
+    def finish(self, *, decisive: bool) -> Fingerprint:
+        with np.errstate(over="ignore"):
+            samples = {key: np.array(_spread(values, _SAMPLES), np.float32) for key, values in self._floats.items()}
+        samples |= {key: _sampled(tensors) for key, tensors in self._tensors.items()}
+        on_cpu = all(tensor.is_cpu for tensors in self._tensors.values() for tensor in tensors)
+        return Fingerprint(self._hash.hexdigest(), samples, decisive, on_cpu)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]] | None:
+    """A container's keys and items, in an order that a resume does not change. None for anything else."""
+    if isinstance(value, (set, frozenset)):
+        value = sorted(value, key=repr)
+    container = as_record(value) or value
+    if (found := children(container)) is None:
+        return None
+    items = sorted(found, key=lambda pair: str(pair[0])) if isinstance(container, dict) else list(found)
+    return items if len(items) <= _HASHED else [*_spread(items, _SAMPLES), items[-1]]
+
+
+def _values(tensor: object) -> Tensor | None:
+    """This rank's part, unless it has no plain values to read."""
+    if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
+        return None
+    local = local_part(tensor)[0]
+    is_wrapper = type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_special = local.layout != torch.strided or local.is_quantized or local.is_nested or local.is_meta
+    return None if is_wrapper or is_special or not local.numel() else local.as_subclass(Tensor)
+
+
+def _spread(values: Any, count: int) -> Any:
+    """At most `count` items from all over a sequence."""
+    stride = max(1, (len(values) - 1) // count)  # Not a whole number of rows, or all would come from one column.
+    return values[::stride][:count]
+
+
+def _sampled(tensors: list[Tensor]) -> Samples:
+    total = sum(tensor.numel() for tensor in tensors)
+    parts = [_spread(t.reshape(-1), max(_LEAST, math.ceil(_SAMPLES * t.numel() / total))).float() for t in tensors]
+    return torch.cat([part.to(parts[0].device) for part in parts]).cpu().numpy()  # One wait for the device.

@@ -1,0 +1,4 @@
+from tests.distributed.conftest import ranks
+from tests.storage.conftest import bucket, server
+
+__all__ = ["bucket", "ranks", "server"]
