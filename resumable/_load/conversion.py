@@ -57,6 +57,12 @@ def converted(plan: Plan, snapshot: Snapshot, entry: ModuleEntry, source: Bindin
     if weights.keys() == saved.keys() and all(value is saved[name] for name, value in weights.items()):
         return source
     plan.note("renamed", entry.name, "", f"its weights were converted from the form that {library} saves", exact=True)
-    # The file's order says nothing of the saved model's, so it must not speak against the live one.
-    in_live_order = {name: weights[name] for name in live if name in weights} | weights
-    return replace(source, saved=SavedValue(in_live_order))
+    return replace(source, saved=SavedValue(_in_saved_order(weights, saved, live)))
+
+
+def _in_saved_order(weights: dict[str, Any], saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """Optimizer state without names is checked against this order. A sorted file says nothing against the live one."""
+    if list(saved) == sorted(saved):
+        return {name: weights[name] for name in live if name in weights} | weights
+    places = {id(value): place for place, value in enumerate(saved.values())}
+    return dict(sorted(weights.items(), key=lambda item: places.get(id(item[1]), len(places))))

@@ -1,6 +1,7 @@
 """What transformers and PEFT write lands on the right weights. The oracle is the model that wrote it."""
 
 import copy
+import re
 import subprocess
 import sys
 import warnings
@@ -9,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from resumable import MismatchError, ResumableState
+from resumable import MismatchError, ResumableState, ResumeWarning
 
 from .same import assert_same
 
@@ -88,6 +89,32 @@ def test_a_backbone_goes_into_a_model_with_a_head_and_into_a_child(tmp_path):
     writer_weights = writer.state_dict()
     assert_same(dict(headed.vit.state_dict()), {name: writer_weights[name] for name in headed.vit.state_dict()})
     same_weights(holder.net, writer)
+
+
+def test_weights_that_a_model_computes_itself_are_not_missing(tmp_path):
+    def marian():
+        sizes = {
+            f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+        }
+        tokens = {"vocab_size": 16, "pad_token_id": 1, "decoder_start_token_id": 1, "max_position_embeddings": 8}
+        return transformers.MarianMTModel(transformers.MarianConfig(d_model=8, **sizes, **tokens))
+
+    writer, state = marian(), ResumableState(marian())
+    writer.save_pretrained(tmp_path)
+    assert "computes itself" in str(state.load(tmp_path, skip=["rng", "epoch", "step"]))
+    same_weights(state.model, writer)
+
+
+def test_moments_from_a_model_whose_layers_had_other_names_and_another_order_are_warned_of(tmp_path):
+    writer, reader = vit(), vit()
+    optimizer = torch.optim.Adam(writer.parameters())
+    writer(torch.ones(1, 3, 8, 8)).logits.sum().backward()
+    optimizer.step()
+    swap = {"q_proj": "attention.key", "k_proj": "attention.query"}
+    old = {re.sub("[qk]_proj", lambda m: swap[m[0]], name): value for name, value in writer.state_dict().items()}
+    torch.save({"model": old, "optimizer": optimizer.state_dict()}, tmp_path / "old.pt")
+    with pytest.warns(ResumeWarning, match="had its parameters in another"):
+        ResumableState(reader, torch.optim.Adam(reader.parameters())).load(tmp_path / "old.pt")
 
 
 def test_fused_experts_are_refused_and_resized_under_their_live_names(tmp_path):
