@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..peers import PEERS, Peer, Resumable, TorchSave, files_of
+from ..peers import PEERS, Peer, Resumable, Safetensors, TorchSave, files_of
 from .results import Result
 from .timing import interleave, remove, seconds
 from .workload import Gpt, Setup, fresh_job, trained_job
@@ -81,7 +81,8 @@ def measure(setup: Setup) -> Iterator[Result]:
         return interleave(trials, setup.rounds, warm_up=not cold)
 
     warm = Result("load", "Load into a fresh optimizer, warm cache", samples(cold=False))
-    yield warm.compare("Verified load, warm cache, against `torch.load` with `load_state_dict`", TorchSave.name, 0.85)
+    warm.compare("Verified load, warm cache, against `torch.load` with `load_state_dict`", TorchSave.name, 0.85)
+    yield warm.compare("The same, against safetensors with `load_state_dict` and owned moments", Safetensors.name, 0.8)
     cold = Result("load-cold", "Load into a fresh optimizer, cold cache", samples(cold=True))
     yield cold.compare("Verified load, cold cache, against a plain read", PLAIN, 1.15)
     for peer in PEERS:

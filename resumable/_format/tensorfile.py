@@ -7,9 +7,9 @@ and one for the table itself. Writing it last means never seeking back, which ob
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
@@ -18,13 +18,15 @@ from torch import Tensor
 from xxhash import xxh3_64_digest
 
 from .._errors import CorruptError, UnsupportedError
-from .._parallel import batched, ordered_map
+from .._parallel import batched
 from .._progress import progress
 from .._storage import Location, Source
 from .damage import damaged, parsing
 from .header import MAX_HEADER, Header, Place, build_header
 from .lazy import LazyTensor
-from .tensors import CHUNK, byte_range, copy_overlap, in_batches, is_raw, is_sharded, memory, synchronize
+from .pages import fault_in
+from .ring import Buffers
+from .tensors import CHUNK, byte_range, copy_overlap, in_batches, is_raw, is_sharded, mapper, memory, synchronize
 
 VERSION = 1
 TABLE = "__checksums__"
@@ -72,10 +74,11 @@ def _chunk_count(tensor: Tensor | LazyTensor) -> int:
 
 def _map_chunks(function: Callable[[list[_Chunk]], T], tensors: Tensors) -> Generator[T, None, None]:
     """Call `function` on batches of the tensors' chunks, in order. A lazy tensor is read when its turn comes."""
-    synchronize(tensor for tensor in tensors.values() if isinstance(tensor, Tensor))
+    live = [tensor for tensor in tensors.values() if isinstance(tensor, Tensor)]
+    synchronize(live)
     whole = (value.read() if isinstance(value, LazyTensor) else value for value in tensors.values())
     chunks = ((t, start, min(start + CHUNK, t.nbytes)) for t in whole for start in range(0, t.nbytes, CHUNK))
-    return ordered_map(function, batched(chunks, lambda chunk: chunk[2] - chunk[1], CHUNK))
+    return mapper(live)(function, batched(chunks, lambda chunk: chunk[2] - chunk[1], CHUNK))
 
 
 def _hashed(batch: list[_Chunk]) -> tuple[Sequence[bytes | memoryview], list[bytes]]:
@@ -170,30 +173,30 @@ class TensorFile:
         """Read and verify tensors, each into a target that `takes_chunks`, or into nothing."""
         ordered = sorted(transfers, key=lambda transfer: transfer[0].offset)
         reads = [_Read(t, start, target) for t, target in ordered for start in range(0, t.size, CHUNK)]
-        local = threading.local()
-
-        def read_one(read: _Read) -> None:
-            if not hasattr(local, "scratch"):
-                local.scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
-            self._read(read, local.scratch)
-
-        in_batches("reading", read_one, reads, lambda read: read.size)
+        targets = [target for _, target in ordered if target is not None]
+        with Buffers() as buffers:
+            in_batches("reading", partial(self._read, buffers), reads, lambda read: read.size, targets)
         self._verified.update(tensor for tensor, _ in ordered)
 
-    def _read(self, read: _Read, scratch: Tensor) -> None:
+    def _read(self, buffers: Buffers, read: _Read) -> None:
         (tensor, start, target), size = read, read.size
-        direct = target is not None and target.dtype == tensor.dtype and is_raw(target)
-        buffer = memory(target)[start : start + size] if target is not None and direct else memory(scratch)[:size]
-        self.source.read_into(tensor.offset + start, buffer)
-        index = (tensor.first_row + start // CHUNK) * _HASH
-        if self._table and xxh3_64_digest(buffer) != self._table[index : index + _HASH]:
-            raise self.damaged(f"{tensor.key} fails its checksum")
-        if target is not None and not direct:
-            values, first = scratch[:size].view(tensor.dtype), start // tensor.dtype.itemsize
-            if target.is_contiguous():
-                copy_overlap(target.detach().view(-1)[first : first + len(values)], values)
-            else:
-                copy_overlap(target, values.view(tensor.shape))
+        if target is None:
+            self._read_chunk(read, memory(buffers.scratch(size)))
+        elif target.dtype == tensor.dtype and is_raw(target):
+            fault_in(target, start, size)
+            self._read_chunk(read, memory(target)[start : start + size])
+        else:
+            part, width = target.detach(), tensor.dtype.itemsize
+            if size < tensor.size:
+                part = part.view(-1)[start // width : (start + size) // width]
+            with buffers.sending(part, tensor.dtype) as data:
+                self._read_chunk(read, memory(data))
+
+    def _read_chunk(self, read: _Read, buffer: memoryview) -> None:
+        self.source.read_into(read.tensor.offset + read.start, buffer)
+        at = (read.tensor.first_row + read.start // CHUNK) * _HASH
+        if self._table and xxh3_64_digest(buffer) != self._table[at : at + _HASH]:
+            raise self.damaged(f"{read.tensor.key} fails its checksum")
 
 
 class StoredTensor(LazyTensor):
@@ -219,5 +222,3 @@ class StoredTensor(LazyTensor):
                 copy_overlap(target, whole)
         for file, some in by_file.items():
             file.run(some)
-        # Autograd and caches of casts must learn of writes that went around torch.
-        torch.autograd.graph.increment_version([target for _, target in transfers if not target.is_inference()])

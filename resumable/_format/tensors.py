@@ -4,7 +4,8 @@ import ctypes
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 import torch
@@ -60,7 +61,7 @@ def copy_overlap(target: Tensor, whole: Tensor) -> None:
             local[tuple(map(slice, sizes))].copy_(part)
 
     uses_openmp = local.is_cpu and local.numel() >= 1 << 15 and threading.current_thread() is threading.main_thread()
-    for _ in (ordered_map if uses_openmp else map)(copy, [whole[window]]):
+    for _ in (mapper([local, whole]) if uses_openmp else map)(copy, [whole[window]]):
         pass
 
 
@@ -117,8 +118,23 @@ def synchronize(tensors: Iterable[Tensor]) -> None:
             backend.synchronize(*([] if device.type == "mps" else [device]))  # type: ignore[union-attr]
 
 
-def in_batches(label: str, work: Callable[[T], object], items: Sequence[T], size_of: Callable[[T], int]) -> None:
-    """Do `work` on each item, with a progress bar, and on several threads unless there are few bytes."""
+def mapper(tensors: Iterable[Tensor]) -> Callable[[Callable[[Any], T], Iterable[Any]], Generator[T, None, None]]:
+    """A `map` for work that touches these tensors. Two threads in MPS operations can abort the process."""
+    return _in_this_thread if any(tensor.is_mps for tensor in tensors) else ordered_map
+
+
+def _in_this_thread(function: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
+    yield from map(function, items)
+
+
+def in_batches(
+    label: str,
+    work: Callable[[T], object],
+    items: Sequence[T],
+    size_of: Callable[[T], int],
+    touched: Iterable[Tensor] = (),
+) -> None:
+    """Do `work` on each item, with a progress bar, and on several threads where those help and are safe."""
 
     def run_batch(batch: list[T]) -> int:
         for item in batch:
@@ -126,6 +142,7 @@ def in_batches(label: str, work: Callable[[T], object], items: Sequence[T], size
         return sum(map(size_of, batch))
 
     total = sum(map(size_of, items))
-    with progress(label, total) as advance:
-        for count in (ordered_map if total >= 64 << 10 else map)(run_batch, batched(items, size_of, 4 * CHUNK)):
+    run: Any = mapper(touched) if total >= 64 << 10 else _in_this_thread
+    with progress(label, total) as advance, closing(run(run_batch, batched(items, size_of, 4 * CHUNK))) as counts:
+        for count in counts:
             advance(count)

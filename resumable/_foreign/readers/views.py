@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._errors import UnsupportedError
 from ..._format.damage import damaged
 from ..._format.lazy import LazyTensor
+from ..._format.pages import fault_in
 from ..._format.tensors import CHUNK, copy_overlap, in_batches, is_raw, is_shape, memory
 from ..._storage import Source
 from .sources import growth_limit
@@ -98,9 +99,8 @@ class View(LazyTensor):
         for view, target in transfers:
             if view.span:
                 by_blob.setdefault(view.blob, []).append((view, target))
-        in_batches("reading", _fill_from_blob, list(by_blob.values()), lambda some: sum(v.nbytes for v, _ in some))
-        # Autograd and caches of casts must learn of writes that went around torch.
-        torch.autograd.graph.increment_version([target for _, target in transfers if not target.is_inference()])
+        groups, targets = list(by_blob.values()), [target for _, target in transfers]
+        in_batches("reading", _fill_from_blob, groups, lambda some: sum(view.nbytes for view, _ in some), targets)
 
 
 def _bytes(blob: Blob, start: int, count: int) -> Tensor:
@@ -117,6 +117,7 @@ def _fill_from_blob(transfers: list[tuple[View, Tensor]]) -> None:
         if whole is not None:
             copy_overlap(target, view.values(whole[view.start : view.start + view.span]))
         elif view.is_bytes_of(target):
+            fault_in(target, 0, target.nbytes)
             blob.read_into(view.start, memory(target))
         else:
             copy_overlap(target, view.values(_bytes(blob, view.start, view.span)))
