@@ -16,8 +16,6 @@ import torch
 
 # atheris never frees the result of an instrumented comparison, and those of `diff` are as long as the tensors.
 with atheris.instrument_imports(include=["resumable"], exclude=["resumable._cli.diff"]):
-    import resumable._foreign.readers.archive  # noqa: F401 - otherwise imported on first use, and not instrumented
-
     from .targets import TARGETS
 
 for opcode in pickle._Unpickler.dispatch.values():

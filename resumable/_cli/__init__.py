@@ -6,20 +6,25 @@ import argparse
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from .._errors import CheckpointError
+from .._catalog import checkpoints, is_run_folder
+from .._errors import CheckpointError, ResumeWarning
 from .._format.snapshot import Snapshot
 from .._opening import open_snapshot
 from .._storage import Location, locate
 from .._version import __version__
-from .._weights.request import UsageError
-from .convert import convert
+from .._weights.averaging import write_average
+from .._weights.request import UsageError, require_apart
+from .convert import convert, written
 from .diff import differences
 from .inspect import render, summarize
 from .plot import plot
-from .text import count, say
+from .text import count, jsonable, say
+from .verify import verify, verify_run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        status = arguments.command(arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ResumeWarning)
+            warnings.showwarning = lambda message, *_, **__: say(*f"resumable: {message}".split("\n"), file=sys.stderr)
+            status = arguments.command(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `resumable inspect x | head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -61,25 +69,30 @@ def _open(arguments: argparse.Namespace, path: str) -> Snapshot:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    with _open(arguments, arguments.path) as snapshot:
+    location = _locate(arguments, arguments.path)
+    listed = (
+        checkpoints(arguments.path, storage_options=dict(arguments.storage_option)) if is_run_folder(location) else None
+    )
+    if listed is not None and not arguments.json:
+        say(*str(listed).splitlines(), "")
+    with open_snapshot(location, verify=False) as snapshot:
         summary = summarize(snapshot, everything=arguments.all)
-    if arguments.json:
-        print(json.dumps(summary, indent=2))
-    else:
+    if not arguments.json:
         say(*render(summary, everything=arguments.all))
+        return 0
+    if listed is not None:
+        summary["checkpoints"] = [
+            {**asdict(c), "metrics": {k: jsonable(v) for k, v in c.metrics.items()}} for c in listed
+        ]
+    print(json.dumps(summary, indent=2))
     return 0
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    with _open(arguments, arguments.path) as snapshot:
-        snapshot.verify()
-    if snapshot.info.get("checksums", True):
-        say(f"{snapshot.name} is sound: every checksum matches.")
-    else:
-        say(
-            f"{snapshot.name} is complete and well formed. Its format ({snapshot.format}) leaves bytes without a "
-            "checksum, so a changed value would go unseen."
-        )
+    location = _locate(arguments, arguments.path)
+    if is_run_folder(location):
+        return 0 if verify_run(location) else 1
+    say(verify(location))
     return 0
 
 
@@ -97,18 +110,26 @@ def _convert(arguments: argparse.Namespace) -> int:
     source, target = (_locate(arguments, path) for path in (arguments.source, arguments.target))
     if arguments.entry and arguments.to != "weights":
         raise UsageError("--entry chooses the module for --to weights. Add that, or leave it out.")
-    if source.identity == target.identity:
-        raise UsageError(f"Converting {source} onto itself would lose the original. Give the result another name.")
     with open_snapshot(source) as snapshot:
+        require_apart(source, snapshot, target)
         say(*convert(snapshot, target, arguments.to, arguments.entry))
     return 0
 
 
+def _average(arguments: argparse.Namespace) -> int:
+    sources = [_locate(arguments, path) for path in arguments.paths]
+    target = sources.pop() if arguments.output is None else _locate(arguments, arguments.output)
+    if arguments.output is None and target.exists():  # As in `resumable average runs/a/ckpt-*`.
+        raise UsageError(f"{target} exists, and may be meant as a source. Name the result with -o.")
+    weights = write_average(sources, target, arguments.entry)
+    say(written(weights, target), f"They are the mean of {count(len(sources), 'checkpoint')}.", *weights.remarks)
+    return 0
+
+
 def _plot(arguments: argparse.Namespace) -> int:
-    target = _locate(arguments, arguments.output)
-    if target.identity == _locate(arguments, arguments.path).identity:
-        raise UsageError(f"The picture would replace the checkpoint {target}. Give it another name.")
-    with _open(arguments, arguments.path) as snapshot:
+    source, target = _locate(arguments, arguments.path), _locate(arguments, arguments.output)
+    with open_snapshot(source, verify=False) as snapshot:
+        require_apart(source, snapshot, target)
         say(plot(snapshot, target, everything=arguments.all))
     return 0
 
@@ -126,7 +147,7 @@ def _option(text: str) -> tuple[str, Any]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="resumable",
-        description="Look into, check, compare and convert PyTorch checkpoints. No code in a file is ever run.",
+        description="Inspect, check, compare, convert and average PyTorch checkpoints. No code in a file is ever run.",
         epilog="Exits 0 when all is well, 1 for a bad file or a difference, 2 for a wrong call or an absent file.",
     )
     parser.add_argument("--version", action="version", version=f"resumable {__version__}")
@@ -162,6 +183,10 @@ def _parser() -> argparse.ArgumentParser:
         help="this library's file (the default), a torch.save file, or the weights alone",
     )
     sub.add_argument("--entry", metavar="NAME", help="with --to weights: the one module to write")
+    sub = command(_average, "write the mean of several checkpoints' weights")
+    sub.add_argument("paths", nargs="+", metavar="PATH", help="the sources and then, without -o, a new file to write")
+    sub.add_argument("-o", "--output", metavar="DST", help="the file to write or replace")
+    sub.add_argument("--entry", metavar="NAME", help="the one module to write")
     sub = command(_plot, "draw the histories", path="PATH")
     sub.add_argument("-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file")
     sub.add_argument("--all", action="store_true", help="draw arrays past the saved epoch too")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
+
 from .._foreign.natural import natural
 from .._format import native
 from .._format.snapshot import Snapshot
 from .._report import abridge
 from .._storage import Location
-from .._weights.choosing import weights_of
+from .._weights.choosing import Weights, make_whole, weights_of
 from .._weights.plain import TORCH_ENDINGS, plain, write_torch, write_weights
 from .text import count
 
@@ -15,20 +18,26 @@ from .text import count
 def convert(snapshot: Snapshot, target: Location, to: str, entry: str | None) -> list[str]:
     """Write `target`, atomically, and return what to tell the user."""
     snapshot.verify()
-    notes = [f"Note: {note}." for note in snapshot.info.get("notes", ())]
-    if to == "native":
-        snapshot.info.pop("checksums", None)
-        native.encode(snapshot).write(target, durable=True)
-        notes += ["For a file that torch.load() reads, add --to torch."] * target.name.endswith(TORCH_ENDINGS)
-        return [f"Wrote {target}, which state.load() reads.", *notes]
-    if unshared := snapshot.unshared_weights():
-        notes.append(f"Note: the weights of {abridge(unshared)} differ by rank, and only rank 0's were written.")
+    if to == "weights":
+        weights = weights_of(snapshot, entry)
+        write_weights(target, weights.state_dict())
+        return [written(weights, target), *weights.remarks, *_notes(weights.doubts)]
     if to == "torch":
+        doubts = chain.from_iterable(make_whole(snapshot).values())
         data = plain(natural(snapshot))
         write_torch(target, data)
         keys = f", with the keys {abridge(list(map(str, data)), 12)}" if isinstance(data, dict) and data else ""
-        return [f"Wrote {target}, which torch.load() reads{keys}.", *notes]
-    weights, remarks = weights_of(snapshot, entry)
-    write_weights(target, weights)
+        return [f"Wrote {target}, which torch.load() reads{keys}.", *_notes(doubts)]
+    snapshot.info.pop("checksums", None)
+    native.encode(snapshot).write(target, durable=True)
+    hint = ["For a file that torch.load() reads, add --to torch."] if target.name.endswith(TORCH_ENDINGS) else []
+    return [f"Wrote {target}, which state.load() reads.", *_notes(snapshot.info.get("notes", ())), *hint]
+
+
+def written(weights: Weights, target: Location) -> str:
     form = "which torch.load() reads" if target.name.endswith(TORCH_ENDINGS) else "as plain safetensors"
-    return [f"Wrote {count(len(weights), 'tensor')} to {target}, {form}.", *remarks, *notes]
+    return f"Wrote {count(len(weights.values), 'tensor')} to {target}, {form}."
+
+
+def _notes(doubts: Iterable[str]) -> list[str]:
+    return [f"Note: {doubt}." for doubt in doubts]

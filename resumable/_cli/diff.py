@@ -11,21 +11,20 @@ import torch
 from torch import Tensor
 
 from .._foreign.natural import natural
-from .._foreign.recognize import Path, is_optimizer, is_tensor_dict, kind_of, spell
+from .._foreign.recognize import Path, is_tensor_dict, kind_of, spell
 from .._format import arrays
-from .._format.damage import parsing
 from .._format.lazy import LazyTensor
-from .._format.snapshot import Snapshot
+from .._format.snapshot import SavedModule, Snapshot
 from .._format.tree import Record, children, is_flat, leaves
 from .._progress import progress
-from .._weights.parts import parts
+from .._weights.parts import has_torch_layout, parts
 from .text import clipped, describe, table
 
 _MOST_PER_ENTRY = 8
 _PIECE = 1 << 20
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Fields of our own files that torch's layouts have no place for.
-_EXTRAS = ("type", "frozen", "grads", "grad")
+_EXTRAS = ("type", "frozen", "grads", "grad", "buffers", "lost")
 
 
 def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str], int]:
@@ -35,7 +34,7 @@ def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str
         sides[1] = _under_names_of(*sides)
     total = sum(leaf.nbytes for _, leaf in leaves(sides[0]) if isinstance(leaf, LazyTensor))
     by_entry = defaultdict(list)
-    with progress("comparing", total) as advance, parsing(f"{a.name} or {b.name}"):
+    with progress("comparing", total) as advance:
         for path, detail in _compare((), sides[0], sides[1], advance):
             by_entry[path[:1]].append((spell(path) or "everything", detail))
     a.verify()
@@ -58,6 +57,8 @@ def _data(snapshot: Snapshot, other: Snapshot) -> Any:
     if not snapshot.foreign and not other.foreign:
         for name, saved in snapshot.entries.items():
             data |= {f"{name} ({key})": getattr(saved, key) for key in _EXTRAS if getattr(saved, key, None)}
+            if isinstance(saved, SavedModule) and saved.base:
+                data[f"{name} (fingerprints of the frozen base)"] = saved.base
         for rank, own in enumerate(snapshot.other_ranks, 1):
             data[f"rank {rank}"] = natural(Snapshot(own()))
     elif is_tensor_dict(data) and not is_tensor_dict(natural(other)):  # Weights alone meet the other's first module.
@@ -93,7 +94,7 @@ def _by_name(optimizer: dict[str, Any], names: dict[Any, Any] | None) -> dict[An
 
 
 def _compare(path: Path, a: Any, b: Any, advance: Any) -> Iterator[tuple[Path, str]]:
-    if is_optimizer(a) and is_optimizer(b):
+    if has_torch_layout(a) and has_torch_layout(b):
         names = [_names(a), _names(b)]
         a, b = (_by_name(side, None if None in names else own) for side, own in zip((a, b), names, strict=True))
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and is_flat(a) and is_flat(b):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,13 @@ def progress_of(found: list[Part]) -> dict[str, Any]:
     return {name: as_number(values[key]) for name, key in keys.items() if key is not None}
 
 
-def histories(found: list[Part], *, everything: bool) -> list[Series]:
-    """Those registered as histories and, since other tools mark none, any list or vector of floats."""
+def histories(
+    found: list[Part], *, everything: bool, steps: Mapping[str, Sequence[int | None]] | None = None
+) -> list[Series]:
+    """Those registered as histories and, since other tools mark none, any list or vector of floats.
+
+    `steps` holds the step of each record, by history.
+    """
     progress = progress_of(found)
     reached = sorted(n for n in progress.values() if type(n) is int and n > 0)
     series = []
@@ -56,6 +61,9 @@ def histories(found: list[Part], *, everything: bool) -> list[Series]:
                 ends = [n for n in reached if n <= one.length]
                 if ends and not everything and isinstance(records, (LazyTensor, np.ndarray)):
                     one.values = one.values[: ends[-1]]
+                logged = (steps or {}).get(name, ()) if part.kind == "history" else ()
+                if len(logged) == len(one.values) and None not in logged:
+                    one.steps = np.array(logged)
                 series.append(one)
     return series
 

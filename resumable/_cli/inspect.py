@@ -14,8 +14,9 @@ from .._format.damage import parsing
 from .._format.lazy import LazyTensor
 from .._format.snapshot import Snapshot
 from .._format.tree import leaves
+from .._load.stages import join_stages
 from .._report import abridge
-from .._weights.parts import Part, parts
+from .._weights.parts import Part, has_torch_layout, parts
 from .histories import Series, histories, progress_of, sparkline
 from .text import clipped, count, describe, jsonable, size, table
 
@@ -26,21 +27,25 @@ _MAIN_SETTINGS = ("name", "lr", "momentum", "betas", "weight_decay")
 
 
 def summarize(snapshot: Snapshot, *, everything: bool = False) -> dict[str, Any]:
-    found, info = parts(snapshot), snapshot.info
+    info = snapshot.info
     with parsing(snapshot.name):
-        stored = {id(tensor): tensor for part in found for tensor in _tensors(part.value).values()}
-        return {
-            "path": snapshot.name,
-            "format": snapshot.format,
-            "tensor_bytes": sum(map(_bytes, stored.values())),
-            "versions": {str(name): str(version) for name, version in info.get("versions", {}).items()},
-            "world_size": jsonable(info.get("world_size")),
-            "rank": jsonable(info.get("rank")),
-            "per_rank": snapshot.per_rank,
-            **{"epoch": None, "step": None, **{name: jsonable(value) for name, value in progress_of(found).items()}},
-            "entries": {part.name: _entry(part, everything) for part in found},
-            "histories": {one.name: _history(one) for one in histories(found, everything=everything)},
-        }
+        joined = join_stages(snapshot)
+        versions = {str(name): str(version) for name, version in info.get("versions", {}).items()}
+    found = parts(snapshot)
+    stored = {id(tensor): tensor for part in found for tensor in _tensors(part.value).values()}
+    return {
+        "path": snapshot.name,
+        "format": snapshot.format,
+        "tensor_bytes": sum(map(_bytes, stored.values())),
+        "versions": versions,
+        "world_size": jsonable(info.get("world_size")),
+        "rank": jsonable(info.get("rank")),
+        "per_rank": snapshot.per_rank,
+        "stages_joined": joined,
+        **{"epoch": None, "step": None, **{name: jsonable(value) for name, value in progress_of(found).items()}},
+        "entries": {part.name: _entry(part, everything) for part in found},
+        "histories": {one.name: _history(one) for one in histories(found, everything=everything)},
+    }
 
 
 def _tensors(value: Any) -> dict[str, Any]:
@@ -64,7 +69,7 @@ def _entry(part: Part, everything: bool) -> dict[str, Any]:
         "bytes": sum(map(_bytes, distinct)),
         "dtypes": sorted({str(tensor.dtype).removeprefix("torch.") for tensor in distinct}),
     }
-    if part.kind == "optimizer":
+    if part.kind == "optimizer" and has_torch_layout(part.value):
         entry["groups"] = [_group(group) for group in part.value["param_groups"]]
         entry["parameters_with_state"] = len(part.value.get("state", ()))
     elif part.kind == "scheduler":
@@ -74,6 +79,8 @@ def _entry(part: Part, everything: bool) -> dict[str, Any]:
         entry["generators"] = list(map(str, part.value))
     elif part.kind != "module":
         entry["value"], entry["summary"] = jsonable(part.value), describe(part.value)
+    if part.base:
+        entry["not_stored"] = list(map(str, part.base))
     if everything:
         entry["shapes"] = {name: list(tensor.shape) for name, tensor in named.items()}
     return entry
@@ -111,7 +118,8 @@ def render(summary: dict[str, Any], *, everything: bool = False) -> list[str]:
     if writer:
         head.append(("written by", ", ".join(writer)))
     if summary["per_rank"]:
-        head.append(("by rank", f"{abridge(summary['per_rank'])}; rank 0's are shown"))
+        shown = "the pipeline stages are shown together" if summary["stages_joined"] else "rank 0's are shown"
+        head.append(("by rank", f"{abridge(summary['per_rank'])}; {shown}"))
     lines = [summary["path"], *table(head)]
     plotted = {history["entry"] for history in summary["histories"].values()}
     objects, values = [], []
@@ -140,7 +148,9 @@ def _object_rows(name: str, entry: dict[str, Any], everything: bool) -> list[tup
     if kind == "module":
         what = f"{count(entry['elements'], 'value')} in {count(entry['tensors'], 'tensor')}"
         what += f" ({', '.join(entry['dtypes'])})" if entry["dtypes"] else ""
-    elif kind == "optimizer":
+        if frozen := entry.get("not_stored"):
+            details.append(f"without its frozen base of {count(len(frozen), 'tensor')}: {abridge(frozen, 2)}")
+    elif "groups" in entry:
         groups = entry["groups"]
         what = (
             f"{count(sum(g['parameters'] for g in groups), 'parameter')}, {entry['parameters_with_state']:,} with state"

@@ -172,6 +172,7 @@ class TensorFile:
     def run(self, transfers: Sequence[tuple[StoredTensor, Tensor | None]]) -> None:
         """Read and verify tensors, each into a target that `takes_chunks`, or into nothing."""
         ordered = sorted(transfers, key=lambda transfer: transfer[0].offset)
+        self.source.expect((tensor.offset, tensor.size) for tensor, _ in ordered)
         reads = [_Read(t, start, target) for t, target in ordered for start in range(0, t.size, CHUNK)]
         targets = [target for _, target in ordered if target is not None]
         with Buffers() as buffers:

@@ -2,39 +2,110 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._compat.state_dicts import versions_of, with_versions
-from .._format.snapshot import Snapshot
-from .._report import abridge
+from .._errors import UnsupportedError
+from .._foreign.recognize import is_tensor_dict
+from .._format.damage import parsing
+from .._format.snapshot import SavedModule, Snapshot
+from .._format.tree import Record
+from .._load.stages import join_stages
+from .._report import abridge, printable
 from .parts import parts
 from .plain import plain
 from .request import UsageError
 
 
-def weights_of(snapshot: Snapshot, entry: str | None) -> tuple[Any, list[str]]:
-    modules = {part.name: part.value for part in parts(snapshot) if part.kind == "module" and part.value}
-    if not modules:
+@dataclass
+class Weights:
+    """Under the names that they are written with. Tensors are still lazy."""
+
+    source: str
+    values: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, Any] = field(default_factory=OrderedDict)  # By submodule.
+    base: dict[str, Any] = field(default_factory=dict)  # Fingerprints of the frozen tensors that were not saved.
+    remarks: list[str] = field(default_factory=list)  # On how the names were made.
+    doubts: list[str] = field(default_factory=list)  # Ways in which these may not be the weights that were meant.
+
+    def state_dict(self, values: Mapping[str, Any] | None = None) -> OrderedDict[str, Any]:
+        return with_versions(self.values if values is None else values, self.versions)
+
+
+def weights_of(snapshot: Snapshot, entry: str | None) -> Weights:
+    """Those of every module, or of the one that `entry` names. `ema/module` names a submodule of `ema`."""
+    doubts = make_whole(snapshot)
+    found = [part for part in parts(snapshot) if part.kind == "module" or is_tensor_dict(part.value)]
+    modules = {part.name: part for part in found if part.kind == "module" and (part.value or part.base)}
+    if entry is None:
+        chosen = [(part, "") for part in modules.values()]
+    else:
+        within = [
+            (part, f"{entry}.".removeprefix(f"{part.name}/")) for part in found if entry.startswith(f"{part.name}/")
+        ]
+        chosen = [(part, "") for part in found if part.name == entry] or [
+            (part, inner) for part, inner in within if any(key.startswith(inner) for key in (*part.value, *part.base))
+        ]
+    if not chosen and not modules:
         raise UsageError(f"{snapshot.name} holds no weights. `resumable inspect` shows what it has.")
-    if entry is not None and entry not in modules:
-        raise UsageError(f"{snapshot.name} has no module {entry}. It has {abridge(list(modules), 12)}.")
-    chosen = {entry: modules[entry]} if entry is not None else modules
-    weights: dict[str, Any] = {}
-    versions, remarks = OrderedDict(), []
-    for name, module in chosen.items():
-        prefix, wrappers = f"{name.replace('/', '.')}." * (len(chosen) > 1), ""
-        while snapshot.foreign and module and (more := _shared_wrapper(module, wrappers)):
-            wrappers += more
-        remarks += [f"The prefix {wrappers!r} was taken off the names in {name}."] * bool(wrappers)
-        weights.update((prefix + key.removeprefix(wrappers), plain(value)) for key, value in module.items())
-        for key, version in (versions_of(module) or {}).items():
-            versions[(prefix + f"{key}.".removeprefix(wrappers)).strip(".")] = version
+    if not chosen:
+        raise UsageError(printable(f"{snapshot.name} has no module {entry}. It has {abridge(list(modules), 12)}."))
+    weights = Weights(snapshot.name, doubts=doubts[None])
+    for part, inner in chosen:
+        weights.doubts += doubts[part.name]
+        if snapshot.foreign and not inner and (inner := _wrappers(part.value)):
+            weights.remarks.append(f"The prefix {inner!r} was taken off the names in {part.name}.")
+        outer = f"{part.name.replace('/', '.')}." if len(chosen) > 1 else ""
+        values = _moved(part.value, inner, outer)
+        if clashes := [key for key in values if key in weights.values]:
+            raise UsageError(printable(f"Two modules would both give the name {clashes[0]}. Choose one entry."))
+        if wrappers := [
+            key for key, value in values.items() if type(value) is Record and not key.endswith("_extra_state")
+        ]:
+            raise UnsupportedError(
+                printable(
+                    f"{abridge(wrappers)} in {snapshot.name} belong to a tensor subclass, which only its own code can "
+                    "put together. Load the checkpoint into the model, and save that."
+                )
+            )
+        weights.values |= {key: plain(value) for key, value in values.items()}
+        weights.base |= _moved(part.base, inner, outer)
+        versions = {f"{key}.".lstrip("."): version for key, version in (versions_of(part.value) or {}).items()}
+        weights.versions |= {key.removesuffix("."): version for key, version in _moved(versions, inner, outer).items()}
     if len(chosen) > 1:
-        remarks.append(f"Each name starts with its module's ({abridge(list(chosen))}). For one alone, add --entry.")
-    return with_versions(weights, versions), remarks
+        weights.remarks.append(
+            f"Each name starts with its module's ({abridge(list(modules))}). For one alone, add --entry."
+        )
+    return weights
 
 
-def _shared_wrapper(names: Mapping[str, Any], before: str) -> str | None:
-    return next((w for w in ("module.", "_orig_mod.") if all(name.startswith(before + w) for name in names)), None)
+def _moved(mapping: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    """The items whose keys start with `old`, with `new` in its place."""
+    return {new + key.removeprefix(old): item for key, item in mapping.items() if key.startswith(old)}
+
+
+def _wrappers(names: Collection[str], before: str = "") -> str:
+    """The segments that DataParallel and torch.compile have put in front of every name."""
+    for prefix in (f"{before}module.", f"{before}_orig_mod."):
+        if names and all(name.startswith(prefix) for name in names):
+            return _wrappers(names, prefix)
+    return before
+
+
+def make_whole(snapshot: Snapshot) -> defaultdict[str | None, list[str]]:
+    """Join pipeline stages. Returns what to tell somebody who takes an entry out, or under None any entry."""
+    doubts: defaultdict[str | None, list[str]] = defaultdict(list)
+    with parsing(snapshot.name):
+        doubts[None] += map(str, snapshot.info.get("notes", ()))
+        for name in () if join_stages(snapshot) else snapshot.unshared_weights():
+            doubts[name].append(f"the weights of {name} differ by rank, and only rank 0's were written")
+        for name, saved in snapshot.entries.items():
+            if isinstance(saved, SavedModule) and saved.base:
+                doubts[name].append(
+                    f"{name} was saved without its frozen base, so the result lacks {abridge(list(saved.base))}. "
+                    "Load it over that base with strict=False"
+                )
+    return doubts

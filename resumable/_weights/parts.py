@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .._foreign.found import WEIGHTS
 from .._foreign.natural import content
-from .._foreign.recognize import is_tensor_dict, kind_of, places, spell
+from .._foreign.recognize import is_optimizer, is_tensor_dict, kind_of, places, spell
 from .._format.damage import parsing
-from .._format.snapshot import SavedScheduler, SavedValue, Snapshot
+from .._format.snapshot import SavedModule, SavedScheduler, SavedValue, Snapshot
+from .._format.tree import is_flat
 
 
 class Part(NamedTuple):
@@ -15,24 +18,39 @@ class Part(NamedTuple):
     kind: str  # As in `Saved.kind`.
     value: Any  # In torch's layout.
     type: str | None = None
+    base: Mapping[str, str] = {}  # A module's frozen tensors that were saved as fingerprints alone.
 
 
 def parts(snapshot: Snapshot) -> list[Part]:
     """A container that holds weights, optimizers or schedulers is listed as those and its other items."""
-    found = []
-    with parsing(snapshot.name):
-        for name, saved in snapshot.entries.items():
-            if not (snapshot.foreign and isinstance(saved, SavedValue)):
-                cls = saved.current.get("type") if isinstance(saved, SavedScheduler) else getattr(saved, "type", None)
-                found.append(Part(name, saved.kind, content(saved), cls and str(cls)))
-                continue
-            nested = dict(places(saved.value, (name,)))
-            kinds = {path: kind_of(value) for path, value in nested.items()}
-            if name == "state_dict" and is_tensor_dict(saved.value):
-                nested, kinds = {(name,): saved.value}, {(name,): "module"}
-            opened = {path[:end] for path, kind in kinds.items() if kind != "value" for end in range(len(path))}
-            for path, value in nested.items():
-                if path not in opened and (len(path) == 1 or path[:-1] in opened):
-                    cls = value.get("type") if kinds[path] == "optimizer" else getattr(value, "type_name", None)
-                    found.append(Part(spell(path), kinds[path], value, cls if isinstance(cls, str) else None))
+    found: list[Part] = []
+    for name, saved in snapshot.entries.items():
+        if snapshot.foreign and isinstance(saved, SavedValue):
+            found += _foreign_parts(name, saved.value)
+            continue
+        with parsing(snapshot.name):
+            cls = saved.current.get("type") if isinstance(saved, SavedScheduler) else getattr(saved, "type", None)
+            base = saved.base if isinstance(saved, SavedModule) else {}
+            found.append(Part(name, saved.kind, content(saved), cls and str(cls), base))
     return sorted(found, key=lambda part: (part.kind == "random", part.kind != "module"))
+
+
+def _foreign_parts(name: str, whole: Any) -> Iterator[Part]:
+    if name == WEIGHTS and is_tensor_dict(whole):
+        yield Part(name, "module", whole)
+        return
+    nested = dict(places(whole, (name,)))
+    kinds = {path: kind_of(value) for path, value in nested.items()}
+    opened = {path[:end] for path, kind in kinds.items() if kind != "value" for end in range(len(path))}
+    for path, value in nested.items():
+        if path not in opened and (len(path) == 1 or path[:-1] in opened):
+            cls = value.get("type") if kinds[path] == "optimizer" else getattr(value, "type_name", None)
+            yield Part(spell(path), kinds[path], value, cls if isinstance(cls, str) else None)
+
+
+def has_torch_layout(optimizer: Any) -> bool:
+    """Whether its state and groups can be listed. Any other optimizer is shown and compared as plain data."""
+    if not is_optimizer(optimizer) or not isinstance(optimizer.get("state", {}), dict):
+        return False
+    members = (group.get(key, []) for group in optimizer["param_groups"] for key in ("params", "param_names"))
+    return all(isinstance(some, (list, tuple)) and is_flat(some) for some in members)

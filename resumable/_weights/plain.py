@@ -79,6 +79,11 @@ def write_torch(target: Location, tree: Any) -> None:
             raise faults[0]
 
 
+def is_packed(dtype: torch.dtype) -> bool:
+    """Whether each element holds several values, which torch can neither cast nor add."""
+    return "float4" in str(dtype)
+
+
 def write_weights(target: Location, weights: Mapping[str, Any]) -> None:
     """As safetensors, one tensor at a time, unless the name asks for a `torch.save` file."""
     if target.name.endswith(TORCH_ENDINGS):

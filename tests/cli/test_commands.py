@@ -183,3 +183,16 @@ def test_the_module_runs_on_a_terminal_without_unicode(trained, tmp_path):
     command = [sys.executable, "-m", "resumable", "inspect", tmp_path / "a.safetensors"]
     done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"}, check=True)
     assert b"6 records" in done.stdout and b"\\u" not in done.stdout and not done.stderr
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"param_groups": [{"params": 5}]},
+        {"param_groups": [{"params": [[0]], "param_names": None}], "state": {}},
+        {"param_groups": [], "state": 3},
+    ],
+)
+def test_a_sound_file_with_an_odd_optimizer_is_not_called_damaged(cli, optimizer):
+    torch.save({"opt": optimizer}, "a")
+    assert cli("inspect", "a").status == cli("diff", "a", "a").status == 0

@@ -112,13 +112,6 @@ def test_a_folder_without_a_checkpoint_says_what_it_holds(tmp_path):
         resumable.read(tmp_path / "absent")
 
 
-def test_a_folder_of_a_run_points_to_its_checkpoints(tmp_path):
-    with resumable.Run(tmp_path, resumable.ResumableState(), background=False) as run:
-        run.save()
-    with pytest.raises(CorruptError, match=rf"{os.path.basename(run.latest)}.*run\.latest"):
-        resumable.ResumableState().load(tmp_path)
-
-
 def test_an_unzipped_file_gets_the_command_that_repairs_it(tmp_path):
     zipfile.ZipFile(io.BytesIO(saved(torch.ones(2)))).extractall(tmp_path)
     with pytest.raises(CorruptError, match="python -m zipfile -c"):

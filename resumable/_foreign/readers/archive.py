@@ -67,6 +67,7 @@ class Archive:
                 f"{self._source.name} is encrypted, or compressed in a way that torch does not read either. "
                 "Pack its members again as a plain zip."
             )
+        self._source.expect([(info.header_offset, info.compress_size)])
         # All members share one temporary file, as there may be more of them than a process may open.
         self._spool = self._spool or self._resources.enter_context(closing(Spool(self._source)))
         with parsing(self._source.name, zipfile.BadZipFile, zlib.error), self._zip.open(info) as stream:

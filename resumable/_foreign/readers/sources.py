@@ -8,7 +8,7 @@ import os
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from importlib import import_module
 from typing import Any
@@ -44,6 +44,9 @@ class Window(Source):
     def _read_some(self, offset: int, buffer: memoryview) -> int:
         self.origin.read_into(self._start + offset, buffer)
         return len(buffer)
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self.origin.expect((self._start + offset, size) for offset, size in ranges)
 
     def close(self) -> None:
         pass
@@ -111,6 +114,7 @@ def decompress(source: Source, method: str, resources: ExitStack) -> Source:
     """The content of a file in one of the `COMPRESSIONS`."""
     module = import_module(method)  # Only now, as Python can be built without bz2 and lzma.
     bad_data = module.LZMAError if method == "lzma" else zlib.error
+    source.expect([(0, source.size)])
     spool = resources.enter_context(closing(Spool(source)))
     try:
         with parsing(source.name, bad_data), progress("unpacking", source.size) as advance:

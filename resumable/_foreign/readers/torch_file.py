@@ -208,5 +208,6 @@ def _tar_tensors(source: Source, objects: dict[Any, Any], views: Views) -> None:
 
 
 def read_pickle(source: Source) -> Found:
+    source.expect([(0, source.size)])
     with parsing(source.name):
         return Found(_build(pickles.load(Cursor(source), source), source, source.size), "pickle", info=dict(_UNCHECKED))

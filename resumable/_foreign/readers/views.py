@@ -30,6 +30,7 @@ class Blob:
         if len(buffer) < self.size:
             self.verify()
         source = self.find()
+        source.expect([(start, len(buffer))])
         source.read_into(start, buffer)
         if self._crc is not None:
             self._check(source, zlib.crc32(buffer))
@@ -42,6 +43,7 @@ class Blob:
     def verify(self) -> None:
         source = self.find()
         if self._crc is not None:
+            source.expect([(0, self.size)])
             crc, scratch = 0, memoryview(bytearray(min(CHUNK, self.size)))
             for start in range(0, self.size, CHUNK):
                 piece = scratch[: self.size - start]
