@@ -6,6 +6,19 @@ from itertools import takewhile
 
 _MAX_LINES = 20
 _MAX_WIDTH = 400
+# These kinds never spoil `exact`.
+_HARMLESS = {"reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "config", "version"}
+# For the kinds whose detail does not say it.
+_CURES = {
+    "missing": "if it was saved under another name, pass rename; if it is new, skip says that this is meant",
+    "unexpected": "if it was renamed, pass rename; if training creates it, build it before the load",
+    "fresh": "give the optimizer the parameters that it had",
+    "dropped": "give the optimizer the parameters that it had",
+    "requires-grad": "freeze and unfreeze the layers as the run had them by then",
+    "tie": "tie the weights as they were",
+    "cast": "cast the model as it was, before the load",
+    "world-size": "start as many processes as before",
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +37,7 @@ class LoadReport:
 
     Attributes:
         found: Whether there was a checkpoint.
-        exact: Whether every entry was restored and nothing saved was dropped.
+        exact: Whether the library knows of no reason for the run to go on differently.
         changes: Each difference, whether or not it spoils `exact`.
     """
 
@@ -36,30 +49,36 @@ class LoadReport:
         if not self.found:
             start = f"The run starts like this:\n{summarize(self.changes)}" if self.changes else "Nothing was changed."
             return f"No checkpoint was found. {start}"
-        count = len(self.changes)
-        head = "Resumed exactly" if self.exact else "Resumed, but not exactly"
-        if not count:
-            return f"{head}."
-        return f"{head}, with {count:,} difference{'s' * (count > 1)}:\n{summarize(self.changes)}"
+        serious = [change for change in self.changes if not self.exact and change.kind not in _HARMLESS]
+        harmless = [change for change in self.changes if self.exact or change.kind in _HARMLESS]
+        cures = [f"  [{kind}] {_CURES[kind]}" for kind in dict.fromkeys(c.kind for c in serious) if kind in _CURES]
+        room = _MAX_LINES // 2 if serious and harmless else _MAX_LINES
+        parts = {
+            "What differs": summarize(serious, room),
+            "To resume exactly": "\n".join(cures),
+            "Also noted": summarize(harmless, room),
+        }
+        verdict = "Resumed exactly." if self.exact else "Resumed, but not exactly."
+        return "\n".join([verdict, *(f"{title}:\n{text}" for title, text in parts.items() if text)])
 
     def __repr__(self) -> str:
         return f"LoadReport(found={self.found}, exact={self.exact}, {len(self.changes):,} changes)"
 
 
-def summarize(changes: Iterable[Change]) -> str:
+def summarize(changes: Iterable[Change], most: int = _MAX_LINES) -> str:
     """A few indented lines, however many changes there are."""
     groups: dict[tuple[str, str], dict[str, list[str]]] = {}
     for change in changes:
         groups.setdefault((change.kind, change.entry), {}).setdefault(change.detail, []).append(change.name)
     lines = []
-    room = max(1, min(6, _MAX_LINES // max(1, len(groups))))
+    room = max(1, min(6, most // max(1, len(groups))))
     for (kind, entry), details in groups.items():
         listed = list(details.items())
         if len(listed) > room + 1:
             listed[room:] = [("likewise", [name for _, names in listed[room:] for name in names])]
         lines += [f"  [{kind}] {join_name(entry, abridge(names))}: {detail}" for detail, names in listed]
-    if len(lines) > _MAX_LINES + 1:
-        lines[_MAX_LINES:] = [f"  ... and {len(lines) - _MAX_LINES:,} more lines; report.changes has them all"]
+    if len(lines) > most + 1:
+        lines[most:] = [f"  ... and {len(lines) - most:,} more lines; report.changes has them all"]
     return "\n".join(printable(line[:_MAX_WIDTH]) for line in lines)
 
 

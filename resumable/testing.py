@@ -5,18 +5,17 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from ._compat.modules import buffers_of, non_persistent_names
-from ._compat.optimizers import TRANSIENT
+from ._check.attributes import is_saved_with, plain_attributes
 from ._format import native
 from ._format.lazy import realize
-from ._format.tree import children, detached_copy, identical, is_flat
+from ._format.snapshot import SavedModule, SavedOptimizer
+from ._format.tree import children, detached_copy, identical, is_bulk, is_flat
 from ._generators import get_state, is_generator
-from ._kinds.wrappers import submodules
 from ._report import abridge, brief
 from ._state import AnyState, ResumableState, engine_of
 
@@ -24,10 +23,13 @@ __all__ = ["assert_resumes"]
 
 State = TypeVar("State", bound=AnyState)
 
-_MAX_DEPTH = 4
 _ORDER = {"module": 0, "optimizer": 1, "scheduler": 2}  # In which differences are told.
-# They differ after a sound resume too.
-_BOOKKEEPING = TRANSIENT | set(vars(torch.nn.Module())) - {"training"}
+
+
+class _Observation(NamedTuple):
+    saved: dict[str, Any]  # Copies of what is saved, by entry.
+    attributes: dict[str, Any]  # Copies of the plain attributes around it, by full name.
+    generators: dict[str, Any]  # The states of those attributes that are generators which nothing saves.
 
 
 def assert_resumes(
@@ -46,7 +48,8 @@ def assert_resumes(
         stops: After which numbers of steps the second run is interrupted.
 
     Raises:
-        AssertionError: Naming the step, the first entry that differs, and unsaved attributes that differ.
+        AssertionError: Naming the step, the first entry that differs, and unsaved attributes that differ. Also if
+            a load is not exact or a generator is left behind, even where `steps` are too few to show the effect.
     """
     stops = sorted(set(stops))
     if not stops or stops[0] < 0 or stops[-1] >= steps:
@@ -63,18 +66,24 @@ def assert_resumes(
     if state is unbroken or (state.model is not None and state.model is unbroken.model):
         raise ValueError("build() must make new objects on each call, or a resume has nothing to restore.")
     suspects: dict[str, str] = {}
+    doubts = []  # Reasons for a difference that may only show after more steps.
     for count in range(steps + 1):
         if count:
             step(state)
         _compare(expected[count], _observe(state), count, [stop for stop in stops if stop < count], suspects)
         if count in stops:
             file = io.BytesIO()
-            state.save(file, grads=True)
+            state.save(file)
             state = _built(build)
-            state.load(io.BytesIO(file.getvalue()))
+            report = state.load(io.BytesIO(file.getvalue()))
             actual = _observe(state)
-            suspects |= dict(_differences(expected[count][1], actual[1], ""))
+            left_behind = _left_behind(expected[count], actual)
+            suspects |= left_behind | dict(_differences(expected[count].attributes, actual.attributes, ""))
             _compare(expected[count], actual, count, [stop for stop in stops if stop <= count], suspects)
+            doubts += [f"At step {count}: {report}"] * (not report.exact)
+            doubts += [f"At step {count}: {name} is {detail}" for name, detail in left_behind.items()]
+    if doubts:
+        raise AssertionError(f"The runs agree for {steps} steps, but may part later. {doubts[0]}")
 
 
 def _built(build: Callable[[], State]) -> State:
@@ -86,63 +95,36 @@ def _built(build: Callable[[], State]) -> State:
     return state
 
 
-def _observe(state: AnyState) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Copies of what is saved, by entry, and of the plain attributes around it."""
-    live = engine_of(state).live()
-    snapshot = native.open_dict(state.state_dict())
-    saved = {}
-    for name, entry in sorted(
-        live.entries.items(), key=lambda item: (item[0] == "rng", _ORDER.get(item[1].kind, len(_ORDER)))
-    ):
-        fields = vars(snapshot.entries[name])
-        saved[name] = realize(snapshot.entries[name].content)
-        if entry.kind == "optimizer":
-            settings = [group["settings"] for group in fields["groups"]]
-            saved[name] = realize({**saved[name], "groups": settings, "shared": fields["shared"]})
-    seen = {id(entry.value) for entry in live.entries.values()} | set(map(id, live.parameters.by_name.values()))
-    attributes: dict[str, Any] = {}
-    for name, entry in live.entries.items():
-        if entry.kind == "module":
-            for path, _, module in submodules(entry.value):
-                unsaved: dict[str, Any] = {key: buffers_of(module)[key] for key in non_persistent_names(module)}
-                unsaved |= {
-                    f"{key}.requires_grad": p.requires_grad for key, p in module.named_parameters(recurse=False)
-                }
-                own = {**_attributes(vars(module), seen, 0), **_attributes(unsaved, seen, 0)}
-                attributes |= {f"{name}/{path}{'.' * bool(path)}{key}": value for key, value in own.items()}
-        elif entry.kind in ("optimizer", "scheduler", "object"):
-            own = {k: v for k, v in getattr(entry.value, "__dict__", {}).items() if k not in ("state", "param_groups")}
-            attributes |= {f"{name}/{key}": value for key, value in _attributes(own, seen, 0).items()}
-    return saved, attributes
+def _observe(state: AnyState) -> _Observation:
+    live, snapshot = engine_of(state).live(), native.open_dict(state.state_dict())
+    seen = _Observation({}, {}, {})
+    for name, entry in sorted(live.entries.items(), key=lambda item: (item[0] == "rng", _ORDER.get(item[1].kind, 3))):
+        saved = snapshot.entries[name]
+        content = saved.content
+        if isinstance(saved, SavedOptimizer):
+            content = {**content, "groups": [group["settings"] for group in saved.groups], "shared": saved.shared}
+        elif isinstance(saved, SavedModule):
+            content = {**content, **saved.buffers}
+            flags = ((key, tensor.requires_grad) for key, tensor in entry.tensors())
+            seen.attributes.update((f"{key}.requires_grad", flag) for key, flag in flags)
+        seen.saved[name] = realize(content)
+        for found in plain_attributes(entry, live):
+            if is_generator(found.value) and not is_saved_with(entry, found.value, live):
+                seen.generators[found.full_name] = get_state(found.value)
+            elif _is_comparable(found.value):
+                seen.attributes[found.full_name] = detached_copy(found.value)
+    return seen
 
 
-def _attributes(items: dict[Any, Any], seen: set[int], depth: int) -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
-    for key, value in items.items():
-        if not is_flat([key]) or key in _BOOKKEEPING or (id(value) in seen and not is_flat([value])):
-            continue
-        if is_generator(value):
-            found[key] = _Generator(get_state(value))
-        elif is_flat([value]) or isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
-            if not torch.nn.parameter.is_lazy(value) and getattr(value, "is_leaf", True):
-                found[key] = detached_copy(value)
-        elif depth < _MAX_DEPTH and not isinstance(value, (torch.nn.Module, type)):
-            inner = children(value)
-            found[key] = _attributes(getattr(value, "__dict__", {}) if inner is None else dict(inner), seen, depth + 1)
-    return found
+def _is_comparable(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not torch.nn.parameter.is_lazy(value) and value.is_leaf and not isinstance(value, torch.nn.Parameter)
+    return is_flat([value]) or is_bulk(value) or isinstance(value, (np.ndarray, np.generic))
 
 
-class _Generator:
-    """A generator's state, compared as a whole."""
-
-    def __init__(self, state: Any) -> None:
-        self.state = state
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Generator) and identical(self.state, other.state)
-
-    def __repr__(self) -> str:
-        return "a generator"
+def _left_behind(expected: _Observation, actual: _Observation) -> dict[str, str]:
+    moved = (name for name, state in expected.generators.items() if not identical(state, actual.generators.get(name)))
+    return dict.fromkeys(moved, "a generator in another state; register it as an entry")
 
 
 def _differences(expected: Any, actual: Any, path: str) -> Iterator[tuple[str, str]]:
@@ -155,8 +137,6 @@ def _differences(expected: Any, actual: Any, path: str) -> Iterator[tuple[str, s
                 yield from _differences(mine[key], theirs[key], inner)
             else:
                 yield inner, f"only in the {'unbroken' if key in mine else 'resumed'} run"
-    elif isinstance(expected, _Generator) and expected != actual:
-        yield path, "a generator in another state; register it as an entry"
     elif not identical(expected, actual):
         if (
             isinstance(expected, torch.Tensor)
@@ -168,11 +148,13 @@ def _differences(expected: Any, actual: Any, path: str) -> Iterator[tuple[str, s
             yield path, f"{brief(expected)} unbroken, {brief(actual)} resumed"
 
 
-def _compare(expected: Any, actual: Any, count: int, stops: list[int], suspects: dict[str, str]) -> None:
+def _compare(
+    expected: _Observation, actual: _Observation, count: int, stops: list[int], suspects: dict[str, str]
+) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About the imaginary parts that a size of difference leaves out.
-        found = list(_differences(expected[0], actual[0], ""))
-        attributes = suspects or dict(_differences(expected[1], actual[1], "")) if found else {}
+        found = list(_differences(expected.saved, actual.saved, ""))
+        attributes = suspects or dict(_differences(expected.attributes, actual.attributes, "")) if found else {}
     if not found:
         return
     if stops:

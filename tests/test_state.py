@@ -110,3 +110,19 @@ def test_a_state_can_be_deep_copied(path):
     twin.save(path)
     train(state).load(path)
     assert_same(contents(state), contents(twin))
+
+
+def test_the_report_gives_the_verdict_then_what_differs_then_the_cure(path):
+    ResumableState(Net(), config={"width": 1}).save(path)
+    state = ResumableState(Net(), config={"width": 2})
+    assert str(state.load(path)).splitlines()[:2] == ["Resumed exactly.", "Also noted:"]
+    state.model.head.requires_grad_(False)
+    with pytest.warns(ResumeWarning):
+        lines = str(state.load(path)).splitlines()
+    assert [line for line in lines if not line.startswith(" ")] == [
+        "Resumed, but not exactly.",
+        "What differs:",
+        "To resume exactly:",
+        "Also noted:",
+    ]
+    assert "model/head.weight" in lines[2] and "freeze" in lines[4] and "width" in lines[6]

@@ -1,3 +1,6 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -84,3 +87,24 @@ def test_a_mode_that_was_switched_mid_run_is_named():
 
     with pytest.raises(AssertionError, match=r"model/drop\.training \(False unbroken, True resumed"):
         assert_resumes(build, step)
+
+
+def test_a_generator_that_has_had_no_effect_yet_is_named():
+    def noisy():
+        state = build()
+        state.model.drop.helper = SimpleNamespace(generators=[random.Random(0)])
+        return state
+
+    with pytest.raises(AssertionError, match=r"may part later.*model/drop\.helper/generators/0 is a generator"):
+        assert_resumes(noisy, lambda state: train(state).model.drop.helper.generators[0].random())
+
+
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
+def test_a_load_that_is_not_exact_fails_even_if_the_steps_agree():
+    def build_frozen():
+        state = build()
+        state.model.spare = nn.Linear(1, 1).requires_grad_(False)
+        return state
+
+    with pytest.raises(AssertionError, match=r"(?s)may part later.*was trainable when saved"):
+        assert_resumes(build_frozen, lambda state: train(state).model.spare.requires_grad_())

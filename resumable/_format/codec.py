@@ -14,7 +14,8 @@ import pathlib
 import struct
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +29,7 @@ from . import arrays
 from .lazy import LazyTensor
 from .subclasses import as_tensor_record, has_own_class, inner_tensors, is_wrapper
 from .tensors import DTYPES, axis_order, dtype_name, is_sharded, local_part
-from .tree import ParameterName, Record, type_name
+from .tree import ParameterName, Record, is_flat, type_name
 
 MAX_DEPTH = 64
 _PACK_FROM = 64  # Lists of numbers from this length on are stored as a tensor; so are bytes from 16 times that.
@@ -41,6 +42,14 @@ FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, s
 _PATHS = {cls.__name__: cls for cls in (pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 
 
+def _is_json(value: Any) -> bool:
+    """Whether it stands for itself in JSON."""
+    cls = type(value)
+    if cls is float:
+        return math.isfinite(value)
+    return -(2**63) <= value < 2**63 if cls is int else cls is str or cls is bool or value is None
+
+
 class Encoder:
     """Encodes values, and collects their tensors in `tensors` under keys made from their paths."""
 
@@ -51,12 +60,14 @@ class Encoder:
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         cls = type(value)
-        if value is None or cls is bool or cls is str:
+        if cls in (dict, list) and depth < MAX_DEPTH:  # By far the most frequent, so they come first.
+            return [_TAGS[cls], *(self._pairs if cls is dict else self._items)(value, path, depth + 1)]
+        if _is_json(value):
             return value
         if cls is int:
-            return value if -(2**63) <= value < 2**63 else ["int", hex(value)]
+            return ["int", hex(value)]
         if cls is float:
-            return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+            return ["float", struct.pack(">d", value).hex()]
         if isinstance(value, Tensor) and has_own_class(value):
             value = as_tensor_record(value) or value
         if isinstance(value, (Tensor, LazyTensor)):
@@ -65,21 +76,25 @@ class Encoder:
             raise refusal(path, f"it is nested more than {MAX_DEPTH} levels deep, or contains itself", "Flatten it")
         return self._container(value, path, depth + 1) or self._leaf(value, path)
 
+    def _items(self, values: Collection[Any], path: str, depth: int) -> list[Any]:
+        if len(values) >= _PACK_FROM and (packed := arrays.pack(values)):
+            return [["packed", packed[0], self._private(packed[1], path)]]
+        return [item if _is_json(item) else self.encode(item, f"{path}/{i}", depth) for i, item in enumerate(values)]
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Any]:
+        flat: list[Any] = []
+        for key, item in mapping.items():
+            if (type(key) is str or _is_json(key)) and _is_json(item):
+                flat += key, item
+                continue
+            if type(key) is not str and isinstance(key, (Tensor, LazyTensor)):
+                raise refusal(path, "it has a tensor as a key", "Use names as keys")
+            inner = f"{path}/{key.name if isinstance(key, ParameterName) else key}"
+            flat += self.encode(key, inner, depth), self.encode(item, inner, depth)
+        return flat
+
     def _container(self, value: Any, path: str, depth: int) -> list[Any] | None:
-        def items(values: Any) -> list[Any]:
-            if len(values) >= _PACK_FROM and (packed := arrays.pack(values)):
-                return [["packed", packed[0], self._private(packed[1], path)]]
-            return [self.encode(item, f"{path}/{index}", depth) for index, item in enumerate(values)]
-
-        def pairs(mapping: Mapping[Any, Any]) -> list[Any]:
-            flat: list[Any] = []
-            for key, item in mapping.items():
-                if isinstance(key, (Tensor, LazyTensor)):
-                    raise refusal(path, "it has a tensor as a key", "Use names as keys")
-                inner = f"{path}/{key.name if isinstance(key, ParameterName) else key}"
-                flat += self.encode(key, inner, depth), self.encode(item, inner, depth)
-            return flat
-
+        items, pairs = (partial(method, path=path, depth=depth) for method in (self._items, self._pairs))
         cls = type(value)
         tag = _TAGS.get(cls)
         if cls in (set, frozenset):
@@ -237,21 +252,14 @@ class Decoder:
             return node
         if depth > MAX_DEPTH + 2:
             raise ValueError(f"values are nested more than {MAX_DEPTH} levels deep")
-        tag, *args = node
-
-        def items(nodes: list[Any]) -> list[Any]:
-            if len(nodes) == 1 and isinstance(nodes[0], list) and nodes[0][0] == "packed":
-                return arrays.unpack(nodes[0][1], self._read(nodes[0][2]))
-            return [self.decode(item, depth + 1) for item in nodes]
-
-        def pairs(nodes: list[Any]) -> dict[Any, Any]:
-            flat = items(nodes)
-            return dict(zip(flat[::2], flat[1::2], strict=True))
-
+        tag, args = node[0], node[1:]
+        if tag == "dict":
+            return self._pairs(args, depth)
         if tag == "tensor":
             return self._lazy(node)
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag](items(args))
+            return _SEQUENCES[tag](self._items(args, depth))
+        items, pairs = partial(self._items, depth=depth), partial(self._pairs, depth=depth)
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](pairs(args))
         if tag in _NAMESPACES:
@@ -277,6 +285,15 @@ class Decoder:
         if tag == "range":
             return range(*items(args))
         return self._leaf(tag, *args)
+
+    def _items(self, nodes: list[Any], depth: int) -> list[Any]:
+        if len(nodes) == 1 and isinstance(nodes[0], list) and nodes[0][0] == "packed":
+            return arrays.unpack(nodes[0][1], self._read(nodes[0][2]))
+        return nodes if is_flat(nodes) else [self.decode(item, depth + 1) for item in nodes]
+
+    def _pairs(self, nodes: list[Any], depth: int) -> dict[Any, Any]:
+        flat = iter(self._items(nodes, depth))
+        return dict(zip(flat, flat, strict=True))
 
     def _leaf(self, tag: str, first: Any, *rest: Any) -> Any:
         if tag == "int":

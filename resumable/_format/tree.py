@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import enum
+import marshal
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +19,8 @@ import torch
 from .tensors import local_part
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = _ATOMS | {dict, list, tuple}
+_BULK_ITEMS, _BULK_DEPTH = 64, 8
 
 
 class Record(dict[Any, Any]):
@@ -83,6 +87,24 @@ def is_flat(items: Any) -> bool:
     return _ATOMS.issuperset(map(type, items))
 
 
+def is_bulk(value: Any) -> bool:
+    """Whether this is a flat list, or a long dict, list or tuple with only those and scalars in it, at any depth.
+
+    A walk that looks for tensors or objects can pass over it. This check goes level by level, which is far quicker.
+    """
+    if type(value) not in (dict, list, tuple) or len(value) < _BULK_ITEMS:
+        return type(value) is list and is_flat(value)
+    level: Collection[Any] = [value]
+    for _ in range(_BULK_DEPTH):
+        dict_values = (container.values() for container in level if type(container) is dict)
+        items = list(chain.from_iterable(chain(level, dict_values)))
+        types = set(map(type, items))
+        if types <= _ATOMS or not types <= _PLAIN:
+            return types <= _ATOMS
+        level = {id(item): item for item in items if type(item) not in _ATOMS}.values()
+    return False
+
+
 def map_children(container: Any, convert: Callable[[Any, Any], Any]) -> Any:
     """A container of the same type in which each item is `convert(key, item)`."""
     if isinstance(container, dict):
@@ -104,8 +126,10 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     """A copy that shares nothing mutable, in which each leaf but the plain scalars has gone through `convert`."""
     if type(tree) in _ATOMS:
         return tree
-    if type(tree) is list and is_flat(tree):
-        return list(tree)
+    if type(tree) in (list, dict) and is_flat(tree if type(tree) is list else tree.values()):
+        return tree.copy()
+    if is_bulk(tree):
+        return marshal.loads(marshal.dumps(tree, 2))  # A deep copy in C. Version 2 shares nothing within it.
     if children(tree) is not None:
         return map_children(tree, lambda _, item: map_leaves(item, convert))
     return convert(copy.copy(tree) if isinstance(tree, (set, bytearray, np.ndarray)) else tree)

@@ -17,11 +17,13 @@ WayBack = Callable[[], None]
 def refill(container: Any, content: Any) -> None:
     """Give a dict, list, deque or set another content, in place."""
     container.clear()
-    if isinstance(container, dict):
-        for key, item in content.items():  # Not update(), which a Counter takes for addition.
+    if type(container) is dict or isinstance(container, set):
+        container.update(content)
+    elif isinstance(container, dict):
+        for key, item in content.items():  # A subclass's update() may do more, as a Counter's adds.
             container[key] = item
     else:
-        (container.update if isinstance(container, set) else container.extend)(content)
+        container.extend(content)
 
 
 def back_up(objects: Iterable[object], tensors: Iterable[object] = ()) -> WayBack:

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from .._format.codec import UnknownFactory, as_record
 from .._format.lazy import LazyTensor, Transfer, fill, realize
 from .._format.subclasses import as_tensor_record, make_tensor
 from .._format.tensors import is_sharded
-from .._format.tree import Record, children, is_flat, map_children, type_name
+from .._format.tree import Record, children, detached_copy, is_bulk, is_flat, map_children, type_name
 from .._plan.plan import Plan
 from .._plan.problems import describe_shapes
 from .aliases import Aliases, offset_of_part
@@ -34,8 +35,8 @@ _REFILLABLE = (dict, list, deque, set, bytearray)
 class Rebuild:
     """Decides, changing nothing, how each part of a value comes back. Calling it then makes the value.
 
-    With `aliases`, live containers, tensors and arrays are refilled in place. `kept` are the paths of live dict keys
-    that stay even if the checkpoint lacks them, and `views` says where tensors began in larger ones. A tensor
+    With `aliases`, live containers, tensors and arrays are refilled in place. `kept` says whether a live dict key
+    stays even if the checkpoint lacks it, and `views` says where tensors began in larger ones. A tensor
     that has no live counterpart gets the device and the sharding of its `guides`.
     """
 
@@ -47,7 +48,7 @@ class Rebuild:
         live: Any,
         aliases: Aliases | None = None,
         *,
-        kept: Collection[Path] = (),
+        kept: Callable[[Path], bool] = lambda path: False,
         views: Mapping[Path, int] | None = None,
         guides: Mapping[LazyTensor, Tensor] | None = None,
     ) -> None:
@@ -87,6 +88,8 @@ class Rebuild:
         )
 
     def _build(self, saved: Any, live: Any, path: Path) -> Thunk:
+        if _is_copied_whole(saved, live):
+            return self._refill(partial(detached_copy, saved), saved, live, path)
         if isinstance(saved, (LazyTensor, Tensor)):
             return self._tensor(saved, live, path)
         if isinstance(saved, np.ndarray):
@@ -102,15 +105,13 @@ class Rebuild:
                 saved[self._key(key, live, path)] = item
         if isinstance(saved, (set, bytearray)):
             return self._refill(saved.copy, saved, live, path)
-        if type(saved) is list and is_flat(saved):
-            return self._refill(saved.copy, saved, live, path)
         items = children(saved)
         if items is None:
             return lambda: saved
         current = dict(children(live) or ())
         factory = live.default_factory if isinstance(live, defaultdict) else None
         parts = {key: self._build(item, current.get(key), (*path, key)) for key, item in items}
-        extra = {key: item for key, item in current.items() if key not in parts and (*path, key) in self._kept}
+        extra = {key: item for key, item in current.items() if key not in parts and self._kept((*path, key))}
         for key in extra:
             self._note("added", (*path, key), "is new here and keeps its value", exact=True)
         lost = isinstance(saved, defaultdict) and isinstance(saved.default_factory, UnknownFactory)
@@ -230,6 +231,15 @@ class Rebuild:
         frozen = issubclass(cls, tuple) or cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
         into = live if live is not None and not frozen and self._may_fill(live, saved) else None
         return lambda: instantiate(cls, {**current, **{key: part() for key, part in parts.items()}}, into)
+
+
+def _is_copied_whole(saved: Any, live: Any) -> bool:
+    """Whether this is plain data of which no part is refilled in place, and in which no live key could be kept."""
+    if type(saved) is list and is_flat(saved):
+        return True
+    if type(saved) is dict and is_flat(saved) and is_flat(saved.values()):
+        return live is None or (type(live) is dict and live.keys() <= saved.keys())
+    return next(children(live) or iter(()), None) is None and is_bulk(saved)
 
 
 def _is_writable(tensor: Tensor) -> bool:

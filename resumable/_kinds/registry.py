@@ -8,7 +8,7 @@ from typing import Any
 
 from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
-from .._format.tree import is_flat
+from .._format.tree import is_bulk, is_flat
 from .backup import refill
 from .base import Assign, Entry
 from .loader import LoaderEntry, StatefulLoaderEntry
@@ -55,7 +55,7 @@ def _is_container(value: Any) -> bool:
 
 
 def _holds_live_objects(value: Any, seen: set[int], depth: int = 0) -> bool:
-    if id(value) in seen or depth > MAX_DEPTH or is_flat(value.values() if isinstance(value, dict) else value):
+    if id(value) in seen or depth > MAX_DEPTH or is_bulk(value):
         return False
     seen.add(id(value))
     return any(

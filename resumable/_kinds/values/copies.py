@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._format.lazy import ComputedTensor, LazyTensor
-from ..._format.tree import children, is_flat, map_children
+from ..._format.tree import children, is_bulk, map_children
 from ..._plan.names import bare
 from ..._plan.plan import Plan
 from ..._plan.problems import describe_shapes
@@ -43,7 +43,7 @@ class Copies:
         if isinstance(saved, LazyTensor) and (shape := live_shape(current)) is not None and shape != saved.shape:
             asked = len(shape) == len(saved.shape) and self.plan.resize.entry(self.entry)
             return self._resized(saved, current, "") if asked else saved
-        if children(saved) is None or (isinstance(saved, list) and is_flat(saved)):
+        if children(saved) is None or is_bulk(saved):
             return saved
         present = dict(children(current) or ())
         if isinstance(saved, (dict, list)) and (reading := self._choose(saved, present)):

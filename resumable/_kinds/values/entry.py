@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._format.codec import MAX_DEPTH, as_record, is_storable_container
 from ..._format.snapshot import Saved, SavedValue
-from ..._format.tree import children, is_flat
+from ..._format.tree import children, is_bulk, is_flat
 from ..._plan.plan import Plan, Step
 from ..aliases import offset_of_part
 from ..base import AfterWeights, Assign, IndependentEntry, Live, Load
@@ -24,7 +24,7 @@ class ValueEntry(IndependentEntry):
 
     def __init__(self, name: str, value: Any, assign: Assign) -> None:
         super().__init__(name, value, assign)
-        self._registered = set(_key_paths(value))
+        self._registered = _Keys(value)
 
     @staticmethod
     def accepts(value: object) -> bool:
@@ -34,8 +34,7 @@ class ValueEntry(IndependentEntry):
         value = self.value
         if isinstance(value, (dict, list)) and not is_storable_container(value) and as_record(value) is None:
             value = dict(value) if isinstance(value, dict) else list(value)  # Refilled in place, it keeps its class.
-        removed = self._registered.difference(_key_paths(value)) if self._registered else ()
-        return SavedValue(value, sorted(removed, key=repr), views=dict(_view_paths(value)))
+        return SavedValue(value, sorted(self._registered.missing_from(value), key=repr), views=dict(_view_paths(value)))
 
     def is_absent(self, saved: Saved) -> bool:
         return False  # None is a value too.
@@ -59,7 +58,11 @@ class ValueEntry(IndependentEntry):
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedValue) -> None:
         copies = Copies(plan, load, self.name)
         value = copies.follow(saved.value, self.value)
-        kept, views = self._registered - _revived(plan, set(saved.removed)), _revived(plan, saved.views)
+        removed, views, registered = _revived(plan, set(saved.removed)), _revived(plan, saved.views), self._registered
+
+        def kept(path: Path) -> bool:
+            return path in registered and path not in removed
+
         rebuild = Rebuild(
             plan, self.name, value, self.value, load.aliases, kept=kept, views=views, guides=copies.guides
         )
@@ -74,17 +77,31 @@ def _revived(plan: Plan, paths: Any) -> Any:
 def _view_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, int]]:
     if (offset := offset_of_part(value)) is not None:
         yield path, offset
-    elif len(path) >= MAX_DEPTH or (isinstance(value, list) and is_flat(value)):
+    elif len(path) >= MAX_DEPTH or is_bulk(value):
         return
     for key, item in children(as_record(value) or value) or ():
         if item is not value:
             yield from _view_paths(item, (*path, key))
 
 
-def _key_paths(value: Any, path: Path = ()) -> Iterator[Path]:
-    mapping = vars(value) if isinstance(value, (Namespace, SimpleNamespace)) else value
-    if isinstance(mapping, dict) and len(path) < MAX_DEPTH:
-        for key, item in mapping.items():
-            yield (*path, key)
-            if item is not value:
-                yield from _key_paths(item, (*path, key))
+def _mapping(value: object) -> dict[Any, Any]:
+    return vars(value) if isinstance(value, (Namespace, SimpleNamespace)) else value if isinstance(value, dict) else {}
+
+
+class _Keys:
+    """The keys that a dict and the dicts in it had at registration."""
+
+    def __init__(self, value: object, depth: int = 0) -> None:
+        mapping = _mapping(value) if depth < MAX_DEPTH else {}
+        nested = () if is_flat(mapping.values()) else mapping.items()
+        self._keys = set(mapping)
+        self._inner = {key: _Keys(item, depth + 1) for key, item in nested if item is not value and _mapping(item)}
+
+    def __contains__(self, path: Path) -> bool:
+        return path[0] in self._keys if len(path) == 1 else path[1:] in self._inner.get(path[0], ())
+
+    def missing_from(self, value: object, path: Path = ()) -> Iterator[Path]:
+        mapping = _mapping(value)
+        yield from ((*path, key) for key in self._keys.difference(mapping))
+        for key, inner in self._inner.items():
+            yield from inner.missing_from(mapping.get(key), (*path, key))
