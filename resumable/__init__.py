@@ -1,12 +1,15 @@
 """Resume PyTorch training bit for bit, or learn by name what differs."""
 
-from importlib import import_module as _import_module
+import importlib as _importlib
+import typing as _typing
 
 from . import _garbage
 
 with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as all these imports.
+    from ._catalog import CheckpointRecord, checkpoints
     from ._check import Finding
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
+    from ._history import history
     from ._kinds.module.frozen import trainable
     from ._kinds.values.registered import register
     from ._loader import ResumableLoader
@@ -20,6 +23,7 @@ with _garbage.collection_postponed():  # One full collection of torch's objects 
 __all__ = [
     "Change",
     "CheckpointError",
+    "CheckpointRecord",
     "CorruptError",
     "Finding",
     "LoadReport",
@@ -30,6 +34,8 @@ __all__ = [
     "Run",
     "UnsupportedError",
     "__version__",
+    "checkpoints",
+    "history",
     "load_optimizer_state_dict",
     "optimizer_state_dict",
     "read",
@@ -38,8 +44,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """`resumable.lightning` and its like are imported on first use, since they import what they plug into."""
-    if name in ("lightning", "testing", "transformers"):
-        return _import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not _typing.TYPE_CHECKING:  # A type checker would take any name for one of these.
+
+    def __getattr__(name: str) -> object:
+        """`resumable.lightning` and its like are imported on first use, since they import what they plug into."""
+        if name in ("lightning", "testing", "transformers"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,6 +6,7 @@ import errno
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from torch.distributed import ProcessGroup
@@ -43,11 +44,11 @@ class Engine:
         """The entries as they are now."""
         return Live(self.registry.entries(), group=self.group.process_group)
 
-    def capture(self, *, grads: bool | None = None, notes: Mapping[str, Any] | None = None) -> Snapshot:
+    def capture(self, *, grads: bool | None = None, notes: Mapping[str, Any] | None = None, trims_base: bool = True) -> Snapshot:
         """What a save would write. It shares memory with the live objects. `notes` are a run's."""
         if self._partly_loaded:
             raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")
-        snapshot = capture(self.registry, self.group, grads=grads, notes=notes)
+        snapshot = capture(replace(self.live(), grads=grads, trims_base=trims_base), self.registry, self.group, notes)
         snapshot.info |= self.metrics.info()
         return snapshot
 
@@ -86,7 +87,7 @@ class Engine:
 
     def _load(self, location: Location, options: Options) -> LoadReport:
         self.saver.wait(quietly=True)  # It may be writing this very file.
-        absent = self.group.all_gather(self.group.agree(lambda: options.missing_ok and self._is_new(location)))
+        absent = self.group.all_gather(self.group.agree(lambda: options.missing_ok and holds_nothing(location)))
         if all(absent):
             return LoadReport(found=False, exact=False)
         if any(absent):
@@ -99,11 +100,6 @@ class Engine:
                     "on storage that they share. Nothing was changed."
                 )
             return self.restore(snapshot, options, location.identity)
-
-    def _is_new(self, location: Location) -> bool:
-        # A sharded checkpoint is a folder, which may have been made or mounted beforehand.
-        ready_made = self.group.process_group is not None and location.is_dir() and not location.names()
-        return ready_made or holds_nothing(location)
 
     def restore(self, snapshot: Snapshot, options: Options, source: object = None) -> LoadReport:
         """Load an opened snapshot. `source` is the identity of its location, if it has one."""

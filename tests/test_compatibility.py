@@ -32,8 +32,12 @@ SIGNATURES = {
     "ResumableState.wait": "()",
     "Run": (
         "(directory, state, *, keep_last=3, keep_best=None, mode='min', every_steps=None, every_seconds=None,"
-        " background=True, grads=False, storage_options=None)"
+        " background=True, grads=None, storage_options=None, best_k=1, keep_every=None, save_on_exit=False,"
+        " verify=False)"
     ),
+    "Run.rollback": "(**options)",
+    "checkpoints": "(folder, *, storage_options=None)",
+    "history": "(source, *, storage_options=None)",
     "Run.resume": "(*, init=None, **options)",
     "Run.save": "()",
     "Run.step": "()",
@@ -66,11 +70,12 @@ def test_public_names():
     records = {
         "LoadReport": ["found", "exact", "changes"],
         "Change": ["kind", "entry", "name", "detail"],
+        "CheckpointRecord": ["path", "step", "epoch", "metrics", "finite", "best", "size"],
         "Finding": ["kind", "name", "detail"],
     }
     assert set(resumable.__all__) == {*errors, *records, *(n for n in SIGNATURES if "." not in n), "__version__"}
     assert {name: [f.name for f in dataclasses.fields(getattr(resumable, name))] for name in records} == records
-    properties = {"Run.checkpoints", "Run.latest", "Run.best", "ResumableLoader.position"}
+    properties = {"Run.checkpoints", "Run.latest", "Run.best", "Run.verified", "ResumableLoader.position"}
     classes = (resumable.ResumableState, resumable.Run, resumable.ResumableLoader)
     members = {f"{cls.__name__}.{name}" for cls in classes for name in dir(cls) if not name.startswith("_")}
     assert members == {*properties, *(name for name in SIGNATURES if "." in name)} - {"testing.assert_resumes"}

@@ -12,8 +12,7 @@ from .._kinds.containers import describe_container
 from .._version import versions
 
 
-def capture(registry: Registry, group: Group, *, grads: bool | None, notes: Mapping[str, Any] | None) -> Snapshot:
-    live = Live(registry.entries(), grads=grads, group=group.process_group)
+def capture(live: Live, registry: Registry, group: Group, notes: Mapping[str, Any] | None) -> Snapshot:
     rank, size = world() if group.process_group is None else (group.rank, group.size)
     containers = {path: describe_container(value) for path, (value, _) in registry.containers.items()}
     info = {"versions": versions(), "world_size": size, "rank": rank, "containers": containers}

@@ -61,7 +61,7 @@ class ModuleEntry(WeightsEntry):
 
     def capture(self, live: Live) -> SavedModule:
         weights, metadata = self.weights()
-        base = unchanged_base(weights, self.base)
+        base = unchanged_base(weights, self.base) if live.trims_base else {}
         stored = {name: value for name, value in weights.items() if name not in base}
         tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
         grads, lost = capture_grads(tensors, live.grads)
