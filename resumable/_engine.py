@@ -44,7 +44,9 @@ class Engine:
         """The entries as they are now."""
         return Live(self.registry.entries(), group=self.group.process_group)
 
-    def capture(self, *, grads: bool | None = None, notes: Mapping[str, Any] | None = None, trims_base: bool = True) -> Snapshot:
+    def capture(
+        self, *, grads: bool | None = None, notes: Mapping[str, Any] | None = None, trims_base: bool = True
+    ) -> Snapshot:
         """What a save would write. It shares memory with the live objects. `notes` are a run's."""
         if self._partly_loaded:
             raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from ..peers import silence_notices
-from . import background, importing, loading, memory, saving, scaling, schedules, sharded
+from . import background, frozen, importing, loading, memory, plain_data, saving, scaling, schedules, sharded
 from .results import Result, targets_markdown
 from .workload import SIZES, Gpt, Setup
 
@@ -30,6 +30,8 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "memory": memory.measure,
     "scaling": scaling.measure,
     "sharded": sharded.measure,
+    "frozen": frozen.measure,
+    "plain": plain_data.measure,
     "import": importing.measure,
     "schedule": schedules.measure,
 }
