@@ -1,0 +1,142 @@
+"""The training loaders, as Lightning's loop sees them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
+
+from .._errors import UnsupportedError
+from .._generators import preserved
+from .._loader import ResumableLoader
+from .hooks import callers
+
+# A short loader that is combined with a longer one starts over within an epoch, and needs a new order each time.
+_EPOCHS_BETWEEN_CYCLES = 1_000_000
+
+
+class Feed:
+    """Stands in for a loader, whose attributes it shows. Lightning's loop gets batches that resume.
+
+    The loop makes its iterator before the checkpoint is loaded, so nothing happens until a batch is asked for.
+    """
+
+    def __init__(self, original: Any, trainer: Trainer) -> None:
+        vars(self).update(original=original, course=Course(original, trainer))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.original, name, value)
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __iter__(self) -> Iterator[Any]:
+        # A callback that looks at `trainer.train_dataloader` must not move the position.
+        *_, caller, _ = callers()
+        for_the_loop = caller.f_globals["__name__"] == CombinedLoader.__module__
+        return self.course.batches() if for_the_loop else iter(self.original)
+
+
+class StatefulFeed(Feed):
+    """Lightning goes on saving such a loader's state, so that a stock trainer finds it."""
+
+    def state_dict(self) -> Any:
+        return self.original.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.original.load_state_dict(state)
+
+
+def feed(loader: Any, trainer: Trainer) -> Feed:
+    original = loader.original if isinstance(loader, Feed) else loader  # A CombinedLoader keeps an earlier fit's.
+    return (StatefulFeed if _is_stateful(original) else Feed)(original, trainer)
+
+
+def courses(trainer: Trainer) -> list[Course]:
+    loaders = [] if trainer.train_dataloader is None else CombinedLoader(trainer.train_dataloader).flattened
+    return [loader.course for loader in loaders if isinstance(loader, Feed)]
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+class Course:
+    """One loader's way through the epochs."""
+
+    def __init__(self, original: Any, trainer: Trainer) -> None:
+        self.loader, self._trainer = original, trainer
+        self.is_kept_by_lightning = _is_stateful(original)
+        self.obstacle: str | None = None  # Why the position cannot be saved.
+        if isinstance(original, DataLoader) and not self.is_kept_by_lightning:
+            try:
+                self.loader = ResumableLoader(original)
+            except UnsupportedError as error:
+                self.obstacle = str(error)
+        elif not self.is_kept_by_lightning:
+            self.obstacle = f"A {type(original).__name__} is no DataLoader, and has no state_dict()."
+        self.epoch: int | None = None  # Of the latest pass.
+        self.cycle = 0
+        self.ended = False
+        self._resumed = False
+        self._before_last_batch: dict[str, Any] | None = None
+
+    def place(self) -> tuple[int | None, int, bool]:
+        return self.epoch, self.cycle, self.ended
+
+    def resume(self, place: tuple[int | None, int, bool]) -> None:
+        self.epoch, self.cycle, self.ended = place
+        self._resumed, self._before_last_batch = True, None
+
+    @property
+    def is_read_ahead(self) -> bool:
+        """Lightning fetches one batch early from data without a length, to know which is the last."""
+        return self._trainer.num_training_batches == float("inf")
+
+    @property
+    def unread_state(self) -> dict[str, Any] | None:
+        """The loader's state without the batch that was fetched early, if there is one."""
+        return self._before_last_batch if self.is_read_ahead and not self.ended else None
+
+    def batches(self) -> Iterator[Any]:
+        epoch, resumed = self._trainer.current_epoch, self._resumed
+        self._resumed = False
+        if epoch != self.epoch:
+            if resumed and self.epoch is not None and not self.ended:
+                self._leave_saved_pass()
+            self.epoch, self.cycle = epoch, 0
+        elif self.ended and resumed:
+            return
+        elif self.ended:
+            self.cycle += 1
+        self.ended = False
+        ours = isinstance(self.loader, ResumableLoader)
+        if ours:
+            self.loader.set_epoch(epoch + self.cycle * _EPOCHS_BETWEEN_CYCLES)
+        rewinds = ours and self.is_read_ahead
+        self._before_last_batch = self.loader.state_dict() if rewinds else None
+        for batch in self.loader:
+            yield batch
+            self._before_last_batch = self.loader.state_dict() if rewinds else None
+        self.ended = True
+
+    def end_workers(self) -> None:
+        """Lightning ends persistent workers after a fit, but cannot see ours. A copy of the loader has none."""
+        if isinstance(self.loader, ResumableLoader) and self.loader.persistent_workers:
+            state, self.loader = self.loader.state_dict(), copy.copy(self.loader)
+            self.loader.load_state_dict(state)
+
+    def _leave_saved_pass(self) -> None:
+        """Lightning stops short of an iterator's end, so a stateful loader would serve its rest as a whole epoch."""
+        if self.obstacle is None and not isinstance(self.loader, ResumableLoader):
+            with preserved():
+                iter(self.loader)

@@ -1,0 +1,81 @@
+"""Lightning's checkpoints in this library's file."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import closing
+from typing import Any
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from .._engine import Engine
+from .._foreign.found import Found
+from .._format.tensorfile import is_tensor_file
+from .._read import read
+from .._save.saver import SaveOptions
+from .._storage import Location, locate
+from .hooks import callers
+
+
+class CheckpointIO(TorchCheckpointIO):
+    """A plug-in that writes Lightning's checkpoints as this library's file: checksummed, atomic and without pickle.
+
+    `ModelCheckpoint`'s saves are written in the background, and the files that they replace are removed only once
+    they are whole. Any other save returns when its file is written. Checkpoints from `torch.save` still load.
+
+    `load_from_checkpoint` cannot open these files. `resumable convert FILE OUT --to torch` makes one that it can.
+    """
+
+    def __init__(self) -> None:
+        self._saver = Engine().saver
+        self._lock = threading.Lock()
+        self._obsolete: list[Location] | None = (
+            None  # To be removed when the write in flight is whole, if there is one.
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Strategies that spawn processes pickle their plug-ins. A copy has no write in flight."""
+        return type(self), ()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        self.teardown()
+        location, snapshot = locate(path, storage_options), Found(checkpoint, "Lightning").snapshot(str(path))
+        self._obsolete = []
+        self._saver.save(lambda: snapshot, location, SaveOptions(background=_may_return_early()), self._remove_obsolete)
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        self.teardown()
+        location = locate(path)
+        with closing(location.open()) as source:
+            ours = is_tensor_file(source)
+        return read(path) if ours else super().load_checkpoint(path, *arguments, **keywords)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        with self._lock:
+            if self._obsolete is not None:
+                self._obsolete.append(locate(path))
+                return
+        locate(path).remove()
+
+    def teardown(self) -> None:
+        """Wait for the write in flight, and raise its error if it had one."""
+        try:
+            self._saver.wait()
+        finally:
+            self._obsolete = None
+
+    def _remove_obsolete(self) -> None:
+        with self._lock:
+            obsolete, self._obsolete = self._obsolete or [], None
+        for location in obsolete:
+            location.remove()
+
+
+def _may_return_early() -> bool:
+    """Others may count on the file at once, as does a link to it, or a process that is about to end."""
+    savers = [frame for frame in callers() if isinstance(frame.f_locals.get("self"), ModelCheckpoint)]
+    if not savers:
+        return False
+    hook, callback = savers[0].f_code.co_name, savers[0].f_locals["self"]
+    return hook != "on_exception" and callback.save_last != "link"

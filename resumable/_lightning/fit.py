@@ -1,0 +1,59 @@
+"""One call of `Trainer.fit`, and its entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from .._plan.options import Options
+from .._report import LoadReport
+from .._run.notes import Applied
+from .._trainers import engine_on_all_ranks
+from .feed import Course, courses
+from .loop import Loop
+from .stored import numbered
+
+_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
+
+
+class Fit:
+    """It outlives the call, since a checkpoint may be saved afterwards."""
+
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self.trainer, self.loop, self.engine = trainer, Loop(trainer), engine_on_all_ranks()
+        self.report = LoadReport(found=False, exact=False)
+        self.applied = Applied().including(options)
+        self.settings = {name: getattr(trainer, name) for name in _SETTINGS}
+        self.unloaded: dict[str, Any] | None = None  # The checkpoint, from when Lightning reads it until it is loaded.
+        self._courses: dict[str, Course] = {}
+
+    def courses(self) -> dict[str, Course]:
+        # After a call of `validate` or `test`, the trainer has forgotten its training loaders.
+        self._courses = numbered("loader", courses(self.trainer)) or self._courses
+        return self._courses
+
+    def end(self) -> None:
+        self.loop.end()
+        for course in self.courses().values():
+            course.end_workers()
+        self.register()
+
+    def register(self) -> None:
+        """Callbacks add optimizers and replace schedulers, and loaders are built anew, so this is repeated."""
+        trainer, registry = self.trainer, self.engine.registry
+        in_module = {id(parameter) for parameter in trainer.lightning_module.parameters()}
+        trained = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+        entries = {
+            "model": trainer.strategy.model,
+            "step": trainer.global_step,
+            **numbered("parameter", [parameter for parameter in trained if id(parameter) not in in_module]),
+            **numbered("optimizer", trainer.optimizers),
+            **numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]),
+            **{name: course.loader for name, course in self.courses().items() if course.obstacle is None},
+        }
+        for name in registry.values.keys() - {*entries, "metrics", "config"}:
+            del registry.values[name]
+        for name, value in entries.items():
+            if registry.values.get(name) is not value:
+                registry.set(name, value)

@@ -1,0 +1,272 @@
+"""Where in Lightning's loop a checkpoint is taken, and going on from exactly there.
+
+Lightning's own restart passes over what was left of the step or epoch: validation, hooks and plateau schedulers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypedDict
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from .._compat import lightning as private
+from .._state import ResumableState
+from . import hooks, volatile
+from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, replaced
+
+# A stage is one of these, or the name of the hook that is running.
+IN_STEP, IN_VALIDATION, BETWEEN_BATCHES, BETWEEN_EPOCHS = "step", "validation", "between batches", "between epochs"
+_VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", VALIDATION_END)
+
+RandomState = dict[str, Any]
+
+
+class Place(TypedDict):
+    stage: str
+    epoch: int
+    cut_short: bool  # A stop made Lightning end the epoch before its last batch.
+    still_to_run: list[str]  # Those whose turn in the running hook had not come.
+    loaders_epoch: int  # When the training loaders were last built.
+
+
+def random_state() -> RandomState:
+    return ResumableState().state_dict()
+
+
+@contextmanager
+def drawing_from(state: RandomState | None) -> Iterator[None]:
+    """The global generators have this state in the block, and afterwards the one they had. None changes nothing."""
+    if state is None:
+        yield
+        return
+    generators = ResumableState()
+    before = generators.state_dict()
+    generators.load_state_dict(state)
+    try:
+        yield
+    finally:
+        generators.load_state_dict(before)
+
+
+def nothing() -> None:
+    pass
+
+
+class Loop:
+    """Follows one trainer's fit loop."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.fit = trainer, trainer.fit_loop
+        self.epochs = private.EPOCH_LOOP(self.fit)
+        self.validation = private.VALIDATION_LOOP(self.epochs)
+        self.training_random: RandomState | None = None  # While something other than training is drawing.
+        self.loaders_random: RandomState | None = None  # From which the loaders were last built anew.
+        self.epoch_attributes: set[volatile.Attribute] = set()  # Those that `on_train_epoch_start` assigns.
+        self.extra_hooks: list[str] = []  # They ran only because the run was being stopped.
+        self.batch_end_arguments: Sequence[Any] = (None, None)  # The outputs and the batch of the latest step.
+        self._stage, self._epoch, self._cut_short = BETWEEN_EPOCHS, 0, False
+        self._modes: dict[volatile.Attribute, bool] = {}  # As training had them, during validation.
+        self._attributes_before: dict[volatile.Attribute, Any] = {}  # Before `on_train_epoch_start`.
+        self._metrics_at_cut: dict[str, Any] | None = None
+
+    def follow(self, patches: ExitStack, loaders_are_built: Callable[[], None]) -> None:
+        start_epoch, end_epoch = private.ON_ADVANCE_START(self.fit), private.ON_ADVANCE_END(self.fit)
+        validate, prepare_validation = private.RUN(self.validation), private.RESET(self.validation)
+
+        def on_advance_start() -> None:
+            self._start_epoch(start_epoch)
+            loaders_are_built()
+
+        def run() -> Any:
+            with self._validating():
+                return validate()
+
+        def reset() -> None:
+            # A loader with persistent workers draws a seed only for its first iterator, which a resume makes again.
+            with drawing_from(self.training_random):
+                prepare_validation()
+
+        patches.enter_context(replaced(self.fit, private.ON_ADVANCE_START.name, on_advance_start))
+        patches.enter_context(replaced(self.fit, private.ON_ADVANCE_END.name, lambda: self._end_epoch(end_epoch)))
+        patches.enter_context(replaced(self.validation, private.RUN.name, run))
+        patches.enter_context(replaced(self.validation, private.RESET.name, reset))
+
+    def _start_epoch(self, start: Callable[[], None]) -> None:
+        self._epoch = self.trainer.current_epoch
+        self._cut_short, self._metrics_at_cut, self.training_random = False, None, None
+        if self.trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+            built, before = private.LOADERS_EPOCH(self.fit), random_state()
+            private.SETUP_DATA(self.fit)()
+            if private.LOADERS_EPOCH(self.fit) != built:
+                self.loaders_random = before
+        self._noting_attributes(start)
+
+    def _noting_attributes(self, start: Callable[[], None]) -> None:
+        self._stage, self._attributes_before = EPOCH_START, volatile.attributes(self.trainer)
+        start()
+        self._note_attributes()
+        self._stage = BETWEEN_BATCHES
+
+    def _note_attributes(self) -> None:
+        self.epoch_attributes |= volatile.assigned(self._attributes_before, volatile.attributes(self.trainer))
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        trainer = self.trainer
+        stopped = trainer.should_stop or self._is_at_max_steps()
+        self._stage, self._cut_short = EPOCH_END, stopped and not private.BATCHES_ARE_DONE(self.epochs)()
+        if self._cut_short:
+            self.training_random, self._metrics_at_cut = random_state(), volatile.capture_metrics(trainer)
+            self._note_extra([EPOCH_END])
+        try:
+            end()
+        finally:  # A SIGTERM is raised after the epoch has been counted.
+            self._stage = BETWEEN_EPOCHS if trainer.current_epoch > self._epoch else EPOCH_END
+
+    def _is_at_max_steps(self) -> bool:
+        return 0 <= self.trainer.max_steps <= self.trainer.global_step
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
+        """Validation leaves the generators as it found them, so it matters not whether a stop has added one."""
+        if self.trainer.sanity_checking:
+            yield
+            return
+        if self.trainer.should_stop:
+            with replaced(self.trainer, "should_stop", False):
+                if not private.VALIDATION_IS_DUE(self.epochs)(private.FETCHER(self.fit)):
+                    self._note_extra(_VALIDATION_HOOKS)
+        modules = self.trainer.lightning_module.named_modules()
+        self._modes = {(path, "training"): module.training for path, module in modules}
+        self._stage, self.training_random = IN_VALIDATION, random_state()
+        with drawing_from(self.training_random):
+            yield
+        self._stage, self.training_random, self._modes = BETWEEN_BATCHES, None, {}
+
+    def _note_extra(self, ran: Sequence[str]) -> None:
+        for hook in ran:
+            for name, listener in hooks.listeners(self.trainer, hook).items():
+                if hooks.acts_in(listener, hook) and not isinstance(listener, Checkpoint):
+                    self.extra_hooks.append(f"{name}.{hook}")
+
+    def end(self) -> None:
+        """Whatever is drawn between the end of training and a save is no part of the run."""
+        self.training_random = self.training_random or random_state()
+
+    def place(self) -> Place:
+        stage, batches = self._stage, private.BATCH_PROGRESS(self.epochs).current
+        if self._cut_short:
+            stage = BETWEEN_BATCHES
+        elif stage == BETWEEN_BATCHES and batches.completed < batches.ready:
+            stage = BATCH_END if batches.processed == batches.ready else IN_STEP
+        elif stage == IN_VALIDATION and hooks.still_to_run(self.trainer, VALIDATION_END) is not None:
+            stage = VALIDATION_END
+        in_hook = stage in (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)
+        return Place(
+            stage=stage,
+            epoch=self.trainer.current_epoch if stage == BETWEEN_EPOCHS else self._epoch,
+            cut_short=self._cut_short,
+            still_to_run=(hooks.still_to_run(self.trainer, stage) or []) if in_hook else [],
+            loaders_epoch=int(max(0, private.LOADERS_EPOCH(self.fit))),
+        )
+
+    def metrics(self) -> dict[str, Any]:
+        return self._metrics_at_cut or volatile.capture_metrics(self.trainer)
+
+    def attributes(self) -> dict[volatile.Attribute, Any]:
+        if self._stage == EPOCH_START:
+            self._note_attributes()
+        values = volatile.attributes(self.trainer) | self._modes
+        return {key: value for key, value in values.items() if key in self.epoch_attributes}
+
+    def take_over_restart(self, place: Place) -> None:
+        """Lightning has loaded its counters. Keep it from acting on them, and from a second sanity check."""
+        for loop in (self.fit, self.epochs, self.validation):
+            private.END_RESTART(loop)()
+        private.RESTARTING.set(self.validation, True)
+        if place["cut_short"] and self._is_at_max_steps():
+            self._count_epochs(place["epoch"] + 1)
+        elif place["cut_short"]:
+            progress = private.EPOCH_PROGRESS(self.fit)
+            progress.total.processed -= 1
+            progress.current.processed -= 1
+            self._count_epochs(place["epoch"])
+
+    def build_loaders(self, place: Place, random: RandomState | None) -> None:
+        """Ask for the training loaders as they were last asked for, since the answer may depend on the epoch."""
+        private.END_RESTART(self.validation)()
+        self.loaders_random = random
+        epochs = private.EPOCH_PROGRESS(self.fit).current
+        with replaced(epochs, "completed", place["loaders_epoch"]), drawing_from(random):
+            private.SETUP_DATA(self.fit)()
+
+    def _count_epochs(self, completed: int) -> None:
+        progress = private.EPOCH_PROGRESS(self.fit)
+        progress.total.completed = progress.current.completed = completed
+
+    def go_on(self, place: Place, batch_end_arguments: Sequence[Any], validation_random: RandomState | None) -> None:
+        """Run what is left of the epoch in which the checkpoint was taken."""
+        stage, names = place["stage"], place["still_to_run"]
+        self._stage, self._epoch, self.batch_end_arguments = stage, place["epoch"], batch_end_arguments
+        self._count_epochs(self._epoch)
+        if stage == BETWEEN_EPOCHS:
+            self._renew_first_iterator()
+        elif stage == EPOCH_END:
+            self._finish_epoch_end(names)
+        elif stage == EPOCH_START:
+            self._noting_attributes(lambda: hooks.call(self.trainer, EPOCH_START, names))
+            private.EPOCH_PROGRESS(self.fit).increment_started()
+            self._train_and_end_epoch()
+        else:
+            self._finish_batch(stage, names, validation_random)
+            if private.BATCHES_ARE_DONE(self.epochs)():
+                private.ON_ADVANCE_END(self.fit)()
+            else:
+                with replaced(self.epochs, private.RESET.name, nothing):
+                    self._train_and_end_epoch()
+
+    def _renew_first_iterator(self) -> None:
+        """Lightning made the iterator for epoch 0 before the load. It makes later ones as their epochs start."""
+        if self._epoch == 0:
+            iter(private.FETCHER(self.fit))
+
+    def _train_and_end_epoch(self) -> None:
+        self._renew_first_iterator()
+        private.ADVANCE(self.fit)()
+        private.ON_ADVANCE_END(self.fit)()
+
+    def _finish_batch(self, stage: str, names: list[str], validation_random: RandomState | None) -> None:
+        connector, batches = private.LOGGER_CONNECTOR(self.trainer), private.BATCH_PROGRESS(self.epochs)
+        self._stage = BETWEEN_BATCHES
+        if batches.current.ready:  # Or the next `self.log` would start the epoch's totals anew.
+            private.IN_FIRST_BATCH.set(connector, False)
+        if stage in (IN_STEP, BATCH_END):
+            for tracker in (batches.total, batches.current):
+                tracker.started = tracker.processed = tracker.ready
+            hooks.call(self.trainer, BATCH_END, names, [*self.batch_end_arguments, batches.current.ready - 1])
+            private.ON_BATCH_END(connector)()
+            batches.increment_completed()
+            private.LOG_STEP(connector)()
+        with ExitStack() as patches:
+            if stage == VALIDATION_END:
+                self.trainer.validating = True
+                with self._validating(), drawing_from(validation_random):
+                    hooks.call(self.trainer, VALIDATION_END, names)
+                self.trainer.training = True
+                patches.enter_context(replaced(self.validation, private.RUN.name, nothing))
+            if stage != BETWEEN_BATCHES:
+                private.ON_ADVANCE_END(self.epochs)(private.FETCHER(self.fit))
+
+    def _finish_epoch_end(self, names: list[str]) -> None:
+        connector = private.LOGGER_CONNECTOR(self.trainer)
+        hooks.call(self.trainer, EPOCH_END, names)
+        private.ON_EPOCH_END(connector)()
+        if private.BATCHES_ARE_DONE(self.epochs)():
+            private.UPDATE_SCHEDULERS(self.epochs)("epoch", update_plateau_schedulers=True)
+        # Loggers file an epoch's metrics under its last step.
+        with replaced(self.epochs, private.LOGGED_STEPS.name, private.LOGGED_STEPS(self.epochs) - 1):
+            private.LOG_EPOCH(connector)()
+        private.EPOCH_PROGRESS(self.fit).increment_completed()
+        self._stage = BETWEEN_EPOCHS

@@ -1,0 +1,140 @@
+"""Adding our part to the checkpoint that Lightning is about to write."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import RandomSampler
+
+from .._compat import lightning as private
+from .._engine import Engine
+from .._format.snapshot import SavedModule, SavedObject, Snapshot
+from .._loader import ResumableLoader
+from .._report import Change
+from .._trainers import gathered
+from . import hooks, stored, volatile
+from .fit import Fit
+from .hooks import BATCH_END, VALIDATION_END
+from .loop import IN_STEP, IN_VALIDATION, Place, drawing_from, random_state
+
+
+def add_to(checkpoint: dict[str, Any], fit: Fit) -> None:
+    """Called on every rank. Only rank 0's checkpoint is written, so only that gains anything."""
+    if fit.unloaded is not None:  # Saving what is live would bury the run under one that started from nothing.
+        checkpoint.update(fit.unloaded)
+        return
+    fit.register()
+    place, accident, engine = fit.loop.place(), _accident(fit.trainer), fit.engine
+    if accident:  # The other ranks may be anywhere, so nothing is asked of them.
+        engine = Engine()
+        engine.registry = fit.engine.registry
+    with drawing_from(fit.loop.training_random):
+        encoded = gathered(lambda: _capture(fit, engine, checkpoint), engine.group)
+    ranks = engine.group.gather(engine.group.agree(lambda: _rank_state(fit, place, accident)))
+    if encoded is not None:
+        notes = {"place": place, "ranks": ranks, "settings": fit.settings, "applied": fit.applied.as_notes()}
+        checkpoint[stored.KEY] = stored.pack(encoded, checkpoint) | notes
+
+
+def _accident(trainer: Trainer) -> str | None:
+    """What is causing this save at a moment that nobody chose."""
+    error = sys.exc_info()[1]
+    if trainer.interrupted and not isinstance(error, SIGTERMException):
+        return "an exception" if error is None else f"a {type(error).__name__}"
+    by_signal = any(frame.f_code.co_name == private.SLURM_HANDLER for frame in hooks.callers())
+    return "SLURM's signal" if by_signal else None
+
+
+def _capture(fit: Fit, engine: Engine, checkpoint: Mapping[str, Any]) -> Snapshot:
+    snapshot = engine.capture()
+    entries = snapshot.entries
+    for name, course in fit.courses().items():
+        if course.unread_state is not None:
+            entries[name] = SavedObject(course.unread_state, ResumableLoader.__name__)
+    for name, optimizer in stored.numbered("optimizer", fit.trainer.optimizers).items():
+        if hasattr(optimizer, "consolidate_state_dict"):  # Lightning has gathered its shards already.
+            del entries[name]
+    model, kept = entries["model"], stored.stock_entries(checkpoint)["model"].keys()
+    if isinstance(model, SavedModule) and kept < model.weights.keys():  # A hook has left some out, as a frozen base.
+        entries["model"] = replace(model, weights={name: model.weights[name] for name in kept})
+    return snapshot
+
+
+def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:
+    doubts = [*_doubts_about_place(fit, place, accident), *_doubts_about_data(fit), *_doubts_about_validation(fit)]
+    arguments = _batch_end_arguments(fit, place)
+    if not volatile.is_plain(arguments):
+        detail = (
+            f"its {BATCH_END} had yet to run, and is left out, since only tensors and plain data can be kept for it"
+        )
+        doubts += [Change("hook", "trainer", name, detail) for name in place["still_to_run"]]
+        arguments = None
+    return {
+        "doubts": [asdict(doubt) for doubt in doubts],
+        "batch_end_arguments": None if arguments is None else volatile.on_cpu(arguments),
+        "metrics": fit.loop.metrics(),
+        "attributes": volatile.capture_attributes(fit.loop.attributes()),
+        "courses": {name: course.place() for name, course in fit.courses().items()},
+        "validation_random": random_state() if place["stage"] == VALIDATION_END else None,
+        "loaders_random": fit.loop.loaders_random,
+    }
+
+
+def _batch_end_arguments(fit: Fit, place: Place) -> list[Any] | None:
+    """The step's outputs and its batch, as far as a hook that has yet to run looks at them."""
+    named = hooks.listeners(fit.trainer, BATCH_END)
+    later = [named[name] for name in place["still_to_run"]] if place["stage"] == BATCH_END else []
+    return [
+        value if any(hooks.reads(listener, index) for listener in later) else None
+        for index, value in enumerate(fit.loop.batch_end_arguments)
+    ]
+
+
+def _doubts_about_place(fit: Fit, place: Place, accident: str | None) -> Iterator[Change]:
+    if accident:
+        yield Change("place", "trainer", "", f"saved on {accident}, which may have cut a step or a hook short")
+    if place["stage"] == IN_STEP:
+        yield Change("place", "trainer", "", "saved inside a training step, whose rest is left out")
+    if place["stage"] == IN_VALIDATION:
+        yield Change("place", "trainer", "", "saved during validation, whose hooks will run a second time")
+    for hook in dict.fromkeys(fit.loop.extra_hooks):
+        yield Change("hook", "trainer", hook, "ran once more than in an unbroken run, because training was stopped")
+    for name, callback in hooks.listeners(fit.trainer, VALIDATION_END).items():
+        has_fired = isinstance(callback, EarlyStopping) and (
+            callback.stopped_epoch or callback.wait_count >= callback.patience > 0
+        )
+        if has_fired and fit.trainer.should_stop:
+            yield Change("stopped", "trainer", name, "had ended this run, which now goes on")
+    for name in volatile.unkept_metrics(fit.trainer):
+        yield Change("missing", "trainer", name, "is logged with a sync_dist_group, so its total is not kept")
+
+
+def _doubts_about_data(fit: Fit) -> Iterator[Change]:
+    courses = fit.courses()
+    takes_iterator = "dataloader_iter" in inspect.signature(fit.trainer.lightning_module.training_step).parameters
+    for name, course in courses.items():
+        if course.obstacle:
+            yield Change("loader", name, "", f"its position and order are not kept. {course.obstacle}")
+        elif takes_iterator:
+            yield Change("loader", name, "", "training_step takes dataloader_iter, so its epoch may end elsewhere")
+        elif course.is_read_ahead and len(courses) > 1:
+            yield Change(
+                "loader", name, "", "is combined with others and has no length, so its epoch may end elsewhere"
+            )
+        elif course.is_read_ahead and course.epoch is not None and not course.ended and course.unread_state is None:
+            yield Change("loader", name, "", "has no length, so Lightning had fetched a batch early, which is lost")
+
+
+def _doubts_about_validation(fit: Fit) -> Iterator[Change]:
+    kept = [None, *(getattr(course.loader, "generator", None) for course in fit.courses().values())]
+    for loader in CombinedLoader(fit.trainer.val_dataloaders).flattened:
+        if isinstance(sampler := getattr(loader, "sampler", None), RandomSampler) and sampler.generator not in kept:
+            yield Change("loader", "trainer", "validation", "is shuffled by a generator of its own, which is not kept")

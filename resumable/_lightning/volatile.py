@@ -1,0 +1,133 @@
+"""What Lightning keeps in memory alone, although a plateau scheduler, early stopping or the next step may need it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torchmetrics import Metric
+
+from .._compat import lightning as private
+from .._format.tree import children, is_flat, map_leaves
+
+Attribute = tuple[str | None, str]  # The name of a submodule or parameter (None for the trainer), and its own.
+
+TRAINABLE = "requires_grad"
+_LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+
+
+def is_plain(value: object) -> bool:
+    """Whether `torch.load(weights_only=True)` gives this back."""
+    if type(value) in (dict, OrderedDict, list, tuple):
+        return all(is_flat([key]) and is_plain(item) for key, item in children(value) or ())
+    return type(value) is Tensor or (is_flat([value]) and value != b"")
+
+
+def on_cpu(plain: Any) -> Any:
+    return map_leaves(plain, lambda tensor: tensor.detach().to("cpu", copy=True))
+
+
+def attributes(trainer: Trainer) -> dict[Attribute, Any]:
+    """The numbers, strings, flags and tensors that are plain attributes of the module or of its parts."""
+    found: dict[Attribute, Any] = {(None, "accumulate_grad_batches"): trainer.accumulate_grad_batches}
+    for path, module in trainer.lightning_module.named_modules():
+        for name, value in () if isinstance(module, Metric) else vars(module).items():
+            if children(value) is None and is_plain(value) and name != private.CURRENT_HOOK.name:
+                found[path, name] = value
+    parameters = trainer.lightning_module.named_parameters()
+    return found | {(path, TRAINABLE): parameter.requires_grad for path, parameter in parameters}
+
+
+def assigned(before: Mapping[Attribute, Any], after: Mapping[Attribute, Any]) -> set[Attribute]:
+    def is_same(old: object, new: object) -> bool:
+        return old is new or (is_flat([old, new]) and old == new)
+
+    return {key for key, value in after.items() if key not in before or not is_same(before[key], value)}
+
+
+def capture_attributes(values: Mapping[Attribute, Any]) -> dict[Attribute, tuple[Any, bool]]:
+    """Each value, and whether it is on the accelerator."""
+    return {key: (on_cpu(value), isinstance(value, Tensor) and not value.is_cpu) for key, value in values.items()}
+
+
+def restore_attributes(trainer: Trainer, saved: Mapping[Attribute, tuple[Any, bool]]) -> None:
+    module = trainer.lightning_module
+    owners = dict[str | None, object]([(None, trainer), *module.named_modules(), *module.named_parameters()])
+    for (path, name), (value, on_device) in saved.items():
+        if path in owners:
+            setattr(owners[path], name, value.to(trainer.strategy.root_device) if on_device else value)
+
+
+def capture_metrics(trainer: Trainer) -> dict[str, Any]:
+    """The epoch's running totals, in `self.log` and in torchmetrics, and the values that callbacks monitor."""
+    epoch_loop = private.EPOCH_LOOP(trainer.fit_loop)
+    # Lightning resets these right after `on_validation_end`.
+    spent = {id(private.TOTAL(logged)) for logged in _unreset(private.RESULTS(private.VALIDATION_LOOP(epoch_loop)))}
+    counters = {
+        path: (private.UPDATE_COUNT(metric), metric.metric_state)
+        for path, metric in trainer.lightning_module.named_modules()
+        if isinstance(metric, Metric) and metric.update_called and id(metric) not in spent
+    }
+    return on_cpu(
+        {
+            "logged": [_describe(logged) for logged in _unreset(private.RESULTS(epoch_loop))],
+            "counters": {path: counter for path, counter in counters.items() if is_plain(counter)},
+            "monitored": dict(private.CALLBACK_METRICS(private.LOGGER_CONNECTOR(trainer))),
+        }
+    )
+
+
+def restore_metrics(trainer: Trainer, saved: Mapping[str, Any]) -> None:
+    saved = move_data_to_device(saved, trainer.strategy.root_device)
+    metrics = {path: each for path, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
+    for path in saved["counters"].keys() & metrics.keys():
+        count, states = saved["counters"][path]
+        metrics[path].reset()
+        private.UPDATE_COUNT.set(metrics[path], count)
+        for name, value in states.items():
+            setattr(metrics[path], name, value)
+    results = private.RESULTS(private.EPOCH_LOOP(trainer.fit_loop))
+    for options, total, weight, step_value in saved["logged"]:
+        value = metrics.get(options["metric_attribute"]) if total is None else total
+        if value is None:
+            continue
+        results.log(value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce, **options)
+        logged = results[f"{options['fx']}.{options['name']}"]
+        private.TOTAL.set(logged, value)
+        private.STEP_VALUE.set(logged, step_value)
+        if weight is not None:
+            private.WEIGHT.set(logged, weight)
+    private.CALLBACK_METRICS(private.LOGGER_CONNECTOR(trainer)).update(saved["monitored"])
+
+
+def unkept_metrics(trainer: Trainer) -> list[str]:
+    """The names of those that are reduced over a process group of their own, which cannot be stored."""
+    logged = private.RESULTS(private.EPOCH_LOOP(trainer.fit_loop)).values()
+    return [private.LOG_ARGUMENTS(each).name for each in logged if _has_own_group(each)]
+
+
+def _has_own_group(logged: object) -> bool:
+    return private.LOG_ARGUMENTS(logged).sync.group is not None
+
+
+def _unreset(results: Mapping[str, object]) -> Iterable[object]:
+    return [logged for logged in results.values() if not private.WAS_RESET(logged) and not _has_own_group(logged)]
+
+
+def _describe(logged: object) -> tuple[dict[str, Any], Tensor | None, Tensor | None, Any]:
+    """The arguments with which it was logged, its total, the total's weight, and its latest value."""
+    arguments, total = private.LOG_ARGUMENTS(logged), private.TOTAL(logged)
+    options = {name: getattr(arguments, name) for name in (*_LOG_OPTIONS, "metric_attribute")} | {
+        "reduce_fx": arguments.reduce_fx.__name__,
+        "sync_dist": arguments.sync.should,
+        "rank_zero_only": arguments.sync.rank_zero_only,
+    }
+    if not isinstance(total, Tensor):
+        return options, None, None, private.STEP_VALUE(logged)
+    weight = private.WEIGHT(logged) if arguments.reduce_fx is torch.mean else None
+    return options, total, weight, private.STEP_VALUE(logged)

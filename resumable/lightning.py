@@ -1,0 +1,122 @@
+"""Exact resumes for Lightning's `Trainer`. Install it with the extra `torch-resumable[lightning]`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ._lightning.feed import feed
+from ._lightning.files import CheckpointIO
+from ._lightning.fit import Fit
+from ._lightning.hooks import replaced
+from ._lightning.resume import Resume
+from ._lightning.save import add_to
+from ._lightning.strategies import require_supported
+from ._plan.options import LoadOptions
+from ._report import LoadReport
+from ._trainers import resume_options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["CheckpointIO", "Resumable"]
+
+
+class Resumable(Callback):
+    """A callback that makes `trainer.fit(..., ckpt_path=...)` go on bit for bit, or say by name what differs.
+
+    Checkpoints stay Lightning's own, with one more key. The entries are `model`, `optimizer`, `scheduler`, `loader`
+    and `rng`. A second optimizer, scheduler or loader is `optimizer_1` and so on.
+
+    Args:
+        **options: Those of `ResumableState.load`, apart from `dry_run`. A `rename` or `skip` that the run has already
+            been through is not repeated.
+
+    Raises:
+        UnsupportedError: When `fit` starts, under any strategy but a single device and DDP.
+        MismatchError: From `fit`, if the checkpoint does not fit.
+    """
+
+    def __init__(self, **options: Unpack[LoadOptions]) -> None:
+        self._options = resume_options(options)
+        self._fit: Fit | None = None
+        self._during_fit, self._during_save = ExitStack(), ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Strategies that spawn processes pickle the trainer. A copy belongs to no fit."""
+        return vars(self) | {"_fit": None, "_during_fit": ExitStack(), "_during_save": ExitStack()}
+
+    @property
+    def report(self) -> LoadReport | None:
+        """What the latest `fit` in this process has loaded, from its first batch on. None before any."""
+        return None if self._fit is None else self._fit.report
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        strategy = trainer.strategy
+        require_supported(strategy)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        others = [callback for callback in callbacks if callback is not self]
+        if any(isinstance(callback, Resumable) for callback in others):
+            raise ValueError("The trainer has two Resumable callbacks. Keep one.")
+        callbacks = [self, *others]  # Ahead of any that saves.
+        trainer.callbacks = callbacks  # type: ignore[attr-defined]
+        patches, before_setup = self._during_fit, ExitStack()
+        patches.close()
+        self._fit = fit = Fit(trainer, self._options)
+        process, load_weights, set_up = strategy.process_dataloader, strategy.load_model_state_dict, strategy.setup
+
+        def process_dataloader(loader: object) -> object:
+            return feed(process(loader), trainer) if trainer.training else process(loader)
+
+        def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
+            resume = Resume(fit, checkpoint, self._options)
+            resume.attach(patches)
+            if resume.weights_fit_as_they_are():  # For the hooks that run before training starts.
+                load_weights(checkpoint, strict)
+
+        def setup(trainer: Trainer) -> None:
+            before_setup.close()  # A later load is the tuner's, which goes back to where it began.
+            set_up(trainer)
+            fit.register()
+
+        patches.enter_context(replaced(strategy, "process_dataloader", process_dataloader))
+        patches.enter_context(before_setup)
+        before_setup.enter_context(replaced(strategy, "load_model_state_dict", load_model_state_dict))
+        before_setup.enter_context(replaced(strategy, "setup", setup))
+        fit.loop.follow(patches, fit.register)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._fit is not None:
+            self._fit.loop.batch_end_arguments = (None, None)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit is not None:
+            self._fit.loop.batch_end_arguments = (outputs, batch)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._during_save.close()
+        fit, write = self._fit, trainer.strategy.save_checkpoint
+        if fit is None or fit.trainer is not trainer:
+            return
+
+        # Other hooks have yet to move, drop or replace the tensors that our part refers to.
+        def save_checkpoint(finished: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+            self._during_save.close()
+            add_to(finished, fit)
+            write(finished, *arguments, **keywords)
+
+        self._during_save.enter_context(replaced(trainer.strategy, "save_checkpoint", save_checkpoint))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._during_fit.close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._during_fit.close()
+        if stage == "fit" and self._fit is not None:
+            self._fit.end()

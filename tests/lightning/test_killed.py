@@ -1,0 +1,164 @@
+"""Runs that are killed, and resumed in new processes."""
+
+import os
+import signal
+import warnings
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
+
+from resumable import ResumeWarning
+
+from ..support import assert_same, kinds
+from .jobs import EPOCH, Hooked, Learner, SaveIn, fit, loader, outcome, plain_job, report_of, validation
+from .processes import train
+
+
+def with_workers():
+    return Hooked(), {"train_dataloaders": loader(num_workers=1), "val_dataloaders": validation()}, {}
+
+
+def for_two_ranks():
+    data = {"train_dataloaders": loader(8 * EPOCH), "val_dataloaders": validation()}
+    return Hooked(), data, {"accumulate_grad_batches": 2}
+
+
+def assert_resumed(resumed, unbroken, batches_done):
+    for (result, report, rest), (expected, _, whole) in zip(resumed, unbroken, strict=True):
+        assert report.exact, report
+        assert rest == whole[batches_done:]
+        assert_same(result, expected)
+
+
+def test_killed_after_each_step_of_two_epochs(processes, tmp_path):
+    unbroken = processes(1, train, with_workers, tmp_path / "unbroken")
+    for step in range(1, 2 * EPOCH):
+        assert processes(1, train, with_workers, tmp_path / str(step), step) == [None]
+        assert_resumed(processes(1, train, with_workers, tmp_path / str(step), None, 1), unbroken, step)
+
+
+def test_two_ranks_are_killed_twice(processes, tmp_path):
+    unbroken = processes(2, train, for_two_ranks, tmp_path / "unbroken")
+    assert unbroken[0][2] != unbroken[1][2]
+    for step in (1, 2):  # In mid-epoch, and after the epoch's last batch.
+        assert processes(2, train, for_two_ranks, tmp_path / "killed", step, step - 1) == [None, None]
+    assert_resumed(processes(2, train, for_two_ranks, tmp_path / "killed", None, 2), unbroken, EPOCH)
+    with_one = processes(1, tolerating_warnings, train, for_two_ranks, tmp_path / "killed")[0][1]
+    assert not with_one.exact and "world-size" in kinds(with_one)
+
+
+def tolerating_warnings(function, *arguments):
+    warnings.simplefilter("ignore", ResumeWarning)
+    return function(*arguments)
+
+
+def from_every_hook(job, folder):
+    saver, ranks = SaveIn(folder), {"strategy": "ddp", "devices": 2}
+    expected = outcome(fit(job, saver, start=dist.get_rank(), **ranks))
+    reports = []
+    for path in saver.paths:
+        resumed = fit(job, resume=path, start=5, **ranks)
+        assert_same(outcome(resumed), expected, path)
+        reports.append(report_of(resumed))
+    return reports
+
+
+@pytest.mark.slow
+def test_two_ranks_from_every_hook(processes, tmp_path):
+    for reports in processes(2, from_every_hook, for_two_ranks, tmp_path):
+        assert reports and all(report.exact for report in reports)
+
+
+class Zero(Learner):
+    def configure_optimizers(self):
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.01)
+
+
+def with_zero():
+    return Zero(), {"train_dataloaders": loader(8 * EPOCH)}, {}
+
+
+def test_a_zero_redundancy_optimizer_is_loaded_from_lightnings_copy(processes, tmp_path):
+    unbroken = processes(2, train, with_zero, tmp_path / "unbroken")
+    processes(2, train, with_zero, tmp_path / "killed", 3)
+    resumed = processes(2, tolerating_warnings, train, with_zero, tmp_path / "killed", None, 1)
+    assert_same(resumed[0][0], unbroken[0][0])
+
+
+class Terminate(Callback):
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def terminated(folder):
+    with pytest.raises(SIGTERMException):
+        fit(plain_job, Terminate(), OnExceptionCheckpoint(folder))
+    return True
+
+
+def test_sigterm(processes, tmp_path):
+    assert processes(1, terminated, tmp_path) == [True]
+    expected = outcome(fit())
+    resumed = fit(resume=tmp_path / "on_exception.ckpt", start=1)
+    assert report_of(resumed).exact and len(resumed.lightning_module.batches) == 2 * EPOCH - 2
+    assert_same(outcome(resumed), expected)
+
+
+def forking(folder):
+    """Lightning starts the ranks itself."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = {"strategy": "ddp_fork", "devices": 2}
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken = fit(for_two_ranks, saver, **ranks)
+    resumed = fit(for_two_ranks, resume=folder / "step=1.ckpt", start=1, **ranks)
+    return dict(resumed.lightning_module.state_dict()), dict(unbroken.lightning_module.state_dict())
+
+
+@pytest.mark.slow
+def test_ranks_that_lightning_forks(processes, tmp_path):
+    assert_same(*processes(1, forking, tmp_path)[0])
+
+
+class Classifier(pl.LightningModule):
+    NAME = "sentence-transformers/all-MiniLM-L6-v2"
+
+    def __init__(self):
+        from transformers import AutoModelForSequenceClassification
+
+        super().__init__()
+        self.model, self.batches = AutoModelForSequenceClassification.from_pretrained(self.NAME).train(), []
+
+    def training_step(self, batch, index):
+        loss = self.model(**batch).loss
+        self.batches.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 1e-4)
+        warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=4)
+        return [optimizer], [{"scheduler": warm_up, "interval": "step"}]
+
+
+def fine_tuning():
+    from transformers import AutoTokenizer
+
+    moods = ["dull", "lovely", "dreadful", "moving"]
+    texts = [f"The {thing} was {mood}." for thing in ("film", "book", "play") for mood in moods]
+    tokens = AutoTokenizer.from_pretrained(Classifier.NAME)(texts, padding=True, return_tensors="pt")
+    rows = [{key: value[index] for key, value in tokens.items()} | {"labels": index % 2} for index in range(len(texts))]
+    return Classifier(), {"train_dataloaders": DataLoader(rows, batch_size=4, shuffle=True)}, {}
+
+
+@pytest.mark.network
+def test_a_pretrained_model_is_fine_tuned_killed_and_resumed(processes, tmp_path):
+    unbroken = processes(1, train, fine_tuning, tmp_path / "unbroken")
+    assert processes(1, train, fine_tuning, tmp_path / "killed", 2) == [None]
+    assert_resumed(processes(1, train, fine_tuning, tmp_path / "killed", None, 1), unbroken, 2)
