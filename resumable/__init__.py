@@ -19,6 +19,7 @@ with _garbage.collection_postponed():  # One full collection of torch's objects 
     from ._run import Run
     from ._state import ResumableState
     from ._version import __version__
+    from ._weights import average, export
 
 __all__ = [
     "Change",
@@ -34,7 +35,9 @@ __all__ = [
     "Run",
     "UnsupportedError",
     "__version__",
+    "average",
     "checkpoints",
+    "export",
     "history",
     "load_optimizer_state_dict",
     "optimizer_state_dict",
