@@ -15,7 +15,7 @@ from .._format.snapshot import SavedModule, Snapshot
 from .._format.tree import Record
 from .._load.stages import join_stages
 from .._report import abridge, printable
-from .parts import parts
+from .parts import Part, parts
 from .plain import plain
 from .request import UsageError
 
@@ -38,48 +38,54 @@ class Weights:
 def weights_of(snapshot: Snapshot, entry: str | None) -> Weights:
     """Those of every module, or of the one that `entry` names. `ema/module` names a submodule of `ema`."""
     doubts = make_whole(snapshot)
-    found = [part for part in parts(snapshot) if part.kind == "module" or is_tensor_dict(part.value)]
-    modules = {part.name: part for part in found if part.kind == "module" and (part.value or part.base)}
-    if entry is None:
-        chosen = [(part, "") for part in modules.values()]
-    else:
-        within = [
-            (part, f"{entry}.".removeprefix(f"{part.name}/")) for part in found if entry.startswith(f"{part.name}/")
-        ]
-        chosen = [(part, "") for part in found if part.name == entry] or [
-            (part, inner) for part, inner in within if any(key.startswith(inner) for key in (*part.value, *part.base))
-        ]
-    if not chosen and not modules:
-        raise UsageError(f"{snapshot.name} holds no weights. `resumable inspect` shows what it has.")
-    if not chosen:
-        raise UsageError(printable(f"{snapshot.name} has no module {entry}. It has {abridge(list(modules), 12)}."))
+    chosen = _choose(snapshot, entry)
     weights = Weights(snapshot.name, doubts=doubts[None])
     for part, inner in chosen:
         weights.doubts += doubts[part.name]
         if snapshot.foreign and not inner and (inner := _wrappers(part.value)):
             weights.remarks.append(f"The prefix {inner!r} was taken off the names in {part.name}.")
         outer = f"{part.name.replace('/', '.')}." if len(chosen) > 1 else ""
-        values = _moved(part.value, inner, outer)
-        if clashes := [key for key in values if key in weights.values]:
-            raise UsageError(printable(f"Two modules would both give the name {clashes[0]}. Choose one entry."))
-        if wrappers := [
-            key for key, value in values.items() if type(value) is Record and not key.endswith("_extra_state")
-        ]:
-            raise UnsupportedError(
-                printable(
-                    f"{abridge(wrappers)} in {snapshot.name} belong to a tensor subclass, which only its own code can "
-                    "put together. Load the checkpoint into the model, and save that."
-                )
-            )
-        weights.values |= {key: plain(value) for key, value in values.items()}
+        for key, value in _moved(part.value, inner, outer).items():
+            if key in weights.values:
+                raise UsageError(printable(f"Two modules would both give the name {key}. Choose one entry."))
+            weights.values[key] = _plain_weight(key, value)
         weights.base |= _moved(part.base, inner, outer)
         versions = {f"{key}.".lstrip("."): version for key, version in (versions_of(part.value) or {}).items()}
         weights.versions |= {key.removesuffix("."): version for key, version in _moved(versions, inner, outer).items()}
     if len(chosen) > 1:
-        weights.remarks.append(
-            f"Each name starts with its module's ({abridge(list(modules))}). For one alone, add --entry."
-        )
+        names = abridge([part.name for part, _ in chosen])
+        weights.remarks.append(f"Each name starts with its module's ({names}). For one alone, add --entry.")
     return weights
+
+
+def _choose(snapshot: Snapshot, entry: str | None) -> list[tuple[Part, str]]:
+    """Each module to take, with the prefix of the names to take from it."""
+    candidates = [part for part in parts(snapshot) if part.kind == "module" or is_tensor_dict(part.value)]
+    modules = [part for part in candidates if part.kind == "module" and (part.value or part.base)]
+    if entry is None and modules:
+        return [(part, "") for part in modules]
+    for part in candidates:
+        if entry == part.name:
+            return [(part, "")]
+        if entry and entry.startswith(f"{part.name}/"):
+            submodule = entry.removeprefix(f"{part.name}/") + "."
+            if any(key.startswith(submodule) for key in (*part.value, *part.base)):
+                return [(part, submodule)]
+    if not modules:
+        raise UsageError(f"{snapshot.name} holds no weights. `resumable inspect` shows what it has.")
+    names = abridge([part.name for part in modules], 12)
+    raise UsageError(printable(f"{snapshot.name} has no module {entry}. It has {names}."))
+
+
+def _plain_weight(key: str, value: Any) -> Any:
+    if type(value) is Record and not key.endswith("_extra_state"):
+        raise UnsupportedError(
+            printable(
+                f"{key} is a tensor subclass, {value.type_name}, which only its own code can put together. "
+                "Load the checkpoint into the model, and save plain tensors from that."
+            )
+        )
+    return plain(value)
 
 
 def _moved(mapping: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:

@@ -61,8 +61,8 @@ def test_pipeline_stages_come_out_as_one_model(capsys):
 
 
 def test_a_tensor_subclass_is_refused_rather_than_copied():
-    weights = nn.Linear(2, 2).state_dict()
-    weights["weight"] = TwoTensor(torch.ones(2, 2), torch.ones(2, 2))
+    weights = nn.Sequential(nn.Linear(2, 2)).state_dict()
+    weights["0.weight"] = TwoTensor(torch.ones(2, 2), torch.ones(2, 2))
     torch.save(weights, "a")
     for call in (lambda: average(["a", "a"], "w.pt"), lambda: export("a", "w.pt")):
         with pytest.raises(UnsupportedError, match=r"weight .*tensor subclass"):
