@@ -42,6 +42,7 @@ SIGNATURES = {
     "Run.save": "()",
     "Run.step": "()",
     "ResumableLoader": "(dataloader)",
+    "ResumableLoader.forever": "()",
     "ResumableLoader.load_state_dict": "(state)",
     "ResumableLoader.set_epoch": "(epoch)",
     "ResumableLoader.state_dict": "()",

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from ..peers import silence_notices
-from . import background, frozen, importing, loading, memory, plain_data, saving, scaling, schedules, sharded
+from . import background, frozen, importing, loader, loading, memory, plain_data, saving, scaling, schedules, sharded
 from .results import Result, targets_markdown
 from .workload import SIZES, Gpt, Setup
 
@@ -34,6 +34,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "plain": plain_data.measure,
     "import": importing.measure,
     "schedule": schedules.measure,
+    "loader": loader.measure,
 }
 
 

@@ -1,8 +1,9 @@
-"""Private names of torch's and torchdata's loaders."""
+"""Private names of the loaders and streams of torch, torchdata, datasets, accelerate and Fabric."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from . import Private
@@ -11,6 +12,33 @@ GET_ITERATOR = Private("torch", "_get_iterator")
 STATEFUL_ITERATOR = Private("torchdata", "_iterator")
 _STATEFUL_GET_ITERATOR = Private("torchdata", "_get_iterator")
 PENDING_POSITION = Private("torchdata", "next_iter_state")
+_YIELDED = Private("torchdata", "_num_yielded")
+_SNAPSHOT = Private("torchdata", "_snapshot")
+NODES_ITERATOR = Private("torchdata", "_it")
+NODES_PENDING_POSITION = Private("torchdata", "_next_iter_state_dict")
+NODES_REUSES_ITERATOR = Private("torchdata", "_iter_for_state_dict")
+SHUFFLE_BUFFER = Private("datasets", "BufferShuffledExamplesIterable")
+
+CUSTOM_OBJECTS = Private("accelerate", "_custom_objects")
+NON_BLOCKING = Private("accelerate", "_non_blocking")
+PREPARE_ONE = Private("accelerate", "_prepare_one")
+PREPARE_DATA_LOADER = Private("accelerate", "prepare_data_loader")
+
+FABRICS = ("lightning.fabric", "lightning_fabric")
+FABRIC_LOADER = Private("lightning", "_FabricDataLoader")
+FABRIC_INNER_LOADER = Private("lightning", "_dataloader")
+FABRIC_VALIDATE = Private("lightning", "_validate_setup_dataloaders")
+FABRIC_SET_UP = Private("lightning", "_setup_dataloader")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Imports nothing: no instance can exist before its module is imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def fabric_of(loader: object) -> str | None:
+    """The package whose `setup_dataloaders` returned this, if one did."""
+    return next((name for name in FABRICS if is_instance(loader, f"{name}.wrappers", FABRIC_LOADER.name)), None)
 
 
 def is_stateful_position(state: Mapping[str, Any]) -> bool:
@@ -20,6 +48,19 @@ def is_stateful_position(state: Mapping[str, Any]) -> bool:
 
 def saved_workers(position: Mapping[str, Any]) -> int:
     return len(position["_snapshot"]["_worker_snapshots"]) if "_snapshot" in position else 0
+
+
+def served_batches(position: Mapping[str, Any]) -> int:
+    if "_snapshot" in position:
+        return position["_snapshot"]["_snapshot_step"] + position["_steps_since_snapshot"]
+    return position["_num_yielded"]
+
+
+def correct_count(iterator: Any, position: Mapping[str, Any]) -> None:
+    """torchdata counts the batches of a stream that it reads again twice, so that a second resume would skip data."""
+    _YIELDED.set(iterator, served_batches(position))
+    if "_snapshot" in position:
+        _SNAPSHOT(iterator)["_snapshot_step"] = position["_snapshot"]["_snapshot_step"]
 
 
 def is_finished(position: Mapping[str, Any]) -> bool:
@@ -36,3 +77,19 @@ def around_next_iterator(loader: Any, around: Callable[[Callable[[], Any]], Any]
     vars(loader).pop(_STATEFUL_GET_ITERATOR.name, None)
     if around is not None:
         _STATEFUL_GET_ITERATOR.set(loader, once)
+
+
+def set_empty_pass(inner: Any, empty: bool) -> None:
+    """Have accelerate's next pass over a loader, and that one alone, find no batches. It calls `__iter__` by name."""
+
+    def once() -> Iterator[Any]:
+        set_empty_pass(inner, False)
+        return iter(())
+
+    vars(inner).pop("__iter__", None)
+    if empty:
+        vars(inner)["__iter__"] = once
+
+
+def has_empty_pass(inner: Any) -> bool:
+    return "__iter__" in vars(inner)

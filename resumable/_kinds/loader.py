@@ -1,17 +1,18 @@
-"""Data loaders: `ResumableLoader` and torchdata's `StatefulDataLoader`. A bare `DataLoader` is refused."""
+"""Data loaders: a `ResumableLoader`, or another library's that keeps a position. A plain `DataLoader` is refused."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
+from .._compat.loaders import fabric_of
 from .._errors import MismatchError, UnsupportedError
 from .._format.lazy import realize
 from .._format.snapshot import SavedObject, SavedValue
-from .._loader import ResumableLoader, cursor_of, stateful
-from .._loader.loader import require_loader_state
+from .._loader import ResumableLoader, bare, cursor_of
+from .._loader.holdings import holdings
 from .._plan.plan import Plan, Step
 from .._plan.problems import argument
 from .base import AfterWeights, Assign, IndependentEntry, Live
@@ -21,18 +22,17 @@ class LoaderEntry(IndependentEntry):
     kind = "object"
 
     def __init__(self, name: str, value: Any, assign: Assign) -> None:
-        if isinstance(value, DataLoader):
-            iterable = isinstance(value.dataset, IterableDataset)
-            cure = "Use torchdata's StatefulDataLoader" if iterable else f"Pass {name}=ResumableLoader(dataloader)"
+        if not isinstance(value, ResumableLoader):
             raise UnsupportedError(
-                f"{name} is a bare DataLoader, which has no position to save. {cure} instead, and iterate over that."
+                f"{name} is a bare DataLoader, which has no position to save. Pass {name}=ResumableLoader(dataloader) "
+                "instead, and iterate over that. torchdata's StatefulDataLoader can be an entry too."
             )
         super().__init__(name, value, assign)
 
     @staticmethod
     def accepts(value: object) -> bool:
-        bare = isinstance(value, DataLoader) and not hasattr(value, "load_state_dict")
-        return bare or isinstance(value, ResumableLoader)
+        plain = isinstance(value, DataLoader) and not hasattr(value.__class__, "load_state_dict")
+        return plain or isinstance(value, ResumableLoader) or fabric_of(value) is not None
 
     def registered(self, values: Mapping[str, Any]) -> None:
         self._values = values
@@ -45,34 +45,46 @@ class LoaderEntry(IndependentEntry):
         return SavedObject(self.value.state_dict(), ResumableLoader.__name__)
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
-        loader, state = self.value, saved.content
+        cursor, state = cursor_of(self.value), saved.content
         try:
-            require_loader_state(state)
+            cursor.require_own_state(state)
         except MismatchError:
-            plan.refuse(self.name, "a ResumableLoader here, but something else in the checkpoint")
-            return
-        for detail in cursor_of(loader).source.changes(state):
+            detail = f"a ResumableLoader over {cursor.source.kind} here, but something else in the checkpoint"
+            return plan.refuse(self.name, detail)
+        for detail in cursor.source.changes(state):
             plan.note("loader", self.name, "", detail, warn=True)
-        plan.steps.append(Step(self.name, lambda: loader.load_state_dict(realize(state))))
+        return plan.steps.append(Step(self.name, lambda: cursor.load_state_dict(realize(state))))
 
 
 class StatefulLoaderEntry(IndependentEntry):
     kind = "object"
-    accepts = staticmethod(stateful.is_stateful)
+
+    def __init__(self, name: str, value: Any, assign: Assign) -> None:
+        super().__init__(name, value, assign)
+        self._bare = next(kind(value) for kind in bare.KINDS if kind.accepts(value))
+
+    @staticmethod
+    def accepts(value: object) -> bool:
+        return any(kind.accepts(value) for kind in bare.KINDS)
 
     def capture(self, live: Live) -> SavedObject:
-        return SavedObject(stateful.capture(self.value), type(self.value).__name__)
+        return SavedObject(self._bare.capture(), type(self.value).__name__)
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
-        loader, state = self.value, stateful.as_captured(saved.content)
+        if isinstance(self._bare, bare.HubStream) and self._is_read_by_a_loader(load.live):
+            return None  # Whose position it is.
+        state = self._bare.recognize(saved.content) if isinstance(saved.content, Mapping) else None
         if state is None:
-            plan.refuse(self.name, "a StatefulDataLoader here, but something else in the checkpoint")
-            return
-        position: Mapping[str, Any] | None = state["position"]
-        if position is not None and (workers := stateful.saved_workers(position)) != loader.num_workers:
-            cure = f"build it with num_workers={workers}, or start its epoch anew with {argument('skip', self.name)}"
-            plan.refuse(self.name, f"{workers} workers saved, {loader.num_workers} here", cure)
-            return
-        for detail in stateful.changes(loader, state):
+            return plan.refuse(self.name, f"a {type(self.value).__name__} here, but something else in the checkpoint")
+        if obstacle := self._bare.obstacle(state):
+            detail, cure = obstacle
+            return plan.refuse(self.name, detail, f"{cure}, or start its epoch anew with {argument('skip', self.name)}")
+        for detail in self._bare.changes(state):
             plan.note("loader", self.name, "", detail, warn=True)
-        plan.steps.append(Step(self.name, lambda: stateful.restore(loader, realize(state))))
+        return plan.steps.append(Step(self.name, lambda: self._bare.restore(realize(state))))
+
+    def _is_read_by_a_loader(self, live: Live) -> bool:
+        loaders = [
+            entry.value for entry in live.entries.values() if isinstance(entry.value, (ResumableLoader, DataLoader))
+        ]
+        return any(held is self.value for loader in loaders for held in holdings({"": loader.dataset}).values())

@@ -9,6 +9,7 @@ from typing import Any
 from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
 from .._format.tree import is_bulk, is_flat
+from .accelerator import AcceleratorEntry
 from .backup import refill
 from .base import Assign, Entry
 from .loader import LoaderEntry, StatefulLoaderEntry
@@ -34,6 +35,7 @@ KINDS: tuple[type[Entry], ...] = (
     GeneratorEntry,
     StatefulLoaderEntry,
     LoaderEntry,
+    AcceleratorEntry,
     StatefulEntry,
     ValueEntry,
 )

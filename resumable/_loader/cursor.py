@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._compat.loaders import GET_ITERATOR
-from .._errors import UnsupportedError
+from .._errors import MismatchError, UnsupportedError
 from .._format.tree import detached_copy
-from .epoch import Epoch
-from .indexed import Indexed, require_loader_state
-from .layout import iterates_like
+from .indexed.source import Indexed
 from .owner import Owner
+from .prepared import delivery_of
+from .source import Epoch, Source
+from .streamed.source import Streamed
+
+VERSION = 1
+_FIELDS = {"seed", "origin", "next_epoch", "layout", "position"}
 
 
 class Cursor:
@@ -32,12 +35,14 @@ class Cursor:
         self._last_used: weakref.ref[Batches] | None = None
         self._interrupted: weakref.ref[Batches] | None = None  # The loop's iterator, during a look at the data.
         self._counted_epochs = 0  # `state.epoch` at the last batch.
+        self._endless = False  # Whether that batch was for `forever`, which leaves no epoch early.
         self.wrap(dataloader)
 
     def wrap(self, dataloader: DataLoader[Any]) -> None:
-        _require_stock(dataloader)
-        self.dataloader = dataloader
-        self.source = Indexed(dataloader, self.owner)
+        self.delivery, self.dataloader = delivery_of(dataloader), dataloader
+        read = self.delivery.read
+        is_stream = isinstance(read.dataset, IterableDataset)
+        self.source: Source = Streamed(read, self.delivery.stock) if is_stream else Indexed(read, self.owner)
 
     def join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
         """Become an entry of the state whose entries this method gives."""
@@ -50,6 +55,26 @@ class Cursor:
 
     def __iter__(self) -> Batches:
         return Batches(self)
+
+    def forever(self) -> Iterator[Any]:
+        left_off = self._loaded is None and self.last_used is None and self._under_way()[0] is not None
+        if left_off:  # Go on there, as a run that was saved and resumed at this moment would.
+            self.load_state_dict(self.state_dict())
+        while True:
+            batches = Batches(self, endless=True)
+            yield from batches
+            if not batches.epoch.batches:
+                raise ValueError(
+                    f"Epoch {batches.epoch.number} of this loader has no batches, so forever() would never yield. A "
+                    "stream has to start over when it is iterated again, and drop_last needs one whole batch."
+                )
+
+    def seek(self, number: int, batches: int) -> None:
+        """Be as after the load of a state that was saved this many batches into that epoch."""
+        self._loaded, self._next_epoch = None, number
+        epoch = self.open_epoch()
+        self.source.pass_over(epoch, batches)
+        self.load_state_dict(self._state_in(epoch))
 
     @property
     def position(self) -> int:
@@ -68,12 +93,29 @@ class Cursor:
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
             return detached_copy(self._loaded)
-        epoch, _ = self._under_way()
-        position = detached_copy(epoch.state_dict()) if epoch else None
-        return self.source.capture(epoch) | {"seed": self._seed, "next_epoch": self._next_epoch, "position": position}
+        return self._state_in(self._under_way()[0])
+
+    def _state_in(self, epoch: Epoch | None) -> dict[str, Any]:
+        return {
+            self.source.format: VERSION,
+            "seed": self._seed,
+            "next_epoch": self._next_epoch,
+            **self.source.capture(epoch),
+            "position": detached_copy(epoch.state_dict()) if epoch else None,
+        }
+
+    def require_own_state(self, state: object) -> None:
+        version = state.get(self.source.format) if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > VERSION:
+            raise UnsupportedError(f"This loader state has format version {version}. Upgrade torch-resumable.")
+        if not isinstance(state, Mapping) or version is None or not state.keys() >= _FIELDS:
+            raise MismatchError(
+                f"This is not the state of a ResumableLoader over {self.source.kind}. Pass what its state_dict() "
+                "returned."
+            )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        require_loader_state(state)
+        self.require_own_state(state)
         saved = detached_copy(dict(state))
         self._seed, self._next_epoch = self.source.restore(saved), saved["next_epoch"]
         self._current, self._loaded = None, saved if saved["position"] else None
@@ -82,6 +124,8 @@ class Cursor:
 
     def open_epoch(self) -> Epoch:
         """The loaded epoch, or else the next one."""
+        if self._loaded is None:
+            self.delivery.before_epoch()
         seed = self._draw_seed()
         if self._loaded is not None:
             epoch, self._loaded = self.source.resume(seed, self._loaded), None
@@ -90,8 +134,11 @@ class Cursor:
         epoch, self._next_epoch = self.source.start(seed, number), number + 1
         return epoch
 
+    def run(self, epoch: Epoch) -> Iterator[tuple[Any, Any]]:
+        return self.delivery.deliver(self.source.run(epoch))
+
     def _draw_seed(self) -> int:
-        generator = self.dataloader.generator
+        generator = self.delivery.stock.generator
         if self._seed is None:
             device = "cpu" if generator is None else generator.device
             self._seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
@@ -113,7 +160,7 @@ class Cursor:
             self._interrupted = None
         elif outer is None and last is not None and last is not iterator and last.epoch is self._current:
             self._interrupted = weakref.ref(last)
-        self._current, self._last_used = iterator.epoch, weakref.ref(iterator)
+        self._current, self._last_used, self._endless = iterator.epoch, weakref.ref(iterator), iterator.endless
         self._counted_epochs = iterator.counted_epochs = self.owner.count("epoch")
 
     def end_epoch(self) -> None:
@@ -136,7 +183,7 @@ class Cursor:
 
         A `break` alone does not say so, since it is also how a loop stops in order to save.
         """
-        if self.owner.count("epoch") <= max(self._counted_epochs, epoch.number):
+        if self._endless or self.owner.count("epoch") <= max(self._counted_epochs, epoch.number):
             return False
         try:
             return self.last_used is None or epoch.batches == len(self.dataloader)
@@ -147,9 +194,9 @@ class Cursor:
 class Batches(Iterator[Any]):
     """An iterator over one epoch. It alone holds the workers, unless they are persistent, so that they end with it."""
 
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-        self._made: Iterator[tuple[int, Any]] | None = None
+    def __init__(self, cursor: Cursor, *, endless: bool = False) -> None:
+        self._cursor, self.endless = cursor, endless
+        self._made: Iterator[tuple[Any, Any]] | None = None
         self.counted_epochs = 0  # `state.epoch` at its last batch.
         self._open()
 
@@ -157,7 +204,7 @@ class Batches(Iterator[Any]):
         cursor = self._cursor
         self._loads, self.first_step = cursor.loads, cursor.owner.count("step")
         self.epoch = cursor.open_epoch()
-        self._made = cursor.source.run(self.epoch)
+        self._made = cursor.run(self.epoch)
         cursor.use(self)
 
     @property
@@ -174,29 +221,13 @@ class Batches(Iterator[Any]):
         if self._loads != cursor.loads:  # A load inside the loop, to roll back, moves the loop too.
             self._open()
         elif cursor.last_used is not self and cursor.source.reclaim(self.epoch):
-            self._made = cursor.source.run(self.epoch)
+            self._made = cursor.run(self.epoch)
         cursor.use(self)
         try:
-            number, batch = next(self._made)
+            note, batch = next(self._made)
         except StopIteration:
             self._made = None
             cursor.end_epoch()
             raise
-        self.epoch.served(number)
+        self.epoch.served(note)
         return batch
-
-
-def _require_stock(dataloader: object) -> None:
-    name = type(dataloader).__name__
-    if not isinstance(dataloader, DataLoader):
-        raise TypeError(f"ResumableLoader wraps a torch.utils.data.DataLoader, not a {name}.")
-    if isinstance(dataloader.dataset, IterableDataset):
-        raise UnsupportedError(
-            "An iterable dataset has no indices to skip. Use torchdata's StatefulDataLoader in place of DataLoader, "
-            "and register that as the entry."
-        )
-    if not iterates_like(dataloader, DataLoader) or GET_ITERATOR(type(dataloader)) is not GET_ITERATOR(DataLoader):
-        raise UnsupportedError(
-            f"{name} iterates in its own way, which ResumableLoader would bypass. Wrap a stock DataLoader, or, if it "
-            "has state_dict() and load_state_dict(), register it as the entry without a wrapper."
-        )

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils import data
 
+from .._compat.loaders import is_instance
 from .._distributed.group import world
-from .sampler_state import samplers
+from .samplers import samplers
 
 _STOCK = (
     data.SequentialSampler,
@@ -18,7 +19,13 @@ _STOCK = (
     data.WeightedRandomSampler,
     data.DistributedSampler,
 )
-_LABELS = {"batch_size": "batch size", "length": "dataset length", "replicas": "world size"}
+_LABELS = {
+    "batch_size": "batch size",
+    "length": "dataset length",
+    "replicas": "world size",
+    "workers": "number of workers",
+    "persistent": "persistent_workers setting",
+}
 
 
 def iterates_like(value: object, cls: type) -> bool:
@@ -41,7 +48,7 @@ class Layout:
         self.recuts = stock_batches or (not self.batched and self.batch_size is None)  # Any size, in one order.
         self.drop_last = stock_batches and outer.drop_last
         self.stock = any(iterates_like(self.source, cls) for cls in _STOCK)
-        self.length = _length(dataloader.dataset)
+        self.length = length_of(dataloader.dataset)
         self.replicas, self.rank = self._share()
         # Whether one rank can tell which samples all the others have had.
         self.sees_all = self.replicas == 1 or iterates_like(self.source, data.DistributedSampler)
@@ -49,6 +56,8 @@ class Layout:
 
     def _share(self) -> tuple[int, int]:
         for sampler in self.samplers:
+            if is_instance(sampler, "accelerate.data_loader", "BatchSamplerShard"):
+                return sampler.num_processes, sampler.process_index
             replicas, rank = _integer(sampler, "num_replicas", "world_size"), _integer(sampler, "rank")
             if replicas and rank is not None:
                 return replicas, rank
@@ -60,11 +69,11 @@ class Layout:
 
 def differences(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, str]:
     """What changed between two descriptions, in words."""
-    changed = (key for key in _LABELS if saved[key] != live[key])
+    changed = (key for key in _LABELS if saved.get(key) != live.get(key))
     return {key: f"the {_LABELS[key]} was {saved[key]} and is {live[key]}" for key in changed}
 
 
-def _length(dataset: object) -> int | None:
+def length_of(dataset: object) -> int | None:
     try:
         return len(dataset) if isinstance(dataset, Sized) else None
     except (TypeError, NotImplementedError):  # A wrapper around a dataset that has none.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
 from .cursor import Cursor
-from .indexed import require_loader_state  # noqa: F401
+from .handover import teach_frameworks
 
 T = TypeVar("T")
 
@@ -18,13 +18,19 @@ class ResumableLoader(Generic[T]):
     """A stock `DataLoader` that resumes mid-epoch, with the same batches and the same random augmentation.
 
     Iterate over this object instead of the `DataLoader`, whose attributes it also shows. Only the first iterator
-    after a load resumes; any other starts an epoch. The number of workers may change at a resume.
+    after a load resumes; any other starts an epoch.
+
+    Args:
+        dataloader: A stock `DataLoader`, over a dataset with indices or over an `IterableDataset`, or a loader from
+            `accelerator.prepare` or `fabric.setup_dataloaders`. With indices, the number of workers may change at a
+            resume.
     """
 
     dataloader: DataLoader[T]
 
     def __init__(self, dataloader: DataLoader[T]) -> None:
         self._cursor = Cursor(dataloader)
+        teach_frameworks(ResumableLoader)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -49,6 +55,17 @@ class ResumableLoader(Generic[T]):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._cursor)
 
+    def forever(self) -> Iterator[Any]:
+        """Batches without end, epoch after epoch, from where the loader was loaded or last left off.
+
+        Use it in place of `itertools.cycle`, which replays a cache and so cannot resume. It does not change
+        `state.epoch`.
+
+        Raises:
+            ValueError: An epoch has no batches.
+        """
+        return self._cursor.forever()
+
     @property
     def position(self) -> int:
         """How many batches of the epoch under way have been served, before a stop too. 0 outside the loop."""
@@ -65,12 +82,6 @@ class ResumableLoader(Generic[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved position."""
         self._cursor.load_state_dict(state)
-
-    def _changes(self, saved: Mapping[str, Any]) -> list[str]:
-        return self._cursor.source.changes(saved)
-
-    def _join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
-        self._cursor.join(entries)
 
 
 def cursor_of(loader: ResumableLoader[Any]) -> Cursor:

@@ -1,23 +1,20 @@
-"""Private random streams for code that draws from the global generators or from its own."""
+"""Private random numbers for code that draws from the global generators or from its own."""
 
 from __future__ import annotations
 
-from collections import deque
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import islice
-from types import MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
-from .._generators import get_state, global_generators, is_generator, preserved, seed, set_state
+from .._compat import twisters
+from .._generators import seed
 
-_SEARCHED_ITEMS = 256  # Of one list or dict: enough for transforms, not for samples. Datasets are not counted.
-_SEARCHED_OBJECTS = 20_000
+_ANY_KEY = [1] * twisters.WORDS
 
 
 def mix(*parts: int | str) -> int:
@@ -25,50 +22,60 @@ def mix(*parts: int | str) -> int:
     return xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
 
-def seed_all(generators: Sequence[Any], value: int) -> None:
-    """Give each generator a stream of its own: three Mersenne Twisters with one seed would draw alike."""
-    for index, generator in enumerate(generators):
+def seed_all(value: int, own: Sequence[Any] = ()) -> None:
+    """Seed the global generators and these, each differently: Mersenne Twisters with one seed would draw alike."""
+    torch.default_generator.manual_seed(mix(value, 0))
+    random.seed(mix(value, 1))
+    np.random.seed(mix(value, 2) % 2**32)
+    for index, generator in enumerate(own, 3):
         seed(generator, mix(value, index))
 
 
-class Stream:
+class Globals:
+    """The global generators as they are now, to be put back within this process. Quick enough for every batch."""
+
+    def __init__(self) -> None:
+        self._torch, self._python = torch.default_generator.get_state(), random.getstate()
+        self._bits = np.random.mtrand.get_bit_generator()
+        self._memory = twisters.numpy_memory(self._bits)
+        if self._memory is None:
+            self._numpy: Any = np.random.get_state(legacy=False)
+            return
+        # NumPy makes normal numbers in pairs, and keeps the spare one outside that memory. If it has one, it gives
+        # it without touching the memory.
+        self._words = self._memory.raw
+        normal = np.random.standard_normal()
+        has_spare = self._memory.raw == self._words
+        self._numpy = ("MT19937", _ANY_KEY, 0, has_spare, normal if has_spare else 0.0)
+        self._restore_numpy()
+
+    def restore(self) -> None:
+        torch.default_generator.set_state(self._torch)
+        random.setstate(self._python)
+        self._restore_numpy()
+
+    def _restore_numpy(self) -> None:
+        np.random.mtrand.set_bit_generator(self._bits)
+        np.random.set_state(self._numpy)
+        if self._memory is not None:
+            self._memory.raw = self._words
+
+
+class Draws:
     """One continuous sequence of the global generators, which code can enter and leave many times."""
 
     def __init__(self, value: int) -> None:
-        with preserved():
-            seed_all(global_generators(), value)
-            self._states = [get_state(generator) for generator in global_generators()]
+        outside = Globals()
+        seed_all(value)
+        self._inside = Globals()
+        outside.restore()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with preserved():
-            for generator, state in zip(global_generators(), self._states, strict=True):
-                set_state(generator, state)
+        outside = Globals()
+        self._inside.restore()
+        try:
             yield
-            self._states = [get_state(generator) for generator in global_generators()]
-
-
-def find_generators(*roots: object) -> list[Any]:
-    """Generators that these objects hold, such as the `rng` of a transform of a dataset, nearest first."""
-    found, queue, seen = [], deque(roots), set(map(id, roots))
-    while queue and len(seen) < _SEARCHED_OBJECTS:
-        value = queue.popleft()
-        if is_generator(value):
-            found.append(value)
-            continue
-        for item in _held_by(value):
-            if id(item) not in seen and not isinstance(item, (int, float, str, bytes, type, ModuleType, torch.Tensor)):
-                seen.add(id(item))
-                queue.append(item)
-    return found + [value for value in queue if is_generator(value)]
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    plain = isinstance(value, (list, tuple)) and not isinstance(value, Dataset)  # Which would read its samples.
-    items = value.values() if isinstance(value, dict) else value if plain else ()
-    limit = None if isinstance(next(iter(items), None), Dataset) else _SEARCHED_ITEMS
-    return [*getattr(value, "__dict__", {}).values(), *islice(items, limit)]
+        finally:
+            self._inside = Globals()
+            outside.restore()

@@ -320,7 +320,7 @@ def test_attributes_are_the_wrapped_loaders():
 
 
 def test_what_cannot_be_wrapped_is_refused_with_advice():
-    class Lines(data.IterableDataset):
+    class Lines(data.IterDataPipe):
         def __iter__(self):
             return iter(range(3))
 
@@ -328,7 +328,7 @@ def test_what_cannot_be_wrapped_is_refused_with_advice():
         def __iter__(self):
             return (batch.to("meta") for batch in super().__iter__())
 
-    with pytest.raises(UnsupportedError, match="StatefulDataLoader"):
+    with pytest.raises(UnsupportedError, match="Write it as an IterableDataset"):
         ResumableLoader(DataLoader(Lines()))
     with pytest.raises(UnsupportedError, match="OnDevice iterates in its own way"):
         ResumableLoader(OnDevice(Noisy()))
@@ -342,3 +342,19 @@ def test_another_kind_or_version_of_state_is_refused():
         loader.load_state_dict({"_num_yielded": 3})
     with pytest.raises(UnsupportedError, match="Upgrade"):
         loader.load_state_dict({**loader.state_dict(), "resumable_loader": 2})
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+@pytest.mark.parametrize("normals", [0, 1])
+def test_numpys_spare_normal_number_and_bit_generator_are_left_alone(bits, normals):
+    def draws(loader):
+        np.random.set_bit_generator(bits(0))
+        np.random.randn(normals)
+        list(loader)
+        return np.random.randn(3).tolist()
+
+    usual, loader = np.random.get_bit_generator(), build()
+    try:
+        assert draws(loader) == draws([])
+    finally:
+        np.random.set_bit_generator(usual)

@@ -1,55 +1,52 @@
-"""A dataset with indices: its epochs start anywhere, since a sampler can be run forward without reading a sample."""
+"""Starting and resuming the epochs of a dataset with indices."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._errors import MismatchError, UnsupportedError, warn
+from ..._errors import warn
+from ..layout import Layout, differences
+from ..memory import portable
+from ..owner import Owner
+from ..randomness import mix
+from ..samplers import SamplerMemory
+from ..workers import Workers
 from .epoch import Epoch
-from .layout import Layout, differences
-from .owner import Owner
-from .randomness import mix
-from .sampler_state import SamplerState, portable
-from .workers import Workers
-
-VERSION = 1
-_FIELDS = {"resumable_loader", "seed", "origin", "next_epoch", "layout", "sampler", "position"}
+from .maker import BatchMaker
 
 
 class Indexed:
+    format, kind = "resumable_loader", "a dataset with indices"
+
     def __init__(self, dataloader: DataLoader[Any], owner: Owner) -> None:
         self._dataloader, self._owner = dataloader, owner
-        self._sampler_state = SamplerState(dataloader)
+        self._memory = SamplerMemory(dataloader)
         layout = Layout(dataloader)
         self._built_batch_size, self._built_length = layout.batch_size, layout.length
-        self._workers: Workers | None = None
+        self._crew: tuple[BatchMaker, Workers] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None}
+        return vars(self) | {"_crew": None}
 
     def capture(self, epoch: Epoch | None) -> dict[str, Any]:
         layout = self._describe(epoch.layout if epoch else None)
         resized = layout["length"] != self._built_length and self._restores_length()
         return {
-            "resumable_loader": VERSION,
-            "origin": self._sampler_state.origin,
+            "origin": self._memory.origin,
             "layout": layout,
-            "sampler": self._sampler_state.capture(),
+            "sampler": self._memory.capture(),
             **({"built_length": self._built_length} if resized else {}),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> int | None:
-        """Put back what `capture` gave, and return the seed to go on with."""
-        self._sampler_state.restore(self._fitted(saved, saved["sampler"]))
-        if saved["seed"] is None or self._seeded_like(saved):
-            return saved["seed"]
-        return mix(saved["seed"], self._sampler_state.origin)
+        self._memory.restore(self._fitted(saved, saved["sampler"]))
+        return self._memory.seed_from(saved, self._describe()["rank"])
 
     def changes(self, saved: Mapping[str, Any]) -> list[str]:
-        """Why a resume from this state would not be exact."""
         changed = differences(saved["layout"], self._foreseen(saved))
         causes, position, layout = list(changed.values()), saved["position"], Layout(self._dataloader)
         if not causes and not self._seeded_like(saved):
@@ -62,16 +59,16 @@ class Indexed:
         return [f"{' and '.join(causes)}; with this sampler, the rest of the epoch may repeat or miss samples"]
 
     def start(self, seed: int, number: int) -> Epoch:
-        self._workers_for(seed).begin(number)
-        return Epoch(Layout(self._dataloader), seed, number, self._sampler_state.capture())
+        self._begin(seed, number)
+        return Epoch(Layout(self._dataloader), seed, number, self._memory.capture())
 
     def resume(self, seed: int, saved: Mapping[str, Any]) -> Epoch:
         position = saved["position"]
-        self._workers_for(seed).begin(position["epoch"])
+        self._begin(seed, position["epoch"])
         start = self._fitted(saved, position["sampler"])
 
         def restart(omitted: bytes | None) -> Epoch:
-            self._sampler_state.restore(start)
+            self._memory.restore(start)
             return Epoch(Layout(self._dataloader), seed, position["epoch"], start, omitted)
 
         epoch = restart(position["omitted"])
@@ -82,7 +79,7 @@ class Indexed:
             if saved["layout"] == live:
                 # Once it has been drawn as far as before, the sampler can take what changed in it meanwhile.
                 epoch.draw(position["drawn_ahead"])
-                self._sampler_state.restore(self._fitted(saved, saved["sampler"]))
+                self._memory.restore(self._fitted(saved, saved["sampler"]))
             elif unforeseen:
                 warn(f"The resume is not exact: {' and '.join(unforeseen)}.")
             return epoch
@@ -101,20 +98,26 @@ class Indexed:
         return epoch
 
     def run(self, epoch: Epoch) -> Iterator[tuple[int, Any]]:
-        """The number and the batch of each that the epoch has not served."""
-        assert self._workers is not None
-        return self._workers.run(epoch.tasks())
+        assert self._crew is not None
+        maker, workers = self._crew
+        return workers.run(epoch.tasks(), mix(maker.seed, epoch.number, "workers"))
+
+    def pass_over(self, epoch: Epoch, batches: int) -> None:
+        for task in islice(epoch.tasks(), batches):
+            epoch.served(task.number)
 
     def reclaim(self, epoch: Epoch) -> bool:
-        """Take the dataset back from another epoch. True if that has had this one's workers too."""
-        assert self._workers is not None
-        self._workers.begin(epoch.number)
-        return self._workers.persistent
+        assert self._crew is not None
+        maker, workers = self._crew
+        maker.begin(epoch.number)
+        return workers.persistent
 
-    def _workers_for(self, seed: int) -> Workers:
-        if self._workers is None or not self._workers.persistent or self._workers.seed != seed:
-            self._workers = Workers(self._dataloader, seed)
-        return self._workers
+    def _begin(self, seed: int, number: int) -> None:
+        maker, workers = self._crew or (None, None)
+        if maker is None or workers is None or not workers.persistent or maker.seed != seed:
+            maker = BatchMaker(self._dataloader, seed)
+            self._crew = maker, Workers(self._dataloader, maker)
+        maker.begin(number)
 
     def _describe(self, layout: Layout | None = None) -> dict[str, Any]:
         # A batch size that the run itself has changed comes back with the sampler's state.
@@ -131,19 +134,10 @@ class Indexed:
         return self._describe() | ({"length": saved["layout"]["length"]} if comes_back else {})
 
     def _seeded_like(self, saved: Mapping[str, Any]) -> bool:
-        """False for the state of another rank that had other seeds, whose shuffles this one must not copy."""
-        return saved["layout"]["rank"] == self._describe()["rank"] or saved["origin"] == self._sampler_state.origin
+        return self._memory.seeded_like(saved, self._describe()["rank"])
 
     def _fitted(self, saved: Mapping[str, Any], sampler: dict[str, Any]) -> dict[str, Any]:
         live = self._foreseen(saved)
         keys = ["length", "replicas", "rank", *([] if Layout(self._dataloader).recuts else ["batch_size"])]
         same_data = all(saved["layout"][key] == live[key] for key in keys)
         return portable(sampler, keep_generators=self._seeded_like(saved), keep_tables=same_data)
-
-
-def require_loader_state(state: object) -> None:
-    version = state.get("resumable_loader") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
-        raise UnsupportedError(f"This loader state has format version {version}. Upgrade torch-resumable.")
-    if not isinstance(state, Mapping) or not state.keys() >= _FIELDS:
-        raise MismatchError("This is not the state of a ResumableLoader. Pass what its state_dict() returned.")

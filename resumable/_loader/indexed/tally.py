@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 MAX_LENGTH = 1 << 28  # One bit a sample, so 32 MiB.
+_AT_ONCE = 1 << 12  # NumPy takes as long over one batch of indices as over many.
 
 
 class Tally:
@@ -18,6 +19,7 @@ class Tally:
     def __init__(self, length: int | None, omitted: bytes | None) -> None:
         self._hash = xxh3_64()
         self._length = length or 0
+        self._waiting: list[Any] = []
         self._bits: np.ndarray | None = None
         if length is not None and length <= MAX_LENGTH:
             earlier = np.frombuffer(omitted or b"", np.uint8)
@@ -25,6 +27,12 @@ class Tally:
             self._bits[: len(earlier)] = earlier
 
     def add(self, indices: Sequence[Any]) -> None:
+        self._waiting += indices
+        if len(self._waiting) >= _AT_ONCE:
+            self._settle()
+
+    def _settle(self) -> None:
+        indices, self._waiting = self._waiting, []
         try:
             numbers = np.frombuffer(array("q", indices), np.int64)
         except (TypeError, OverflowError):
@@ -43,11 +51,13 @@ class Tally:
 
     @property
     def digest(self) -> str:
+        self._settle()
         return self._hash.hexdigest()
 
     @property
     def seen(self) -> bytes | None:
         """None unless the indices have been distinct positions in the dataset."""
+        self._settle()
         return None if self._bits is None else self._bits.tobytes()
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DistributedSampler
 
-from .layout import Layout, iterates_like
-from .randomness import Stream, mix
+from ..layout import Layout, iterates_like
+from ..randomness import Draws, mix
 from .tally import Tally, unseen
 
 # Stock samplers are drawn this many batches at a time, further ahead than workers prefetch. What an epoch that is
@@ -48,8 +48,8 @@ class Epoch:
         self._queue: deque[_Batch] = deque()
         self._exhausted = False
         # No rank goes into this seed: samplers that share out one shuffle need the same one on every rank.
-        self._stream = Stream(mix(seed, number, "sampler"))
-        with self._stream.active():
+        self._draws = Draws(mix(seed, number, "sampler"))
+        with self._draws.active():
             for sampler in layout.samplers:
                 if callable(getattr(sampler, "set_epoch", None)):
                     sampler.set_epoch(number)
@@ -59,7 +59,7 @@ class Epoch:
         """Pass over the indices that were served before the stop. False if they are not the same ones."""
         self.batches, self._samples = saved["batches"], saved["samples"]
         left = self._samples // self._weight
-        with self._stream.active():
+        with self._draws.active():
             while left > 0:
                 if isinstance(self._source, _Cutter):
                     indices = self._source.take(min(left, _SKIP))
@@ -80,7 +80,7 @@ class Epoch:
         """Have the indices of the next `count` batches ready."""
         missing = count - len(self._queue)
         if missing > 0 and not self._exhausted:
-            with self._stream.active():
+            with self._draws.active():
                 self._queue.extend(islice(self._source, missing))
             self._exhausted = len(self._queue) < count
 

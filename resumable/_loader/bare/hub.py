@@ -1,0 +1,51 @@
+"""A stream of the `datasets` library, which the loop iterates by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..._format.tree import detached_copy, leaves
+from ..hub_streams import has_shuffle_buffer, is_hub_stream
+from .base import CURE, Bare
+
+_POSITION = "examples_iterable"
+
+
+class HubStream(Bare):
+    """Its state is the stream's own, with None for the position before an epoch has begun."""
+
+    accepts = staticmethod(is_hub_stream)
+    _pending: _Once | None = None
+
+    def capture(self) -> dict[str, Any]:
+        state = self._pending.copy() if self._pending else self.loader.state_dict()
+        return state if state["epoch"] == self.loader.epoch else {"epoch": self.loader.epoch, _POSITION: None}
+
+    def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        return state if state.keys() >= {"epoch", _POSITION} else None
+
+    def changes(self, saved: Mapping[str, Any]) -> list[str]:
+        has_begun = any(isinstance(count, int) and count for _, count in leaves(saved[_POSITION]))
+        if has_begun and has_shuffle_buffer(self.loader):
+            return [f"the samples in its shuffle buffer are not saved, and will be missed. {CURE}"]
+        return []
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._pending = _Once(detached_copy(dict(saved)))
+        self._pending.taken = saved[_POSITION] is None
+        self.loader.set_epoch(saved["epoch"])
+        self.loader.load_state_dict(self._pending)
+
+
+class _Once(dict[str, Any]):
+    """A position that is gone once it has been read. The stream would start from it in every later pass too."""
+
+    taken = False
+
+    def __bool__(self) -> bool:
+        return not self.taken
+
+    def __getitem__(self, key: str) -> Any:
+        self.taken |= key == _POSITION
+        return super().__getitem__(key)

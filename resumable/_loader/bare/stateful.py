@@ -1,0 +1,148 @@
+"""torchdata's `StatefulDataLoader`, by itself or inside a loader that accelerate has prepared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.utils import data
+
+from ..._compat import loaders as compat
+from ..._format.tree import detached_copy
+from ..._generators import is_generator, preserved
+from ..holdings import holdings
+from ..hub_streams import has_shuffle_buffer
+from ..layout import Layout, differences, length_of
+from ..memory import restore_states, states_of
+from ..prepared import is_accelerates, is_dispatcher
+from ..samplers import generators, is_seedable, samplers
+from .base import CURE, Bare
+from .trial import trial_of
+
+_SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+class Stateful(Bare):
+    looks_ahead = False
+
+    @staticmethod
+    def accepts(value: object) -> bool:
+        return compat.is_instance(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+
+    @property
+    def inner(self) -> Any:
+        return self.loader
+
+    def _generators(self) -> dict[str, Any]:
+        inner = self.inner
+        read_here = not inner.num_workers and not isinstance(inner.dataset, data.IterableDataset)
+        held = holdings({"dataset": inner.dataset, "collate_fn": inner.collate_fn}) if read_here else {}
+        return generators(inner) | {path: value for path, value in held.items() if is_generator(value)}
+
+    def capture(self) -> dict[str, Any]:
+        # Without an iterator, state_dict() would make one, which draws a seed and starts workers.
+        started = compat.STATEFUL_ITERATOR(self.inner) is not None
+        return {
+            "position": self.loader.state_dict() if started else compat.PENDING_POSITION(self.inner),
+            "generators": states_of(self._generators()),
+            "layout": Layout(self.inner).describe(),
+        }
+
+    def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        if state.keys() >= {"position", "generators", "layout"}:
+            return state
+        own = compat.is_stateful_position(state)
+        return {"position": dict(state), "generators": {}, "layout": None} if own else None
+
+    def obstacle(self, saved: Mapping[str, Any]) -> tuple[str, str] | None:
+        live = self.inner.num_workers
+        if saved["position"] is None or (workers := compat.saved_workers(saved["position"])) == live:
+            return None
+        return f"{workers} workers saved, {live} here", f"build it with num_workers={workers}"
+
+    def changes(self, saved: Mapping[str, Any]) -> list[str]:
+        layout, position = Layout(self.inner), saved["position"]
+        causes = list(differences(saved["layout"], layout.describe()).values()) if saved["layout"] else []
+        if position is None:
+            return causes
+        served = compat.served_batches(position)
+        mid_epoch = not compat.is_finished(position) and served > 0
+        if mid_epoch:
+            causes += [
+                f"torch's {type(sampler).__name__} draws a new order (a ResumableLoader would not)"
+                for sampler in layout.samplers
+                if isinstance(sampler, _SHUFFLING) and not hasattr(sampler, "state_dict") and not is_seedable(sampler)
+            ]
+        if causes:
+            return (
+                [f"{' and '.join(causes)}; the rest of the epoch may repeat or miss samples"] if mid_epoch else causes
+            )
+        is_stream = isinstance(self.inner.dataset, data.IterableDataset)
+        flaw = self._flaw(saved, mid_epoch=mid_epoch and (is_stream or served != length_of(self.inner)))
+        return [f"{flaw}. {CURE}"] if flaw else []
+
+    def _flaw(self, saved: Mapping[str, Any], *, mid_epoch: bool) -> str | None:
+        inner = self.inner
+        if mid_epoch and hasattr(inner.dataset, "state_dict") and has_shuffle_buffer(inner.dataset):
+            return "the samples in its stream's shuffle buffer are not saved, and will be missed"
+        if saved["generators"].keys() < self._generators().keys() and saved["layout"]:
+            return "the checkpoint lacks the generators that its dataset holds"
+        return trial_of(inner, mid_epoch=mid_epoch, looks_ahead=self.looks_ahead).run(inner.multiprocessing_context)
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        held, states = self._generators(), saved["generators"]
+
+        # The iterator that takes up the position draws a seed and replays a shuffle, where the unbroken run drew
+        # nothing. It cannot be made now: the loop may still have to call set_epoch().
+        def without_drawing(make: Callable[[], Any]) -> Any:
+            with preserved():
+                iterator = make()
+            compat.correct_count(iterator, saved["position"])
+            restore_states(held, states)
+            return iterator
+
+        self.inner.load_state_dict({})
+        compat.PENDING_POSITION.set(self.inner, detached_copy(saved["position"]))
+        restore_states(held, states)
+        compat.around_next_iterator(self.inner, None if saved["position"] is None else without_drawing)
+
+
+class Prepared(Stateful):
+    """accelerate reads one batch ahead, and calls an epoch finished as it serves the last batch."""
+
+    looks_ahead = True
+
+    @staticmethod
+    def accepts(value: object) -> bool:
+        return is_accelerates(value) and Stateful.accepts(value)
+
+    @property
+    def inner(self) -> Any:
+        return self.loader.base_dataloader
+
+    def _seedable(self) -> list[Any]:
+        return list(filter(is_seedable, samplers(self.inner).values()))
+
+    def capture(self) -> dict[str, Any]:
+        loader = self.loader
+        in_loop = any(active is loader for active in loader.gradient_state.dataloader_references)
+        return super().capture() | {
+            "epoch": loader.iteration + (in_loop and loader.end_of_dataloader),
+            "on_last_batch": (in_loop and loader.end_of_dataloader) or compat.has_empty_pass(self.inner),
+            "seeds": [sampler.initial_seed for sampler in self._seedable()],
+        }
+
+    def _flaw(self, saved: Mapping[str, Any], *, mid_epoch: bool) -> str | None:
+        if is_dispatcher(self.loader) and saved.get("on_last_batch"):
+            return "it was saved on an epoch's last batch, and will go on with the next epoch within the same loop"
+        if is_dispatcher(self.loader) and mid_epoch and self.loader.state.num_processes > 1:
+            return "accelerate's position in batches that one rank shares out is only approximate"
+        return super()._flaw(saved, mid_epoch=mid_epoch)
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        super().restore(saved)
+        self.loader.iteration = saved.get("epoch", self.loader.iteration)
+        self.loader.end()
+        for sampler, seed in zip(self._seedable(), saved.get("seeds", ()), strict=False):
+            sampler.initial_seed = seed
+        compat.set_empty_pass(self.inner, saved.get("on_last_batch", False) and not is_dispatcher(self.loader))

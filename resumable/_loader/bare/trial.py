@@ -1,0 +1,151 @@
+"""Trying out whether a loader resumes, on its first few samples.
+
+Nothing else shows whether a dataset draws random numbers, or holds samples that its `state_dict` leaves out. The trial
+runs in a worker process of its own, so the live dataset and the generators stay as they are.
+"""
+
+from __future__ import annotations
+
+import copy
+import multiprocessing
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ..._errors import UserCodeError, user_code
+from ..._generators import get_state, global_generators
+from ..randomness import Globals, seed_all
+from ..streamed.digest import digest
+from ..streamed.memory import StreamMemory, has_state, iterate_from, own_states
+from ..workers import unchanged
+
+_BEFORE, _AFTER = 5, 12  # Samples on either side of the stop.
+_SECONDS = 120
+_FAILED = "trying out whether it resumes failed ({})"
+
+
+@dataclass
+class Trial(Dataset[str | None]):
+    """Its one sample is the reason why a resume differs, if there is one."""
+
+    dataset: Any
+    collate_fn: Any = None  # Of one sample.
+    indices: Iterable[Any] | None = None  # None for a stream.
+    in_workers: bool = False  # Their generators start over at a resume. Those of the training process are restored.
+    looks_ahead: bool = False  # It has read a batch more than it has served, and reads that again.
+    mid_epoch: bool = True
+    remembers: bool = False  # The same copy of the dataset serves one epoch after another.
+
+    def run(self, context: Any = None) -> str | None:
+        if not (self.mid_epoch or self.remembers):
+            return None
+        context = "fork" if "fork" in multiprocessing.get_all_start_methods() and context is None else context
+        if context is None and not self.in_workers:
+            return "whether it resumes cannot be tried out where processes cannot fork"
+        options = {"collate_fn": unchanged, "multiprocessing_context": context, "generator": torch.Generator()}
+        try:
+            with user_code():
+                return next(iter(DataLoader(self, None, sampler=[0], num_workers=1, timeout=_SECONDS, **options)))
+        except (UserCodeError, OSError) as error:
+            return _FAILED.format(error)
+
+    def __getitem__(self, _: int) -> str | None:
+        try:
+            with user_code():
+                return self._flaw()
+        except (UserCodeError, OSError) as error:  # Raised, it would keep the worker alive in a reference cycle.
+            return _FAILED.format(error)
+
+    def _flaw(self) -> str | None:
+        self._memory = StreamMemory(self.dataset, self.collate_fn)
+        self._keys = None if self.indices is None else list(islice(self.indices, _BEFORE + _AFTER))
+        self._built, self._seeds = self._memory.capture(), Globals()
+        if self.remembers and not has_state(self.dataset) and not self._epochs_are_alike():
+            return "its dataset carries random state or a count from one epoch to the next, which is not saved"
+        if self.mid_epoch and not self._goes_on_alike():
+            where = "in workers " if self.in_workers else ""
+            return f"its dataset draws random numbers {where}or holds samples back, and its state leaves that out"
+        return None
+
+    def _samples(self, start: int = 0) -> Iterator[Any]:
+        return iter(self.dataset) if self._keys is None else map(self.dataset.__getitem__, self._keys[start:])
+
+    def _read(self, samples: Iterator[Any], count: int) -> int:
+        return digest(list(map(self.collate_fn or unchanged, islice(samples, count))))
+
+    def _start_over(self) -> None:
+        self._memory.restore(self._built)
+        self._seeds.restore()
+
+    def _epochs_are_alike(self) -> bool:
+        first = self._read(self._samples(), _AFTER)
+        for _ in islice(self._samples(), 1 << 10):  # To the end of a short epoch, where some streams count it.
+            pass
+        if not self.in_workers:
+            self._seeds.restore()
+        return self._read(self._samples(), _AFTER) == first
+
+    def _goes_on_alike(self) -> bool:
+        self._start_over()
+        samples = self._samples()
+        self._read(samples, _BEFORE)
+        states = copy.deepcopy(own_states(self.dataset, samples))
+        at_stop = Globals()
+        expected = self._outcome(samples)
+
+        self._start_over()
+        if self._keys is None:
+            samples = iterate_from(self.dataset, states)
+        else:
+            samples = self._samples(_BEFORE)
+            if states[0] is not None:
+                self.dataset.load_state_dict(states[0])
+        if self._keys is None and states[0] is None and states[1] is None:  # torchdata reads it again.
+            if not self.in_workers:
+                at_stop.restore()
+            self._read(samples, _BEFORE)
+        if self.looks_ahead and not self.in_workers:
+            seed_all(0)
+        elif not self.in_workers:
+            at_stop.restore()
+        return self._outcome(samples) == expected
+
+    def _outcome(self, samples: Iterator[Any]) -> int:
+        read = self._read(samples, _AFTER)
+        shifts_training = not (self.in_workers or self.looks_ahead)
+        return digest(list(map(get_state, global_generators())), read) if shifts_training else read
+
+
+def trial_of(loader: Any, *, mid_epoch: bool, looks_ahead: bool) -> Trial:
+    """For a loader with a `DataLoader`'s attributes."""
+    is_stream, batched = isinstance(loader.dataset, torch.utils.data.IterableDataset), loader.batch_sampler is not None
+    in_workers = loader.num_workers > 0
+    return Trial(
+        loader.dataset,
+        _Singly(loader.collate_fn) if batched else loader.collate_fn,
+        None if is_stream else _Flat(loader.batch_sampler) if batched else loader.sampler,
+        in_workers=in_workers,
+        looks_ahead=looks_ahead,
+        mid_epoch=mid_epoch and (is_stream or in_workers or looks_ahead),
+        remembers=loader.persistent_workers if in_workers else is_stream,
+    )
+
+
+@dataclass
+class _Singly:
+    collate_fn: Any
+
+    def __call__(self, sample: Any) -> Any:
+        return self.collate_fn([sample])
+
+
+@dataclass
+class _Flat:
+    batch_sampler: Iterable[Iterable[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.batch_sampler)

@@ -1,0 +1,141 @@
+"""What a stream remembers from one epoch to the next."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from ..._format.tree import detached_copy, leaves
+from ..._generators import get_state, is_generator, set_state
+from ..holdings import find_generators, holdings
+from ..hub_streams import is_hub_stream
+from ..memory import Memory, is_plain
+from ..samplers import is_sampler
+from .digest import digest
+
+# Anything larger is taken to be the data itself, which is not worth a copy and a comparison at every save.
+_MAX_ITEMS = 1 << 16
+_MAX_ELEMENTS = 1 << 20
+
+
+def has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def own_states(dataset: Any, iterator: Any) -> list[Any]:
+    """The state of each, or None. A stream may keep its position in either, as torchdata allows."""
+    holders: list[Any] = [dataset, None if iterator is dataset else iterator]
+    return [holder.state_dict() if has_state(holder) else None for holder in holders]
+
+
+def iterate_from(dataset: Any, states: Sequence[Any]) -> Iterator[Any]:
+    """An iterator that goes on from what `own_states` gave."""
+    if states[0] is not None and has_state(dataset):
+        dataset.load_state_dict(states[0])
+    iterator = iter(dataset)
+    if states[1] is not None and has_state(iterator):
+        iterator.load_state_dict(states[1])
+    return iterator
+
+
+class StreamMemory(Memory):
+    """The attributes of the stream and of those that it draws from, and all the generators that they hold."""
+
+    def __init__(self, dataset: Any, collate_fn: object) -> None:
+        self._dataset, self._collate_fn = dataset, collate_fn
+        self.has_run = False  # Until then, the stream's `state_dict` has nothing to add, and may not work.
+        super().__init__()
+        self._first_paths = {path for path, _ in self._slots()}
+        self._first_generators = set(self.generators())
+
+    def _holdings(self) -> dict[str, Any]:
+        return holdings({"dataset": self._dataset, "collate_fn": self._collate_fn}, closed=_is_closed)
+
+    def _hub_streams(self) -> dict[str, Any]:
+        return {path: value for path, value in self._holdings().items() if is_hub_stream(value)}
+
+    def owners(self) -> dict[str, Any]:
+        held = self._holdings().items()
+        streams = ((path, value) for path, value in held if isinstance(value, IterableDataset) or is_sampler(value))
+        return {path: value for path, value in streams if not _is_closed(value)}
+
+    def attributes(self, owner: object) -> Iterator[tuple[str, Any]]:
+        return iter(list(getattr(owner, "__dict__", {}).items()))
+
+    def generators(self) -> dict[str, Any]:
+        held = self._holdings().items()
+        return {path: value for path, value in held if is_generator(value) and value is not torch.default_generator}
+
+    def follows(self, value: object) -> bool:
+        items = [leaf for _, leaf in islice(leaves(value), _MAX_ITEMS + 1)]
+        elements = sum(math.prod(item.shape) for item in items if isinstance(item, (torch.Tensor, np.ndarray)))
+        return len(items) <= _MAX_ITEMS and elements <= _MAX_ELEMENTS and is_plain(value)
+
+    def shuffle_seeds(self) -> int:
+        """A hash of the seeds of the `datasets` streams. These have shuffled their files before we could see them."""
+        return digest([list(map(get_state, find_generators(stream)[:1])) for stream in self._hub_streams().values()])
+
+    def capture(self) -> dict[str, Any]:
+        own = self._dataset.state_dict() if self.has_run and has_state(self._dataset) else None
+        return super().capture() | {
+            "own": detached_copy(own) if is_plain(own) and not is_hub_stream(self._dataset) else None,
+            "epochs": {path: stream.epoch for path, stream in self._hub_streams().items()},
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        # A stream takes a loaded state as the place to go on from, which the end of an epoch is not. Its attributes
+        # come afterwards, and so undo that.
+        self.has_run = state["own"] is not None
+        if self.has_run and has_state(self._dataset):
+            self._dataset.load_state_dict(detached_copy(state["own"]))
+        self.restore_attributes(state)
+        self.forget_positions()
+        for path, stream in self._hub_streams().items():
+            stream.set_epoch(state["epochs"].get(path, stream.epoch))
+
+    def restore_attributes(self, state: Mapping[str, Any]) -> None:
+        owners = self.owners()
+        for path in self.generators().keys() - self._first_generators - state["generators"].keys():  # Not made yet.
+            holder, _, name = path.rpartition(".")
+            getattr(owners.get(holder), "__dict__", {}).pop(name, None)
+        super().restore(state)
+        for path, value in list(self._slots()):
+            came_later = path not in self._first_paths and path not in state["values"]
+            if came_later and self.follows(value):
+                holder, _, name = path.rpartition(".")
+                del vars(owners[holder])[name]
+        for path in state["generators"].keys() - self.generators().keys():  # Made on first use.
+            holder, _, name = path.rpartition(".")
+            if holder in owners:
+                vars(owners[holder])[name] = _generator_in(state["generators"][path])
+
+    def forget_positions(self) -> None:
+        """A `datasets` stream would start from a loaded position every time, and not only the first."""
+        for stream in self._hub_streams().values():
+            stream.load_state_dict({})
+
+
+def _is_closed(value: object) -> bool:
+    """A `datasets` stream remembers only its epoch. A model, with any trainer behind it, is not the stream's."""
+    return is_hub_stream(value) or (isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None)
+
+
+def _generator_in(state: Any) -> Any:
+    generator: Any
+    if isinstance(state, torch.Tensor):
+        generator = torch.Generator()
+    elif isinstance(state, Mapping):
+        kinds = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+        bits = {kind.__name__: kind for kind in kinds}[state["bit_generator"]]()
+        generator = np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+    else:
+        generator = random.Random()
+    set_state(generator, state)
+    return generator

@@ -1,0 +1,171 @@
+"""Training under accelerate and Fabric, in one process or in each of two. Run as a module for the latter."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from lightning.fabric import Fabric
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from resumable import ResumableLoader, ResumableState
+from tests.support import assert_same, seed
+
+N, EPOCHS, WINDOW = 19, 2, 3
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+class Points(Dataset):
+    def __len__(self):
+        return N
+
+    def __getitem__(self, index):
+        return torch.tensor([index, *torch.rand(2)])
+
+
+class PointStream(IterableDataset):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        return map(Points().__getitem__, torch.randperm(N, generator=self.generator))
+
+
+DATA = {
+    "shuffled": (lambda: DataLoader(Points(), 2, shuffle=True), {}),
+    "workers": (lambda: DataLoader(Points(), 2, shuffle=True, num_workers=1), {}),
+    "seedable": (lambda: DataLoader(Points(), 2, shuffle=True), {"use_seedable_sampler": True}),
+    "split": (lambda: DataLoader(Points(), 4, shuffle=True), {"split_batches": True}),
+    "stream": (lambda: DataLoader(PointStream(), 2), {"dispatch_batches": False}),
+    "dispatched stream": (lambda: DataLoader(PointStream(), 2), {}),
+    "dispatched indices": (lambda: DataLoader(Points(), 2, shuffle=True), {"dispatch_batches": True}),
+}
+
+
+def wrapped(prepare, dataloader, handed):
+    return prepare(ResumableLoader(dataloader)) if handed else ResumableLoader(prepare(dataloader))
+
+
+def model_and_optimizer():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.3), nn.Linear(4, 1))
+    return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+
+def accelerator_for(data):
+    config = DataLoaderConfiguration(**DATA[data][1])
+    return Accelerator(cpu=True, gradient_accumulation_steps=WINDOW, dataloader_config=config)
+
+
+def under_accelerate(data, handed):
+    accelerator, (model, optimizer) = accelerator_for(data), model_and_optimizer()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    loader = wrapped(accelerator.prepare, DATA[data][0](), handed)
+
+    def step(batch):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        return accelerator.sync_gradients
+
+    return ResumableState(model, optimizer, scheduler, accelerator=accelerator, loader=loader), step
+
+
+def new_fabric():
+    fabric = Fabric(accelerator="cpu", devices=WORLD, strategy="ddp" if WORLD > 1 else "auto")
+    fabric.launch()
+    return fabric
+
+
+def under_fabric(data, handed):
+    fabric = new_fabric()
+    model, optimizer = fabric.setup(*model_and_optimizer())
+    state = ResumableState(model, optimizer, loader=wrapped(fabric.setup_dataloaders, DATA[data][0](), handed))
+
+    def step(batch):
+        fabric.backward(model(batch).square().mean())
+        if state.step % WINDOW == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return state, step
+
+
+def train(build, path, stops=()):
+    """What was served and when the optimizer stepped, and the weights."""
+    seed(RANK)
+    (state, step), log = build(), []
+    while state.epoch < EPOCHS:
+        for batch in state.loader:
+            state.step += 1
+            log.append((state.epoch, batch.tolist(), step(batch)))
+            if state.step in stops:
+                state.save(path, durable=False)
+                seed(100 * state.step + RANK)
+                state, step = build()
+                report = state.load(path)
+                assert report.exact, report
+                break
+        else:
+            state.epoch += 1
+    return log, [parameter.detach() for parameter in state.model.parameters()]
+
+
+def check_resumes(under, data, handed, path):
+    def build():
+        return under(data, handed)
+
+    unbroken = train(build, path)
+    for first in range(2):
+        assert_same(train(build, path, stops=range(first, 99, 2)), unbroken, f"{under.__name__}/{data}/{handed}")
+
+
+def check_like_stock_accelerate(data, handed):
+    """The same samples on the same ranks, and the same last batch and remainder."""
+
+    def epoch(wrap):
+        seed(0)
+        accelerator = accelerator_for(data)
+        dataloader = DataLoader(torch.arange(N), 2) if data != "dispatched stream" else DATA[data][0]()
+        loader = wrapped(accelerator.prepare, dataloader, handed) if wrap else accelerator.prepare(dataloader)
+        return [
+            (accelerator.gather_for_metrics(batch).int().tolist(), accelerator.gradient_state.end_of_dataloader)
+            for batch in loader
+        ]
+
+    assert epoch(wrap=True) == epoch(wrap=False), data
+
+
+def check_like_stock_fabric(handed):
+    fabric = new_fabric()
+    stock = fabric.setup_dataloaders(DataLoader(range(N), 2))
+    ours = wrapped(fabric.setup_dataloaders, DataLoader(range(N), 2), handed)
+    assert [batch.tolist() for batch in ours] == [batch.tolist() for batch in stock]
+    assert len(ours) == len(stock) == 10 // WORLD
+
+
+def check_ranks_share_one_shuffle(handed):
+    seed(RANK)
+    accelerator = accelerator_for("shuffled")
+    loader = wrapped(accelerator.prepare, DATA["shuffled"][0](), handed)
+    gathered = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
+    assert sorted(gathered[:, 0].tolist()) == list(range(N))
+
+
+def main(folder):
+    for index, data in enumerate(DATA):
+        check_like_stock_accelerate(data, handed=index % 2)
+        check_resumes(under_accelerate, data, index % 2, folder / "accelerate")
+    for handed in False, True:
+        check_ranks_share_one_shuffle(handed)
+        check_like_stock_fabric(handed)
+        check_resumes(under_fabric, "shuffled", handed, folder / "fabric")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,102 @@
+"""accelerate and Fabric: their loaders inside ours, ours handed to them, and the accelerator as an entry."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from accelerate import Accelerator, skip_first_batches
+from torch.utils.data import DataLoader
+
+from resumable import ResumableLoader, ResumableState, ResumeWarning, UnsupportedError
+from tests.support import ROOT
+
+from . import frameworks
+from .streams import Counter
+
+either_way = pytest.mark.parametrize("handed", [False, True], ids=["wrapping", "handed over"])
+
+
+@either_way
+@pytest.mark.parametrize("data", ["shuffled", "seedable", "dispatched stream"])
+def test_accelerate_resumes_at_every_batch_of_an_accumulation_window(data, handed, path):
+    frameworks.check_like_stock_accelerate(data, handed)
+    frameworks.check_resumes(frameworks.under_accelerate, data, handed, path)
+
+
+@either_way
+@pytest.mark.parametrize("data", ["shuffled", "stream"])
+def test_fabric_resumes_at_every_batch(data, handed, path):
+    frameworks.check_like_stock_fabric(handed)
+    frameworks.check_resumes(frameworks.under_fabric, data, handed, path)
+
+
+def test_two_processes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    command = [sys.executable, "-m", "tests.loader.frameworks", tmp_path]
+    ranks = [
+        subprocess.Popen(command, cwd=ROOT, env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@either_way
+def test_batches_go_to_the_device(handed, monkeypatch):
+    accelerator, fabric = Accelerator(cpu=True), frameworks.new_fabric()
+    for cls in type(accelerator), type(fabric):
+        monkeypatch.setattr(cls, "device", torch.device("meta"))
+    for prepare in accelerator.prepare, fabric.setup_dataloaders:
+        assert next(iter(frameworks.wrapped(prepare, DataLoader(range(4)), handed))).is_meta
+
+
+def test_a_loader_that_is_handed_over_comes_back_itself_and_is_prepared_once():
+    accelerator, loader = Accelerator(cpu=True), ResumableLoader(DataLoader(range(4)))
+    assert accelerator.prepare_data_loader(loader) is loader
+    prepared = loader.dataloader
+    assert accelerator.prepare(loader).dataloader is prepared
+    assert loader.total_batch_size == 1
+
+
+def test_prepared_loaders_without_a_position_are_refused_with_the_cure():
+    prepared = Accelerator(cpu=True).prepare(DataLoader(range(4)))
+    for loader in prepared, frameworks.new_fabric().setup_dataloaders(DataLoader(range(4))):
+        with pytest.raises(UnsupportedError, match=r"loader=ResumableLoader\(dataloader\)"):
+            ResumableState(loader=loader)
+    with pytest.raises(UnsupportedError, match="skip_first_batches"):
+        ResumableLoader(skip_first_batches(Accelerator(cpu=True).prepare(DataLoader(frameworks.PointStream())), 1))
+
+
+def test_the_scaler_and_registered_objects_come_back(path):
+    def build(scale, done):
+        accelerator, counter = Accelerator(cpu=True), Counter()
+        accelerator.scaler, counter.done = torch.amp.GradScaler("cpu", init_scale=scale), done
+        accelerator.register_for_checkpointing(counter)
+        return ResumableState(accelerator=accelerator), counter
+
+    build(8.0, 3)[0].save(path)
+    state, counter = build(2.0, 0)
+    assert state.load(path).exact
+    assert (state.accelerator.scaler.get_scale(), counter.done) == (8.0, 3)
+    state.accelerator.scaler = None
+    with pytest.warns(ResumeWarning, match="scale is dropped"):
+        state.load(path)
+
+
+def test_another_accumulation_window_is_said_and_keeps_the_open_batches(path):
+    state = ResumableState(accelerator=Accelerator(cpu=True, gradient_accumulation_steps=3))
+    state.accelerator.step = 7
+    state.save(path)
+    state = ResumableState(accelerator=Accelerator(cpu=True, gradient_accumulation_steps=4))
+    with pytest.warns(ResumeWarning, match="gradient_accumulation_steps.* was 3 and is 4"):
+        assert not state.load(path).exact
+    assert state.accelerator.step == 1
