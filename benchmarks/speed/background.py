@@ -1,8 +1,10 @@
-"""Background saves: the pause, and what the write costs the training that goes on beside it."""
+"""Background saves: the pause, the memory, and what they cost the training that goes on beside them."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,55 +12,107 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..peers import Dcp, Resumable
-from .results import Result
-from .timing import interleave, scratch, seconds
-from .workload import Gpt, Setup, trained_job
+from ..peers import Dcp, Job, Resumable
+from .memory import peak_growth
+from .results import OURS, Result, Target
+from .timing import interleave, remove, scratch, seconds
+from .workload import Gpt, Setup, Size, tensors_of, trained_job
 
-_STEPS = 4
-_TOKENS = 32
-_MOST_TRAINING_ROUNDS = 3
+OVERLAP = f"{OURS}, overlap"
+Start = Callable[[Path], Any]  # Begins a save, and returns its future if it has one.
+
+_TOKENS = 128
+_SAVES, _STEPS_PER_SAVE = 2, 3
+_MOST_TRAINING_ROUNDS = 2
 
 
-def measure(setup: Setup) -> Iterator[Result]:
-    job = trained_job(Gpt(setup.size).to(setup.device))
-    ours, theirs = Resumable(job), Dcp(job)
-    tokens = torch.randint(setup.size.vocabulary, (1, _TOKENS + 1), device=setup.device)
+def reduced(size: Size) -> Size:
+    """The full size's 1.49 GB become 0.43 GB."""
+    width, layers = max(64, size.width * 2 // 3 // 64 * 64), max(1, size.layers // 2)
+    return replace(size, vocabulary=size.vocabulary * 16 // 25, width=width, layers=layers)
 
-    def pause(start: Callable[[Path], Any]) -> float:
-        with scratch(setup.folder) as path:
+
+class Training:
+    """Real steps on one sequence, and the ways to save beside them."""
+
+    def __init__(self, job: Job, size: Size, device: str, barrier: Callable[[], object] = lambda: None) -> None:
+        self.job, self._barrier = job, barrier
+        self._tokens = torch.randint(size.vocabulary, (1, _TOKENS + 1), device=device)
+        self.ours = Resumable(job)
+        self.starts: dict[str, Start] = {
+            OVERLAP: partial(self.ours.state.save, background="overlap"),
+            OURS: self.ours.save_in_background,
+            Dcp.name: Dcp(job).save_in_background,
+        }
+
+    def step(self) -> float:
+        """Returns how long the optimizer was kept from starting."""
+        functional.cross_entropy(self.job.model(self._tokens[:, :-1])[0], self._tokens[0, 1:]).backward()
+        began: list[float] = []
+        with self.job.optimizer.register_step_pre_hook(lambda *_: began.append(time.perf_counter())):
+            called = time.perf_counter()
+            self.job.optimizer.step()
+        self.job.optimizer.zero_grad()
+        return began[0] - called
+
+    def pauses(self, folder: Path, rounds: int) -> dict[str, list[float]]:
+        """The call itself, and for an overlapped save any wait in the next step."""
+
+        def pause(name: str) -> float:
             writes = []
-            taken = seconds(lambda: writes.append(start(path)))
+            taken = seconds(lambda: writes.append(self.starts[name](folder / name)), self._barrier)
+            taken += self.step() if name == OVERLAP else 0
             writes[0].result()
             return taken
 
-    def step() -> None:
-        functional.cross_entropy(job.model(tokens[:, :-1])[0], tokens[0, 1:]).backward()
-        job.optimizer.step()
-        job.optimizer.zero_grad()
+        return interleave({name: partial(pause, name) for name in self.starts}, rounds)
 
-    def train(start: Callable[[Path], Any]) -> float:
+    def seconds_per_step(self, start: Start, path: Path) -> float:
         def work() -> None:
-            write = start(path)
-            for _ in range(_STEPS):
-                step()
-            if write is not None:
-                write.result()
+            for _ in range(_SAVES):
+                write = start(path)
+                for _ in range(_STEPS_PER_SAVE):
+                    self.step()
+                if write is not None:
+                    write.result()
 
-        with scratch(setup.folder) as path:
-            return seconds(work)
+        taken = seconds(work)
+        remove(path)
+        return taken / (_SAVES * _STEPS_PER_SAVE)
 
-    starts = {ours.name: ours.save_in_background, theirs.name: theirs.save_in_background}
-    samples = interleave({name: partial(pause, start) for name, start in starts.items()}, setup.rounds)
-    result = Result("pause", "Pause for a background save, after the first", samples)
-    yield result.compare("Pause for a background save, against `dcp.async_save`", theirs.name, 0.35)
 
-    step()
-    ways: dict[str, Callable[[Path], Any]] = {
-        "no save": lambda path: None,
-        **{f"{name}, in the background": start for name, start in starts.items()},
-        f"{ours.name}, blocking": ours.save,
+def compare_pauses(key: str, what: str, samples: dict[str, list[float]], limit: float) -> Result:
+    result = Result(key, f"Pause for a background save after the first, {what}", samples)
+    return result.compare(f"Pause for an overlapped save, {what}, against `dcp.async_save`", Dcp.name, limit, OVERLAP)
+
+
+def gigabytes(job: Job) -> str:
+    return f"{sum(tensor.nbytes for tensor in tensors_of(job)) / 1e9:.2f} GB"
+
+
+def measure(setup: Setup) -> Iterator[Result]:
+    with scratch(setup.folder) as folder:
+        yield from _full_size(setup, folder)
+        size = reduced(setup.size)
+        training = Training(trained_job(Gpt(size).to(setup.device)), size, setup.device)
+        yield compare_pauses("pause-reduced", gigabytes(training.job), training.pauses(folder, setup.rounds), 0.1)
+
+
+def _full_size(setup: Setup, folder: Path) -> Iterator[Result]:
+    training = Training(trained_job(Gpt(setup.size).to(setup.device)), setup.size, setup.device)
+    state_bytes = sum(tensor.nbytes for tensor in tensors_of(training.job))
+    grown = {
+        name: [peak_growth(lambda name=name: training.starts[name](folder / name).result()) / 1e6]
+        for name in (OVERLAP, Dcp.name)
     }
-    trials = {name: partial(train, start) for name, start in ways.items()}
+    target = Target("Staging memory, against the state's size", grown[OVERLAP][0] * 1e6 / state_bytes, 1.05, "x")
+    yield Result("memory-staging", "Extra anonymous memory in a first background save", grown, "MB", [target])
+
+    result = compare_pauses("pause", gigabytes(training.job), training.pauses(folder, setup.rounds), 0.05)
+    yield result.compare("Pause for a background save, against `dcp.async_save`", Dcp.name, 0.35)
+
+    ways: dict[str, Start] = {"no save": lambda path: None, **training.starts, f"{OURS}, blocking": training.ours.save}
+    trials = {name: partial(training.seconds_per_step, start, folder / name) for name, start in ways.items()}
     samples = interleave(trials, min(setup.rounds, _MOST_TRAINING_ROUNDS), warm_up=False)
-    yield Result("training", f"One synced save and {_STEPS} training steps, until all have ended", samples)
+    title = f"Time per training step of {_TOKENS} tokens, with a synced save every {_STEPS_PER_SAVE} steps"
+    yield Result("training", title, samples)

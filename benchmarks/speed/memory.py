@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +22,18 @@ def anonymous_bytes(pid: int | None) -> int:
     """Page-locked and shared memory count too; mapped files and the page cache do not."""
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return sum(int(fields.get(key, "0").split()[0]) for key in ("RssAnon", "RssShmem")) * 1024
+
+
+def peak_growth(work: Callable[[], object]) -> int:
+    """The most anonymous memory that this process gains while another of its threads does the work."""
+    release_memory()
+    peak = before = anonymous_bytes(os.getpid())
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(work)
+        while wait([done], _INTERVAL).not_done:
+            peak = max(peak, anonymous_bytes(os.getpid()))
+    done.result()
+    return max(peak, anonymous_bytes(os.getpid())) - before
 
 
 def _work(peer: type[Peer], setup: Setup, source: Path, target: Path, watcher: Connection) -> None:
