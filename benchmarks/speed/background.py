@@ -15,7 +15,7 @@ from torch.nn import functional
 from ..peers import Dcp, Job, Resumable
 from .memory import peak_growth
 from .results import OURS, Result, Target
-from .timing import interleave, remove, scratch, seconds
+from .timing import interleave, release_memory, remove, scratch, seconds
 from .workload import Gpt, Setup, Size, tensors_of, trained_job
 
 OVERLAP = f"{OURS}, overlap"
@@ -59,10 +59,13 @@ class Training:
         """The call itself, and for an overlapped save any wait in the next step."""
 
         def pause(name: str) -> float:
-            writes = []
-            taken = seconds(lambda: writes.append(self.starts[name](folder / name)), self._barrier)
+            release_memory()
+            self._barrier()  # None may follow the call: DCP's writer talks on the training group.
+            called = time.perf_counter()
+            write = self.starts[name](folder / name)
+            taken = time.perf_counter() - called
             taken += self.step() if name == OVERLAP else 0
-            writes[0].result()
+            write.result()
             return taken
 
         return interleave({name: partial(pause, name) for name in self.starts}, rounds)
