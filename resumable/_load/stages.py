@@ -19,8 +19,7 @@ def _fields(saved: Saved) -> dict[str, Any]:
 
 
 def weight_names(saved: SavedModule) -> set[str]:
-    by_weight = (table for key, table in _fields(saved).items() if key != "metadata" and type(table) is dict)
-    return {name for table in by_weight for name in table}
+    return {*saved.weights, *saved.base}
 
 
 def _layers(entries: Entries) -> frozenset[str]:

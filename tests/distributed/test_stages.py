@@ -23,6 +23,8 @@ def build(layers, *, start=0, grouped=True, tied=False):
     """Each layer has a rate of its own and learns by itself, so every split of the model trains alike."""
     seed(start)
     made = {name: nn.Linear(3, 3) for name in "abcdx"}
+    for name, layer in made.items():
+        layer.register_buffer("mask", torch.full((2,), RATES[name]), persistent=False)
     if tied:
         made["d"].weight = made["a"].weight
     model = nn.ModuleDict({name: made[name] for name in layers})

@@ -190,7 +190,7 @@ def test_weights_in_another_memory_layout_are_copied_late_too(copy_may_start):
     check()
 
 
-@pytest.mark.parametrize("next_call", ["load", "another state's load", "save"])
+@pytest.mark.parametrize("next_call", ["load", "another state's load", "load_state_dict", "save"])
 def test_a_load_or_a_save_waits_for_the_copy(next_call, path, copy_may_start):
     state = build()
     state.save(path)
