@@ -21,4 +21,4 @@ def test_the_commands_run(cli, trained):
     pytest.importorskip("matplotlib")
     trained.save("ckpt.safetensors")
     calls = examples("command-line.md", "bash")[0].splitlines()
-    assert [cli(*call.split()[1:]).status for call in calls] == [0] * 6
+    assert [cli(*call.split()[1:]).status for call in calls] == [0] * 7

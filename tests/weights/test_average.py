@@ -10,10 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import resumable
-from resumable import MismatchError, ResumableState, ResumeWarning, Run, UnsupportedError
-from resumable._catalog import checkpoints
+from resumable import MismatchError, ResumableState, ResumeWarning, Run, UnsupportedError, average, export
 from resumable._format.lazy import LazyTensor
-from resumable._weights import average, export
 from tests.foreign import samples
 
 from .models import Tied, assert_equal, mean_of
@@ -75,7 +73,7 @@ def test_sources_of_every_kind_mix():
     torch.save({"epoch": 1, "net": nn.DataParallel(models[2]).state_dict()}, "theirs.pt")
     ResumableState(models[3]).save("memory://average/a")
     export(*saved(models[4]), "plain")
-    average([checkpoints("run")[0], "run", "theirs.pt", "memory://average/a", "plain"], "w")
+    average([resumable.checkpoints("run")[0], "run", "theirs.pt", "memory://average/a", "plain"], "w")
     assert_equal(load_file("w"), mean_of(models))
 
 

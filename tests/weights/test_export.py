@@ -10,8 +10,7 @@ from safetensors.torch import load, load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from resumable import CorruptError, MismatchError, ResumableState, ResumeWarning, Run, UnsupportedError
-from resumable._weights import export
+from resumable import CorruptError, MismatchError, ResumableState, ResumeWarning, Run, UnsupportedError, export
 from tests.foreign import samples
 
 from .models import Tied, assert_equal

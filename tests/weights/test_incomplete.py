@@ -7,9 +7,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import resumable
-from resumable import MismatchError, ResumableState, ResumeWarning, UnsupportedError
+from resumable import MismatchError, ResumableState, ResumeWarning, UnsupportedError, average, export
 from resumable._cli import main
-from resumable._weights import average, export
 from tests.support import ROOT
 
 from .models import assert_equal, mean_of
