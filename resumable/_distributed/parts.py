@@ -47,18 +47,25 @@ def keep_local_parts(encoded: Encoded) -> dict[str, Part] | None:
     keys = sharded_keys(encoded)
     if keys is None:
         return None
-    parts = {}
+    parts, known = {}, dict[object, Part]()
     for key in [key for key in encoded.tensors if key in keys]:
         tensor: Any = encoded.tensors[key]
-        parts[key] = Part.all_of(tensor)
         if not is_sharded(tensor):
+            parts[key] = Part.all_of(tensor)
             continue
-        if any(placement.is_partial() for placement in tensor.placements):
-            raise UnsupportedError(
-                f"Cannot store {key}: it is a partial sum that has not been reduced yet. Save after the "
-                "optimizer's step, or redistribute it first. Nothing was written."
-            )
+        sharding = (tensor.shape, tensor.dtype, id(tensor.device_mesh), tensor.placements)
+        if sharding not in known:  # Torch is slow to work it out, and training waits.
+            known[sharding] = _part_held(key, tensor)
         with torch.no_grad():
-            encoded.tensors[key], offsets = local_part(tensor)
-        parts[key] = parts[key]._replace(offsets=offsets, sizes=tuple(encoded.tensors[key].shape))
+            parts[key], encoded.tensors[key] = known[sharding], tensor.to_local()
     return parts
+
+
+def _part_held(key: str, tensor: Any) -> Part:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise UnsupportedError(
+            f"Cannot store {key}: it is a partial sum that has not been reduced yet. Save after the "
+            "optimizer's step, or redistribute it first. Nothing was written."
+        )
+    local, offsets = local_part(tensor)
+    return Part.all_of(tensor)._replace(offsets=offsets, sizes=tuple(local.shape))
