@@ -8,7 +8,7 @@ from typing import Any
 
 from .._compat.state_dicts import with_versions
 from .._format.damage import parsing
-from .._format.snapshot import Saved, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler, Snapshot
+from .._format.snapshot import Node, Saved, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler, Snapshot
 from .._format.tree import ParameterName, children, map_children
 from .found import join
 
@@ -82,6 +82,6 @@ def _optimizer(saved: SavedOptimizer) -> dict[str, Any]:
     return by_position({**inner, **own, "state": {**state, **saved.shared}, "param_groups": groups})
 
 
-def _scheduler(node: dict[str, Any]) -> dict[str, Any]:
+def _scheduler(node: Node) -> dict[str, Any]:
     inner = {key: list(map(_scheduler, nodes)) for key, nodes in node.get("children", {}).items()}
     return {**node["state"], **inner}

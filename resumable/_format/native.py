@@ -20,6 +20,8 @@ from .snapshot import HINT, KINDS, Saved, SavedModule, SavedOptimizer, Snapshot
 from .subclasses import plain_tensor
 from .tensorfile import VERSION, TensorFile, write_tensors
 
+_CONTAINERS = {"dict": dict, "list": list, "Node": dict}  # By how the annotation of a saved field starts.
+
 
 @dataclass
 class Encoded:
@@ -106,10 +108,11 @@ def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any], source: st
 
     def decode_field(field: Field[Any]) -> Any:
         with parsing(source), collection_postponed():
-            value, container = decoder.decode(node[field.name]), str(field.type).partition("[")[0]
-            absent = value is None and str(field.type).endswith("None")
-            if container in ("dict", "list") and not absent and type(value).__name__ != container:
-                raise TypeError(f"{entry}'s {field.name} is no {container}")
+            value, annotation = decoder.decode(node[field.name]), str(field.type)
+            container = next((cls for name, cls in _CONTAINERS.items() if annotation.startswith(name)), None)
+            absent = value is None and annotation.endswith("None")
+            if container and not absent and type(value) is not container:
+                raise TypeError(f"{entry}'s {field.name} is no {container.__name__}")
             return value
 
     content, *others = fields(cls)

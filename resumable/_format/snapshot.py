@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from typing_extensions import NotRequired, TypedDict
+
 # The metadata of a field that the first release lacks. Such a field is written only where it is not empty.
 ESSENTIAL = {"stored": "in the entry"}  # An older release would misread the entry without it, and so refuses the file.
 HINT = {"stored": "beside the entries"}  # An older release passes over it. Of several ranks', the first one's is kept.
@@ -59,13 +61,18 @@ class SavedModule(Saved):
     lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
 
 
+class SavedGroup(TypedDict):
+    params: list[str]  # Full names.
+    settings: dict[str, Any]  # Current values.
+    built: dict[str, Any]  # Values at registration.
+    unknown: set[str]  # Keys whose built value cannot be told.
+
+
 @dataclass
 class SavedOptimizer(Saved):
     kind = "optimizer"
     state: dict[str, Any]  # By full name.
-    # Each has "params" (full names), "settings" (current values), "built" (values at registration) and "unknown"
-    # (keys whose built value cannot be told).
-    groups: list[dict[str, Any]]
+    groups: list[SavedGroup]
     # By full name: "shape" and "dtype" if known, "aliases" if tied, and "order" if not row-major.
     parameters: dict[str, Any] = field(default_factory=dict)
     type: str | None = None
@@ -75,12 +82,21 @@ class SavedOptimizer(Saved):
     partial: bool = False  # Each rank holds the state of some parameters only.
 
 
+class Node(TypedDict):
+    """A scheduler and those nested in it. Only the first three fields are saved."""
+
+    type: str
+    state: dict[str, Any]  # Its state dict, without links and code.
+    children: dict[str, list[Node]]  # By attribute.
+    builtin: NotRequired[bool]  # Whether the class is torch's.
+    arguments: NotRequired[set[str]]  # The keys of `state` that its constructor takes.
+
+
 @dataclass
 class SavedScheduler(Saved):
     kind = "scheduler"
-    # A node: "type", "state" (its state dict, without links and code) and "children" (lists of nodes by attribute).
-    current: dict[str, Any]
-    built: dict[str, Any] | None = None  # The node at registration; None if it had stepped by then.
+    current: Node
+    built: Node | None = None  # The node at registration; None if it had stepped by then.
     groups: list[Any] | None = None  # For each of its optimizer's groups, the full names.
 
 

@@ -15,7 +15,7 @@ from .._format.tensors import is_sharded
 from .._format.tree import identical
 
 
-def has_memory(value: Any) -> bool:
+def has_memory(value: object) -> bool:
     return isinstance(value, Tensor) and not is_lazy(value) and not is_sharded(value) and value.layout == torch.strided
 
 

@@ -42,7 +42,7 @@ KINDS: tuple[type[Entry], ...] = (
 OWN_RNG = "rng/own"  # Where a user's entry called rng is kept, beside the global generators.
 
 
-def _kind_of(value: Any) -> type[Entry]:
+def _kind_of(value: object) -> type[Entry]:
     if isinstance(value, Trainable):
         return ModuleEntry
     return ValueEntry if is_flat([value]) else next(kind for kind in KINDS if kind.accepts(value))
@@ -52,7 +52,7 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
     return iter(value.items()) if isinstance(value, dict) else enumerate(value)
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     return (isinstance(value, (dict, list)) or type(value) is tuple) and _kind_of(value) is ValueEntry
 
 

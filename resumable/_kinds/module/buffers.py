@@ -10,13 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._compat.modules import buffers_of, non_persistent_names
-from ..._format.lazy import realize
+from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
 from ..._format.subclasses import plain_tensor
 from ..._plan.names import dotted
 from ..._plan.plan import Plan, Step
-from ..aliases import storage_of
+from ..aliases import has_memory, storage_of
 from ..inplace import copy_into
+from ..parameters import live_shape
 from ..wrappers import submodules
 from .fingerprints import fingerprints
 
@@ -39,6 +40,23 @@ class Buffers:
         """Whether a buffer of this name could be registered."""
         owner = self.owner(name)
         return owner is not None and getattr(owner, name.rpartition(".")[2], None) is None
+
+    def unset(self, saved: SavedModule) -> set[str]:
+        """The persistent ones that are absent, None or empty until the first batch, and so take any shape."""
+        emptied = {name for name, value in saved.weights.items() if 0 in getattr(value, "shape", ())}
+        empty = {name for name, buffer in self.persistent.items() if buffer is None or 0 in (live_shape(buffer) or ())}
+        return {*filter(self.has_room_for, saved.grown), *empty, *emptied.intersection(self.persistent)}
+
+    def retyped(self, weights: Mapping[str, object], saved: Mapping[str, object]) -> set[str]:
+        """The persistent ones that were saved in another dtype. A norm's statistics get there only by a cast."""
+        return {
+            name
+            for name, buffer in self.persistent.items()
+            if buffer is not None and isinstance(value := saved.get(name), LazyTensor) and value.dtype != buffer.dtype
+            if weights.get(name) is buffer
+            and has_memory(buffer)
+            and not hasattr(self.owner(name), "track_running_stats")
+        }
 
     def put(self, name: str, saved: Any, *, keep_dtype: bool = False, persistent: bool = True) -> None:
         """Give a buffer the saved shape, dtype and values. One that exists keeps its identity."""

@@ -23,7 +23,7 @@ from ..wrappers import clean_parameters, key_cleaner, regroups_buckets, submodul
 from .buffers import BuiltBuffers
 from .frozen import unchanged_base
 from .hooks import state_dict_of
-from .load import FIRST_VERSION, ModuleLoad
+from .load import FIRST_VERSION, plan_module
 
 
 class ModuleEntry(WeightsEntry):
@@ -105,7 +105,7 @@ class ModuleEntry(WeightsEntry):
                 "unbroken run's; find_unused_parameters=True keeps one order"
             )
             plan.note("rounding", self.name, "", detail)
-        weights = ModuleLoad(self, plan, load, saved, source).add_steps()
+        weights = plan_module(self, plan, load, saved, source)
         if source.joined:  # A pickled optimizer names its parameters by the state dicts that they came from.
             weights.targets.update({key.replace(".", "/", 1): f"{self.name}/{key}" for key in saved.weights})
         return weights

@@ -52,8 +52,8 @@ def unchanged_base(weights: Mapping[str, object], built: Mapping[str, str]) -> d
 
 
 def check_base(plan: Plan, entry: str, weights: Mapping[str, object], saved: Mapping[str, Fingerprint]) -> None:
-    live = fingerprints({name: weights[name] for name in saved})
-    others = [name for name, fingerprint in saved.items() if live.get(name) != fingerprint.text]
+    live = fingerprints({name: weights.get(name) for name in saved})
+    others = [name for name in saved if name in weights and live.get(name) != saved[name].text]
     detail = "not stored, and other than the frozen base that the checkpoint was trained on"
     if others and plan.options.strict:
         cure = "load that base first, in the same dtype and sharding, or go on with this one with strict=False"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._plan.names import Renames
 from ..._plan.plan import Plan
@@ -13,6 +13,7 @@ from ..._plan.problems import describe_shapes
 from ..weights import Weights
 from .spellings import respell, unwrapper
 
+T = TypeVar("T")
 Shape = tuple[int, ...] | None  # None for what has no shape, or none yet.
 
 
@@ -34,6 +35,11 @@ class Match:
     unexpected: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
     weights: Weights = field(default_factory=Weights)  # The same under full names, for the later stages.
+
+    def chosen(self, saved: Mapping[str, T]) -> dict[str, T]:
+        """Another table of the saved module under live names, and without what is skipped."""
+        live = {self.translate(name): value for name, value in saved.items()}
+        return {name: value for name, value in live.items() if not self.is_skipped(name)}
 
 
 def match_weights(

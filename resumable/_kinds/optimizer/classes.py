@@ -54,9 +54,8 @@ def other_class(saved: SavedOptimizer, part: Part) -> str | None:
         if lacking := sorted(_REQUIRED_STATE.get(live, set()).difference(state if isinstance(state, Mapping) else ())):
             return f"the saved state lacks {', '.join(lacking)}, which {live} needs"
     decoupled = {group["settings"].get("decoupled_weight_decay") for group in saved.groups} - {None}
-    if live in ("Adam", "AdamW") and decoupled == {
-        not (live == "AdamW" or part.defaults.get("decoupled_weight_decay"))
-    }:
+    decouples_here = live == "AdamW" or bool(part.defaults.get("decoupled_weight_decay"))
+    if live in ("Adam", "AdamW") and decoupled == {not decouples_here}:
         return f"{'AdamW' if True in decoupled else 'Adam'} saved, {live} here"
     return None
 

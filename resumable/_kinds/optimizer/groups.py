@@ -27,7 +27,7 @@ class GroupLoad(NamedTuple):
 def plan_groups(context: Context, load: PartLoad, origins: Origins, planned: Collection[int]) -> Iterator[GroupLoad]:
     """`planned` are the ids of the groups that this optimizer shares with one that is planned already."""
     plan, part = context.plan, load.part
-    saved = realize([{key: group[key] for key in ("settings", "built", "unknown")} for group in load.saved.groups])
+    saved = realize(load.saved.groups)
     schedule_keys = {key for entry in context.live.entries.values() for key in entry.group_arguments(part.groups)}
     lineages = trace_groups(load.saved_order, load.live_order)
     for index, (group, lineage) in enumerate(zip(part.groups, lineages, strict=True)):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..._format.snapshot import SavedGroup
 from ..._format.tree import equivalent
 from ..._plan.options import Prefer
 
@@ -42,7 +43,7 @@ class Lineage:
     same: bool = False  # One saved group held exactly these parameters, of those that both sides know.
 
 
-def trace_groups(saved: Sequence[Sequence[Any]], live: Sequence[Sequence[Any]]) -> list[Lineage]:
+def trace_groups(saved: Sequence[Sequence[str]], live: Sequence[Sequence[str]]) -> list[Lineage]:
     group_of = {name: index for index, names in enumerate(saved) for name in names}
     shares = [Counter(group_of[name] for name in set(names) if name in group_of) for names in live]
     heirs = Counter(index for share in shares for index in share)
@@ -86,7 +87,7 @@ class GroupPlan:
             if key == "lr" and "initial_lr" in self.values:
                 self.values["initial_lr"] = code.values[key]
 
-    def take_saved(self, key: str, saved: Mapping[str, Any]) -> None:
+    def take_saved(self, key: str, saved: SavedGroup) -> None:
         self.code_won.discard(key)
         self.values[key] = saved["settings"][key]
         self.built.unknown.discard(key)
@@ -105,7 +106,7 @@ def merge_group(
     lineage: Lineage,
     settings: Mapping[str, Any],
     code: Built,
-    saved: Sequence[Mapping[str, Any]],
+    saved: Sequence[SavedGroup],
     prefer: Prefer,
     schedule_keys: Collection[str],
 ) -> GroupPlan:
@@ -121,7 +122,7 @@ def merge_group(
             key for key, value in code.values.items() if isinstance(value, (float, tuple)) or key == "lr"
         )
 
-    def agrees(key: str, source: Mapping[str, Any]) -> bool:
+    def agrees(key: str, source: SavedGroup) -> bool:
         if key not in code.values or key not in source["built"]:
             return bool(lineage.sources)
         unknown = key in code.unknown or key in source["unknown"]

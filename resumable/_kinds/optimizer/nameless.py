@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._format.lazy import LazyTensor
-from ..._format.snapshot import SavedOptimizer
+from ..._format.snapshot import SavedGroup, SavedOptimizer
 from ..._plan.names import bare
 from ..._plan.plan import Plan
 from ..._report import abridge
@@ -32,7 +32,7 @@ class Candidates:
     weights: Weights
 
 
-def is_torch_layout(data: Any) -> bool:
+def is_torch_layout(data: object) -> bool:
     return (
         isinstance(data, Mapping)
         and isinstance(data.get("state"), Mapping)
@@ -64,7 +64,7 @@ def name_state(plan: Plan, entry: str, data: Mapping[str, Any], live: Candidates
         names, ambiguous = _by_shape(plan, entry, states, live)
     named = [name or f"position {index}" for index, name in enumerate(names)]
     by_key = dict(zip(keys, named, strict=True))
-    groups = []
+    groups: list[SavedGroup] = []
     for group in data["param_groups"]:
         settings = {key: value for key, value in group.items() if key not in CODE_KEYS}
         built = Built.of(settings, MOVING_KEYS)
@@ -82,7 +82,7 @@ def name_state(plan: Plan, entry: str, data: Mapping[str, Any], live: Candidates
     return saved, ambiguous
 
 
-def fits(state: Any, shape: tuple[int, ...] | None, known_state: bool) -> bool:
+def fits(state: object, shape: tuple[int, ...] | None, known_state: bool) -> bool:
     """Whether this can be the state of a parameter of this shape."""
     if shape is None or not isinstance(state, Mapping):
         return True
@@ -132,7 +132,7 @@ def _once(keys: Sequence[Any], names: Sequence[Any]) -> list[Any]:
 
 
 def _given(
-    plan: Plan, entry: str, listed: Sequence[Any], states: Sequence[Any], live: Candidates
+    plan: Plan, entry: str, listed: Sequence[Any], states: Sequence[object], live: Candidates
 ) -> list[str | None] | None:
     order = plan.options.order
     order = order.get(entry) if isinstance(order, Mapping) else order
@@ -174,7 +174,7 @@ def _recorded(data: Mapping[str, Any], live: Candidates) -> list[str | None] | N
     return [name or f"{old} (as saved)" for name, old in zip(names, recorded, strict=True)]
 
 
-def _by_position(plan: Plan, entry: str, states: Sequence[Any], live: Candidates) -> list[str | None] | None:
+def _by_position(plan: Plan, entry: str, states: Sequence[object], live: Candidates) -> list[str | None] | None:
     optimized = set(live.optimized)
     owners = {name.rpartition("/")[0] for name in optimized}
     near = [name for name in live.shapes if name.rpartition("/")[0] in owners]
@@ -203,7 +203,7 @@ def _by_position(plan: Plan, entry: str, states: Sequence[Any], live: Candidates
     return None
 
 
-def _doubt(states: Sequence[Any], order: list[str], as_saved: list[str], live: Candidates) -> str:
+def _doubt(states: Sequence[object], order: list[str], as_saved: list[str], live: Candidates) -> str:
     """What the saved weights say against an order whose shapes agree, if anything."""
     known = {live.labels.get(name, name) for name in (*live.weights.saved, *live.weights.skipped)}
     owners = {name.rpartition("/")[0] for name in live.weights.saved} - {""}
@@ -213,14 +213,15 @@ def _doubt(states: Sequence[Any], order: list[str], as_saved: list[str], live: C
     members = set(order)
     before, now = ([name for name in names if name in members] for names in (as_saved, live.shapes))
     # Some formats sort their keys, and then say nothing about the model.
-    if with_state and order == now != before != sorted(before) and len(before) == len(states):
+    model_was_reordered = order == now and before != now and before != sorted(before)
+    if with_state and model_was_reordered and len(before) == len(states):
         pairs = zip(states, before, strict=True)
         if all(fits(state, live.shapes[name], live.known_state) for state, name in pairs):
             return ", though the saved model had its parameters in another"
     return ""
 
 
-def _by_shape(plan: Plan, entry: str, states: Sequence[Any], live: Candidates) -> tuple[list[str | None], set[str]]:
+def _by_shape(plan: Plan, entry: str, states: Sequence[object], live: Candidates) -> tuple[list[str | None], set[str]]:
     # Unless the counts agree, the saved optimizer may have held parameters that the live one does not.
     pool = live.optimized if len(live.optimized) == len(states) else list(live.shapes)
     by_shape = defaultdict(list)

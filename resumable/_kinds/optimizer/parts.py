@@ -23,16 +23,16 @@ def is_optimizer(value: Any) -> bool:
     )
 
 
-def is_zero(optimizer: Any) -> bool:
+def is_zero(optimizer: object) -> bool:
     """ZeroRedundancyOptimizer shows all groups, and keeps the state of this rank's share in `.optim`."""
     return is_named(optimizer, "ZeroRedundancyOptimizer")
 
 
-def is_code(value: Any) -> bool:
+def is_code(value: object) -> bool:
     return inspect.isroutine(value) or isinstance(value, (type, partial))
 
 
-def counts_steps(holder: Any) -> bool:
+def counts_steps(holder: object) -> bool:
     """Whether a group, or a parameter's state, has a step count above zero."""
     count = holder.get("step") if isinstance(holder, dict) else None
     return (

@@ -24,14 +24,14 @@ _FACTORS: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
 _KNOWN = _FIRST_MOMENTS | _SECOND_MOMENTS | {"step_size", "ax", *_FACTORS}
 
 
-def expected_shape(key: Any, parameter: Sequence[int]) -> tuple[int, ...] | None:
+def expected_shape(key: object, parameter: Sequence[int]) -> tuple[int, ...] | None:
     """The shape that state of this name has for a parameter of this shape; None if its meaning is unknown."""
     if key not in _KNOWN:
         return None
     return _FACTORS[key](tuple(parameter)) if key in _FACTORS else tuple(parameter)
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     if isinstance(value, LazyTensor):
         return not value.shape
     return value is None or isinstance(value, (bool, int, float, str))

@@ -40,7 +40,12 @@ def plan_states(context: Context, load: PartLoad) -> None:
     if (moved or not load.intact) and _spans_parameters(load):
         context.plan.refuse(context.entry, "its state spans all parameters, which have changed or are in another order")
     elif moved and load.intact:
-        context.note("reordered", "", "its parameters are in another order; state follows their names", exact=True)
+        context.note(
+            "reordered",
+            "",
+            "its parameters are in another order; state follows their names, but sums over them may round anew",
+            exact=True,
+        )
     for key, value in load.saved.shared.items():
         if context.can_make(value) and (load.intact or not references_in(value)):
             load.shared[key] = value

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._compat import optimizers as private
+from ..._format.snapshot import Node
 from ..._format.tree import equivalent
 from ..._report import brief
 from ..forms import odd_form
 from ..optimizer.merge import GroupPlan
-
-Node = dict[str, Any]  # See `SavedScheduler`.
 
 _PROGRESS = frozenset(
     {
@@ -69,9 +68,10 @@ class ScheduleMerge:
                     state[key], built[key] = value, origin
         if state.get("mode") != saved["state"].get("mode") and "best" in state:
             state["best"] = code["state"]["best"]  # The best of a minimum says nothing about a maximum.
-        current, origins = {**code, "state": state, "children": {}}, {**code, "state": built, "children": {}}
+        current: Node = {**code, "state": state, "children": {}}
+        origins: Node = {**code, "state": built, "children": {}}
         for attribute, nodes in code["children"].items():
-            olds = saved_built["children"][attribute] if saved_built else [None] * len(nodes)
+            olds: Sequence[Node | None] = saved_built["children"][attribute] if saved_built else [None] * len(nodes)
             pairs = [self.merge(*three) for three in zip(saved["children"][attribute], olds, nodes, strict=True)]
             current["children"][attribute] = [pair[0] for pair in pairs]
             origins["children"][attribute] = [pair[1] for pair in pairs]
@@ -141,12 +141,13 @@ def read_state_dict(data: object, code: Node, optional: Collection[str]) -> Node
     state = {key: value for key, value in data.items() if key not in code["children"] and key not in optional}
     if fault := odd_form(state, code["state"]):
         return fault
-    children = {}
+    children: dict[str, list[Node]] = {}
     for attribute, nodes in code["children"].items():
         items = data.get(attribute)
         items = items if isinstance(items, (list, tuple)) else [items]
-        children[attribute] = [read_state_dict(item, node, optional) for item, node in zip(items, nodes, strict=False)]
-        if len(items) != len(nodes) or any(isinstance(child, str) for child in children[attribute]):
+        read = (read_state_dict(item, node, optional) for item, node in zip(items, nodes, strict=False))
+        children[attribute] = [child for child in read if not isinstance(child, str)]
+        if not len(items) == len(children[attribute]) == len(nodes):
             return other_class
     if code["builtin"]:
         # Torch's versions differ in private attributes and have added a few public ones.

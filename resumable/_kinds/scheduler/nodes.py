@@ -21,7 +21,7 @@ TRANSIENT = private.TRANSIENT | {"verbose", "scale_fn"}
 _CALLABLES = ("lr_lambdas", private.scale_function.name)  # State dicts hold the attributes of these, or None.
 
 
-def is_scheduler(value: Any) -> bool:
+def is_scheduler(value: object) -> bool:
     if isinstance(value, LRScheduler):
         return True
     named_so = any("sched" in cls.__name__.lower() or cls.__name__.endswith("LR") for cls in type(value).__mro__)
@@ -30,7 +30,7 @@ def is_scheduler(value: Any) -> bool:
     return is_optimizer(getattr(value, "optimizer", None))
 
 
-def nested(scheduler: Any) -> dict[str, list[Any]]:
+def nested(scheduler: object) -> dict[str, list[Any]]:
     found = {}
     for attribute, value in vars(scheduler).items():
         items = list(value) if isinstance(value, (list, tuple)) else [value]
@@ -46,7 +46,7 @@ def walk(scheduler: Any) -> Iterator[Any]:
             yield from walk(child)
 
 
-def _is_link(value: Any) -> bool:
+def _is_link(value: object) -> bool:
     """Code, and references to other live objects. They stay as the code made them."""
     if isinstance(value, (list, tuple)):
         return bool(value) and all(map(_is_link, value))

@@ -31,7 +31,7 @@ _ABSOLUTE = (lr.LambdaLR, lr.CyclicLR, lr.OneCycleLR)  # Their rate depends on t
 _SCALING = (lr.StepLR, lr.MultiStepLR, lr.ConstantLR, lr.LinearLR, lr.ExponentialLR, lr.PolynomialLR)
 
 
-def counts_steps(scheduler: Any) -> bool:
+def counts_steps(scheduler: object) -> bool:
     """Whether the rate follows from the number of steps, rather than from a metric."""
     if not isinstance(scheduler, lr.LRScheduler) or isinstance(scheduler, lr.ReduceLROnPlateau):
         return False
@@ -72,19 +72,19 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def restart(schedulers: Sequence[Any]) -> None:
+def restart(schedulers: Sequence[lr.LRScheduler]) -> None:
     """Do again what their constructors did, from each group's `initial_lr`."""
     _reset_rates(schedulers[0])
     for scheduler in schedulers:
         _restart(scheduler)
 
 
-def _reset_rates(scheduler: Any) -> None:
+def _reset_rates(scheduler: lr.LRScheduler) -> None:
     for group in scheduler.optimizer.param_groups:
         write_setting(group, "lr", group.setdefault("initial_lr", detached_copy(group["lr"])))
 
 
-def _restart(scheduler: Any) -> None:
+def _restart(scheduler: lr.LRScheduler) -> None:
     for items in nested(scheduler).values():
         for child in items:
             _restart(child)
@@ -102,12 +102,12 @@ def _restart(scheduler: Any) -> None:
     note_rates(scheduler)
 
 
-def _first_step(scheduler: Any) -> None:
+def _first_step(scheduler: lr.LRScheduler) -> None:
     with user_code():
         private.first_step(scheduler)()
 
 
-def _undo_first_step(scheduler: Any) -> None:
+def _undo_first_step(scheduler: lr.LRScheduler) -> None:
     for child in private.members(scheduler):
         if hasattr(child, private.members.name):
             _undo_first_step(child)
@@ -130,7 +130,7 @@ def active(scheduler: Any, depth: int = -1) -> Any:
     )
 
 
-def advance(schedulers: Sequence[Any], count: int) -> None:
+def advance(schedulers: Sequence[lr.LRScheduler], count: int) -> None:
     """Step all of them `count` times, as a chain does."""
     first = schedulers[0]
     work = count * len(schedulers) * len(first.optimizer.param_groups)
@@ -153,7 +153,7 @@ def advance(schedulers: Sequence[Any], count: int) -> None:
             _jump(scheduler, count - 1, alone)
 
 
-def _step(schedulers: Sequence[Any], count: int) -> None:
+def _step(schedulers: Sequence[lr.LRScheduler], count: int) -> None:
     steps = [scheduler.step for scheduler in schedulers]
     with user_code():
         for _ in range(count):
@@ -161,12 +161,12 @@ def _step(schedulers: Sequence[Any], count: int) -> None:
                 step()
 
 
-def _skip(scheduler: Any, count: int) -> None:
+def _skip(scheduler: lr.LRScheduler, count: int) -> None:
     scheduler.last_epoch += count
     private.step_count.set(scheduler, private.step_count(scheduler) + count)
 
 
-def _advance_sequence(sequence: Any, count: int) -> None:
+def _advance_sequence(sequence: lr.SequentialLR, count: int) -> None:
     end = sequence.last_epoch + count
     while sequence.last_epoch < end:
         stop = min([end, *(milestone for milestone in private.milestones(sequence) if milestone > sequence.last_epoch)])
@@ -176,7 +176,7 @@ def _advance_sequence(sequence: Any, count: int) -> None:
         _step([sequence], 1)
 
 
-def _is_absolute(scheduler: Any) -> bool:
+def _is_absolute(scheduler: lr.LRScheduler) -> bool:
     functions = [*getattr(scheduler, "lr_lambdas", ()), getattr(scheduler, private.scale_function.name, None)]
     # A callable object may count its calls.
     return type(scheduler) in _ABSOLUTE and all(function is None or is_code(function) for function in functions)
