@@ -19,7 +19,20 @@ from pathlib import Path
 import torch
 
 from ..peers import silence_notices
-from . import background, frozen, importing, loader, loading, memory, plain_data, saving, scaling, schedules, sharded
+from . import (
+    background,
+    frozen,
+    importing,
+    loader,
+    loading,
+    memory,
+    plain_data,
+    remote,
+    saving,
+    scaling,
+    schedules,
+    sharded,
+)
 from .results import Result, targets_markdown
 from .workload import SIZES, Gpt, Setup
 
@@ -30,6 +43,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "memory": memory.measure,
     "scaling": scaling.measure,
     "sharded": sharded.measure,
+    "s3": remote.measure,
     "frozen": frozen.measure,
     "plain": plain_data.measure,
     "import": importing.measure,

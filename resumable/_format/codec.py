@@ -28,7 +28,7 @@ from .._errors import UnsupportedError
 from . import arrays
 from .lazy import LazyTensor
 from .subclasses import as_tensor_record, has_own_class, inner_tensors, is_wrapper
-from .tensors import DTYPES, axis_order, dtype_name, is_sharded, local_part
+from .tensors import DTYPES, axis_order, dtype_name, is_sharded
 from .tree import ParameterName, Record, is_flat, type_name
 
 MAX_DEPTH = 64
@@ -161,7 +161,9 @@ class Encoder:
         if tensor.is_meta:
             raise refusal(path, "it is on the meta device and has no values", "Move it to a real device")
         if is_sharded(tensor):
-            if inner_tensors(local := local_part(tensor)[0]) and type(local).__name__ != "AsyncCollectiveTensor":
+            with torch.no_grad():
+                local = tensor.to_local()  # type: ignore[attr-defined]
+            if inner_tensors(local) and type(local).__name__ != "AsyncCollectiveTensor":
                 raise refusal(path, f"its shards are special tensors ({type(local).__name__})", "Use plain ones")
             return self._dense(tensor, id(tensor), None, path)
         if tensor.is_nested or tensor.is_mkldnn or is_wrapper(tensor):

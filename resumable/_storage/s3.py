@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from fsspec.asyn import sync
-from s3fs.core import S3_RETRYABLE_ERRORS  # type: ignore[import-untyped]
+from s3fs.core import S3_RETRYABLE_ERRORS
 
 from .._compat.storage import call_s3
 from .base import Source, Write
