@@ -36,7 +36,9 @@ class Result:
 
     def markdown(self) -> str:
         def show(value: float) -> str:
-            return f"{value:,.0f}" if self.unit in ("MB", "kB", "requests") else f"{value:.{3 if value >= 0.02 else 4}f}"
+            return (
+                f"{value:,.0f}" if self.unit in ("MB", "kB", "requests") else f"{value:.{3 if value >= 0.02 else 4}f}"
+            )
 
         if all(len(values) == 1 for values in self.samples.values()):
             body = table(["", self.unit], [[name, show(value)] for name, (value,) in self.samples.items()])
