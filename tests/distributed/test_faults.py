@@ -6,8 +6,11 @@ import shutil
 import signal
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import resumable
 from resumable import CorruptError, MismatchError, ResumableState, Run, UnsupportedError
@@ -184,3 +187,22 @@ def test_different_paths_and_too_small_a_group_are_refused(ranks, tmp_path):
     for part in tmp_path.glob("0/*/*.safetensors"):
         with pytest.raises(UnsupportedError, match="one part of a sharded checkpoint"):
             resumable.read(part)
+
+
+def unfit_shards(path):
+    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+    own = torch.full((2,), float(rank))
+    for placement, cause in (Partial(), "partial sum"), (Replicate(), "same part of it, with different values"):
+        state = ResumableState(total=DTensor.from_local(own, mesh, [placement]), process_group=dist.group.WORLD)
+        with pytest.raises(UnsupportedError, match=cause):
+            state.save(path)
+    alone = [dist.new_group([other]) for other in range(2)][rank]
+    with pytest.raises(UnsupportedError, match="do not make up whole tensors"):
+        ResumableState(total=DTensor.from_local(own, mesh, [Shard(0)]), process_group=alone).save(path)
+    with pytest.raises(ValueError, match="Only some ranks"):
+        ResumableState(process_group=dist.group.WORLD).save(path, background=bool(rank))
+
+
+def test_shards_that_make_no_one_tensor_are_refused(ranks, path):
+    ranks(2, unfit_shards, path)
+    assert not path.exists()
