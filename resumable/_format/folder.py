@@ -17,7 +17,7 @@ from typing import Any
 from .._errors import CheckpointError, CorruptError
 from .._storage import Location, Source
 from .._storage.faults import replaced_while_read
-from .._storage.temporary import is_temporary
+from .._storage.temporary import Temporary, is_temporary
 from . import native
 from .damage import parsing
 from .lazy import LazyTensor
@@ -47,7 +47,12 @@ def _write_pointer(folder: Location, content: bytes, durable: bool) -> None:
 
 
 def is_sharded_folder(location: Location) -> bool:
-    return location.is_dir() and any(name == POINTER or _GENERATION.fullmatch(name) for name in location.names())
+    return location.is_dir() and any(map(_is_ours, location.names()))
+
+
+def _is_ours(name: str) -> bool:
+    temporary = Temporary.parse(name)
+    return (temporary.target if temporary else name) == POINTER or _GENERATION.fullmatch(name) is not None
 
 
 def is_absent(location: Location) -> bool:
@@ -106,7 +111,10 @@ def remove(location: Location) -> None:
     """Delete a checkpoint. A sharded one first ceases to be committed, so that no stop midway leaves a part of one."""
     names = location.names() if location.is_dir() else []
     if POINTER in names:
-        _write_pointer(location, _NOTHING_YET, durable=True)
+        try:
+            _write_pointer(location, _NOTHING_YET, durable=True)
+        except OSError as error:  # Whose own words are those of a failed save.
+            raise OSError(error.errno, f"Cannot delete: its {POINTER} cannot be written", str(location)) from error
         for name in filter(_GENERATION.fullmatch, names):
             location.child(name).remove()
     location.remove()

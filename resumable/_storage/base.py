@@ -103,9 +103,6 @@ class Location(ABC):
         """Drop what killed writers left in this folder on the way to the names that `abandoned` accepts, if allowed."""
         raise self._not_a_path()
 
-    def abort_uploads(self, abandoned: Callable[[str], bool]) -> None:
-        self.discard_unfinished(abandoned)
-
     def remove(self) -> None:
         """Delete the file, or the folder with all in it. An absent one is no error."""
         raise self._not_a_path()

@@ -37,11 +37,11 @@ def sync_folder(folder: str) -> None:
             raise
 
 
-def make_folders(folder: str, durable: bool) -> None:
+def make_folders(folder: str, durable: bool = True) -> None:
+    """Always synced: a later save that is durable finds the folder there, and relies on it."""
     if not os.path.isdir(folder):
         parent = os.path.dirname(folder)
         if parent != folder:
-            make_folders(parent, durable)
+            make_folders(parent)
         os.makedirs(folder, exist_ok=True)
-        if durable:
-            sync_folder(parent)
+        sync_folder(parent)

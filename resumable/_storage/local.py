@@ -103,9 +103,10 @@ class LocalPath(Location):
         if self.path.endswith(("/", os.sep)):
             raise IsADirectoryError(errno.EISDIR, "Cannot save: this names a folder. Add a file name", str(self))
         target = os.path.realpath(self.path)  # Replace what a link points to, not the link.
-        if os.path.exists(target) and not os.path.isfile(target):
-            # A device or a pipe must not be renamed over; a folder raises here.
-            with _saving(self, "Nothing was renamed or deleted"), open(target, "wb", buffering=0) as file:
+        if os.path.isdir(target):
+            raise IsADirectoryError(errno.EISDIR, "Cannot save a file over a folder", str(self))
+        if os.path.exists(target) and not os.path.isfile(target):  # A device or a pipe must not be renamed over.
+            with _saving(self, "It is a device or a pipe, and may have taken a part"), open(target, "wb", buffering=0) as file:
                 yield lambda data: write_all(file, data)
             return
         with ExitStack() as cleanup:
@@ -158,7 +159,7 @@ class _Replacement:
         self._size, self._durable, self._written_back = size, durable, 0
         folder, name = os.path.split(target)
         ours = Temporary.of(name)
-        make_folders(folder, durable)
+        make_folders(folder)
         _sweep(folder, lambda temporary: temporary == ours, needs_lock=True)
         while True:
             self.path = os.path.join(folder, ours.new_name())
