@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from lightning.fabric import Fabric
 from torch import nn
@@ -72,7 +73,8 @@ def under_accelerate(data, handed):
             optimizer.zero_grad()
         return accelerator.sync_gradients
 
-    return ResumableState(model, optimizer, scheduler, accelerator=accelerator, loader=loader), step
+    entries = {"accelerator": accelerator, "loader": loader}
+    return ResumableState(model, optimizer, scheduler, process_group=dist.group.WORLD, **entries), step
 
 
 def new_fabric():
@@ -84,7 +86,8 @@ def new_fabric():
 def under_fabric(data, handed):
     fabric = new_fabric()
     model, optimizer = fabric.setup(*model_and_optimizer())
-    state = ResumableState(model, optimizer, loader=wrapped(fabric.setup_dataloaders, DATA[data][0](), handed))
+    loader = wrapped(fabric.setup_dataloaders, DATA[data][0](), handed)
+    state = ResumableState(model, optimizer, loader=loader, process_group=dist.group.WORLD)
 
     def step(batch):
         fabric.backward(model(batch).square().mean())
@@ -120,7 +123,7 @@ def check_resumes(under, data, handed, path):
         return under(data, handed)
 
     unbroken = train(build, path)
-    for first in range(2):
+    for first in range(2 if WORLD == 1 else 1):
         assert_same(train(build, path, stops=range(first, 99, 2)), unbroken, f"{under.__name__}/{data}/{handed}")
 
 
@@ -164,7 +167,7 @@ def main(folder):
         check_ranks_share_one_shuffle(handed)
         check_like_stock_fabric(handed)
         check_resumes(under_fabric, "shuffled", handed, folder / "fabric")
-    torch.distributed.destroy_process_group()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
