@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ._lightning.feed import feed
-from ._lightning.files import CheckpointIO
+from ._lightning.files import CheckpointIO, verify_torch_file
 from ._lightning.fit import Fit
 from ._lightning.hooks import replaced
 from ._lightning.resume import Resume
@@ -36,6 +36,7 @@ class Resumable(Callback):
 
     Raises:
         UnsupportedError: When `fit` starts, under any strategy but a single device and DDP.
+        CorruptError: From `fit`, if the checkpoint is damaged.
         MismatchError: From `fit`, if the checkpoint does not fit.
     """
 
@@ -56,8 +57,8 @@ class Resumable(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
+        require_supported(trainer)
         strategy = trainer.strategy
-        require_supported(strategy)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         others = [callback for callback in callbacks if callback is not self]
         if any(isinstance(callback, Resumable) for callback in others):
@@ -67,10 +68,15 @@ class Resumable(Callback):
         patches, before_setup = self._during_fit, ExitStack()
         patches.close()
         self._fit = fit = Fit(trainer, self._options)
-        process, load_weights, set_up = strategy.process_dataloader, strategy.load_model_state_dict, strategy.setup
+        process, set_up = strategy.process_dataloader, strategy.setup
+        read, load_weights = strategy.load_checkpoint, strategy.load_model_state_dict
 
         def process_dataloader(loader: object) -> object:
             return feed(process(loader), trainer) if trainer.training else process(loader)
+
+        def load_checkpoint(path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+            fit.engine.group.on_first_rank(lambda: verify_torch_file(strategy.checkpoint_io, path))
+            return read(path, *arguments, **keywords)
 
         def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
             resume = Resume(fit, checkpoint, self._options)
@@ -85,6 +91,7 @@ class Resumable(Callback):
 
         patches.enter_context(replaced(strategy, "process_dataloader", process_dataloader))
         patches.enter_context(before_setup)
+        before_setup.enter_context(replaced(strategy, "load_checkpoint", load_checkpoint))
         before_setup.enter_context(replaced(strategy, "load_model_state_dict", load_model_state_dict))
         before_setup.enter_context(replaced(strategy, "setup", setup))
         fit.loop.follow(patches, fit.register)

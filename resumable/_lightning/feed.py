@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader
 from .._errors import UnsupportedError
 from .._generators import preserved
 from .._loader import ResumableLoader
+from .._loader.loader import cursor_of
 from .hooks import callers
 
 # A short loader that is combined with a longer one starts over within an epoch, and needs a new order each time.
@@ -84,6 +84,7 @@ class Course:
                 self.obstacle = str(error)
         elif not self.is_kept_by_lightning:
             self.obstacle = f"A {type(original).__name__} is no DataLoader, and has no state_dict()."
+        self._is_wrapped = self.loader is not original
         self.epoch: int | None = None  # Of the latest pass.
         self.cycle = 0
         self.ended = False
@@ -129,10 +130,15 @@ class Course:
             self._before_last_batch = self.loader.state_dict() if rewinds else None
         self.ended = True
 
+    def seek(self, batches: int) -> None:
+        """Without a saved position: go on after this many batches, which is right for an order that the epoch fixes."""
+        if self._is_wrapped and not self.is_read_ahead:
+            cursor_of(self.loader).seek(self._trainer.current_epoch, batches % len(self.loader))
+
     def end_workers(self) -> None:
-        """Lightning ends persistent workers after a fit, but cannot see ours. A copy of the loader has none."""
-        if isinstance(self.loader, ResumableLoader) and self.loader.persistent_workers:
-            state, self.loader = self.loader.state_dict(), copy.copy(self.loader)
+        """Lightning ends persistent workers after a fit, but cannot see ours. They end with their loader."""
+        if self._is_wrapped and self.loader.persistent_workers:
+            state, self.loader = self.loader.state_dict(), ResumableLoader(self.loader.dataloader)
             self.loader.load_state_dict(state)
 
     def _leave_saved_pass(self) -> None:

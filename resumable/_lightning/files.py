@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,11 +11,15 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from .._engine import Engine
 from .._foreign.found import Found
+from .._foreign.readers.archive import Archive
+from .._foreign.readers.views import verify_blobs
 from .._format.tensorfile import is_tensor_file
 from .._read import read
 from .._save.saver import SaveOptions
 from .._storage import Location, locate
 from .hooks import callers
+
+_ZIP = b"PK\x03\x04"
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -70,6 +74,17 @@ class CheckpointIO(TorchCheckpointIO):
             obsolete, self._obsolete = self._obsolete or [], None
         for location in obsolete:
             location.remove()
+
+
+def verify_torch_file(plugin: object, path: Any) -> None:
+    """`torch.load` does not check the CRCs that `torch.save` writes. Another plug-in's files are its own affair."""
+    reader = getattr(plugin, "checkpoint_io", plugin)  # AsyncCheckpointIO wraps another.
+    if not isinstance(reader, CheckpointIO) and type(reader) is not TorchCheckpointIO:
+        return
+    with ExitStack() as resources:
+        source = resources.enter_context(closing(locate(path).open()))
+        if source.read(0, min(source.size, len(_ZIP))) == _ZIP:
+            verify_blobs(Archive(source, resources).members.values())
 
 
 def _may_return_early() -> bool:

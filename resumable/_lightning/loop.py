@@ -181,6 +181,11 @@ class Loop:
         values = volatile.attributes(self.trainer) | self._modes
         return {key: value for key, value in values.items() if key in self.epoch_attributes}
 
+    def batches_before_restart(self) -> int:
+        """How far into an epoch Lightning's own restart goes on."""
+        in_mid_epoch = private.RESTARTING(self.epochs) and not private.BATCHES_ARE_DONE(self.epochs)()
+        return private.BATCH_PROGRESS(self.epochs).current.processed if in_mid_epoch else 0
+
     def take_over_restart(self, place: Place) -> None:
         """Lightning has loaded its counters. Keep it from acting on them, and from a second sanity check."""
         for loop in (self.fit, self.epochs, self.validation):

@@ -112,6 +112,9 @@ class Resume:
         fit.report = LoadReport(True, loaded.exact and own.exact, [*loaded.changes, *own.changes])
         if self._part:
             self._restore_volatile(self._own(self._part))
+        elif batches := fit.loop.batches_before_restart():
+            for course in fit.courses().values():
+                course.seek(batches)
         fit.unloaded, self._checkpoint = None, {}
         rank_zero_info(str(fit.report))
 
@@ -142,7 +145,7 @@ class Resume:
     def _lacks(self) -> Iterator[Change]:
         for name, course in self._fit.courses().items():
             if not course.is_kept_by_lightning:
-                yield Change("missing", name, "", f"{_BEFORE_ADOPTION} samples may repeat or be missed in this epoch")
+                yield Change("missing", name, "", f"{_BEFORE_ADOPTION} a shuffled epoch may repeat or miss samples")
         yield Change("missing", "trainer", "", f"{_BEFORE_ADOPTION} the rest of its step or epoch may be left out")
 
 

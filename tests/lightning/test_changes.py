@@ -5,6 +5,7 @@ import os
 import pickle
 import warnings
 from functools import partial
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -17,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import MismatchError, ResumableState, ResumeWarning, UnsupportedError
+from resumable import CorruptError, MismatchError, ResumableState, ResumeWarning, UnsupportedError
 from resumable.lightning import Resumable
 
 from ..support import Net, assert_same, kinds
@@ -90,6 +91,17 @@ def test_an_unfitting_checkpoint_changes_nothing_and_is_not_saved_over():
     assert_same(torch.load("on_exception.ckpt"), before)
 
 
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short"])
+def test_damage_to_lightnings_own_file_is_noticed(damage):
+    path = Path(saved()[0])
+    data = bytearray(path.read_bytes())
+    weight = data.index(torch.load(path)["state_dict"]["net.fc1.weight"].numpy().tobytes())
+    data[weight] ^= 1
+    path.write_bytes(data if damage == "flipped bit" else data[:weight])
+    with pytest.raises(CorruptError):
+        fit(job_with(), resume=path)
+
+
 class Witness(Callback):
     def on_fit_start(self, trainer, module):
         self.weight = module.net.fc1.weight.detach().clone()
@@ -150,6 +162,23 @@ def test_a_checkpoint_from_before_adoption(hook):
     assert not report.exact and {"rng", "loader"} <= {c.entry for c in report.changes if c.kind == "missing"}
     assert resumed.global_step == 2 * EPOCH
     assert_same(outcome(fit(job_with(), resume=saver.paths[0], start=2)), expected)
+
+
+class Recorder(Callback):
+    def __init__(self):
+        self.batches = []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.batches.append(batch)
+
+
+@pytest.mark.parametrize("done", [1, EPOCH, EPOCH + 2])
+def test_an_unshuffled_epoch_from_before_adoption_goes_on_where_it_was(done):
+    job, whole, rest = job_with(train=lambda: DataLoader(Noisy(noise=0), batch_size=4)), Recorder(), Recorder()
+    path, _ = saved(job, whole, index=done - 1, resumable=None)
+    with pytest.warns(ResumeWarning):
+        fit(job, rest, resume=path)
+    assert_same(rest.batches, whole.batches[done:])
 
 
 def test_moments_from_before_adoption_follow_swapped_layers():
@@ -291,6 +320,8 @@ class Tunable(Learner):
     def train_dataloader(self):
         return DataLoader(Noisy(), batch_size=self.batch_size, shuffle=True)
 
+    val_dataloader = train_dataloader
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.lr)
 
@@ -317,6 +348,12 @@ def test_other_strategies_are_refused_by_name(strategy):
     trainer = pl.Trainer(**QUIET)
     trainer._accelerator_connector.strategy = strategy()  # The first two would ask for a GPU.
     with pytest.raises(UnsupportedError, match=strategy.__name__):
+        Resumable().setup(trainer, Learner(), "fit")
+
+
+def test_the_other_package_is_refused_by_name():
+    trainer = pytest.importorskip("pytorch_lightning").Trainer(**QUIET)
+    with pytest.raises(UnsupportedError, match="in place of pytorch_lightning"):
         Resumable().setup(trainer, Learner(), "fit")
 
 

@@ -1,11 +1,14 @@
 """A run that is resumed from any of its checkpoints ends as it did unbroken."""
 
+import multiprocessing
+
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import ResumableLoader
@@ -20,6 +23,7 @@ from .jobs import (
     Noisy,
     Rivals,
     SaveIn,
+    Stream,
     fit,
     loader,
     outcome,
@@ -91,6 +95,7 @@ JOBS = {
     "reloading datamodule": lambda: (Learner(), {"datamodule": Data()}, {"reload_dataloaders_every_n_epochs": 1}),
     "max_steps": lambda: (Learner(), data(), {"max_steps": 2 * EPOCH - 1, "max_epochs": None}),
     "cycled loaders": lambda: (Learner(), data(combined("max_size_cycle")), {}),
+    "stream": lambda: (Learner(), data(DataLoader(Stream(), batch_size=4)), {}),
     "StatefulDataLoader": lambda: (Learner(), data(stateful()), {}),
     "loss scaling": lambda: (Learner(), data(), {"plugins": [scaled()], "accumulate_grad_batches": 2}),
     "CheckpointIO": lambda: (Hooked(), data(), {"plugins": [CheckpointIO()], "accumulate_grad_batches": 2}),
@@ -114,6 +119,7 @@ SLOW_JOBS = {
     "ResumableLoader": lambda: (Learner(), data(ResumableLoader(loader())), {}),
     "unfreezing": lambda: (FineTuned(), data(), {"callbacks": [Thaw()], "max_epochs": 3}),
     "accumulation by hand": lambda: (AccumulatesByHand(), {"train_dataloaders": loader()}, {}),
+    "stream with workers": lambda: (Learner(), data(DataLoader(Stream(), batch_size=8, num_workers=2)), {}),
     "bf16": lambda: (Learner(), data(), {"precision": "bf16-mixed", "gradient_clip_val": 0.5}),
     "weight averaging": lambda: (Learner(), data(), {"callbacks": [WeightAveraging()]}),
     "growing accumulation": lambda: (Learner(), data(), {"callbacks": [GradientAccumulationScheduler({1: 3})]}),
@@ -186,6 +192,12 @@ def test_an_epoch_that_a_stop_has_cut_short_goes_on(how, tmp_path):
             resumed = fit(job, ModelCheckpoint(saver.dirpath, save_top_k=0), resume=path, start=1)
             assert len(resumed.lightning_module.batches) == 2 * EPOCH - step
             assert_goes_on(unbroken, expected, resumed, f"{step} {path}")
+
+
+def test_persistent_workers_end_with_the_fit():
+    before = set(multiprocessing.active_children())
+    trainer = fit(lambda: (Learner(), data(loader(num_workers=1, persistent_workers=True)), {}))
+    assert trainer.global_step == 2 * EPOCH and set(multiprocessing.active_children()) <= before
 
 
 class Peek(Callback):
