@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ._lightning.feed import feed
+from ._lightning.feed import feed, require_fed
 from ._lightning.files import CheckpointIO, verify_torch_file
 from ._lightning.fit import Fit
 from ._lightning.hooks import replaced
@@ -105,6 +105,8 @@ class Resumable(Callback):
     ) -> None:
         if self._fit is not None:
             self._fit.loop.batch_end_arguments = (outputs, batch)
+        if batch_idx == 0:
+            require_fed(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._during_save.close()

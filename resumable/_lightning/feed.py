@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import lightning
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
@@ -66,6 +67,15 @@ def courses(trainer: Trainer) -> list[Course]:
     return [loader.course for loader in loaders if isinstance(loader, Feed)]
 
 
+def require_fed(trainer: Trainer) -> None:
+    """Call it after a batch. Had that not come through a `Feed`, no position would be saved."""
+    if all(course.epoch is None for course in courses(trainer)):
+        raise UnsupportedError(
+            f"lightning {lightning.__version__} does not fetch its batches as torch-resumable relies on. Upgrade "
+            "torch-resumable, or install an earlier lightning."
+        )
+
+
 def _is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
@@ -124,8 +134,9 @@ class Course:
         if ours:
             self.loader.set_epoch(epoch + self.cycle * _EPOCHS_BETWEEN_CYCLES)
         rewinds = ours and self.is_read_ahead
+        iterator = iter(self.loader)
         self._before_last_batch = self.loader.state_dict() if rewinds else None
-        for batch in self.loader:
+        for batch in iterator:
             yield batch
             self._before_last_batch = self.loader.state_dict() if rewinds else None
         self.ended = True
@@ -142,7 +153,7 @@ class Course:
             self.loader.load_state_dict(state)
 
     def _leave_saved_pass(self) -> None:
-        """Lightning stops short of an iterator's end, so a stateful loader would serve its rest as a whole epoch."""
-        if self.obstacle is None and not isinstance(self.loader, ResumableLoader):
+        """Lightning stops short of an iterator's end, so a StatefulDataLoader would serve the rest as an epoch."""
+        if self.is_kept_by_lightning and isinstance(self.loader, DataLoader):
             with preserved():
                 iter(self.loader)

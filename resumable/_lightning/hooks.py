@@ -23,6 +23,7 @@ EPOCH_START = "on_train_epoch_start"
 BATCH_END = "on_train_batch_end"
 VALIDATION_END = "on_validation_end"
 EPOCH_END = "on_train_epoch_end"
+FOLLOWED = (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)  # A resume can go on from inside these.
 
 
 @contextmanager
@@ -67,11 +68,19 @@ def still_to_run(trainer: Trainer, hook: str) -> list[str] | None:
     """Who comes after the one that is now in this hook, or has just raised in it. None if there is no such one."""
     named = listeners(trainer, hook)
     raised_in = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])] if trainer.interrupted else []
-    in_hook = [frame.f_locals.get("self") for frame in [*callers(), *raised_in] if frame.f_code.co_name == hook]
+    frames = [*callers(), *raised_in]
     for index, listener in enumerate(named.values()):
-        if any(owner is listener for owner in in_hook):
+        if any(_runs(frame, listener, hook) for frame in frames):
             return [name for name in list(named)[index + 1 :] if acts_in(named[name], hook)]
     return None
+
+
+def _runs(frame: FrameType, listener: Listener, hook: str) -> bool:
+    method = getattr(listener, hook)
+    has_its_code = frame.f_code is getattr(method, "__code__", None)
+    if not inspect.ismethod(method):  # As in a LambdaCallback.
+        return has_its_code
+    return (has_its_code or frame.f_code.co_name == hook) and frame.f_locals.get("self") is listener
 
 
 def reads(listener: Listener, argument: int) -> bool:

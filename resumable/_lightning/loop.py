@@ -163,12 +163,11 @@ class Loop:
             stage = BATCH_END if batches.processed == batches.ready else IN_STEP
         elif stage == IN_VALIDATION and hooks.still_to_run(self.trainer, VALIDATION_END) is not None:
             stage = VALIDATION_END
-        in_hook = stage in (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)
         return Place(
             stage=stage,
             epoch=self.trainer.current_epoch if stage == BETWEEN_EPOCHS else self._epoch,
             cut_short=self._cut_short,
-            still_to_run=(hooks.still_to_run(self.trainer, stage) or []) if in_hook else [],
+            still_to_run=(hooks.still_to_run(self.trainer, stage) or []) if stage in hooks.FOLLOWED else [],
             loaders_epoch=int(max(0, private.LOADERS_EPOCH(self.fit))),
         )
 

@@ -101,6 +101,8 @@ def _batch_end_arguments(fit: Fit, place: Place) -> list[Any] | None:
 def _doubts_about_place(fit: Fit, place: Place, accident: str | None) -> Iterator[Change]:
     if accident:
         yield Change("place", "trainer", "", f"saved on {accident}, which may have cut a step or a hook short")
+    elif place["stage"] in hooks.FOLLOWED and hooks.still_to_run(fit.trainer, place["stage"]) is None:
+        yield Change("hook", "trainer", place["stage"], "saved by none of its callbacks, so some may not have run yet")
     if place["stage"] == IN_STEP:
         yield Change("place", "trainer", "", "saved inside a training step, whose rest is left out")
     if place["stage"] == IN_VALIDATION:

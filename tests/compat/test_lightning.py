@@ -2,6 +2,7 @@ import lightning.pytorch as pl
 import pytest
 from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities import CombinedLoader
 
 from resumable import UnsupportedError
 from resumable._compat import lightning as private
@@ -40,4 +41,10 @@ def test_every_name_is_where_it_is_looked_for():
 def test_a_name_that_has_moved_is_a_clear_error(monkeypatch):
     monkeypatch.delattr(_FitLoop, "on_advance_end")
     with pytest.raises(UnsupportedError, match=f"lightning {pl.__version__} has no _FitLoop.on_advance_end"):
+        fit()
+
+
+def test_batches_that_take_another_way_are_a_clear_error(monkeypatch):
+    monkeypatch.setattr(CombinedLoader, "__module__", "lightning.elsewhere")
+    with pytest.raises(UnsupportedError, match="does not fetch its batches"):
         fit()

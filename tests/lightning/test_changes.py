@@ -11,7 +11,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -271,6 +271,15 @@ def test_going_on_after_early_stopping_is_named():
 
     assert fit(job, ModelCheckpoint(".", "stopped"), max_epochs=5).current_epoch == 2
     assert_named("had ended this run", job, "stopped.ckpt")
+
+
+def test_a_save_by_an_unknown_callback_is_named():
+    def save(path, trainer, *arguments):
+        if trainer.global_step == 2:
+            trainer.save_checkpoint(path)
+
+    fit(job_with(), LambdaCallback(on_train_batch_end=partial(save, "partial.ckpt")))
+    assert_named("some may not have run yet", job_with(), "partial.ckpt")
 
 
 class Fail(Callback):

@@ -5,7 +5,13 @@ import multiprocessing
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
@@ -45,6 +51,11 @@ class OwnLoader(Learner):
         optimizer = torch.optim.SGD(self.parameters(), 0.1)
         cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
         return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+class OwnStream(Learner):
+    def train_dataloader(self):
+        return DataLoader(Stream(), batch_size=8)
 
 
 class Thaw(BaseFinetuning):
@@ -120,6 +131,7 @@ SLOW_JOBS = {
     "unfreezing": lambda: (FineTuned(), data(), {"callbacks": [Thaw()], "max_epochs": 3}),
     "accumulation by hand": lambda: (AccumulatesByHand(), {"train_dataloaders": loader()}, {}),
     "stream with workers": lambda: (Learner(), data(DataLoader(Stream(), batch_size=8, num_workers=2)), {}),
+    "reloaded stream": lambda: (OwnStream(), {}, {"reload_dataloaders_every_n_epochs": 1}),
     "bf16": lambda: (Learner(), data(), {"precision": "bf16-mixed", "gradient_clip_val": 0.5}),
     "weight averaging": lambda: (Learner(), data(), {"callbacks": [WeightAveraging()]}),
     "growing accumulation": lambda: (Learner(), data(), {"callbacks": [GradientAccumulationScheduler({1: 3})]}),
@@ -232,9 +244,14 @@ class SaveEarly(Callback):
             trainer.save_checkpoint("early.ckpt")
 
 
+def save_by_lambda():
+    return LambdaCallback(on_train_batch_end=lambda *arguments: SaveEarly().on_train_batch_end(*arguments))
+
+
+@pytest.mark.parametrize("saver", [SaveEarly, save_by_lambda])
 @pytest.mark.parametrize("order", [1, -1])
-def test_each_callback_gets_each_hook_once(order):
-    fit(plain_job, *[SaveEarly(), Counter()][::order])
+def test_each_callback_gets_each_hook_once(order, saver):
+    fit(plain_job, *[saver(), Counter()][::order])
     counter = Counter()
-    fit(plain_job, *[SaveEarly(), counter][::order], resume="early.ckpt")
+    fit(plain_job, *[saver(), counter][::order], resume="early.ckpt")
     assert counter.count == 2 * EPOCH
