@@ -1,0 +1,81 @@
+"""Where the Trainer's loop stands, which its own checkpoints tell only roughly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+@dataclass(frozen=True)
+class Position:
+    """Part of the stored format: rename no field, and give a new one a default."""
+
+    epoch: int = 0
+    batches: int = 0  # Trained on in this epoch.
+    spent: bool = False  # Whether the epoch has no more batches to train on.
+    ended: bool = False  # Whether the Trainer has run the epoch's end: callbacks, evaluation and a save.
+
+    def resumed(self) -> Position:
+        """The Trainer also ends an epoch in whose middle it stops. That epoch goes on."""
+        return Position(self.epoch + 1) if self.spent and self.ended else replace(self, ended=False)
+
+    def for_trainer(self, accumulation: int) -> tuple[int, int]:
+        """The epoch, and the batches to pass over, which the Trainer counts in whole accumulation windows."""
+        return self.epoch, math.ceil(self.batches / accumulation) * accumulation
+
+
+class Tracker(TrainerCallback):
+    """Follows the loop. It is the first of the callbacks, so the others see its work done.
+
+    A resumed loop repeats `on_train_begin` and, inside an epoch, `on_epoch_begin`. `rejoin` is called when that is
+    over, and `stopping` when the loop begins to do what it would not if it went on.
+    """
+
+    def __init__(self, rejoin: Callable[[], None], stopping: Callable[[], None]) -> None:
+        self._rejoin, self._stopping = rejoin, stopping
+        self.begin(Position(), None)
+
+    def begin(self, position: Position, length: int | None) -> None:
+        """`length` is an epoch's number of batches, or None for a stream."""
+        self.position, self.length = position, length
+        self.in_step = self.has_gradients = self.has_begun = False
+
+    def now(self, control: TrainerControl) -> Position:
+        return replace(self.position, spent=self.position.spent or control.should_epoch_stop)
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self.has_begun:
+            self.position = Position(self.position.epoch + 1)
+        self.has_begun = True
+        if not self.position.batches:
+            self._rejoin()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.in_step = True
+
+    def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
+        self._count_batch()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.has_gradients = True
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._count_batch()
+        self.in_step = self.has_gradients = False
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._rejoin()
+        spent = self.now(control).spent or not control.should_training_stop
+        self.position = replace(self.position, spent=spent, ended=True)
+        if not spent:
+            self._stopping()
+
+    def _count_batch(self) -> None:
+        batches = self.position.batches + 1
+        self.position = replace(self.position, batches=batches, spent=batches == self.length)

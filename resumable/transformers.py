@@ -1,0 +1,60 @@
+"""Exact resumes for the Hugging Face `Trainer`. Needs the extra `transformers`."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import Any
+
+from transformers.trainer_utils import TrainOutput
+
+from ._compat.transformers import HookedTrainer, require_hooks
+from ._plan.options import LoadOptions
+from ._report import LoadReport
+from ._trainers import resume_options as parse_options
+from ._transformers.session import Session
+from ._transformers.setups import require_supported
+
+__all__ = ["ResumableMixin", "ResumableTrainer"]
+
+
+class ResumableMixin(HookedTrainer):
+    """Gives exact resumes to any subclass of `Trainer`: `class Mine(ResumableMixin, Seq2SeqTrainer)`.
+
+    Checkpoints stay the Trainer's own folders, with one small file added.
+
+    Args:
+        *args: As for the other base class.
+        resume_options: Options of `ResumableState.load`, other than `dry_run`. The entries are `model`, `optimizer`,
+            `scheduler`, `scaler`, `loader`, `rng` and `callbacks/<class name>`. A `rename` or `skip` that the run
+            has been through is not repeated. With `missing_ok`, a run that has no checkpoint yet starts anew.
+        **kwargs: As for the other base class.
+
+    Attributes:
+        resume_report: What the last resume did, or None if `train` was not asked to resume. It is there from
+            `on_train_begin` on.
+    """
+
+    def __init__(self, *args: Any, resume_options: LoadOptions | None = None, **kwargs: Any) -> None:
+        require_hooks()
+        self._resume_options = parse_options(resume_options or {})
+        self.resume_report: LoadReport | None = None
+        super().__init__(*args, **kwargs)
+
+    def train(
+        self, resume_from_checkpoint: str | PathLike[str] | bool | None = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        """As `Trainer.train`. True resumes from the newest sound checkpoint, and warns of newer ones that are not.
+
+        Raises:
+            UnsupportedError: For a set-up such as DeepSpeed or FSDP.
+            CorruptError: If the checkpoint that was named is damaged, or if all are.
+            MismatchError: If the checkpoint does not fit. Nothing was changed.
+        """
+        require_supported(self)
+        self.resume_report = None
+        with Session(self, self._resume_options, resume_from_checkpoint) as session:
+            return super().train(session.source, *args, **kwargs)
+
+
+class ResumableTrainer(ResumableMixin):
+    """A `Trainer` that resumes bit for bit, or says by name what differs. See `ResumableMixin` for the arguments."""

@@ -1,0 +1,34 @@
+"""The Trainer's private names are where the plug-in expects them."""
+
+import inspect
+
+import pytest
+
+from resumable import UnsupportedError
+
+transformers = pytest.importorskip("transformers")
+from resumable._compat import transformers as compat  # noqa: E402
+from resumable.transformers import ResumableTrainer  # noqa: E402
+
+OVERRIDES = [name for name, value in vars(compat.HookedTrainer).items() if inspect.isfunction(value)]
+OVERRIDES.remove("_resuming_with_hooks")
+
+
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_the_trainer_calls_each_hook_and_its_absence_is_a_clear_error(name, monkeypatch):
+    compat.require_hooks()
+    assert f"self.{name}" in inspect.getsource(transformers.Trainer)
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(UnsupportedError, match=f"transformers {transformers.__version__} has no Trainer.{name}"):
+        ResumableTrainer()
+
+
+def test_a_hook_with_other_arguments_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, model, trial, metrics: None)
+    with pytest.raises(UnsupportedError, match=r"_save_checkpoint takes \(self, model, trial, metrics\)"):
+        ResumableTrainer()
+
+
+@pytest.mark.parametrize("private", [compat.RUNNING_LOSS, compat.LOGGED_STEP, compat.TOTAL_LOSS], ids=lambda p: p.name)
+def test_the_trainer_keeps_its_running_loss_under_these_names(private):
+    assert f"self.{private.name} = " in inspect.getsource(transformers.Trainer)

@@ -1,0 +1,208 @@
+"""Resumes under changed code, from stock checkpoints, and in set-ups that cannot be exact."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+
+from resumable import MismatchError, ResumeWarning, UnsupportedError
+from resumable.transformers import ResumableMixin, ResumableTrainer
+
+from .jobs import Kill, Net, Rows, Stop, build, fit, forked, state_of, stock, train
+
+UNCLIPPED = {"max_grad_norm": 0}  # The norm is summed in the order of the parameters.
+
+
+def loaded(folder, **setup):
+    """The state just after a resume, and the report."""
+
+    class Look(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            raise StopIteration
+
+    def work():
+        trainer = build(folder, seed=1, **setup)
+        trainer.add_callback(Look())
+        warnings.simplefilter("ignore", ResumeWarning)
+        with pytest.raises(StopIteration):
+            trainer.train(resume_from_checkpoint=True)
+        return [state_of(trainer), trainer.resume_report]
+
+    return forked(work)[0]
+
+
+def test_state_follows_swapped_layers(tmp_path):
+    unbroken, swapped = fit(tmp_path, **UNCLIPPED), partial(Net, ("second", "first"))
+    resume = str(tmp_path / "checkpoint-2")
+    assert stock(tmp_path / "theirs", resume, model=swapped, **UNCLIPPED).state != unbroken.state
+    resumed = fit(tmp_path / "ours", resume, model=swapped, **UNCLIPPED)
+    assert resumed.state == unbroken.state and resumed.report.exact
+
+
+def test_an_unfrozen_layer_starts_fresh_and_the_others_keep_their_moments(tmp_path):
+    before = fit(tmp_path, model=partial(Net, frozen=["first"]), callbacks=[Stop(2)])
+    state, report = loaded(tmp_path)
+    assert state == before.state
+    assert not report.exact and "first.weight" in str(report)
+    assert fit(tmp_path, True).state["first.weight"] != before.state["first.weight"]
+
+
+def test_a_resized_head_keeps_its_rows_and_their_moments(tmp_path):
+    before = fit(tmp_path, callbacks=[Stop(2)])
+    state, report = loaded(tmp_path, model=partial(Net, classes=5), options={"resize": ["head.*"]})
+    for name in "head.weight", "head.weight/exp_avg", "head.bias/exp_avg_sq":
+        assert state[name].startswith(before.state[name]) and state[name] != before.state[name]
+    assert not report.exact
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
+    fit(tmp_path, callbacks=[Kill(2)])
+
+    def work():
+        trainer = build(tmp_path, seed=1, model=partial(Net, classes=5))
+        before = trainer.model.first.weight.clone()
+        with pytest.raises(MismatchError, match=r"head\.weight"):
+            trainer.train(resume_from_checkpoint=True)
+        return torch.equal(before, trainer.model.first.weight)
+
+    assert forked(work) == [True]
+
+
+def test_rename_and_skip_apply_once(tmp_path):
+    changed = {"model": partial(Net, ("first", "third")), "options": {"rename": {"second": "third"}, "skip": ["head.*"]}}
+    before = fit(tmp_path / "a", callbacks=[Stop(2)])
+    state, _ = loaded(tmp_path / "a", **changed)
+    assert state["third.weight/exp_avg"] == before.state["second.weight/exp_avg"]
+    assert state["head.weight"] != before.state["head.weight"]
+    unbroken = fit(tmp_path / "a", True, **changed)
+    fit(tmp_path / "b", tmp_path / "a/checkpoint-3", callbacks=[Kill(4)], **changed)
+    resumed = fit(tmp_path / "b", True, **changed)
+    assert resumed.state == unbroken.state and resumed.report.exact
+
+
+@pytest.mark.parametrize("step", [2, 3, 6])
+def test_a_stock_checkpoint_resumes_and_the_report_says_what_it_lacks(step, tmp_path):
+    unbroken = stock(tmp_path / "theirs")
+    resumed = fit(tmp_path / "ours", tmp_path / f"theirs/checkpoint-{step}")
+    assert resumed.state == unbroken.state
+    assert not resumed.report.exact
+    assert "no names for the optimizer's state" in str(resumed.report) and "augmentation" in str(resumed.report)
+
+
+def test_the_first_checkpoint_after_adoption_is_exact(tmp_path):
+    data = partial(Rows, 20, augmented=True)
+    stock(tmp_path, data=data, callbacks=[Kill(1)])
+    unbroken = fit(tmp_path, True, data=data)
+    resumed = fit(tmp_path, tmp_path / "checkpoint-3", data=data)
+    assert resumed.state == unbroken.state and resumed.report.exact
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"per_device_train_batch_size": 2}, "train_batch_size"),
+        ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
+        ({"num_train_epochs": 3}, "max_steps"),
+        ({"max_grad_norm": 0.1}, "max_grad_norm"),
+        ({"data_seed": 5}, "data_seed"),
+        ({"data": partial(Rows, 20)}, "steps in an epoch"),
+        ({"ignore_data_skip": True}, "ignore_data_skip"),
+        ({"options": {"skip": ["loader"]}}, "loader: skipped"),
+        ({"callbacks": [EarlyStoppingCallback(9)], "eval_strategy": "epoch", "metric_for_best_model": "loss"}, "Early"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_change_spoils_exact_by_name(change, named, tmp_path):
+    fit(tmp_path, callbacks=[Kill(2)])
+    resumed = fit(tmp_path, True, **change)
+    assert not resumed.report.exact and named in str(resumed.report)
+    assert resumed.state["step"] > 2
+
+
+def test_another_number_of_processes(tmp_path):
+    forked(lambda: train(tmp_path, data=partial(Rows, 24), callbacks=[Kill(2)]), ranks=2)
+    resumed = fit(tmp_path, True, data=partial(Rows, 24))
+    assert not resumed.report.exact and "world" in str(resumed.report)
+    assert resumed.state["step"] == 12
+
+
+def test_save_only_model_stores_no_optimizer_and_says_so(tmp_path):
+    fit(tmp_path, save_only_model=True, callbacks=[Kill(2)])
+    resumed = fit(tmp_path, True, save_only_model=True)
+    assert not resumed.report.exact and "[missing] optimizer" in str(resumed.report)
+
+
+def test_an_extra_evaluation_that_may_have_steered_the_run_is_named(tmp_path):
+    setup = {"eval_strategy": "epoch", "save_strategy": "epoch", "metric_for_best_model": "loss"}
+    fit(tmp_path, callbacks=[Stop(2)], **setup)
+    report = fit(tmp_path, True, **setup).report
+    assert not report.exact and "evaluation: ran once more" in str(report)
+
+
+class OwnLoads(Trainer):
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+
+class MixedIntoOwnLoads(ResumableMixin, OwnLoads):
+    pass
+
+
+class OwnSkipping(ResumableTrainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+
+class OwnLoader(ResumableTrainer):
+    def get_train_dataloader(self):
+        return list(torch.utils.data.DataLoader(self.train_dataset, 4))
+
+
+@pytest.mark.parametrize(
+    ("cls", "named"),
+    [(MixedIntoOwnLoads, "OwnLoads._load_optimizer_and_scheduler"), (OwnSkipping, "get_resumed_dataloader")],
+)
+def test_what_a_subclass_does_in_its_own_way_is_named(cls, named, tmp_path):
+    unbroken = fit(tmp_path, cls=cls)
+    resumed = fit(tmp_path, tmp_path / "checkpoint-2", cls=cls)
+    assert resumed.state == unbroken.state
+    assert not resumed.report.exact and named in str(resumed.report)
+
+
+@pytest.mark.parametrize(("event", "exact"), [("on_pre_optimizer_step", True), ("on_step_begin", False)])
+def test_a_just_in_time_save_inside_a_step(event, exact, tmp_path):
+    def preempted():
+        trainer = build(tmp_path / "run", enable_jit_checkpoint=True, save_strategy="no")
+        (manager,) = (c.jit_manager for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
+        signalled = TrainerCallback()
+        setattr(signalled, event, lambda _, state, *a, **k: setattr(manager, "is_checkpoint_requested", state.global_step == 1))
+        trainer.callback_handler.callbacks.insert(0, signalled)
+        trainer.train()
+
+    forked(preempted)
+    resumed = fit(tmp_path / "run", True)
+    assert resumed.report.exact == exact
+    if exact:
+        assert resumed.state == fit(tmp_path / "unbroken").state and not resumed.warned
+    else:
+        assert "in the middle of a step" in str(resumed.report)
+
+
+@pytest.mark.parametrize(("flag", "name"), [("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP")])
+def test_an_unsupported_setup_is_refused_before_anything_is_written(flag, name, tmp_path):
+    def work():
+        trainer = build(tmp_path)
+        setattr(trainer, flag, True)  # Neither starts without a GPU.
+        trainer.train()
+
+    with pytest.raises(UnsupportedError, match=name):
+        forked(work)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("options", [{"dry_run": True}, {"resized": ["head.*"]}, {"skip": [1]}])
+def test_bad_options_are_refused_at_once(options, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        ResumableTrainer(Net(), resume_options=options)
