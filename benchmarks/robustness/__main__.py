@@ -12,12 +12,16 @@ from pathlib import Path
 import torch
 
 from ..markdown import table
-from ..peers import PEERS, Peer, silence_notices
+from ..peers import PEERS, silence_notices
+from . import under_lightning, under_transformers
 from .faults import FAULTS
 from .scenarios import SCENARIOS, judge
+from .trainers import CASES, judge_fit
+
+FITTERS = (under_lightning.Stock, under_lightning.Ours, under_transformers.Stock, under_transformers.Ours)
 
 
-def row(name: str, verdict: Callable[..., str], peers: Sequence[type[Peer]] = PEERS) -> list[str]:
+def row(name: str, verdict: Callable[..., str], peers: Sequence[type] = PEERS) -> list[str]:
     cells = [name]
     for peer in peers:
         with tempfile.TemporaryDirectory() as folder:
@@ -39,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(table(["Resume", *names], [row(each.name, partial(judge, scenario=each)) for each in SCENARIOS]))
     rows = [row(name, partial(fault, trials=options.trials)) for name, fault in FAULTS.items()]
     print("", table(["Fault", *names], rows), sep="\n")
+    rows = [row(case.name, partial(judge_fit, case=case), FITTERS) for case in CASES]
+    print("", table(["Resume under a trainer", *(fitter.name for fitter in FITTERS)], rows), sep="\n")
 
 
 if __name__ == "__main__":

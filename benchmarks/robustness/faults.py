@@ -89,18 +89,18 @@ def flipped_bits(peer: type[Peer], path: Path, trials: int) -> str:
     files = files_of(path)
     for file in chance.choices(files, [file.stat().st_size for file in files], k=trials):
         offset, mask = chance.randrange(file.stat().st_size), 1 << chance.randrange(8)
-        _flip(file, offset, mask)
+        flip(file, offset, mask)
         verdicts.append(_load(peer, path, [version], right="harmless", refused="refused"))
-        _flip(file, offset, mask)
+        flip(file, offset, mask)
     return _tally(verdicts)
 
 
-def _flip(path: Path, offset: int, mask: int) -> None:
+def flip(path: Path, offset: int, mask: int) -> None:
     with open(path, "r+b") as file:
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ mask]), offset)
 
 
-def _largest(path: Path) -> Path:
+def largest(path: Path) -> Path:
     return max(files_of(path), key=lambda file: file.stat().st_size)
 
 
@@ -108,7 +108,7 @@ def cut_file(peer: type[Peer], path: Path, trials: int) -> str:
     """The largest file loses its second half, as in a copy that was interrupted."""
     version = Version(peer, 1)
     version.save(path)
-    file = _largest(path)
+    file = largest(path)
     os.truncate(file, file.stat().st_size // 2)
     return _load(peer, path, [version], right="harmless", refused="refuses")
 
@@ -117,7 +117,7 @@ def full_disk(peer: type[Peer], path: Path, trials: int) -> str:
     """The kernel refuses writes halfway through the largest file. A size limit does that without special rights."""
     old, new = Version(peer, 1), Version(peer, 2)
     old.save(path)
-    room = _largest(path).stat().st_size // 2
+    room = largest(path).stat().st_size // 2
 
     def overwrite(parent: Connection) -> None:
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))

@@ -50,7 +50,12 @@ class HookedTrainer(Trainer):
     resumable_hooks: Hooks | None = None
 
     def _init_training_state(
-        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, resume_from_checkpoint: Any, trial: Any
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: Any,
+        trial: Any,
     ) -> tuple[int, int]:
         counted = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
@@ -89,7 +94,11 @@ class HookedTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         stock = partial(super()._save_checkpoint, model, trial)
-        return self.resumable_hooks.save(self._get_output_dir(trial), stock, self._push_from_checkpoint) if self.resumable_hooks else stock()
+        return (
+            self.resumable_hooks.save(self._get_output_dir(trial), stock, self._push_from_checkpoint)
+            if self.resumable_hooks
+            else stock()
+        )
 
     def _load_best_model(self) -> None:
         return self.resumable_hooks.load_best() if self.resumable_hooks else super()._load_best_model()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import DataCollatorForLanguageModeling, Trainer
 
 from .._generators import preserved
 from .._loader import ResumableLoader, cursor_of
@@ -45,6 +46,14 @@ class Batches:
             torch.empty((), dtype=torch.int64, device="cpu").random_()  # A DataLoader's seed for its workers.
         yield from first
         yield from batches
+
+
+def without_own_seed(collator: Any) -> Any:
+    """With a seed, the masking collator makes a new generator in each process, whose place no checkpoint can keep."""
+    if isinstance(collator, DataCollatorForLanguageModeling) and collator.seed is not None:
+        collator = copy.copy(collator)
+        collator.seed = collator.generator = None
+    return collator
 
 
 def start_evaluation_workers(trainer: Trainer) -> None:

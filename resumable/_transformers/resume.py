@@ -65,7 +65,9 @@ def _options_for(folder: Folder, asked: Options) -> Options:
     return Applied.of(folder.notes).remainder(asked)
 
 
-def load(trainer: Trainer, engine: Engine, folder: Folder, asked: Options, start: Start, doubts: list[Change]) -> LoadReport:
+def load(
+    trainer: Trainer, engine: Engine, folder: Folder, asked: Options, start: Start, doubts: list[Change]
+) -> LoadReport:
     """Restore the entries and return the report. `doubts` are the caller's own reasons why it cannot be exact."""
     options = _options_for(folder, asked)
     unwanted = ["loader"] if start.counted else []
@@ -90,7 +92,9 @@ def _differences(trainer: Trainer, folder: Folder, start: Start) -> list[Change]
         found.append(Change("missing", "", "checkpoint", detail))
     if start.counted:
         found.append(Change("loader", "loader", "", start.counted))
-    found += [Change("trainer", "", name, "is not called; what it loads starts fresh") for name in bypassed_loaders(trainer)]
+    found += [
+        Change("trainer", "", name, "is not called; what it loads starts fresh") for name in bypassed_loaders(trainer)
+    ]
     found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
     return found
 

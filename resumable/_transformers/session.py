@@ -24,7 +24,7 @@ from .._report import Change, LoadReport
 from .._run.notes import Applied
 from .._trainers import engine_on_all_ranks, gathered
 from . import callbacks, resume
-from .data import Batches, start_evaluation_workers
+from .data import Batches, start_evaluation_workers, without_own_seed
 from .folders import Folder, Writing, checked, newest_sound
 from .position import Position, Tracker
 from .seal import write_seal
@@ -56,10 +56,13 @@ class Session:
     def __enter__(self) -> Session:
         self.trainer.resumable_hooks = self
         self.trainer.callback_handler.callbacks.insert(0, self.tracker)
+        self._collator = self.trainer.data_collator
+        self.trainer.data_collator = without_own_seed(self._collator)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.trainer.remove_callback(self.tracker)
+        self.trainer.data_collator = self._collator
 
     @property
     def source(self) -> str | None:
@@ -72,7 +75,9 @@ class Session:
             self.folder, faults = group.on_first_rank(partial(newest_sound, run, missing_ok=missing_ok))
             self._damaged = set(faults)
             if faults:
-                head = f"Resuming from {self.source}, since what is newer is damaged" if self.folder else "Starting anew"
+                head = (
+                    f"Resuming from {self.source}, since what is newer is damaged" if self.folder else "Starting anew"
+                )
                 group.agree(partial(warn, "\n  ".join([f"{head}:", *faults.values()])))
         elif not missing_ok or group.on_first_rank(Path(asked).exists):
             self.folder = group.on_first_rank(partial(checked, Path(asked)))
@@ -87,7 +92,9 @@ class Session:
 
     def start(self, counted: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
         if self.folder:
-            self._start = resume.find_start(self.trainer, self.folder, self.options, Position(*counted), steps_per_epoch)
+            self._start = resume.find_start(
+                self.trainer, self.folder, self.options, Position(*counted), steps_per_epoch
+            )
         return self._start.position.for_trainer(self.trainer.args.gradient_accumulation_steps)
 
     def prepared(self, dataloader: Any) -> Any:
@@ -126,7 +133,9 @@ class Session:
                 return []
             except UnsupportedError as error:
                 cause = str(error)
-        return [Change("loader", "loader", "", f"is left to the Trainer, so order and augmentation may differ: {cause}")]
+        return [
+            Change("loader", "loader", "", f"is left to the Trainer, so order and augmentation may differ: {cause}")
+        ]
 
     def resumed_data(self, stock: Callable[[], Any]) -> Iterable[Any]:
         if self._start.finished or self._start.position.spent:

@@ -136,7 +136,11 @@ def train(folder, resume=None, *, callbacks=(), **setup):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.train(resume_from_checkpoint=resume)
-    history = [(line["step"], key, line[key]) for line in trainer.state.log_history for key in line.keys() & {"loss", "eval_loss"}]
+    history = [
+        (line["step"], key, line[key])
+        for line in trainer.state.log_history
+        for key in line.keys() & {"loss", "eval_loss"}
+    ]
     warned = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
     return Outcome(state_of(trainer), history, getattr(trainer, "resume_report", None), warned, logged)
 

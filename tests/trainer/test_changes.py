@@ -71,7 +71,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
 
 
 def test_rename_and_skip_apply_once(tmp_path):
-    changed = {"model": partial(Net, ("first", "third")), "options": {"rename": {"second": "third"}, "skip": ["head.*"]}}
+    changed = {
+        "model": partial(Net, ("first", "third")),
+        "options": {"rename": {"second": "third"}, "skip": ["head.*"]},
+    }
     before = fit(tmp_path / "a", callbacks=[Stop(2)])
     state, _ = loaded(tmp_path / "a", **changed)
     assert state["third.weight/exp_avg"] == before.state["second.weight/exp_avg"]
@@ -177,7 +180,11 @@ def test_a_just_in_time_save_inside_a_step(event, exact, tmp_path):
         trainer = build(tmp_path / "run", enable_jit_checkpoint=True, save_strategy="no")
         (manager,) = (c.jit_manager for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
         signalled = TrainerCallback()
-        setattr(signalled, event, lambda _, state, *a, **k: setattr(manager, "is_checkpoint_requested", state.global_step == 1))
+        setattr(
+            signalled,
+            event,
+            lambda _, state, *a, **k: setattr(manager, "is_checkpoint_requested", state.global_step == 1),
+        )
         trainer.callback_handler.callbacks.insert(0, signalled)
         trainer.train()
 

@@ -91,7 +91,10 @@ def test_no_checkpoint_is_an_error_unless_missing_ok(tmp_path, reference):
     assert "checkpoint-1 was never written to its end" in started.warned[0]
 
 
-@pytest.mark.parametrize("harm", [lambda path: os.remove(path / FILES[5]), lambda path: cut(path / FILES[5]), lambda path: cut(path / FILES[1])])
+@pytest.mark.parametrize(
+    "harm",
+    [lambda path: os.remove(path / FILES[5]), lambda path: cut(path / FILES[5]), lambda path: cut(path / FILES[1])],
+)
 def test_a_torn_stock_folder_is_passed_over(harm, tmp_path, reference):
     stock(tmp_path, callbacks=[Kill(2)])
     harm(tmp_path / "checkpoint-2")

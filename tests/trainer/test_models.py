@@ -115,6 +115,12 @@ def test_the_best_model_is_loaded_and_from_pretrained_gives_the_same(name, tmp_p
     assert all(outcome.state[key] == value.numpy().tobytes() for key, value in opened.state_dict().items())
 
 
+def test_batches_that_are_grouped_by_length(tmp_path):
+    setup = MODELS["tied"] | {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 2}
+    unbroken = fit(tmp_path, **setup)
+    assert fit(tmp_path, tmp_path / "checkpoint-5", **setup).state == unbroken.state
+
+
 def test_a_grown_vocabulary_keeps_its_tie(tmp_path):
     fit(tmp_path, model=gpt2, data=tokens, callbacks=[Kill(2)])
     resumed = fit(tmp_path, True, model=partial(gpt2, 40), data=tokens, options={"resize": ["lm_head.*"]})
