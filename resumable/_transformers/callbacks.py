@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
@@ -46,14 +46,18 @@ def restore_from_trainer_state(trainer: Trainer) -> None:
 
 
 def _saved_attributes(trainer: Trainer, callback: object) -> dict[str, Any]:
-    saved = trainer.state.stateful_callbacks.get(type(callback).__name__)
+    saved = _exported_states(trainer).get(type(callback).__name__)
     return saved.get("attributes", {}) if isinstance(saved, dict) else {}  # A list mixes several callbacks' states.
 
 
 def make_room_for_new_callbacks(trainer: Trainer) -> None:
     """The Trainer's save raises KeyError for an exporting callback that the resumed checkpoint did not have."""
     for callback in _exporting(trainer):
-        trainer.state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+        _exported_states(trainer).setdefault(type(callback).__name__, callback.state())
+
+
+def _exported_states(trainer: Trainer) -> dict[str, Any]:
+    return cast("dict[str, Any]", trainer.state.stateful_callbacks)  # Declared as the list that it is made from.
 
 
 def _exporting(trainer: Trainer) -> Iterator[Any]:

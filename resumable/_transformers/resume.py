@@ -16,7 +16,7 @@ from .._trainers import spoiled
 from . import callbacks
 from .folders import Folder
 from .position import Position
-from .setups import BATCHING, changed_settings, settings
+from .setups import BATCHING, changed_settings, model_of, settings
 
 _BY_COUNT = "goes on where the number of steps points"
 
@@ -74,7 +74,7 @@ def load(
     if folder.seal is None:
         unwanted += ["running_loss", "callbacks"]
     skip = [name for name in unwanted if name in engine.registry.values]
-    with engine.group.agree(lambda: folder.open(trainer.model)) as snapshot:
+    with engine.group.agree(lambda: folder.open(model_of(trainer))) as snapshot:
         report = engine.restore(snapshot, replace(options, skip=(*options.skip, *skip)))
     if folder.seal is None:
         callbacks.restore_from_trainer_state(trainer)
@@ -100,5 +100,5 @@ def _differences(trainer: Trainer, folder: Folder, start: Start) -> list[Change]
 
 
 def load_weights(trainer: Trainer, engine: Engine, folder: Folder, asked: Options) -> LoadReport:
-    with engine.group.agree(lambda: folder.open(trainer.model)) as snapshot:
+    with engine.group.agree(lambda: folder.open(model_of(trainer))) as snapshot:
         return engine.restore(snapshot, replace(_options_for(folder, asked), weights_only=True))

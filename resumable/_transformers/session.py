@@ -19,6 +19,7 @@ from transformers.utils import logging
 from .._compat.transformers import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, skips_in_its_own_way
 from .._engine import Engine
 from .._errors import CorruptError, MismatchError, UnsupportedError, warn
+from .._format.snapshot import Snapshot
 from .._plan.options import Options
 from .._report import Change, LoadReport
 from .._run.notes import Applied
@@ -28,7 +29,7 @@ from .data import Batches, start_evaluation_workers, without_own_seed
 from .folders import Folder, Writing, checked, newest_sound
 from .position import Position, Tracker
 from .seal import write_seal
-from .setups import model_entry, settings
+from .setups import model_entry, model_of, settings
 
 if TYPE_CHECKING:
     from ..transformers import ResumableMixin
@@ -189,9 +190,10 @@ class Session:
             state = gathered(self._capture, group)
 
             def seal() -> None:
+                assert state is not None  # The first rank has it.
                 if (arguments := writing.path / "training_args.bin").exists():
                     torch.save(args, arguments)  # With the two that were turned off.
-                write_seal(writing.path, writing.files(), state, trainer.model, notes)
+                write_seal(writing.path, writing.files(), state, model_of(trainer), notes)
 
             group.on_first_rank(seal)
         self._damaged.discard(writing.step)
@@ -201,7 +203,7 @@ class Session:
             push(str(writing.path))
         return None
 
-    def _capture(self) -> Any:
+    def _capture(self) -> Snapshot:
         snapshot = self.engine.capture(grads=False)
         if self.trainer.args.save_only_model:
             for name in ("optimizer", "scheduler", "scaler"):

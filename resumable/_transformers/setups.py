@@ -37,7 +37,7 @@ def require_supported(trainer: Trainer) -> None:
         "FSDP": trainer.is_fsdp_enabled or args.fsdp,
         "XLA": args.device.type == "xla",
         "SageMaker model parallelism": is_sagemaker_mp_enabled(),
-        "a model that is sharded across ranks": any(map(is_sharded, _parameters(trainer))),
+        "a model that is sharded across ranks": any(map(is_sharded, model_of(trainer).parameters())),
         "save_on_each_node": several_nodes_save,
         "enable_jit_checkpoint with several processes": args.enable_jit_checkpoint and args.world_size > 1,
     }
@@ -48,8 +48,10 @@ def require_supported(trainer: Trainer) -> None:
         )
 
 
-def _parameters(trainer: Trainer) -> list[torch.Tensor]:
-    return [] if trainer.model is None else list(trainer.model.parameters())
+def model_of(trainer: Trainer) -> torch.nn.Module:
+    """Without DDP's wrapper."""
+    assert trainer.model is not None  # The constructor has seen to it.
+    return trainer.model
 
 
 def model_entry(trainer: Trainer) -> Any:
