@@ -170,7 +170,8 @@ class Writing:
             return
         folders = survey(self.run)
         sound = [folder.step for folder in reversed(folders) if not folder.fault and folder.step not in damaged]
-        protected = {self.step, *(step for step in sound if best and _place(self.run, step).name == Path(best).name)}
+        steps_by_name = {_place(self.run, folder.step).name: folder.step for folder in folders}
+        protected = {self.step, steps_by_name.get(Path(best or "").name, self.step)}
         kept = [*protected, *(step for step in sound if step not in protected)][: max(limit, len(protected))]
         for folder in folders:
             if folder.step not in kept:

@@ -1,6 +1,7 @@
 """The Trainer's private names are where the plug-in expects them."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,8 @@ from resumable import UnsupportedError
 transformers = pytest.importorskip("transformers")
 from resumable._compat import transformers as compat  # noqa: E402
 from resumable.transformers import ResumableTrainer  # noqa: E402
+
+from ..trainer.jobs import build, forked  # noqa: E402
 
 OVERRIDES = [name for name, value in vars(compat.HookedTrainer).items() if inspect.isfunction(value)]
 OVERRIDES.remove("_resuming_with_hooks")
@@ -32,3 +35,14 @@ def test_a_hook_with_other_arguments_is_a_clear_error(monkeypatch):
 @pytest.mark.parametrize("private", [compat.RUNNING_LOSS, compat.LOGGED_STEP, compat.TOTAL_LOSS], ids=lambda p: p.name)
 def test_the_trainer_keeps_its_running_loss_under_these_names(private):
     assert f"self.{private.name} = " in inspect.getsource(transformers.Trainer)
+
+
+def test_a_checkpoint_is_pushed_once_and_only_when_it_is_sealed(tmp_path):
+    def work():
+        trainer, sealed = build(tmp_path, max_steps=2), []
+        trainer.args.push_to_hub = True  # Set earlier, it would make a repository.
+        trainer._push_from_checkpoint = lambda folder: sealed.append(Path(folder, "resumable.state").exists())
+        trainer.train()
+        return sealed
+
+    assert forked(work) == [[True, True]]

@@ -1,5 +1,6 @@
 """Training scripts for the real Trainer, each run in a process of its own that is forked from this one."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -175,6 +176,7 @@ def forked(work, ranks=1):
 
 
 def _main(work, rank, ranks, scratch):
+    gc.freeze()  # The Trainer collects garbage, which would copy every inherited page.
     transformers.logging.disable_progress_bar()
     if ranks > 1:
         places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback, default_data_collator
 
-from .jobs import Kill, Rows, Stop, Stream, fit, forked, noise, stock, train
+from .jobs import Kill, Rows, Stop, Stream, build, fit, forked, noise, state_of, stock, train
 
 AUGMENTED = partial(Rows, augmented=True)
 BY_EPOCH = {"eval_strategy": "epoch", "lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"}
@@ -56,6 +56,7 @@ SETUPS = {
     "callbacks": {"callbacks": [Drift()], "eval_strategy": "epoch", "logging_strategy": "epoch"},
     "saves by epoch": {"callbacks": [Drift()], "eval_strategy": "epoch", "save_strategy": "epoch"},
     "short epochs": {"callbacks": [ShortEpochs(), Drift()]},
+    "adafactor": {"optim": "adafactor", "lr_scheduler_type": "cosine"},
     "max_steps": {"max_steps": 5, "bf16": True},
     "stream": {"data": Stream, "max_steps": 6},
     "stream with accumulation": {"data": Stream, "max_steps": 5, "gradient_accumulation_steps": 2},
@@ -120,6 +121,16 @@ def test_the_run_and_its_checkpoints_are_the_stock_trainers(persistent, tmp_path
     assert fit(tmp_path / "ours", **setup).state == theirs.state
     if not persistent:  # With which the stock Trainer does not resume its own exactly.
         assert stock(tmp_path / "ours", str(tmp_path / "ours/checkpoint-2"), **setup).state == theirs.state
+
+
+def test_one_trainer_that_stops_and_resumes_in_the_same_process(tmp_path):
+    def work():
+        trainer = build(tmp_path / "stopped", data=AUGMENTED, extra={"callbacks": [Stop(2)]})
+        trainer.train()
+        trainer.train(resume_from_checkpoint=True)
+        return [state_of(trainer), trainer.resume_report.exact]
+
+    assert forked(work) == [[fit(tmp_path / "unbroken", data=AUGMENTED).state, True]]
 
 
 def test_the_report_is_logged_once(tmp_path):
