@@ -16,7 +16,6 @@ from . import Private
 RUNNING_LOSS = Private("transformers", "_tr_loss")  # The sum since the last line of the log.
 LOGGED_STEP = Private("transformers", "_globalstep_last_logged")
 TOTAL_LOSS = Private("transformers", "_total_loss_scalar")
-NATIVE_ADAPTERS = Private("transformers", "_hf_peft_config_loaded")
 
 # The engine loads in their place.
 _LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")

@@ -25,6 +25,7 @@ from .._format.lazy import LazyTensor, fill
 from .._format.snapshot import Snapshot
 from .._format.tensorfile import CHUNK, TensorFile, digests, write_tensors
 from .._format.tree import leaves
+from .._load.conversion import live_names
 from .._report import abridge
 from .._storage import locate
 
@@ -32,10 +33,6 @@ from .._storage import locate
 SEAL = "resumable.state"
 _OPTIMIZER = "optimizer.pt"
 _CONVERTED = "converted"
-
-
-def live_names(model, weights):
-    return weights
 
 
 @dataclass(frozen=True)
@@ -100,8 +97,10 @@ def _lendable(folder: Path, names: list[str], model: nn.Module, resources: ExitS
         if name == _OPTIMIZER or name.endswith(".safetensors"):
             data = read_source(open_source(locate(folder / name), resources), resources).data
             lent |= _addressed(name, data)
-            if name.startswith(("model", "adapter_model")):
+            if name.startswith("model"):
                 weights |= data
+    if not weights:  # An adapter's are only renamed.
+        return lent
     as_stored = set(lent.values())
     converted = {name: tensor for name, tensor in live_names(model, weights).items() if tensor not in as_stored}
     return lent | _addressed(_CONVERTED, converted)

@@ -132,7 +132,7 @@ class Session:
             try:
                 self._batches = Batches(dataloader)
                 return []
-            except UnsupportedError as error:
+            except (UnsupportedError, TypeError) as error:  # The second for what is no DataLoader at all.
                 cause = str(error)
         return [
             Change("loader", "loader", "", f"is left to the Trainer, so order and augmentation may differ: {cause}")

@@ -158,14 +158,19 @@ class OwnSkipping(ResumableTrainer):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
 
+class Reversed(torch.utils.data.DataLoader):
+    def __iter__(self):
+        return ({key: value.flip(0) for key, value in batch.items()} for batch in super().__iter__())
+
+
 class OwnLoader(ResumableTrainer):
     def get_train_dataloader(self):
-        return list(torch.utils.data.DataLoader(self.train_dataset, 4))
+        return Reversed(self.train_dataset, 4)
 
 
 @pytest.mark.parametrize(
     ("cls", "named"),
-    [(MixedIntoOwnLoads, "OwnLoads._load_optimizer_and_scheduler"), (OwnSkipping, "get_resumed_dataloader")],
+    [(MixedIntoOwnLoads, "OwnLoads._load_optimizer_and_scheduler"), (OwnSkipping, "get_resumed_dataloader"), (OwnLoader, "iterates in its own way")],
 )
 def test_what_a_subclass_does_in_its_own_way_is_named(cls, named, tmp_path):
     unbroken = fit(tmp_path, cls=cls)
