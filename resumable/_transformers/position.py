@@ -63,8 +63,10 @@ class Tracker(TrainerCallback):
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.has_gradients = True
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, *others: Any, **kwargs: Any) -> None:
         self._count_batch()
+        if self.position.batches % args.gradient_accumulation_steps:  # A stream has run out inside the window.
+            self.position = replace(self.position, spent=True)
         self.in_step = self.has_gradients = False
 
     def on_epoch_end(

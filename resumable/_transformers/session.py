@@ -116,7 +116,8 @@ class Session:
         if self.folder:
             report = resume.load(trainer, self.engine, self.folder, self.options, self._start, doubts)
             self._as_loaded = _way_back({"callbacks": entries["callbacks"]})
-            if self._batches is not None and self._start.counted:
+            data_restored = self.folder.notes.get("has_loader") and not self._start.counted
+            if self._batches is not None and not (data_restored or self._start.finished):
                 self._batches.seek(position)
             self._has_evaluated = self.folder.notes.get("has_evaluated", False)
             if self._has_evaluated:
@@ -225,6 +226,7 @@ class Session:
             "in_step": self.tracker.in_step,
             "steps_per_epoch": None if length is None else math.ceil(length / args.gradient_accumulation_steps),
             "settings": settings(self.trainer),
+            "has_loader": self._batches is not None,
             "has_evaluated": self._has_evaluated,
             "evaluation": [detail for detail, applies in evaluation.items() if applies],
             **self._applied.as_notes(),

@@ -63,7 +63,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     def work():
         trainer = build(tmp_path, seed=1, model=partial(Net, classes=5))
         before = trainer.model.first.weight.clone()
-        with pytest.raises(MismatchError, match=r"head\.weight"):
+        with pytest.raises(MismatchError, match=r"3 rows saved, 5 here"):
             trainer.train(resume_from_checkpoint=True)
         return torch.equal(before, trainer.model.first.weight)
 
@@ -163,19 +163,23 @@ class Reversed(torch.utils.data.DataLoader):
         return ({key: value.flip(0) for key, value in batch.items()} for batch in super().__iter__())
 
 
-class OwnLoader(ResumableTrainer):
+class OwnLoader(Trainer):
     def get_train_dataloader(self):
         return Reversed(self.train_dataset, 4)
 
 
+class MixedIntoOwnLoader(ResumableMixin, OwnLoader):
+    pass
+
+
 @pytest.mark.parametrize(
-    ("cls", "named"),
-    [(MixedIntoOwnLoads, "OwnLoads._load_optimizer_and_scheduler"), (OwnSkipping, "get_resumed_dataloader"), (OwnLoader, "iterates in its own way")],
+    ("cls", "as_stock", "named"),
+    [(MixedIntoOwnLoads, Trainer, "OwnLoads._load_optimizer_and_scheduler"), (OwnSkipping, Trainer, "get_resumed_dataloader"), (MixedIntoOwnLoader, OwnLoader, "iterates in its own way")],
 )
-def test_what_a_subclass_does_in_its_own_way_is_named(cls, named, tmp_path):
-    unbroken = fit(tmp_path, cls=cls)
-    resumed = fit(tmp_path, tmp_path / "checkpoint-2", cls=cls)
-    assert resumed.state == unbroken.state
+def test_what_a_subclass_does_in_its_own_way_is_named(cls, as_stock, named, tmp_path):
+    fit(tmp_path, cls=cls, callbacks=[Kill(2)])
+    resumed = fit(tmp_path, True, cls=cls)
+    assert resumed.state == stock(tmp_path, str(tmp_path / "checkpoint-2"), cls=as_stock).state
     assert not resumed.report.exact and named in str(resumed.report)
 
 
