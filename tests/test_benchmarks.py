@@ -4,11 +4,14 @@ import gc
 import json
 import logging
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 pytest.importorskip("accelerate")
+pytest.importorskip("lightning")
+pytest.importorskip("transformers")
 pytest.importorskip("torchdata")
 pytest.importorskip("matplotlib")
 if sys.platform != "linux":
@@ -16,9 +19,11 @@ if sys.platform != "linux":
 
 from benchmarks import chart
 from benchmarks.peers import Resumable, TorchSave, silence_notices
+from benchmarks.robustness import under_lightning, under_transformers
 from benchmarks.robustness.__main__ import row
 from benchmarks.robustness.faults import FAULTS
 from benchmarks.robustness.scenarios import SCENARIOS, judge
+from benchmarks.robustness.trainers import CASES, judge_fit
 from benchmarks.speed import memory
 from benchmarks.speed.__main__ import main as speed
 from benchmarks.speed.workload import SIZES, Gpt, Setup
@@ -85,6 +90,7 @@ def test_our_verdict_in_each_scenario(scenario, tmp_path):
 
 def test_no_pinned_scenario_has_been_dropped():
     assert [scenario.name for scenario in SCENARIOS] == list(VERDICTS)
+    assert [case.name for case in CASES] == list(PLUG_IN_VERDICTS)
 
 
 def test_every_peer_is_exact_under_the_same_code():
@@ -99,3 +105,27 @@ def test_a_silent_fault_is_seen(tmp_path):
 def test_no_fault_does_harm(tmp_path):
     verdicts = [fault(Resumable, tmp_path / name, 2) for name, fault in FAULTS.items()]
     assert verdicts == ["2 intact", "2 refused", "refuses", "raises, old one intact"]
+
+
+PLUG_IN_VERDICTS = {  # Under Lightning, and under the Trainer.
+    "Mid-epoch, shuffled data and dropout": ("exact", "exact"),
+    "On an epoch's last step": ("exact", "exact"),
+    "Mid-epoch, random augmentation": ("exact", "exact"),
+    "Mid-epoch, random augmentation in workers": ("exact", "exact"),
+    "Layers defined in another order": ("exact", "exact"),
+    "Unfrozen layer": ("exact, says what changed", "exact, says what changed"),
+    "Renamed layer": ("refuses by name", "refuses by name"),
+    "Newest checkpoint cut short": ("refuses", "exact, says what changed"),
+    "One flipped bit in the newest checkpoint": ("refuses", "exact, says what changed"),
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_our_plug_ins_verdicts_in_each_case(case):
+    verdicts = row(case.name, partial(judge_fit, case=case), (under_lightning.Ours, under_transformers.Ours))
+    assert tuple(verdicts[1:]) == PLUG_IN_VERDICTS[case.name]
+
+
+def test_a_stock_trainers_silent_fault_is_seen(tmp_path):
+    swapped = next(case for case in CASES if "another order" in case.name)
+    assert "silently wrong" in judge_fit(under_transformers.Stock, swapped, tmp_path)

@@ -15,11 +15,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback, TrainingArguments
 
 from resumable import LoadReport, ResumeWarning
 from resumable.transformers import ResumableTrainer
@@ -37,6 +38,11 @@ ARGUMENTS = {
     "dataloader_pin_memory": False,
     "remove_unused_columns": False,
 }
+
+
+def cases(values, quick):
+    """Parameters of a test, all but the quick ones marked as slow."""
+    return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
 
 
 class Net(nn.Module):
@@ -119,8 +125,8 @@ def build(folder, *, cls=ResumableTrainer, model=Net, data=Rows, seed=0, options
     module, extra = model(), dict(extra or {})
     if options is not None:
         extra["resume_options"] = options
-    seq2seq = issubclass(cls, transformers.Seq2SeqTrainer)
-    args = (transformers.Seq2SeqTrainingArguments if seq2seq else TrainingArguments)(folder, **ARGUMENTS | arguments)
+    seq2seq = issubclass(cls, Seq2SeqTrainer)
+    args = (Seq2SeqTrainingArguments if seq2seq else TrainingArguments)(folder, **ARGUMENTS | arguments)
     trainer = cls(module, args, train_dataset=data(), **{"eval_dataset": Rows(8), **extra})
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

@@ -10,9 +10,16 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from resumable import MismatchError, ResumeWarning, UnsupportedError
 from resumable.transformers import ResumableMixin, ResumableTrainer
 
-from .jobs import Kill, Net, Rows, Stop, build, fit, forked, state_of, stock, train
+from .jobs import Kill, Net, Rows, Stop, build, cases, fit, forked, state_of, stock, train
 
 UNCLIPPED = {"max_grad_norm": 0}  # The norm is summed in the order of the parameters.
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    fit(folder, callbacks=[Kill(2)])
+    return folder / "checkpoint-2"
 
 
 def loaded(folder, **setup):
@@ -85,7 +92,7 @@ def test_rename_and_skip_apply_once(tmp_path):
     assert resumed.state == unbroken.state and resumed.report.exact
 
 
-@pytest.mark.parametrize("step", [2, 3, 6])
+@pytest.mark.parametrize("step", cases([2, 3, 6], quick=[2]))
 def test_a_stock_checkpoint_resumes_and_the_report_says_what_it_lacks(step, tmp_path):
     unbroken = stock(tmp_path / "theirs")
     resumed = fit(tmp_path / "ours", tmp_path / f"theirs/checkpoint-{step}")
@@ -117,9 +124,8 @@ def test_the_first_checkpoint_after_adoption_is_exact(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_change_spoils_exact_by_name(change, named, tmp_path):
-    fit(tmp_path, callbacks=[Kill(2)])
-    resumed = fit(tmp_path, True, **change)
+def test_a_change_spoils_exact_by_name(change, named, checkpoint, tmp_path):
+    resumed = fit(tmp_path, checkpoint, **change, save_strategy="epoch")
     assert not resumed.report.exact and named in str(resumed.report)
     assert resumed.state["step"] > 2
 
@@ -174,7 +180,11 @@ class MixedIntoOwnLoader(ResumableMixin, OwnLoader):
 
 @pytest.mark.parametrize(
     ("cls", "as_stock", "named"),
-    [(MixedIntoOwnLoads, Trainer, "OwnLoads._load_optimizer_and_scheduler"), (OwnSkipping, Trainer, "get_resumed_dataloader"), (MixedIntoOwnLoader, OwnLoader, "iterates in its own way")],
+    [
+        (MixedIntoOwnLoads, Trainer, "OwnLoads._load_optimizer_and_scheduler"),
+        (OwnSkipping, Trainer, "get_resumed_dataloader"),
+        (MixedIntoOwnLoader, OwnLoader, "iterates in its own way"),
+    ],
 )
 def test_what_a_subclass_does_in_its_own_way_is_named(cls, as_stock, named, tmp_path):
     fit(tmp_path, cls=cls, callbacks=[Kill(2)])

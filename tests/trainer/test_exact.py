@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback, default_data_collator
 
-from .jobs import Kill, Rows, Stop, Stream, build, fit, forked, noise, state_of, stock, train
+from .jobs import Kill, Rows, Stop, Stream, build, cases, fit, forked, noise, state_of, stock, train
 
 AUGMENTED = partial(Rows, augmented=True)
 BY_EPOCH = {"eval_strategy": "epoch", "lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"}
@@ -63,17 +63,20 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(
+    "name", cases(SETUPS, quick=["accumulation", "workers", "callbacks", "stream with accumulation"])
+)
 def test_a_resume_from_each_step_of_two_epochs(name, tmp_path):
     unbroken = fit(tmp_path / "unbroken", **SETUPS[name])
     checkpoints = sorted((tmp_path / "unbroken").glob("checkpoint-*"))
     assert len(checkpoints) == (2 if name == "saves by epoch" else unbroken.state["step"])
     for checkpoint in checkpoints:
-        resumed = fit(tmp_path / checkpoint.name, checkpoint, **SETUPS[name])
+        resumed = fit(tmp_path / checkpoint.name, checkpoint, **SETUPS[name] | {"save_strategy": "no"})
         assert (resumed.state, resumed.history) == (unbroken.state, unbroken.history), checkpoint.name
         assert resumed.report.exact and not resumed.warned, resumed.report
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_after_every_step(tmp_path):
     setup = {"data": AUGMENTED, "save_total_limit": 1, "options": {"missing_ok": True}, "seed": 0}
     for step in range(1, 7):
@@ -83,7 +86,7 @@ def test_a_run_that_is_killed_after_every_step(tmp_path):
 
 
 @pytest.mark.parametrize("save_strategy", ["steps", "epoch"])
-@pytest.mark.parametrize("step", [2, 3])
+@pytest.mark.parametrize("step", cases([2, 3], quick=[2]))
 def test_a_callback_that_stops_the_run_leaves_no_trace(step, save_strategy, tmp_path):
     setup = {"eval_strategy": "epoch", "save_strategy": save_strategy, "data": AUGMENTED}
     fit(tmp_path / "stopped", callbacks=[Stop(step)], **setup)
@@ -113,7 +116,7 @@ def test_early_stopping_and_the_best_model(tmp_path):
     assert "early stopping has ended the run" in str(resumed.report)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", cases([False, True], quick=[False]))
 def test_the_run_and_its_checkpoints_are_the_stock_trainers(persistent, tmp_path):
     setup = {"eval_strategy": "steps", "eval_steps": 2}
     setup |= {"dataloader_persistent_workers": True, "dataloader_num_workers": 1} if persistent else {}
@@ -140,7 +143,9 @@ def test_the_report_is_logged_once(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("data", [partial(Rows, 40, augmented=True), Stream], ids=["rows", "stream"])
+@pytest.mark.parametrize(
+    "data", [partial(Rows, 40, augmented=True), pytest.param(Stream, marks=pytest.mark.slow)], ids=["rows", "stream"]
+)
 def test_two_processes_that_are_killed(data, tmp_path):
     def run(folder, resume=None, **more):
         setup = {"data": data, "gradient_accumulation_steps": 2, "max_steps": 6, "per_device_train_batch_size": 2}

@@ -23,7 +23,7 @@ from transformers import (
 from resumable import MismatchError
 from resumable.transformers import ResumableMixin
 
-from .jobs import Kill, Net, fit, forked, stock, train
+from .jobs import Kill, Net, cases, fit, forked, stock, train
 
 peft = pytest.importorskip("peft")
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -88,7 +88,7 @@ def size(folder):
     return sum(file.stat().st_size for file in folder.iterdir())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases(MODELS, quick=["mixtral", "seq2seq", "lora"]))
 def test_a_model_resumes_exactly_from_either_trainers_checkpoint_at_the_stock_size(name, tmp_path):
     setup = MODELS[name]
     unbroken = stock(tmp_path / "theirs", **setup | {"cls": Seq2SeqTrainer if name == "seq2seq" else Trainer})
@@ -100,7 +100,7 @@ def test_a_model_resumes_exactly_from_either_trainers_checkpoint_at_the_stock_si
     assert fit(tmp_path / "adopted", tmp_path / "theirs/checkpoint-1", **setup).state == unbroken.state
 
 
-@pytest.mark.parametrize("name", ["tied", "vit", "mixtral", "lora"])
+@pytest.mark.parametrize("name", cases(["tied", "vit", "mixtral", "lora"], quick=["vit"]))
 def test_the_best_model_is_loaded_and_from_pretrained_gives_the_same(name, tmp_path):
     setup = MODELS[name] | {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     setup |= {"metric_for_best_model": "loss", "greater_is_better": True, "extra": {"eval_dataset": setup["data"]()}}
@@ -140,6 +140,7 @@ def test_what_changes_in_a_base_and_is_not_in_the_adapters_file_is_kept(tmp_path
     assert fit(tmp_path, tmp_path / "checkpoint-4", **setup).state == unbroken.state
 
 
+@pytest.mark.slow
 def test_lora_in_two_processes(tmp_path):
     def run(resume=None):
         return forked(lambda: train(tmp_path, resume, **MODELS["lora"], per_device_train_batch_size=2), ranks=2)
@@ -166,7 +167,9 @@ class Vocabulary:
         pass
 
 
-@pytest.mark.parametrize(("seed", "workers"), [(None, 0), (7, 0), (7, 1)])
+@pytest.mark.parametrize(
+    ("seed", "workers"), [(7, 0), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(None, 0), (7, 1)])]
+)
 def test_the_masking_collator_with_and_without_a_seed_of_its_own(seed, workers, tmp_path):
     collator = DataCollatorForLanguageModeling(Vocabulary(), mlm_probability=0.5, seed=seed)
 
