@@ -112,7 +112,7 @@ class Session:
             "callbacks": callbacks.callback_entries(trainer),
             "running_loss": {"sum": 0.0, "since": trainer.state.global_step},
         }
-        self.engine = _engine_with(engine_on_all_ranks(), entries)
+        self.engine = _engine_with(engine_on_all_ranks(), entries)  # Anew, as the Trainer may try another batch size.
         if self.folder:
             report = resume.load(trainer, self.engine, self.folder, self.options, self._start, doubts)
             self._as_loaded = _way_back({"callbacks": entries["callbacks"]})

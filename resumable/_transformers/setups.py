@@ -19,7 +19,6 @@ trainable = lambda m: m
 # A change in one of these moves the place in the data that a number of steps stands for.
 BATCHING = ("train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last", "world_size")
 _ARGUMENTS = (
-    "data_seed",
     "train_sampling_strategy",
     "max_grad_norm",
     "label_smoothing_factor",
@@ -67,7 +66,6 @@ def settings(trainer: Trainer) -> dict[str, Any]:
     args, max_steps = trainer.args, trainer.state.max_steps
     found = {name: getattr(args, name) for name in (*BATCHING, *_ARGUMENTS)}
     found["train_batch_size"] = trainer.state.train_batch_size if args.auto_find_batch_size else args.train_batch_size
-    found["data_seed"] = args.seed if args.data_seed is None else args.data_seed
     found["lr_scheduler_type"] = args.lr_scheduler_type
     found["lr_scheduler_kwargs"] = repr(args.lr_scheduler_kwargs or {})
     found["warmup_steps"] = args.get_warmup_steps(max_steps)

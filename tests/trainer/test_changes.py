@@ -116,7 +116,6 @@ def test_the_first_checkpoint_after_adoption_is_exact(tmp_path):
         ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
         ({"num_train_epochs": 3}, "max_steps"),
         ({"max_grad_norm": 0.1}, "max_grad_norm"),
-        ({"data_seed": 5}, "data_seed"),
         ({"data": partial(Rows, 20)}, "steps in an epoch"),
         ({"ignore_data_skip": True}, "ignore_data_skip"),
         ({"options": {"skip": ["loader"]}}, "loader: skipped"),
@@ -128,6 +127,11 @@ def test_a_change_spoils_exact_by_name(change, named, checkpoint, tmp_path):
     resumed = fit(tmp_path, checkpoint, **change, save_strategy="epoch")
     assert not resumed.report.exact and named in str(resumed.report)
     assert resumed.state["step"] > 2
+
+
+def test_the_checkpoints_seeds_win(checkpoint, tmp_path):
+    resumed = fit(tmp_path, checkpoint, data_seed=5)
+    assert resumed.state == fit(tmp_path, checkpoint).state and resumed.report.exact
 
 
 def test_another_number_of_processes(tmp_path):
