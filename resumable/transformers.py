@@ -24,7 +24,7 @@ class ResumableMixin(HookedTrainer):
 
     Args:
         *args: As for the other base class.
-        resume_options: Options of `ResumableState.load`, other than `dry_run`. The entries are `model`, `optimizer`,
+        resume_options: Options of `ResumableState.load`, other than `dry_run` and `only`. The entries are `model`, `optimizer`,
             `scheduler`, `scaler`, `loader`, `rng` and `callbacks/<class name>`. A `rename` or `skip` that the run
             has been through is not repeated. With `missing_ok`, a run that has no checkpoint yet starts anew.
         **kwargs: As for the other base class.
@@ -37,6 +37,8 @@ class ResumableMixin(HookedTrainer):
     def __init__(self, *args: Any, resume_options: LoadOptions | None = None, **kwargs: Any) -> None:
         require_hooks()
         self._resume_options = parse_options(resume_options or {})
+        if self._resume_options.only is not None:
+            raise ValueError("With only, the Trainer would count on from a checkpoint that was not restored. Use skip.")
         self.resume_report: LoadReport | None = None
         super().__init__(*args, **kwargs)
 

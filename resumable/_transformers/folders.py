@@ -17,6 +17,7 @@ from .._errors import CorruptError
 from .._format.snapshot import Snapshot
 from .._opening import open_snapshot
 from .._storage import locate
+from .adapters import accept_replaced_layers
 from .seal import SEAL, Seal
 
 UNFINISHED = "checkpoint-is-incomplete.txt"  # The Trainer's just-in-time saves use the same mark.
@@ -78,7 +79,9 @@ class Folder:
 
     def open(self, model: nn.Module) -> Snapshot:
         if self.seal:
-            return self.seal.snapshot(self.path, model)
+            snapshot = self.seal.snapshot(self.path, model)
+            accept_replaced_layers(snapshot, model)
+            return snapshot
         snapshot = open_snapshot(locate(self.path))
         snapshot.entries = {name: saved for name, saved in snapshot.entries.items() if name in _STOCK_ENTRIES}
         return snapshot

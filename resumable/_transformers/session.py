@@ -25,11 +25,12 @@ from .._report import Change, LoadReport
 from .._run.notes import Applied
 from .._trainers import engine_on_all_ranks, gathered
 from . import callbacks, resume
+from .adapters import model_entry
 from .data import Batches, start_evaluation_workers, without_own_seed
 from .folders import Folder, Writing, checked, newest_sound
 from .position import Position, Tracker
 from .seal import write_seal
-from .setups import model_entry, model_of, settings
+from .setups import model_of, settings
 
 if TYPE_CHECKING:
     from ..transformers import ResumableMixin

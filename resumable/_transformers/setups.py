@@ -10,12 +10,9 @@ from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled
 
 from .._errors import UnsupportedError
-from .._foreign.adapters import has_adapters
 from .._format.tensors import is_sharded
-from .._kinds.wrappers import unwrapped
 from .._report import Change, brief
 
-trainable = lambda m: m
 # A change in one of these moves the place in the data that a number of steps stands for.
 BATCHING = ("train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last", "world_size")
 _ARGUMENTS = (
@@ -54,11 +51,6 @@ def model_of(trainer: Trainer) -> torch.nn.Module:
     """Without DDP's wrapper."""
     assert trainer.model is not None  # The constructor has seen to it.
     return trainer.model
-
-
-def model_entry(trainer: Trainer) -> Any:
-    """An adapter is saved without its frozen base, as in the Trainer's own files."""
-    return trainable(trainer.model_wrapped) if has_adapters(unwrapped(model_of(trainer))) else trainer.model_wrapped
 
 
 def settings(trainer: Trainer) -> dict[str, Any]:

@@ -232,7 +232,7 @@ def test_an_unsupported_setup_is_refused_before_anything_is_written(flag, name, 
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("options", [{"dry_run": True}, {"resized": ["head.*"]}, {"skip": [1]}])
+@pytest.mark.parametrize("options", [{"dry_run": True}, {"only": ["model"]}, {"resized": ["head.*"]}, {"skip": [1]}])
 def test_bad_options_are_refused_at_once(options, tmp_path):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         ResumableTrainer(Net(), resume_options=options)

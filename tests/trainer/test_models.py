@@ -134,6 +134,22 @@ def test_another_base_under_the_adapter_is_refused(tmp_path):
         fit(tmp_path, True, model=partial(LORA, base_seed=1), data=tokens)
 
 
+def test_a_new_head_that_the_adapter_trains_need_not_be_seeded(tmp_path):
+    def classifier():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = vit()
+        model.classifier.reset_parameters()
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["classifier"])
+        )
+
+    unbroken = fit(tmp_path, model=classifier, data=images)
+    resumed = fit(tmp_path, tmp_path / "checkpoint-3", model=classifier, data=images)
+    differing = {name for name, value in resumed.state.items() if value != unbroken.state[name]}
+    assert differing == {f"base_model.model.classifier.original_module.{name}" for name in ("weight", "bias")}
+
+
 def test_what_changes_in_a_base_and_is_not_in_the_adapters_file_is_kept(tmp_path):
     setup = {"model": partial(adapted, Net, target_modules=["first"])}  # It has running statistics.
     unbroken = fit(tmp_path, **setup)
