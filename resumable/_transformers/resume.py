@@ -72,7 +72,7 @@ def load(
     options = _options_for(folder, asked)
     unwanted = ["loader"] if start.counted else []
     if folder.seal is None:
-        unwanted += ["running_loss", "callbacks"]
+        unwanted += ["step", "running_loss", "callbacks"]
     skip = [name for name in unwanted if name in engine.registry.values]
     with engine.group.agree(lambda: folder.open(model_of(trainer))) as snapshot:
         report = engine.restore(snapshot, replace(options, skip=(*options.skip, *skip)))

@@ -244,7 +244,7 @@ class Session:
 
 
 def _engine_with(engine: Engine, entries: dict[str, Any]) -> Engine:
-    for name, value in entries.items():
+    for name, value in {"step": 0, **entries}.items():  # Every engine has a step. The Trainer counts its own.
         if value is not None:
             engine.registry.set(name, value)
     return engine
