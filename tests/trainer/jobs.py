@@ -111,11 +111,15 @@ class Outcome:
     logged: list
 
 
+def plain(value):
+    return value.dequantize() if hasattr(value, "codes") else torch.as_tensor(value)  # torchao's state has codes.
+
+
 def state_of(trainer):
     found = dict(trainer.model.state_dict())
     for name, parameter in trainer.model.named_parameters():
         found |= {f"{name}/{key}": value for key, value in trainer.optimizer.state.get(parameter, {}).items()}
-    as_bytes = {name: torch.as_tensor(value).numpy().tobytes() for name, value in found.items()}
+    as_bytes = {name: plain(value).numpy().tobytes() for name, value in found.items()}
     return {**as_bytes, "step": trainer.state.global_step}
 
 

@@ -121,6 +121,16 @@ def test_batches_that_are_grouped_by_length(tmp_path):
     assert fit(tmp_path, tmp_path / "checkpoint-5", **setup).state == unbroken.state
 
 
+@pytest.mark.slow
+def test_a_low_bit_optimizers_state_is_stored_once(tmp_path):
+    pytest.importorskip("torchao")
+    setup = MODELS["mixtral"] | {"optim": "adamw_torch_8bit"}
+    with torch.compiler.set_stance("force_eager"):
+        unbroken, resumed = fit(tmp_path, **setup), fit(tmp_path, tmp_path / "checkpoint-1", **setup)
+    assert resumed.state == unbroken.state and resumed.report.exact
+    assert (tmp_path / "checkpoint-1/resumable.state").stat().st_size < SLACK
+
+
 def test_a_grown_vocabulary_keeps_its_tie(tmp_path):
     fit(tmp_path, model=gpt2, data=tokens, callbacks=[Kill(2)])
     resumed = fit(tmp_path, True, model=partial(gpt2, 40), data=tokens, options={"resize": ["lm_head.*"]})
