@@ -47,6 +47,8 @@ class ResumableMixin(HookedTrainer):
     ) -> TrainOutput:
         """As `Trainer.train`. True resumes from the newest sound checkpoint, and warns of newer ones that are not.
 
+        The path of another run's `output_dir` does the same there.
+
         Raises:
             UnsupportedError: For a set-up such as DeepSpeed or FSDP.
             CorruptError: If the checkpoint that was named is damaged, or if all are.

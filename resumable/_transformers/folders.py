@@ -111,6 +111,15 @@ def checked(path: Path) -> Folder:
     return folder
 
 
+def named(path: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
+    """Like `newest_sound`, for a path that the user gave. A run's folder means its newest sound checkpoint."""
+    if not (path / "trainer_state.json").exists() and survey(path):
+        return newest_sound(path, missing_ok=missing_ok)
+    if missing_ok and not path.exists() and not _replaced(path).exists():
+        return None, {}
+    return checked(path), {}
+
+
 def newest_sound(run: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
     """The newest that passes every check, and by step the faults of those that were passed over."""
     folders, faults = survey(run), {}

@@ -95,7 +95,8 @@ def _differences(trainer: Trainer, folder: Folder, start: Start) -> list[Change]
     found += [
         Change("trainer", "", name, "is not called; what it loads starts fresh") for name in bypassed_loaders(trainer)
     ]
-    found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
+    if not start.finished:
+        found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
     return found
 
 

@@ -46,7 +46,8 @@ class Seal:
     @classmethod
     def read(cls, folder: Path) -> Seal:
         with closing(locate(folder / SEAL).open()) as source:
-            return cls(**json.loads(TensorFile(source).metadata["seal"]))
+            fields = json.loads(TensorFile(source).metadata["seal"])
+        return cls(fields["files"], fields["borrowed"], fields["notes"])
 
     def verify(self, folder: Path) -> None:
         """Check every byte in the folder, or raise `CorruptError`."""

@@ -27,7 +27,7 @@ from .._trainers import engine_on_all_ranks, gathered
 from . import callbacks, resume
 from .adapters import model_entry
 from .data import Batches, start_evaluation_workers, without_own_seed
-from .folders import Folder, Writing, checked, newest_sound
+from .folders import Folder, Writing, checked, named, newest_sound
 from .position import Position, Tracker
 from .seal import write_seal
 from .setups import model_of, settings
@@ -65,24 +65,21 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.trainer.remove_callback(self.tracker)
         self.trainer.data_collator = self._collator
+        self.tracker.has_gradients = False  # There is no step's end left to put a save off to.
 
     @property
     def source(self) -> str | None:
         return str(self.folder.path) if self.folder else None
 
     def _choose(self, asked: str | PathLike[str] | bool) -> None:
-        group, missing_ok = self.engine.group, self.options.missing_ok
-        if isinstance(asked, bool):
-            run = Path(str(self.trainer.args.output_dir))
-            self.folder, faults = group.on_first_rank(partial(newest_sound, run, missing_ok=missing_ok))
-            self._damaged = set(faults)
-            if faults:
-                head = (
-                    f"Resuming from {self.source}, since what is newer is damaged" if self.folder else "Starting anew"
-                )
-                group.agree(partial(warn, "\n  ".join([f"{head}:", *faults.values()])))
-        elif not missing_ok or group.on_first_rank(Path(asked).exists):
-            self.folder = group.on_first_rank(partial(checked, Path(asked)))
+        group = self.engine.group
+        path = Path(str(self.trainer.args.output_dir) if isinstance(asked, bool) else asked)
+        find = newest_sound if asked is True else named
+        self.folder, faults = group.on_first_rank(partial(find, path, missing_ok=self.options.missing_ok))
+        self._damaged = set(faults)
+        if faults:
+            head = f"Resuming from {self.source}, since what is newer is damaged" if self.folder else "Starting anew"
+            group.agree(partial(warn, "\n  ".join([f"{head}:", *faults.values()])))
         self._applied = Applied.of(self.folder.notes if self.folder else {}).including(self.options)
         if self.folder is None:
             self._announce(LoadReport(found=False, exact=False))

@@ -75,6 +75,12 @@ def test_a_damaged_folder_that_is_named_is_an_error(run):
         fit(run, run / "checkpoint-4")
 
 
+def test_a_runs_folder_means_its_newest_checkpoint(run):
+    assert f"{run}/checkpoint-4: Resumed exactly." in fit(run / "elsewhere", run).logged
+    with pytest.raises(FileNotFoundError, match="checkpoint-40"):
+        fit(run, run / "checkpoint-40")
+
+
 def test_a_run_never_starts_anew_over_damaged_checkpoints(run):
     for step in 3, 4:
         flip(run / f"checkpoint-{step}/model.safetensors")
