@@ -52,7 +52,7 @@ def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path
     speed([*sections, "--size", "tiny", "--rounds", "1", "--folder", str(tmp_path), "--json", str(samples)])
     printed = capsys.readouterr().out
     targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
-    assert len(targets) == 15
+    assert len(targets) == 16
     assert all(target["value"] > 0 and target["work"] in printed for target in targets)
     chart.main([str(samples), str(picture)])
     assert "safetensors" in picture.read_text()
