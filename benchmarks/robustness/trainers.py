@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import warnings
@@ -17,6 +18,7 @@ from .fitting import EPOCH, Fitter, Script, Stop, network, samples
 
 _PLAIN = Script()
 _MID_EPOCH = 4
+_CUT_EPOCH = "before the epoch ended"  # From a warning of Lightning's.
 
 
 def _cut(checkpoint: Path) -> None:
@@ -44,10 +46,10 @@ class Case:
 _AUGMENTED, _WORKERS = Script(augmented=True), Script(augmented=True, workers=2)
 
 CASES = (
-    Case("Mid-epoch, shuffled data and dropout"),
-    Case("On an epoch's last step", stop=EPOCH),
-    Case("Mid-epoch, random augmentation", _AUGMENTED, _AUGMENTED),
-    Case("Mid-epoch, random augmentation in workers", _WORKERS, _WORKERS),
+    Case("Mid-epoch, shuffled data and dropout", subject=_CUT_EPOCH),
+    Case("On an epoch's last step", stop=EPOCH, subject=_CUT_EPOCH),
+    Case("Mid-epoch, random augmentation", _AUGMENTED, _AUGMENTED, subject=_CUT_EPOCH),
+    Case("Mid-epoch, random augmentation in workers", _WORKERS, _WORKERS, subject=_CUT_EPOCH),
     Case("Layers defined in another order", after=Script(defined=("second", "first"))),
     Case("Unfrozen layer", before=Script(frozen=True), unbroken=Script(idle_steps=_MID_EPOCH), subject="first."),
     Case("Renamed layer", after=Script(defined=("first", "last")), subject="last."),
@@ -86,6 +88,7 @@ def judge_fit(fitter: type[Fitter], case: Case, path: Path) -> str:
     with _messages(), suppress(Stop):
         fit(unbroken, reference, "unbroken")
         fit(case.before, network(case.before), "stopped", stop=case.stop)
+    gc.collect()  # The stopped run's workers end with their iterator.
     if case.harm:
         case.harm(fitter().newest(path / "stopped"))
     untouched = _weights(resumed)
