@@ -17,10 +17,17 @@ from .fingerprint import GRADS, NUMBERS, PYTHON_FLOAT, RATES, STATE, SUMS, Finge
 
 Fingerprints = Mapping[str, Fingerprint]
 
-# Gaps that count as rounding, as a part of the distance moved.
-_FINE = 1e-3
-_COARSE = 0.03  # Where kernels may work in 16 bits, or are not the same kernels in both runs.
-_GROWTH, _MOST = 20, 0.1  # Once two runs are apart, each further step widens the gap.
+
+class _Tolerance(NamedTuple):
+    """The gaps that count as rounding, as parts of the distance moved."""
+
+    typical: float  # For most values of an entry.
+    overall: float  # For their norm, which one activation that rounding has turned on or off can sway.
+
+
+_FINE = _Tolerance(0.001, 0.005)
+_COARSE = _Tolerance(0.02, 0.1)  # Where kernels may work in 16 bits, or are not the same kernels in both runs.
+_APART = _Tolerance(0.05, 0.15)  # Once two runs have rounded differently, each further step widens the gap.
 _LAST_BITS = 2e-6  # As a part of a value: what it may differ by, however little it has moved.
 _MAJORITY = 0.6
 
@@ -41,9 +48,8 @@ class Comparison:
 
     def differing(self, first: Fingerprints, second: Fingerprints) -> list[str]:
         """The entries in which the runs differ at a step. Empty if rounding explains all."""
-        tolerance = _FINE if self._same_kernels and all(map(_is_precise, second.values())) else _COARSE
-        if self._apart:
-            tolerance = min(_MOST, _GROWTH * tolerance)
+        is_precise = self._same_kernels and all(map(_is_precise, second.values()))
+        tolerance = _APART if self._apart else _FINE if is_precise else _COARSE
         both = {name: (first[name], second[name]) for name in second if name in first}
         rounded = {role for one, other in both.values() if one.decisive for role in _unequal_roles(one, other)}
         self._apart |= bool(rounded)
@@ -91,14 +97,18 @@ def _gaps(first: Fingerprint, second: Fingerprint, start: Fingerprint | None) ->
         yield _Gap(role, np.maximum(abs(a - b) - last_bits, 0), moved, values)
 
 
-def _exceeds(gap: _Gap, tolerance: float, *, amplified: bool) -> bool:
+def _exceeds(gap: _Gap, tolerance: _Tolerance, *, amplified: bool) -> bool:
+    def far_overall(part: float) -> bool:
+        return bool(np.linalg.norm(gap.size) > part * np.linalg.norm(gap.moved))
+
     if gap.role == RATES:
         return bool(gap.size.any())
     if gap.role == NUMBERS:
-        return bool((gap.size > tolerance * np.maximum(gap.moved, gap.values)).any())
-    far_in_all = bool(np.linalg.norm(gap.size) > tolerance * np.linalg.norm(gap.moved))
-    far_in_most = bool(np.count_nonzero(gap.size > tolerance * gap.moved) > _MAJORITY * np.count_nonzero(gap.moved))
-    if not amplified or gap.role == GRADS or gap.role.startswith(STATE):
-        return far_in_all or far_in_most
-    # A few weights may be far apart, and so may what follows them: averages, running statistics and sums.
-    return far_in_most and gap.role != SUMS
+        return bool((gap.size > tolerance.typical * np.maximum(gap.moved, gap.values)).any())
+    if gap.role == SUMS:  # They add up the rounding of many values, and are there to catch other rows.
+        return not amplified and far_overall(_APART.overall)
+    if np.count_nonzero(gap.size > tolerance.typical * gap.moved) > _MAJORITY * np.count_nonzero(gap.moved):
+        return True
+    # If rounding is amplified, a few weights may be far apart, and so may the averages and statistics that follow them.
+    follows_gradients = gap.role == GRADS or gap.role.startswith(STATE)
+    return (follows_gradients or not amplified) and far_overall(tolerance.overall)

@@ -1,13 +1,17 @@
-"""The examples in the pages on preemption and data, run as they are printed."""
+"""The examples in the pages on runs and data, and the job scripts for SLURM, run as they are printed."""
 
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+
+import resumable
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -22,29 +26,61 @@ with Run(sys.argv[1], ResumableState()) as run:
 """
 
 
-def example(page, language):
-    return re.search(f"(?s)```{language}\n(.*?)```", (DOCS / page).read_text())[1]
+def examples(page, language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", (DOCS / page).read_text())
 
 
-@pytest.mark.parametrize("page", ["preemption.md", "data.md"])
+@pytest.mark.parametrize("page", ["runs.md", "data.md"])
 def test_the_example_runs_and_runs_again(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
-        exec(example(page, "python"), {})
+        exec(examples(page, "python")[0], {})
     assert list(tmp_path.rglob("*.safetensors"))
+
+
+@contextmanager
+def slurm_job(folder, index, trainer, **variables):
+    """One of the page's job scripts, with stand-ins for SLURM's commands, once the trainer has begun."""
+    (folder / "train.py").write_text(trainer)
+    commands = {
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@"; fi',
+        "srun": 'echo $$ > task; exec "$@"',
+        "scancel": 'kill -s "${1#--signal=}" "$(cat task)"',
+        "python": f'exec "{sys.executable}" "$@"',
+        "torchrun": f'exec "{sys.executable}" -m torch.distributed.run "$@"',
+    }
+    for name, body in commands.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    environment = {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "77", **variables}
+    command = ["bash", "-c", examples("recipes/slurm.md", "bash")[index]]
+    options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **options) as script:
+        try:
+            assert script.stdout.readline() == "training\n"
+            yield script
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(script.pid, signal.SIGTERM)
+            raise
 
 
 @pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, "requeue 77\n"), (signal.SIGTERM, "")])
 def test_the_slurm_script_lets_the_trainer_save_and_requeues_at_the_time_limit(tmp_path, number, requeued):
-    (tmp_path / "train.py").write_text(TRAINER)
-    for name, body in {"scontrol": 'echo "$@"', "python": f'exec "{sys.executable}" "$@"'}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "77"}
-    command = ["bash", "-c", example("preemption.md", "bash")]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as script:
-        assert script.stdout.readline() == "training\n"
+    with slurm_job(tmp_path, -1, TRAINER) as script:
         script.send_signal(number)
         assert script.stdout.read() == requeued
     assert script.returncode == 128 + number
     assert len(os.listdir(tmp_path / "runs" / "77")) == 1
+
+
+def test_under_torchrun_all_ranks_save_before_the_job_is_requeued(tmp_path):
+    trainer = examples("recipes/slurm.md", "python")[0].replace("< 20", "< 10**6")
+    trainer = trainer.replace("print(run.resume())", "run.resume(); dist.get_rank() or print('training', flush=True)")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    with slurm_job(tmp_path, 1, trainer, SLURM_NNODES="1", SLURM_NODEID="0", PORT=port, GLOO_SOCKET_IFNAME="lo") as job:
+        job.send_signal(signal.SIGUSR1)
+        assert job.stdout.read() == "requeue 77\n"
+    (record,) = resumable.checkpoints(tmp_path / "runs" / "77")
+    assert job.returncode == 1 and 0 < resumable.read(record)["step"] < 10**6
