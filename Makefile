@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEMO_READY := .venv/.demo-ready
 
-.PHONY: demo test test-network test-slow lint bench
+.PHONY: demo test test-network test-slow lint docs bench
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
@@ -16,11 +17,14 @@ test-network: $(READY)
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
-lint: $(READY)
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
@@ -29,4 +33,10 @@ bench: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# The demo imports a small part of torch, so compiling all of it ahead would only take time.
+$(DEMO_READY): pyproject.toml requirements-demo.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -r requirements-demo.txt
 	touch $@

@@ -8,16 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import resumable
 from resumable import MismatchError, ResumableState
 
-from .support import ROOT, Net, loss_of
+from ..support import ROOT, Net, loss_of
+from .pages import DOCS, RECIPES, TOPICS, blocks, text_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TESTED_ELSEWHERE = {"preemption.md", "data.md", "migration.md"}
-
-
-def blocks(page, language):
-    return re.findall(f"(?s)```{language}\n(.*?)```", page.read_text(encoding="utf-8"))
+TESTED_ELSEWHERE = {"getting-started.md", "preemption.md", "runs.md", "data.md", "migration.md"}
 
 
 def what_a_reader_has():
@@ -37,7 +34,7 @@ def what_a_reader_has():
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p.name not in TESTED_ELSEWHERE], ids=lambda p: p.name
+    "page", [p for p in TOPICS if blocks(p, "python") and p.name not in TESTED_ELSEWHERE], ids=lambda p: p.name
 )
 def test_the_examples_run_and_run_again(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
@@ -62,11 +59,35 @@ def test_the_error_in_the_readme_is_the_real_one(tmp_path, monkeypatch):
     assert f"MismatchError: {caught.value}\n" in blocks(ROOT / "README.md", "text")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*TOPICS, *RECIPES, ROOT / "CHANGELOG.md"], ids=lambda p: str(p.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            headings = re.findall(r"(?m)^#+ (.*)", text_of(target))
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_reference_has_every_public_name():
+    modules = [resumable, resumable.testing, resumable.lightning, resumable.transformers]
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__} - {"resumable.__version__"}
+    assert set(re.findall(r"(?m)^::: (.*)", text_of(DOCS / "reference.md"))) == public
+
+
+def test_the_manual_explains_every_kind_of_change_and_of_finding():
+    source = "".join(map(text_of, (ROOT / "resumable").rglob("*.py")))
+    for call, page in [(r"\.note|Change", "api.md"), ("Finding", "checking.md")]:
+        kinds = set(re.findall(rf'(?:{call})\(\s*"([a-z-]+)"', source))
+        assert kinds and [kind for kind in kinds if f"`{kind}`" not in text_of(DOCS / page)] == []
+
+
+def test_the_report_in_the_manual_is_the_real_one(path):
+    def build(name):
+        model = nn.Sequential(OrderedDict([(name, nn.Linear(4, 4, bias=False))]))
+        return ResumableState(model)
+
+    build("fc").save(path)
+    state = build("body")
+    state.model.double()
+    assert f"{state.load(path, rename={'fc': 'body'})}\n" in blocks(DOCS / "api.md", "text")

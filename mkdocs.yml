@@ -1,0 +1,86 @@
+site_name: resumable
+site_description: Resume PyTorch training bit for bit, or learn by name what differs.
+strict: true
+use_directory_urls: false
+exclude_docs: /hooks.py
+hooks: [docs/hooks.py]
+watch: [resumable]
+
+theme:
+  name: material
+  font: false # The site loads nothing from other hosts.
+  palette: {primary: blue grey, accent: deep orange}
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search:
+      separator: '[\s\-,:!=\[\]()"`/.]+' # So that `step` finds `run.step()`.
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 88
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_overloads: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: false
+            show_source: false
+
+not_in_nav: /repository/
+nav:
+  - Home: index.md
+  - Getting started: getting-started.md
+  - Recipes:
+      - A language model on a stream: recipes/stream.md
+      - LoRA: recipes/lora.md
+      - A GAN with an EMA: recipes/gan.md
+      - Lightning: recipes/lightning.md
+      - Hugging Face Trainer: recipes/trainer.md
+      - accelerate: recipes/accelerate.md
+      - DDP and FSDP2: recipes/distributed.md
+      - SLURM and torchrun: recipes/slurm.md
+      - S3: recipes/s3.md
+      - Changing the model: recipes/changing.md
+      - Recovering from divergence: recipes/divergence.md
+      - Averaging and exporting: recipes/averaging.md
+      - TensorBoard and other loggers: recipes/loggers.md
+      - Proving a resume: recipes/proving.md
+  - Topics:
+      - What is saved: api.md
+      - Runs: runs.md
+      - Data: data.md
+      - Changed code: changes.md
+      - Moving from torch.save: migration.md
+      - Checking a resume: checking.md
+      - Parts of a checkpoint: parts.md
+      - Background saves: background.md
+      - Storage: storage.md
+      - Several processes: distributed.md
+  - Look up:
+      - Troubleshooting: troubleshooting.md
+      - Reference: reference.md
+      - Command line: command-line.md
+      - Limits: limits.md
+      - File format: format.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+      - Changelog: repository/CHANGELOG.md
