@@ -3,7 +3,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO_READY := .venv/.demo-ready
 
-.PHONY: demo test test-network test-slow lint docs bench
+# A real S3 server. It comes from conda-forge, through micromamba, and listens on loopback only.
+MICROMAMBA ?= micromamba
+SEAWEEDFS ?= build/seaweedfs/bin/weed
+KILLS ?= 1000
+
+.PHONY: demo test test-network test-slow test-s3 lint docs bench bench-s3 soak
 
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
@@ -29,6 +34,19 @@ docs: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.robustness
+
+test-s3: $(READY) $(SEAWEEDFS)
+	SEAWEEDFS=$(SEAWEEDFS) $(BIN)/python -m pytest -q tests/storage -k "s3 or network or upload or download"
+
+bench-s3: $(READY) $(SEAWEEDFS)
+	SEAWEEDFS=$(SEAWEEDFS) $(BIN)/python -m benchmarks.speed s3
+
+soak: $(READY) $(SEAWEEDFS)
+	SEAWEEDFS=$(SEAWEEDFS) $(BIN)/python -m benchmarks.soak --kills $(KILLS)
+
+build/seaweedfs/bin/weed:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "Install micromamba, or pass SEAWEEDFS=/path/to/weed." >&2; exit 1; }
+	$(MICROMAMBA) create --yes --quiet --prefix $(abspath build/seaweedfs) --override-channels -c conda-forge seaweedfs=4.18
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

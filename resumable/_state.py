@@ -33,7 +33,9 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
     exist and start at 0, and the global random generators are saved too.
 
     Args:
-        model, optimizer, scheduler: The usual three. Further ones can be given under any name.
+        model: The main module. Further ones can be given under any name, as can further optimizers and schedulers.
+        optimizer: Its optimizer.
+        scheduler: The optimizer's learning-rate scheduler.
         metrics: Histories by name: lists, tensors or arrays.
         config: A dict, Namespace or dataclass that is saved and compared, and never restored.
         process_group: If given, every rank in it calls `save` and `load`, and keeps its own random state.

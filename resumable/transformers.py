@@ -9,7 +9,6 @@ from transformers.trainer_utils import TrainOutput
 
 from ._compat.transformers import HookedTrainer, require_hooks
 from ._plan.options import LoadOptions
-from ._report import LoadReport
 from ._trainers import resume_options as parse_options
 from ._transformers.session import Session
 from ._transformers.setups import require_supported
@@ -24,9 +23,9 @@ class ResumableMixin(HookedTrainer):
 
     Args:
         *args: As for the other base class.
-        resume_options: Options of `ResumableState.load`, other than `dry_run` and `only`. The entries are `model`, `optimizer`,
-            `scheduler`, `scaler`, `loader`, `rng` and `callbacks/<class name>`. A `rename` or `skip` that the run
-            has been through is not repeated. With `missing_ok`, a run that has no checkpoint yet starts anew.
+        resume_options: Options of `ResumableState.load`, other than `dry_run` and `only`. The entries are `model`,
+            `optimizer`, `scheduler`, `scaler`, `loader`, `rng` and `callbacks/<class name>`. A `rename` or `skip` that
+            the run has been through is not repeated. With `missing_ok`, a run that has no checkpoint yet starts anew.
         **kwargs: As for the other base class.
 
     Attributes:
@@ -39,7 +38,6 @@ class ResumableMixin(HookedTrainer):
         self._resume_options = parse_options(resume_options or {})
         if self._resume_options.only is not None:
             raise ValueError("With only, the Trainer would count on from a checkpoint that was not restored. Use skip.")
-        self.resume_report: LoadReport | None = None
         super().__init__(*args, **kwargs)
 
     def train(

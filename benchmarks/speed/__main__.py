@@ -32,6 +32,7 @@ from . import (
     scaling,
     schedules,
     sharded,
+    verifying,
 )
 from .results import Result, targets_markdown
 from .workload import SIZES, Gpt, Setup
@@ -49,6 +50,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "import": importing.measure,
     "schedule": schedules.measure,
     "loader": loader.measure,
+    "verify": verifying.measure,
 }
 
 

@@ -11,6 +11,7 @@ import transformers
 from transformers import Trainer
 
 from .._errors import UnsupportedError
+from .._report import LoadReport
 from . import Private
 
 RUNNING_LOSS = Private("transformers", "_tr_loss")  # The sum since the last line of the log.
@@ -47,6 +48,7 @@ class HookedTrainer(Trainer):
     """Hands the Trainer's private steps to `resumable_hooks`, and is the stock Trainer while there are none."""
 
     resumable_hooks: Hooks | None = None
+    resume_report: LoadReport | None = None
 
     def _init_training_state(
         self,

@@ -112,7 +112,7 @@ def _join_nodes(nodes: Sequence[Node], group_counts: list[int]) -> Node:
         values = [node["state"].get(key) for node in nodes]
         one_per_group = [len(value) if isinstance(value, list) else None for value in values] == group_counts
         if one_per_group and (key in PER_GROUP or not all(equivalent(value, first) for value in values)):
-            state[key] = [item for value in values for item in value]
+            state[key] = [item for value in values for item in value or ()]
     children = {
         key: [_join_nodes(some, group_counts) for some in zip(*(node["children"][key] for node in nodes), strict=True)]
         for key in nodes[0]["children"]

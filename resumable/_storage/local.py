@@ -106,7 +106,10 @@ class LocalPath(Location):
         if os.path.isdir(target):
             raise IsADirectoryError(errno.EISDIR, "Cannot save a file over a folder", str(self))
         if os.path.exists(target) and not os.path.isfile(target):  # A device or a pipe must not be renamed over.
-            with _saving(self, "It is a device or a pipe, and may have taken a part"), open(target, "wb", buffering=0) as file:
+            with (
+                _saving(self, "It is a device or a pipe, and may have taken a part"),
+                open(target, "wb", buffering=0) as file,
+            ):
                 yield lambda data: write_all(file, data)
             return
         with ExitStack() as cleanup:

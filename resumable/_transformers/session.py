@@ -9,14 +9,14 @@ from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 from transformers.utils import logging
 
-from .._compat.transformers import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, skips_in_its_own_way
+from .._compat.transformers import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, HookedTrainer, skips_in_its_own_way
 from .._engine import Engine
 from .._errors import CorruptError, MismatchError, UnsupportedError, warn
 from .._format.snapshot import Snapshot
@@ -32,16 +32,13 @@ from .position import Position, Tracker
 from .seal import write_seal
 from .setups import model_of, settings
 
-if TYPE_CHECKING:
-    from ..transformers import ResumableMixin
-
 _LOGGER = logging.get_logger("transformers.trainer")
 
 
 class Session:
     """The `Hooks` of one trainer. Every rank has one, and all make the same calls."""
 
-    def __init__(self, trainer: ResumableMixin, options: Options, asked: str | PathLike[str] | bool | None) -> None:
+    def __init__(self, trainer: HookedTrainer, options: Options, asked: str | PathLike[str] | bool | None) -> None:
         self.trainer, self.options, self.engine = trainer, options, engine_on_all_ranks()
         self.tracker = Tracker(self.rejoin, self._keep_generators)
         self.folder: Folder | None = None  # The one to resume from.

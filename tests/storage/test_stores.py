@@ -17,9 +17,6 @@ from .states import MIB, holding, stored
 
 @pytest.fixture(params=["google", "zonal", "azure"])
 def cloud(request, monkeypatch):
-    # Or gcsfs would ask a metadata server where it runs.
-    for name in "GCSFS_NO_TELEMETRY", "NO_GCE_CHECK":
-        monkeypatch.setenv(name, "true")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Azure() if request.param == "azure" else Google() as cloud:
         writers = []
