@@ -1,4 +1,4 @@
-"""Exact resumes for Lightning's `Trainer`. Install it with the extra `torch-resumable[lightning]`."""
+"""Exact resumes for Lightning's `Trainer`. Needs the extra `lightning`."""
 
 from __future__ import annotations
 

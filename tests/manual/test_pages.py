@@ -14,7 +14,7 @@ from resumable import MismatchError, ResumableState
 from ..support import ROOT, Net, loss_of
 from .pages import DOCS, RECIPES, TOPICS, blocks, text_of
 
-TESTED_ELSEWHERE = {"getting-started.md", "preemption.md", "runs.md", "data.md", "migration.md"}
+TESTED_ELSEWHERE = {"getting-started.md", "runs.md", "data.md", "migration.md"}
 
 
 def what_a_reader_has():
