@@ -52,7 +52,7 @@ def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path
     speed([*sections, "--size", "tiny", "--rounds", "1", "--folder", str(tmp_path), "--json", str(samples)])
     printed = capsys.readouterr().out
     targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
-    assert len(targets) == 16
+    assert len(targets) == 22
     assert all(target["value"] > 0 and target["work"] in printed for target in targets)
     chart.main([str(samples), str(picture)])
     assert "safetensors" in picture.read_text()
@@ -115,8 +115,8 @@ PLUG_IN_VERDICTS = {  # Under Lightning, and under the Trainer.
     "Layers defined in another order": ("exact", "exact"),
     "Unfrozen layer": ("exact, says what changed", "exact, says what changed"),
     "Renamed layer": ("refuses by name", "refuses by name"),
-    "Newest checkpoint cut short": ("refuses", "exact, says what changed"),
-    "One flipped bit in the newest checkpoint": ("refuses", "exact, says what changed"),
+    "Newest checkpoint cut short": ("refuses by name", "exact, says what changed"),
+    "One flipped bit in the newest checkpoint": ("refuses by name", "exact, says what changed"),
 }
 
 

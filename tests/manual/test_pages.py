@@ -30,7 +30,7 @@ def what_a_reader_has():
         scheduler.step()
         return loss.item()
 
-    return {"torch": torch, "nn": nn, **locals()}
+    return {"__name__": "__main__", "torch": torch, "nn": nn, **locals()}
 
 
 @pytest.mark.parametrize(
