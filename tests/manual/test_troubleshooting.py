@@ -12,7 +12,11 @@ from torch.optim import SGD, Adam, Adamax, RMSprop, lr_scheduler
 from ..support import ROOT
 from .pages import DOCS, text_of
 
-NEED_A_GPU = {"CUDA out of memory", "Expected all tensors to be on the same device"}
+NEED_A_GPU = {
+    "CUDA out of memory",
+    "Expected all tensors to be on the same device",
+    "Tensors of the same index must be on the same device and the same dtype",
+}
 
 
 def quotations(section):

@@ -74,6 +74,7 @@ def _rename_problems(
     shifted += [rename for rename in renames if rename not in shifted and rename.source in {r.target for r in shifted}]
     staying = all_prefixes(name for name in found.saved if name not in sources)
     aside = {rename.target: f"{rename.target}_removed" for rename in shifted if rename.target in staying}
+    places = {name: place for place, name in enumerate(found.saved)}
     problems = []
     if shifted:
         rules = {scope + a: scope + b for a, b in [*((r.source, r.target) for r in shifted), *aside.items()]}
@@ -83,14 +84,15 @@ def _rename_problems(
     for rename in (rename for rename in renames if rename not in shifted):
         target = rename.target if rename.target in rename.names.values() else dotted(rename.target, "*")
         rules = {scope + rename.source: scope + rename.target}
+        names = sorted(rename.names, key=places.__getitem__)
         shapes = "the same" if rename.same_shapes else "other"
         detail = f"saved but not here; {entry}/{target} is here but not saved, with {shapes} shapes"
         cure = f"if it was renamed, pass {argument('rename', rules)}"
         if rename.same_shapes:
-            problems.append(Problem(entry, detail, cure, list(rename.names), {"rename": rules}))
+            problems.append(Problem(entry, detail, cure, names, {"rename": rules}))
         else:
             cure = f"if it was renamed and resized, discard all but the overlap with {argument('rename', rules)}"
-            problems.append(Problem(entry, detail, f"{cure}, {argument('resize', scope + target)}", list(rename.names)))
+            problems.append(Problem(entry, detail, f"{cure}, {argument('resize', scope + target)}", names))
     return problems, aside
 
 
