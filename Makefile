@@ -7,6 +7,10 @@ DEMO_READY := .venv/.demo-ready
 MICROMAMBA ?= micromamba
 SEAWEEDFS ?= build/seaweedfs/bin/weed
 KILLS ?= 1000
+SEAWEEDFS_IF_AT_HAND := $(if $(wildcard $(SEAWEEDFS))$(shell command -v $(MICROMAMBA)),$(SEAWEEDFS))
+
+# The tests and the demo start many processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-network test-slow test-s3 lint docs bench bench-s3 soak
 
@@ -31,8 +35,8 @@ lint: docs
 docs: $(READY)
 	$(BIN)/mkdocs build
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks.speed
+bench: $(READY) $(SEAWEEDFS_IF_AT_HAND)
+	SEAWEEDFS=$(SEAWEEDFS_IF_AT_HAND) $(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.robustness
 
 test-s3: $(READY) $(SEAWEEDFS)
@@ -48,9 +52,11 @@ build/seaweedfs/bin/weed:
 	@command -v $(MICROMAMBA) >/dev/null || { echo "Install micromamba, or pass SEAWEEDFS=/path/to/weed." >&2; exit 1; }
 	$(MICROMAMBA) create --yes --quiet --prefix $(abspath build/seaweedfs) --override-channels -c conda-forge seaweedfs=4.18
 
+# Compiling is much of an install, and pip does it on one core. Some packages hold files that do not compile.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 # The demo imports a small part of torch, so compiling all of it ahead would only take time.

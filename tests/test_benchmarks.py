@@ -48,11 +48,11 @@ def test_the_full_model_has_as_many_parameters_as_gpt2_small():
 
 def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path, capsys):
     samples, picture = tmp_path / "speed.json", tmp_path / "speed.svg"
-    sections = ["save", "background", "load", "scaling", "sharded", "schedule"]
+    sections = ["save", "background", "load", "scaling", "sharded", "schedule", "frozen", "plain", "loader", "verify"]
     speed([*sections, "--size", "tiny", "--rounds", "1", "--folder", str(tmp_path), "--json", str(samples)])
     printed = capsys.readouterr().out
     targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
-    assert len(targets) == 22
+    assert len(targets) == 29
     assert all(target["value"] > 0 and target["work"] in printed for target in targets)
     chart.main([str(samples), str(picture)])
     assert "safetensors" in picture.read_text()

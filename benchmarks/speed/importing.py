@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from .results import Result, Target
+from .results import Result
 from .workload import Setup
 
 _PROGRAM = """
@@ -27,6 +27,4 @@ def measure(setup: Setup) -> Iterator[Result]:
     result = Result(
         "import", "Import", {name: [float(run[i]) for run in runs] for i, name in enumerate((theirs, ours))}
     )
-    share = 100 * result.median(ours) / result.median(theirs)
-    result.targets.append(Target("`import resumable`, as a share of torch's own import", share, 5, "%"))
-    yield result
+    yield result.compare("`import resumable`, as a share of torch's own import", theirs, 5, ours, "%")

@@ -39,13 +39,9 @@ def measure(setup: Setup) -> Iterator[Result]:
         "bare integers": range(count),
         "a stream": _Rows(table),
     }
-    for index, (name, dataset) in enumerate(datasets.items()):
+    for name, dataset in datasets.items():
         bare = DataLoader(dataset, _BATCH, shuffle=not isinstance(dataset, IterableDataset))
         state = ResumableState(loader=ResumableLoader(bare))
         samples = interleave({OURS: partial(_epoch, state.loader), "DataLoader": partial(_epoch, bare)}, setup.rounds)
-        result = Result(f"loader{index or ''}", f"An epoch of {len(bare):,} batches of {_BATCH}: {name}", samples)
-        yield (
-            result
-            if index
-            else result.compare("An epoch of cheap batches, against a bare DataLoader", "DataLoader", 1.5)
-        )
+        result = Result(f"loader: {name}", f"An epoch of {count:,} samples in batches of {_BATCH}: {name}", samples)
+        yield result.compare(f"An epoch of {name}, against a bare `DataLoader`", "DataLoader", 1.5)

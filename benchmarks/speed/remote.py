@@ -28,7 +28,10 @@ def measure(setup: Setup) -> Iterator[Result]:
         if server.is_real:
             yield from _transfers(setup, server)
         else:
-            print("S3 transfers are timed only against a real server: run `make bench-s3`.", file=sys.stderr)
+            print(
+                "S3 transfers are timed only against a real server: install micromamba, and run `make bench-s3`.",
+                file=sys.stderr,
+            )
         yield _opening(server)
 
 

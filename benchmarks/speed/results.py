@@ -16,7 +16,8 @@ class Target:
     work: str
     value: float
     limit: float
-    unit: str  # "x", "%" or " MB"
+    unit: str  # "x", "%", " MB" or " requests"
+    spread: tuple[float, float] | None = None  # The lowest and highest value in a single round.
 
 
 @dataclass
@@ -30,8 +31,11 @@ class Result:
     def median(self, name: str) -> float:
         return median(self.samples[name])
 
-    def compare(self, work: str, against: str, limit: float, ours: str = OURS) -> Result:
-        self.targets.append(Target(work, self.median(ours) / self.median(against), limit, "x"))
+    def compare(self, work: str, against: str, limit: float, ours: str = OURS, unit: str = "x") -> Result:
+        scale = 100 if unit == "%" else 1
+        ratio = scale * self.median(ours) / self.median(against)
+        rounds = [scale * a / b for a, b in zip(self.samples[ours], self.samples[against], strict=True)]
+        self.targets.append(Target(work, ratio, limit, unit, (min(rounds), max(rounds))))
         return self
 
     def markdown(self) -> str:
@@ -50,12 +54,12 @@ class Result:
 
 def targets_markdown(targets: Iterable[Target]) -> str:
     def row(target: Target) -> list[str]:
-        value = f"{target.value:.{2 if target.unit == 'x' else 1}f}{target.unit}"
-        return [
-            target.work,
-            value,
-            f"{target.limit:g}{target.unit}",
-            "yes" if target.value <= target.limit else "**no**",
-        ]
+        def show(value: float) -> str:
+            digits = 0 if target.unit == " requests" else 1 if target.unit == " MB" else 3 if value < 0.1 else 2
+            return f"{value:.{digits}f}"
 
-    return f"### Against the targets\n\n{table(['Work', 'Measured', 'At most', 'Met'], map(row, targets))}"
+        spread = " to ".join(map(show, target.spread or ()))
+        verdict = "yes" if target.value <= target.limit else "**no**"
+        return [target.work, show(target.value) + target.unit, spread, f"{target.limit:g}{target.unit}", verdict]
+
+    return f"### Against the targets\n\n{table(['Work', 'Measured', 'Spread', 'At most', 'Met'], map(row, targets))}"

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from resumable import ResumableState, Run
 
-from .results import Result, Target
+from .results import Result
 from .timing import interleave, scratch, seconds
 from .workload import Gpt, Setup, trained_job
 
@@ -51,8 +51,5 @@ def measure(setup: Setup) -> Iterator[Result]:
         f"{_INTERVAL} calls of `run.step()` after a resume": comparing,
     }
     result = Result("verify", f"`verify=True` with a checkpoint every {_INTERVAL} steps", samples)
-    dearest = max(result.median(name) for name in samples if name != training)
-    result.targets.append(
-        Target("`verify=True`, as a part of training", 100 * dearest / result.median(training), 1, "%")
-    )
-    yield result
+    dearest = max((name for name in samples if name != training), key=result.median)
+    yield result.compare("`verify=True`, as a share of training", training, 1, dearest, "%")
