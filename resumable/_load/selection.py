@@ -6,7 +6,8 @@ import difflib
 from dataclasses import replace
 
 from .._format.snapshot import SavedValue
-from .._kinds import Load
+from .._kinds import Live, Load
+from .._plan.names import Globs
 from .._plan.plan import Plan
 from .._plan.problems import Problem
 from .._report import abridge
@@ -25,8 +26,14 @@ def select(load: Load) -> tuple[Plan, Load]:
     known = list(dict.fromkeys([*live.entries, *load.bindings]))
     for glob in load.options.only:
         if glob not in plan.only.used:
-            close = difflib.get_close_matches(glob, known, 1)
+            close = _respelled(glob, live) or difflib.get_close_matches(glob, known, 1)
             cure = f'did you mean "{close[0]}"?' if close else f'name weights as in "head.*", or {abridge(known, 12)}'
             plan.problems.append(Problem("only", f'"{glob}" matches no entry, and no weight here', cure))
     bindings = {name: binding for name, binding in load.bindings.items() if name not in left_out}
     return plan, replace(load, bindings=bindings, left_out=frozenset(left_out))
+
+
+def _respelled(glob: str, live: Live) -> list[str]:
+    """The globs that would match, for one that lacks its `.*` or has a dot after its entry."""
+    guesses = (start + end for start in (glob, glob.replace(".", "/", 1)) for end in ("", ".*"))
+    return [guess for guess in guesses if any(e.is_named_by(Globs([guess]), live) for e in live.entries.values())]

@@ -1,5 +1,6 @@
 """`only=`, and modules on the meta device."""
 
+import re
 import warnings
 
 import pytest
@@ -53,8 +54,9 @@ def test_only_needs_no_fit_elsewhere_and_refuses_a_typo(path):
     state = ResumableState(Net())
     state.load(path, only=["fc1.*"])
     assert "extra" not in state
-    with pytest.raises(MismatchError, match='did you mean "model"'):
-        state.load(path, only=["modle"])
+    for given, meant in {"modle": "model", "head": "head.*", "model.head.*": "model/head.*"}.items():
+        with pytest.raises(MismatchError, match=re.escape(f'did you mean "{meant}"')):
+            state.load(path, only=[given])
     with pytest.raises(ValueError, match="only is empty"):
         state.load(path, only=[])
 
@@ -67,6 +69,18 @@ def test_a_model_on_the_meta_device_is_made_real_and_trains_on_bit_for_bit(path)
     assert state.load(path, dry_run=True).exact and state.model.fc1.weight.is_meta
     assert state.load(path).exact and state.model.fc2.weight is state.model.fc1.weight
     assert_same(contents(train(state, 3)), contents(unbroken))
+
+
+def test_an_lstm_on_the_meta_device_is_made_real(path):
+    saved, empty, inputs = nn.LSTM(2, 2), nn.LSTM(2, 2, device="meta"), torch.ones(3, 2)
+    ResumableState(saved).save(path)
+    view = empty.bias_hh_l0[:1]
+    with pytest.raises(MismatchError, match="bias_hh_l0 is on the meta device, and a view"):
+        ResumableState(empty).load(path)
+    assert all(parameter.is_meta for parameter in empty.parameters())
+    del view
+    assert ResumableState(empty).load(path).exact
+    assert torch.equal(empty(inputs)[0], saved(inputs)[0])
 
 
 @pytest.mark.parametrize("options", [{}, {"strict": False}])

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..._compat.swapping import is_swappable, swap_contents
+from ..._errors import MismatchError
 from ..._format.lazy import Transfer
 from ..._format.tensors import is_sharded
 from ..._plan.plan import Plan, Step
+from ..._report import join_name
 
 
 def plan_materializing(plan: Plan, entry: str, needed: Mapping[str, Tensor], filled: Iterable[object]) -> None:
@@ -24,18 +27,20 @@ def plan_materializing(plan: Plan, entry: str, needed: Mapping[str, Tensor], fil
     swapped: list[tuple[Tensor, Tensor]] = []
 
     def prepare() -> list[Transfer]:
-        # Swapped rather than replaced, so that ties and optimizers keep pointing at it.
-        for tensor in dict.fromkeys(empty.values()):
-            real = torch.empty_like(tensor, device="cpu")
-            real = nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
-            real.__class__, real.requires_grad = type(tensor), tensor.requires_grad
-            vars(real).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, real)
+        for tensor, name in {tensor: name for name, tensor in empty.items()}.items():
+            if not is_swappable(tensor):
+                raise MismatchError(
+                    f"{join_name(entry, name)} is on the meta device, and a view or a computed tensor refers to it. "
+                    'Call to_empty(device="cpu") before the load. Nothing was changed.'
+                )
+            # Swapped rather than replaced, so that ties and optimizers keep pointing at it.
+            real = torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
+            swap_contents(tensor, real)
             swapped.append((tensor, real))
         return []
 
     def abandon() -> None:
         while swapped:
-            torch.utils.swap_tensors(*swapped.pop())
+            swap_contents(*swapped.pop())
 
     plan.steps.append(Step(entry, swapped.clear, prepare, abandon))
