@@ -25,8 +25,10 @@ class Adapter:
     def __init__(self, model: Any, live: Mapping[str, Any], folders: Sequence[str]) -> None:
         """PEFT writes "default" into the folder that it is given, and any other into a subfolder of its name."""
         self.model, self.live = model, live
-        active = getattr(model, "active_adapters", ())  # A list in PEFT's models, a method in those of transformers.
-        likely = (*folders, "default", *(active() if callable(active) else active), *model.peft_config)
+        # PEFT's models and layers have a list. The method of this name in transformers may raise.
+        lists = (getattr(module, "active_adapters", None) for module in model.modules())
+        active = next((names for names in lists if isinstance(names, list)), [])
+        likely = (*folders, "default", *active, *model.peft_config)
         self.names = self._names(next(name for name in likely if name in model.peft_config))
 
     def _names(self, adapter: str) -> dict[str, str]:

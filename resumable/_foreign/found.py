@@ -10,7 +10,7 @@ from typing import Any
 from .._format import native
 from .._format.snapshot import Saved, SavedValue, Snapshot
 from .._format.tree import children, is_flat, map_children
-from .recognize import TENSORS, is_optimizer, is_tensor_dict
+from .recognize import is_optimizer, is_tensor, is_tensor_dict
 
 WEIGHTS = "state_dict"
 _VERSION_KEYS = {"pytorch-lightning_version": "lightning", "torch_version": "torch", "pytorch_version": "torch"}
@@ -66,7 +66,7 @@ def split(data: Any) -> tuple[dict[str, Saved], Any]:
         nesting: Any = take("optimizer", data)
     elif is_tensor_dict(data):
         # People add an epoch or a score to a state dict and save that.
-        strays = {k for k, v in data.items() if not (isinstance(v, TENSORS) or "." in k or k.startswith("_"))}
+        strays = {k for k, v in data.items() if not (is_tensor(v) or "." in k or k.startswith("_"))}
         weights = copy.copy(data)
         nesting = take(WEIGHTS, weights)
         if strays:

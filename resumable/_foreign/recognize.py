@@ -14,6 +14,7 @@ from .._format.lazy import LazyTensor
 from .._format.tree import Record, children, is_flat, map_children
 
 TENSORS = (LazyTensor, Tensor, np.ndarray)
+SUBCLASS = "__tensor_subclass__"  # Marks the record of a tensor that only its own class can put together.
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000  # A longer container is a log or a vocabulary.
 _GENERATORS = {"cpu": "torch", "torch_manual_seed": "torch", "random_state": "python", "numpy_random_seed": "numpy"}
@@ -33,15 +34,23 @@ def is_scheduler(value: Any) -> bool:
     return "_schedulers" in value or ("last_epoch" in value and not value.keys().isdisjoint({"base_lrs", "patience"}))
 
 
+def _is_subclass(value: Any) -> bool:
+    return type(value) is Record and SUBCLASS in value
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, TENSORS) or _is_subclass(value)
+
+
 def is_tensor_dict(value: Any) -> bool:
     """Whether this could be a module's state dict, in which a few values may be extra state."""
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         return False
     if _has_versions(value):
         return True
-    if value and all(isinstance(item, (LazyTensor, Tensor)) for item in value.values()):
+    if value and all(is_tensor(item) and not isinstance(item, np.ndarray) for item in value.values()):
         return True
-    return 2 * sum(isinstance(item, TENSORS) and _is_weight_name(key) for key, item in value.items()) > len(value)
+    return 2 * sum(is_tensor(item) and _is_weight_name(key) for key, item in value.items()) > len(value)
 
 
 def _has_versions(value: dict[str, Any]) -> bool:
@@ -57,7 +66,8 @@ def is_weights(value: Any) -> bool:
     """Whether this surely is a state dict, and not just a dict of scores or of other tensors."""
     if not is_tensor_dict(value):
         return False
-    return _has_versions(value) or any(_is_weight_name(k) and getattr(v, "shape", ()) for k, v in value.items())
+    not_scalars = (key for key, item in value.items() if _is_subclass(item) or bool(getattr(item, "shape", None)))
+    return _has_versions(value) or any(map(_is_weight_name, not_scalars))
 
 
 def is_scaler(value: Any) -> bool:

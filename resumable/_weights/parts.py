@@ -9,6 +9,7 @@ from .._foreign.found import WEIGHTS
 from .._foreign.natural import content
 from .._foreign.recognize import is_optimizer, is_tensor_dict, kind_of, places, spell
 from .._format.damage import parsing
+from .._format.native import is_native_dict
 from .._format.snapshot import SavedModule, SavedScheduler, SavedValue, Snapshot
 from .._format.tree import is_flat
 
@@ -40,6 +41,8 @@ def _foreign_parts(name: str, whole: Any) -> Iterator[Part]:
         yield Part(name, "module", whole)
         return
     nested = dict(places(whole, (name,)))
+    # The table of tensors in a `ResumableState.state_dict()` only looks like a module.
+    nested = {path: value for path, value in nested.items() if not is_native_dict(nested.get(path[:-1]))}
     kinds = {path: kind_of(value) for path, value in nested.items()}
     opened = {path[:end] for path, kind in kinds.items() if kind != "value" for end in range(len(path))}
     for path, value in nested.items():

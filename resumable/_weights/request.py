@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from .._catalog.names import parse
 from .._errors import MismatchError, UnsupportedError
 from .._format.snapshot import Snapshot
 from .._storage import Location
@@ -12,7 +13,7 @@ class UsageError(MismatchError, ValueError):
 
 
 def require_apart(source: Location, snapshot: Snapshot, target: Location) -> None:
-    """Refuse a target that is the checkpoint opened from `source`, or one of its files."""
+    """Refuse a target that is the checkpoint opened from `source`, one of its files, or any checkpoint of a run."""
     checkpoint = source
     if snapshot.name != str(source) and source.is_dir():  # A run's folder, which may hold other files too.
         checkpoint = source.child(snapshot.name.replace("\\", "/").rpartition("/")[2])
@@ -24,3 +25,5 @@ def require_apart(source: Location, snapshot: Snapshot, target: Location) -> Non
                 replaced.append(target.parent.parent.identity)
     if source.identity == target.identity or checkpoint.identity in replaced:
         raise UsageError(f"Writing {target} would lose the original, {snapshot.name}. Give the result another name.")
+    if parse(target.name) and target.exists():
+        raise UsageError(f"Writing {target} would lose a checkpoint of a run. Give the result another name.")

@@ -179,6 +179,23 @@ def test_an_adapter_goes_to_the_one_that_its_folder_is_named_for(tmp_path):
     same_weights(state.model, writer)
 
 
+def test_an_adapter_goes_into_a_model_that_it_was_injected_into(tmp_path):
+    saved = lora(init_lora_weights=False)
+    saved.save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj", "v_proj"], r=2), llama())
+    ResumableState(model).load(tmp_path)
+    assert_same(model.state_dict(), saved.get_base_model().state_dict())
+
+
+def test_stale_weights_in_a_folder_that_was_written_twice_are_warned_of(tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size=1000)
+    with pytest.warns(ResumeWarning, match="both model.safetensors and model.safetensors.index.json"):
+        ResumableState(model).load(tmp_path)
+
+
 def test_an_adapter_from_before_the_models_layers_were_renamed(tmp_path):
     writer, state = trained(lora(vit)), ResumableState(lora(vit))
     old = {}

@@ -123,6 +123,23 @@ def test_a_run_stands_for_its_newest_checkpoint_and_may_hold_the_result():
         export("run", run.latest)
 
 
+def test_an_older_checkpoint_of_the_run_is_not_replaced():
+    with Run("run", ResumableState(Tied(0)), background=False) as run:
+        older = Path(run.save())
+        run.save()
+    before = older.read_bytes()
+    with pytest.raises(MismatchError, match="would lose a checkpoint of a run"):
+        export("run", older)
+    assert older.read_bytes() == before
+
+
+def test_the_state_inside_another_checkpoint_is_not_taken_for_weights():
+    model = Tied(0)
+    torch.save({"model": model.state_dict(), "training": ResumableState(Tied(1)).state_dict()}, "a")
+    export("a", "w")
+    assert_equal(load_file("w"), model.state_dict())
+
+
 def test_a_file_of_the_source_folder_is_not_replaced():
     os.mkdir("hf")
     export(samples.checkpoint("ssd"), "hf/model.safetensors")

@@ -59,10 +59,12 @@ def test_pipeline_stages_come_out_as_one_model(capsys):
     assert main(["inspect", str(stages), "--all"]) == 0 and "fc1.weight [" in capsys.readouterr().out
 
 
-def test_a_tensor_subclass_is_refused_rather_than_copied():
+@pytest.mark.parametrize("key", ["0.weight", "class_weight"])
+@pytest.mark.parametrize("form", [lambda weights: weights, dict, lambda weights: {"model": dict(weights), "epoch": 1}])
+def test_a_tensor_subclass_is_refused_rather_than_copied_or_left_out(key, form):
     weights = nn.Sequential(nn.Linear(2, 2)).state_dict()
-    weights["0.weight"] = TwoTensor(torch.ones(2, 2), torch.ones(2, 2))
-    torch.save(weights, "a")
+    weights[key] = TwoTensor(torch.ones(2, 2), torch.ones(2, 2))
+    torch.save(form(weights), "a")
     for call in (lambda: average(["a", "a"], "w.pt"), lambda: export("a", "w.pt")):
         with pytest.raises(UnsupportedError, match=r"weight .*tensor subclass"):
             call()

@@ -77,6 +77,10 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
         return None
     files |= {match["entry"]: match[0] for match in map(_OTHERS.fullmatch, names) if match}
     found = Found({}, "Hugging Face model", info={} if home is folder else {"adapter": home.name})
+    if (whole := files.get("model")) and f"{whole}.index.json" in names:  # `save_pretrained` leaves the older one.
+        found.info["notes"] = [
+            f"the folder has both {whole} and {whole}.index.json, and the first was read; remove the older one"
+        ]
     for entry, name in files.items():
         source = open_part(home if entry == "model" else folder, name, folder, resources)
         if is_tensor_file(source):

@@ -17,6 +17,7 @@ from ..._format import arrays
 from ..._format.lazy import ComputedTensor, LazyTensor, realize
 from ..._format.tensors import DTYPES, is_shape
 from ..._format.tree import Record
+from ..recognize import SUBCLASS
 from .pickles import Call, Global
 from .views import Blob
 
@@ -92,7 +93,7 @@ def _subclass(builder: Builder, call: Call) -> Any:
     function, cls, args, state = call.args
     tensor = builder.value(Call(function, args))
     # A wrapper such as DTensor has no data of its own.
-    return Record(builder.name(cls), builder.fields(state)) if type(tensor) is Record else tensor
+    return Record(builder.name(cls), {**builder.fields(state), SUBCLASS: True}) if type(tensor) is Record else tensor
 
 
 def _from_other_device(builder: Builder, call: Call) -> LazyTensor:
