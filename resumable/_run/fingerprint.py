@@ -19,7 +19,7 @@ from xxhash import xxh3_64
 
 from .._engine import Engine
 from .._format.codec import MAX_DEPTH, as_record
-from .._format.snapshot import Saved, SavedConfig, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler
+from .._format.snapshot import Node, Saved, SavedConfig, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler
 from .._format.tensors import dtype_name, local_part
 from .._format.tree import children, is_flat
 from .._loader import ResumableLoader
@@ -27,15 +27,8 @@ from .._loader import ResumableLoader
 Samples = np.ndarray[Any, np.dtype[np.float32]]
 
 # The roles of samples. Those of an optimizer's state are its keys, such as "state/exp_avg".
-NUMBERS, RATES, WEIGHTS, TENSORS, GRADS, SUMS, STATE = (
-    "numbers",
-    "rates",
-    "weights",
-    "tensors",
-    "grads",
-    "sums",
-    "state/",
-)
+NUMBERS, RATES, WEIGHTS, TENSORS, GRADS, SUMS = "numbers", "rates", "weights", "tensors", "grads", "sums"
+STATE = "state/"
 PYTHON_FLOAT = "float"  # In place of a dtype.
 
 _LOADERS = (ResumableLoader, DataLoader)
@@ -73,7 +66,7 @@ def _fingerprint(saved: Saved, value: object) -> Fingerprint:
     elif isinstance(saved, SavedOptimizer):
         _add_optimizer(taker, vars(saved))
     elif isinstance(saved, SavedScheduler):
-        taker.add(saved.current)
+        _add_scheduler(taker, saved.current)
     elif isinstance(saved, SavedHistory):
         taker.add([len(saved.records), saved.records[-1:]])
     else:
@@ -86,11 +79,19 @@ def _add_optimizer(taker: _Taker, fields: dict[str, Any]) -> None:
         for key, item in sorted(children(state) or [("", state)], key=lambda pair: str(pair[0])):
             taker.add(item, f"{STATE}{key}")
     taker.add(fields["shared"], STATE)
-    for group in fields["groups"]:
+    for group in sorted(fields["groups"], key=lambda group: sorted(group["params"])):
         for key, item in sorted(group["settings"].items(), key=lambda pair: str(pair[0])):
             taker.add(item, RATES if key == "lr" else None)
     for _, inner in sorted(fields["inner"].items()):
         _add_optimizer(taker, inner)
+
+
+def _add_scheduler(taker: _Taker, node: Node) -> None:
+    """Lists are left out. They follow the order of the groups, which may change, and show in the optimizer's rates."""
+    taker.add({key: value for key, value in node["state"].items() if not isinstance(value, list)})
+    for nested in node["children"].values():
+        for child in nested:
+            _add_scheduler(taker, child)
 
 
 class _Taker:

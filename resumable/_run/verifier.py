@@ -20,10 +20,9 @@ from .._engine import Engine
 from .._errors import CheckpointError
 from .._report import LoadReport, abridge
 from .._storage import Location
-from .comparison import Comparison, Fingerprints
+from .comparison import EARLY_STEPS, LATE_STEPS, Comparison, Fingerprints
 from .fingerprint import Fingerprint, take_fingerprints
 
-STEPS = 4  # How many are recorded after a checkpoint.
 _VERSION = 1  # Fingerprints that were taken in another way cannot be compared.
 
 
@@ -86,10 +85,12 @@ def _kernels() -> str:
     return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"
 
 
-def should_repeat(report: LoadReport) -> bool:
+def is_comparable(report: LoadReport) -> bool:
     """Whether a load was exact, or would be but for the order in which DDP sums its first gradients."""
     kinds = {change.kind for change in report.changes}
-    return report.exact or kinds - {"added", "config", "padded", "version"} == {"rounding"}
+    if kinds & {"renamed", "regrouped"}:  # The earlier fingerprints go by the old names and groups.
+        return False
+    return report.exact or kinds - {"added", "config", "padded", "reordered", "retyped", "version"} == {"rounding"}
 
 
 class Verifier:
@@ -100,16 +101,17 @@ class Verifier:
         self.verdict = Verdict.OPEN
         self.difference: Difference | None = None
         self._loads = engine.loads
+        self._steps_since = 0  # Since the checkpoint that was last saved or resumed.
         self._trail: _Trail | None = None  # The one being recorded.
         self._expected: dict[int, Fingerprints] = {}  # By step: what an earlier run recorded, and is still to come.
         self._comparison: Comparison | None = None
 
     def saved(self, name: Name) -> None:
         self._forget_if_loaded()
-        self._trail = _Trail(self._location(name), _kernels())
+        self._trail, self._steps_since = _Trail(self._location(name), _kernels()), 0
 
     def resumed(self, name: Name) -> None:
-        """Call after a load of this checkpoint that `should_repeat`."""
+        """Call after a load of this checkpoint that `is_comparable`."""
         self._forget_if_loaded()
         earlier = _Trail.read(self._location(name))
         if earlier is None:
@@ -120,14 +122,17 @@ class Verifier:
 
     def stepped(self, step: int) -> None:
         self._forget_if_loaded()
-        trail = self._trail if self._trail and len(self._trail.steps) < STEPS else None
+        self._steps_since += 1
+        trail = self._trail if self._steps_since in EARLY_STEPS + LATE_STEPS else None
         expected = self._expected.pop(step, None)
         if (trail is None and expected is None) or (now := self._take()) is None:
             return
         if expected is not None and self._comparison is not None:
             self.verdict = Verdict.SAME
             if entries := self._comparison.differing(expected, now):
-                self.verdict, self.difference, self._expected = Verdict.DIFFERENT, Difference(step, entries), {}
+                self.verdict, self.difference = Verdict.DIFFERENT, Difference(step, entries)
+            if entries or not self._comparison.can_go_on:
+                self._expected = {}
         if trail is not None:
             trail.steps[step] = now
             trail.write()
@@ -155,8 +160,10 @@ def describe(by_rank: list[Difference | None]) -> str:
     return (
         f"This run has not repeated what it did before it was stopped. At step {step} these entries differ{ranks}: "
         f"{abridge(entries, 10)}.\nThe usual cause is something that no entry holds, such as a counter, a generator, a "
-        "scheduler or a data iterator: register it. Or it is code that follows run.step() or run.save(), which a "
-        "resume skips, or a change to the script. resumable.testing.assert_resumes helps to find it."
+        "scheduler or a data iterator: register it. resumable.testing.assert_resumes helps to find it. Other causes:\n"
+        "  run.step() or run.save() is not last in the loop: a resume skips what follows and repeats what precedes.\n"
+        "  The script has changed, or it seeds or draws random numbers between run.resume() and the loop.\n"
+        "  An entry holds a measured time or counts restarts. Record that with state.log() instead."
     )
 
 

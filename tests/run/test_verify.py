@@ -8,11 +8,13 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from resumable import ResumableState, ResumeWarning, Run
 from tests.support import Net, assert_same, contents, loss_of, seed
 
 from . import job
+from .small import learn, small
 
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
@@ -25,14 +27,14 @@ OPTIMIZERS = {
 class Script:
     """One start of a training script. `count` is in no entry, so a resume sets it back to 0."""
 
-    optimizer, dtype, autocast = "adamw", torch.float32, False
+    optimizer, dtype, autocast, every_steps = "adamw", torch.float32, False, 10
 
     def __init__(self, order=1, **settings):
         vars(self).update(settings)
         seed(0)
         self.count, self.rounding = 0, random.Random(order)
         model = Net().to(self.dtype)  # The bias before its norm has a gradient that is all rounding.
-        ema = torch.optim.swa_utils.AveragedModel(model)
+        ema = AveragedModel(model)
         self.state = ResumableState(model, OPTIMIZERS[self.optimizer](model.parameters()), ema=ema, total=0.0)
 
     def loss(self):
@@ -54,7 +56,7 @@ class Script:
         self.count += 1
 
     def train(self, folder, until, **options):
-        with Run(folder, self.state, every_steps=10, verify=True) as run:
+        with Run(folder, self.state, every_steps=self.every_steps, verify=True) as run:
             self.report = run.resume(**options)
             assert run.verified is None
             while self.state.step < until:
@@ -116,6 +118,16 @@ def test_a_counter_that_no_entry_holds_warns_once_with_the_step_and_the_entries(
     assert len(caught) == 1
 
 
+def test_a_penalty_that_changes_the_gradients_slightly_is_noticed(tmp_path):
+    class Annealing(Script):
+        def before_update(self):
+            grad = self.state.model.head.weight.grad
+            grad += self.count * 2e-4 * grad.abs().mean()
+
+    with pytest.warns(ResumeWarning, match="At step 11 these entries differ: (model, )?optimizer"):
+        crash_and_resume(Annealing, tmp_path)
+
+
 class Rounding(Script):
     """Sums over the batch in an order of its own, as a kernel with atomic additions does."""
 
@@ -151,6 +163,69 @@ def test_rounding_is_told_from_another_batch(tmp_path, optimizer, precision):
         assert not all(map(torch.equal, first.state.model.parameters(), second.state.model.parameters()))
     with pytest.warns(ResumeWarning, match="At step 13"):
         crash_and_resume(RoundingAndOtherBatch, tmp_path / "batch", optimizer=optimizer, **PRECISIONS[precision])
+
+
+def test_statistics_are_compared_although_adam_widens_the_rounding(tmp_path):
+    """A norm cancels a shift of its inputs. The gradients then differ by rounding alone, and its mean by much more."""
+
+    class Shifted(Script):
+        def loss(self):
+            return self.state.model(torch.randn(8, 6) + self.count / 10).square().mean()
+
+    def start():
+        script = Shifted()
+        model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        script.state = ResumableState(model, torch.optim.Adam(model.parameters()), ema=AveragedModel(model))
+        return script
+
+    start().train(tmp_path, 12)
+    with pytest.warns(ResumeWarning, match="At step 11 these entries differ: model"):
+        start().train(tmp_path, 12)
+
+
+def test_a_counter_that_acts_only_now_and_then_is_noticed(tmp_path):
+    class Syncing(Script):
+        every_steps = 30
+
+        def before_update(self):
+            if self.count % 20 == 19:
+                self.state.total += 1
+
+    Syncing().train(tmp_path, 47)
+    with pytest.warns(ResumeWarning, match="At step 46 these entries differ: total"):
+        assert Syncing().train(tmp_path, 47) is False
+
+
+def test_late_steps_are_not_compared_once_the_runs_have_rounded_differently(tmp_path):
+    class Chaotic(Rounding):
+        def before_update(self):
+            self.state.total += (self.state.step > 14) * self.rounding.random()
+
+    Chaotic(1).train(tmp_path, 19)
+    assert Chaotic(2).train(tmp_path, 19) is True
+
+
+@pytest.mark.parametrize(("change", "verdict"), [("reordered", True), ("regrouped", None), ("renamed", None)])
+def test_an_exact_resume_of_changed_code_does_not_warn(tmp_path, change, verdict):
+    def start(change):
+        state = small(names=("trunk" if change == "renamed" else "body", "head"))
+        groups = [
+            {"params": list(layer.parameters()), "lr": 0.1 / i} for i, layer in enumerate(state.model.values(), 1)
+        ]
+        if change == "regrouped":
+            groups = [{**group, "params": [parameter]} for group in groups for parameter in group["params"]]
+        optimizer = torch.optim.Adam(groups[::-1] if change == "reordered" else groups)
+        state = ResumableState(state.model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
+        with Run(tmp_path, state, every_steps=3, verify=True) as run:
+            report = run.resume(rename={"body": "trunk"} if change == "renamed" else {})
+            while state.step < 5:
+                learn(state)
+                state.scheduler.step()
+                run.step()
+        return report.exact, run.verified
+
+    start(None)
+    assert start(change) == (True, verdict)
 
 
 def test_other_rows_of_a_large_table_are_noticed(tmp_path):
