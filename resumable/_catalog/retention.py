@@ -36,10 +36,13 @@ class Best:
     count: int = 1
 
     def keeps(self, sound: Sequence[Checkpoint]) -> list[Checkpoint]:
-        """The best first. The earliest wins a tie, and a score that is not finite does not compete."""
+        """The best first. The earliest wins a tie, and a score that is not finite does not compete.
+
+        A loss is often taken before the update that ruins the weights, so those that are not finite rank last.
+        """
         sign = 1 if self.mode == "min" else -1
         rivals = [c for c in sound if math.isfinite(c.metrics.get(self.metric, math.nan))]
-        return sorted(rivals, key=lambda c: (sign * c.metrics[self.metric], c))[: self.count]
+        return sorted(rivals, key=lambda c: (not c.finite, sign * c.metrics[self.metric], c))[: self.count]
 
 
 @dataclass(frozen=True)

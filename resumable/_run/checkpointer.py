@@ -20,7 +20,7 @@ from .._save.saver import SaveOptions
 from .._storage import Location
 from .folder import Folder
 from .notes import Applied
-from .verifier import Verifier, should_repeat
+from .verifier import Verifier, is_comparable
 from .writers import Writers
 
 
@@ -37,6 +37,7 @@ class Checkpointer:
         self.verifier: Verifier | None = None
         self._writers = Writers(location) if self._group.process_group is None else None
         self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
+        self._unmet: Best | None = None  # The rule asked for, if the last save pruned while none competed for it.
         self._warned_of_best = False
         newest = self._group.on_first_rank(self.folder.adopt)
         self._applied = Applied.of(newest.notes if newest else {})
@@ -62,7 +63,7 @@ class Checkpointer:
         if loaded := self._load_newest(lambda c: Applied.of(c.notes).remainder(asked), finite_only=False):
             report, checkpoint = loaded
             applied = Applied.of(checkpoint.notes)
-            if self.verifier and not asked.dry_run and all(self._group.all_gather(should_repeat(report))):
+            if self.verifier and not asked.dry_run and all(self._group.all_gather(is_comparable(report))):
                 self.verifier.resumed(checkpoint.name)
         elif init is not None:
             location = init()
@@ -132,7 +133,7 @@ class Checkpointer:
         engine.metrics.forget_fresh()
         if self.verifier:
             self.verifier.saved(name)
-        self._warn_if_none_competes([*present, newest], in_force)
+        self._unmet = self._unmet_rule([*present, newest], in_force)
         return folder.catalog.path(name)
 
     def _claim(self, lock: bool) -> tuple[Name, list[Checkpoint]]:
@@ -145,17 +146,25 @@ class Checkpointer:
             self.folder.lock()
         return self.folder.claim(int(self._engine.registry.values["step"]))
 
-    def _warn_if_none_competes(self, checkpoints: list[Checkpoint], in_force: list[Rule]) -> None:
+    def _unmet_rule(self, checkpoints: list[Checkpoint], in_force: list[Rule]) -> Best | None:
         rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)
-        if rule is None or self._warned_of_best or rule.keeps(sound_ones(checkpoints)):
+        if rule is None or rule.keeps(sound_ones(checkpoints)):
+            return None
+        return rule if surplus(checkpoints, self._keep_last, in_force) else None
+
+    def warn_if_none_competes(self, *, only_once_logged: bool) -> None:
+        """`only_once_logged` suits a periodic save, as many of those may come before the first validation."""
+        if self._unmet is None or self._warned_of_best:
             return
-        if surplus(checkpoints, self._keep_last, in_force):
-            self._warned_of_best = True
-            text = (
-                f"Checkpoints are being pruned, but none has competed for keep_best={rule.metric!r}. Call "
-                f"state.log({rule.metric}=...) with a finite value and then run.save(), with no run.step() between."
-            )
-            self._group.agree(partial(warn, text))
+        metric = self._unmet.metric
+        if only_once_logged and not any(self._group.all_gather(len(self._engine.metrics.histories.get(metric, ())))):
+            return
+        self._warned_of_best = True
+        text = (
+            f"Checkpoints are being pruned, but none has competed for keep_best={metric!r}. Call "
+            f"state.log({metric}=...) with a finite value and then run.save(), with no run.step() between."
+        )
+        self._group.agree(partial(warn, text))
 
 
 def _verify(location: Location) -> None:

@@ -62,7 +62,6 @@ class Folder:
 
     def prune(self, newest: Checkpoint, keep_last: int | None, rules: Sequence[Rule]) -> None:
         """Call once `newest` is whole."""
-
         listing = {newest.name: self.catalog.child(newest.name), **self.catalog.listing()}
         self._require_no_stranger(listing)
         self.catalog.remember(newest)

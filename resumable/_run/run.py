@@ -60,7 +60,7 @@ class Run:
         keep_every: Keep for good the checkpoints whose step is a multiple of this. It causes no save of its own.
         save_on_exit: Save when the block ends normally, if steps were counted since the last save or load. Ctrl-C
             then finishes the step, saves and raises `KeyboardInterrupt`; a second Ctrl-C raises at once.
-        verify: Record small fingerprints of the four steps after each checkpoint, and compare them when a resumed
+        verify: Record small fingerprints of a few steps after each checkpoint, and compare them when a resumed
             run repeats those steps. See `verified`.
 
     Raises:
@@ -224,8 +224,11 @@ class Run:
             mine = verifier.verdict if verifier else Verdict.OPEN
             hindmost, owed, signal, verdict = group.highest(call, self._owed, self._signals.pending, mine)
             self._announce(Verdict(verdict))
-            if owed or hindmost == _Call.SAVE or (signal and hindmost == _Call.STEP):
+            saves = owed or hindmost == _Call.SAVE or (signal and hindmost == _Call.STEP)
+            if saves:
                 path = self._save()
+            if saves or hindmost == _Call.EXIT:
+                self._checkpointer.warn_if_none_competes(only_once_logged=hindmost == _Call.STEP)
             if hindmost == call:
                 break
         return path

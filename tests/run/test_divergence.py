@@ -103,3 +103,15 @@ def test_rollback_to_a_checkpoint_from_before_a_rename_renames_again(tmp_path):
         learn(run.state)
         run.rollback()
     assert weights(run.state) == resumed
+
+
+def test_ruined_weights_with_a_good_score_do_not_displace_the_best(tmp_path):
+    state = small()
+    with Run(tmp_path, state, keep_last=1, keep_best="loss") as run:
+        for loss in 2.0, 3.0, 1.0:
+            state.step += 1
+            state.log(loss=loss)
+            if loss == 1.0:
+                state.model.head.weight.data.fill_(torch.nan)
+            run.save()
+    assert [(c.step, c.best) for c in resumable.checkpoints(tmp_path)] == [(1, True), (2, False), (3, False)]

@@ -56,8 +56,8 @@ def test_what_is_kept_is_the_newest_the_best_and_the_last_finite(policy, history
     best = None
     for checkpoint in history if policy.keep_best else ():
         score = checkpoint.metrics.get("loss", math.nan) * (1 if policy.mode == "min" else -1)
-        if math.isfinite(score) and (best is None or score < best[0]):
-            best = score, checkpoint
+        if math.isfinite(score) and (best is None or (not checkpoint.finite, score) < best[0]):
+            best = (not checkpoint.finite, score), checkpoint
     assert set(kept(policy, history)) == expected | ({best[1]} if best else set())
     assert policy.best(history) == (best and best[1])
 

@@ -133,6 +133,25 @@ def test_pruning_warns_once_when_nothing_has_competed(tmp_path):
         run.save()
 
 
+def test_periodic_saves_before_the_first_validation_do_not_warn(tmp_path):
+    with Run(tmp_path, small(), keep_last=1, keep_best="val", every_steps=1) as run:
+        for _ in range(3):
+            run.step()
+        run.state.log(val=1.0)
+        run.save()
+    assert run.best == run.latest
+
+
+@pytest.mark.parametrize(("logged", "warns_at"), [("val", 2), ("misspelt", 3)])
+def test_periodic_saves_that_never_compete_warn_once_that_is_clear(tmp_path, logged, warns_at):
+    run = Run(tmp_path, small(), keep_last=1, keep_best="val", every_steps=1, background=False)
+    with pytest.raises(ResumeWarning, match="none has competed"), run:  # The suite makes warnings errors.
+        for _ in range(3):
+            run.state.log(**{logged: 1.0})
+            run.step()
+    assert run.state.step == warns_at
+
+
 @pytest.mark.parametrize(("poison", "kept"), [("weight", [2, 5]), ("running_mean", [2, 5]), ("mask", [5])])
 def test_the_last_finite_weights_are_never_pruned(tmp_path, poison, kept):
     for step in range(1, 6):
