@@ -50,6 +50,7 @@ nav:
   - Home: index.md
   - Getting started: getting-started.md
   - Recipes:
+      - Porting your script: recipes/porting.md
       - A language model on a stream: recipes/stream.md
       - LoRA: recipes/lora.md
       - A GAN with an EMA: recipes/gan.md
