@@ -5,6 +5,7 @@ use_directory_urls: false
 exclude_docs: /hooks.py
 hooks: [docs/hooks.py]
 watch: [resumable]
+extra_css: [site.css]
 
 theme:
   name: material
@@ -31,7 +32,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {returns_multiple_items: false, warn_missing_types: false}
             filters: ["!^_"]
             heading_level: 3
             line_length: 88

@@ -1,18 +1,31 @@
-"""A MkDocs hook: a file of the repository that the manual links to, such as an example, becomes a page of the site."""
+"""MkDocs hooks. They add what only the site needs, so that the pages also read well as plain Markdown."""
 
 import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 from mkdocs.utils import get_relative_url
 
 DOCS = Path(__file__).parent.resolve()
 ROOT = DOCS.parent
 LINK_UPWARDS = re.compile(r"(?<=\]\()\.\./[^)#]+")
+TABLE = re.compile(r"(?m)(?:^\|.*\n)+")
+NAME_IN_FIRST_COLUMN = re.compile(r"(?m)^\| `(.*?)`")
+
+
+def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    """Each table of the reference is followed by the docstrings of its names."""
+
+    def with_docstrings(table: re.Match[str]) -> str:
+        return table[0] + "".join(f"\n::: resumable.{name}\n" for name in NAME_IN_FIRST_COLUMN.findall(table[0]))
+
+    return TABLE.sub(with_docstrings, markdown) if page.file.src_uri == "reference.md" else markdown
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
+    """A file of the repository that the manual links to, such as an example, becomes a page."""
     for page in files.documentation_pages():
         text = page.content_string
         for link in set(LINK_UPWARDS.findall(text)):

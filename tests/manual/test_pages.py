@@ -72,7 +72,7 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_public_name():
     modules = [resumable, resumable.testing, resumable.lightning, resumable.transformers]
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__} - {"resumable.__version__"}
-    assert set(re.findall(r"(?m)^::: (.*)", text_of(DOCS / "reference.md"))) == public
+    assert {f"resumable.{name}" for name in re.findall(r"(?m)^\| `(.*?)`", text_of(DOCS / "reference.md"))} == public
 
 
 def test_the_manual_explains_every_kind_of_change_and_of_finding():
