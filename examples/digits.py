@@ -5,12 +5,12 @@ Run it with `make demo`. Each of the three trainings is a process of its own, on
 
 from __future__ import annotations
 
-import argparse
+import multiprocessing
 import os
 import random
-import subprocess
 import sys
 import tempfile
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -39,7 +39,7 @@ class Digits(Dataset[tuple[Tensor, Tensor]]):
         return self.images[index] * random.uniform(0.8, 1.2) + 0.1 * torch.randn(64), self.labels[index]
 
 
-def train(folder: Path, epochs: int, *, changed: bool, pause_at: int | None) -> None:
+def train(folder: Path, epochs: int, *, changed: bool = False, killer: Connection | None = None) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     pixels, classes = load_digits(return_X_y=True)
@@ -72,9 +72,9 @@ def train(folder: Path, epochs: int, *, changed: bool, pause_at: int | None) -> 
                 optimizer.step()
                 losses[state.epoch] += loss.detach() / len(loader)
                 run.step()
-                if state.step == pause_at:
-                    print(f"step {state.step}: epoch {state.epoch}, batch {loader.position}", flush=True)
-                    sys.stdin.read()
+                if killer and state.step == KILL_AT_STEP:
+                    killer.send(f"step {state.step}: epoch {state.epoch}, batch {loader.position}")
+                    killer.recv()  # Nothing comes but the kill.
             scheduler.step()
             state.epoch += 1
         run.save()
@@ -83,52 +83,44 @@ def train(folder: Path, epochs: int, *, changed: bool, pause_at: int | None) -> 
     print(f"Accuracy on held-out digits: {(guesses == labels[TRAINING_IMAGES:]).float().mean():.1%}")
 
 
-def final_weights(folder: Path) -> dict[str, Tensor]:
-    return resumable.read(max(folder.glob("ckpt-*")))["model"]
+def start(folder: Path, epochs: int, **options: object) -> multiprocessing.Process:
+    sys.stdout.flush()
+    process = multiprocessing.Process(target=train, args=(folder, epochs), kwargs=options)
+    process.start()
+    return process
 
 
-def demonstrate(root: Path) -> bool:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # DataParallel would move the resumed run to a GPU.
-    unbroken, killed = root / "unbroken", root / "killed"
+def finish(process: multiprocessing.Process) -> None:
+    process.join()
+    if process.exitcode:
+        sys.exit("The training process failed.")
 
-    def command(folder: Path, epochs: int, *options: str) -> list[str]:
-        return [sys.executable, __file__, "--train", str(folder), "--epochs", str(epochs), *options]
 
-    print(f"1. An unbroken run of {EPOCHS} epochs, with two data workers.", flush=True)
-    subprocess.run(command(unbroken, EPOCHS), check=True)
+def demonstrate(unbroken: Path, killed: Path) -> None:
+    print(f"1. An unbroken run of {EPOCHS} epochs, with two data workers.")
+    finish(start(unbroken, EPOCHS))
 
-    print(f"\n2. The same run, planned for {PLANNED_EPOCHS} epochs.", flush=True)
-    doomed = command(killed, PLANNED_EPOCHS, "--pause-at", str(KILL_AT_STEP))
-    with subprocess.Popen(doomed, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout is not None
-        place = process.stdout.readline().strip()
-        process.kill()
-    if not place:
-        sys.exit("The training process failed before it could be killed.")
+    print(f"\n2. The same run, planned for {PLANNED_EPOCHS} epochs.")
+    ours, theirs = multiprocessing.Pipe()
+    doomed = start(killed, PLANNED_EPOCHS, killer=theirs)
+    theirs.close()
+    place = ours.recv()
+    doomed.kill()
+    doomed.join()
     print(f"Killed with SIGKILL at {place}.")
 
-    print("\n3. Resumed under DataParallel, with shuffled groups, no workers and a longer loss array.", flush=True)
-    subprocess.run(command(killed, EPOCHS, "--changed"), check=True)
+    print("\n3. Resumed under DataParallel, with shuffled groups, no workers and a longer loss array.")
+    finish(start(killed, EPOCHS, changed=True))
 
-    expected, got = final_weights(unbroken), final_weights(killed)
+    expected, got = resumable.read(unbroken)["model"], resumable.read(killed)["model"]
     equal = sum(torch.equal(got[name], expected[name]) for name in expected)
     print(f"\n4. Weight tensors equal to the unbroken run's, bit for bit: {equal} of {len(expected)}.")
-    return equal == len(expected)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", type=Path, metavar="FOLDER", help="only train, or resume, in this folder")
-    parser.add_argument("--epochs", type=int, default=EPOCHS)
-    parser.add_argument("--changed", action="store_true", help="use DataParallel, shuffled groups and no workers")
-    parser.add_argument("--pause-at", type=int, metavar="STEP", help="wait at this step, to be killed")
-    arguments = parser.parse_args()
-    if arguments.train:
-        train(arguments.train, arguments.epochs, changed=arguments.changed, pause_at=arguments.pause_at)
-        return
-    with tempfile.TemporaryDirectory() as root:
-        sys.exit(0 if demonstrate(Path(root)) else "The resumed run differs from the unbroken one.")
+    if equal != len(expected):
+        sys.exit("The resumed run differs from the unbroken one.")
 
 
 if __name__ == "__main__":
-    main()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # DataParallel would move the resumed run to a GPU.
+    torch.optim.SGD([torch.zeros(1)])  # A first optimizer makes slow imports, which the trainings then inherit.
+    with tempfile.TemporaryDirectory() as root:
+        demonstrate(Path(root, "unbroken"), Path(root, "killed"))

@@ -18,6 +18,7 @@ import warnings
 from pathlib import Path
 
 import fsspec.config
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from resumable import LoadReport, ResumeWarning
@@ -30,7 +31,7 @@ def watch(seen, kill_at):
         parameters = (p.detach().numpy() for group in optimizer.param_groups for p in group["params"])
         seen["steps"].append(hashlib.sha256(b"".join(p.tobytes() for p in parameters)).hexdigest())
         if len(seen["steps"]) == kill_at:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.killpg(0, signal.SIGKILL)
 
     def reported(report, *args, make=LoadReport.__init__, **kwargs):
         make(report, *args, **kwargs)
@@ -42,6 +43,7 @@ def watch(seen, kill_at):
 
 
 def run_rank(folder, rank, environment, kill_at):
+    os.setpgid(0, 0)  # So that a kill takes the data workers too, and nobody waits for them.
     os.chdir(folder)
     log = os.open(f"log-{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1), os.dup2(log, 2)
@@ -79,5 +81,6 @@ def launch(folder, ranks, environment, kill_at):
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # An import may print.
+    torch.optim.SGD([torch.zeros(1)])  # Makes its slow imports here, and not in each process.
     for line in sys.stdin:
         print(json.dumps(launch(**json.loads(line))), file=answers, flush=True)

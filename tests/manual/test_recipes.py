@@ -86,9 +86,14 @@ def test_a_recipe_runs_twice_in_new_processes(page, new_job):
         subprocess.run([sys.executable, *torchrun, "train.py"], cwd=folder, env=ENVIRONMENT | environment, check=True)
 
 
-def test_the_recipes_pass_mypy_with_its_default_settings(tmp_path):
+@pytest.mark.parametrize("settings", ["the project's", pytest.param("the default", marks=pytest.mark.slow)])
+def test_the_recipes_pass_mypy(settings, tmp_path):
+    """With the project's settings, mypy finds torch and the trainers in the cache that `make lint` has filled."""
+    as_by_default = "# mypy: allow-untyped-defs, no-warn-unused-ignores\n"
     for page in PAGES:
-        (tmp_path / f"recipe_{page.stem.replace('-', '_')}.py").write_text(script_of(page))
-    command = [sys.executable, "-m", "mypy", "--config-file=", "--cache-dir", ROOT / ".mypy_cache" / "recipes", "."]
-    result = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+        (tmp_path / f"recipe_{page.stem.replace('-', '_')}.py").write_text(script_of(page) + as_by_default)
+    options = ["--config-file=", "--cache-dir", ROOT / ".mypy_cache" / "default"] if settings == "the default" else []
+    folder = tmp_path if options else ROOT
+    command = [sys.executable, "-m", "mypy", *options, tmp_path]
+    result = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
