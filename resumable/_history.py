@@ -23,7 +23,7 @@ def history(
         source: A state, a checkpoint or a run's folder.
         storage_options: For the fsspec filesystem.
 
-    Example:
+    Examples:
         >>> state = ResumableState(step=100)
         >>> state.log(loss=0.5)
         >>> history(state)

@@ -105,7 +105,11 @@ class Checkpointer:
                     group.on_first_rank(partial(_verify, location))
                     group.agree(partial(warn, notice))
                 return self._engine.load(location, replace(options(checkpoint), missing_ok=False)), checkpoint
-            except CorruptError as error:
+            except (CorruptError, FileNotFoundError) as error:
+                if group.on_first_rank(partial(catalog.has_lost, checkpoint.name)):  # Pruned, so there is a newer one.
+                    return self._load_newest(options, finite_only=finite_only)
+                if not isinstance(error, CorruptError):
+                    raise
                 search.found_damaged(checkpoint, error)
         if failure := search.failure():
             raise failure

@@ -112,7 +112,7 @@ class Folder:
             return
         _locked.add(self)
         if self._descriptor is None:  # Kept before it is locked, so that no interrupt can lose a lock.
-            make_folders(os.path.realpath(self.location.path), durable=True)
+            make_folders(os.path.realpath(self.location.path))
             self._descriptor = os.open(self.location.path, os.O_RDONLY)
         if try_lock(self._descriptor) is False:
             raise self._second_writer("it holds the folder's lock")

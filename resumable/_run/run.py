@@ -149,7 +149,7 @@ class Run:
 
     @property
     def best(self) -> str | None:
-        """The best checkpoint by `keep_best`, or by the one that the folder remembers. None if none has competed."""
+        """The best checkpoint by `keep_best`, or by the one that the folder remembers. None if none has that metric."""
         best = self._checkpointer.best()
         return None if best is None else self._folder.catalog.path(best.name)
 

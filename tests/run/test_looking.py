@@ -5,12 +5,14 @@ import multiprocessing
 import os
 from collections import deque
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import resumable
 from resumable import CorruptError, ResumableState, ResumeWarning, Run
+from resumable._engine import Engine
 
 from .small import damage, filled, small
 
@@ -123,6 +125,20 @@ def test_a_reader_always_gets_a_recent_checkpoint_while_a_trainer_prunes(tmp_pat
         stop.set()
         trainer.join(120)
     assert trainer.exitcode == 0
+
+
+def test_a_resume_goes_on_to_a_newer_checkpoint_when_its_own_has_just_been_pruned(tmp_path):
+    trainer, load = Run(tmp_path, small(), keep_last=1, every_steps=1, background=False), Engine.load
+    trainer.step()
+
+    def load_late(*arguments):
+        if trainer.state.step == 1:
+            trainer.step()
+        return load(*arguments)
+
+    reader = Run(tmp_path, small())
+    with mock.patch.object(Engine, "load", load_late):
+        assert reader.resume().exact and reader.state.step == 2
 
 
 def test_each_logged_value_keeps_its_step_across_a_resume(tmp_path):
