@@ -5,10 +5,19 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+except ModuleNotFoundError as error:
+    if error.name != "lightning":
+        raise
+    raise ModuleNotFoundError(
+        "resumable.lightning needs the package lightning. Run `pip install lightning`, and import lightning.pytorch "
+        "in place of pytorch_lightning.",
+        name="lightning",
+    ) from None
 
 from ._lightning.feed import feed, require_fed
-from ._lightning.files import CheckpointIO, verify_torch_file
+from ._lightning.files import CheckpointIO, require_readable
 from ._lightning.fit import Fit
 from ._lightning.hooks import replaced
 from ._lightning.resume import Resume
@@ -72,10 +81,10 @@ class Resumable(Callback):
         read, load_weights = strategy.load_checkpoint, strategy.load_model_state_dict
 
         def process_dataloader(loader: object) -> object:
-            return feed(process(loader), trainer) if trainer.training else process(loader)
+            return feed(process(loader), trainer)
 
         def load_checkpoint(path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-            fit.engine.group.on_first_rank(lambda: verify_torch_file(strategy.checkpoint_io, path))
+            fit.engine.group.on_first_rank(lambda: require_readable(strategy.checkpoint_io, path))
             return read(path, *arguments, **keywords)
 
         def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:

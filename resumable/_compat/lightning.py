@@ -17,6 +17,7 @@ EPOCH_PROGRESS = _private("epoch_progress")
 SETUP_DATA = _private("setup_data")
 FETCHER = _private("_data_fetcher")
 LOADERS_EPOCH = _private("_last_train_dl_reload_epoch")
+MAY_STOP = _private("_can_stop_early")
 ON_RUN_END = _private("on_run_end")
 ON_ADVANCE_START = _private("on_advance_start")
 

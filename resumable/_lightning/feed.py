@@ -1,4 +1,4 @@
-"""The training loaders, as Lightning's loop sees them."""
+"""The loaders, as Lightning's loop sees them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 import lightning
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .._errors import UnsupportedError
 from .._generators import preserved
 from .._loader import ResumableLoader
 from .._loader.loader import cursor_of
+from .._loader.randomness import Draws, mix
 from .hooks import callers
 
 # A short loader that is combined with a longer one starts over within an epoch, and needs a new order each time.
@@ -26,8 +27,8 @@ class Feed:
     The loop makes its iterator before the checkpoint is loaded, so nothing happens until a batch is asked for.
     """
 
-    def __init__(self, original: Any, trainer: Trainer) -> None:
-        vars(self).update(original=original, course=Course(original, trainer))
+    def __init__(self, course: Course | ValidationCourse) -> None:
+        vars(self).update(original=course.original, course=course)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "original":
@@ -57,14 +58,26 @@ class StatefulFeed(Feed):
         self.original.load_state_dict(state)
 
 
-def feed(loader: Any, trainer: Trainer) -> Feed:
+def feed(loader: Any, trainer: Trainer) -> Any:
+    """What the loop is to iterate over in place of a training or validation loader."""
     original = loader.original if isinstance(loader, Feed) else loader  # A CombinedLoader keeps an earlier fit's.
-    return (StatefulFeed if _is_stateful(original) else Feed)(original, trainer)
+    if trainer.training:
+        return (StatefulFeed if _is_stateful(original) else Feed)(Course(original, trainer))
+    has_indices = type(original) is DataLoader and not isinstance(original.dataset, IterableDataset)
+    return Feed(ValidationCourse(original, trainer)) if has_indices and original.persistent_workers else original
 
 
 def courses(trainer: Trainer) -> list[Course]:
-    loaders = [] if trainer.train_dataloader is None else CombinedLoader(trainer.train_dataloader).flattened
-    return [loader.course for loader in loaders if isinstance(loader, Feed)]
+    return _courses_of(trainer.train_dataloader)
+
+
+def validation_courses(trainer: Trainer) -> list[ValidationCourse]:
+    return _courses_of(trainer.val_dataloaders)
+
+
+def _courses_of(loaders: Any) -> list[Any]:
+    flattened = [] if loaders is None else CombinedLoader(loaders).flattened
+    return [loader.course for loader in flattened if isinstance(loader, Feed)]
 
 
 def require_fed(trainer: Trainer) -> None:
@@ -80,11 +93,27 @@ def _is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
+class ValidationCourse:
+    """Persistent workers go on drawing where the last validation ended. These are seeded for each step instead."""
+
+    def __init__(self, original: DataLoader[Any], trainer: Trainer) -> None:
+        self.original, self._trainer = original, trainer
+        self._loader = ResumableLoader(original)
+
+    def batches(self) -> Iterator[Any]:
+        self._loader.set_epoch(self._trainer.global_step)
+        with Draws(mix("validation", self._trainer.global_rank)).active():  # The loader draws its seed here.
+            return iter(self._loader)
+
+    def end_workers(self) -> None:
+        self._loader = ResumableLoader(self.original)
+
+
 class Course:
     """One loader's way through the epochs."""
 
     def __init__(self, original: Any, trainer: Trainer) -> None:
-        self.loader, self._trainer = original, trainer
+        self.original, self.loader, self._trainer = original, original, trainer
         self.is_kept_by_lightning = _is_stateful(original)
         self.obstacle: str | None = None  # Why the position cannot be saved.
         if isinstance(original, DataLoader) and not self.is_kept_by_lightning:

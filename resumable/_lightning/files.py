@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from .._engine import Engine
+from .._errors import UnsupportedError
 from .._foreign.found import Found
 from .._foreign.readers.archive import Archive
 from .._foreign.readers.views import verify_blobs
@@ -34,9 +35,12 @@ class CheckpointIO(TorchCheckpointIO):
     def __init__(self) -> None:
         self._saver = Engine().saver
         self._lock = threading.Lock()
-        self._obsolete: list[Location] | None = (
-            None  # To be removed when the write in flight is whole, if there is one.
-        )
+        # To be removed when the write in flight is whole. None if there is no such write.
+        self._obsolete: list[Location] | None = None
+
+    def __repr__(self) -> str:
+        """The trainer of `pytorch_lightning` prints this when it refuses the plug-in."""
+        return "<resumable's CheckpointIO, which is for lightning.pytorch and not for pytorch_lightning>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Strategies that spawn processes pickle their plug-ins. A copy has no write in flight."""
@@ -76,13 +80,18 @@ class CheckpointIO(TorchCheckpointIO):
             location.remove()
 
 
-def verify_torch_file(plugin: object, path: Any) -> None:
+def require_readable(plugin: object, path: Any) -> None:
     """`torch.load` does not check the CRCs that `torch.save` writes. Another plug-in's files are its own affair."""
     reader = getattr(plugin, "checkpoint_io", plugin)  # AsyncCheckpointIO wraps another.
     if not isinstance(reader, CheckpointIO) and type(reader) is not TorchCheckpointIO:
         return
     with ExitStack() as resources:
         source = resources.enter_context(closing(locate(path).open()))
+        if is_tensor_file(source) and not isinstance(reader, CheckpointIO):
+            raise UnsupportedError(
+                f"{path} is no file of torch.save. If resumable.lightning.CheckpointIO wrote it, give the trainer that "
+                "plug-in, or run `resumable convert FILE OUT --to torch`."
+            )
         if source.read(0, min(source.size, len(_ZIP))) == _ZIP:
             verify_blobs(Archive(source, resources).members.values())
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from torch import nn
 
+from .._generators import global_generators, is_generator
 from .._plan.options import Options
 from .._report import LoadReport
 from .._run.notes import Applied
 from .._trainers import engine_on_all_ranks
-from .feed import Course, courses
+from .feed import Course, courses, validation_courses
 from .loop import Loop
+from .owners import attributes_of, owners
 from .stored import numbered
 
 _SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
+_HOLDERS = (nn.Module, Callback)
 
 
 class Fit:
@@ -37,6 +42,8 @@ class Fit:
         self.loop.end()
         for course in self.courses().values():
             course.end_workers()
+        for validation in validation_courses(self.trainer):
+            validation.end_workers()
         self.register()
 
     def register(self) -> None:
@@ -50,6 +57,7 @@ class Fit:
             **numbered("parameter", [parameter for parameter in trained if id(parameter) not in in_module]),
             **numbered("optimizer", trainer.optimizers),
             **numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]),
+            **_generators(trainer),
             **{name: course.loader for name, course in self.courses().items() if course.obstacle is None},
         }
         for name in registry.values.keys() - {*entries, "metrics", "config"}:
@@ -57,3 +65,13 @@ class Fit:
         for name, value in entries.items():
             if registry.values.get(name) is not value:
                 registry.set(name, value)
+
+
+def _generators(trainer: Trainer) -> dict[str, Any]:
+    """Those that the model or a callback holds. The loaders keep the generators of their data."""
+    found = {}
+    for path, owner in owners(trainer).items():
+        for name, value in attributes_of(owner).items() if isinstance(owner, _HOLDERS) else ():
+            if is_generator(value) and value not in global_generators():
+                found[re.sub(r"\W+", "_", f"rng_{path}_{name}")] = value
+    return found

@@ -13,9 +13,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from .._compat import lightning as private
+from .._report import Change
 from .._state import ResumableState
-from . import hooks, volatile
+from . import attributes, hooks, volatile
 from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, replaced
+from .owners import MODEL
 
 # A stage is one of these, or the name of the hook that is running.
 IN_STEP, IN_VALIDATION, BETWEEN_BATCHES, BETWEEN_EPOCHS = "step", "validation", "between batches", "between epochs"
@@ -30,6 +32,7 @@ class Place(TypedDict):
     cut_short: bool  # A stop made Lightning end the epoch before its last batch.
     still_to_run: list[str]  # Those whose turn in the running hook had not come.
     loaders_epoch: int  # When the training loaders were last built.
+    stop_is_pending: bool  # It was asked for, and waits for `min_epochs` or `min_steps`.
 
 
 def random_state() -> RandomState:
@@ -63,13 +66,12 @@ class Loop:
         self.epochs = private.EPOCH_LOOP(self.fit)
         self.validation = private.VALIDATION_LOOP(self.epochs)
         self.training_random: RandomState | None = None  # While something other than training is drawing.
-        self.loaders_random: RandomState | None = None  # From which the loaders were last built anew.
-        self.epoch_attributes: set[volatile.Attribute] = set()  # Those that `on_train_epoch_start` assigns.
+        self.loaders_origin: tuple[RandomState, Any] | None = None  # Draws and attributes, when last built anew.
+        self.attributes = attributes.Attributes(trainer)
         self.extra_hooks: list[str] = []  # They ran only because the run was being stopped.
         self.batch_end_arguments: Sequence[Any] = (None, None)  # The outputs and the batch of the latest step.
         self._stage, self._epoch, self._cut_short = BETWEEN_EPOCHS, 0, False
-        self._modes: dict[volatile.Attribute, bool] = {}  # As training had them, during validation.
-        self._attributes_before: dict[volatile.Attribute, Any] = {}  # Before `on_train_epoch_start`.
+        self._modes: dict[attributes.Key, bool] = {}  # As training had them, during validation.
         self._metrics_at_cut: dict[str, Any] | None = None
 
     def follow(self, patches: ExitStack, loaders_are_built: Callable[[], None]) -> None:
@@ -98,20 +100,19 @@ class Loop:
         self._epoch = self.trainer.current_epoch
         self._cut_short, self._metrics_at_cut, self.training_random = False, None, None
         if self.trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-            built, before = private.LOADERS_EPOCH(self.fit), random_state()
+            built, origin = private.LOADERS_EPOCH(self.fit), (random_state(), self.saved_attributes()[0])
             private.SETUP_DATA(self.fit)()
             if private.LOADERS_EPOCH(self.fit) != built:
-                self.loaders_random = before
-        self._noting_attributes(start)
+                self.loaders_origin = origin
+        with self._in_epoch_start():
+            start()
 
-    def _noting_attributes(self, start: Callable[[], None]) -> None:
-        self._stage, self._attributes_before = EPOCH_START, volatile.attributes(self.trainer)
-        start()
-        self._note_attributes()
+    @contextmanager
+    def _in_epoch_start(self) -> Iterator[None]:
+        self._stage = EPOCH_START
+        with self.attributes.watching(EPOCH_START):
+            yield
         self._stage = BETWEEN_BATCHES
-
-    def _note_attributes(self) -> None:
-        self.epoch_attributes |= volatile.assigned(self._attributes_before, volatile.attributes(self.trainer))
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         trainer = self.trainer
@@ -121,7 +122,8 @@ class Loop:
             self.training_random, self._metrics_at_cut = random_state(), volatile.capture_metrics(trainer)
             self._note_extra([EPOCH_END])
         try:
-            end()
+            with self.attributes.watching(EPOCH_END):
+                end()
         finally:  # A SIGTERM is raised after the epoch has been counted.
             self._stage = BETWEEN_EPOCHS if trainer.current_epoch > self._epoch else EPOCH_END
 
@@ -138,7 +140,7 @@ class Loop:
             with replaced(self.trainer, "should_stop", False):
                 if not private.VALIDATION_IS_DUE(self.epochs)(private.FETCHER(self.fit)):
                     self._note_extra(_VALIDATION_HOOKS)
-        modules = self.trainer.lightning_module.named_modules()
+        modules = self.trainer.lightning_module.named_modules(prefix=MODEL)
         self._modes = {(path, "training"): module.training for path, module in modules}
         self._stage, self.training_random = IN_VALIDATION, random_state()
         with drawing_from(self.training_random):
@@ -169,16 +171,17 @@ class Loop:
             cut_short=self._cut_short,
             still_to_run=(hooks.still_to_run(self.trainer, stage) or []) if stage in hooks.FOLLOWED else [],
             loaders_epoch=int(max(0, private.LOADERS_EPOCH(self.fit))),
+            stop_is_pending=bool(self.trainer.should_stop) and not private.MAY_STOP(self.fit),
         )
 
     def metrics(self) -> dict[str, Any]:
         return self._metrics_at_cut or volatile.capture_metrics(self.trainer)
 
-    def attributes(self) -> dict[volatile.Attribute, Any]:
-        if self._stage == EPOCH_START:
-            self._note_attributes()
-        values = volatile.attributes(self.trainer) | self._modes
-        return {key: value for key, value in values.items() if key in self.epoch_attributes}
+    def saved_attributes(self) -> tuple[Any, list[Change]]:
+        """They are packed, and come with the doubts about those that cannot be."""
+        epoch_is_over = self._stage in (EPOCH_END, BETWEEN_EPOCHS) and not self._cut_short
+        values, doubts = self.attributes.current(epoch_is_over=epoch_is_over)
+        return attributes.pack({key: self._modes.get(key, value) for key, value in values.items()}), doubts
 
     def batches_before_restart(self) -> int:
         """How far into an epoch Lightning's own restart goes on."""
@@ -198,10 +201,13 @@ class Loop:
             progress.current.processed -= 1
             self._count_epochs(place["epoch"])
 
-    def build_loaders(self, place: Place, random: RandomState | None) -> None:
+    def build_loaders(self, place: Place, origin: tuple[RandomState, Any] | None) -> None:
         """Ask for the training loaders as they were last asked for, since the answer may depend on the epoch."""
         private.END_RESTART(self.validation)()
-        self.loaders_random = random
+        self.loaders_origin, random = origin, None
+        if origin:
+            random, packed = origin
+            attributes.assign(self.trainer, attributes.unpack(packed, self.trainer))
         epochs = private.EPOCH_PROGRESS(self.fit).current
         with replaced(epochs, "completed", place["loaders_epoch"]), drawing_from(random):
             private.SETUP_DATA(self.fit)()
@@ -215,12 +221,14 @@ class Loop:
         stage, names = place["stage"], place["still_to_run"]
         self._stage, self._epoch, self.batch_end_arguments = stage, place["epoch"], batch_end_arguments
         self._count_epochs(self._epoch)
+        self.trainer.should_stop |= place["stop_is_pending"]
         if stage == BETWEEN_EPOCHS:
             self._renew_first_iterator()
         elif stage == EPOCH_END:
             self._finish_epoch_end(names)
         elif stage == EPOCH_START:
-            self._noting_attributes(lambda: hooks.call(self.trainer, EPOCH_START, names))
+            with self._in_epoch_start():
+                hooks.call(self.trainer, EPOCH_START, names)
             private.EPOCH_PROGRESS(self.fit).increment_started()
             self._train_and_end_epoch()
         else:
@@ -265,7 +273,8 @@ class Loop:
 
     def _finish_epoch_end(self, names: list[str]) -> None:
         connector = private.LOGGER_CONNECTOR(self.trainer)
-        hooks.call(self.trainer, EPOCH_END, names)
+        with self.attributes.watching(EPOCH_END):
+            hooks.call(self.trainer, EPOCH_END, names)
         private.ON_EPOCH_END(connector)()
         if private.BATCHES_ARE_DONE(self.epochs)():
             private.UPDATE_SCHEDULERS(self.epochs)("epoch", update_plateau_schedulers=True)

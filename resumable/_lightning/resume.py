@@ -16,10 +16,11 @@ from .._plan.options import Options
 from .._report import Change, LoadReport
 from .._run.notes import Applied
 from .._trainers import spoiled
-from . import stored, volatile
+from . import attributes, stored, volatile
 from .fit import Fit
 from .hooks import replaced
 from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS, nothing
+from .owners import TRAINABLE, owners
 
 _BEFORE_ADOPTION = "saved without Resumable, so"
 
@@ -35,7 +36,7 @@ class Resume:
 
     def weights_fit_as_they_are(self) -> bool:
         options = self._options
-        if options.rename or options.skip or options.resize:
+        if options.rename or options.skip or options.resize or options.only:
             return False
         live = self._fit.trainer.lightning_module.state_dict(keep_vars=True)
         return _shapes(live) == _shapes(self._checkpoint["state_dict"])
@@ -73,7 +74,7 @@ class Resume:
 
         def run_from_checkpoint() -> None:
             if self._part:
-                loop.build_loaders(self._part["place"], self._own(self._part)["loaders_random"])
+                loop.build_loaders(self._part["place"], self._own(self._part)["loaders_origin"])
                 until_loaded.enter_context(replaced(loop.fit, private.SETUP_DATA.name, nothing))
             with replaced(loop.fit, private.ON_RUN_START.name, on_run_start):
                 run()
@@ -103,13 +104,12 @@ class Resume:
         if not fit.trainer.lightning_module.strict_loading:
             options = replace(options, strict=False)
         snapshot = engine.group.agree(lambda: stored.unpack(self._checkpoint, source))
-        doubts = list(dict.fromkeys(self._doubts(self._part) if self._part else self._lacks()))
-        own = engine.group.agree(lambda: spoiled(LoadReport(found=True, exact=True), doubts, source))
-        if self._part:  # The load would report a layer that `on_train_epoch_start` had unfrozen.
-            flags = self._own(self._part)["attributes"].items()
-            volatile.restore_attributes(fit.trainer, {key: flag for key, flag in flags if key[1] == volatile.TRAINABLE})
-        loaded = engine.restore(snapshot, options)
-        fit.report = LoadReport(True, loaded.exact and own.exact, [*loaded.changes, *own.changes])
+        values = attributes.unpack(self._own(self._part)["attributes"], fit.trainer) if self._part else {}
+        doubts = list(dict.fromkeys(self._doubts(self._part, values) if self._part else self._lacks()))
+        verdict = engine.group.agree(lambda: spoiled(LoadReport(found=True, exact=True), doubts, source))
+        with fit.loop.attributes.restoring(values):
+            loaded = engine.restore(snapshot, options)
+        fit.report = LoadReport(True, loaded.exact and verdict.exact, [*loaded.changes, *verdict.changes])
         if self._part:
             self._restore_volatile(self._own(self._part))
         elif batches := fit.loop.batches_before_restart():
@@ -124,8 +124,6 @@ class Resume:
             if name in own["courses"]:
                 course.resume(own["courses"][name])
         volatile.restore_metrics(fit.trainer, own["metrics"])
-        volatile.restore_attributes(fit.trainer, own["attributes"])
-        fit.loop.epoch_attributes = set(own["attributes"])
 
     def _go_on(self, part: Mapping[str, Any]) -> None:
         own, device = self._own(part), self._fit.trainer.strategy.root_device
@@ -134,8 +132,12 @@ class Resume:
             place, arguments = place | {"still_to_run": []}, [None, None]
         self._fit.loop.go_on(place, move_data_to_device(arguments, device), own["validation_random"])
 
-    def _doubts(self, part: Mapping[str, Any]) -> Iterator[Change]:
+    def _doubts(self, part: Mapping[str, Any], values: Mapping[attributes.Key, Any]) -> Iterator[Change]:
         yield from (Change(**doubt) for rank in part["ranks"] for doubt in rank["doubts"])
+        here = owners(self._fit.trainer)
+        for owner, name in values:
+            if owner not in here and name != TRAINABLE:
+                yield Change("attribute", owner, name, "was changed by a hook, and its owner is not here")
         for name in stored.edited(part, self._checkpoint):
             yield Change("edited", name, "", "was changed in the checkpoint after the save, and is taken as it is now")
         for name, value in self._fit.settings.items():

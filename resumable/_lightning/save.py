@@ -70,6 +70,8 @@ def _capture(fit: Fit, engine: Engine, checkpoint: Mapping[str, Any]) -> Snapsho
 
 def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:
     doubts = [*_doubts_about_place(fit, place, accident), *_doubts_about_data(fit), *_doubts_about_validation(fit)]
+    attributes, lost = fit.loop.saved_attributes()
+    doubts += lost
     arguments = _batch_end_arguments(fit, place)
     if not volatile.is_plain(arguments):
         detail = (
@@ -81,10 +83,10 @@ def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:
         "doubts": [asdict(doubt) for doubt in doubts],
         "batch_end_arguments": None if arguments is None else volatile.on_cpu(arguments),
         "metrics": fit.loop.metrics(),
-        "attributes": volatile.capture_attributes(fit.loop.attributes()),
+        "attributes": attributes,
         "courses": {name: course.place() for name, course in fit.courses().items()},
         "validation_random": random_state() if place["stage"] == VALIDATION_END else None,
-        "loaders_random": fit.loop.loaders_random,
+        "loaders_origin": fit.loop.loaders_origin,
     }
 
 
@@ -113,7 +115,7 @@ def _doubts_about_place(fit: Fit, place: Place, accident: str | None) -> Iterato
         has_fired = isinstance(callback, EarlyStopping) and (
             callback.stopped_epoch or callback.wait_count >= callback.patience > 0
         )
-        if has_fired and fit.trainer.should_stop:
+        if has_fired and fit.trainer.should_stop and not place["stop_is_pending"]:
             yield Change("stopped", "trainer", name, "had ended this run, which now goes on")
     for name in volatile.unkept_metrics(fit.trainer):
         yield Change("missing", "trainer", name, "is logged with a sync_dist_group, so its total is not kept")

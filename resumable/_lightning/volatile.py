@@ -1,4 +1,4 @@
-"""What Lightning keeps in memory alone, although a plateau scheduler, early stopping or the next step may need it."""
+"""Logged values. Lightning does not save them, although a plateau scheduler or early stopping may need them."""
 
 from __future__ import annotations
 
@@ -15,9 +15,6 @@ from torchmetrics import Metric
 from .._compat import lightning as private
 from .._format.tree import children, is_flat, map_leaves
 
-Attribute = tuple[str | None, str]  # The name of a submodule or parameter (None for the trainer), and its own.
-
-TRAINABLE = "requires_grad"
 _LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 
 
@@ -30,37 +27,6 @@ def is_plain(value: object) -> bool:
 
 def on_cpu(plain: Any) -> Any:
     return map_leaves(plain, lambda tensor: tensor.detach().to("cpu", copy=True))
-
-
-def attributes(trainer: Trainer) -> dict[Attribute, Any]:
-    """The numbers, strings, flags and tensors that are plain attributes of the module or of its parts."""
-    found: dict[Attribute, Any] = {(None, "accumulate_grad_batches"): trainer.accumulate_grad_batches}
-    for path, module in trainer.lightning_module.named_modules():
-        for name, value in () if isinstance(module, Metric) else vars(module).items():
-            if children(value) is None and is_plain(value) and name != private.CURRENT_HOOK.name:
-                found[path, name] = value
-    parameters = trainer.lightning_module.named_parameters()
-    return found | {(path, TRAINABLE): parameter.requires_grad for path, parameter in parameters}
-
-
-def assigned(before: Mapping[Attribute, Any], after: Mapping[Attribute, Any]) -> set[Attribute]:
-    def is_same(old: object, new: object) -> bool:
-        return old is new or (is_flat([old, new]) and old == new)
-
-    return {key for key, value in after.items() if key not in before or not is_same(before[key], value)}
-
-
-def capture_attributes(values: Mapping[Attribute, Any]) -> dict[Attribute, tuple[Any, bool]]:
-    """Each value, and whether it is on the accelerator."""
-    return {key: (on_cpu(value), isinstance(value, Tensor) and not value.is_cpu) for key, value in values.items()}
-
-
-def restore_attributes(trainer: Trainer, saved: Mapping[Attribute, tuple[Any, bool]]) -> None:
-    module = trainer.lightning_module
-    owners = dict[str | None, object]([(None, trainer), *module.named_modules(), *module.named_parameters()])
-    for (path, name), (value, on_device) in saved.items():
-        if path in owners:
-            setattr(owners[path], name, value.to(trainer.strategy.root_device) if on_device else value)
 
 
 def capture_metrics(trainer: Trainer) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def test_every_name_is_where_it_is_looked_for():
     shared = "RUN RESET ON_RUN_START RESTARTING END_RESTART"
     names = [
         (loop, f"{shared} EPOCH_LOOP EPOCH_PROGRESS SETUP_DATA FETCHER LOADERS_EPOCH"),
-        (loop, "ON_RUN_END ON_ADVANCE_START ADVANCE ON_ADVANCE_END"),
+        (loop, "MAY_STOP ON_RUN_END ON_ADVANCE_START ADVANCE ON_ADVANCE_END"),
         (epochs, f"{shared} ON_ADVANCE_END RESULTS VALIDATION_LOOP BATCH_PROGRESS LOGGED_STEPS"),
         (epochs, "BATCHES_ARE_DONE VALIDATION_IS_DUE UPDATE_SCHEDULERS"),
         (private.VALIDATION_LOOP(epochs), f"{shared} RESULTS"),

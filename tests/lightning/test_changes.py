@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import CorruptError, MismatchError, ResumableState, ResumeWarning, UnsupportedError
-from resumable.lightning import Resumable
+from resumable.lightning import CheckpointIO, Resumable
 
 from ..support import Net, assert_same, kinds
 from .jobs import EPOCH, QUIET, Hooked, Learner, Noisy, SaveIn, Stream, fit, loader, outcome, plain_job, report_of
@@ -69,6 +69,13 @@ def test_a_skip_applies_once():
     assert_same(skipping.lightning_module.net.head.weight, Net().head.weight)
     later, expected = saved(folder="later", resume=path, resumable=callback)
     assert_same(outcome(fit(job_with(), resume=later, resumable=callback, start=1)), expected)
+
+
+def test_only_leaves_the_other_weights_alone():
+    path, _ = saved()
+    resumed = fit(job_with(), resume=path, resumable=partial(Resumable, only=["net.fc1.*"]), max_steps=2, start=1)
+    torch.manual_seed(1)
+    assert_same(resumed.lightning_module.net.head.weight, Net().head.weight)
 
 
 def test_a_head_is_resized():
@@ -364,6 +371,8 @@ def test_the_other_package_is_refused_by_name():
     trainer = pytest.importorskip("pytorch_lightning").Trainer(**QUIET)
     with pytest.raises(UnsupportedError, match="in place of pytorch_lightning"):
         Resumable().setup(trainer, Learner(), "fit")
+    with pytest.raises(Exception, match="not for pytorch_lightning"):
+        type(trainer)(**QUIET, plugins=[CheckpointIO()])
 
 
 def test_bad_options_are_refused_at_once():

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
+    EarlyStopping,
     GradientAccumulationScheduler,
     LambdaCallback,
     ModelCheckpoint,
@@ -215,6 +216,27 @@ def test_persistent_workers_end_with_the_fit():
 class Peek(Callback):
     def on_train_batch_start(self, trainer, *arguments):
         assert len(next(iter(trainer.train_dataloader))) == trainer.train_dataloader.batch_size
+
+
+def test_a_stop_that_waits_for_min_epochs_still_comes(tmp_path):
+    def job():
+        stopping = EarlyStopping("val_loss", stopping_threshold=1e9)
+        return Learner(), data(), {"callbacks": [stopping], "min_epochs": 2, "max_epochs": 3}
+
+    unbroken = fit(job, saver := SaveIn(tmp_path, ["on_train_batch_end"]))
+    assert_goes_on(unbroken, outcome(unbroken), fit(job, resume=saver.paths[EPOCH], start=1), "")
+
+
+def test_augmentation_in_persistent_validation_workers(tmp_path):
+    def job():
+        noisy = DataLoader(Noisy(4), batch_size=4, num_workers=1, persistent_workers=True)
+        return Learner(), {"train_dataloaders": loader(), "val_dataloaders": noisy}, {}
+
+    before = set(multiprocessing.active_children())
+    unbroken = fit(job, saver := SaveIn(tmp_path, ["on_train_epoch_end"]))
+    resumed = fit(job, resume=saver.paths[0], start=1)
+    assert resumed.callback_metrics["val_loss"] == unbroken.callback_metrics["val_loss"]
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_a_look_at_the_data_does_not_move_the_position(tmp_path):

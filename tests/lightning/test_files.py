@@ -110,3 +110,9 @@ def test_what_cannot_be_stored_is_refused_by_its_path():
     with pytest.raises(UnsupportedError, match="hyper_parameters/activation"):
         plugin.save_checkpoint({"epoch": 0, "hyper_parameters": {"activation": torch.nn.ReLU()}}, "never.ckpt")
     assert not os.listdir()
+
+
+def test_a_trainer_without_the_plug_in_is_told_so(tmp_path):
+    fit(max_steps=1, plugins=[CheckpointIO()]).save_checkpoint(tmp_path / "ours.ckpt")
+    with pytest.raises(UnsupportedError, match="give the trainer that plug-in"):
+        fit(resume=tmp_path / "ours.ckpt")
