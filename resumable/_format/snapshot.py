@@ -59,6 +59,7 @@ class SavedModule(Saved):
         default_factory=dict, metadata=ESSENTIAL
     )  # Fingerprints that stand for frozen weights.
     lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
+    unsynced: list[str] = field(default_factory=list, metadata=HINT)  # For each DDP, why its last pass did not sync.
 
 
 class SavedGroup(TypedDict):
