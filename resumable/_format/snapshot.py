@@ -55,9 +55,7 @@ class SavedModule(Saved):
     buffers: dict[str, Any] = field(default_factory=dict, metadata=ESSENTIAL)
     constants: dict[str, str] = field(default_factory=dict, metadata=HINT)
     grown: list[str] = field(default_factory=list, metadata=HINT)  # Buffers that it did not have at registration.
-    base: dict[str, str] = field(
-        default_factory=dict, metadata=ESSENTIAL
-    )  # Fingerprints that stand for frozen weights.
+    base: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # Fingerprints of frozen weights.
     lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
     unsynced: list[str] = field(default_factory=list, metadata=HINT)  # For each DDP, why its last pass did not sync.
 
