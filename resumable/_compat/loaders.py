@@ -67,6 +67,11 @@ def is_finished(position: Mapping[str, Any]) -> bool:
     return bool(position.get("_iterator_finished"))
 
 
+def has_stream_ended(position: Mapping[str, Any]) -> bool:
+    """For a `StatefulDataLoader` without workers. A short last batch ends the stream before it ends the iterator."""
+    return is_finished(position) or bool((position.get("fetcher_state") or {}).get("fetcher_ended"))
+
+
 def around_next_iterator(loader: Any, around: Callable[[Callable[[], Any]], Any] | None) -> None:
     """Have a `StatefulDataLoader` get its next iterator, and that one alone, from `around(make)`. None undoes it."""
 

@@ -32,9 +32,10 @@ def holdings(roots: Mapping[str, object], closed: Callable[[object], bool] = lam
     return found
 
 
-def find_generators(dataset: object, collate_fn: object = None) -> list[Any]:
-    """Generators that these hold, such as the `rng` of a transform, nearest first."""
-    return list(filter(is_generator, holdings({"dataset": dataset, "collate_fn": collate_fn}).values()))
+def find_generators(dataset: object, collate_fn: object = None) -> dict[str, Any]:
+    """Generators that these hold, such as the `rng` of a transform, by dotted path and nearest first."""
+    held = holdings({"dataset": dataset, "collate_fn": collate_fn})
+    return {path: value for path, value in held.items() if is_generator(value)}
 
 
 def _held_by(value: Any) -> Iterable[tuple[object, Any]]:

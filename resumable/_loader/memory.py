@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from .._format.tree import children, detached_copy, is_flat, leaves
 from .._generators import get_state, set_state
+from .orders import Order
 from .randomness import mix
 
 
@@ -19,9 +21,16 @@ class Memory(ABC):
 
     def __init__(self) -> None:
         self._built = {path: (value, detached_copy(value)) for path, value in self._slots() if self.follows(value)}
+        lists = {path: value for path, value in self._slots() if type(value) is list and path not in self._built}
+        self._orders = {path: Order(value) for path, value in lists.items()}
+        self._first_generators = set(self.generators())
+        self._iterators: dict[str, Any] = {}  # Those that were held when the last epoch began.
         numbers = [leaf for _, leaf in leaves(states_of(self.generators()))]
         plain = (leaf.tolist() if isinstance(leaf, (torch.Tensor, np.ndarray)) else leaf for leaf in numbers)
         self.origin = mix(torch.initial_seed(), *map(repr, plain))  # Equal on ranks that were seeded alike.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterators": {}}  # A generator cannot be pickled.
 
     @abstractmethod
     def owners(self) -> dict[str, Any]:
@@ -42,19 +51,45 @@ class Memory(ABC):
             for name, value in self.attributes(owner):
                 yield f"{path}.{name}", value
 
+    def begin_epoch(self) -> None:
+        self._iterators = {path: value for path, value in self._slots() if _is_opaque_iterator(value)}
+
+    def unsaved(self) -> list[str]:
+        """The attributes that carry something into the next epoch which `capture` cannot."""
+        return [path for path, value in self._slots() if path in self._iterators and value is self._iterators[path]]
+
     def capture(self) -> dict[str, Any]:
-        values, rebound = {}, []
+        values, rebound, orders = {}, [], {}
         for path, value in self._slots():
+            if path in self._orders and (order := self._orders[path].capture(value)):
+                orders[path] = order
+                continue
             original, built = self._built.get(path, (None, None))
             if not (path in self._built and _same(value, built)) and self.follows(value):
                 values[path] = detached_copy(value)
                 if value is not original:
                     rebound.append(path)
-        return {"generators": states_of(self.generators()), "values": values, "rebound": rebound}
+        rare = {key: part for key, part in {"orders": orders, "unsaved": self.unsaved()}.items() if part}
+        return {"generators": states_of(self.generators()), "values": values, "rebound": rebound, **rare}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        restore_states(self.generators(), state["generators"])
-        owners = self.owners()
+        for path, order in self._orders.items():  # First, since the paths of the rest may lead through these lists.
+            owner, _, name = path.rpartition(".")
+            attributes = getattr(self.owners().get(owner), "__dict__", {})
+            if name in attributes:
+                attributes[name] = order.restored(attributes[name], state.get("orders", {}).get(path))
+        owners, generators = self.owners(), self.generators()
+        for path in generators.keys() - self._first_generators - state["generators"].keys():  # Not made yet.
+            owner, _, name = path.rpartition(".")
+            getattr(owners.get(owner), "__dict__", {}).pop(name, None)
+        restore_states(generators, state["generators"])
+        self._restore_values(state, owners)
+        for path in state["generators"].keys() - self.generators().keys():  # Made on first use.
+            owner, _, name = path.rpartition(".")
+            if owner in owners:
+                vars(owners[owner])[name] = _generator_in(state["generators"][path])
+
+    def _restore_values(self, state: Mapping[str, Any], owners: Mapping[str, Any]) -> None:
         for path, value in ({path: built for path, (_, built) in self._built.items()} | state["values"]).items():
             owner, _, name = path.rpartition(".")
             attributes = getattr(owners.get(owner), "__dict__", {})
@@ -89,7 +124,37 @@ def restore_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> 
 def portable(state: dict[str, Any], *, keep_generators: bool, keep_tables: bool) -> dict[str, Any]:
     """The part of a captured state that holds for another rank, or for other data."""
     values = {path: value for path, value in state["values"].items() if keep_tables or is_flat([value])}
-    return {**state, "generators": state["generators"] if keep_generators else {}, "values": values}
+    generators, orders = state["generators"] if keep_generators else {}, state.get("orders", {}) if keep_tables else {}
+    return {**state, "generators": generators, "values": values, "orders": orders}
+
+
+def unsaved_in(states: Iterable[Mapping[str, Any] | None]) -> list[str]:
+    """Why a resume from these captured states would not be exact."""
+    paths = sorted({path for state in states if state for path in state.get("unsaved", ())})
+    return [
+        f"{path} goes on from one epoch to the next, but an iterator or a large array cannot be saved, so it starts "
+        "over. Make it anew in __iter__"
+        for path in paths
+    ]
+
+
+def _is_opaque_iterator(value: object) -> bool:
+    """Such as a generator. An iterator with attributes is followed through them."""
+    return isinstance(value, Iterator) and not hasattr(value, "__dict__")
+
+
+def _generator_in(state: Any) -> Any:
+    generator: Any
+    if isinstance(state, torch.Tensor):
+        generator = torch.Generator()
+    elif isinstance(state, Mapping):
+        kinds = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+        bits = {kind.__name__: kind for kind in kinds}[state["bit_generator"]]()
+        generator = np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+    else:
+        generator = random.Random()
+    set_state(generator, state)
+    return generator
 
 
 def is_plain(value: Any) -> bool:

@@ -117,7 +117,10 @@ def delivery_of(loader: Any) -> Delivery:
 def _stock(loader: object) -> DataLoader[Any]:
     name = type(loader).__name__
     if not isinstance(loader, DataLoader):
-        raise TypeError(f"ResumableLoader wraps a torch.utils.data.DataLoader, not a {name}.")
+        raise TypeError(
+            f"ResumableLoader wraps a torch.utils.data.DataLoader, not a {name}. Put the dataset or the stream in one: "
+            "ResumableLoader(DataLoader(dataset, ...))."
+        )
     if isinstance(loader.dataset, IterDataPipe):
         raise UnsupportedError(
             "ResumableLoader would bypass the shuffling and sharding that a DataLoader arranges for a DataPipe. Write "

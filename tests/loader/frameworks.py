@@ -1,12 +1,11 @@
-"""Training under accelerate and Fabric, in one process or in each of two. Run as a module for the latter."""
+"""Training under accelerate and Fabric, in one process or in each of two."""
 
 import os
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import AcceleratorState, GradientState
 from lightning.fabric import Fabric
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -15,7 +14,7 @@ from resumable import ResumableLoader, ResumableState
 from tests.support import assert_same, seed
 
 N, EPOCHS, WINDOW = 19, 2, 3
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK, WORLD = 0, 1
 
 
 class Points(Dataset):
@@ -159,16 +158,19 @@ def check_ranks_share_one_shuffle(handed):
     assert sorted(gathered[:, 0].tolist()) == list(range(N))
 
 
-def main(folder):
-    for index, data in enumerate(DATA):
+def run_rank(rank, port, folder, names, fabric_ways):
+    """One of two processes. It is forked, since its imports would take longer than its work."""
+    global RANK, WORLD
+    RANK, WORLD = rank, 2
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    for index, data in enumerate(names):
         check_like_stock_accelerate(data, handed=index % 2)
         check_resumes(under_accelerate, data, index % 2, folder / "accelerate")
-    for handed in False, True:
+    for handed in fabric_ways:
         check_ranks_share_one_shuffle(handed)
         check_like_stock_fabric(handed)
         check_resumes(under_fabric, "shuffled", handed, folder / "fabric")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

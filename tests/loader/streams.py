@@ -2,6 +2,7 @@
 
 import random
 from itertools import islice
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -54,6 +55,46 @@ class Remembering(IterableDataset):
         for index in share(self.files):
             yield torch.tensor([index, self.passes, self.late.getrandbits(9), random.getrandbits(9)])
         self.passes += 1
+
+
+class Files(IterableDataset):
+    """Shuffles a list in place whose items cannot be saved."""
+
+    def __init__(self):
+        self.files = [Path(str(index)) for index in range(N)]
+
+    def __iter__(self):
+        random.shuffle(self.files)
+        return (int(file.name) for file in share(self.files))
+
+
+class Stage:
+    """Counts the epochs itself, as webdataset's `detshuffle` does."""
+
+    epoch = -1
+
+    def run(self, items):
+        self.epoch += 1
+        return random.Random(self.epoch).sample(items, len(items))
+
+
+class Pipeline(IterableDataset):
+    def __init__(self):
+        self.stages = [Stage()]
+
+    def __iter__(self):
+        yield from self.stages[0].run(share(range(N)))
+
+
+class Opening(IterableDataset):
+    """Opens its source on first use, and notes that in a flag."""
+
+    is_open = False
+
+    def __iter__(self):
+        if not self.is_open:
+            self.source, self.is_open = range(N), True
+        yield from share(self.source)
 
 
 class Seeking(IterableDataset):
@@ -154,6 +195,9 @@ STREAMS = {
     "shuffling": Shuffling,
     "by epoch": ByEpoch,
     "remembering": Remembering,
+    "files": Files,
+    "pipeline": Pipeline,
+    "opening": Opening,
     "seeking": Seeking,
     "buffering": Buffering,
     "two files": TwoFiles,

@@ -38,6 +38,7 @@ EXACT = {
     "an iterator with a position": lambda: StatefulDataLoader(StatefulIterator(), 4),
     "a shuffle that workers repeat": lambda: StatefulDataLoader(Shuffling(), 4, num_workers=1),
     "hub stream": lambda: hub(),
+    "a hub stream inside": lambda: StatefulDataLoader(hub(), 4),
     "nodes": lambda: loader_of(range(19)),
     "nodes that draw": lambda: loader_of(range(19), lambda index: index + random.random()),
     "prepared": lambda: prepared(range(19)),
@@ -53,6 +54,8 @@ INEXACT = {
     "a random stream in workers": lambda: StatefulDataLoader(Seeking(), 4, num_workers=1),
     "a buffer inside": lambda: StatefulDataLoader(hub(6), 4),
     "a buffer": lambda: hub(6),
+    "a random batched map": lambda: hub().map(lambda rows: {"i": masked(rows["i"])}, batched=True, batch_size=3),
+    "a hub stream in persistent workers": lambda: StatefulDataLoader(hub(), 4, num_workers=1, persistent_workers=True),
     "nodes over a shuffle": lambda: loader_of(Shuffling(), listed),
     "prepared and random": lambda: prepared(Noisy(19)),
     "prepared and shuffled": lambda: prepared(range(19), shuffle=True),
@@ -72,8 +75,8 @@ def test_one_that_goes_on_differently_is_not_called_exact_and_the_cure_is_named(
     assert "ResumableLoader" in reports[0].changes[0].detail
 
 
-@pytest.mark.parametrize("kind", ["prepared", "prepared and seedable"])
-def test_a_prepared_loader_resumes_on_the_last_batch_and_between_epochs(kind):
+@pytest.mark.parametrize("kind", ["prepared", "prepared and seedable", "a hub stream inside"])
+def test_a_loader_resumes_on_the_last_batch_and_between_epochs(kind):
     unbroken = train(EXACT[kind])
     for stops in {4}, {5}, {4, 5, 10}:
         assert train(EXACT[kind], stops) == unbroken, stops

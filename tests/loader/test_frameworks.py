@@ -1,9 +1,7 @@
 """accelerate and Fabric: their loaders inside ours, ours handed to them, and the accelerator as an entry."""
 
-import os
+import multiprocessing
 import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ from accelerate import Accelerator, skip_first_batches
 from torch.utils.data import DataLoader
 
 from resumable import ResumableLoader, ResumableState, ResumeWarning, UnsupportedError
-from tests.support import ROOT
 
 from . import frameworks
 from .streams import Counter
@@ -33,18 +30,24 @@ def test_fabric_resumes_at_every_batch(data, handed, path):
     frameworks.check_resumes(frameworks.under_fabric, data, handed, path)
 
 
-def test_two_processes(tmp_path):
+@pytest.mark.parametrize(
+    ("names", "fabric_ways"),
+    [
+        pytest.param(["shuffled", "dispatched stream"], [True], id="some"),
+        pytest.param(list(frameworks.DATA), [False, True], id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes(names, fabric_ways, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    command = [sys.executable, "-m", "tests.loader.frameworks", tmp_path]
-    ranks = [
-        subprocess.Popen(command, cwd=ROOT, env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in "01"
-    ]
+        shared = server.getsockname()[1], tmp_path, names, fabric_ways
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=frameworks.run_rank, args=(rank, *shared)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
     try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
+        for rank in ranks:
+            rank.join(300)
+        assert [rank.exitcode for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

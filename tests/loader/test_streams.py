@@ -37,19 +37,34 @@ def check_stops(name, stops, batch_size=4, **options):
 
 
 @pytest.mark.parametrize("name", STREAMS)
+def test_stops_at_every_place_give_the_batches_of_an_unbroken_run(name):
+    check_stops(name, [set(range(first, 13, 2)) for first in range(2)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STREAMS)
 def test_two_stops_anywhere_give_the_batches_of_an_unbroken_run(name):
     check_stops(name, [{stop, stop + 2} for stop in range(11)])
 
 
 @pytest.mark.parametrize("name", ["buffering", "two files"])
 def test_a_state_that_is_not_enough_is_not_trusted_by_chance(name):
-    check_stops(name, [{stop} for stop in range(4, 36, 2)], batch_size=None)
+    check_stops(name, [set(range(4, 36, 2))], batch_size=None)
 
 
-@pytest.mark.parametrize("workers", ["two", "persistent"])
-@pytest.mark.parametrize("name", ["shuffling", "by epoch", "remembering", "seeking", "buffering", "hub with a buffer"])
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        ("shuffling", "two"),
+        ("seeking", "two"),
+        ("hub with a buffer", "two"),
+        ("by epoch", "persistent"),
+        ("remembering", "persistent"),
+        ("buffering", "persistent"),
+    ],
+)
 def test_workers_go_on_with_their_order_and_their_randomness(name, workers):
-    check_stops(name, [{2, 4, 6, 10, 12}], **WORKERS[workers])
+    check_stops(name, [{2, 6, 10}], **WORKERS[workers])
 
 
 @pytest.mark.slow

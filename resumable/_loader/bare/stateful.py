@@ -9,14 +9,16 @@ from torch.utils import data
 
 from ..._compat import loaders as compat
 from ..._format.tree import detached_copy
-from ..._generators import is_generator, preserved
-from ..holdings import holdings
+from ..._generators import preserved
+from ..holdings import find_generators
 from ..hub_streams import has_shuffle_buffer
 from ..layout import Layout, differences, length_of
 from ..memory import restore_states, states_of
 from ..prepared import is_accelerates, is_dispatcher
 from ..samplers import generators, is_seedable, samplers
+from ..workers import is_persistent
 from .base import CURE, Bare
+from .hub import epochs_in, for_one_pass
 from .trial import trial_of
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -36,8 +38,7 @@ class Stateful(Bare):
     def _generators(self) -> dict[str, Any]:
         inner = self.inner
         read_here = not inner.num_workers and not isinstance(inner.dataset, data.IterableDataset)
-        held = holdings({"dataset": inner.dataset, "collate_fn": inner.collate_fn}) if read_here else {}
-        return generators(inner) | {path: value for path, value in held.items() if is_generator(value)}
+        return generators(inner) | (find_generators(inner.dataset, inner.collate_fn) if read_here else {})
 
     def capture(self) -> dict[str, Any]:
         # Without an iterator, state_dict() would make one, which draws a seed and starts workers.
@@ -85,6 +86,9 @@ class Stateful(Bare):
         inner = self.inner
         if mid_epoch and hasattr(inner.dataset, "state_dict") and has_shuffle_buffer(inner.dataset):
             return "the samples in its stream's shuffle buffer are not saved, and will be missed"
+        # An epoch above 0 shows that the loop calls set_epoch(), which makes the stream drop a loaded position.
+        if mid_epoch and is_persistent(inner) and 0 in epochs_in(saved["position"]):
+            return "its persistent workers will start every epoch at this position, unless the loop calls set_epoch()"
         if saved["generators"].keys() < self._generators().keys() and saved["layout"]:
             return "the checkpoint lacks the generators that its dataset holds"
         return trial_of(inner, mid_epoch=mid_epoch, looks_ahead=self.looks_ahead).run(inner.multiprocessing_context)
@@ -95,6 +99,9 @@ class Stateful(Bare):
         # The iterator that takes up the position draws a seed and replays a shuffle, where the unbroken run drew
         # nothing. It cannot be made now: the loop may still have to call set_epoch().
         def without_drawing(make: Callable[[], Any]) -> Any:
+            if not self.inner.num_workers:  # Workers load it into their own copies of the stream.
+                pending = compat.PENDING_POSITION(self.inner)
+                compat.PENDING_POSITION.set(self.inner, for_one_pass(pending, ended=compat.has_stream_ended(pending)))
             with preserved():
                 iterator = make()
             compat.correct_count(iterator, saved["position"])

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..._errors import UserCodeError, user_code
 from ..._generators import get_state, global_generators
+from ..digest import digest
 from ..randomness import Globals, seed_all
-from ..streamed.digest import digest
 from ..streamed.memory import StreamMemory, has_state, iterate_from, own_states
 from ..workers import unchanged
 

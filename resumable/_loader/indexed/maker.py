@@ -20,7 +20,7 @@ class BatchMaker(Maker):
         self.seed = seed
         self._batched = dataloader.batch_sampler is not None
         self._epoch: int | None = None
-        self._own: list[Any] | None = None  # The generators that the dataset holds, once they have been looked for.
+        self._own: dict[str, Any] | None = None  # The generators that the dataset holds, once they are looked for.
         self._in_worker = False
 
     def start_worker(self, worker_id: int) -> None:
@@ -34,15 +34,19 @@ class BatchMaker(Maker):
             self._seeded(mix(self.seed, epoch, "dataset"), self.dataset.set_epoch, epoch)
             self._own = None
 
-    def __getitem__(self, task: Task) -> tuple[int, Any]:
+    def __getitem__(self, task: Task) -> tuple[int, Any, list[str]]:
+        """The batch's number, the batch, and the generators that the dataset created as it made the batch."""
         if task.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
             self.begin(task.epoch)
-        return task.number, self._seeded(task.seed, self._make, task.indices)
+        is_first = self._own is None
+        batch = self._seeded(task.seed, self._make, task.indices)
+        held = find_generators(self.dataset, self.collate) if is_first else {}
+        return task.number, batch, [path for path in held if path not in (self._own or {})]
 
     def _seeded(self, seed: int, work: Callable[[Any], Any], argument: Any) -> Any:
         if self._own is None:
             self._own = find_generators(self.dataset, self.collate)
-        own = self._own
+        own = list(self._own.values())
         if self._in_worker:  # Where no training loop draws from the same generators.
             seed_all(seed, own)
             return work(argument)

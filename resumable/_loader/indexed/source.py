@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
-from torch.utils.data import DataLoader
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from ..._errors import warn
+from ..digest import digest
+from ..holdings import holdings
 from ..layout import Layout, differences
-from ..memory import portable
+from ..memory import portable, unsaved_in
 from ..owner import Owner
 from ..randomness import mix
 from ..samplers import SamplerMemory
-from ..workers import Workers
+from ..workers import Workers, is_persistent
 from .epoch import Epoch
 from .maker import BatchMaker
 
@@ -27,6 +30,8 @@ class Indexed:
         self._memory = SamplerMemory(dataloader)
         layout = Layout(dataloader)
         self._built_batch_size, self._built_length = layout.batch_size, layout.length
+        self._subsets = _hash_of_subsets(dataloader.dataset)
+        self._late_generators: set[str] = set()  # Made while a batch was, and so not seeded for it.
         self._crew: tuple[BatchMaker, Workers] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,6 +45,8 @@ class Indexed:
             "layout": layout,
             "sampler": self._memory.capture(),
             **({"built_length": self._built_length} if resized else {}),
+            **({"subsets": self._subsets} if self._subsets is not None else {}),
+            **({"late_generators": sorted(self._late_generators)} if self._late_generators else {}),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> int | None:
@@ -47,6 +54,20 @@ class Indexed:
         return self._memory.seed_from(saved, self._describe()["rank"])
 
     def changes(self, saved: Mapping[str, Any]) -> list[str]:
+        position = saved["position"]
+        changes = self._layout_changes(saved)
+        has_other_subsets = self._subsets is not None and saved.get("subsets", self._subsets) != self._subsets
+        if has_other_subsets and not changes and not self._owner.holds(self._dataloader.dataset):
+            changes.append("its Subset has other samples than before. Give random_split a generator with a fixed seed")
+        workers_start_anew = position is None and self._dataloader.num_workers and not is_persistent(self._dataloader)
+        if not workers_start_anew:
+            changes += [
+                f"{path} is a generator that is created on first use, so its draws start over. Create it in __init__"
+                for path in saved.get("late_generators", ())
+            ]
+        return changes + unsaved_in([(position or saved)["sampler"]])
+
+    def _layout_changes(self, saved: Mapping[str, Any]) -> list[str]:
         changed = differences(saved["layout"], self._foreseen(saved))
         causes, position, layout = list(changed.values()), saved["position"], Layout(self._dataloader)
         if not causes and not self._seeded_like(saved):
@@ -60,7 +81,9 @@ class Indexed:
 
     def start(self, seed: int, number: int) -> Epoch:
         self._begin(seed, number)
-        return Epoch(Layout(self._dataloader), seed, number, self._memory.capture())
+        start = self._memory.capture()
+        self._memory.begin_epoch()
+        return Epoch(Layout(self._dataloader), seed, number, start)
 
     def resume(self, seed: int, saved: Mapping[str, Any]) -> Epoch:
         position = saved["position"]
@@ -69,11 +92,12 @@ class Indexed:
 
         def restart(omitted: bytes | None) -> Epoch:
             self._memory.restore(start)
+            self._memory.begin_epoch()
             return Epoch(Layout(self._dataloader), seed, position["epoch"], start, omitted)
 
         epoch = restart(position["omitted"])
         live = self._describe(epoch.layout)
-        unforeseen = [] if self.changes(saved) else list(differences(saved["layout"], live).values())
+        unforeseen = [] if self._layout_changes(saved) else list(differences(saved["layout"], live).values())
         has_other_indices = live["rank"] != saved["layout"]["rank"] and not epoch.layout.sees_all
         if epoch.skip_to(position) or has_other_indices:
             if saved["layout"] == live:
@@ -100,7 +124,11 @@ class Indexed:
     def run(self, epoch: Epoch) -> Iterator[tuple[int, Any]]:
         assert self._crew is not None
         maker, workers = self._crew
-        return workers.run(epoch.tasks(), mix(maker.seed, epoch.number, "workers"))
+        return starmap(self._take, workers.run(epoch.tasks(), mix(maker.seed, epoch.number, "workers")))
+
+    def _take(self, number: int, batch: Any, late_generators: list[str]) -> tuple[int, Any]:
+        self._late_generators.update(late_generators)
+        return number, batch
 
     def pass_over(self, epoch: Epoch, batches: int) -> None:
         for task in islice(epoch.tasks(), batches):
@@ -141,3 +169,10 @@ class Indexed:
         keys = ["length", "replicas", "rank", *([] if Layout(self._dataloader).recuts else ["batch_size"])]
         same_data = all(saved["layout"][key] == live[key] for key in keys)
         return portable(sampler, keep_generators=self._seeded_like(saved), keep_tables=same_data)
+
+
+def _hash_of_subsets(dataset: object) -> int | None:
+    """Of the indices of each `Subset` in the dataset. `random_split` draws new ones in a run that is not seeded."""
+    held = holdings({"": dataset}, closed=lambda value: not isinstance(value, Dataset)).values()
+    indices = [np.asarray(subset.indices) for subset in held if type(subset) is Subset]
+    return digest(indices) if indices else None

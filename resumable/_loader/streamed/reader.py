@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 
 from ..._format.tree import detached_copy
 from ..._generators import get_state, global_generators, set_state
+from ..digest import digest
 from ..hub_streams import has_shuffle_buffer
 from ..memory import is_plain
 from ..randomness import Draws, mix
 from ..workers import Maker, is_persistent
-from .digest import digest
 from .memory import StreamMemory, has_state, iterate_from, own_states
 
 _EVIDENCE = 4  # Samples that a bookmark has to give again. Fewer could come out of a lost shuffle buffer by chance.
@@ -91,8 +91,9 @@ class Reader(Maker):
         return self._catch_up(task.target)
 
     def _begin(self, bookmark: dict[str, Any] | None) -> None:
+        self._memory.begin_epoch()
         self._samples = iter(self.dataset) if bookmark is None else iterate_from(self.dataset, bookmark["states"])
-        self._memory.has_run = True
+        self._is_first_read = True
         self._progress, self._ended, self._reported_end = Progress(), False, False
         if bookmark is not None:
             _set_global_states(bookmark["rng"])
@@ -125,6 +126,9 @@ class Reader(Maker):
         if self._marks and before.batches and self._unproven is None and before.batches % self._interval == 0:
             self._mark()
         samples = [] if self._ended else list(islice(self._samples, size))
+        if self._is_first_read:
+            self._is_first_read = False
+            self._memory.note_set_up()
         if len(samples) < size:
             self._samples = iter(())  # Some streams start over when they are asked again after their end.
         self._ended = not samples or (self._drop_last and len(samples) < size)

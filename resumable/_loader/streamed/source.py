@@ -12,7 +12,7 @@ from ..._distributed.group import world
 from ..._errors import warn
 from ..._format.tree import detached_copy
 from ..layout import differences, length_of
-from ..memory import portable
+from ..memory import portable, unsaved_in
 from ..randomness import mix
 from ..workers import Workers, is_persistent
 from .epoch import Carried, StreamEpoch
@@ -24,7 +24,7 @@ class _Return(NamedTuple):
     """From the start of a resumed epoch to the moment of the stop."""
 
     memory: dict[str, Any]  # With what the loop has changed in the stream meanwhile.
-    drawn_ahead: int
+    drawn_ahead: int | None  # None if the stream is cut or shared out in another way now.
 
 
 class Streamed:
@@ -58,6 +58,13 @@ class Streamed:
         return self._memory.seed_from(saved, world()[0])
 
     def changes(self, saved: Mapping[str, Any]) -> list[str]:
+        if (position := saved["position"]) is None:
+            at_epoch_start = [saved["memory"], *saved["carried"]]
+        else:
+            at_epoch_start = [position["memory"], *(share["memory"] for share in position["shares"])]
+        return self._layout_changes(saved) + unsaved_in(at_epoch_start)
+
+    def _layout_changes(self, saved: Mapping[str, Any]) -> list[str]:
         live = self._describe()
         causes = list(differences(saved["layout"], live).values())
         if not causes and saved["layout"]["rank"] != live["rank"]:
@@ -87,10 +94,11 @@ class Streamed:
         position, at_stop = saved["position"], self._memory.capture()
         self._memory.restore(self._fitted(saved, position["memory"]))
         epoch, self._has_resumed = self.start(seed, position["epoch"]), True
-        if not self.changes(saved):
+        if not self._layout_changes(saved):
             epoch.skip_to(position)
             self._return = _Return(at_stop, position["drawn_ahead"])
             return epoch
+        self._return = _Return(at_stop, None)
         samples = [share["progress"]["skipped"] + share["progress"]["samples"] for share in position["shares"]]
         if not self._same_shares(saved):
             each = sum(samples) * saved["layout"]["replicas"] // (world()[1] * epoch.workers)
@@ -109,12 +117,16 @@ class Streamed:
                 "rest of this epoch may repeat or miss samples. Build the stream as before, over the same data, and "
                 "let it draw only from the global generators or from ones that it seeds or keeps as attributes."
             )
+        if back is None:
+            return batches
         # A stream that runs in this process and goes on from a bookmark has put its own attributes right.
-        elif back is not None and (self._dataloader.num_workers or not epoch.has_bookmarks):
-            ahead = list(islice(batches, back.drawn_ahead))
-            self._memory.restore_attributes(back.memory)
-            return chain(ahead, batches)
-        return batches
+        has_sought = epoch.has_bookmarks and not self._dataloader.num_workers
+        if has_sought or not repeated or back.drawn_ahead is None:
+            self._memory.counts.restore(back.memory["counts"])  # The training may count with the same helper.
+            return batches
+        ahead = list(islice(batches, back.drawn_ahead))
+        self._memory.restore_attributes(back.memory)
+        return chain(ahead, batches)
 
     def pass_over(self, epoch: StreamEpoch, batches: int) -> None:
         for reading, _ in islice(self.run(epoch), batches):

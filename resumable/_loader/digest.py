@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
-from ..._format.tree import is_flat
+from .._format.tree import is_flat
 
 _DEPTH = 8  # Of containers and objects, which may hold each other.
 
