@@ -68,7 +68,7 @@ def is_finished(position: Mapping[str, Any]) -> bool:
 
 
 def has_stream_ended(position: Mapping[str, Any]) -> bool:
-    """For a `StatefulDataLoader` without workers. A short last batch ends the stream before it ends the iterator."""
+    """Without workers, a short last batch ends the stream before it ends the iterator."""
     return is_finished(position) or bool((position.get("fetcher_state") or {}).get("fetcher_ended"))
 
 

@@ -32,7 +32,7 @@ def _feed(hasher: xxh3_64, value: Any, depth: int) -> None:
             hasher.update(dense.view(torch.uint8).numpy().data)
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         _feed(hasher, value.tolist(), depth)
-    elif is_flat([value]) or (isinstance(value, (list, tuple)) and is_flat(value)):
+    elif is_flat([value]) or isinstance(value, range) or (isinstance(value, (list, tuple)) and is_flat(value)):
         hasher.update(repr(value).encode())
     elif hasattr(value, "tobytes"):  # NumPy's arrays and numbers, and PIL's images.
         hasher.update(value.tobytes())

@@ -21,16 +21,24 @@ class Memory(ABC):
 
     def __init__(self) -> None:
         self._built = {path: (value, detached_copy(value)) for path, value in self._slots() if self.follows(value)}
-        lists = {path: value for path, value in self._slots() if type(value) is list and path not in self._built}
-        self._orders = {path: Order(value) for path, value in lists.items()}
+        self._watch_objects()
         self._first_generators = set(self.generators())
-        self._iterators: dict[str, Any] = {}  # Those that were held when the last epoch began.
         numbers = [leaf for _, leaf in leaves(states_of(self.generators()))]
         plain = (leaf.tolist() if isinstance(leaf, (torch.Tensor, np.ndarray)) else leaf for leaf in numbers)
         self.origin = mix(torch.initial_seed(), *map(repr, plain))  # Equal on ranks that were seeded alike.
 
+    def _watch_objects(self) -> None:
+        """Take note of the attributes that are not plain data. A copy does so anew, as they may refuse to be pickled."""
+        lists = {path: value for path, value in self._slots() if type(value) is list and path not in self._built}
+        self._orders = {path: Order(value) for path, value in lists.items()}
+        self._iterators: dict[str, Any] = {}  # Those that were held when the last epoch began.
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterators": {}}  # A generator cannot be pickled.
+        return vars(self) | {"_orders": None, "_iterators": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._watch_objects()
 
     @abstractmethod
     def owners(self) -> dict[str, Any]:

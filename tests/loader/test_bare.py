@@ -82,6 +82,13 @@ def test_a_loader_resumes_on_the_last_batch_and_between_epochs(kind):
         assert train(EXACT[kind], stops) == unbroken, stops
 
 
+def test_a_worker_that_has_served_nothing_since_the_resume_keeps_its_position():
+    def make():
+        return StatefulDataLoader(hub(), 4, num_workers=2)
+
+    assert train(make, {1, 2}, epochs=1) == train(make, epochs=1)
+
+
 def test_random_workers_are_exact_between_epochs_unless_they_persist():
     assert train(INEXACT["random workers"], {4, 5}) == train(INEXACT["random workers"])
 

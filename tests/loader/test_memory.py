@@ -1,6 +1,8 @@
 """What samplers, streams and datasets carry from one epoch to the next: it comes back, or the report names it."""
 
+import pickle
 import random
+import threading
 from itertools import count, islice
 from pathlib import Path
 
@@ -109,6 +111,21 @@ def test_another_random_split_is_named():
     assert reloaded(state, split(0))[1].exact
     with pytest.warns(ResumeWarning, match="its Subset has other samples"):
         reloaded(state, split(1))
+
+
+class Guarded(IterableDataset):
+    def __init__(self):
+        self.locks = [threading.Lock()]
+
+    def __getstate__(self):
+        return {}
+
+    def __iter__(self):
+        return iter(range(4))
+
+
+def test_what_a_stream_leaves_out_of_its_pickle_stays_out():
+    assert torch.cat(list(pickle.loads(pickle.dumps(wrap(Guarded()))))).tolist() == [0, 1, 2, 3]
 
 
 class Following(IterableDataset):

@@ -27,7 +27,7 @@ class HubStream(Bare):
         return state if _is_position(state) else None
 
     def changes(self, saved: Mapping[str, Any]) -> list[str]:
-        has_begun = any(isinstance(count, int) and count for _, count in leaves(saved[_POSITION]))
+        has_begun = _has_begun(saved)
         if has_begun and has_shuffle_buffer(self.loader):
             return [f"the samples in its shuffle buffer are not saved, and will be missed. {CURE}"]
         flaw = Trial(self.loader, mid_epoch=has_begun).run()
@@ -41,6 +41,19 @@ class HubStream(Bare):
 
 def _is_position(state: Mapping[str, Any]) -> bool:
     return state.keys() >= {"epoch", _POSITION}
+
+
+def _has_begun(position: Mapping[str, Any]) -> bool:
+    return any(isinstance(count, int) and count for _, count in leaves(position[_POSITION]))
+
+
+def with_unread_positions(state: Any, loaded: Any) -> Any:
+    """A resumed loader's state, put right: until a stream is read, it gives its start and not the loaded position."""
+    if not (isinstance(state, dict) and isinstance(loaded, dict)):
+        return state
+    if _is_position(state):
+        return state if _has_begun(state) else loaded
+    return map_children(state, lambda key, part: with_unread_positions(part, loaded.get(key)))
 
 
 def epochs_in(state: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..prepared import is_accelerates, is_dispatcher
 from ..samplers import generators, is_seedable, samplers
 from ..workers import is_persistent
 from .base import CURE, Bare
-from .hub import epochs_in, for_one_pass
+from .hub import epochs_in, for_one_pass, with_unread_positions
 from .trial import trial_of
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -26,6 +27,7 @@ _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomS
 
 class Stateful(Bare):
     looks_ahead = False
+    _resumed: tuple[weakref.ref[Any], Any] | None = None  # The iterator that took up a position, and that position.
 
     @staticmethod
     def accepts(value: object) -> bool:
@@ -41,13 +43,24 @@ class Stateful(Bare):
         return generators(inner) | (find_generators(inner.dataset, inner.collate_fn) if read_here else {})
 
     def capture(self) -> dict[str, Any]:
-        # Without an iterator, state_dict() would make one, which draws a seed and starts workers.
-        started = compat.STATEFUL_ITERATOR(self.inner) is not None
         return {
-            "position": self.loader.state_dict() if started else compat.PENDING_POSITION(self.inner),
+            "position": self._position(),
             "generators": states_of(self._generators()),
             "layout": Layout(self.inner).describe(),
         }
+
+    def _position(self) -> Any:
+        iterator = compat.STATEFUL_ITERATOR(self.inner)
+        if iterator is None:  # state_dict() would make one, which draws a seed and starts workers.
+            return compat.PENDING_POSITION(self.inner)
+        position = self.loader.state_dict()
+        if self._resumed is None or self._resumed[0]() is not iterator:
+            return position
+        loaded = self._resumed[1]
+        is_same_epoch = not compat.is_finished(loaded) and compat.served_batches(position) >= compat.served_batches(
+            loaded
+        )
+        return with_unread_positions(position, loaded) if is_same_epoch else position
 
     def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
         if state.keys() >= {"position", "generators", "layout"}:
@@ -99,11 +112,12 @@ class Stateful(Bare):
         # The iterator that takes up the position draws a seed and replays a shuffle, where the unbroken run drew
         # nothing. It cannot be made now: the loop may still have to call set_epoch().
         def without_drawing(make: Callable[[], Any]) -> Any:
-            if not self.inner.num_workers:  # Workers load it into their own copies of the stream.
-                pending = compat.PENDING_POSITION(self.inner)
-                compat.PENDING_POSITION.set(self.inner, for_one_pass(pending, ended=compat.has_stream_ended(pending)))
+            pending = compat.PENDING_POSITION(self.inner)
+            if (ended := compat.has_stream_ended(pending)) or not self.inner.num_workers:  # A worker reads it twice.
+                compat.PENDING_POSITION.set(self.inner, for_one_pass(pending, ended=ended))
             with preserved():
                 iterator = make()
+            self._resumed = weakref.ref(iterator), saved["position"]
             compat.correct_count(iterator, saved["position"])
             restore_states(held, states)
             return iterator

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, starmap
 from typing import Any
 
-import numpy as np
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from ..._errors import warn
@@ -174,5 +173,5 @@ class Indexed:
 def _hash_of_subsets(dataset: object) -> int | None:
     """Of the indices of each `Subset` in the dataset. `random_split` draws new ones in a run that is not seeded."""
     held = holdings({"": dataset}, closed=lambda value: not isinstance(value, Dataset)).values()
-    indices = [np.asarray(subset.indices) for subset in held if type(subset) is Subset]
+    indices = [subset.indices for subset in held if type(subset) is Subset]
     return digest(indices) if indices else None

@@ -56,12 +56,16 @@ class StreamMemory(Memory):
         self._set_before: set[str] = set()  # Attributes that had a value when the epoch began.
         super().__init__()
         self._first_paths = {path for path, _ in self._slots()}
+
+    def _watch_objects(self) -> None:
+        super()._watch_objects()
         self._large = {path: (value, digest(spots(value))) for path, value in self._slots() if _is_large_array(value)}
         owners = self.owners()
-        others = {path: value for path, value in self._holdings().items() if path not in owners}
-        self.counts = Counts(
-            {path: value for path, value in others.items() if not _is_closed(value)}, dataset, _can_save
-        )
+        others = {path: value for path, value in self._holdings().items() if not (path in owners or _is_closed(value))}
+        self.counts = Counts(others, self._dataset, _can_save)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_large": None, "counts": None}
 
     def _holdings(self) -> dict[str, Any]:
         return holdings({"dataset": self._dataset, "collate_fn": self._collate_fn}, closed=_is_closed)
