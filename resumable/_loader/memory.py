@@ -28,7 +28,7 @@ class Memory(ABC):
         self.origin = mix(torch.initial_seed(), *map(repr, plain))  # Equal on ranks that were seeded alike.
 
     def _watch_objects(self) -> None:
-        """Take note of the attributes that are not plain data. A copy does so anew, as they may refuse to be pickled."""
+        """Note the attributes that are not plain data. A copy notes them anew, since they may not be picklable."""
         lists = {path: value for path, value in self._slots() if type(value) is list and path not in self._built}
         self._orders = {path: Order(value) for path, value in lists.items()}
         self._iterators: dict[str, Any] = {}  # Those that were held when the last epoch began.

@@ -33,6 +33,11 @@ def test_a_stateful_loaders_iterator_and_position(workers):
     assert loaders.PENDING_POSITION(loader) is position
 
 
+def test_a_short_last_batch_ends_the_stream_of_a_stateful_loader():
+    loader = StatefulDataLoader(hub(length=5), 3)
+    assert [loaders.has_stream_ended(loader.state_dict()) for _ in loader] == [False, True]
+
+
 def test_only_the_next_iterator_of_a_stateful_loader_goes_through_the_hook():
     loader, calls = StatefulDataLoader(range(2)), []
     loaders.around_next_iterator(loader, lambda make: calls.append(1) or make())
