@@ -22,6 +22,8 @@ from .._compat.process_groups import store_of, timeout_of
 
 PATIENCE = timedelta(hours=6)  # For a rank that is known to be at work. One that dies is noticed at once.
 _KEY = "resumable/connection"
+# gloo receives into memory of a known size. So a message begins with a head of fixed size, which gives its length.
+_HEAD, _LENGTH = 1024, 8  # In bytes. Most messages fit into their head.
 
 
 class Connection:
@@ -51,27 +53,25 @@ class Connection:
             self._gloo.allreduce([values], dist.ReduceOp.MAX).wait()
         return values.tolist()
 
-    def send(self, messages: Mapping[int, bytearray], tag: int, timeout: timedelta) -> None:
-        """To each rank its pickled message."""
+    def send(self, values: Mapping[int, object], tag: int, timeout: timedelta) -> None:
+        """To each rank its value."""
+        messages = {key: _message(value) for key, value in {id(value): value for value in values.values()}.items()}
         with self._talking():
-            pending = [
-                self._gloo.send([part], rank, tag)
-                for rank, data in messages.items()
-                for part in (torch.tensor([len(data)], device="cpu"), torch.frombuffer(data, dtype=torch.uint8))
-            ]
-            for work in pending:
+            parts = ((rank, part) for rank, value in values.items() for part in _parts(messages[id(value)]))
+            for work in [self._gloo.send([part], rank, tag) for rank, part in parts]:
                 work.wait(timeout)
 
     def receive(self, ranks: Sequence[int], tag: int, timeout: timedelta) -> list[Any]:
-        def fill(targets: list[torch.Tensor]) -> None:
-            for work in [self._gloo.recv([target], rank, tag) for rank, target in zip(ranks, targets, strict=True)]:
-                work.wait(timeout)
+        def fill(parts: list[tuple[int, torch.Tensor]]) -> None:
+            with self._talking():
+                for work in [self._gloo.recv([part], rank, tag) for rank, part in parts]:
+                    work.wait(timeout)
 
-        with self._talking():
-            fill(sizes := [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in ranks])
-            messages = [bytearray(int(size)) for size in sizes]
-            fill([torch.frombuffer(data, dtype=torch.uint8) for data in messages])
-        return [pickle.loads(data) for data in messages]
+        heads = {rank: bytearray(_HEAD) for rank in ranks}
+        fill([(rank, _parts(head)[0]) for rank, head in heads.items()])
+        messages = {rank: head.ljust(int.from_bytes(head[:_LENGTH], "little")) for rank, head in heads.items()}
+        fill([(rank, rest) for rank, message in messages.items() for rest in _parts(message)[1:]])
+        return [pickle.loads(memoryview(message)[_LENGTH:]) for message in messages.values()]
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
@@ -84,6 +84,18 @@ class Connection:
                 "calls save, load and run.step; to save under `if rank == 0`, leave the group out. Between hosts, "
                 f"GLOO_SOCKET_IFNAME names the network to use. torch says: {error}"
             ) from error
+
+
+def _message(value: object) -> bytearray:
+    data = pickle.dumps(value)
+    message = bytearray((_LENGTH + len(data)).to_bytes(_LENGTH, "little")) + data
+    return message.ljust(_HEAD) if len(message) < _HEAD else message
+
+
+def _parts(message: bytearray) -> list[torch.Tensor]:
+    """Its head, and the rest if there is any."""
+    whole = torch.frombuffer(message, dtype=torch.uint8)
+    return [part for part in (whole[:_HEAD], whole[_HEAD:]) if len(part)]
 
 
 _connections: WeakKeyDictionary[dist.ProcessGroup, Connection] = WeakKeyDictionary()

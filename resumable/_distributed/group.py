@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -67,13 +66,13 @@ class Group:
         connection = connection_of(self.process_group)
         return _Channel(connection, 0, max(PATIENCE, connection.timeout) if patient else connection.timeout)
 
-    def for_another_thread(self) -> Group:
-        """The same ranks, with messages that cannot mix with this one's."""
+    def for_one_task(self) -> Group:
+        """The same ranks, for work that all have begun, in any thread. Its messages cannot mix with this one's."""
         if self.size == 1:
             return self
         channel = self._channel(patient=True)
         tag = self.broadcast(next(channel.connection.unused_tags))
-        return _SideGroup(self.process_group, _Channel(channel.connection, tag, channel.timeout))
+        return _TaskGroup(self.process_group, _Channel(channel.connection, tag, channel.timeout))
 
     def highest(self, *numbers: int) -> list[int]:
         """The greatest of each number over the ranks. It is cheap enough for every step."""
@@ -86,7 +85,7 @@ class Group:
         channel = self._channel(patient=patient)
         if self.rank == 0:
             return [value, *channel.connection.receive(range(1, self.size), channel.tag, channel.timeout)]
-        channel.connection.send({0: bytearray(pickle.dumps(value))}, channel.tag, channel.timeout)
+        channel.connection.send({0: value}, channel.tag, channel.timeout)
         return []
 
     def scatter(self, values: Sequence[T], *, patient: bool = False) -> T:
@@ -96,9 +95,7 @@ class Group:
         channel = self._channel(patient=patient)
         if self.rank > 0:
             return channel.connection.receive([0], channel.tag, channel.timeout)[0]
-        pickled = {key: bytearray(pickle.dumps(value)) for key, value in {id(v): v for v in values[1:]}.items()}
-        messages = {rank: pickled[id(values[rank])] for rank in range(1, self.size)}
-        channel.connection.send(messages, channel.tag, channel.timeout)
+        channel.connection.send({rank: values[rank] for rank in range(1, self.size)}, channel.tag, channel.timeout)
         return values[0]
 
     def broadcast(self, value: T) -> T:
@@ -110,19 +107,21 @@ class Group:
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone. Its result, or its error, is every rank's."""
-        result: Any = self.agree(lambda: work() if self.rank == 0 else None)
-        return self.broadcast(result)
+        if self.size == 1:
+            return work()
+        self._call_roll()
+        result, failure = _attempt(work) if self.rank == 0 else (None, None)
+        result, fault = self.scatter([(result, failure and _describe(failure))] * self.size, patient=True)
+        if fault is not None:
+            raise failure or _rebuild(0, *fault)
+        return result
 
     def agree(self, work: Callable[[], T]) -> T:
         """Run `work`, which must not communicate, on every rank. If it raises on one, all raise the same class."""
         if self.size == 1:
             return work()
         self._call_roll()
-        failure = None
-        try:
-            result = work()
-        except (Exception, KeyboardInterrupt) as error:
-            failure = error
+        result, failure = _attempt(work)
         outcomes = self.all_gather(None if failure is None else _describe(failure), patient=True)
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
@@ -154,7 +153,7 @@ class Group:
                 raise KeyboardInterrupt
 
 
-class _SideGroup(Group):
+class _TaskGroup(Group):
     def __init__(self, process_group: dist.ProcessGroup | None, channel: _Channel) -> None:
         super().__init__(process_group)
         self._own_channel = channel
@@ -164,6 +163,13 @@ class _SideGroup(Group):
 
     def _call_roll(self) -> None:
         """All are known to come. So work starts at once, and a step that waits for it waits for no other rank."""
+
+
+def _attempt(work: Callable[[], object]) -> tuple[Any, BaseException | None]:
+    try:
+        return work(), None
+    except (Exception, KeyboardInterrupt) as error:
+        return None, error
 
 
 def _describe(error: BaseException) -> tuple[str, int | None, str]:

@@ -81,13 +81,17 @@ class Saver:
         with self.group.uninterrupted():
             self._require_same_call(location, options)
             prepared = self.group.agree(lambda: self._prepare(snapshot, options))
+            group = self.group.for_one_task()
             if prepared.staged is None:
-                write(prepared, self.group)
+                write(prepared, group)
                 return None
-            group = self.group.for_another_thread()
-            future = self.background.submit(lambda: write(prepared, group))
-            if prepared.staged.copies_late:
-                prepared.staged.fence.put_up()
+            try:
+                future = self.background.submit(lambda: write(prepared, group))
+                if prepared.staged.copies_late:
+                    prepared.staged.fence.put_up()
+            except BaseException:
+                self.background.wait(quietly=True)  # Without its fence, the next step would spoil the copy.
+                raise
             return future
 
     def wait(self, *, quietly: bool = False) -> None:

@@ -161,3 +161,12 @@ def test_an_interrupt_on_one_rank_leaves_the_ranks_in_step(ranks, tmp_path):
     first, second = ranks(2, interrupted, tmp_path)
     assert (first, second) == (["interrupted", "saved", "saved"], ["interrupted", "interrupted", "saved"])
     assert sorted(os.listdir(tmp_path)) == ["None", "signal"]
+
+
+def messages_of_each_size():
+    group, sizes = Group(dist.group.WORLD), [0, *range(990, 1010), 100_000]
+    return all(group.all_gather(b"x" * size) == [b"x" * size] * 2 for size in sizes)
+
+
+def test_a_message_arrives_whether_or_not_it_fits_into_its_head(ranks):
+    assert ranks(2, messages_of_each_size) == [True, True]

@@ -13,6 +13,7 @@ from torch import nn
 
 import resumable
 from resumable import ResumableState
+from resumable._save.fence import Fence
 
 PACKAGE = str(Path(resumable.__file__).parent)
 # Capturing and encoding change nothing, and they are most of the lines.
@@ -131,3 +132,18 @@ def test_an_interrupt_as_a_thread_starts_hangs_neither_the_step_nor_the_next_sav
                 starts.append("raised")
         assert nth > 1 or "raised" in starts
         assert finishes(state.wait) and finishes(lambda: step(state)) and finishes(lambda: state.save(path))
+
+
+def test_an_interrupt_before_the_fence_is_up_does_not_let_a_step_spoil_the_save(path, copy_may_start, monkeypatch):
+    def interrupted(fence):
+        threading.Timer(0.1, copy_may_start.set).start()
+        raise KeyboardInterrupt
+
+    model = nn.Linear(2, 2, bias=False)
+    state = ResumableState(model, torch.optim.SGD(model.parameters(), lr=1))
+    monkeypatch.setattr(Fence, "put_up", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        state.save(path, background="overlap")
+    step(state)
+    state.wait()
+    assert resumable.read(path)["step"] == 0
