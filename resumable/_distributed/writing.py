@@ -26,6 +26,9 @@ def write_share(share: Share, location: Location, group: Group, *, durable: bool
         _replace_file(share, location, group, durable)
     else:
         _write_generation(share, location, group, durable)
+        if group.rank == 0 and isinstance(location, LocalPath):
+            with suppress(OSError):
+                _beside(location).remove()  # A kill just after the exchange leaves the old file there.
 
 
 def _write_generation(share: Share, location: Location, group: Group, durable: bool) -> None:
@@ -62,8 +65,7 @@ def _replace_file(share: Share, location: Location, group: Group, durable: bool)
     )
     if not isinstance(location, LocalPath):
         raise refusal
-    real = LocalPath(location.identity)
-    beside = real.parent.child(f".{real.name}.resumable-folder")
+    real, beside = LocalPath(location.identity), _beside(location)
     group.on_first_rank(beside.remove)
     _write_generation(share, beside, group, durable)
 
@@ -75,3 +77,8 @@ def _replace_file(share: Share, location: Location, group: Group, durable: bool)
             beside.remove()
 
     group.on_first_rank(swap)
+
+
+def _beside(location: LocalPath) -> LocalPath:
+    real = LocalPath(location.identity)
+    return real.parent.child(f".{real.name}.resumable-folder")

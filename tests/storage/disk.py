@@ -16,10 +16,7 @@ from unittest import mock
 
 from resumable._storage import local
 
-_OPERATIONS = [
-    *((os, name) for name in ("fsync", "replace", "rename", "unlink", "rmdir", "mkdir")),
-    (local, "write_all"),
-]
+OPERATIONS = {"write_all": local, **dict.fromkeys(["fsync", "replace", "rename", "unlink", "rmdir", "mkdir"], os)}
 
 
 class Recorder:
@@ -125,12 +122,12 @@ def plant(tree, path):
 
 
 @contextmanager
-def failing(index, *, from_then_on):
-    """Fail the operation with this index. Gives a list of the names of those that failed."""
+def failing(operation_name, index, *, from_then_on):
+    """Fail the operation that has this index among those of this name. Gives the names of all that were failed."""
     failed, indices = [], itertools.count()
 
     def step(name, operation, arguments, options):
-        if next(indices) == index or (failed and from_then_on):
+        if (name == operation_name and next(indices) == index) or (failed and from_then_on):
             failed.append(name)
             raise OSError(errno.EIO, "Input/output error")
         return None if name == "fsync" else operation(*arguments, **options)
@@ -145,6 +142,6 @@ def _wrapped(step):
         return lambda *arguments, **options: step(name, operation, arguments, options)
 
     with ExitStack() as stack:
-        for owner, name in _OPERATIONS:
+        for name, owner in OPERATIONS.items():
             stack.enter_context(mock.patch.object(owner, name, wrap(name, getattr(owner, name))))
         yield
