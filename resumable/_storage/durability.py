@@ -37,7 +37,7 @@ def sync_folder(folder: str) -> None:
             raise
 
 
-def make_folders(folder: str, durable: bool = True) -> None:
+def make_folders(folder: str) -> None:
     """Always synced: a later save that is durable finds the folder there, and relies on it."""
     if not os.path.isdir(folder):
         parent = os.path.dirname(folder)
