@@ -24,13 +24,13 @@ class ResumableMixin(HookedTrainer):
     Args:
         *args: As for the other base class.
         resume_options: Options of `ResumableState.load`, other than `dry_run` and `only`. The entries are `model`,
-            `optimizer`, `scheduler`, `scaler`, `loader`, `rng` and `callbacks/<class name>`. A `rename` or `skip` that
-            the run has been through is not repeated. With `missing_ok`, a run that has no checkpoint yet starts anew.
+            `optimizer`, `scheduler`, `scaler`, `loader`, `rng`, `generators` and `callbacks/<class name>`. A `rename`
+            or `skip` applies once. With `missing_ok`, a run that has no checkpoint yet starts anew.
         **kwargs: As for the other base class.
 
     Attributes:
         resume_report: What the last resume did, or None if `train` was not asked to resume. It is there from
-            `on_train_begin` on.
+            `on_train_begin` on, and complete from the first step on.
     """
 
     def __init__(self, *args: Any, resume_options: LoadOptions | None = None, **kwargs: Any) -> None:

@@ -8,11 +8,15 @@ from functools import partial
 from typing import Any, Protocol
 
 import transformers
+from packaging.version import Version
+from torch import nn
 from transformers import Trainer
 
 from .._errors import UnsupportedError
 from .._report import LoadReport
 from . import Private
+
+_OLDEST = "5.27"
 
 RUNNING_LOSS = Private("transformers", "_tr_loss")  # The sum since the last line of the log.
 LOGGED_STEP = Private("transformers", "_globalstep_last_logged")
@@ -24,6 +28,7 @@ _OVERRIDDEN = (
     *_LOADERS,
     "_init_training_state",
     "_prepare_for_training",
+    "_clip_grad_norm",
     "_evaluate",
     "_save_checkpoint",
     "_load_best_model",
@@ -39,6 +44,7 @@ class Hooks(Protocol):
     def prepared(self, dataloader: Any) -> Any: ...
     def resumed_data(self, stock: Callable[[], Any]) -> Iterable[Any]: ...
     def rejoin(self) -> None: ...
+    def in_clipping_order(self, model: nn.Module) -> nn.Module: ...
     def evaluate(self, stock: Callable[[], dict[str, float]]) -> dict[str, float]: ...
     def save(self, run: str, stock: Callable[[], None], push: Callable[[str], None]) -> None: ...
     def load_best(self) -> None: ...
@@ -89,6 +95,9 @@ class HookedTrainer(Trainer):
         stock = partial(super().get_resumed_dataloader, dataloader, num_batches)
         return self.resumable_hooks.resumed_data(stock) if self.resumable_hooks else stock()
 
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        return super()._clip_grad_norm(self.resumable_hooks.in_clipping_order(model) if self.resumable_hooks else model)
+
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
         stock = partial(super()._evaluate, trial, ignore_keys_for_eval, skip_scheduler)
         return self.resumable_hooks.evaluate(stock) if self.resumable_hooks else stock()
@@ -107,6 +116,11 @@ class HookedTrainer(Trainer):
 
 def require_hooks() -> None:
     """An override of a method that has moved would never be called, and the resume would be the stock one."""
+    if Version(transformers.__version__).release < Version(_OLDEST).release:
+        raise UnsupportedError(
+            f"torch-resumable needs transformers {_OLDEST} or later, and this is {transformers.__version__}. "
+            f'Run pip install "transformers>={_OLDEST},<6".'
+        )
     for name in _CALLED:
         Private("transformers", name)(Trainer)
     for name in _OVERRIDDEN:

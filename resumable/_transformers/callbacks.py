@@ -1,4 +1,4 @@
-"""The state of the user's callbacks, as entries."""
+"""The user's callbacks: their state as entries, and what they do to the model."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ from typing import Any, cast
 
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
+
+from .._generators import is_generator
+from .._kinds.module.fingerprints import fingerprints
+from .._kinds.wrappers import clean_parameters
+from .setups import model_of
 
 
 class Exported:
@@ -25,18 +30,39 @@ class Exported:
 
 
 def callback_entries(trainer: Trainer) -> dict[str, Any]:
+    """`callbacks` has those that declare a state. `generators` has those that the others and the trainer hold."""
+    declared: dict[str, Any] = {}
+    others: dict[str, object] = {"trainer": trainer}
+    for name, callback in _named(trainer):
+        if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+            declared[name] = callback
+        elif isinstance(callback, ExportableState):
+            declared[name] = Exported(callback)
+        else:
+            others[name] = callback
+    generators = {
+        f"{name}.{attribute}": value
+        for name, holder in others.items()
+        for attribute, value in vars(holder).items()
+        if is_generator(value)
+    }
+    return {"callbacks": declared, "generators": generators or None}
+
+
+def _named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     """By class name, with a number from the second of a class on."""
-    entries: dict[str, Any] = {}
     counts: Counter[str] = Counter()
     for callback in trainer.callback_handler.callbacks:
         name = type(callback).__name__
         counts[name] += 1
-        key = name if counts[name] == 1 else f"{name}~{counts[name]}"
-        if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-            entries[key] = callback
-        elif isinstance(callback, ExportableState):
-            entries[key] = Exported(callback)
-    return entries
+        yield name if counts[name] == 1 else f"{name}~{counts[name]}", callback
+
+
+def trained_values(trainer: Trainer) -> dict[str, object]:
+    """By name, what a callback could change when a resumed loop calls it again: trainable weights, and rates."""
+    weights = {f"model/{name}": value for name, value in clean_parameters(model_of(trainer)) if value.requires_grad}
+    groups = trainer.optimizer.param_groups if trainer.optimizer else []
+    return {**fingerprints(weights), "optimizer/lr": [float(group.get("lr") or 0) for group in groups]}
 
 
 def restore_from_trainer_state(trainer: Trainer) -> None:

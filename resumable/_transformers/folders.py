@@ -111,17 +111,31 @@ def checked(path: Path) -> Folder:
     return folder
 
 
-def named(path: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
-    """Like `newest_sound`, for a path that the user gave. A run's folder means its newest sound checkpoint."""
-    if not (path / "trainer_state.json").exists() and survey(path):
-        return newest_sound(path, missing_ok=missing_ok)
-    if missing_ok and not path.exists() and not _replaced(path).exists():
-        return None, {}
-    return checked(path), {}
+def choose(asked: Path | None, output: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
+    """What to resume from, and by step the faults of the newer checkpoints that were passed over.
+
+    `asked` is a checkpoint or a run's folder. None stands for `output`, the folder that this run writes to.
+    """
+    may_start_anew = missing_ok and all(folder.torn for folder in survey(output))  # Or it would lose checkpoints.
+    if asked is None or _is_run(asked):
+        return _newest_sound(asked or output, missing_ok=may_start_anew)
+    try:
+        return checked(asked), {}
+    except FileNotFoundError:
+        if may_start_anew:
+            return None, {}
+        raise
+    except CorruptError as error:
+        raise CorruptError(f"{error}\nresume_from_checkpoint=True takes the newest sound checkpoint.") from None
 
 
-def newest_sound(run: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
-    """The newest that passes every check, and by step the faults of those that were passed over."""
+def _is_run(path: Path) -> bool:
+    """A run's folder may have no checkpoint yet, and after `save_state` it has a `trainer_state.json` of its own."""
+    like_checkpoint = _NAME.fullmatch(path.name) or (path / "trainer_state.json").exists() or (path / SEAL).exists()
+    return bool(survey(path)) or (path.is_dir() and not like_checkpoint)
+
+
+def _newest_sound(run: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
     folders, faults = survey(run), {}
     for folder in reversed(folders):
         try:
@@ -134,7 +148,7 @@ def newest_sound(run: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[in
         return None, faults
     if not folders:
         raise ValueError(
-            f"No valid checkpoint found in output directory ({run}). To start anew in that case, pass "
+            f"No valid checkpoint found in output directory ({run}). To start a run that has none yet, pass "
             'resume_options={"missing_ok": True}.'
         )
     cure = "Restore one from a copy, or start over without resume_from_checkpoint."

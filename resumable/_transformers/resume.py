@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from transformers import Trainer
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from .._compat.transformers import bypassed_loaders
 from .._engine import Engine
@@ -72,7 +73,7 @@ def load(
     options = _options_for(folder, asked)
     unwanted = ["loader"] if start.counted else []
     if folder.seal is None:
-        unwanted += ["step", "running_loss", "callbacks"]
+        unwanted += ["step", "running_loss", "callbacks", "generators"]
     skip = [name for name in unwanted if name in engine.registry.values]
     with engine.group.agree(lambda: folder.open(model_of(trainer))) as snapshot:
         report = engine.restore(snapshot, replace(options, skip=(*options.skip, *skip)))
@@ -89,12 +90,14 @@ def _differences(trainer: Trainer, folder: Folder, start: Start) -> list[Change]
     found = changed_settings(folder.notes.get("settings", {}), settings(trainer))
     if folder.seal is None:
         detail = "from the stock Trainer, so it has no checksums, and no names for the optimizer's state"
-        found.append(Change("missing", "", "checkpoint", detail))
+        found.append(Change("trainer", "", "checkpoint", detail))
     if start.counted:
         found.append(Change("loader", "loader", "", start.counted))
     found += [
         Change("trainer", "", name, "is not called; what it loads starts fresh") for name in bypassed_loaders(trainer)
     ]
+    if isinstance(getattr(trainer.optimizer, "optimizer", None), LayerWiseDummyOptimizer):
+        found.append(Change("trainer", "optimizer", "", "is layer-wise, so its state is not saved and starts fresh"))
     if not start.finished:
         found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
     return found

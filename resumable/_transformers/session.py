@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 from transformers.utils import logging
@@ -23,11 +25,12 @@ from .._format.snapshot import Snapshot
 from .._plan.options import Options
 from .._report import Change, LoadReport
 from .._run.notes import Applied
-from .._trainers import engine_on_all_ranks, gathered
+from .._trainers import engine_on_all_ranks, gathered, spoiled
 from . import callbacks, resume
 from .adapters import model_entry
+from .clipping import ClippingOrder
 from .data import Batches, start_evaluation_workers, without_own_seed
-from .folders import Folder, Writing, checked, named, newest_sound
+from .folders import Folder, Writing, checked, choose
 from .position import Position, Tracker
 from .seal import write_seal
 from .setups import model_of, settings
@@ -48,7 +51,8 @@ class Session:
         self._batches: Batches | None = None
         self._as_loaded: Callable[[], object] | None = None
         self._generators_at_stop: Callable[[], object] | None = None
-        self._has_evaluated = self._evaluated_at_stop = False
+        self._trained_as_loaded: dict[str, object] = {}
+        self._has_evaluated = self._evaluated_at_stop = self._has_logged = False
         if asked is not None and asked is not False:
             self._choose(asked)
 
@@ -57,10 +61,15 @@ class Session:
         self.trainer.callback_handler.callbacks.insert(0, self.tracker)
         self._collator = self.trainer.data_collator
         self.trainer.data_collator = without_own_seed(self._collator)
+        handler: Any = self.trainer.callback_handler
+        self._on_save = handler.on_save
+        handler.on_save = _without_draws()(handler.on_save)  # A run that resumes from that save does not call it.
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._log_report()
         self.trainer.remove_callback(self.tracker)
+        self.trainer.callback_handler.on_save = self._on_save  # type: ignore[method-assign]
         self.trainer.data_collator = self._collator
         self.tracker.has_gradients = False  # There is no step's end left to put a save off to.
 
@@ -69,21 +78,23 @@ class Session:
         return str(self.folder.path) if self.folder else None
 
     def _choose(self, asked: str | PathLike[str] | bool) -> None:
-        group = self.engine.group
-        path = Path(str(self.trainer.args.output_dir) if isinstance(asked, bool) else asked)
-        find = newest_sound if asked is True else named
-        self.folder, faults = group.on_first_rank(partial(find, path, missing_ok=self.options.missing_ok))
+        group, output = self.engine.group, Path(str(self.trainer.args.output_dir))
+        path = None if isinstance(asked, bool) else Path(asked)
+        self.folder, faults = group.on_first_rank(partial(choose, path, output, missing_ok=self.options.missing_ok))
         self._damaged = set(faults)
         if faults:
             head = f"Resuming from {self.source}, since what is newer is damaged" if self.folder else "Starting anew"
             group.agree(partial(warn, "\n  ".join([f"{head}:", *faults.values()])))
         self._applied = Applied.of(self.folder.notes if self.folder else {}).including(self.options)
         if self.folder is None:
-            self._announce(LoadReport(found=False, exact=False))
+            self.trainer.resume_report = LoadReport(found=False, exact=False)
+            self._log_report()
 
-    def _announce(self, report: LoadReport) -> None:
-        self.trainer.resume_report = report
-        if self.engine.group.rank == 0:  # At any lower level the default verbosity would hide it.
+    def _log_report(self) -> None:
+        report = self.trainer.resume_report
+        if report is not None and not self._has_logged and self.engine.group.rank == 0:
+            self._has_logged = True
+            # At any lower level the default verbosity would hide it.
             _LOGGER.warning("%s: %s", self.source or self.trainer.args.output_dir, report)
 
     def start(self, counted: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
@@ -97,28 +108,29 @@ class Session:
         """The model, optimizer and scheduler are ready. Register them, load, and return the data to train on."""
         trainer, position = self.trainer, self._start.position
         self.tracker.begin(position, len(dataloader) if has_length(dataloader) else None)
-        doubts = self._wrap(dataloader)
+        doubts, users = self._wrap(dataloader), callbacks.callback_entries(trainer)
         entries = {
             "model": model_entry(trainer),
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
             "loader": None if self._batches is None else self._batches.loader,
-            "callbacks": callbacks.callback_entries(trainer),
+            **users,
             "running_loss": {"sum": 0.0, "since": trainer.state.global_step},
         }
         self.engine = _engine_with(engine_on_all_ranks(), entries)  # Anew, as the Trainer may try another batch size.
+        notes = self.folder.notes if self.folder else {}
+        self._clipping = ClippingOrder(model_of(trainer), notes.get("clipping_order", ()))
         if self.folder:
-            report = resume.load(trainer, self.engine, self.folder, self.options, self._start, doubts)
-            self._as_loaded = _way_back({"callbacks": entries["callbacks"]})
-            data_restored = self.folder.notes.get("has_loader") and not self._start.counted
+            trainer.resume_report = resume.load(trainer, self.engine, self.folder, self.options, self._start, doubts)
+            self._as_loaded, self._trained_as_loaded = _way_back(users), callbacks.trained_values(trainer)
+            data_restored = notes.get("has_loader") and not self._start.counted
             if self._batches is not None and not (data_restored or self._start.finished):
                 self._batches.seek(position)
-            self._has_evaluated = self.folder.notes.get("has_evaluated", False)
+            self._has_evaluated = notes.get("has_evaluated", False)
             if self._has_evaluated:
                 start_evaluation_workers(trainer)
             callbacks.make_room_for_new_callbacks(trainer)
-            self._announce(report)
         return dataloader if self._batches is None else self._batches
 
     def _wrap(self, dataloader: Any) -> list[Change]:
@@ -151,6 +163,21 @@ class Session:
         TOTAL_LOSS.set(trainer, -running["sum"])  # `train_loss` stays the mean of this call's own steps.
         if self._start.finished:
             trainer.control.should_training_stop = True
+        self._name_repeated_changes()
+        self._log_report()
+
+    def _name_repeated_changes(self) -> None:
+        """These are not undone, since a callback is also how a user changes a resumed run on purpose."""
+        before, now = self._trained_as_loaded, callbacks.trained_values(self.trainer)
+        own = [name for name in before | now if before.get(name) != now.get(name)]
+        keys = dict.fromkeys(chain.from_iterable(self.engine.group.all_gather(own)))
+        detail = "changed, frozen or unfrozen after the load, as on_train_begin or on_epoch_begin ran again"
+        assert self.trainer.resume_report is not None
+        changes = [Change("trainer", entry, name, detail) for entry, name in (key.split("/", 1) for key in keys)]
+        self.trainer.resume_report = spoiled(self.trainer.resume_report, changes, self.source)
+
+    def in_clipping_order(self, model: nn.Module) -> nn.Module:
+        return self._clipping.applied_to(model)
 
     def evaluate(self, stock: Callable[[], dict[str, float]]) -> dict[str, float]:
         state, position = self.trainer.state, self.tracker.position
@@ -221,6 +248,7 @@ class Session:
             "in_step": self.tracker.in_step,
             "steps_per_epoch": None if length is None else math.ceil(length / args.gradient_accumulation_steps),
             "settings": settings(self.trainer),
+            "clipping_order": self._clipping.names(),
             "has_loader": self._batches is not None,
             "has_evaluated": self._has_evaluated,
             "evaluation": [detail for detail, applies in evaluation.items() if applies],
@@ -248,6 +276,14 @@ def _way_back(entries: dict[str, Any]) -> Callable[[], object]:
     """A function that puts these entries, and the global generators, back as they are now."""
     engine = _engine_with(Engine(), entries)
     return partial(engine.load_state_dict, engine.state_dict(), Options())
+
+
+@contextmanager
+def _without_draws() -> Iterator[None]:
+    """Put back the global generators, those of devices too."""
+    way_back = _way_back({})
+    yield
+    way_back()
 
 
 @contextmanager

@@ -1,16 +1,21 @@
-"""The set-ups that are refused, and the arguments whose change makes a run go on differently."""
+"""The set-ups that are refused, and the settings whose change makes a run go on differently."""
 
 from __future__ import annotations
 
 import enum
+import re
+import sys
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import PretrainedConfig, Trainer
 from transformers.utils import is_sagemaker_mp_enabled
+from xxhash import xxh3_64_hexdigest
 
 from .._errors import UnsupportedError
 from .._format.tensors import is_sharded
+from .._format.tree import leaves
+from .._kinds.wrappers import unwrapped
 from .._report import Change, brief
 
 # A change in one of these moves the place in the data that a number of steps stands for.
@@ -24,6 +29,15 @@ _ARGUMENTS = (
     "bf16",
     "fp16",
     "tf32",
+    "eval_strategy",  # Each evaluation draws from the global generator.
+    "eval_delay",
+    "metric_for_best_model",
+    "greater_is_better",
+)
+# The keys of a model's or an adapter's config that have no bearing on how its training goes on.
+_BOOKKEEPING = re.compile(
+    r"_.*|.*(name_or_path|version|dtype)|init.*|output_.*|id2label|label2id|architectures|auto_mapping|revision"
+    r"|use_cache|return_dict|inference_mode|task_specific_params"
 )
 _ENDLESS_SCHEDULES = ("constant", "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau", "greedy")
 
@@ -62,12 +76,41 @@ def settings(trainer: Trainer) -> dict[str, Any]:
     found["lr_scheduler_kwargs"] = repr(args.lr_scheduler_kwargs or {})
     found["warmup_steps"] = args.get_warmup_steps(max_steps)
     found["max_steps"] = None if args.lr_scheduler_type in _ENDLESS_SCHEDULES else max_steps
+    found |= _configuration(unwrapped(model_of(trainer))) | _sample_of(trainer.train_dataset)
     return {name: value.value if isinstance(value, enum.Enum) else value for name, value in found.items()}
 
 
+def _configuration(model: torch.nn.Module) -> dict[str, Any]:
+    """Such as dropout, the number of heads or LoRA's alpha, which change no weight's shape."""
+    configs = {"peft_config": {name: config.to_dict() for name, config in getattr(model, "peft_config", {}).items()}}
+    if isinstance(config := getattr(model, "config", None), PretrainedConfig):
+        configs["config"] = config.to_dict()
+    return {
+        f"model/{'.'.join(path)}": value
+        for path, value in leaves(configs)
+        if isinstance(value, (int, float, str)) and all(map(_matters, path))
+    }
+
+
+def _matters(key: object) -> bool:
+    """Items of lists are left out, as some of those lists are made from sets."""
+    return isinstance(key, str) and not _BOOKKEEPING.fullmatch(key)
+
+
+def _sample_of(dataset: Any) -> dict[str, str]:
+    """A few rows of a `datasets` table, as stored. They give away a split or a shuffle that had no seed."""
+    table: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
+    if not isinstance(dataset, table):
+        return {}
+    rows = dataset.with_format("arrow")[:: len(dataset) // 8 + 1].to_pydict()
+    return {"loader/train_dataset": f"rows with checksum {xxh3_64_hexdigest(repr(sorted(rows.items())).encode())}"}
+
+
 def changed_settings(saved: dict[str, Any], live: dict[str, Any]) -> list[Change]:
-    return [
-        Change("setting", "args", name, f"{brief(saved[name])} saved, {brief(value)} here, which is used")
-        for name, value in live.items()
-        if saved.get(name, value) != value
-    ]
+    changes = []
+    for key, value in live.items():
+        if saved.get(key, value) != value:
+            entry, _, name = key.partition("/") if "/" in key else ("args", "", key)
+            detail = f"{brief(saved[key])} saved, {brief(value)} here, which is used"
+            changes.append(Change("setting", entry, name, detail))
+    return changes

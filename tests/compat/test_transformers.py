@@ -26,6 +26,12 @@ def test_the_trainer_calls_each_hook_and_its_absence_is_a_clear_error(name, monk
         ResumableTrainer()
 
 
+def test_a_release_that_is_too_old_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(compat.transformers, "__version__", "4.57.6")
+    with pytest.raises(UnsupportedError, match=r"needs transformers 5\.27 or later, and this is 4\.57\.6"):
+        ResumableTrainer()
+
+
 def test_a_hook_with_other_arguments_is_a_clear_error(monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, model, trial, metrics: None)
     with pytest.raises(UnsupportedError, match=r"_save_checkpoint takes \(self, model, trial, metrics\)"):

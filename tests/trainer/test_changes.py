@@ -12,8 +12,6 @@ from resumable.transformers import ResumableMixin, ResumableTrainer
 
 from .jobs import Kill, Net, Rows, Stop, build, cases, fit, forked, state_of, stock, train
 
-UNCLIPPED = {"max_grad_norm": 0}  # The norm is summed in the order of the parameters.
-
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
@@ -40,11 +38,13 @@ def loaded(folder, **setup):
     return forked(work)[0]
 
 
-def test_state_follows_swapped_layers(tmp_path):
-    unbroken, swapped = fit(tmp_path, **UNCLIPPED), partial(Net, ("second", "first"))
-    resume = str(tmp_path / "checkpoint-2")
-    assert stock(tmp_path / "theirs", resume, model=swapped, **UNCLIPPED).state != unbroken.state
-    resumed = fit(tmp_path / "ours", resume, model=swapped, **UNCLIPPED)
+def test_state_and_the_order_of_clipping_follow_swapped_layers(tmp_path):
+    setup = {"max_grad_norm": 0.01, "num_train_epochs": 8}
+    unbroken, swapped = fit(tmp_path, model=partial(Net, "abcde"), save_steps=8, **setup), partial(Net, "ebdca")
+    resume = str(tmp_path / "checkpoint-8")
+    assert stock(tmp_path / "theirs", resume, model=swapped, **setup).state != unbroken.state
+    fit(tmp_path / "ours", resume, model=swapped, callbacks=[Kill(16)], **setup)
+    resumed = fit(tmp_path / "ours", True, model=swapped, **setup)
     assert resumed.state == unbroken.state and resumed.report.exact
 
 
@@ -109,9 +109,22 @@ def test_the_first_checkpoint_after_adoption_is_exact(tmp_path):
     assert resumed.state == unbroken.state and resumed.report.exact
 
 
+class Decays(TrainerCallback):
+    def on_epoch_begin(self, *args, model, **kwargs):
+        model.head.weight.data *= 0.9
+
+
+class Freezes(TrainerCallback):
+    def on_train_begin(self, *args, model, **kwargs):
+        model.first.requires_grad_(False)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
+        ({"callbacks": [Decays()]}, "model/head.weight: changed"),
+        ({"callbacks": [Freezes()]}, "model/first.weight, first.bias: changed, frozen"),
+        ({"eval_strategy": "epoch"}, "eval_strategy"),
         ({"per_device_train_batch_size": 2}, "train_batch_size"),
         ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
         ({"num_train_epochs": 3}, "max_steps"),
@@ -126,6 +139,7 @@ def test_the_first_checkpoint_after_adoption_is_exact(tmp_path):
 def test_a_change_spoils_exact_by_name(change, named, checkpoint, tmp_path):
     resumed = fit(tmp_path, checkpoint, **change, save_strategy="epoch")
     assert not resumed.report.exact and named in str(resumed.report)
+    assert [line for line in resumed.logged if "Resumed" in line] == [f"{checkpoint}: {resumed.report}"]
     assert resumed.state["step"] > 2
 
 

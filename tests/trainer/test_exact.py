@@ -45,6 +45,19 @@ class ShortEpochs(TrainerCallback):
         control.should_epoch_stop = state.global_step % 2 == 0
 
 
+class Samples(TrainerCallback):
+    """Draws after each save, as one that generates text does, and has a generator of its own."""
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def on_save(self, *args, **kwargs):
+        noise()
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        model.head.bias.data += self.generator.random() / 100
+
+
 WORKERS = {"data": AUGMENTED, "dataloader_num_workers": 2}
 SETUPS = {
     "plain": {},
@@ -53,7 +66,7 @@ SETUPS = {
     "workers": {**WORKERS, "extra": {"data_collator": noisy_collator}},
     "persistent workers": {**WORKERS, "dataloader_persistent_workers": True, "eval_strategy": "steps", "eval_steps": 2},
     "evaluation by epoch": {**BY_EPOCH, "num_train_epochs": 3, "eval_on_start": True},
-    "callbacks": {"callbacks": [Drift()], "eval_strategy": "epoch", "logging_strategy": "epoch"},
+    "callbacks": {"callbacks": [Drift(), Samples()], "eval_strategy": "epoch", "logging_strategy": "epoch"},
     "saves by epoch": {"callbacks": [Drift()], "eval_strategy": "epoch", "save_strategy": "epoch"},
     "short epochs": {"callbacks": [ShortEpochs(), Drift()]},
     "adafactor": {"optim": "adafactor", "lr_scheduler_type": "cosine"},

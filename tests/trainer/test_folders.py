@@ -76,9 +76,14 @@ def test_a_damaged_folder_that_is_named_is_an_error(run):
 
 
 def test_a_runs_folder_means_its_newest_checkpoint(run):
+    shutil.copy(run / "checkpoint-3/trainer_state.json", run)  # As `save_state` leaves one.
     assert f"{run}/checkpoint-4: Resumed exactly." in fit(run / "elsewhere", run).logged
+
+
+def test_missing_ok_with_a_path_starts_anew_only_a_run_that_has_no_checkpoint(run):
     with pytest.raises(FileNotFoundError, match="checkpoint-40"):
-        fit(run, run / "checkpoint-40")
+        fit(run, run / "checkpoint-40", options={"missing_ok": True})
+    assert not fit(run / "new", run / "new", options={"missing_ok": True}, max_steps=1).report.found
 
 
 def test_a_run_never_starts_anew_over_damaged_checkpoints(run):

@@ -40,8 +40,8 @@ def images():
     return [{"pixel_values": row, "labels": index % 2} for index, row in enumerate(rows)]
 
 
-def gpt2(vocabulary=32):
-    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, n_positions=8, n_embd=64, n_layer=1, n_head=2))
+def gpt2(vocabulary=32, heads=2):
+    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, n_positions=8, n_embd=64, n_layer=1, n_head=heads))
 
 
 def vit():
@@ -136,6 +136,19 @@ def test_a_grown_vocabulary_keeps_its_tie(tmp_path):
     resumed = fit(tmp_path, True, model=partial(gpt2, 40), data=tokens, options={"resize": ["lm_head.*"]})
     assert resumed.state["lm_head.weight"] == resumed.state["transformer.wte.weight"]
     assert "resized" in str(resumed.report)
+
+
+def test_another_config_or_another_table_is_named(tmp_path):
+    table = pytest.importorskip("datasets").Dataset.from_list(tokens())
+    fit(tmp_path, model=LORA, data=lambda: table, callbacks=[Kill(3)])
+    model = partial(adapted, partial(gpt2, heads=4), **LORA.keywords, lora_alpha=1)
+    report = fit(tmp_path, True, model=model, data=lambda: table.shuffle(seed=0, keep_in_memory=True)).report
+    assert not report.exact
+    assert {change.name for change in report.changes} == {
+        "config.n_head",
+        "peft_config.default.lora_alpha",
+        "train_dataset",
+    }
 
 
 def test_another_base_under_the_adapter_is_refused(tmp_path):
