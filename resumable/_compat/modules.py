@@ -22,6 +22,9 @@ make_per_tensor_quantized = Private("torch", "_make_per_tensor_quantized_tensor"
 make_per_channel_quantized = Private("torch", "_make_per_channel_quantized_tensor")
 view_base = Private("torch", "_base")
 
+FABRIC_WRAPPER = "_FabricModule"
+FABRIC_ORIGINAL = "_original_module"  # Fabric keeps the module there, and again beside it in its DDP.
+
 USE_MARK = "_resumable_use"  # Our own attribute on a gradient.
 
 

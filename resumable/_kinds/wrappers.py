@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from .._compat.modules import children_of, has_rebuilt_buckets, parameters_of
+from .._compat.modules import FABRIC_ORIGINAL, FABRIC_WRAPPER, children_of, has_rebuilt_buckets, parameters_of
 from .._plan.names import WRAPPER_SEGMENTS, dotted
-
-FABRIC_ORIGINAL = "_original_module"  # Fabric keeps the module there, and again beside it in its DDP.
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
     """The child that a wrapper wraps; None for an ordinary module."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
-    if type(module).__name__ == "_FabricModule":
+    if type(module).__name__ == FABRIC_WRAPPER:
         return FABRIC_ORIGINAL
     return next((name for name in WRAPPER_SEGMENTS if name in children_of(module)), None)
 

@@ -20,6 +20,13 @@ def test_a_module_keeps_its_tables():
     assert modules.load_method(nn.BatchNorm1d) is not modules.load_method(nn.Module)
 
 
+def test_fabric_keeps_the_module_that_it_wraps():
+    model = nn.Linear(1, 1)
+    wrapper = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu", devices=1).setup_module(model)
+    assert type(wrapper).__name__ == modules.FABRIC_WRAPPER
+    assert modules.children_of(wrapper)[modules.FABRIC_ORIGINAL] is model
+
+
 def test_pruning_names_its_tensor():
     (hook,) = modules.forward_pre_hooks(prune.identity(nn.Linear(1, 1), "weight")).values()
     assert modules.pruned_name(hook) == "weight"
@@ -39,6 +46,7 @@ def test_tensors():
     tensor = torch.zeros(2)
     assert modules.write_count(tensor) + 1 == modules.write_count(tensor.add_(1))
     assert modules.storage_id(tensor.untyped_storage()) == modules.storage_id(tensor[1:].untyped_storage())
+    assert modules.view_base(tensor[1:]) is tensor
     sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (1,), check_invariants=True)
     assert (modules.raw_indices(sparse)().tolist(), modules.raw_values(sparse)().tolist()) == ([[0, 0]], [1.0, 2.0])
     codes = torch.ones(1, dtype=torch.int8)

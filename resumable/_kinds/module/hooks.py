@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat.modules import children_of, load_method, load_post_hooks, load_pre_hooks
+from ..._compat.modules import FABRIC_ORIGINAL, children_of, load_method, load_post_hooks, load_pre_hooks
 from ..._compat.state_dicts import with_versions
 from ..._errors import UserCodeError, user_code
 from ..._format.tensors import is_sharded
@@ -21,7 +21,7 @@ from ..._generators import preserved
 from ..._plan.names import dotted
 from ..backup import WayBack, back_up
 from ..base import from_torch
-from ..wrappers import FABRIC_ORIGINAL, key_cleaner, submodules, wrapped_attribute
+from ..wrappers import key_cleaner, submodules, wrapped_attribute
 
 _METHODS = (load_method.name, "load_state_dict", "set_extra_state")
 
