@@ -40,12 +40,29 @@ def test_a_stop_at_any_micro_step_with_a_layer_that_some_steps_leave_out(clearin
         assert_same([contents(resumed), resumed.scale], [contents(unbroken), unbroken.scale])
 
 
-def test_a_loop_that_never_clears_its_gradients_keeps_them(path):
+@pytest.mark.parametrize(("passes", "clips", "stops"), [(1, False, (2, 5)), (1, True, (3, 6)), (2, False, (3, 6))])
+def test_a_loop_that_never_clears_its_gradients_keeps_them(passes, clips, stops, path):
     def step(state):
-        state.model[0](torch.randn(3)).sum().backward()
+        for _ in range(passes):
+            state.model[0](torch.randn(3)).sum().backward()
+        if clips:
+            nn.utils.clip_grad_norm_(state.model.parameters(), 0.1)
         state.optimizer.step()
 
-    unbroken, resumed = unbroken_and_resumed(build, path, step=step, stops=(2, 5))
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step, stops=stops)
+    assert_same(contents(resumed), contents(unbroken))
+    unbroken.save(path, grads=False)
+    assert not unbroken.load(path, dry_run=True).exact
+
+
+def test_a_layer_that_joins_a_loop_which_zeroes_in_place_goes_on_with_zeros(path):
+    def step(state):
+        state.optimizer.zero_grad(set_to_none=False)
+        state.model[state.step == 1](torch.randn(3)).sum().backward()
+        state.optimizer.step()
+        state.step += 1
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step, stops=(2,))
     assert_same(contents(resumed), contents(unbroken))
 
 
@@ -82,3 +99,20 @@ def test_a_nested_state_dict_holds_unused_gradients_too():
     loss_of(before.model).backward()
     after.load_state_dict(before.state_dict())
     assert_same(after.model.head.weight.grad, before.model.head.weight.grad)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs Tensor.grad_dtype")
+def test_gradients_that_accumulate_in_a_wider_dtype_than_their_parameters(path):
+    def build():
+        model = nn.Linear(3, 3, bias=False).bfloat16()
+        model.weight.grad_dtype = torch.float32
+        return ResumableState(model)
+
+    def step(state):
+        state.model(torch.randn(3).bfloat16()).square().sum().backward()
+        state.step += 1
+        if state.step == 2:
+            state.model.zero_grad(set_to_none=False)
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step)
+    assert_same(resumed.model.weight.grad, unbroken.model.weight.grad)
