@@ -50,7 +50,7 @@ class LoadReport:
             start = f"The run starts like this:\n{summarize(self.changes)}" if self.changes else "Nothing was changed."
             return f"No checkpoint was found. {start}"
         serious = [change for change in self.changes if not self.exact and change.kind not in _HARMLESS]
-        harmless = [change for change in self.changes if self.exact or change.kind in _HARMLESS]
+        harmless = [c for c in self.changes if (self.exact or c.kind in _HARMLESS) and not _is_routine(c)]
         cures = [f"  [{kind}] {_CURES[kind]}" for kind in dict.fromkeys(c.kind for c in serious) if kind in _CURES]
         room = _MAX_LINES // 2 if serious and harmless else _MAX_LINES
         parts = {
@@ -63,6 +63,11 @@ class LoadReport:
 
     def __repr__(self) -> str:
         return f"LoadReport(found={self.found}, exact={self.exact}, {len(self.changes):,} changes)"
+
+
+def _is_routine(change: Change) -> bool:
+    """A history that `log` has made can never be there before the load."""
+    return change.kind == "added" and change.entry.startswith("metrics/")
 
 
 def summarize(changes: Iterable[Change], most: int = _MAX_LINES) -> str:

@@ -41,7 +41,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         process_group: If given, every rank in it calls `save` and `load`, and keeps its own random state.
         **entries: Modules, optimizers, schedulers, objects with a state dict, tensors, generators or plain data.
 
-    Example:
+    Examples:
         >>> import io, torch
         >>> state = ResumableState(torch.nn.Linear(2, 2), best=0.5)
         >>> file = io.BytesIO()
@@ -105,8 +105,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in RESERVED or name.startswith("_"):
             raise AttributeError(f'{name} is reserved as an attribute. Use state["{name}"] for an entry of that name.')
-        else:
-            self[name] = value
+        self[name] = value
 
     def __dir__(self) -> Iterable[str]:
         return {*super().__dir__(), *self._engine.registry.values}
@@ -117,7 +116,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         return f"ResumableState({', '.join(shown)})"
 
     def log(self, /, **values: Any) -> None:
-        """Append a number to each named history, which is made a list if there is none yet."""
+        """Append a number or a one-element tensor to each named history, which is made a list if there is none."""
         self._engine.metrics.log(values)
 
     @overload
@@ -154,7 +153,8 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         """Write every entry to one safetensors file, which replaces the old one all at once or not at all.
 
         Args:
-            path: A path, an fsspec URL or a binary file object.
+            path: A path, an fsspec URL or a binary file object, which is left open. `~` is expanded and parent folders
+                are made. A file that is replaced keeps its mode, and a symbolic link stays a link.
             background: True returns a future as soon as the state is copied. "overlap" returns before the optimizers'
                 parameters and state are copied: the next optimizer step waits for that, and another write to them
                 meanwhile fails the save. The future's error is also raised by the next `save` or `wait`.
@@ -192,8 +192,8 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         What is lost without being asked for raises one `ResumeWarning`, before anything changes.
 
         Args:
-            path: A path, an fsspec URL or a binary file object.
-            strict: If False, missing and unexpected weights warn instead of raising.
+            path: A path, an fsspec URL or a binary file object. A run's folder means its newest sound checkpoint.
+            strict: If False, missing and unexpected weights warn instead of raising, unless no weight matches.
             rename: Saved leading segments or entry names, mapped to today's: `{"fc2": "body"}`.
             resize: Globs of weights that keep the overlap of their old and new shape: `["head.*"]`.
             skip: Globs of entries or weights that keep their live values.
@@ -201,8 +201,8 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
             prefer: Who wins when a setting or schedule has changed: "checkpoint" or "code". With "auto" saved
                 settings and the code's schedule win, with a warning.
             order: For optimizer state without names, the parameters as the saved optimizer had them.
-            missing_ok: Return a report with `found=False` if there is no such file.
-            dry_run: Plan, verify and report, but change nothing.
+            missing_ok: Return a report with `found=False` if there is no such file. An unreadable one still raises.
+            dry_run: Plan, verify and report, but change nothing. It does not warn, and still raises on a mismatch.
             storage_options: For the fsspec filesystem.
 
         Raises:

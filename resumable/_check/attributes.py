@@ -122,7 +122,7 @@ def unregistered_state(live: Live) -> Iterator[Finding]:
     known.update(place_of(leaf) for entry in modules for _, leaf in leaves(entry.weights()[0]))  # Extra state.
     for entry in live.entries.values():
         attributes = list(plain_attributes(entry, live))
-        saved = entry.weights()[0] if isinstance(entry, ModuleEntry) else None
+        saved = entry.stored_names(live) if isinstance(entry, ModuleEntry) else None
         strays = {
             found.name: found
             for found in attributes

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from .._format.tensors import is_sharded
 from .._format.tree import identical
+from .._generators import get_state, is_generator, set_state
 
 WayBack = Callable[[], None]
 
@@ -27,9 +28,10 @@ def refill(container: Any, content: Any) -> None:
 
 
 def back_up(objects: Iterable[object], tensors: Iterable[object] = ()) -> WayBack:
-    """Of these objects' attributes, of the dicts and lists among those, and of these tensors' values."""
+    """Of these objects' attributes, of the dicts, lists and generators among those, and of these tensors' values."""
     tables = [item if isinstance(item, dict) else getattr(item, "__dict__", {}) for item in objects]
     containers = [(c, c.copy()) for table in tables for c in (table, *table.values()) if isinstance(c, (dict, list))]
+    generators = [(item, get_state(item)) for table in tables for item in table.values() if is_generator(item)]
     values = [
         (tensor, tensor.data, tensor.detach().to(_backup_device(tensor), copy=True))
         for tensor in tensors
@@ -39,6 +41,8 @@ def back_up(objects: Iterable[object], tensors: Iterable[object] = ()) -> WayBac
     def restore() -> None:
         for container, content in containers:
             refill(container, content)
+        for generator, state in generators:
+            set_state(generator, state)
         for tensor, data, value in values:
             tensor.data = data
             if not identical(data, value):

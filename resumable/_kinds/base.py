@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from .._format.snapshot import Saved, SavedValue
 from .._format.tensors import is_sharded
+from .._format.tree import leaves
 from .._plan.names import Globs
 from .._plan.options import Options
 from .._plan.plan import Binding, Plan
@@ -128,6 +129,11 @@ class Live:
     @cached_property
     def parameters(self) -> Parameters:
         return Parameters(pair for entry in self.entries.values() for pair in entry.tensors())
+
+    def restored(self) -> Iterator[object]:
+        """The tensors and other values that a load writes into."""
+        for entry in self.entries.values():
+            yield from (leaf for _, leaf in leaves(entry.value)) if entry.kind == "value" else entry.owned()
 
     def of(self, kind: type[E]) -> list[E]:
         return [entry for entry in self.entries.values() if isinstance(entry, kind)]

@@ -5,17 +5,25 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
 from .._format.snapshot import Saved, SavedValue
 from .._format.tree import is_flat
 
 _FORMS: dict[str, type] = {"dict": dict, "list": list, "tuple": tuple}
 
 
-def describe_container(container: Any) -> list[Any]:
-    """Its form, and the keys whose text is in its entries' names."""
-    form = next(name for name, cls in _FORMS.items() if isinstance(container, cls))
+def labels(container: Any) -> list[Any]:
+    """The keys whose text is in its entries' names. A live object as a key goes by its position."""
     keys = container if isinstance(container, dict) else range(len(container))
-    return [form, *(key if is_flat([key]) else f"{key}" for key in keys)]
+    named = (place if isinstance(key, (Tensor, nn.Module, Optimizer)) else key for place, key in enumerate(keys))
+    return [key if is_flat([key]) else f"{key}" for key in named]
+
+
+def describe_container(container: Any) -> list[Any]:
+    form = next(name for name, cls in _FORMS.items() if isinstance(container, cls))
+    return [form, *labels(container)]
 
 
 def reassemble(

@@ -12,6 +12,7 @@ from .._format.tree import is_bulk, is_flat
 from .accelerator import AcceleratorEntry
 from .backup import refill
 from .base import Assign, Entry
+from .containers import labels
 from .loader import LoaderEntry, StatefulLoaderEntry
 from .module.entry import ModuleEntry
 from .module.frozen import Trainable
@@ -137,8 +138,8 @@ class Registry:
                 items[key] = item
                 assign(tuple(items) if isinstance(value, tuple) else items)
 
-        for key, item in _items(value):
-            yield from self._flatten(f"{path}/{key}", item, partial(put, key), split)
+        for label, (key, item) in zip(labels(value), _items(value), strict=True):
+            yield from self._flatten(f"{path}/{label}", item, partial(put, key), split)
 
     def _entry(self, kind: type[Entry], path: str, value: Any, assign: Assign) -> tuple[str, Entry]:
         entry = self._entries.get(path)

@@ -71,3 +71,57 @@ def test_a_cast_of_the_whole_model_is_not_taken_for_training(path):
     ResumableState(Drifting("plain")).save(path)
     state = ResumableState(Drifting("plain").double())
     assert kinds(state.load(path)) == {"cast"} and state.model.mean.dtype == torch.float64
+
+
+class Cached(nn.Linear):
+    """Like a rotary embedding, it keeps its cache's length in a plain attribute."""
+
+    def __init__(self, as_tensor):
+        super().__init__(1, 1)
+        self.as_tensor, self.length = as_tensor, 2
+        self.register_buffer("cache", torch.ones(2), persistent=False)
+
+    def forward(self, length):
+        if length > self.length:
+            self.cache, self.length = torch.rand(length), torch.tensor(length) if self.as_tensor else length
+        return super().forward(self.cache[:length, None])
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_cache_comes_back_with_the_attributes_that_describe_it(as_tensor, path):
+    def step(state):
+        state.log(sum=state.model([2, 6, 4, 5, 3, 8, 7, 2][state.step]).sum())
+        state.step += 1
+
+    unbroken, resumed = unbroken_and_resumed(lambda: ResumableState(Cached(as_tensor)), path, step=step, stops=(2, 3))
+    assert resumed.metrics == unbroken.metrics
+    assert resumed.check() == []
+
+
+def test_a_persistent_buffer_that_training_makes_longer_comes_back(path):
+    def build():
+        model = nn.Linear(1, 1)
+        model.register_buffer("queue", torch.zeros(1))
+        return ResumableState(model)
+
+    def step(state):
+        state.model.queue = torch.cat([state.model.queue, torch.rand(1)])
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step)
+    assert_same(resumed.model.queue, unbroken.model.queue)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_buffer_that_starts_as_another_one_stays_or_parts_as_it_had(persistent, replaced, path):
+    def build():
+        model = nn.Module()
+        model.register_buffer("first", torch.ones(2), persistent=persistent)
+        model.register_buffer("present", model.first, persistent=False)
+        return ResumableState(model)
+
+    def step(state):
+        state.model.present = state.model.present + 1 if replaced else state.model.present.add_(1)
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step)
+    assert_same([resumed.model.first, resumed.model.present], [unbroken.model.first, unbroken.model.present])

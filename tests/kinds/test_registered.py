@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -57,3 +60,26 @@ def test_a_set_state_that_raises_changes_nothing(replay, path):
 def test_only_a_class_of_its_own_is_taken(cls):
     with pytest.raises(TypeError, match="takes a class"):
         teach(cls)
+
+
+def test_generators_in_a_registered_object_go_on_in_place(replay, path):
+    def build():
+        buffer = replay()
+        buffer.numpy, buffer.torch, buffer.python = np.random.default_rng(0), torch.Generator(), random.Random(0)
+        return ResumableState(buffer=buffer)
+
+    def draw(buffer):
+        child = buffer.numpy.spawn(1)[0]
+        return buffer.numpy.random(), child.random(), torch.rand(1, generator=buffer.torch), buffer.python.random()
+
+    resumable.register(replay, get_state=vars, set_state=lambda obj, data: vars(obj).update(data))
+    before, after, without = build(), build(), ResumableState(buffer=replay())
+    draw(before.buffer)
+    before.save(path)
+    generator = after.buffer.numpy
+    assert after.load(path).exact
+    assert after.buffer.numpy is generator
+    assert_same(draw(after.buffer), draw(before.buffer))
+    assert after.check() == []
+    with pytest.raises(MismatchError, match="saved as a random generator"):
+        without.load(path)

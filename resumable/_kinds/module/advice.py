@@ -34,6 +34,7 @@ def judge(
             plan.note("unexpected", entry, name, "saved but not here; dropped", warn=True)
         if not match.misshapen:
             return
+    match = match if lenient else _refuse_reparametrized(plan, entry, match)
     scope = f"{entry}/" * bool(all_prefixes(unmatched) & all_prefixes(rivals()))
     found = _compare(match, live)
     # A name that a rule has made cannot be renamed again.
@@ -46,6 +47,22 @@ def judge(
     plan.problems += _shape_problems(entry, scope, found, rest, spared) + problems
     if not lenient:
         plan.problems += _presence_problems(entry, scope, found, rest, spared, some_fit)
+
+
+def _refuse_reparametrized(plan: Plan, entry: str, match: Match) -> Match:
+    """Some weights were saved as the input of a computed one, which a rename would load as it is. Gives the rest."""
+    unexpected, stems = set(match.unexpected), {}
+    for name in match.missing:
+        parametrization = dotted(parent(name), f"parametrizations.{name.rpartition('.')[2]}.")
+        if f"{name}_orig" in unexpected:
+            stems[name] = f"{name}_"
+        elif f"{parametrization}original" in unexpected:
+            stems[name] = parametrization
+    if stems:
+        cure = "do the same to it before the load; for pruning, prune.identity is enough, as the mask is loaded"
+        plan.refuse(entry, "was saved pruned or reparametrized, and is a plain weight here", cure, names=stems)
+    others = [name for name in match.unexpected if not name.startswith(tuple(stems.values()))]
+    return replace(match, missing=[name for name in match.missing if name not in stems], unexpected=others)
 
 
 def _compare(match: Match, live: Mapping[str, Shape]) -> Comparison:

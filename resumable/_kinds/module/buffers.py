@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,12 +13,13 @@ from ..._compat.modules import buffers_of, non_persistent_names
 from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
 from ..._format.subclasses import plain_tensor
+from ..._format.tree import identical, is_flat
 from ..._plan.names import dotted
 from ..._plan.plan import Plan, Step
 from ..aliases import has_memory, storage_of
 from ..inplace import copy_into
 from ..parameters import live_shape
-from ..wrappers import submodules
+from ..wrappers import clean_parameters, submodules
 from .fingerprints import fingerprints
 
 
@@ -41,11 +42,16 @@ class Buffers:
         owner = self.owner(name)
         return owner is not None and getattr(owner, name.rpartition(".")[2], None) is None
 
+    def has_room_for_attribute(self, name: str) -> bool:
+        owner, key = self.owner(name), name.rpartition(".")[2]
+        return owner is not None and (key in vars(owner) or not hasattr(owner, key))
+
     def unset(self, saved: SavedModule) -> set[str]:
-        """The persistent ones that are absent, None or empty until the first batch, and so take any shape."""
+        """The persistent ones that training makes, fills, empties or gives another shape, and so take any shape."""
         emptied = {name for name, value in saved.weights.items() if 0 in getattr(value, "shape", ())}
         empty = {name for name, buffer in self.persistent.items() if buffer is None or 0 in (live_shape(buffer) or ())}
-        return {*filter(self.has_room_for, saved.grown), *empty, *emptied.intersection(self.persistent)}
+        grown = {name for name in saved.grown if name in self.persistent or self.has_room_for(name)}
+        return {*grown, *empty, *emptied.intersection(self.persistent)}
 
     def retyped(self, weights: Mapping[str, object], saved: Mapping[str, object]) -> set[str]:
         """The persistent ones that were saved in another dtype. A norm's statistics get there only by a cast."""
@@ -63,39 +69,91 @@ class Buffers:
         module, key = self.modules[name.rpartition(".")[0]], name.rpartition(".")[2]
         buffer = buffers_of(module).get(key)
         if buffer is None or saved is None:
-            neighbour = next(chain(module.parameters(), module.buffers(), self.root.parameters()), None)
-            value = None if saved is None else realize(saved).to("cpu" if neighbour is None else neighbour.device)
             vars(module).pop(key, None)  # A plain None may have kept its place.
-            module.register_buffer(key, value, persistent)
+            module.register_buffer(key, self._realized(module, saved), persistent)
         elif (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype):
             copy_into([(saved, buffer)])
         else:
             buffer.data = realize(saved).to(buffer.device, buffer.dtype if keep_dtype else saved.dtype)
 
+    def put_apart(self, name: str, saved: Any) -> None:
+        """Make a non-persistent buffer a new tensor, and leave the old one to whatever else holds it."""
+        self.put(name, None, persistent=False)
+        self.put(name, saved, persistent=False)
+
+    def put_attribute(self, name: str, saved: Any) -> None:
+        module = self.modules[name.rpartition(".")[0]]
+        setattr(module, name.rpartition(".")[2], self._realized(module, saved))
+
+    def _realized(self, module: nn.Module, saved: Any) -> Any:
+        """A tensor goes where the module's others are."""
+        value = realize(saved)
+        neighbour = next(chain(module.parameters(), module.buffers(), self.root.parameters()), None)
+        return value.to(neighbour.device) if isinstance(value, Tensor) and neighbour is not None else value
+
+
+def _shape(buffer: Tensor | None) -> tuple[int, ...] | None:
+    return None if buffer is None else live_shape(buffer)
+
+
+def _scalars(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if key != "training" and is_flat([value])}
+
 
 class BuiltBuffers:
-    """What a module's buffers were at registration."""
+    """What a module's buffers, and the scalars beside them, were at registration."""
 
     def __init__(self, root: nn.Module) -> None:
         buffers = Buffers(root)
-        self._persistent, self._others = set(buffers.persistent), fingerprints(buffers.others)
+        self._shapes = {name: _shape(buffer) for name, buffer in buffers.persistent.items()}
+        self._others = fingerprints(buffers.others)
+        self._scalars = {name: _scalars(module) for name, module in buffers.modules.items()}
 
-    def describe(self, root: nn.Module, saved: SavedModule) -> None:
-        """Add what has happened to them since."""
+    def describe(self, root: nn.Module, saved: SavedModule, restored: Callable[[], Iterable[object]]) -> None:
+        """Add what has happened to them since. What shares memory with something `restored` comes back with that."""
         buffers = Buffers(root)
-        saved.grown = [name for name in buffers.persistent if name not in self._persistent]
+        saved.grown = [name for name, buffer in buffers.persistent.items() if self._has_grown(name, buffer)]
         now = fingerprints(buffers.others)
         saved.constants = {name: text for name, text in now.items() if text == self._others.get(name)}
-        changed = (name for name in buffers.others if now.get(name) != self._others.get(name))
+        changed = [name for name in buffers.others if now.get(name) != self._others.get(name)]
         saved.buffers = {name: plain_tensor(buffers.others[name]) for name in changed}
+        shared = set(map(storage_of, (*restored(), *buffers.others.values()))) if changed else set()
+        for owner in dict.fromkeys(name.rpartition(".")[0] for name in changed):
+            saved.buffers |= self._companions(owner, buffers.modules[owner], shared)
+
+    def _has_grown(self, name: str, buffer: Tensor | None) -> bool:
+        return name not in self._shapes or self._shapes[name] not in (None, _shape(buffer))
+
+    def _companions(self, name: str, module: nn.Module, shared: Collection[object]) -> dict[str, Any]:
+        """A cache that came back without the attributes that describe it, such as its length, would be misread.
+
+        Each is stored in a list of one, which tells it from a buffer.
+        """
+        built = self._scalars.get(name, {})
+        scalars = {k: v for k, v in _scalars(module).items() if k not in built or not identical(v, built[k])}
+        plain = {k: v for k, v in vars(module).items() if type(v) is Tensor and has_memory(v) and not v.requires_grad}
+        tensors = {key: tensor for key, tensor in plain.items() if storage_of(tensor) not in shared}
+        return {dotted(name, key): [value] for key, value in (scalars | tensors).items()}
 
 
 def plan_non_persistent(
-    plan: Plan, entry: str, buffers: Buffers, saved: Mapping[str, Any], *, keep_dtype: bool
+    plan: Plan, entry: str, buffers: Buffers, saved: Mapping[str, Any], weights: Mapping[str, Any], *, keep_dtype: bool
 ) -> None:
-    """`saved` are those that had changed, by live name."""
+    """`saved` are those that had changed, and the attributes beside them, by live name. So are the `weights`."""
+    live = {**dict(clean_parameters(buffers.root)), **buffers.persistent, **buffers.others} if saved else {}
+
+    def has_parted(name: str) -> bool:
+        """Whether the code builds it as one tensor with another, and training had replaced it."""
+        twins = (other for other, tensor in live.items() if tensor is not None and tensor is buffers.others.get(name))
+        return any(saved.get(other, weights.get(other)) is not saved[name] for other in twins)
+
     for name, value in saved.items():
-        if name in buffers.others or buffers.has_room_for(name):
+        if isinstance(value, list):
+            if buffers.has_room_for_attribute(name):
+                plan.steps.append(Step(entry, partial(buffers.put_attribute, name, value[0])))
+        elif has_parted(name):
+            plan.steps.append(Step(entry, partial(buffers.put_apart, name, value)))
+        elif name in buffers.others or buffers.has_room_for(name):
             put = partial(buffers.put, name, value, keep_dtype=keep_dtype, persistent=False)
             plan.steps.append(Step(entry, put))
         elif value is not None:

@@ -59,6 +59,12 @@ class ModuleEntry(WeightsEntry):
         metadata = {clean(dotted(path, "_"))[:-2]: value for path, value in (versions_of(raw) or {}).items()}
         return {clean(key): value for key, value in raw.items()}, metadata
 
+    def stored_names(self, live: Live) -> set[str]:
+        """Of the weights, and of what a save would store beside them."""
+        saved = SavedModule(self.weights()[0])
+        self._buffers.describe(self.value, saved, live.restored)
+        return {*saved.weights, *saved.buffers}
+
     def capture(self, live: Live) -> SavedModule:
         weights, metadata = self.weights()
         base = unchanged_base(weights, self.base) if live.trims_base else {}
@@ -67,6 +73,10 @@ class ModuleEntry(WeightsEntry):
         grads, lost = capture_grads(tensors, live.grads)
         if any(is_named(module, "FSDPModule") and holds_back_gradients(module) for module in self.value.modules()):
             lost[""] = "had gradients that FSDP had not reduced yet; save after a backward pass that syncs them"
+        if _has_unsaved_metric_state(self.value, weights):
+            lost[""] = "had been updated, but torchmetrics saves no state by default; call its persistent(True)"
+        if grads and _is_in_unregistered_window(live):
+            lost[""] = "was saved inside an Accelerator's accumulation window; register it with accelerator=accelerator"
         saved = SavedModule(
             {name: None if is_lazy(value) else value for name, value in stored.items()},
             {name: dict(value) for name, value in metadata.items() if value != FIRST_VERSION},
@@ -75,7 +85,7 @@ class ModuleEntry(WeightsEntry):
             base=base,
             lost=lost,
         )
-        self._buffers.describe(self.value, saved)
+        self._buffers.describe(self.value, saved, live.restored)
         return saved
 
     def is_named_by(self, globs: Globs, live: Live) -> bool:
@@ -125,3 +135,20 @@ class ModuleEntry(WeightsEntry):
         children = dict(unwrapped(self.value).named_children())
         averaged = children.keys() == {"module"}
         return [name for name, child in children.items() if averaged or type(unwrapped(child)) in others]
+
+
+def _has_unsaved_metric_state(root: nn.Module, weights: Mapping[str, Any]) -> bool:
+    """Of a metric that is an entry itself. One inside a model is there for logging, and is left to `check`."""
+    if not is_named(root, "Metric") and not is_named(root, "MetricCollection"):
+        return False
+    updated: Iterator[tuple[str, Any]] = (
+        (name, module) for name, _, module in submodules(root) if getattr(module, "update_called", False)
+    )
+    return any(dotted(name, key) not in weights for name, metric in updated for key in metric.metric_state)
+
+
+def _is_in_unregistered_window(live: Live) -> bool:
+    """Only the `Accelerator` counts the batches of an accumulation window."""
+    values = [entry.value for entry in live.entries.values()]
+    in_window = any(is_named(v, "AcceleratedOptimizer") and not v.gradient_state.sync_gradients for v in values)
+    return in_window and not any(is_named(value, "Accelerator") for value in values)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -12,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
 from ..._format.tensors import dtype_name
-from ..._format.tree import identical, leaves
+from ..._format.tree import identical
 from ..._plan.names import all_prefixes, dotted
 from ..._plan.plan import Binding, Plan, Step
-from ..base import Live, Load
+from ..base import Load
 from ..gradients import restore_grad
 from ..inplace import overlay, shaped_like
 from ..weights import Weights
@@ -63,11 +62,9 @@ def plan_module(entry: ModuleEntry, plan: Plan, load: Load, saved: SavedModule, 
     routing.add_steps(values, kept={*match.skipped, *base})
     judge(plan, entry.name, match, layout.shapes, rivals=lambda: (n for other in others for n in other.weights()[0]))
     _plan_training(plan, layout, match, saved, [*values, *base])
-    plan_non_persistent(plan, entry.name, layout.buffers, non_persistent, keep_dtype=is_cast)
+    plan_non_persistent(plan, entry.name, layout.buffers, non_persistent, match.saved, keep_dtype=is_cast)
     if load.live.rank == load.saved_rank == 0 and not is_cast:  # The fingerprints are the first rank's.
-        compare_constants(
-            plan, entry.name, layout.buffers, match.chosen(saved.constants), partial(_restored, load.live)
-        )
+        compare_constants(plan, entry.name, layout.buffers, match.chosen(saved.constants), load.live.restored)
     return match.weights
 
 
@@ -93,11 +90,6 @@ def _is_cast(layout: Layout, match: Match) -> bool:
     """Whether the code has given a parameter another dtype."""
     pairs = ((layout.weights.get(name), saved) for name, saved in match.saved.items() if isinstance(saved, LazyTensor))
     return any(isinstance(live, nn.Parameter) and live.dtype != saved.dtype for live, saved in pairs)
-
-
-def _restored(live: Live) -> Iterator[object]:
-    for entry in live.entries.values():
-        yield from (leaf for _, leaf in leaves(entry.value)) if entry.kind == "value" else entry.owned()
 
 
 def _values(plan: Plan, layout: Layout, match: Match, retyped: Collection[str]) -> dict[str, Any]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import torch
 
 from ..._errors import UserCodeError, user_code
 from ..._format.snapshot import SavedObject, SavedValue
 from ..._format.tree import detached_copy, identical, leaves, map_leaves
-from ..._generators import preserved
+from ..._generators import get_spawning, get_state, is_generator, preserved, set_spawning, set_state
 from ..._plan.plan import Plan, Step
 from ..backup import WayBack, back_up
 from ..base import AfterWeights, IndependentEntry, Live, is_stateful
@@ -18,6 +19,7 @@ from ..rebuild import Rebuild
 from .copies import Copies
 
 _MAX_DEPTH = 3
+_GENERATOR = "generator state"  # The key of a dict that stands for a random generator.
 
 
 def _stateful_parts(value: object, depth: int = 0) -> Iterator[object]:
@@ -28,13 +30,26 @@ def _stateful_parts(value: object, depth: int = 0) -> Iterator[object]:
             yield from _stateful_parts(item, depth + 1)
 
 
+def _with_generators_as_data(state: object) -> object:
+    """A generator among the values of a state, as `vars` gives a replay buffer's, is stored as its own state."""
+    if type(state) is not dict or not any(map(is_generator, state.values())):
+        return state
+    generators = {key: value for key, value in state.items() if is_generator(value)}
+    return state | {key: {_GENERATOR: (get_state(value), get_spawning(value))} for key, value in generators.items()}
+
+
+def _stored_generators(state: object) -> dict[Any, Any]:
+    items = state.items() if type(state) is dict else ()
+    return {key: value[_GENERATOR] for key, value in items if type(value) is dict and _GENERATOR in value}
+
+
 class StatefulEntry(IndependentEntry):
     kind = "object"
 
     accepts = staticmethod(is_stateful)
 
     def capture(self, live: Live) -> SavedObject:
-        return SavedObject(self._get_state(), type(self.value).__name__)
+        return SavedObject(_with_generators_as_data(self._get_state()), type(self.value).__name__)
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
         state = saved.content
@@ -48,7 +63,7 @@ class StatefulEntry(IndependentEntry):
         rebuild = Rebuild(plan, self.name, copies.follow(state, current), current, guides=copies.guides)
         return plan.steps.append(Step(self.name, lambda: self._load(rebuild()), backup=self._back_up))
 
-    def _get_state(self) -> object:
+    def _get_state(self) -> Any:
         return self.value.state_dict()
 
     def _set_state(self, state: object) -> None:
@@ -66,14 +81,22 @@ class StatefulEntry(IndependentEntry):
         way_back = back_up(_stateful_parts(self.value))
         try:
             with preserved(), user_code():
-                return map_leaves(self._get_state(), lambda leaf: leaf)
+                return map_leaves(_with_generators_as_data(self._get_state()), lambda leaf: leaf)
         except UserCodeError:  # Some have nothing to show before their first update.
             return None
         finally:
             way_back()
 
-    def _load(self, state: object) -> None:
+    def _load(self, state: Any) -> None:
         with user_code():
+            for key, (position, spawning) in _stored_generators(state).items():
+                generator = self._get_state().get(key)
+                if not is_generator(generator):
+                    raise TypeError(f"{key} was saved as a random generator, and is none here; make it before the load")
+                set_state(generator, position)
+                if spawning is not None:
+                    set_spawning(generator, spawning)
+                state = state | {key: generator}
             self._set_state(state)
 
     def _back_up(self) -> WayBack:

@@ -26,10 +26,11 @@ def register(cls: type[T], *, get_state: Callable[[T], object], set_state: Calla
 
     Args:
         cls: The class.
-        get_state: Returns an object's state as plain data and tensors, and changes nothing.
+        get_state: Returns an object's state as plain data and tensors, and changes nothing. If that is a dict, its
+            values may also be random generators.
         set_state: Gives an object such a state, in place. If it raises, the load is undone.
 
-    Example:
+    Examples:
         >>> import resumable
         >>> class Replay:
         ...     items: list[int]
