@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from .._compat.modules import FABRIC_ORIGINAL, FABRIC_WRAPPER, children_of, has_rebuilt_buckets, parameters_of
+from .._compat.modules import FABRIC_ORIGINAL, FABRIC_WRAPPER, children_of, parameters_of
 from .._plan.names import WRAPPER_SEGMENTS, dotted
 
 
@@ -17,16 +17,6 @@ def wrapped_attribute(module: nn.Module) -> str | None:
     if type(module).__name__ == FABRIC_WRAPPER:
         return FABRIC_ORIGINAL
     return next((name for name in WRAPPER_SEGMENTS if name in children_of(module)), None)
-
-
-def regroups_buckets(module: nn.Module) -> bool:
-    """Whether this is a DDP that will sum its next gradients in another order than all later ones.
-
-    DDP lays out its buckets anew after a process's first step. With two ranks the order of a sum cannot matter.
-    """
-    if not isinstance(module, nn.parallel.DistributedDataParallel) or has_rebuilt_buckets(module):
-        return False
-    return module.process_group.size() > 2 and (module.static_graph or not module.find_unused_parameters)
 
 
 def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tuple[str, str, nn.Module]]:

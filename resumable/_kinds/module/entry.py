@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._compat.fsdp import holds_back_gradients
 from ..._compat.modules import buffers_of
 from ..._compat.state_dicts import versions_of
 from ..._format.snapshot import Saved, SavedModule
@@ -19,11 +18,12 @@ from ..base import Assign, Live, Load, Shapes, WeightsEntry, is_named
 from ..gradients import capture_grads
 from ..parameters import live_shape
 from ..weights import Weights
-from ..wrappers import clean_parameters, key_cleaner, regroups_buckets, submodules, unwrapped
+from ..wrappers import clean_parameters, key_cleaner, submodules, unwrapped
 from .buffers import BuiltBuffers
 from .frozen import unchanged_base
 from .hooks import state_dict_of
 from .load import FIRST_VERSION, plan_module
+from .parallel import lost_by_wrappers, plan_wrappers, unsynced_passes
 
 
 class ModuleEntry(WeightsEntry):
@@ -71,8 +71,6 @@ class ModuleEntry(WeightsEntry):
         stored = {name: value for name, value in weights.items() if name not in base}
         tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
         grads, lost = capture_grads(tensors, live.grads)
-        if any(is_named(module, "FSDPModule") and holds_back_gradients(module) for module in self.value.modules()):
-            lost[""] = "had gradients that FSDP had not reduced yet; save after a backward pass that syncs them"
         if _has_unsaved_metric_state(self.value, weights):
             lost[""] = "had been updated, but torchmetrics saves no state by default; call its persistent(True)"
         if grads and _is_in_unregistered_window(live):
@@ -83,7 +81,8 @@ class ModuleEntry(WeightsEntry):
             [name for name, value in tensors.items() if isinstance(value, nn.Parameter) and not value.requires_grad],
             grads,
             base=base,
-            lost=lost,
+            lost=lost | lost_by_wrappers(self.value, live),
+            unsynced=unsynced_passes(self.value),
         )
         self._buffers.describe(self.value, saved, live.restored)
         return saved
@@ -109,12 +108,7 @@ class ModuleEntry(WeightsEntry):
         saved = None if source is None else self._as_module(plan, source.saved)
         if source is None or saved is None:
             return Weights(skipped={f"{self.name}/{name}" for name in self.weights()[0]})
-        if any(map(regroups_buckets, self.value.modules())):
-            detail = (
-                "DDP sums its first gradients in another order than later ones, so the last bits may differ from an "
-                "unbroken run's; find_unused_parameters=True keeps one order"
-            )
-            plan.note("rounding", self.name, "", detail)
+        plan_wrappers(plan, self.name, self.value, saved.unsynced, load.live)
         weights = plan_module(self, plan, load, saved, source)
         if source.joined:  # A pickled optimizer names its parameters by the state dicts that they came from.
             weights.targets.update({key.replace(".", "/", 1): f"{self.name}/{key}" for key in saved.weights})

@@ -1,0 +1,47 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from resumable._compat.ddp import hook_states
+from resumable._compat.fsdp import drop_held_gradients, holds_gradients
+
+
+@pytest.fixture(autouse=True)
+def _one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_ddp_keeps_the_states_of_its_hooks():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    model.register_comm_hook(dist.group.WORLD, allreduce_hook)
+    assert hook_states(model) == [dist.group.WORLD]
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on the CPU")
+@pytest.mark.parametrize(
+    ("mesh", "policy", "switch"),
+    [
+        ((1,), MixedPrecisionPolicy(), "set_requires_gradient_sync"),
+        ((1,), MixedPrecisionPolicy(torch.bfloat16, torch.float32), "set_requires_gradient_sync"),
+        ((1, 1), MixedPrecisionPolicy(), "set_requires_all_reduce"),
+    ],
+    ids=["unsharded", "accumulated", "partly reduced"],
+)
+def test_each_place_where_fsdp_holds_gradients_is_found_and_emptied(mesh, policy, switch):
+    model = nn.Linear(1, 1, bias=False)
+    fully_shard(model, mesh=init_device_mesh("cpu", mesh, mesh_dim_names=("a", "b")[: len(mesh)]), mp_policy=policy)
+    assert not holds_gradients(model)
+    getattr(model, switch)(False)
+    model(torch.full((1, 1), 5.0)).sum().backward()
+    assert holds_gradients(model)
+    drop_held_gradients(model)
+    getattr(model, switch)(True)
+    model(torch.ones(1, 1)).sum().backward()
+    assert model.weight.grad.to_local().item() == 1 and not holds_gradients(model)
