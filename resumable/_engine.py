@@ -17,6 +17,8 @@ from ._errors import CheckpointError, MismatchError, warn
 from ._format import native
 from ._format.snapshot import SavedValue, Snapshot
 from ._kinds import Live, Registry
+from ._kinds.module.entry import ModuleEntry
+from ._kinds.module.frozen import changed_shards
 from ._load import carry_out, make_plan, view_for_rank
 from ._metrics import MetricLog
 from ._opening import holds_nothing, open_snapshot
@@ -69,7 +71,21 @@ class Engine:
             self._warn_of_lost_entries(captured, location)
             return captured
 
+        if self.group.size > 1:
+            self._agree_on_frozen_bases()
         return self.saver.save(snapshot, location, options, committed)
+
+    def _agree_on_frozen_bases(self) -> None:
+        """A sharded weight leaves the frozen base on all ranks once any rank's part of it has changed."""
+
+        def changed_here() -> dict[str, set[str]]:
+            return {m.name: changed_shards(m.weights()[0], m.base) for m in self.live().of(ModuleEntry) if m.base}
+
+        with self.group.uninterrupted():
+            by_rank = self.group.all_gather(self.group.agree(changed_here))
+        for module in self.live().of(ModuleEntry) if any(by_rank) else ():
+            changed = {name for found in by_rank for name in found.get(module.name, ())}
+            module.base = {name: text for name, text in module.base.items() if name not in changed}
 
     def _warn_of_lost_entries(self, captured: Snapshot, location: Location) -> None:
         if self._unused is None or self._unused[0] != location.identity:

@@ -29,7 +29,8 @@ class Adapter:
         lists = (getattr(module, "active_adapters", None) for module in model.modules())
         active = next((names for names in lists if isinstance(names, list)), [])
         likely = (*folders, "default", *active, *model.peft_config)
-        self.names = self._names(next(name for name in likely if name in model.peft_config))
+        adapter = next(name for name in likely if name in model.peft_config)
+        self.config, self.names = model.peft_config[adapter], self._names(adapter)
 
     def _names(self, adapter: str) -> dict[str, str]:
         """The live name of each of its weights, by its name in a file. PEFT says what it would write."""

@@ -147,10 +147,10 @@ class Rebuild:
         return fill_in_place
 
     def _tensor(self, saved: LazyTensor | Tensor, live: Any, path: Path) -> Thunk:
-        like = live if isinstance(live, Tensor) and not is_lazy(live) else None
+        like = live if isinstance(live, Tensor) and not is_lazy(live) and not live.is_meta else None
         guide = self._guides.get(saved) if like is None else like  # type: ignore[arg-type]
         transfers, made = self._transfers, self._made  # A thunk that held `self` would close a cycle.
-        device = "cpu" if guide is None else guide.device
+        device = "cpu" if guide is None or guide.is_meta else guide.device
         if isinstance(saved, Tensor):  # Sparse or quantized.
             return lambda: saved.to(device, copy=True)
         if isinstance(live, np.ndarray) and self._aliases is not None and saved.dtype != torch.bfloat16:

@@ -42,6 +42,10 @@ def converted(plan: Plan, snapshot: Snapshot, entry: ModuleEntry, source: Bindin
         adapter = Adapter(module, live, [snapshot.info.get("adapter", ""), path.name, path.parent.name])
         if (weights := adapter.convert(saved)) is None:
             return source
+        for key, was in snapshot.info.get("adapter_scale", {}).items():
+            if (now := getattr(adapter.config, key, was)) != was:
+                detail = f"{was!r} saved, {now!r} here, which scales the adapter differently"
+                plan.note("setting", entry.name, key, detail, warn=True)
         library, left_out = "PEFT", adapter.frozen_base().difference(weights)
         omitted = "the file holds only an adapter; the frozen base keeps its live values, which cannot be checked"
     else:

@@ -196,6 +196,12 @@ def test_stale_weights_in_a_folder_that_was_written_twice_are_warned_of(tmp_path
         ResumableState(model).load(tmp_path)
 
 
+def test_an_adapter_that_is_scaled_differently_here_is_warned_of(tmp_path):
+    lora(lora_alpha=4).save_pretrained(tmp_path)
+    with pytest.warns(ResumeWarning, match="lora_alpha: 4 saved, 16 here"):
+        ResumableState(lora(lora_alpha=16)).load(tmp_path)
+
+
 def test_an_adapter_from_before_the_models_layers_were_renamed(tmp_path):
     writer, state = trained(lora(vit)), ResumableState(lora(vit))
     old = {}

@@ -85,3 +85,24 @@ def test_a_peft_lora_checkpoint_is_about_as_large_as_what_is_trained(path):
     assert_same(contents(resumed), contents(unbroken))
     trained = sum(parameter.nbytes for parameter in resumed.optimizer.param_groups[0]["params"])
     assert path.stat().st_size < 1.1 * 3 * trained + 32_000
+
+
+@pytest.mark.parametrize("register", [resumable.trainable, lambda model: model])
+def test_a_save_while_an_adapter_is_merged_is_not_exact(register, path):
+    peft = pytest.importorskip("peft")
+
+    def lora():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=["fc1"], init_lora_weights=False)
+        return ResumableState(register(peft.get_peft_model(Net(), config)))
+
+    state = lora()
+    state.model.merge_adapter()
+    state.save(path)
+    with pytest.warns(ResumeWarning, match="fc1: had its adapter merged"):
+        assert not lora().load(path).exact
+    state.model.unmerge_adapter()
+    state.save(path)
+    resumed = lora()
+    assert resumed.load(path).exact
+    assert_same(resumed.model.state_dict(), state.model.state_dict())

@@ -83,6 +83,20 @@ def test_an_lstm_on_the_meta_device_is_made_real(path):
     assert torch.equal(empty(inputs)[0], saved(inputs)[0])
 
 
+@pytest.mark.parametrize("form", [lambda tensor: tensor, lambda tensor: {"mean": tensor}])
+def test_a_loose_tensor_on_the_meta_device_gets_its_values(form, path):
+    ResumableState(value=form(torch.ones(2))).save(path)
+    state = ResumableState(value=form(torch.empty(2, device="meta")))
+    assert state.load(path).exact
+    assert_same(state.value, form(torch.ones(2)))
+
+
+def test_a_history_on_the_meta_device_is_refused(path):
+    ResumableState(metrics={"loss": torch.ones(2)}).save(path)
+    with pytest.raises(MismatchError, match="loss  is a history on the meta device"):
+        ResumableState(metrics={"loss": torch.empty(2, device="meta")}).load(path)
+
+
 @pytest.mark.parametrize("options", [{}, {"strict": False}])
 def test_what_the_checkpoint_cannot_fill_is_named(options, path):
     ResumableState(nn.Linear(2, 2)).save(path)

@@ -28,6 +28,7 @@ _WEIGHTS = [
 _OTHERS = re.compile(
     r"(?P<entry>(optimizer|scheduler|scaler|sampler|dl_state_dict|custom_checkpoint|training_args)(_\d+)?)\.(pt|bin|pkl)"
 )
+_ADAPTER_SCALE = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora")  # Settings that no shape gives away.
 _RANDOM = re.compile(r"(rng_state|random_states)(_(?P<rank>\d{1,9}))?\.(pth|pkl)")
 
 
@@ -100,6 +101,9 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
         config = read_json(open_part(folder, "config.json", folder, resources))
         versions = {"transformers": config.get("transformers_version"), "diffusers": config.get("_diffusers_version")}
         found.info["versions"] = {name: version for name, version in versions.items() if isinstance(version, str)}
+    if "adapter_config.json" in home.names():
+        config = read_json(open_part(home, "adapter_config.json", folder, resources))
+        found.info["adapter_scale"] = {key: config[key] for key in _ADAPTER_SCALE if key in config}
     _add_random(found, folder, names, resources)
     return found
 

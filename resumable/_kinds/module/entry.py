@@ -20,7 +20,7 @@ from ..parameters import live_shape
 from ..weights import Weights
 from ..wrappers import clean_parameters, key_cleaner, submodules, unwrapped
 from .buffers import BuiltBuffers
-from .frozen import unchanged_base
+from .frozen import merged_layers, unchanged_base
 from .hooks import state_dict_of
 from .load import FIRST_VERSION, plan_module
 from .parallel import lost_by_wrappers, plan_wrappers, unsynced_passes
@@ -33,7 +33,7 @@ class ModuleEntry(WeightsEntry):
     def __init__(self, name: str, value: nn.Module, assign: Assign = lambda value: None) -> None:
         super().__init__(name, value, assign)
         self.base: Mapping[str, str] = {}  # The parameters' fingerprints, if it was registered through `trainable`.
-        self._buffers = BuiltBuffers(value)
+        self._buffers, self._merged = BuiltBuffers(value), merged_layers(value)
 
     @staticmethod
     def accepts(value: object) -> bool:
@@ -75,6 +75,8 @@ class ModuleEntry(WeightsEntry):
             lost[""] = "had been updated, but torchmetrics saves no state by default; call its persistent(True)"
         if grads and _is_in_unregistered_window(live):
             lost[""] = "was saved inside an Accelerator's accumulation window; register it with accelerator=accelerator"
+        for name in sorted(merged_layers(self.value) ^ self._merged):
+            lost[name] = "had its adapter merged or unmerged, and PEFT will not know; undo that before you save"
         saved = SavedModule(
             {name: None if is_lazy(value) else value for name, value in stored.items()},
             {name: dict(value) for name, value in metadata.items() if value != FIRST_VERSION},

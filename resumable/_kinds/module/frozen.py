@@ -8,8 +8,9 @@ from typing import Generic, TypeVar
 
 from torch import nn
 
+from ..._format.tensors import is_sharded
 from ..._plan.plan import Plan
-from ..wrappers import clean_parameters
+from ..wrappers import clean_parameters, submodules
 from .fingerprints import fingerprints
 
 M = TypeVar("M", covariant=True)
@@ -49,6 +50,17 @@ def unchanged_base(weights: Mapping[str, object], built: Mapping[str, str]) -> d
     """Every save reads the whole base, since a write through `.data` leaves no other trace."""
     frozen = {n: w for n, w in weights.items() if n in built and isinstance(w, nn.Parameter) and not w.requires_grad}
     return {name: text for name, text in fingerprints(frozen).items() if text == built[name]}
+
+
+def changed_shards(weights: Mapping[str, object], built: Mapping[str, str]) -> set[str]:
+    """The sharded weights that this rank would store whole. Then every rank must, though its part may be unchanged."""
+    sharded = {name: weight for name, weight in weights.items() if name in built and is_sharded(weight)}
+    return sharded.keys() - unchanged_base(sharded, built)
+
+
+def merged_layers(root: nn.Module) -> set[str]:
+    """Those whose adapter PEFT has added into the base. It notes that in a plain attribute."""
+    return {name for name, _, module in submodules(root) if vars(module).get("merged_adapters")}
 
 
 def check_base(plan: Plan, entry: str, weights: Mapping[str, object], saved: Mapping[str, Fingerprint]) -> None:

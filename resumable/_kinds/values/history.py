@@ -73,6 +73,8 @@ class HistoryEntry(IndependentEntry):
 
     def _plan_array(self, plan: Plan, records: Any, epoch: object) -> None:
         history, count, room = self.value, len(records), len(self.value)
+        if isinstance(history, Tensor) and history.is_meta:
+            return plan.refuse(self.name, "is a history on the meta device", "make it on a real device")
         try:
             kept = _as_array(records[:room]) if count and room else np.empty((0, *history.shape[1:]))
             if kept.dtype.kind not in "biufc" and getattr(history.dtype, "kind", None) != kept.dtype.kind:
