@@ -5,6 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+from .._errors import warn
+
+
+class Surprises(list[str]):
+    """What the first iterator after a load found to differ, which the load's report could not know."""
+
+    def warn(self, text: str) -> None:
+        self.append(text)
+        warn(text)
+
 
 class Epoch(Protocol):
     number: int
@@ -21,6 +31,7 @@ class Source(Protocol):
 
     format: str  # The key under which its state has its version.
     kind: str  # Of dataset, in words.
+    surprises: Surprises
 
     def capture(self, epoch: Any) -> dict[str, Any]:
         """Its part of the loader's state, in this epoch or between two."""

@@ -130,6 +130,7 @@ def test_a_stream_that_serves_other_data_is_named(workers):
     resumed, _ = reloaded(state, wrap(Unrepeatable(), num_workers=workers))
     with pytest.warns(ResumeWarning, match="does not serve the data that it served before"):
         assert len(rest(resumed.loader)) == 4
+    assert len(cursor_of(resumed.loader).source.surprises) == 1
 
 
 @pytest.mark.parametrize(("served", "outcome"), [(2, "may repeat or miss samples"), (9, "may differ from here on")])

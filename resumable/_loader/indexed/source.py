@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from ..._errors import warn
 from ..digest import digest
 from ..holdings import holdings
 from ..layout import Layout, differences
@@ -16,6 +15,7 @@ from ..memory import portable, unsaved_in
 from ..owner import Owner
 from ..randomness import mix
 from ..samplers import SamplerMemory
+from ..source import Surprises
 from ..workers import Workers, is_persistent
 from .epoch import Epoch
 from .maker import BatchMaker
@@ -31,6 +31,7 @@ class Indexed:
         self._built_batch_size, self._built_length = layout.batch_size, layout.length
         self._subsets = _hash_of_subsets(dataloader.dataset)
         self._late_generators: set[str] = set()  # Made while a batch was, and so not seeded for it.
+        self.surprises = Surprises()
         self._crew: tuple[BatchMaker, Workers] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,6 +50,7 @@ class Indexed:
         }
 
     def restore(self, saved: Mapping[str, Any]) -> int | None:
+        self.surprises = Surprises()
         self._memory.restore(self._fitted(saved, saved["sampler"]))
         return self._memory.seed_from(saved, self._describe()["rank"])
 
@@ -104,16 +106,16 @@ class Indexed:
                 epoch.draw(position["drawn_ahead"])
                 self._memory.restore(self._fitted(saved, saved["sampler"]))
             elif unforeseen:
-                warn(f"The resume is not exact: {' and '.join(unforeseen)}.")
+                self.surprises.warn(f"The resume is not exact: {' and '.join(unforeseen)}.")
             return epoch
         outcome = "The rest of this epoch may repeat or miss samples"
         if position["seen"] is not None and epoch.layout.sees_all:
             epoch, outcome = restart(position["seen"]), "The epoch goes on with the samples that it has not had"
             epoch.batches = position["batches"]
         if unforeseen:
-            warn(f"The resume is not exact: {' and '.join(unforeseen)}. {outcome}.")
+            self.surprises.warn(f"The resume is not exact: {' and '.join(unforeseen)}. {outcome}.")
         elif not self.changes(saved):  # Or else the load has reported it.
-            warn(
+            self.surprises.warn(
                 f"The sampler does not repeat the order that it gave before the stop, so the resume is not exact. "
                 f"{outcome}. Build the sampler as before, and let it draw only from the global generators or from "
                 "ones that it keeps as attributes."

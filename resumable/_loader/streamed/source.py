@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from ..._distributed.group import world
-from ..._errors import warn
 from ..._format.tree import detached_copy
 from ..layout import differences, length_of
 from ..memory import portable, unsaved_in
 from ..randomness import mix
+from ..source import Surprises
 from ..workers import Workers, is_persistent
 from .epoch import Carried, StreamEpoch
 from .memory import StreamMemory
@@ -39,6 +39,7 @@ class Streamed:
         self._carried: Carried = []
         self._persistent: tuple[int, Workers] | None = None  # With the seed that they were started from.
         self._return: _Return | None = None
+        self.surprises = Surprises()
         self._has_resumed = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,6 +54,7 @@ class Streamed:
         }
 
     def restore(self, saved: Mapping[str, Any]) -> int | None:
+        self.surprises = Surprises()
         self._memory.restore(self._fitted(saved, saved["memory"]))
         self._carried = list(saved["carried"]) if self._same_shares(saved) else []
         return self._memory.seed_from(saved, world()[0])
@@ -112,7 +114,7 @@ class Streamed:
         repeated = all(list(islice(answers, epoch.workers)))
         batches, back, self._return = filter(epoch.takes, answers), self._return, None
         if not repeated:
-            warn(
+            self.surprises.warn(
                 "The stream does not serve the data that it served before the stop, so the resume is not exact. The "
                 "rest of this epoch may repeat or miss samples. Build the stream as before, over the same data, and "
                 "let it draw only from the global generators or from ones that it seeds or keeps as attributes."
