@@ -110,10 +110,11 @@ class Group:
         if self.size == 1:
             return work()
         self._call_roll()
-        result, failure = _attempt(work) if self.rank == 0 else (None, None)
-        result, fault = self.scatter([(result, failure and _describe(failure))] * self.size, patient=True)
+        result, failure = _attempt(work if self.rank == 0 else lambda: None)
+        fault = None if failure is None else _describe(failure)
+        result, fault = self.scatter([(result, fault)] * self.size, patient=True)
         if fault is not None:
-            raise failure or _rebuild(0, *fault)
+            raise _rebuild(0, *fault) if failure is None else failure
         return result
 
     def agree(self, work: Callable[[], T]) -> T:

@@ -38,12 +38,12 @@ class Slow(io.BytesIO):
 
 
 def slow_and_absent(path):
-    state = ResumableState(data=torch.ones(3), process_group=impatient_group())
-    for background in False, True:
-        file = Slow()
-        state.save(file, background=background)
-        state.wait()
-        assert bool(file.getvalue()) == (dist.get_rank() == 0)
+    group, files = impatient_group(), [Slow(), Slow()]
+    state, other = (ResumableState(data=torch.ones(3), process_group=group) for _ in files)
+    other.save(files[0], background=True)
+    state.save(files[1])
+    other.wait()
+    assert [bool(file.getvalue()) for file in files] == [dist.get_rank() == 0] * 2
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match="if rank == 0"):
             state.save(path)

@@ -13,8 +13,9 @@ from resumable import ResumableState, Run
 from resumable._opening import open_snapshot
 from resumable._storage import locate
 
-from ..distributed.conftest import CONTEXT
+from ..distributed.conftest import CONTEXT, ranks  # noqa: F401
 from .states import MIB, holding, stored
+from .ways import alone, state_at, whole_step
 from .web import Answer, Proxy
 
 SLOW_DOWN = Answer(503, b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>")
@@ -168,3 +169,16 @@ def test_a_kill_during_a_multipart_upload_loses_nothing_and_is_cleared_away(serv
     assert stored(Run(folder, ResumableState(), storage_options=server.options).latest, server, 12) == 1
     save_in_run(folder, 3, server.options, {})
     assert server.unfinished_uploads(bucket) == []
+
+
+def save_shards_twice(url, options, environment):
+    os.environ.update(environment)
+    for step in 1, 2:
+        state_at(step).save(url, storage_options=options)
+
+
+def test_two_ranks_replace_a_sharded_checkpoint(server, bucket, ranks):  # noqa: F811
+    ranks(2, save_shards_twice, f"{bucket}/c", server.options, dict(os.environ))
+    state = alone()
+    state.load(f"{bucket}/c", storage_options=server.options)
+    assert whole_step(state) == 2 and len(locate(f"{bucket}/c", server.options).names()) == 2
