@@ -135,3 +135,12 @@ def test_a_run_on_a_gpu_resumes_bit_for_bit(options, background, path):
     resumed = build()
     assert resumed.load(path).exact
     assert_same(contents(train(resumed, 3)), contents(unbroken))
+
+
+def test_a_setting_that_differs_in_every_group_is_told_once():
+    def build(lr):
+        model = nn.Linear(1, 1)
+        return ResumableState(model, torch.optim.SGD([{"params": [p]} for p in model.parameters()], lr))
+
+    report = build(0.2).load_state_dict(build(0.1).state_dict(), prefer="code")
+    assert "[setting] optimizer: lr 0.1 saved, 0.2 here" in str(report)

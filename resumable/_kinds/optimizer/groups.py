@@ -30,6 +30,7 @@ def plan_groups(context: Context, load: PartLoad, origins: Origins, planned: Col
     saved = realize(load.saved.groups)
     schedule_keys = {key for entry in context.live.entries.values() for key in entry.group_arguments(part.groups)}
     lineages = trace_groups(load.saved_order, load.live_order)
+    conflicts: dict[tuple[str, bool], list[str]] = {}  # The groups that have each.
     for index, (group, lineage) in enumerate(zip(part.groups, lineages, strict=True)):
         if id(group) in planned:
             continue
@@ -43,8 +44,11 @@ def plan_groups(context: Context, load: PartLoad, origins: Origins, planned: Col
                 restored = lineage.same and key not in merged.code_won
                 outcome = 'the saved one is used; prefer="code" takes the other' if restored else "the one here is used"
                 detail = f"{key} {brief(there)} saved, {brief(here)} here; {outcome}"
-                context.note("setting", label, detail, exact=restored, warn=plan.options.prefer == "auto")
+                conflicts.setdefault((detail, restored), []).append(label)
         yield GroupLoad(id(group), merged, partial(_write, context, part, index, current, origins))
+    for (detail, restored), labels in conflicts.items():
+        for label in [""] if len(labels) == len(part.groups) > 1 else labels:
+            context.note("setting", label, detail, exact=restored, warn=plan.options.prefer == "auto")
 
 
 def _write(
