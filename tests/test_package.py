@@ -34,19 +34,21 @@ def train_one_epoch():
 README = WHAT_A_READER_HAS + blocks(ROOT / "README.md", "python")[0]
 STREAMS = """
 import datasets
-from torchdata.stateful_dataloader import StatefulDataLoader
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 from resumable import ResumableLoader, ResumableState
-from resumable.testing import assert_resumes
 
 def build():
-    stream = datasets.Dataset.from_dict({"x": range(20)}).to_iterable_dataset().shuffle(seed=0, buffer_size=4)
-    return ResumableState(ours=ResumableLoader(DataLoader(stream)), theirs=StatefulDataLoader(range(20)), seen=[])
+    stream = datasets.Dataset.from_dict({"x": range(9)}).to_iterable_dataset().shuffle(seed=0, buffer_size=4)
+    return ResumableState(ours=ResumableLoader(DataLoader(stream)), theirs=StatefulDataLoader(range(9)))
 
-def step(state):
-    state.seen.append([next(state.ours.forever())["x"].item(), next(iter(state.theirs)).item()])
-
-assert_resumes(build, step)
+unbroken, resumed = build(), build()
+batches = zip(unbroken.ours, unbroken.theirs)
+next(batches)
+unbroken.save("ckpt")
+assert resumed.load("ckpt").exact
+rest = list(batches)
+assert len(rest) == 8 and list(zip(resumed.ours, resumed.theirs)) == rest
 """
 PREAMBLE = f"""
 import importlib.metadata, pathlib, sys, warnings, resumable
@@ -66,7 +68,7 @@ USES = {
     "": (README, "verify runs/a"),
     "plot": (README, "plot runs/a -o curves.png"),
     "s3": (recipe("s3"), "verify {bucket}/linear"),
-    "streams": (STREAMS, None),
+    "streams": (STREAMS, "verify ckpt"),
     "lightning": (recipe("lightning"), "verify checkpoints/last.ckpt"),
     "transformers": (recipe("trainer"), None),
     "examples": (f"{recipe('lora')}\nfrom sklearn.datasets import load_digits\nload_digits()", "verify runs/lora"),
