@@ -60,13 +60,13 @@ def main() -> None:
             optimizer.zero_grad()
             model(input_ids=tokens, labels=tokens).loss.backward()
             optimizer.step()
-            if (state.step + 1) % SAVE_EVERY:
-                run.step()
-            else:  # Counted by hand, so that no stop falls between this step and its score.
-                state.step += 1
+            if (state.step + 1) % SAVE_EVERY == 0:
+                state.step += 1  # By hand, so that no stop falls between this step and its score.
                 state.log(val_loss=validate(model, rows[:HELD_OUT]))
                 print(f"step {state.step}: validation loss {state.metrics['val_loss'][-1]}", flush=True)
                 run.save()
+            else:
+                run.step()
 
     print(resumable.checkpoints(arguments.folder))
     print(f"The whole model would take {sum(p.nbytes for p in model.parameters()) / 1e6:.0f} MB.")
