@@ -75,6 +75,10 @@ def test_the_reference_has_every_public_name():
     assert {f"resumable.{name}" for name in re.findall(r"(?m)^\| `(.*?)`", text_of(DOCS / "reference.md"))} == public
 
 
+def test_examples_in_docstrings_have_the_heading_that_the_site_shows_as_code():
+    assert [path for path in (ROOT / "resumable").rglob("*.py") if re.search(r"Example:\s+>>>", text_of(path))] == []
+
+
 def test_the_manual_explains_every_kind_of_change_and_of_finding():
     source = "".join(map(text_of, (ROOT / "resumable").rglob("*.py")))
     for call, page in [(r"\.note|Change", "api.md"), ("Finding", "checking.md")]:
