@@ -16,6 +16,7 @@ from .._loader.holdings import holdings
 from .._plan.plan import Plan, Step
 from .._plan.problems import argument
 from .base import AfterWeights, Assign, IndependentEntry, Live
+from .gradients import capture_grads
 
 
 class LoaderEntry(IndependentEntry):
@@ -42,7 +43,13 @@ class LoaderEntry(IndependentEntry):
         return self._values
 
     def capture(self, live: Live) -> SavedObject:
-        return SavedObject(self.value.state_dict(), ResumableLoader.__name__)
+        saved = SavedObject(self.value.state_dict(), ResumableLoader.__name__)
+        if cursor_of(self.value).left_a_batch and not _is_accumulating(live):
+            saved.lost[""] = (
+                "had served a batch after the last run.step(), and the resume skips it; "
+                "end the loop with islice, or with a break after run.step()"
+            )
+        return saved
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
         cursor, state = cursor_of(self.value), saved.content
@@ -54,6 +61,11 @@ class LoaderEntry(IndependentEntry):
         for detail in cursor.source.changes(state):
             plan.note("loader", self.name, "", detail, warn=True)
         return plan.steps.append(Step(self.name, lambda: cursor.load_state_dict(realize(state))))
+
+
+def _is_accumulating(live: Live) -> bool:
+    unused, _ = capture_grads(dict(pair for entry in live.entries.values() for pair in entry.tensors()), grads=None)
+    return any(grad is not None for grad in unused.values())
 
 
 class StatefulLoaderEntry(IndependentEntry):

@@ -36,6 +36,8 @@ class Cursor:
         self._interrupted: weakref.ref[Batches] | None = None  # The loop's iterator, during a look at the data.
         self._counted_epochs = 0  # `state.epoch` at the last batch.
         self._endless = False  # Whether that batch was for `forever`, which leaves no epoch early.
+        self._steps_fed: tuple[int, ...] = ()  # The last two values of `state.step` at which it was asked for a batch.
+        self.left_a_batch = False  # Whether the loop took a batch for its next step, and ended instead.
         self.wrap(dataloader)
 
     def wrap(self, dataloader: DataLoader[Any]) -> None:
@@ -119,7 +121,7 @@ class Cursor:
         saved = detached_copy(dict(state))
         self._seed, self._next_epoch = self.source.restore(saved), saved["next_epoch"]
         self._current, self._loaded = None, saved if saved["position"] else None
-        self._interrupted = None
+        self._interrupted, self._steps_fed, self.left_a_batch = None, (), False
         self.loads += 1
 
     def open_epoch(self) -> Epoch:
@@ -162,6 +164,14 @@ class Cursor:
             self._interrupted = weakref.ref(last)
         self._current, self._last_used, self._endless = iterator.epoch, weakref.ref(iterator), iterator.endless
         self._counted_epochs = iterator.counted_epochs = self.owner.count("epoch")
+        self.left_a_batch = False
+        if (step := self.owner.count("step")) not in self._steps_fed[-1:]:
+            self._steps_fed = (*self._steps_fed[-1:], step)
+
+    def end_loop(self) -> None:
+        """The training loop is over. A loader that validates does not feed two steps in a row, so it is not blamed."""
+        step, epoch = self.owner.count("step"), self._under_way()[0]
+        self.left_a_batch = self._steps_fed == (step - 1, step) and epoch is not None and epoch.batches > 0
 
     def end_epoch(self) -> None:
         self._current = None

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .._catalog.retention import Best, Milestones, Rule
 from .._errors import warn
+from .._loader import ResumableLoader, cursor_of
 from .._plan.options import LoadOptions, Options
 from .._report import LoadReport
 from .._save.saver import Background, SaveOptions
@@ -120,7 +121,8 @@ class Run:
         try:
             try:
                 if error is None:
-                    self._owed |= self._save_on_exit and self._has_unsaved_steps()
+                    if self._save_on_exit and self._has_unsaved_steps():
+                        self._owe_last_save()
                     self._meet(_Call.EXIT)
                 self._engine.wait()
             except BaseException as failure:
@@ -131,6 +133,12 @@ class Run:
         finally:
             self._close()  # Again, in case an interrupt cut the first call short.
             self._signals.pass_on(error)
+
+    def _owe_last_save(self) -> None:
+        self._owed = True
+        for entry in self._engine.registry.entries().values():
+            if isinstance(entry.value, ResumableLoader):
+                cursor_of(entry.value).end_loop()
 
     def _close(self) -> None:
         self._entered = False

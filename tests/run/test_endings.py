@@ -11,7 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import resumable
-from resumable import ResumableState, Run
+from resumable import ResumableLoader, ResumableState, ResumeWarning, Run
 from resumable._storage.local import try_lock
 
 from .small import handled, learn, small, steps, weights
@@ -168,3 +168,33 @@ def test_an_interrupt_at_any_line_leaves_no_handler_lock_or_flag_behind(tmp_path
 def _does_work(frame):
     """Python handles a signal only where a line calls something or loops, and so not at a bare `try:`."""
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() != "try:"
+
+
+def with_loaders():
+    return small(**{name: ResumableLoader(DataLoader(range(4))) for name in ("loader", "validation")})
+
+
+@pytest.mark.parametrize("total", [3, 4])
+def test_a_batch_that_the_loop_took_before_its_break_spoils_the_resume(tmp_path, total):
+    with Run(tmp_path, state := with_loaders(), save_on_exit=True) as run:
+        for _ in state.loader.forever():
+            if state.step == total:
+                break
+            learn(state)
+            run.step()
+    with pytest.warns(ResumeWarning, match=r"loader: had served a batch after the last run.step\(\)"):
+        assert not with_loaders().load(tmp_path).exact
+
+
+@pytest.mark.parametrize("ending", ["islice", "epoch", "validation", "accumulating"])
+def test_other_ends_of_a_loop_resume_exactly(tmp_path, ending):
+    with Run(tmp_path, state := with_loaders(), save_on_exit=True) as run:
+        batches = iter(state.loader)
+        for _ in itertools.islice(batches, None if ending == "epoch" else 3):
+            learn(state)
+            run.step()
+        if ending == "validation":
+            next(iter(state.validation))
+        if ending == "accumulating":
+            (state.model.head.bias.sum() * next(batches)).backward()
+    assert with_loaders().load(tmp_path).exact
