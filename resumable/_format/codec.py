@@ -148,8 +148,8 @@ class Encoder:
         if cls is torch.torch_version.TorchVersion:
             return str(value)
         cure = (
-            "Keep plain data or tensors there, give the object state_dict() and load_state_dict(), or call "
-            f"resumable.register({cls.__name__}, get_state=..., set_state=...)"
+            "Keep plain data or tensors there. Or make the object an entry of its own, and give it state_dict() and "
+            f"load_state_dict() or call resumable.register({cls.__name__}, get_state=..., set_state=...)"
         )
         raise refusal(path, f"it is a {type_name(cls)}", cure)
 
@@ -167,7 +167,8 @@ class Encoder:
                 raise refusal(path, f"its shards are special tensors ({type(local).__name__})", "Use plain ones")
             return self._dense(tensor, id(tensor), None, path)
         if tensor.is_nested or tensor.is_mkldnn or is_wrapper(tensor):
-            raise refusal(path, f"it is a special tensor ({type(tensor).__name__})", "Convert it to a plain tensor")
+            cure = "Convert it to a plain tensor or, if it is a frozen weight, register resumable.trainable(model)"
+            raise refusal(path, f"it is a special tensor ({type(tensor).__name__})", cure)
         if tensor.layout != torch.strided or tensor.is_quantized:
             form, parts = arrays.take_apart(tensor.detach())
             nodes = [

@@ -51,10 +51,10 @@ class SavedModule(Saved):
     metadata: dict[str, Any] = field(default_factory=dict)  # Each submodule's version, where it is not 1.
     frozen: list[str] | None = None  # Parameters that did not require grad; None if unknown.
     grads: dict[str, Any] = field(default_factory=dict)  # None stands for zeros.
-    # Non-persistent buffers: those that have changed since registration, and fingerprints of the others.
+    # Non-persistent buffers that have changed since registration, and their layers' attributes, each in a list of one.
     buffers: dict[str, Any] = field(default_factory=dict, metadata=ESSENTIAL)
-    constants: dict[str, str] = field(default_factory=dict, metadata=HINT)
-    grown: list[str] = field(default_factory=list, metadata=HINT)  # Buffers that it did not have at registration.
+    constants: dict[str, str] = field(default_factory=dict, metadata=HINT)  # Fingerprints of the unchanged ones.
+    grown: list[str] = field(default_factory=list, metadata=HINT)  # Buffers that training has added or reshaped.
     base: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # Fingerprints of frozen weights.
     lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
     unsynced: list[str] = field(default_factory=list, metadata=HINT)  # For each DDP, why its last pass did not sync.
