@@ -12,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 from .._generators import is_generator
 from .._kinds.module.fingerprints import fingerprints
 from .._kinds.wrappers import clean_parameters
+from .._report import Change
 from .setups import model_of
 
 
@@ -63,6 +64,14 @@ def trained_values(trainer: Trainer) -> dict[str, object]:
     weights = {f"model/{name}": value for name, value in clean_parameters(model_of(trainer)) if value.requires_grad}
     groups = trainer.optimizer.param_groups if trainer.optimizer else []
     return {**fingerprints(weights), "optimizer/lr": [float(group.get("lr") or 0) for group in groups]}
+
+
+def changes_since(before: dict[str, object], trainer: Trainer) -> list[Change]:
+    """`before` is what `trained_values` gave just after the load."""
+    now = trained_values(trainer)
+    detail = "changed, frozen or unfrozen after the load, as on_train_begin or on_epoch_begin ran again"
+    changed = (key.split("/", 1) for key in before | now if before.get(key) != now.get(key))
+    return [Change("trainer", entry, name, detail) for entry, name in changed]
 
 
 def restore_from_trainer_state(trainer: Trainer) -> None:

@@ -12,6 +12,7 @@ from transformers import DataCollatorForLanguageModeling, Trainer
 
 from .._generators import preserved
 from .._loader import ResumableLoader, cursor_of
+from .._report import Change
 from .position import Position
 
 
@@ -36,6 +37,10 @@ class Batches:
     def seek(self, position: Position) -> None:
         """Go to a position for which the loader has no saved state."""
         cursor_of(self.loader).seek(position.epoch, position.batches)
+
+    def surprises(self) -> list[Change]:
+        """What the first batch after a load has shown to differ."""
+        return [Change("loader", "loader", "", text) for text in cursor_of(self.loader).source.surprises]
 
     def __iter__(self) -> Iterator[Any]:
         with preserved():

@@ -163,18 +163,22 @@ class Session:
         TOTAL_LOSS.set(trainer, -running["sum"])  # `train_loss` stays the mean of this call's own steps.
         if self._start.finished:
             trainer.control.should_training_stop = True
-        self._name_repeated_changes()
+        self._complete_report()
         self._log_report()
 
-    def _name_repeated_changes(self) -> None:
-        """These are not undone, since a callback is also how a user changes a resumed run on purpose."""
-        before, now = self._trained_as_loaded, callbacks.trained_values(self.trainer)
-        own = [name for name in before | now if before.get(name) != now.get(name)]
-        keys = dict.fromkeys(chain.from_iterable(self.engine.group.all_gather(own)))
-        detail = "changed, frozen or unfrozen after the load, as on_train_begin or on_epoch_begin ran again"
-        assert self.trainer.resume_report is not None
-        changes = [Change("trainer", entry, name, detail) for entry, name in (key.split("/", 1) for key in keys)]
-        self.trainer.resume_report = spoiled(self.trainer.resume_report, changes, self.source)
+    def _complete_report(self) -> None:
+        """Add what shows only after the load: data that does not repeat, and changes that callbacks have made again.
+
+        Those changes are not undone, since a callback is also how a user changes a resumed run on purpose.
+        """
+        report, group = self.trainer.resume_report, self.engine.group
+        assert report is not None  # There has been a load.
+        surprises = [] if self._batches is None else self._batches.surprises()
+        own = surprises, callbacks.changes_since(self._trained_as_loaded, self.trainer)
+        by_data, by_callbacks = (list(dict.fromkeys(chain(*kind))) for kind in zip(*group.all_gather(own), strict=True))
+        if by_data:  # The loader has warned of these itself.
+            report = LoadReport(True, False, [*report.changes, *by_data])
+        self.trainer.resume_report = spoiled(report, by_callbacks, self.source)
 
     def in_clipping_order(self, model: nn.Module) -> nn.Module:
         return self._clipping.applied_to(model)

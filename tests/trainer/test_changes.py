@@ -10,7 +10,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from resumable import MismatchError, ResumeWarning, UnsupportedError
 from resumable.transformers import ResumableMixin, ResumableTrainer
 
-from .jobs import Kill, Net, Rows, Stop, build, cases, fit, forked, state_of, stock, train
+from .jobs import Kill, Net, Rows, Stop, Stream, build, cases, fit, forked, state_of, stock, train
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +141,18 @@ def test_a_change_spoils_exact_by_name(change, named, checkpoint, tmp_path):
     assert not resumed.report.exact and named in str(resumed.report)
     assert [line for line in resumed.logged if "Resumed" in line] == [f"{checkpoint}: {resumed.report}"]
     assert resumed.state["step"] > 2
+
+
+class OtherStream(Stream):
+    def __iter__(self):
+        return (row | {"labels": 0} for row in super().__iter__())
+
+
+def test_a_stream_that_does_not_repeat_its_data_is_named(tmp_path):
+    fit(tmp_path, data=Stream, max_steps=3, callbacks=[Kill(2)])
+    resumed = fit(tmp_path, True, data=OtherStream, max_steps=3)
+    assert not resumed.report.exact and "does not serve the data" in str(resumed.report)
+    assert len(resumed.warned) == 1
 
 
 def test_the_checkpoints_seeds_win(checkpoint, tmp_path):
