@@ -20,8 +20,9 @@ _THREAD = "resumable-save"
 class _Write(Future[None]):
     """The future that the user gets. We wait on a latch instead, and never take the future's lock ourselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, work: Callable[[], object]) -> None:
         super().__init__()
+        self._work = [work]  # Taken out to be run, so that its tensors are free by the time that a waiter wakes.
         self.pid = os.getpid()
         self.launched = False  # Whether its thread is known to have been started.
         self.error: BaseException | None = None
@@ -29,12 +30,12 @@ class _Write(Future[None]):
         self._fate: dict[str, int] = {}
         self._ended = Latch()
 
-    def run(self, work: Callable[[], object]) -> None:
+    def run(self) -> None:
         if self._fate.setdefault("thread", threading.get_ident()) != threading.get_ident():
             return
         self.set_running_or_notify_cancel()
         try:
-            work()
+            self._work.pop()()
         except BaseException as error:
             self.error = error
             self.set_exception(error)
@@ -84,16 +85,16 @@ class BackgroundWriter:
 
     def submit(self, work: Callable[[], object]) -> Future[None]:
         """Only after `wait`."""
-        write = _Write()
+        write = _Write(work)
         if self._finalized_in != write.pid:
             when_gone(self, partial(_report_unseen, self._pending))
             self._finalized_in = write.pid
         self._pending[:] = [write]
         try:
             # No daemon, so the interpreter finishes the write before it exits.
-            threading.Thread(target=write.run, args=(work,), name=_THREAD, daemon=False).start()
+            threading.Thread(target=write.run, name=_THREAD, daemon=False).start()
         except RuntimeError:  # It is exiting already.
-            write.run(work)
+            write.run()
         write.launched = True
         return write
 
