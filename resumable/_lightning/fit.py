@@ -30,6 +30,7 @@ class Fit:
         self.report = LoadReport(found=False, exact=False)
         self.applied = Applied().including(options)
         self.settings = {name: getattr(trainer, name) for name in _SETTINGS}
+        self.settings["gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
         self.unloaded: dict[str, Any] | None = None  # The checkpoint, from when Lightning reads it until it is loaded.
         self._courses: dict[str, Course] = {}
 

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
@@ -48,6 +48,11 @@ def owners(trainer: Trainer) -> dict[str, Any]:
     for name, holder in holders.items():
         found.update(data_parts(name, holder, seen))
     return found
+
+
+def stateful(trainer: Trainer) -> dict[str, Any]:
+    """The user's callbacks and datamodule, whose `state_dict` Lightning takes from rank 0 alone."""
+    return {path: it for path, it in owners(trainer).items() if isinstance(it, (Callback, LightningDataModule))}
 
 
 def data_parts(path: str, holder: object, seen: set[int]) -> Iterator[tuple[str, Any]]:

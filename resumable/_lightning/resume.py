@@ -20,7 +20,7 @@ from . import attributes, stored, volatile
 from .fit import Fit
 from .hooks import replaced
 from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS, nothing
-from .owners import TRAINABLE, owners
+from .owners import TRAINABLE, owners, stateful
 
 _BEFORE_ADOPTION = "saved without Resumable, so"
 
@@ -123,6 +123,9 @@ class Resume:
         for name, course in fit.courses().items():
             if name in own["courses"]:
                 course.resume(own["courses"][name])
+        for name, owner in stateful(fit.trainer).items():
+            if name in own["states"]:
+                owner.load_state_dict(own["states"][name])
         volatile.restore_metrics(fit.trainer, own["metrics"])
 
     def _go_on(self, part: Mapping[str, Any]) -> None:

@@ -12,11 +12,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
 from torch.utils.data import RandomSampler
 
 from .._compat import lightning as private
 from .._engine import Engine
 from .._format.snapshot import SavedModule, SavedObject, Snapshot
+from .._format.tree import identical, leaves
 from .._loader import ResumableLoader
 from .._report import Change
 from .._trainers import gathered
@@ -24,6 +26,9 @@ from . import hooks, stored, volatile
 from .fit import Fit
 from .hooks import BATCH_END, VALIDATION_END
 from .loop import IN_STEP, IN_VALIDATION, Place, drawing_from, random_state
+from .owners import stateful
+
+_SMALL = 100_000  # Elements.
 
 
 def add_to(checkpoint: dict[str, Any], fit: Fit) -> None:
@@ -40,6 +45,9 @@ def add_to(checkpoint: dict[str, Any], fit: Fit) -> None:
         encoded = gathered(lambda: _capture(fit, engine, checkpoint), engine.group)
     ranks = engine.group.gather(engine.group.agree(lambda: _rank_state(fit, place, accident)))
     if encoded is not None:
+        first = ranks[0]["states"]
+        for rank in ranks:
+            rank["states"] = {name: own for name, own in rank["states"].items() if not identical(own, first.get(name))}
         notes = {"place": place, "ranks": ranks, "settings": fit.settings, "applied": fit.applied.as_notes()}
         checkpoint[stored.KEY] = stored.pack(encoded, checkpoint) | notes
 
@@ -84,9 +92,22 @@ def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:
         "batch_end_arguments": None if arguments is None else volatile.on_cpu(arguments),
         "metrics": fit.loop.metrics(),
         "attributes": attributes,
+        "states": _small_states(fit.trainer) if fit.trainer.world_size > 1 else {},
         "courses": {name: course.place() for name, course in fit.courses().items()},
         "validation_random": random_state() if place["stage"] == VALIDATION_END else None,
         "loaders_origin": fit.loop.loaders_origin,
+    }
+
+
+def _small_states(trainer: Trainer) -> dict[str, Any]:
+    """Those that may differ by rank. A large one is taken for a copy of the weights, which all ranks share."""
+
+    def is_small(state: object) -> bool:
+        return sum(leaf.numel() for _, leaf in leaves(state) if isinstance(leaf, Tensor)) <= _SMALL
+
+    states = {name: owner.state_dict() for name, owner in stateful(trainer).items()}
+    return {
+        name: volatile.on_cpu(state) for name, state in states.items() if is_small(state) and volatile.is_plain(state)
     }
 
 

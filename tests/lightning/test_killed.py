@@ -25,9 +25,25 @@ def with_workers():
     return Hooked(), {"train_dataloaders": loader(num_workers=1), "val_dataloaders": validation()}, {}
 
 
+class Feedback(Callback):
+    """Its state differs by rank, and steers the training."""
+
+    total = 0.0
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.total += batch.mean().item()
+        batch += self.total
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
 def for_two_ranks():
     data = {"train_dataloaders": loader(8 * EPOCH), "val_dataloaders": validation()}
-    return Hooked(), data, {"accumulate_grad_batches": 2}
+    return Hooked(), data, {"accumulate_grad_batches": 2, "callbacks": [Feedback()]}
 
 
 def assert_resumed(resumed, unbroken, batches_done):
