@@ -108,6 +108,7 @@ class Resumable(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
             self._fit.loop.batch_end_arguments = (None, None)
+            self._fit.note_surprises()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import lightning
@@ -64,7 +65,10 @@ def feed(loader: Any, trainer: Trainer) -> Any:
     if trainer.training:
         return (StatefulFeed if _is_stateful(original) else Feed)(Course(original, trainer))
     has_indices = type(original) is DataLoader and not isinstance(original.dataset, IterableDataset)
-    return Feed(ValidationCourse(original, trainer)) if has_indices and original.persistent_workers else original
+    if has_indices and original.persistent_workers:
+        with suppress(UnsupportedError):  # As for a DataPipe.
+            return Feed(ValidationCourse(original, trainer))
+    return original
 
 
 def courses(trainer: Trainer) -> list[Course]:
@@ -146,6 +150,11 @@ class Course:
     def unread_state(self) -> dict[str, Any] | None:
         """The loader's state without the batch that was fetched early, if there is one."""
         return self._before_last_batch if self.is_read_ahead and not self.ended else None
+
+    @property
+    def surprises(self) -> list[str]:
+        """What the first iterator after a load has found to differ, and has warned of."""
+        return list(cursor_of(self.loader).source.surprises) if isinstance(self.loader, ResumableLoader) else []
 
     def batches(self) -> Iterator[Any]:
         epoch, resumed = self._trainer.current_epoch, self._resumed

@@ -10,7 +10,7 @@ from torch import nn
 
 from .._generators import global_generators, is_generator
 from .._plan.options import Options
-from .._report import LoadReport
+from .._report import Change, LoadReport
 from .._run.notes import Applied
 from .._trainers import engine_on_all_ranks
 from .feed import Course, courses, validation_courses
@@ -38,6 +38,12 @@ class Fit:
         # After a call of `validate` or `test`, the trainer has forgotten its training loaders.
         self._courses = numbered("loader", courses(self.trainer)) or self._courses
         return self._courses
+
+    def note_surprises(self) -> None:
+        """Whether the data repeats its order shows only once batches are read."""
+        found = [Change("loader", name, "", text) for name, each in self._courses.items() for text in each.surprises]
+        if new := [change for change in found if change not in self.report.changes]:
+            self.report = LoadReport(self.report.found, False, [*self.report.changes, *new])
 
     def end(self) -> None:
         self.loop.end()

@@ -252,6 +252,18 @@ def test_what_cannot_be_exact_is_named(cause):
     assert_named(cause, INEXACT[cause], saved(INEXACT[cause])[0])
 
 
+class Unseeded(Stream):
+    def __iter__(self):
+        return iter(
+            torch.randn(4 * EPOCH, 6, generator=torch.Generator().manual_seed(int.from_bytes(os.urandom(7), "big")))
+        )
+
+
+def test_data_that_does_not_repeat_is_named():
+    job = job_with(train=lambda: DataLoader(Unseeded(), batch_size=4))
+    assert_named("does not serve the data that it served", job, saved(job)[0])
+
+
 def test_a_hooks_edit_takes_effect():
     resumed = assert_named("was changed", job_with(NewRate), saved()[0])
     assert resumed.optimizers[0].param_groups[0]["eps"] == 0.5
