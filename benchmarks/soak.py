@@ -38,7 +38,7 @@ _SAVE_EVERY = 2
 
 # Jobs are forked from a process that has done nothing but import.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOAD = ["torch._dynamo", "torch.distributed.optim", "torch.distributed.tensor", "s3fs", "resumable._storage.s3"]
+_PRELOAD = ["torch._dynamo", "torch.distributed.optim", "torch.distributed.tensor", "resumable._storage.s3"]
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"there is no scenario {unknown[0]}; choose from {', '.join(SCENARIOS)}")
     scenarios = [SCENARIOS[name] for name in options.scenarios or SCENARIOS]
     os.environ.update(ENVIRONMENT)
-    _CONTEXT.set_forkserver_preload([*_PRELOAD, __spec__.name])
+    _CONTEXT.set_forkserver_preload(_PRELOAD)
     chance, rows = random.Random(options.seed), []
     for scenario in scenarios:
         kills = round(options.kills * scenario.share / sum(each.share for each in scenarios))

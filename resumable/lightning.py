@@ -90,8 +90,7 @@ class Resumable(Callback):
         def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
             resume = Resume(fit, checkpoint, self._options)
             resume.attach(patches)
-            if resume.weights_fit_as_they_are():  # For the hooks that run before training starts.
-                load_weights(checkpoint, strict)
+            resume.load_weights_early(lambda: load_weights(checkpoint, strict))
 
         def setup(trainer: Trainer) -> None:
             before_setup.close()  # A later load is the tuner's, which goes back to where it began.

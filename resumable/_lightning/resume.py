@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,8 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch.nn.parameter import is_lazy
 
 from .._compat import lightning as private
+from .._errors import MismatchError, ResumeWarning
+from .._format.tree import detached_copy
 from .._plan.options import Options
 from .._report import Change, LoadReport
 from .._run.notes import Applied
@@ -32,9 +34,16 @@ class Resume:
         self._fit, self._checkpoint, self._part = fit, checkpoint, stored.our_part(checkpoint)
         applied = Applied.of(self._part["applied"] if self._part else {})
         self._options, fit.applied = applied.remainder(asked), applied.including(asked)
+        self._weights_before: dict[str, Any] | None = None
         fit.unloaded = dict(checkpoint)
 
-    def weights_fit_as_they_are(self) -> bool:
+    def load_weights_early(self, load: Callable[[], None]) -> None:
+        """For the hooks that run before training starts. The old weights are kept, in case the rest does not fit."""
+        if self._weights_fit_as_they_are():
+            self._weights_before = detached_copy(self._fit.trainer.lightning_module.state_dict())
+            load()
+
+    def _weights_fit_as_they_are(self) -> bool:
         options = self._options
         if options.rename or options.skip or options.resize or options.only:
             return False
@@ -95,6 +104,15 @@ class Resume:
         return part["ranks"][rank if rank < len(part["ranks"]) else 0]
 
     def _load(self) -> None:
+        before, self._weights_before = self._weights_before, None
+        try:
+            self._load_entries()
+        except (MismatchError, ResumeWarning):
+            if before is not None:
+                self._fit.trainer.lightning_module.load_state_dict(before, strict=False)
+            raise
+
+    def _load_entries(self) -> None:
         fit, source = self._fit, str(self._fit.trainer.ckpt_path)
         engine, options = fit.engine, self._options
         fit.register()

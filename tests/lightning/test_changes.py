@@ -87,6 +87,16 @@ def test_a_head_is_resized():
     assert_same(resumed.lightning_module.net.head.weight.detach()[:3], old)
 
 
+def test_weights_that_fit_are_put_back_if_the_optimizer_does_not():
+    path, _ = saved()
+    module = Learner()
+    module.configure_optimizers = lambda: torch.optim.RMSprop(module.parameters())
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    with pytest.raises(MismatchError, match="optimizer"):
+        fit(job_with(lambda: module), resume=path)
+    assert_same(dict(module.state_dict()), before)
+
+
 def test_an_unfitting_checkpoint_changes_nothing_and_is_not_saved_over():
     path, _ = saved()
     os.replace(path, "on_exception.ckpt")
