@@ -23,6 +23,7 @@ _ENOUGH_PARTS = 50  # To keep every connection busy.
 _MAX_PARTS = 9_000  # S3 allows 10,000.
 _OPENING = 2 * PAGE  # Enough for most headers.
 _PIECE = 1 << 20
+_CONCURRENCY = 10  # As many as botocore has connections. Older releases of s3fs default to one.
 
 
 class S3Path(RemotePath):
@@ -96,6 +97,7 @@ class _Object:
     def __init__(self, fs: Any, path: str) -> None:
         self.fs = fs
         self.bucket, self.key, self.version = fs.split_path(path)
+        self.concurrency: int = fs.storage_options.get("max_concurrency") or _CONCURRENCY
 
     async def call(self, operation: str, **arguments: object) -> dict[str, Any]:
         """s3fs adds the user's settings, and retries."""
@@ -121,7 +123,7 @@ class _Upload:
         self._begun = self._begun or asyncio.create_task(self._target.call("create_multipart_upload", **self._acl))
         self._parts.append(asyncio.create_task(self._send(self._begun, len(self._parts) + 1, data)))
         self._sending.add(self._parts[-1])
-        await self._wait_for_parts(self._target.fs.max_concurrency - 1)
+        await self._wait_for_parts(self._target.concurrency - 1)
 
     async def _send(self, begun: asyncio.Task[dict[str, Any]], number: int, data: _Part) -> dict[str, Any]:
         upload = await begun
@@ -156,7 +158,7 @@ class _S3Download(Download):
     """The first request brings the size and the version, along with the start of the file."""
 
     def __init__(self, target: _Object, name: str) -> None:
-        super().__init__(name, target.fs.max_concurrency)
+        super().__init__(name, target.concurrency)
         self._target, self._etag, self.size = target, None, 0
         try:
             self._has_kept(self._fetch(0, _OPENING))
