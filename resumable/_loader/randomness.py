@@ -35,28 +35,45 @@ class Globals:
     """The global generators as they are now, to be put back within this process. Quick enough for every batch."""
 
     def __init__(self) -> None:
-        self._torch, self._python = torch.default_generator.get_state(), random.getstate()
+        self._torch, self._python, self._numpy = torch.default_generator.get_state(), _PythonState(), _NumpyState()
+
+    def restore(self) -> None:
+        torch.default_generator.set_state(self._torch)
+        self._python.restore()
+        self._numpy.restore()
+
+
+class _PythonState:
+    def __init__(self) -> None:
+        self._generator = twisters.PYTHON_TWISTER(random)
+        self._memory = twisters.python_memory(self._generator)
+        self._state: Any = random.getstate() if self._memory is None else (self._memory.raw, self._generator.gauss_next)
+
+    def restore(self) -> None:
+        if self._memory is None:
+            random.setstate(self._state)
+        else:
+            self._memory.raw, self._generator.gauss_next = self._state
+
+
+class _NumpyState:
+    def __init__(self) -> None:
         self._bits = np.random.mtrand.get_bit_generator()
         self._memory = twisters.numpy_memory(self._bits)
         if self._memory is None:
-            self._numpy: Any = np.random.get_state(legacy=False)
+            self._state: Any = np.random.get_state(legacy=False)
             return
         # NumPy makes normal numbers in pairs, and keeps the spare one outside that memory. If it has one, it gives
         # it without touching the memory.
         self._words = self._memory.raw
         normal = np.random.standard_normal()
         has_spare = self._memory.raw == self._words
-        self._numpy = ("MT19937", _ANY_KEY, 0, has_spare, normal if has_spare else 0.0)
-        self._restore_numpy()
+        self._state = ("MT19937", _ANY_KEY, 0, has_spare, normal if has_spare else 0.0)
+        self.restore()
 
     def restore(self) -> None:
-        torch.default_generator.set_state(self._torch)
-        random.setstate(self._python)
-        self._restore_numpy()
-
-    def _restore_numpy(self) -> None:
         np.random.mtrand.set_bit_generator(self._bits)
-        np.random.set_state(self._numpy)
+        np.random.set_state(self._state)
         if self._memory is not None:
             self._memory.raw = self._words
 

@@ -1,6 +1,7 @@
 """The private names of data loaders are where we look for them."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -89,6 +90,16 @@ def test_fabrics_names():
     prepared = loaders.FABRIC_SET_UP(fabric)(plain)
     assert loaders.fabric_of(prepared) == "lightning.fabric"
     assert loaders.FABRIC_INNER_LOADER(prepared) is plain
+
+
+def test_the_memory_of_pythons_twister():
+    generator = twisters.PYTHON_TWISTER(random)
+    assert generator is random.random.__self__
+    memory = twisters.python_memory(generator)
+    before, draw = memory.raw, random.random()
+    memory.raw = before
+    assert random.random() == draw
+    assert twisters.python_memory(random.SystemRandom()) is None
 
 
 def test_the_memory_of_numpys_twister():

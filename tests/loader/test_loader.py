@@ -358,3 +358,18 @@ def test_numpys_spare_normal_number_and_bit_generator_are_left_alone(bits, norma
         assert draws(loader) == draws([])
     finally:
         np.random.set_bit_generator(usual)
+
+
+@pytest.mark.parametrize("copies_memory", [True, False])
+@pytest.mark.parametrize("normals", [0, 1])
+def test_pythons_spare_normal_number_is_left_alone(copies_memory, normals, monkeypatch):
+    def draws(loader):
+        random.seed(0)
+        first = [random.gauss(0, 1) for _ in range(normals)]
+        list(loader)
+        return first + [random.gauss(0, 1) for _ in range(3)]
+
+    if not copies_memory:
+        monkeypatch.setattr("resumable._compat.twisters.python_memory", lambda generator: None)
+    loader = build()
+    assert draws(loader) == draws([])
