@@ -12,7 +12,7 @@ from resumable.lightning import CheckpointIO
 
 from ..support import Net
 from .jobs import EPOCH, Learner, Noisy, SaveIn, fit, loader, outcome, report_of
-from .test_changes import assert_named, job_with, saved
+from .stops import assert_named, job_with, saved
 from .test_exact import assert_goes_on
 
 

@@ -1,9 +1,8 @@
-"""State follows names, and what cannot be exact is named."""
+"""State follows names, and what does not fit is refused."""
 
 import logging
 import os
 import pickle
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -11,35 +10,18 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import CorruptError, MismatchError, ResumableState, ResumeWarning, UnsupportedError
+from resumable import CorruptError, MismatchError, UnsupportedError
 from resumable.lightning import CheckpointIO, Resumable
 
 from ..support import Net, assert_same, kinds
-from .jobs import EPOCH, QUIET, Hooked, Learner, Noisy, SaveIn, Stream, fit, loader, outcome, plain_job, report_of
-
-
-def job_with(module=Learner, train=loader, **settings):
-    return lambda: (module(), {"train_dataloaders": train()}, dict(settings))
-
-
-def saved(job=None, *callbacks, hook="on_train_batch_end", index=1, folder="saved", **settings):
-    """The path of a checkpoint in mid-epoch, and the outcome of the run that went on after it."""
-    saver = SaveIn(folder, [hook])
-    expected = outcome(fit(job or job_with(), saver, *callbacks, **settings))
-    return saver.paths[index], expected
-
-
-def swapped():
-    net = Net()
-    net._modules = {name: net._modules[name] for name in reversed(net._modules)}
-    return Learner(net)
+from .jobs import QUIET, Learner, Noisy, fit, outcome, report_of
+from .stops import assert_named, job_with, saved, swapped
 
 
 def test_moments_follow_swapped_layers():
@@ -141,190 +123,6 @@ def test_the_report_is_logged_once(caplog):
     finally:
         logger.removeHandler(caplog.handler)
     assert len({id(record) for record in caplog.records if record.message.startswith("Resumed exactly")}) == 1
-
-
-def test_stock_lightning_opens_the_checkpoint():
-    path, _ = saved()
-    weights = torch.load(path, weights_only=True)["state_dict"]
-    assert_same(Learner.load_from_checkpoint(path).state_dict(), weights)
-    assert fit(job_with(), resume=path, resumable=None).global_step == 2 * EPOCH
-    state = ResumableState(Learner())
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ResumeWarning)
-        state.load(path)
-    assert_same(state.model.state_dict(), weights)
-
-
-def wide():
-    return Learner(nn.Sequential(nn.Linear(6, 400), nn.Linear(400, 400)))
-
-
-def test_weights_and_moments_are_stored_once():
-    ours, _ = saved(job_with(wide), max_steps=2)
-    stock, _ = saved(job_with(wide), folder="stock", resumable=None, max_steps=2)
-    assert os.path.getsize(ours) < 1.05 * os.path.getsize(stock)
-
-
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
-def test_a_checkpoint_from_before_adoption(hook):
-    path, _ = saved(hook=hook, index=0, resumable=None)
-    before, saver = torch.load(path), SaveIn("later", ["on_train_batch_end"])
-    with pytest.warns(ResumeWarning, match="saved without Resumable"):
-        untrained = fit(job_with(), resume=path, max_steps=before["global_step"], start=1)
-    assert_same(untrained.optimizers[0].state_dict(), before["optimizer_states"][0])
-    assert_same(untrained.lightning_module.state_dict(), before["state_dict"])
-    with pytest.warns(ResumeWarning):
-        resumed = fit(job_with(), saver, resume=path, start=1)
-    expected, report = outcome(resumed), report_of(resumed)
-    assert not report.exact and {"rng", "loader"} <= {c.entry for c in report.changes if c.kind == "missing"}
-    assert resumed.global_step == 2 * EPOCH
-    assert_same(outcome(fit(job_with(), resume=saver.paths[0], start=2)), expected)
-
-
-class Recorder(Callback):
-    def __init__(self):
-        self.batches = []
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        self.batches.append(batch)
-
-
-@pytest.mark.parametrize("done", [1, EPOCH, EPOCH + 2])
-def test_an_unshuffled_epoch_from_before_adoption_goes_on_where_it_was(done):
-    job, whole, rest = job_with(train=lambda: DataLoader(Noisy(noise=0), batch_size=4)), Recorder(), Recorder()
-    path, _ = saved(job, whole, index=done - 1, resumable=None)
-    with pytest.warns(ResumeWarning):
-        fit(job, rest, resume=path)
-    assert_same(rest.batches, whole.batches[done:])
-
-
-def test_moments_from_before_adoption_follow_swapped_layers():
-    path, _ = saved(resumable=None)
-    with pytest.warns(ResumeWarning):
-        results = [outcome(fit(job_with(module), resume=path, max_steps=2)) for module in (Learner, swapped)]
-    assert_same(results[0]["moments"], results[1]["moments"])
-
-
-class Batches:
-    def __iter__(self):
-        return iter(torch.randn(EPOCH, 4, 6))
-
-    def __len__(self):
-        return EPOCH
-
-
-class OwnIteration(DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
-
-
-class TakesIterator(Learner):
-    def training_step(self, dataloader_iter):
-        return self.loss(next(dataloader_iter)[0])
-
-
-class Opaque(Hooked):
-    def training_step(self, batch, index):
-        return {"loss": super().training_step(batch, index), "other": object()}
-
-
-class NewRate(Learner):
-    def on_load_checkpoint(self, checkpoint):
-        checkpoint["optimizer_states"][0]["param_groups"][0]["eps"] = 0.5
-
-
-INEXACT = {
-    "A Batches is no DataLoader": job_with(train=Batches),
-    "OwnIteration iterates in its own way": job_with(train=lambda: OwnIteration(Noisy(), batch_size=4)),
-    "fetched a batch early": job_with(train=lambda: StatefulDataLoader(Stream(), batch_size=4)),
-    "validation: is shuffled": lambda: (
-        Learner(),
-        {"train_dataloaders": loader(), "val_dataloaders": loader(generator=torch.Generator())},
-        {},
-    ),
-    "dataloader_iter": job_with(TakesIterator),
-    "LightningModule: its on_train_batch_end had yet to run": job_with(Opaque),
-    "optimizer: was changed in the checkpoint": job_with(NewRate),
-}
-
-
-def assert_named(cause, job, path, **settings):
-    with pytest.warns(ResumeWarning) as caught:
-        resumed = fit(job, resume=path, **settings)
-    assert any(cause in str(warning.message) for warning in caught)
-    assert not report_of(resumed).exact and cause in str(report_of(resumed))
-    assert resumed.current_epoch == 2
-    return resumed
-
-
-@pytest.mark.parametrize("cause", INEXACT)
-def test_what_cannot_be_exact_is_named(cause):
-    assert_named(cause, INEXACT[cause], saved(INEXACT[cause])[0])
-
-
-class Unseeded(Stream):
-    def __iter__(self):
-        return iter(
-            torch.randn(4 * EPOCH, 6, generator=torch.Generator().manual_seed(int.from_bytes(os.urandom(7), "big")))
-        )
-
-
-def test_data_that_does_not_repeat_is_named():
-    job = job_with(train=lambda: DataLoader(Unseeded(), batch_size=4))
-    assert_named("does not serve the data that it served", job, saved(job)[0])
-
-
-def test_a_hooks_edit_takes_effect():
-    resumed = assert_named("was changed", job_with(NewRate), saved()[0])
-    assert resumed.optimizers[0].param_groups[0]["eps"] == 0.5
-
-
-def test_a_changed_setting_is_named():
-    assert_named("accumulate_grad_batches: 1 saved, 2 here", job_with(accumulate_grad_batches=2), saved()[0])
-
-
-def test_a_save_during_validation_is_named():
-    path, expected = saved(plain_job, hook="on_validation_batch_end", index=0)
-    assert_same(outcome(assert_named("during validation", plain_job, path, start=1)), expected)
-
-
-def test_an_epoch_end_that_a_stop_has_added_is_named():
-    fit(job_with(Hooked), ModelCheckpoint(".", "stopped"), max_steps=2)
-    assert_named("on_train_epoch_end: ran once more", job_with(Hooked), "stopped.ckpt")
-
-
-def test_going_on_after_early_stopping_is_named():
-    def job():
-        module, data, _ = plain_job()
-        return module, data, {"callbacks": [EarlyStopping("val_loss", min_delta=100, patience=1)]}
-
-    assert fit(job, ModelCheckpoint(".", "stopped"), max_epochs=5).current_epoch == 2
-    assert_named("had ended this run", job, "stopped.ckpt")
-
-
-def test_a_save_by_an_unknown_callback_is_named():
-    def save(path, trainer, *arguments):
-        if trainer.global_step == 2:
-            trainer.save_checkpoint(path)
-
-    fit(job_with(), LambdaCallback(on_train_batch_end=partial(save, "partial.ckpt")))
-    assert_named("some may not have run yet", job_with(), "partial.ckpt")
-
-
-class Fail(Callback):
-    def __init__(self, hook):
-        setattr(self, hook, self.fail)
-
-    def fail(self, trainer, *arguments):
-        if trainer.global_step == 2:
-            raise ZeroDivisionError
-
-
-@pytest.mark.parametrize("hook", ["on_before_backward", "on_train_batch_end"])
-def test_a_save_on_an_exception_is_named(hook):
-    with pytest.raises(ZeroDivisionError):
-        fit(job_with(), Fail(hook), OnExceptionCheckpoint("."))
-    assert_named("saved on a ZeroDivisionError", job_with(), "on_exception.ckpt")
 
 
 class FrozenBase(Learner):

@@ -1,0 +1,128 @@
+"""What cannot be exact is named."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from ..support import assert_same
+from .jobs import EPOCH, Hooked, Learner, Noisy, Stream, fit, loader, outcome, plain_job
+from .stops import assert_named, job_with, saved
+
+
+class Batches:
+    def __iter__(self):
+        return iter(torch.randn(EPOCH, 4, 6))
+
+    def __len__(self):
+        return EPOCH
+
+
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class TakesIterator(Learner):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
+class Opaque(Hooked):
+    def training_step(self, batch, index):
+        return {"loss": super().training_step(batch, index), "other": object()}
+
+
+class NewRate(Learner):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"][0]["param_groups"][0]["eps"] = 0.5
+
+
+INEXACT = {
+    "A Batches is no DataLoader": job_with(train=Batches),
+    "OwnIteration iterates in its own way": job_with(train=lambda: OwnIteration(Noisy(), batch_size=4)),
+    "fetched a batch early": job_with(train=lambda: StatefulDataLoader(Stream(), batch_size=4)),
+    "validation: is shuffled": lambda: (
+        Learner(),
+        {"train_dataloaders": loader(), "val_dataloaders": loader(generator=torch.Generator())},
+        {},
+    ),
+    "dataloader_iter": job_with(TakesIterator),
+    "LightningModule: its on_train_batch_end had yet to run": job_with(Opaque),
+    "optimizer: was changed in the checkpoint": job_with(NewRate),
+}
+
+
+@pytest.mark.parametrize("cause", INEXACT)
+def test_what_cannot_be_exact_is_named(cause):
+    assert_named(cause, INEXACT[cause], saved(INEXACT[cause])[0])
+
+
+class Unseeded(Stream):
+    def __iter__(self):
+        return iter(
+            torch.randn(4 * EPOCH, 6, generator=torch.Generator().manual_seed(int.from_bytes(os.urandom(7), "big")))
+        )
+
+
+def test_data_that_does_not_repeat_is_named():
+    job = job_with(train=lambda: DataLoader(Unseeded(), batch_size=4))
+    assert_named("does not serve the data that it served", job, saved(job)[0])
+
+
+def test_a_hooks_edit_takes_effect():
+    resumed = assert_named("was changed", job_with(NewRate), saved()[0])
+    assert resumed.optimizers[0].param_groups[0]["eps"] == 0.5
+
+
+def test_a_changed_setting_is_named():
+    assert_named("accumulate_grad_batches: 1 saved, 2 here", job_with(accumulate_grad_batches=2), saved()[0])
+
+
+def test_a_save_during_validation_is_named():
+    path, expected = saved(plain_job, hook="on_validation_batch_end", index=0)
+    assert_same(outcome(assert_named("during validation", plain_job, path, start=1)), expected)
+
+
+def test_an_epoch_end_that_a_stop_has_added_is_named():
+    fit(job_with(Hooked), ModelCheckpoint(".", "stopped"), max_steps=2)
+    assert_named("on_train_epoch_end: ran once more", job_with(Hooked), "stopped.ckpt")
+
+
+def test_going_on_after_early_stopping_is_named():
+    def job():
+        module, data, _ = plain_job()
+        return module, data, {"callbacks": [EarlyStopping("val_loss", min_delta=100, patience=1)]}
+
+    assert fit(job, ModelCheckpoint(".", "stopped"), max_epochs=5).current_epoch == 2
+    assert_named("had ended this run", job, "stopped.ckpt")
+
+
+def test_a_save_by_an_unknown_callback_is_named():
+    def save(path, trainer, *arguments):
+        if trainer.global_step == 2:
+            trainer.save_checkpoint(path)
+
+    fit(job_with(), LambdaCallback(on_train_batch_end=partial(save, "partial.ckpt")))
+    assert_named("some may not have run yet", job_with(), "partial.ckpt")
+
+
+class Fail(Callback):
+    def __init__(self, hook):
+        setattr(self, hook, self.fail)
+
+    def fail(self, trainer, *arguments):
+        if trainer.global_step == 2:
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("hook", ["on_before_backward", "on_train_batch_end"])
+def test_a_save_on_an_exception_is_named(hook):
+    with pytest.raises(ZeroDivisionError):
+        fit(job_with(), Fail(hook), OnExceptionCheckpoint("."))
+    assert_named("saved on a ZeroDivisionError", job_with(), "on_exception.ckpt")
