@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -16,6 +18,8 @@ from .timing import interleave, remove, seconds
 from .workload import Gpt, Setup, fresh_job, trained_job
 
 PLAIN = "plain read"
+LIMIT = "a load's reads alone"
+_PIECE = 4 << 20
 
 
 def read_plainly(path: Path) -> None:
@@ -33,6 +37,20 @@ def read_whole(path: Path) -> torch.Tensor:
     with open(path, "rb") as file:
         file.readinto(content.numpy().data)
     return content
+
+
+def read_as_a_load(weights: torch.Tensor, path: Path) -> torch.Tensor:
+    """The least that a load reads if damage must change nothing: the moments into new memory, and the weights twice.
+
+    `weights` are bytes in memory that has been used. Nothing is hashed or planned.
+    """
+    moments = torch.empty(path.stat().st_size - len(weights), dtype=torch.uint8)
+    places = [*moments.split(_PIECE), *weights.split(_PIECE)]
+    reads = list(zip(places, accumulate(map(len, places), initial=0), strict=False))
+    trial_reads = [(weights[: len(place)], start) for place, start in reads if start >= len(moments)]
+    with open(path, "rb") as file, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda read: os.preadv(file.fileno(), [read[0].numpy()], read[1]), trial_reads + reads))
+    return moments
 
 
 def evict(path: Path) -> None:
@@ -78,6 +96,9 @@ def measure(setup: Setup) -> Iterator[Result]:
         trials[PLAIN] = partial(read, read_plainly, cold)
         if cold:
             trials[f"{PLAIN} into new memory"] = partial(read, read_whole, cold)
+        else:
+            weights = torch.zeros(sum(parameter.nbytes for parameter in model.parameters()), dtype=torch.uint8)
+            trials[LIMIT] = partial(read, partial(read_as_a_load, weights), cold)
         return interleave(trials, setup.rounds, warm_up=not cold)
 
     warm = Result("load", "Load into a fresh optimizer, warm cache", samples(cold=False))

@@ -64,15 +64,25 @@ def _transfers(setup: Setup, server: S3Server) -> Iterator[Result]:
 
     save(url := server.new_bucket())
 
-    def load() -> float:
+    def fetch(*, downloads: bool, loads: bool) -> float:
+        def work() -> None:
+            if downloads:
+                client.download_file(url.removeprefix("s3://"), "c", path)
+            if loads and downloads:
+                fresh.load(path)
+            elif loads:
+                fresh.load(f"{url}/c", storage_options=options)
+
         fresh = ResumableState(job.model, fresh_job(job.model).optimizer)
-        return seconds(lambda: fresh.load(f"{url}/c", storage_options=options))
-
-    def download() -> float:
         with scratch(setup.folder) as path:
-            return seconds(lambda: client.download_file(url.removeprefix("s3://"), "c", path))
+            return seconds(work)
 
-    loading = Result("s3-load", "Load from S3", interleave({OURS: load, BOTO: download}, setup.rounds))
+    trials = {
+        OURS: partial(fetch, downloads=False, loads=True),
+        BOTO: partial(fetch, downloads=True, loads=False),
+        f"{BOTO}, and then a load of its file": partial(fetch, downloads=True, loads=True),
+    }
+    loading = Result("s3-load", "Load from S3", interleave(trials, setup.rounds))
     yield loading.compare("Verified load from S3, against boto3's `download_file` alone", BOTO, 1.0)
 
 
