@@ -60,7 +60,7 @@ class Encoder:
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         cls = type(value)
-        if cls in (dict, list) and depth < MAX_DEPTH:  # By far the most frequent, so they come first.
+        if cls in (dict, list, tuple) and depth < MAX_DEPTH:  # By far the most frequent, so they come first.
             return [_TAGS[cls], *(self._pairs if cls is dict else self._items)(value, path, depth + 1)]
         if _is_json(value):
             return value
@@ -206,7 +206,8 @@ def tensor_keys(node: Any) -> Iterator[str]:
         yield node[1]
     elif isinstance(node, (list, dict)):
         for item in node.values() if isinstance(node, dict) else node:
-            yield from tensor_keys(item)
+            if isinstance(item, (list, dict)):
+                yield from tensor_keys(item)
 
 
 def refusal(path: str, cause: str, cure: str) -> UnsupportedError:

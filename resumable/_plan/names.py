@@ -22,7 +22,7 @@ def all_prefixes(names: Iterable[str]) -> set[str]:
 
 
 def dotted(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+    return ".".join(filter(None, parts))
 
 
 def bare(name: str) -> str:

@@ -42,6 +42,8 @@ class References:
             value = _tensor_record(value)
         if type(value) in (int, float, bool, str) or depth > MAX_DEPTH:
             return value
+        if type(value) is dict and is_flat(value):  # Plain keys, as nearly every parameter's state has.
+            return {key: self.to_saved(item, depth + 1) for key, item in value.items()}
         if (record := as_record(value)) is not None:
             value = record
         elif self._is_helper(type(value)):
