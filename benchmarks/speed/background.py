@@ -24,6 +24,7 @@ Start = Callable[[Path], Any]  # Begins a save, and returns its future if it has
 _TOKENS = 128
 _SAVES, _STEPS_PER_SAVE = 2, 3
 _MOST_TRAINING_ROUNDS = 2
+_SETTLING = 0.5  # DCP's writer frees its copy after it is done, and holds the GIL meanwhile, into the next sample.
 
 
 def reduced(size: Size) -> Size:
@@ -66,6 +67,7 @@ class Training:
             taken = time.perf_counter() - called
             taken += self.step() if name == OVERLAP else 0
             write.result()
+            time.sleep(_SETTLING)
             return taken
 
         return interleave({name: partial(pause, name) for name in self.starts}, rounds)
