@@ -22,11 +22,11 @@ def _panel(axes: Axes, title: str, samples: dict[str, list[float]], rows: int) -
     longest = max(map(max, samples.values()))
     names = sorted(samples, key=lambda name: median(samples[name]))
     for row, name in enumerate(names):
-        values = samples[name]
-        color = _OURS if name == "resumable" else _LIMIT if name.startswith("plain") else _OTHERS
+        values, is_ours = samples[name], name.startswith("resumable")
+        color = _OURS if is_ours else _LIMIT if name.startswith("plain") else _OTHERS
         axes.barh(row, median(values), height=0.66, color=color)
         axes.plot([min(values), max(values)], [row, row], color="#24292f", linewidth=0.8)
-        weight = "bold" if name == "resumable" else "normal"
+        weight = "bold" if is_ours else "normal"
         axes.text(max(values) + 0.03 * longest, row, f"{median(values):.2f} s", va="center", weight=weight)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlim=(0, 1.35 * longest), ylim=(rows - 0.5, -0.5), xticks=[])
