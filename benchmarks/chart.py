@@ -13,7 +13,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-_PANELS = {"save": "Save, synced to disk", "load": "Load, warm cache", "pause": "Pause for a background save"}
+_PANELS = {"save": "Save, synced to disk", "load": "Load, warm cache", "pause": "Background pause"}
 _OURS, _OTHERS, _LIMIT = "#1f6feb", "#9aa4af", "#d8dde3"
 _STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "chart"}
 
@@ -23,7 +23,7 @@ def _panel(axes: Axes, title: str, samples: dict[str, list[float]], rows: int) -
     names = sorted(samples, key=lambda name: median(samples[name]))
     for row, name in enumerate(names):
         values, is_ours = samples[name], name.startswith("resumable")
-        color = _OURS if is_ours else _LIMIT if name.startswith("plain") else _OTHERS
+        color = _OURS if is_ours else _LIMIT if name.startswith(("plain", "a load")) else _OTHERS
         axes.barh(row, median(values), height=0.66, color=color)
         axes.plot([min(values), max(values)], [row, row], color="#24292f", linewidth=0.8)
         weight = "bold" if is_ours else "normal"
