@@ -18,12 +18,12 @@ from .download import PAGE, Download
 from .faults import EITHER, deleting, replaced_while_read, saving
 from .remote import RemotePath
 
-_LEAST_PART, _USUAL_PART = 5 << 20, 8 << 20
-_ENOUGH_PARTS = 50  # To keep every connection busy.
+_LEAST_PART = 5 << 20  # S3 allows no less.
 _MAX_PARTS = 9_000  # S3 allows 10,000.
 _OPENING = 2 * PAGE  # Enough for most headers.
 _PIECE = 1 << 20
-_CONCURRENCY = 10  # As many as botocore has connections. Older releases of s3fs default to one.
+_DOWNLOADS_AT_ONCE = 10  # As many as botocore has connections. Older releases of s3fs default to one.
+_UPLOADS_AT_ONCE = 6  # Each holds a part, and the HTTP client a copy of it. Together they stay under 64 MB.
 
 
 class S3Path(RemotePath):
@@ -83,7 +83,7 @@ class S3Path(RemotePath):
 
 def _part_size(file_size: int) -> int:
     """Of all parts but the last. Cloudflare R2 demands that they are equal."""
-    return max(_LEAST_PART, min(_USUAL_PART, file_size // _ENOUGH_PARTS), math.ceil(file_size / _MAX_PARTS))
+    return max(_LEAST_PART, math.ceil(file_size / _MAX_PARTS))
 
 
 class _Part(bytearray):
@@ -97,7 +97,7 @@ class _Object:
     def __init__(self, fs: Any, path: str) -> None:
         self.fs = fs
         self.bucket, self.key, self.version = fs.split_path(path)
-        self.concurrency: int = fs.storage_options.get("max_concurrency") or _CONCURRENCY
+        self.max_concurrency: int | None = fs.storage_options.get("max_concurrency")
 
     async def call(self, operation: str, **arguments: object) -> dict[str, Any]:
         """s3fs adds the user's settings, and retries."""
@@ -111,7 +111,7 @@ class _Upload:
     """
 
     def __init__(self, target: _Object) -> None:
-        self._target = target
+        self._target, self._at_once = target, target.max_concurrency or _UPLOADS_AT_ONCE
         acl = target.fs.s3_additional_kwargs.get("acl")  # s3fs takes this spelling too.
         self._acl = {"ACL": acl} if acl else {}
         self._begun: asyncio.Task[dict[str, Any]] | None = None
@@ -123,7 +123,7 @@ class _Upload:
         self._begun = self._begun or asyncio.create_task(self._target.call("create_multipart_upload", **self._acl))
         self._parts.append(asyncio.create_task(self._send(self._begun, len(self._parts) + 1, data)))
         self._sending.add(self._parts[-1])
-        await self._wait_for_parts(self._target.concurrency - 1)
+        await self._wait_for_parts(self._at_once - 1)
 
     async def _send(self, begun: asyncio.Task[dict[str, Any]], number: int, data: _Part) -> dict[str, Any]:
         upload = await begun
@@ -158,7 +158,7 @@ class _S3Download(Download):
     """The first request brings the size and the version, along with the start of the file."""
 
     def __init__(self, target: _Object, name: str) -> None:
-        super().__init__(name, target.concurrency)
+        super().__init__(name, target.max_concurrency or _DOWNLOADS_AT_ONCE)
         self._target, self._etag, self.size = target, None, 0
         try:
             self._has_kept(self._fetch(0, _OPENING))
