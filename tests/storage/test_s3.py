@@ -137,9 +137,17 @@ def test_a_server_that_dies_mid_upload_raises_and_is_never_taken_for_an_empty_fo
             holding(0).load(f"{url}/c", missing_ok=True, storage_options=doomed.options)
 
 
-def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server, bucket, requests):
+@pytest.mark.parametrize("stalls", [False, True])
+def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server, bucket, requests, stalls):
+    def stall(method, arguments):
+        """While the server reads nothing, the HTTP client holds a copy of every part that is on its way."""
+        if arguments.get("PartNumber") == 1:
+            server.process.send_signal(signal.SIGSTOP)
+            threading.Timer(1, server.process.send_signal, [signal.SIGCONT]).start()
+
     state = holding(3, 96)
     holding(0).save(f"{bucket}/c", storage_options=server.options)  # The client is built here.
+    requests.hooks = [stall] if stalls else []
     tracemalloc.start()
     try:
         state.save(f"{bucket}/c", storage_options=server.options)
@@ -149,27 +157,6 @@ def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server,
     assert stored(f"{bucket}/c", server, 96) == 3
     ranges = [arguments["Range"][6:].split("-") for method, arguments in requests if method == "get_object"]
     assert sum(int(last) + 1 - int(first) for first, last in ranges) == server.client.size(f"{bucket}/c")
-
-
-def test_an_upload_needs_little_memory_also_while_the_server_reads_nothing(server, bucket, requests):
-    """The HTTP client then holds a copy of every part that is on its way."""
-    wake = threading.Timer(1, server.process.send_signal, [signal.SIGCONT])
-
-    def stall(method, arguments):
-        if arguments.get("PartNumber") == 1:
-            server.process.send_signal(signal.SIGSTOP)
-            wake.start()
-
-    state = holding(3, 96)
-    holding(0).save(f"{bucket}/c", storage_options=server.options)
-    requests.hooks = [stall]
-    tracemalloc.start()
-    try:
-        state.save(f"{bucket}/c", storage_options=server.options)
-        assert tracemalloc.get_traced_memory()[1] < 64 * MIB
-    finally:
-        tracemalloc.stop()
-    assert stored(f"{bucket}/c", server, 96) == 3
 
 
 def test_opening_a_run_downloads_little_of_each_checkpoint(server, bucket, requests):
