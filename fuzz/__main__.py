@@ -15,7 +15,7 @@ import atheris
 import torch
 
 # atheris never frees the result of an instrumented comparison, and those of `diff` are as long as the tensors.
-with atheris.instrument_imports(include=["resumable"], exclude=["resumable._cli.diff"]):
+with atheris.instrument_imports(include=["resumable"], exclude=["resumable._tools.cli.diff"]):
     from .targets import TARGETS
 
 for opcode in pickle._Unpickler.dispatch.values():

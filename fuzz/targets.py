@@ -24,8 +24,6 @@ import torch
 from xxhash import xxh3_64_digest
 
 from resumable import CheckpointError, ResumableState, UnsupportedError
-from resumable._cli.diff import differences
-from resumable._cli.inspect import render, summarize
 from resumable._foreign.natural import natural
 from resumable._format import native
 from resumable._format.lazy import realize
@@ -34,6 +32,8 @@ from resumable._format.tensorfile import TABLE
 from resumable._format.tensors import CHUNK
 from resumable._opening import open_snapshot
 from resumable._storage import locate
+from resumable._tools.cli.diff import differences
+from resumable._tools.cli.inspect import render, summarize
 from tests.foreign import samples
 
 SEPARATOR = b"\n--file--\n"  # Between the files of an input that stands for several.

@@ -18,8 +18,8 @@ with _garbage.collection_postponed():  # One full collection of torch's objects 
     from ._report import Change, LoadReport
     from ._run import Run
     from ._state import ResumableState
+    from ._tools.weights import average, export
     from ._version import __version__
-    from ._weights import average, export
 
 __all__ = [
     "Change",

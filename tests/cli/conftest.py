@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from resumable import ResumableState
-from resumable._cli import main
+from resumable._tools.cli import main
 from tests.foreign import models
 
 

@@ -49,7 +49,9 @@ def test_verify_checks_every_checkpoint(cli, paths):
 
 def test_verify_passes_over_what_is_pruned_meanwhile(cli, paths, monkeypatch):
     monkeypatch.setattr(
-        import_module("resumable._cli.verify"), "say", lambda line: (print(line), paths[0].unlink(missing_ok=True))
+        import_module("resumable._tools.cli.verify"),
+        "say",
+        lambda line: (print(line), paths[0].unlink(missing_ok=True)),
     )
     status, out, _ = cli("verify", "run")
     assert (status, out.count("is sound")) == (0, 2)
@@ -65,7 +67,7 @@ def test_the_other_commands_take_the_newest_sound_checkpoint(cli, paths):
 
 def test_plot_draws_logged_values_at_their_steps(cli, paths, monkeypatch):
     pytest.importorskip("matplotlib")
-    plot = import_module("resumable._cli.plot")
+    plot = import_module("resumable._tools.cli.plot")
     drawn, draw = [], plot._draw
     monkeypatch.setattr(plot, "_draw", lambda axes, series: (draw(axes, series), drawn.append(axes)))
     assert cli("plot", "run", "-o", "p.svg").status == 0

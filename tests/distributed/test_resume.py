@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import resumable
 from resumable import ResumableLoader, ResumableState, ResumeWarning
-from resumable._cli import main
+from resumable._tools.cli import main
 
 from ..support import Net, assert_same, kinds, train
 from .jobs import buffers, build, gathered

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 
 import resumable
 from resumable import ResumableState, ResumeWarning
-from resumable._cli import main
+from resumable._tools.cli import main
 
 from . import models
 from .samples import CASES, CORPUS, checkpoint, expected

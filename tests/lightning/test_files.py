@@ -11,8 +11,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors import safe_open
 
-from resumable import CorruptError, UnsupportedError, _cli
+from resumable import CorruptError, UnsupportedError
 from resumable._format.native import Encoded
+from resumable._tools import cli
 from resumable.lightning import CheckpointIO
 
 from ..support import assert_same
@@ -52,7 +53,7 @@ def test_without_the_callback_and_on_a_url():
 
 def test_a_converted_file_opens_in_stock_lightning():
     trainer = train(every_step(), max_steps=2)
-    assert _cli.main(["convert", "run/step=2.ckpt", "stock.ckpt", "--to", "torch"]) == 0
+    assert cli.main(["convert", "run/step=2.ckpt", "stock.ckpt", "--to", "torch"]) == 0
     assert_same(Learner.load_from_checkpoint("stock.ckpt").state_dict(), trainer.lightning_module.state_dict())
 
 

@@ -8,7 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import resumable
 from resumable import MismatchError, ResumableState, ResumeWarning, UnsupportedError, average, export
-from resumable._cli import main
+from resumable._tools.cli import main
 from tests.support import ROOT
 
 from .models import assert_equal, mean_of

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from .._catalog import checkpoints, is_run_folder
-from .._errors import CheckpointError, ResumeWarning
-from .._format.snapshot import Snapshot
-from .._opening import open_snapshot
-from .._storage import Location, locate
-from .._version import __version__
-from .._weights.averaging import write_average
-from .._weights.request import UsageError, require_apart
+from ..._catalog import checkpoints, is_run_folder
+from ..._errors import CheckpointError, ResumeWarning
+from ..._format.snapshot import Snapshot
+from ..._opening import open_snapshot
+from ..._storage import Location, locate
+from ..._version import __version__
+from ..weights.averaging import write_average
+from ..weights.request import UsageError, require_apart
 from .convert import convert, written
 from .diff import differences
 from .inspect import render, summarize

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from .._catalog.names import parse
-from .._errors import MismatchError, UnsupportedError
-from .._format.snapshot import Snapshot
-from .._storage import Location
+from ..._catalog.names import parse
+from ..._errors import MismatchError, UnsupportedError
+from ..._format.snapshot import Snapshot
+from ..._storage import Location
 
 
 class UsageError(MismatchError, ValueError):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .._format.snapshot import Snapshot
-from .._metrics import saved_steps
-from .._report import abridge, printable
-from .._storage import Location
-from .._weights.parts import parts
-from .._weights.request import UsageError
+from ..._format.snapshot import Snapshot
+from ..._metrics import saved_steps
+from ..._report import abridge, printable
+from ..._storage import Location
+from ..weights.parts import parts
+from ..weights.request import UsageError
 from .histories import Series, histories
 from .text import clipped, count
 

@@ -10,10 +10,10 @@ from typing import Any, TextIO
 import numpy as np
 from torch import Tensor
 
-from .._format.lazy import LazyTensor
-from .._format.tensors import dtype_name
-from .._format.tree import Record, children
-from .._report import brief, printable
+from ..._format.lazy import LazyTensor
+from ..._format.tensors import dtype_name
+from ..._format.tree import Record, children
+from ..._report import brief, printable
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 
-from .._catalog import Catalog
-from .._errors import CorruptError
-from .._opening import open_snapshot
-from .._storage import Location
+from ..._catalog import Catalog
+from ..._errors import CorruptError
+from ..._opening import open_snapshot
+from ..._storage import Location
 from .text import say
 
 

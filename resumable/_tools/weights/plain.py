@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._compat.state_dicts import versions_of, with_versions
-from .._errors import UnsupportedError
-from .._foreign.recognize import unlinked
-from .._format import arrays
-from .._format.header import CODES, METADATA
-from .._format.lazy import ComputedTensor, LazyTensor, realize
-from .._format.tensorfile import write_tensors
-from .._format.tree import ParameterName, children, is_flat, leaves
-from .._progress import progress
-from .._storage import Location
+from ..._compat.state_dicts import versions_of, with_versions
+from ..._errors import UnsupportedError
+from ..._foreign.recognize import unlinked
+from ..._format import arrays
+from ..._format.header import CODES, METADATA
+from ..._format.lazy import ComputedTensor, LazyTensor, realize
+from ..._format.tensorfile import write_tensors
+from ..._format.tree import ParameterName, children, is_flat, leaves
+from ..._progress import progress
+from ..._storage import Location
 
 TORCH_ENDINGS = (".pt", ".pth", ".th", ".bin", ".ckpt", ".tar")
 

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._foreign.natural import natural
-from .._foreign.recognize import Path, is_tensor_dict, kind_of, spell
-from .._format import arrays
-from .._format.lazy import LazyTensor
-from .._format.snapshot import SavedModule, Snapshot
-from .._format.tree import Record, children, is_flat, leaves
-from .._progress import progress
-from .._weights.parts import has_torch_layout, parts
+from ..._foreign.natural import natural
+from ..._foreign.recognize import Path, is_tensor_dict, kind_of, spell
+from ..._format import arrays
+from ..._format.lazy import LazyTensor
+from ..._format.snapshot import SavedModule, Snapshot
+from ..._format.tree import Record, children, is_flat, leaves
+from ..._progress import progress
+from ..weights.parts import has_torch_layout, parts
 from .text import clipped, describe, table
 
 _MOST_PER_ENTRY = 8

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import warn
-from .._format.lazy import ComputedTensor, LazyTensor
-from .._format.tensors import dtype_name
-from .._opening import open_snapshot
-from .._report import printable
-from .._storage import PathOrFile, locate
+from ..._errors import warn
+from ..._format.lazy import ComputedTensor, LazyTensor
+from ..._format.tensors import dtype_name
+from ..._opening import open_snapshot
+from ..._report import printable
+from ..._storage import PathOrFile, locate
 from .choosing import weights_of
 from .plain import is_packed, write_weights
 from .request import UsageError, require_apart

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._format.lazy import LazyTensor
-from .._format.tree import children
-from .._weights.parts import Part
+from ..._format.lazy import LazyTensor
+from ..._format.tree import children
+from ..weights.parts import Part
 from .text import as_number
 
 _MAX_COLUMNS = 12

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import chain
 
-from .._foreign.natural import natural
-from .._format import native
-from .._format.snapshot import Snapshot
-from .._report import abridge
-from .._storage import Location
-from .._weights.choosing import Weights, make_whole, weights_of
-from .._weights.plain import TORCH_ENDINGS, plain, write_torch, write_weights
+from ..._foreign.natural import natural
+from ..._format import native
+from ..._format.snapshot import Snapshot
+from ..._report import abridge
+from ..._storage import Location
+from ..weights.choosing import Weights, make_whole, weights_of
+from ..weights.plain import TORCH_ENDINGS, plain, write_torch, write_weights
 from .text import count
 
 

@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._compat.state_dicts import versions_of, with_versions
-from .._errors import UnsupportedError
-from .._foreign.recognize import is_tensor_dict
-from .._format.damage import parsing
-from .._format.snapshot import SavedModule, Snapshot
-from .._format.tree import Record
-from .._load.stages import join_stages
-from .._report import abridge, printable
+from ..._compat.state_dicts import versions_of, with_versions
+from ..._errors import UnsupportedError
+from ..._foreign.recognize import is_tensor_dict
+from ..._format.damage import parsing
+from ..._format.snapshot import SavedModule, Snapshot
+from ..._format.tree import Record
+from ..._load.stages import join_stages
+from ..._report import abridge, printable
 from .parts import Part, parts
 from .plain import plain
 from .request import UsageError

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._foreign.recognize import spell
-from .._format import arrays
-from .._format.damage import parsing
-from .._format.lazy import LazyTensor
-from .._format.snapshot import Snapshot
-from .._format.tree import leaves
-from .._load.stages import join_stages
-from .._report import abridge
-from .._weights.parts import Part, has_torch_layout, parts
+from ..._foreign.recognize import spell
+from ..._format import arrays
+from ..._format.damage import parsing
+from ..._format.lazy import LazyTensor
+from ..._format.snapshot import Snapshot
+from ..._format.tree import leaves
+from ..._load.stages import join_stages
+from ..._report import abridge
+from ..weights.parts import Part, has_torch_layout, parts
 from .histories import Series, histories, progress_of, sparkline
 from .text import clipped, count, describe, jsonable, size, table
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import MismatchError, UnsupportedError, warn
-from .._format.lazy import ComputedTensor, LazyTensor, fill
-from .._format.tensors import dtype_name
-from .._opening import open_snapshot
-from .._report import abridge, printable
-from .._storage import Location, PathOrFile, locate
+from ..._errors import MismatchError, UnsupportedError, warn
+from ..._format.lazy import ComputedTensor, LazyTensor, fill
+from ..._format.tensors import dtype_name
+from ..._opening import open_snapshot
+from ..._report import abridge, printable
+from ..._storage import Location, PathOrFile, locate
 from .choosing import Weights, weights_of
 from .plain import is_packed, write_weights
 from .request import UsageError, require_apart

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .._foreign.found import WEIGHTS
-from .._foreign.natural import content
-from .._foreign.recognize import is_optimizer, is_tensor_dict, kind_of, places, spell
-from .._format.damage import parsing
-from .._format.native import is_native_dict
-from .._format.snapshot import SavedModule, SavedScheduler, SavedValue, Snapshot
-from .._format.tree import is_flat
+from ..._foreign.found import WEIGHTS
+from ..._foreign.natural import content
+from ..._foreign.recognize import is_optimizer, is_tensor_dict, kind_of, places, spell
+from ..._format.damage import parsing
+from ..._format.native import is_native_dict
+from ..._format.snapshot import SavedModule, SavedScheduler, SavedValue, Snapshot
+from ..._format.tree import is_flat
 
 
 class Part(NamedTuple):

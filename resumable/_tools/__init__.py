@@ -1,0 +1,1 @@
+"""Tools that work on checkpoints and scripts from outside a run: the command line, `export` and `average`."""
