@@ -16,16 +16,16 @@ except ModuleNotFoundError as error:
         name="lightning",
     ) from None
 
-from ._lightning.feed import feed, require_fed
-from ._lightning.files import CheckpointIO, require_readable
-from ._lightning.fit import Fit
-from ._lightning.hooks import replaced
-from ._lightning.resume import Resume
-from ._lightning.save import add_to
-from ._lightning.strategies import require_supported
+from ._integrations.interface import resume_options
+from ._integrations.lightning.feed import feed, require_fed
+from ._integrations.lightning.files import CheckpointIO, require_readable
+from ._integrations.lightning.fit import Fit
+from ._integrations.lightning.hooks import replaced
+from ._integrations.lightning.resume import Resume
+from ._integrations.lightning.save import add_to
+from ._integrations.lightning.strategies import require_supported
 from ._plan.options import LoadOptions
 from ._report import LoadReport
-from ._trainers import resume_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

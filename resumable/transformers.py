@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
-from ._compat.transformers import HookedTrainer, require_hooks
+from ._integrations.interface import resume_options as parse_options
+from ._integrations.transformers.private import HookedTrainer, require_hooks
+from ._integrations.transformers.session import Session
+from ._integrations.transformers.setups import require_supported
 from ._plan.options import LoadOptions
-from ._trainers import resume_options as parse_options
-from ._transformers.session import Session
-from ._transformers.setups import require_supported
 
 __all__ = ["ResumableMixin", "ResumableTrainer"]
 

@@ -1,4 +1,4 @@
-"""Every name of another package that it does not promise to keep. No other module touches one.
+"""Every name of another package that it does not promise to keep, except the trainers' in `_integrations`.
 
 Each is a `Private`, in the file of its topic, with a test in `tests/compat` that fails if the name moves.
 """

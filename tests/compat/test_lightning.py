@@ -5,7 +5,7 @@ from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnect
 from lightning.pytorch.utilities import CombinedLoader
 
 from resumable import UnsupportedError
-from resumable._compat import lightning as private
+from resumable._integrations.lightning import private
 
 from ..lightning.jobs import fit, silence
 

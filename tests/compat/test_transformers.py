@@ -8,7 +8,7 @@ import pytest
 from resumable import UnsupportedError
 
 transformers = pytest.importorskip("transformers")
-from resumable._compat import transformers as compat  # noqa: E402
+from resumable._integrations.transformers import private as compat  # noqa: E402
 from resumable.transformers import ResumableTrainer  # noqa: E402
 
 from ..trainer.jobs import build, forked  # noqa: E402

@@ -12,9 +12,9 @@ from packaging.version import Version
 from torch import nn
 from transformers import Trainer
 
-from .._errors import UnsupportedError
-from .._report import LoadReport
-from . import Private
+from ..._compat import Private
+from ..._errors import UnsupportedError
+from ..._report import LoadReport
 
 _OLDEST = "5.27"
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import DataCollatorForLanguageModeling, Trainer
 
-from .._generators import preserved
-from .._loader import ResumableLoader, cursor_of
-from .._report import Change
+from ..._generators import preserved
+from ..._loader import ResumableLoader, cursor_of
+from ..._report import Change
 from .position import Position
 
 

@@ -12,10 +12,9 @@ from typing import Any, TypedDict
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from .._compat import lightning as private
-from .._report import Change
-from .._state import ResumableState
-from . import attributes, hooks, volatile
+from ..._report import Change
+from ..._state import ResumableState
+from . import attributes, hooks, private, volatile
 from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, replaced
 from .owners import MODEL
 

@@ -12,11 +12,11 @@ from transformers import PretrainedConfig, Trainer
 from transformers.utils import is_sagemaker_mp_enabled
 from xxhash import xxh3_64_hexdigest
 
-from .._errors import UnsupportedError
-from .._format.tensors import is_sharded
-from .._format.tree import leaves
-from .._kinds.wrappers import unwrapped
-from .._report import Change, brief
+from ..._errors import UnsupportedError
+from ..._format.tensors import is_sharded
+from ..._format.tree import leaves
+from ..._kinds.wrappers import unwrapped
+from ..._report import Change, brief
 
 # A change in one of these moves the place in the data that a number of steps stands for.
 BATCHING = ("train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last", "world_size")

@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 from torchmetrics import Metric
 
-from .._compat import lightning as private
-from .._compat import modules
-from .._format.tree import is_flat
-from .._kinds.base import from_torch
-from .._plan.names import dotted
-from . import hooks
+from ..._compat import modules
+from ..._format.tree import is_flat
+from ..._kinds.base import from_torch
+from ..._plan.names import dotted
+from . import hooks, private
 from .feed import courses
 from .stored import numbered
 

@@ -11,14 +11,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch.nn.parameter import is_lazy
 
-from .._compat import lightning as private
-from .._errors import MismatchError, ResumeWarning
-from .._format.tree import detached_copy
-from .._plan.options import Options
-from .._report import Change, LoadReport
-from .._run.notes import Applied
-from .._trainers import spoiled
-from . import attributes, stored, volatile
+from ..._errors import MismatchError, ResumeWarning
+from ..._format.tree import detached_copy
+from ..._plan.options import Options
+from ..._report import Change, LoadReport
+from ..._run.notes import Applied
+from ..interface import spoiled
+from . import attributes, private, stored, volatile
 from .fit import Fit
 from .hooks import replaced
 from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS, nothing

@@ -12,8 +12,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from .._compat import lightning as private
-from .._format.tree import children, is_flat, map_leaves
+from ..._format.tree import children, is_flat, map_leaves
+from . import private
 
 _LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 

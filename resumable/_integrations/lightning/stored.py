@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
-from .._errors import UnsupportedError
-from .._format import native
-from .._format.lazy import as_lazy
-from .._format.snapshot import Saved, SavedValue, Snapshot
-from .._format.tree import is_flat, leaves
+from ..._errors import UnsupportedError
+from ..._format import native
+from ..._format.lazy import as_lazy
+from ..._format.snapshot import Saved, SavedValue, Snapshot
+from ..._format.tree import is_flat, leaves
 
 KEY = "resumable"
 VERSION = 1

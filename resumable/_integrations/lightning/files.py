@@ -9,15 +9,15 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from .._engine import Engine
-from .._errors import UnsupportedError
-from .._foreign.found import Found
-from .._foreign.readers.archive import Archive
-from .._foreign.readers.views import verify_blobs
-from .._format.tensorfile import is_tensor_file
-from .._read import read
-from .._save.saver import SaveOptions
-from .._storage import Location, locate
+from ..._engine import Engine
+from ..._errors import UnsupportedError
+from ..._foreign.found import Found
+from ..._foreign.readers.archive import Archive
+from ..._foreign.readers.views import verify_blobs
+from ..._format.tensorfile import is_tensor_file
+from ..._read import read
+from ..._save.saver import SaveOptions
+from ..._storage import Location, locate
 from .hooks import callers
 
 _ZIP = b"PK\x03\x04"

@@ -18,16 +18,16 @@ from typing import Any
 from torch import Tensor, nn
 from xxhash import xxh3_64
 
-from .._errors import CorruptError, MismatchError
-from .._foreign.readers.files import open_source, read_source
-from .._format import native
-from .._format.lazy import LazyTensor, fill
-from .._format.snapshot import Snapshot
-from .._format.tensorfile import CHUNK, TensorFile, digests, write_tensors
-from .._format.tree import leaves
-from .._load.conversion import live_names
-from .._report import abridge
-from .._storage import locate
+from ..._errors import CorruptError, MismatchError
+from ..._foreign.readers.files import open_source, read_source
+from ..._format import native
+from ..._format.lazy import LazyTensor, fill
+from ..._format.snapshot import Snapshot
+from ..._format.tensorfile import CHUNK, TensorFile, digests, write_tensors
+from ..._format.tree import leaves
+from ..._load.conversion import live_names
+from ..._report import abridge
+from ..._storage import locate
 
 # Not *.safetensors, although it is such a file: inference servers take all of those in a folder for weights.
 SEAL = "resumable.state"

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import CorruptError
-from .._format.snapshot import Snapshot
-from .._opening import open_snapshot
-from .._storage import locate
+from ..._errors import CorruptError
+from ..._format.snapshot import Snapshot
+from ..._opening import open_snapshot
+from ..._storage import locate
 from .adapters import accept_replaced_layers
 from .seal import SEAL, Seal
 

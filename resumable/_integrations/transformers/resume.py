@@ -8,15 +8,15 @@ from fnmatch import fnmatchcase
 from transformers import Trainer
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
-from .._compat.transformers import bypassed_loaders
-from .._engine import Engine
-from .._plan.options import Options
-from .._report import Change, LoadReport
-from .._run.notes import Applied
-from .._trainers import spoiled
+from ..._engine import Engine
+from ..._plan.options import Options
+from ..._report import Change, LoadReport
+from ..._run.notes import Applied
+from ..interface import spoiled
 from . import callbacks
 from .folders import Folder
 from .position import Position
+from .private import bypassed_loaders
 from .setups import BATCHING, changed_settings, model_of, settings
 
 _BY_COUNT = "goes on where the number of steps points"

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import (
     XLAStrategy,
 )
 
-from .._errors import UnsupportedError
+from ..._errors import UnsupportedError
 
 
 def require_supported(trainer: object) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from . import Private
+from ..._compat import Private
 
 _private = partial(Private, "lightning")
 

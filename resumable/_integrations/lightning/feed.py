@@ -11,11 +11,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._errors import UnsupportedError
-from .._generators import preserved
-from .._loader import ResumableLoader
-from .._loader.loader import cursor_of
-from .._loader.randomness import Draws, mix
+from ..._errors import UnsupportedError
+from ..._generators import preserved
+from ..._loader import ResumableLoader
+from ..._loader.loader import cursor_of
+from ..._loader.randomness import Draws, mix
 from .hooks import callers
 
 # A short loader that is combined with a longer one starts over within an epoch, and needs a new order each time.

@@ -7,11 +7,11 @@ from functools import partial
 from torch import nn
 from transformers import Trainer
 
-from .._foreign.adapters import has_adapters
-from .._format.snapshot import Saved, SavedModule, Snapshot
-from .._kinds.module.fingerprints import fingerprints
-from .._kinds.module.frozen import Trainable, trainable
-from .._kinds.wrappers import clean_parameters, unwrapped
+from ..._foreign.adapters import has_adapters
+from ..._format.snapshot import Saved, SavedModule, Snapshot
+from ..._kinds.module.fingerprints import fingerprints
+from ..._kinds.module.frozen import Trainable, trainable
+from ..._kinds.wrappers import clean_parameters, unwrapped
 
 
 def model_entry(trainer: Trainer) -> nn.Module | Trainable[nn.Module]:

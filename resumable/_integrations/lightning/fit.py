@@ -8,11 +8,11 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from torch import nn
 
-from .._generators import global_generators, is_generator
-from .._plan.options import Options
-from .._report import Change, LoadReport
-from .._run.notes import Applied
-from .._trainers import engine_on_all_ranks
+from ..._generators import global_generators, is_generator
+from ..._plan.options import Options
+from ..._report import Change, LoadReport
+from ..._run.notes import Applied
+from ..interface import engine_on_all_ranks
 from .feed import Course, courses, validation_courses
 from .loop import Loop
 from .owners import attributes_of, owners

@@ -12,12 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from .._compat.tensor_writes import write_count
-from .._format.codec import Decoder, Encoder
-from .._format.lazy import as_lazy, realize
-from .._format.tree import is_flat, leaves
-from .._loader.memory import is_plain
-from .._report import Change
+from ..._compat.tensor_writes import write_count
+from ..._format.codec import Decoder, Encoder
+from ..._format.lazy import as_lazy, realize
+from ..._format.tree import is_flat, leaves
+from ..._loader.memory import is_plain
+from ..._report import Change
 from .feed import courses
 from .hooks import EPOCH_START
 from .owners import HPARAMS, MODEL, attributes_of, data_parts, emptied_by, owners

@@ -15,14 +15,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from .._compat import lightning as private
-from .._engine import Engine
-from .._format.snapshot import SavedModule, SavedObject, Snapshot
-from .._format.tree import identical, leaves
-from .._loader import ResumableLoader
-from .._report import Change
-from .._trainers import gathered
-from . import hooks, stored, volatile
+from ..._engine import Engine
+from ..._format.snapshot import SavedModule, SavedObject, Snapshot
+from ..._format.tree import identical, leaves
+from ..._loader import ResumableLoader
+from ..._report import Change
+from ..interface import gathered
+from . import hooks, private, stored, volatile
 from .fit import Fit
 from .hooks import BATCH_END, VALIDATION_END
 from .loop import IN_STEP, IN_VALIDATION, Place, drawing_from, random_state

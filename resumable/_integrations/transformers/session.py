@@ -18,20 +18,20 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 from transformers.utils import logging
 
-from .._compat.transformers import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, HookedTrainer, skips_in_its_own_way
-from .._engine import Engine
-from .._errors import CorruptError, MismatchError, UnsupportedError, warn
-from .._format.snapshot import Snapshot
-from .._plan.options import Options
-from .._report import Change, LoadReport
-from .._run.notes import Applied
-from .._trainers import engine_on_all_ranks, gathered, spoiled
+from ..._engine import Engine
+from ..._errors import CorruptError, MismatchError, UnsupportedError, warn
+from ..._format.snapshot import Snapshot
+from ..._plan.options import Options
+from ..._report import Change, LoadReport
+from ..._run.notes import Applied
+from ..interface import engine_on_all_ranks, gathered, spoiled
 from . import callbacks, resume
 from .adapters import model_entry
 from .clipping import ClippingOrder
 from .data import Batches, start_evaluation_workers, without_own_seed
 from .folders import Folder, Writing, checked, choose
 from .position import Position, Tracker
+from .private import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, HookedTrainer, skips_in_its_own_way
 from .seal import write_seal
 from .setups import model_of, settings
 

@@ -1,0 +1,1 @@
+"""The plug-ins for other people's trainers, and the one interface through which they use the package."""
