@@ -6,17 +6,15 @@ import typing as _typing
 from . import _garbage
 
 with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as all these imports.
-    from ._catalog import CheckpointRecord, checkpoints
     from ._check import Finding
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
-    from ._history import history
     from ._kinds.module.frozen import trainable
     from ._kinds.values.registered import register
     from ._loader import ResumableLoader
     from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
     from ._read import read
     from ._report import Change, LoadReport
-    from ._run import Run
+    from ._run import CheckpointRecord, Run, checkpoints, history
     from ._state import ResumableState
     from ._tools.weights import average, export
     from ._version import __version__

@@ -6,14 +6,14 @@ import errno
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from ._catalog.names import FINGERPRINTS, parse
-from ._catalog.search import open_newest
 from ._errors import CorruptError
 from ._foreign.found import Found
 from ._foreign.readers import distributed, hugging_face, paddle
 from ._foreign.readers.files import is_json_object, open_source, read_json, read_source, start_of
 from ._format import folder as sharded_folder
 from ._format import native
+from ._format.catalog import FINGERPRINTS, parse
+from ._format.search import open_newest
 from ._format.snapshot import Snapshot
 from ._format.tensorfile import is_tensor_file
 from ._report import abridge, printable

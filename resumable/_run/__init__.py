@@ -1,5 +1,6 @@
 """A folder of checkpoints that outlives the processes which write it."""
 
+from .inspection import CheckpointRecord, checkpoints, history
 from .run import Run
 
-__all__ = ["Run"]
+__all__ = ["CheckpointRecord", "Run", "checkpoints", "history"]

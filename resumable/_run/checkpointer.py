@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from .._catalog import rules
-from .._catalog.names import Name
-from .._catalog.retention import Best, Checkpoint, Rule, sound_ones, surplus
-from .._catalog.search import Search
 from .._engine import Engine
 from .._errors import CheckpointError, CorruptError, warn
+from .._format.catalog import Checkpoint, Name
+from .._format.search import newest_valid
 from .._opening import open_snapshot
 from .._plan.options import Options
 from .._report import Change, LoadReport
 from .._save.saver import SaveOptions
 from .._storage import Location
-from .folder import Folder
-from .notes import Applied
+from . import retention
+from .folder import Folder, Writers
+from .retention import Best, Rule, surplus, valid_ones
 from .verifier import Verifier, is_comparable
-from .writers import Writers
+
+
+@dataclass(frozen=True)
+class Applied:
+    """The `rename` and `skip` that a run has been through. Repeated, they would undo what it has learnt since."""
+
+    rename: frozenset[tuple[str, str]] = frozenset()
+    skip: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, notes: Mapping[str, Any]) -> Applied:
+        return cls(frozenset(map(tuple, notes.get("rename", ()))), frozenset(notes.get("skip", ())))
+
+    def as_notes(self) -> dict[str, Any]:
+        return {"rename": sorted(map(list, self.rename)), "skip": sorted(self.skip)}
+
+    def including(self, options: Options) -> Applied:
+        return Applied(self.rename.union(options.rename.items()), self.skip.union(options.skip))
+
+    def remainder(self, options: Options) -> Options:
+        rename = dict(rule for rule in options.rename.items() if rule not in self.rename)
+        return replace(options, rename=rename, skip=tuple(glob for glob in options.skip if glob not in self.skip))
 
 
 class Checkpointer:
@@ -46,13 +66,13 @@ class Checkpointer:
         if self._writers is not None:
             self._writers.announce()
 
-    def sound(self) -> list[Checkpoint]:
+    def valid(self) -> list[Checkpoint]:
         self._engine.wait()
-        return sound_ones(self.folder.catalog.scan())
+        return valid_ones(self.folder.catalog.scan())
 
     def best(self) -> Checkpoint | None:
         self._engine.wait()
-        return rules.best(self.folder.catalog.scan(), self._rules)
+        return retention.best(self.folder.catalog.scan(), self._rules)
 
     def resume(self, asked: Options, init: Callable[[], Location] | None) -> LoadReport:
         if not asked.dry_run:
@@ -96,24 +116,26 @@ class Checkpointer:
         self, options: Callable[[Checkpoint], Options], *, finite_only: bool
     ) -> tuple[LoadReport, Checkpoint] | None:
         catalog, group = self.folder.catalog, self._group
-        walk = catalog.newest_first()  # Only the first rank takes from it, so that all see one folder.
-        search = Search(catalog, iter(lambda: group.on_first_rank(partial(next, walk, None)), None), finite_only)
-        for checkpoint in search:
+
+        def newest_first() -> Iterator[Checkpoint]:
+            listed = catalog.newest_first()  # Only the first rank takes from it, so that all see one folder.
+            return iter(lambda: group.on_first_rank(partial(next, listed, None)), None)
+
+        def load(checkpoint: Checkpoint, warning: str | None) -> tuple[LoadReport, Checkpoint]:
             location = catalog.child(checkpoint.name)
             try:
-                if notice := search.notice(checkpoint):  # Before anything changes, and only if this one is sound.
+                if warning:  # Before anything changes, and only if this one is valid.
                     group.on_first_rank(partial(_verify, location))
-                    group.agree(partial(warn, notice))
+                    group.agree(partial(warn, warning))
                 return self._engine.load(location, replace(options(checkpoint), missing_ok=False)), checkpoint
-            except (CorruptError, FileNotFoundError) as error:
-                if group.on_first_rank(partial(catalog.has_lost, checkpoint.name)):  # Pruned, so there is a newer one.
-                    return self._load_newest(options, finite_only=finite_only)
-                if not isinstance(error, CorruptError):
-                    raise
-                search.found_damaged(checkpoint, error)
-        if failure := search.failure():
-            raise failure
-        return None
+            except CorruptError:
+                catalog.mark_damaged(checkpoint.name)
+                raise
+
+        def was_pruned(checkpoint: Checkpoint) -> bool:
+            return group.on_first_rank(partial(catalog.has_lost, checkpoint.name))
+
+        return newest_valid(catalog.location, newest_first, load, was_pruned=was_pruned, finite_only=finite_only)
 
     def save(self, options: SaveOptions, *, lock: bool) -> str | None:
         """Gives the path, or None on a rank that leaves the writing to rank 0."""
@@ -121,14 +143,14 @@ class Checkpointer:
         if self._writers is not None and not self._writers.includes_this_rank():
             return None
         name, present = group.on_first_rank(partial(self._claim, lock))
-        in_force = rules.in_force(present, self._rules)
+        in_force = retention.in_force(present, self._rules)
         logged = group.all_gather(engine.metrics.fresh())
         notes: dict[str, Any] = {
             # Where ranks have logged different values, the lowest rank's counts.
             "metrics": {key: value for metrics in reversed(logged) for key, value in metrics.items()},
             "finite": None,  # The save fills it in, so that training need not wait for a pass over all weights.
             "damaged": [str(checkpoint.name) for checkpoint in present if checkpoint.damaged],
-            "rules": rules.as_notes(in_force),
+            "rules": retention.as_notes(in_force),
             **self._applied.as_notes(),
         }
         newest = Checkpoint(name, notes)
@@ -152,7 +174,7 @@ class Checkpointer:
 
     def _unmet_rule(self, checkpoints: list[Checkpoint], in_force: list[Rule]) -> Best | None:
         rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)
-        if rule is None or rule.keeps(sound_ones(checkpoints)):
+        if rule is None or rule.keeps(valid_ones(checkpoints)):
             return None
         return rule if surplus(checkpoints, self._keep_last, in_force) else None
 

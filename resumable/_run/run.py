@@ -12,7 +12,6 @@ from os import PathLike
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._catalog.retention import Best, Milestones, Rule
 from .._errors import warn
 from .._loader import ResumableLoader, cursor_of
 from .._plan.options import LoadOptions, Options
@@ -21,6 +20,7 @@ from .._save.saver import Background, SaveOptions
 from .._state import AnyState, ResumableState, engine_of
 from .._storage import Location, PathOrFile, locate
 from .checkpointer import Checkpointer
+from .retention import Best, Milestones, Rule
 from .signals import Signals
 from .verifier import Verdict, Verifier, describe
 
@@ -148,7 +148,7 @@ class Run:
     @property
     def checkpoints(self) -> list[str]:
         """Paths that `state.load` takes, oldest first, without those known to be damaged. Waits for the write."""
-        return [self._folder.catalog.path(checkpoint.name) for checkpoint in self._checkpointer.sound()]
+        return [self._folder.catalog.path(checkpoint.name) for checkpoint in self._checkpointer.valid()]
 
     @property
     def latest(self) -> str | None:
@@ -171,7 +171,7 @@ class Run:
         return None if self._verdict is Verdict.OPEN else self._verdict is Verdict.SAME
 
     def resume(self, *, init: PathOrFile | None = None, **options: Unpack[ResumeOptions]) -> LoadReport:
-        """Load the newest sound checkpoint, with the options of `state.load`.
+        """Load the newest valid checkpoint, with the options of `state.load`.
 
         Checkpoints that are damaged are passed over with a warning. So are those whose weights are not finite, unless
         all are such. A `rename` or `skip` that this run has already been through is not repeated.

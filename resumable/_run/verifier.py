@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._catalog.names import FINGERPRINTS, Name, parse
 from .._engine import Engine
 from .._errors import CheckpointError
+from .._format.catalog import FINGERPRINTS, Name, parse
 from .._report import LoadReport, abridge
 from .._storage import Location
 from .comparison import EARLY_STEPS, LATE_STEPS, Comparison, Fingerprints

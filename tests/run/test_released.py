@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import resumable
-from resumable._catalog import rules
-from resumable._catalog.names import Name
-from resumable._catalog.retention import Checkpoint, Spared
+from resumable._format.catalog import Checkpoint, Name
+from resumable._run import retention as rules
+from resumable._run.retention import Spared
 from tests.support import ROOT, assert_same, contents
 
 from . import released

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resumable._catalog.names import Name
-from resumable._catalog.retention import Best, Checkpoint, Milestones, sound_ones, surplus
+from resumable._format.catalog import Checkpoint, Name
+from resumable._run.retention import Best, Milestones, surplus, valid_ones
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Policy:
         return surplus(checkpoints, self.keep_last, self.rules())
 
     def best(self, checkpoints):
-        return next((best for rule in self.rules() for best in rule.keeps(sound_ones(checkpoints))), None)
+        return next((best for rule in self.rules() for best in rule.keeps(valid_ones(checkpoints))), None)
 
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
@@ -81,8 +81,8 @@ def test_the_order_of_a_listing_does_not_matter(policy, history, random):
 @seeded
 @given(policies, histories(damage=True))
 def test_a_damaged_checkpoint_never_displaces_a_sound_one(policy, history):
-    sound = [checkpoint for checkpoint in history if not checkpoint.damaged]
-    assert [checkpoint for checkpoint in kept(policy, history) if not checkpoint.damaged] == kept(policy, sound)
+    valid = [checkpoint for checkpoint in history if not checkpoint.damaged]
+    assert [checkpoint for checkpoint in kept(policy, history) if not checkpoint.damaged] == kept(policy, valid)
 
 
 @seeded

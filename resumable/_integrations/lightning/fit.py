@@ -11,7 +11,7 @@ from torch import nn
 from ..._generators import global_generators, is_generator
 from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.notes import Applied
+from ..._run.checkpointer import Applied
 from ..interface import engine_on_all_ranks
 from .feed import Course, courses, validation_courses
 from .loop import Loop

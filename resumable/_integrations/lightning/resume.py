@@ -15,7 +15,7 @@ from ..._errors import MismatchError, ResumeWarning
 from ..._format.tree import detached_copy
 from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.notes import Applied
+from ..._run.checkpointer import Applied
 from ..interface import spoiled
 from . import attributes, private, stored, volatile
 from .fit import Fit

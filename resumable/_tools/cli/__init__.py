@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..._catalog import checkpoints, is_run_folder
 from ..._errors import CheckpointError, ResumeWarning
+from ..._format.catalog import is_run_folder
 from ..._format.snapshot import Snapshot
 from ..._opening import open_snapshot
+from ..._run import checkpoints
 from ..._storage import Location, locate
 from ..._version import __version__
 from ..weights.averaging import write_average

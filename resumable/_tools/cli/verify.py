@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from ..._catalog import Catalog
 from ..._errors import CorruptError
+from ..._format.catalog import Catalog
 from ..._opening import open_snapshot
 from ..._storage import Location
 from .text import say

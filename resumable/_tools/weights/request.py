@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from ..._catalog.names import parse
 from ..._errors import MismatchError, UnsupportedError
+from ..._format.catalog import parse
 from ..._format.snapshot import Snapshot
 from ..._storage import Location
 

@@ -1,4 +1,4 @@
-"""`resumable.checkpoints`: a run's folder as a table."""
+"""Looking at a run, even while it trains: `resumable.checkpoints` and `resumable.history`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,17 @@ from typing import Any, SupportsIndex, overload
 
 from tqdm import tqdm
 
+from .._format.catalog import Catalog
 from .._format.folder import is_sharded_folder
+from .._format.lazy import realize
+from .._format.snapshot import SavedHistory
+from .._metrics import saved_steps
+from .._opening import open_snapshot
 from .._report import printable
-from .._storage import Location, locate
-from . import rules
-from .catalog import Catalog
-from .retention import sound_ones
+from .._state import AnyState, ResumableState, engine_of
+from .._storage import Location, PathOrFile, locate
+from . import retention
+from .retention import valid_ones
 
 
 @dataclass(frozen=True)
@@ -113,8 +118,8 @@ def _tabulate(catalog: Catalog) -> CheckpointTable | None:
     """None if a trainer has pruned a checkpoint meanwhile, as then there is a newer one."""
     listing = catalog.listing()
     found = catalog.scan(listing)
-    best, table = rules.best(found), CheckpointTable()
-    for c in sound_ones(found):
+    best, table = retention.best(found), CheckpointTable()
+    for c in valid_ones(found):
         try:
             size = (listing.get(c.name) or catalog.child(c.name)).size()
         except FileNotFoundError:
@@ -130,3 +135,36 @@ def _no_run_folder(location: Location) -> OSError:
     if location.exists():
         return NotADirectoryError(f"{location} is not a run's folder. Pass the folder that Run was given.")
     return FileNotFoundError(errno.ENOENT, "There is no such folder. Pass the one that Run was given", str(location))
+
+
+def history(
+    source: AnyState | PathOrFile, *, storage_options: dict[str, Any] | None = None
+) -> dict[str, list[tuple[int | None, Any]]]:
+    """Each metric's values as `(step, value)` pairs, where the step is `state.step` at the call of `state.log`.
+
+    The step is None for a value that was put into a history by other means, or by a release that kept no steps.
+
+    Args:
+        source: A state, a checkpoint or a run's folder.
+        storage_options: For the fsspec filesystem.
+
+    Examples:
+        >>> state = ResumableState(step=100)
+        >>> state.log(loss=0.5)
+        >>> history(state)
+        {'loss': [(100, 0.5)]}
+    """
+    if isinstance(source, ResumableState):
+        log = engine_of(source).metrics
+        return {name: _paired(log.steps(name), records) for name, records in log.histories.items()}
+    with open_snapshot(locate(source, storage_options), verify=False) as snapshot:
+        steps = saved_steps(snapshot)
+        saved = {
+            name.removeprefix("metrics/"): e for name, e in snapshot.entries.items() if isinstance(e, SavedHistory)
+        }
+        return {name: _paired(steps.get(name), realize(entry.records)) for name, entry in saved.items()}
+
+
+def _paired(steps: list[int | None] | None, records: Any) -> list[tuple[int | None, Any]]:
+    values = records.tolist() if hasattr(records, "tolist") else records
+    return list(zip(steps or [None] * len(values), values, strict=True))

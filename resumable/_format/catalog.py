@@ -3,17 +3,59 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from .._errors import CorruptError
-from .._format import folder as sharded_folder
-from .._format import native
-from .._format.snapshot import SavedValue, Snapshot
 from .._storage import LocalPath, Location
-from .names import Name, parse
-from .retention import Checkpoint
+from . import folder as sharded_folder
+from . import native
+from .snapshot import SavedValue, Snapshot
+
+FINGERPRINTS = ".fingerprints"
+_PATTERN = re.compile(r"ckpt-([0-9]{6,})-step(-?[0-9]+)-([0-9a-f]{8})\.safetensors")
+
+
+class Name(NamedTuple):
+    sequence: int  # Counts the saves in the folder, and alone decides their order.
+    step: int
+    writer: str  # Keeps two processes from ever replacing each other's files.
+
+    def __str__(self) -> str:
+        return f"ckpt-{self.sequence:06d}-step{self.step}-{self.writer}.safetensors"
+
+
+def parse(text: str) -> Name | None:
+    """None for a name that no run would have given."""
+    if match := _PATTERN.fullmatch(text):
+        name = Name(int(match[1]), int(match[2]), match[3])
+        return name if str(name) == text else None
+    return None
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    """Ordered by when it was written in its folder, whatever its step and the clocks say."""
+
+    name: Name
+    notes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # What its run recorded in it.
+    damaged: bool = field(default=False, compare=False)
+    epoch: float | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """Those that were logged for these weights."""
+        return self.notes.get("metrics", {})
+
+    @property
+    def finite(self) -> bool:
+        return self.notes.get("finite") is not False
 
 
 def is_run_folder(location: Location) -> bool:
