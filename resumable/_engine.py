@@ -14,9 +14,11 @@ from torch.distributed import ProcessGroup
 from ._distributed.group import Group
 from ._distributed.parts import needs_group, sharded_keys
 from ._errors import CheckpointError, MismatchError, warn
+from ._foreign.readers.memory import open_dict
 from ._format import native
 from ._format.snapshot import SavedValue, Snapshot
 from ._kinds import Live, Registry
+from ._kinds.aliases import storage_of
 from ._kinds.module.entry import ModuleEntry
 from ._kinds.module.frozen import changed_shards
 from ._load import carry_out, make_plan, view_for_rank
@@ -119,6 +121,13 @@ class Engine:
                 )
             return self.restore(snapshot, options, location.identity)
 
+    def load_dict(self, data: Mapping[Any, Any], options: Options) -> LoadReport:
+        """Load a dict in memory as the file of that dict."""
+        live = set(map(storage_of, self.live().restored()))
+        with self.group.uninterrupted():
+            snapshot = self.group.agree(lambda: open_dict(data, lambda tensor: storage_of(tensor) in live))
+            return self.restore(snapshot, options)
+
     def restore(self, snapshot: Snapshot, options: Options, source: object = None) -> LoadReport:
         """Load an opened snapshot. `source` is the identity of its location, if it has one."""
         self.saver.wait(quietly=True)  # It may still be copying the tensors.
@@ -144,6 +153,6 @@ class Engine:
 
     def load_state_dict(self, state_dict: Mapping[str, Any], options: Options) -> LoadReport:
         if not native.is_native_dict(state_dict):
-            raise CheckpointError("This is not what ResumableState.state_dict() returns. For a file, use load(path).")
+            raise CheckpointError("This is not what ResumableState.state_dict() returns. Pass it to load() instead.")
         with self.group.uninterrupted():
             return self.restore(native.open_dict(state_dict), options)

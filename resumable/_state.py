@@ -174,7 +174,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
 
     def load(
         self,
-        path: PathOrFile,
+        path: PathOrFile | Mapping[Any, Any],
         *,
         strict: bool = True,
         rename: Mapping[str, str] | None = None,
@@ -192,7 +192,8 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         What is lost without being asked for raises one `ResumeWarning`, before anything changes.
 
         Args:
-            path: A path, an fsspec URL or a binary file object. A run's folder means its newest sound checkpoint.
+            path: A path, an fsspec URL or a binary file object. A run's folder means its newest valid checkpoint.
+                A dict in memory, such as a module's state dict, is loaded as the file of that dict would be.
             strict: If False, missing and unexpected weights warn instead of raising, unless no weight matches.
             rename: Saved leading segments or entry names, mapped to today's: `{"fc2": "body"}`.
             resize: Globs of weights that keep the overlap of their old and new shape: `["head.*"]`.
@@ -220,6 +221,8 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
             missing_ok=missing_ok,
             dry_run=dry_run,
         )
+        if isinstance(path, Mapping):
+            return self._engine.load_dict(path, options)
         return self._engine.load(locate(path, storage_options), options)
 
     def state_dict(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _count(node: Any) -> int:
     return node
 
 
-def _build(nodes: Any, source: Source, size: int, views: Views | None = None) -> Any:
+def build(nodes: Any, source: Source, size: int, views: Views | None = None) -> Any:
     def embedded(data: bytes) -> Storage:
         storage = _parse_stream(StreamSource(io.BytesIO(data), source.name, owned=True))[0]
         if type(storage) is not Storage:
@@ -102,7 +102,7 @@ def read_zip(source: Source, resources: ExitStack) -> Found:
         swapped = f"{root}byteorder" in members and members[f"{root}byteorder"].read() == b"big"
         program = members[f"{root}data.pkl"].read()
         nodes = pickles.load(io.BytesIO(program), source, storage)
-        data = _build(nodes, source, len(program), Views(source, ("swap",) if swapped else ()))
+        data = build(nodes, source, len(program), Views(source, ("swap",) if swapped else ()))
     return Found(data, "torch.save", [partial(verify_blobs, members.values())], {"checksums": archive.has_crcs})
 
 
@@ -157,7 +157,7 @@ def _part(whole: Storage, offset: Any, count: Any) -> Storage:
 def read_stream(source: Source) -> Found:
     with parsing(source.name):
         nodes, size, blobs = _parse_stream(source)
-        data = _build(nodes, source, size)
+        data = build(nodes, source, size)
     return Found(data, "torch.save (before 1.6)", [partial(verify_blobs, blobs)], dict(_UNCHECKED))
 
 
@@ -176,7 +176,7 @@ def read_tar(source: Source) -> Found:
         _tar_tensors(members["tensors"], objects, views)
         file = Cursor(members["pickle"])
         nodes = pickles.load(file, source, lambda key: key[0] if type(key) is tuple else objects[int(_word(key))])
-        data = _build(nodes, source, members["pickle"].size, views)
+        data = build(nodes, source, members["pickle"].size, views)
     return Found(data, "torch.save (0.1)", info=dict(_UNCHECKED))
 
 
@@ -210,4 +210,4 @@ def _tar_tensors(source: Source, objects: dict[Any, Any], views: Views) -> None:
 def read_pickle(source: Source) -> Found:
     source.expect([(0, source.size)])
     with parsing(source.name):
-        return Found(_build(pickles.load(Cursor(source), source), source, source.size), "pickle", info=dict(_UNCHECKED))
+        return Found(build(pickles.load(Cursor(source), source), source, source.size), "pickle", info=dict(_UNCHECKED))
