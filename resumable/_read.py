@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ._compat.state_dicts import versions_of, with_versions
+from ._compat.modules import versions_of, with_versions
 from ._errors import MismatchError
 from ._foreign.natural import natural
 from ._foreign.recognize import Path, is_tensor_dict, kind_of, spell

@@ -1,4 +1,13 @@
-"""The insides of `nn.Module` and of tensors."""
+"""The insides of `nn.Module`, of its state dict, and of tensors."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from . import Private
 
@@ -14,6 +23,7 @@ forward_pre_hooks = Private("torch", "_forward_pre_hooks")
 pruned_name = Private("torch", "_tensor_name")
 has_rebuilt_buckets = Private("torch", "_has_rebuilt_buckets")
 
+# It grows with each in-place operation, except through `.data` and some fused kernels.
 write_count = Private("torch", "_version")
 storage_id = Private("torch", "_cdata")
 raw_indices = Private("torch", "_indices")
@@ -31,3 +41,56 @@ USE_MARK = "_resumable_use"  # Our own attribute on a gradient.
 def is_compiler_mark(attribute: str) -> bool:
     """`torch.compile` leaves notes on the tensors that it has seen."""
     return attribute.startswith(("_dynamo", "_has_dynamo", "_inductor"))
+
+
+VERSIONS = "_metadata"  # The attribute of a state dict that holds each submodule's version.
+
+
+def versions_of(state_dict: object) -> Any:
+    """None for a dict that has no versions, as most that people make."""
+    return getattr(state_dict, VERSIONS, None)
+
+
+def with_versions(weights: Mapping[Any, Any], versions: Any) -> OrderedDict[Any, Any]:
+    """A new state dict, whose versions `load_state_dict` passes on to the load hooks."""
+    state_dict = OrderedDict(weights)
+    if versions is not None:
+        setattr(state_dict, VERSIONS, versions)
+    return state_dict
+
+
+_lazy_clone = Private("torch", "_lazy_clone")
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A clone that shares memory until either is written by any route, or None if torch does not own that memory.
+
+    The one that is written first moves to new memory. Asking for a `data_ptr()` counts as a write.
+    """
+    if not tensor.untyped_storage().resizable() or tensor.is_pinned():  # NumPy or a device knows its address.
+        return None
+    clone = _lazy_clone(tensor)
+    try:
+        return clone()
+    except RuntimeError:  # As for shared memory.
+        return None
+
+
+# `torch.utils.swap_tensors` drops gradient hooks, and refuses a tensor with a weak reference, such as an LSTM's.
+_swap = Private("torch", "_swap_tensor_impl")
+_core = Private("torch", "_C")
+_use_count = Private("torch", "_use_count")
+_HOOKS = (Private("torch", "_backward_hooks"), Private("torch", "_post_accumulate_grad_hooks"))
+
+
+def is_swappable(tensor: Tensor) -> bool:
+    """Whether no view and no autograd graph refers to it."""
+    return bool(_use_count(tensor)() == 1)
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Each keeps its class and attributes, and `tensor` its gradient hooks. Both must be swappable."""
+    _swap(_core(torch))(tensor, other)
+    for hooks in _HOOKS:
+        if hooks(tensor) is not None:
+            hooks.set(tensor, hooks(tensor))  # This attaches them to the new contents.

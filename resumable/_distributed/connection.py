@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from .._compat.process_groups import store_of, timeout_of
+from .._compat.distributed import store_of, timeout_of
 
 PATIENCE = timedelta(hours=6)  # For a rank that is known to be at work. One that dies is noticed at once.
 _KEY = "resumable/connection"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,6 @@ import torch.distributed as dist
 
 from .. import _errors
 from .connection import PATIENCE, Connection, connection_of
-from .joining import some_have_joined, watch_joins
 
 T = TypeVar("T")
 
@@ -185,3 +185,38 @@ def _rebuild(rank: int, name: str, number: int | None, text: str) -> BaseExcepti
         return cls(number, message) if issubclass(cls, OSError) and number is not None else cls(message)
     except TypeError:  # The Unicode errors take more than a message.
         return RuntimeError(message)
+
+
+_last_count: list[tuple[Any, int]] = []  # At most one: the all-reduce that counts, and the size of its group.
+
+
+@functools.cache
+def watch_joins() -> None:
+    """Learn when a rank has run out of batches in DDP's `join()`, where it answers only DDP's own messages.
+
+    Before each forward pass `Join` counts the ranks that still train. It has no hook for that count, so two of its
+    public methods are wrapped to read it. What they do is unchanged.
+    """
+    from torch.distributed.algorithms.join import Join
+
+    notify, leave = Join.notify_join_context, Join.__exit__
+
+    @functools.wraps(notify)
+    def notify_and_remember(joinable: Any) -> Any:
+        work = notify(joinable)
+        if work is not None:
+            _last_count[:] = [(work, joinable.join_process_group.size())]
+        return work
+
+    @functools.wraps(leave)
+    def forget_and_leave(join: Any, *exception: Any) -> None:
+        _last_count.clear()
+        leave(join, *exception)
+
+    Join.notify_join_context = staticmethod(notify_and_remember)  # type: ignore[method-assign]
+    Join.__exit__ = forget_and_leave  # type: ignore[method-assign]
+
+
+def some_have_joined() -> bool:
+    """The same on all ranks that took part in the last forward pass."""
+    return any(work.get_future().wait()[0].item() < size for work, size in _last_count)

@@ -1,21 +1,27 @@
-"""A rank's *share* is what it writes. The ranks compare what they hold, and rank 0 lays the checkpoint out."""
+"""A rank's *share* is what it writes.
+
+The ranks compare what they hold, rank 0 assigns the shares, and all commit one file or one generation of a folder.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from xxhash import xxh3_64_digest
 
+from .._errors import UnsupportedError
+from .._format import folder
 from .._format.codec import tensor_keys
 from .._format.native import Encoded
-from .._format.tensorfile import digests
+from .._format.tensorfile import digests, write_tensors
+from .._storage import LocalPath, Location, OpenFile
 from .group import Group
-from .layout import Holdings, Layout, held_by_several
-from .parts import Part
+from .parts import Assignment, Holdings, Part, held_by_several
 
 Node = dict[str, Any]  # One entry in a manifest.
 
@@ -24,7 +30,7 @@ Node = dict[str, Any]  # One entry in a manifest.
 class Share:
     state: Encoded | None  # On rank 0 only: the manifest, and the tensors that go with it.
     shard: dict[str, Any] | None = None  # What goes into this rank's own file, if the checkpoint is a folder.
-    layout: dict[str, Any] = field(default_factory=dict)  # On rank 0: where the parts in those files belong.
+    sharded: dict[str, Any] = field(default_factory=dict)  # On rank 0: where the parts in those files belong.
 
 
 @dataclass
@@ -54,21 +60,21 @@ def divide(encoded: Encoded, parts: dict[str, Part] | None, group: Group, *, kee
 
     differences = group.gather(group.agree(compare))
 
-    def lay_out() -> Layout:
+    def assign() -> Assignment:
         must_be_file = keep_one_file and all(other.sharded is None for other in holdings)
         own_files = False if must_be_file else (_holds_other_layers(differences, holdings) or None)
-        layout = Layout(holdings, [other.digests for other in differences], own_files=own_files)
-        _add_other_ranks(encoded.manifest, differences, layout)
-        return layout
+        assignment = Assignment(holdings, [other.digests for other in differences], own_files=own_files)
+        _add_other_ranks(encoded.manifest, differences, assignment)
+        return assignment
 
-    layout = group.agree(lambda: lay_out() if group.rank == 0 else None)
-    task, is_folder = group.scatter([(task, layout.is_folder) for task in layout.tasks] if layout else [])
+    assignment = group.agree(lambda: assign() if group.rank == 0 else None)
+    task, is_folder = group.scatter([(task, assignment.is_folder) for task in assignment.tasks] if assignment else [])
     shard = {name: tensors[key] for name, key in task.for_own_file.items()} if is_folder else None
     for_state = {name: tensors[key] for name, key in task.for_state_file.items()}
     packed = group.agree(lambda: {name: _packed(tensor) for name, tensor in for_state.items() if group.rank > 0})
     for received in group.gather(packed, patient=True):
         for_state |= {name: data.view(dtype).reshape(shape) for name, (data, dtype, shape) in received.items()}
-    return Share(replace(encoded, tensors=for_state), shard, layout.sharded) if layout else Share(None, shard)
+    return Share(replace(encoded, tensors=for_state), shard, assignment.sharded) if assignment else Share(None, shard)
 
 
 def _holds_other_layers(differences: Sequence[_Differences], holdings: Sequence[Holdings]) -> bool:
@@ -78,13 +84,13 @@ def _holds_other_layers(differences: Sequence[_Differences], holdings: Sequence[
     return any(key not in first for node in modules for key in tensor_keys(node["weights"]))
 
 
-def _add_other_ranks(manifest: dict[str, Any], differences: Sequence[_Differences], layout: Layout) -> None:
+def _add_other_ranks(manifest: dict[str, Any], differences: Sequence[_Differences], assignment: Assignment) -> None:
     nodes = manifest["entries"]
-    own_keys = {key for stored_as in layout.stored_as for key in stored_as}
+    own_keys = {key for stored_as in assignment.stored_as for key in stored_as}
     per_rank = {name for name, node in nodes.items() if not own_keys.isdisjoint(tensor_keys(node))}
     manifest["per_rank"] = sorted(per_rank.union(*(other.nodes for other in differences)))
     manifest["ranks"] = {
-        str(rank): {"entries": differences[rank].nodes, "tensors": layout.stored_as[rank]}
+        str(rank): {"entries": differences[rank].nodes, "tensors": assignment.stored_as[rank]}
         for rank in range(1, len(differences))
     }
     for name in {name for other in differences for name in other.partial_states}:  # Any rank may need any of it.
@@ -98,3 +104,75 @@ def _packed(tensor: Any) -> tuple[torch.Tensor, torch.dtype, torch.Size]:
     """Pickling a view would send all of its storage, and not every dtype can be pickled."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
     return flat.view(torch.uint8), tensor.dtype, tensor.shape
+
+
+def must_stay_one_file(location: Location) -> bool:
+    """Few filesystems can put a folder in a file's place safely, so that is tried only for state that is sharded."""
+    return isinstance(location, OpenFile) or (location.exists() and not location.is_dir())
+
+
+def write_share(share: Share, location: Location, group: Group, *, durable: bool) -> None:
+    """Called on every rank. Either all return and the checkpoint is committed, or all raise."""
+    # A path that has become a folder stays one, since only its pointer can be replaced atomically.
+    if share.shard is None and not group.on_first_rank(lambda: folder.is_sharded_folder(location)):
+        group.on_first_rank(lambda: share.state and share.state.write(location, durable=durable))
+    elif group.on_first_rank(lambda: location.exists() and not location.is_dir()):
+        _replace_file(share, location, group, durable)
+    else:
+        _write_generation(share, location, group, durable)
+        if group.rank == 0 and isinstance(location, LocalPath):
+            with suppress(OSError):
+                _beside(location).remove()  # A kill just after the exchange leaves the old file there.
+
+
+def _write_generation(share: Share, location: Location, group: Group, durable: bool) -> None:
+    name = group.on_first_rank(lambda: folder.begin(location, durable=durable))
+    generation = location.child(name)
+
+    def write_shard() -> str | None:
+        if share.shard is None:
+            return None
+        return write_tensors(generation.child(folder.shard_name(group.rank)), share.shard, {}, durable=durable)
+
+    try:
+        written = [digest for digest in group.gather(group.agree(write_shard)) if digest is not None]
+
+        def write_state() -> str:
+            assert share.state is not None
+            share.state.manifest |= {"sharded": share.sharded, "shard_digests": written}
+            return share.state.write(generation.child(folder.STATE), durable=durable)
+
+        digest = group.on_first_rank(write_state)
+    except (OSError, UnsupportedError):
+        if group.rank == 0:  # All ranks have stopped writing, and a full disk needs the room back.
+            with suppress(OSError):
+                generation.remove()
+        raise
+    group.on_first_rank(lambda: folder.commit(location, name, digest, len(written), durable=durable))
+
+
+def _replace_file(share: Share, location: Location, group: Group, durable: bool) -> None:
+    """A run that has outgrown one file: the folder is made beside it, and the two trade places in one step."""
+    refusal = UnsupportedError(
+        f"A sharded checkpoint is a folder, and {location} is a file that cannot be replaced by one safely. Save to a "
+        "new path. Nothing was replaced."
+    )
+    if not isinstance(location, LocalPath):
+        raise refusal
+    real, beside = LocalPath(location.identity), _beside(location)
+    group.on_first_rank(beside.remove)
+    _write_generation(share, beside, group, durable)
+
+    def swap() -> None:
+        try:
+            if not real.exchange(beside, durable=durable):
+                raise refusal
+        finally:
+            beside.remove()
+
+    group.on_first_rank(swap)
+
+
+def _beside(location: LocalPath) -> LocalPath:
+    real = LocalPath(location.identity)
+    return real.parent.child(f".{real.name}.resumable-folder")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._compat.state_dicts import versions_of, with_versions
+from .._compat.modules import versions_of, with_versions
 from .._plan.names import bare
 from .._plan.plan import Plan
 from .contents import Candidate, Contents

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import fields
 from typing import Any
 
-from .._compat.state_dicts import with_versions
+from .._compat.modules import with_versions
 from .._format.damage import parsing
 from .._format.snapshot import Node, Saved, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler, Snapshot
 from .._format.tree import ParameterName, children, map_children

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._compat.state_dicts import VERSIONS, versions_of
+from .._compat.modules import VERSIONS, versions_of
 from .._format.lazy import LazyTensor
 from .._format.tree import Record, children, is_flat, map_children
 

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat.state_dicts import versions_of, with_versions
+from .._compat.modules import versions_of, with_versions
 from .._errors import UnsupportedError
 from . import arrays
 from .lazy import LazyTensor

@@ -20,8 +20,7 @@ from .._storage.faults import replaced_while_read
 from .._storage.temporary import Temporary, is_temporary
 from . import native
 from .damage import parsing
-from .lazy import LazyTensor
-from .shards import ShardedTensor
+from .lazy import LazyTensor, ShardedTensor
 from .snapshot import Snapshot
 from .tensorfile import TensorFile
 

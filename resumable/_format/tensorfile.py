@@ -24,9 +24,19 @@ from .._storage import Location, Source
 from .damage import damaged, parsing
 from .header import MAX_HEADER, Header, Place, build_header
 from .lazy import LazyTensor
-from .pages import fault_in
 from .ring import Buffers
-from .tensors import CHUNK, byte_range, copy_overlap, in_batches, is_raw, is_sharded, mapper, memory, synchronize
+from .tensors import (
+    CHUNK,
+    byte_range,
+    copy_overlap,
+    fault_in,
+    in_batches,
+    is_raw,
+    is_sharded,
+    mapper,
+    memory,
+    synchronize,
+)
 
 VERSION = 1
 TABLE = "__checksums__"

@@ -1,7 +1,10 @@
 """Tensor memory: raw bytes, layouts, and the local part of a sharded tensor."""
 
+from __future__ import annotations
+
 import ctypes
 import math
+import mmap
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -146,3 +149,20 @@ def in_batches(
     with progress(label, total) as advance, closing(run(run_batch, batched(items, size_of, 4 * CHUNK))) as counts:
         for count in counts:
             advance(count)
+
+
+_MADV_POPULATE_WRITE = 23
+_WORTHWHILE = 256 << 10
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def fault_in(tensor: Tensor, start: int, size: int) -> None:
+    """Get the pages of some bytes of a raw tensor in one call, rather than in one fault each.
+
+    On Linux, the page faults of new memory cost more than reading and hashing together. A kernel that refuses only
+    makes the read slower. Huge pages gain little more, and are several times slower in some virtual machines.
+    """
+    if _LIBC is not None and size >= _WORTHWHILE:
+        address = tensor.data_ptr() + start
+        before = address % mmap.PAGESIZE
+        _LIBC.madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(before + size), _MADV_POPULATE_WRITE)

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from .._compat.store import default_store
+from .._compat.distributed import default_store
 from .._distributed.group import world
 from .._errors import CheckpointError, warn
 from .._format import folder as sharded_folder

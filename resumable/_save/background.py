@@ -1,7 +1,8 @@
-"""One write in flight, on a thread of its own, and no error lost."""
+"""One write in flight, on a thread of its own, and the fence that makes a step wait for an overlapped copy."""
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -10,9 +11,32 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
-from .._compat.exiting import before_executors_stop, when_gone
-from .latch import Latch
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._compat.stdlib import before_executors_stop, when_gone
+
+
+class Latch:
+    """Like `threading.Event`, which an interrupt at the wrong moment leaves holding the lock that `set` needs."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._wake = threading.Lock()
+        self._wake.acquire()
+
+    def open(self) -> None:
+        """Once only."""
+        self.is_open = True
+        self._wake.release()
+
+    def wait(self) -> None:
+        while not self.is_open:
+            self._wake.acquire(timeout=0.05)  # The lock wakes one waiter, and the timeout any others.
+
 
 _THREAD = "resumable-save"
 
@@ -118,3 +142,40 @@ def _finish_writes() -> None:
 
 
 before_executors_stop(_finish_writes)  # S3 clients need one.
+
+
+_standing: WeakSet[Fence] = WeakSet()  # Each belongs to its state and to its writer.
+
+
+class Fence:
+    def __init__(self, cloned: list[tuple[Tensor, Tensor]]) -> None:
+        """`cloned` are live tensors, each with the copy-on-write clone that the save reads."""
+        self.copied = Latch()
+        self._cloned, self._pid = cloned, os.getpid()
+
+    def put_up(self) -> None:
+        """Only once the thread that opens `copied` runs, so that no interrupt leaves a step waiting for nobody."""
+        _hook_into_optimizers()
+        _standing.add(self)
+
+    def wait(self) -> None:
+        if self._pid == os.getpid():  # A forked child lacks the thread.
+            self.copied.wait()
+        # Torch's copy-on-write is not safe between threads, so it is ended here and not by the writer or a kernel.
+        live = [tensor for tensor, _ in self._cloned]
+        self._cloned = []
+        for tensor in live:
+            tensor.data_ptr()  # With its clone gone, this takes the memory back without a copy.
+
+
+def wait_for_copies(*_: object) -> None:
+    """Return when no overlapped save in this process reads live tensors any more."""
+    for fence in list(_standing):
+        fence.wait()
+        _standing.discard(fence)
+
+
+@functools.cache
+def _hook_into_optimizers() -> None:
+    """One hook for all, which leaves the user's objects as they are and also reaches those inside wrappers."""
+    register_optimizer_step_pre_hook(torch.compiler.disable(wait_for_copies))

@@ -7,23 +7,24 @@ dividing them and writing follow on the writer's.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+from torch import Tensor, nn
+
 from .._distributed.group import Group
 from .._distributed.parts import Part, keep_local_parts, needs_group
-from .._distributed.shares import divide
-from .._distributed.writing import must_stay_one_file, write_share
+from .._distributed.shares import divide, must_stay_one_file, write_share
+from .._format.codec import tensor_keys
 from .._format.native import Encoded, encode
-from .._format.snapshot import Snapshot
+from .._format.snapshot import SavedOptimizer, Snapshot
 from .._garbage import collection_postponed
-from .._kinds import Registry
+from .._kinds import Entry, Registry
 from .._storage import Location, OpenFile
-from .background import BackgroundWriter
-from .fence import wait_for_copies
-from .roles import are_finite, changed_only_by_steps, weight_keys
+from .background import BackgroundWriter, wait_for_copies
 from .staging import Staged, Stager
 
 Background = bool | Literal["overlap"]
@@ -138,3 +139,62 @@ def _note_whether_finite(prepared: _Prepared, weights: dict[str, bool], group: G
 def _position(encoded_dict: list[Any], key: str) -> int:
     """Where a key's value is. An encoded dict is a tag, and then keys and values in turn."""
     return 2 + 2 * encoded_dict[1::2].index(key)
+
+
+def changed_only_by_steps(entries: Mapping[str, Entry], snapshot: Snapshot, encoded: Encoded) -> dict[str, Tensor]:
+    """The parameters and the state of optimizers whose step can be made to wait, by key."""
+    by_name = {name: tensor for entry in entries.values() for name, tensor in entry.tensors()}
+    parameters: set[int] = set()
+    keys: set[str] = set()
+    for name, saved in snapshot.entries.items():
+        if isinstance(saved, SavedOptimizer) and (
+            saved.inner or isinstance(entries[name].value, torch.optim.Optimizer)
+        ):
+            parameters.update(id(by_name[parameter]) for parameter in saved.parameters)
+            node = encoded.manifest["entries"][name]
+            keys.update(tensor_keys(node["state"]), tensor_keys(node["inner"]))
+    parameters -= {id(weight) for entry in entries.values() for weight in _renormalised_in_forward(entry.value)}
+    trained = set(map(id, by_name.values()))
+    return {
+        key: tensor
+        for key, tensor in encoded.tensors.items()
+        if isinstance(tensor, Tensor) and not tensor.is_inference() and not tensor.is_conj() and not tensor.is_neg()
+        if (id(tensor) in parameters if id(tensor) in trained else key in keys)
+    }
+
+
+def _renormalised_in_forward(value: object) -> Iterator[Tensor]:
+    for module in value.modules() if isinstance(value, nn.Module) else ():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+            yield from module.parameters()
+
+
+def weight_keys(entries: Mapping[str, Entry], encoded: Encoded) -> dict[str, bool]:
+    """The keys of parameters and buffers, each with whether it is trained."""
+    by_name = {name: tensor for entry in entries.values() for name, tensor in entry.tensors()}
+    trained, found = set(map(id, by_name.values())), dict[str, bool]()
+    for name, node in encoded.manifest["entries"].items():
+        if name in by_name:  # A loose parameter.
+            found |= dict.fromkeys(tensor_keys(node["value"]), True)
+        elif node["kind"] == "module":
+            keys = (key for key in tensor_keys(node["weights"]) if "_extra_state" not in key)
+            found |= {key: id(encoded.tensors[key]) in trained for key in keys}
+    return found
+
+
+def are_finite(tensors: Mapping[str, Any], weights: Mapping[str, bool]) -> bool:
+    """Buffers may be infinite, as masks and observers' bounds are, but not NaN."""
+    faults: dict[torch.device, list[Tensor]] = {}
+    for key, is_trained in weights.items():
+        tensor = tensors[key]
+        if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
+            bounds = _bounds(tensor.detach())
+            faults.setdefault(bounds.device, []).append((~bounds.isfinite() if is_trained else bounds.isnan()).any())
+    return not any(torch.stack(some).any() for some in faults.values())  # One wait for each device.
+
+
+def _bounds(values: Tensor) -> Tensor:
+    """The least and the greatest value, either of which is NaN if any is. Unlike `isfinite` this needs no memory."""
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    return torch.stack(torch.aminmax(values.float() if values.dtype.itemsize == 1 else values))

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,14 @@ from torch.nn.utils import prune
 
 from resumable import ResumableState, UnsupportedError
 from resumable._compat import modules
+from resumable._compat.modules import (
+    copy_on_write,
+    is_swappable,
+    swap_contents,
+    versions_of,
+    with_versions,
+    write_count,
+)
 
 
 def test_a_module_keeps_its_tables():
@@ -61,3 +71,49 @@ def test_a_name_that_has_moved_is_a_clear_error(path):
     del state.model._load_state_dict_pre_hooks
     with pytest.raises(UnsupportedError, match=r"torch \S+ has no Linear._load_state_dict_pre_hooks.* Upgrade"):
         state.load(path)
+
+
+def test_torch_writes_and_reads_versions_where_we_do():
+    norm, seen = nn.BatchNorm1d(1), []
+    assert versions_of(norm.state_dict()) == {"": {"version": 2}}
+    norm.register_load_state_dict_pre_hook(lambda module, weights, prefix, versions, *_: seen.append(versions))
+    norm.load_state_dict(with_versions(norm.state_dict(), {"": {"version": 7}}))
+    assert seen == [{"version": 7}]
+
+
+def test_torch_still_counts_writes_through_views():
+    tensor = torch.zeros(3)
+    before = write_count(tensor)
+    tensor.detach()[1:].add_(1)
+    assert write_count(tensor) > before
+
+
+def test_a_clone_shares_memory_until_either_is_written():
+    tensor = torch.zeros(3)
+    address = tensor.data_ptr()
+    clone = copy_on_write(tensor)
+    tensor.data.add_(1)
+    assert tensor.data_ptr() != address and clone.data_ptr() == address and not clone.any()
+
+
+def test_the_tensor_keeps_its_memory_if_the_clone_has_gone():
+    tensor = torch.zeros(3)
+    address = tensor.data_ptr()
+    assert copy_on_write(tensor) is not None
+    assert tensor.add_(1).data_ptr() == address
+
+
+def test_a_tensor_keeps_its_identity_and_its_hooks():
+    parameter, seen = nn.Parameter(torch.empty(2, device="meta")), []
+    reference = weakref.ref(parameter)
+    parameter.register_hook(lambda grad: grad * 3)
+    parameter.register_post_accumulate_grad_hook(lambda done: seen.append(done.grad.tolist()))
+    swap_contents(parameter, torch.ones(2, requires_grad=True))
+    parameter.sum().backward()
+    assert reference() is parameter and type(parameter) is nn.Parameter and seen == [[3, 3]]
+
+
+def test_a_view_stands_in_the_way():
+    tensor = torch.empty(2, device="meta")
+    view = tensor[:1]
+    assert not is_swappable(tensor) and is_swappable(view)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from resumable import CheckpointError, ResumableState
-from resumable._compat import process_groups
+from resumable._compat.distributed import timeout_of
 from resumable._distributed.group import Group
 
 from ..support import train
@@ -25,7 +25,7 @@ def impatient_group():
     """Made with a long timeout and then shortened, so that a slow start on a busy machine does not count."""
     group = dist.new_group(timeout=timedelta(seconds=90))
     dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)
-    assert process_groups.timeout_of(group) == TIMEOUT
+    assert timeout_of(group) == TIMEOUT
     dist.barrier()
     return group
 

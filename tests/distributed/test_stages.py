@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from resumable import MismatchError, ResumableState, ResumeWarning
-from resumable._distributed import layout
+from resumable._distributed import parts
 
 from ..support import ROOT, assert_same, kinds, seed
 from . import frozen
@@ -157,7 +157,7 @@ def test_stages_in_one_file_of_format_version_1_load_into_the_whole_model():
 
 
 def large_own_state(folder):
-    layout.MOST_SENT = 100_000
+    parts.MOST_SENT = 100_000
     rank = dist.get_rank()
     for name in "new", "file":
         saved = ResumableState(replay=torch.full((50_000,), rank), process_group=dist.group.WORLD)

@@ -13,7 +13,7 @@ from torch import nn
 
 import resumable
 from resumable import ResumableState
-from resumable._save.fence import Fence
+from resumable._save.background import Fence
 
 PACKAGE = str(Path(resumable.__file__).parent)
 # Capturing and encoding change nothing, and they are most of the lines.

@@ -17,8 +17,7 @@ import torch
 
 from ..._errors import UnsupportedError
 from ..._format.damage import damaged, parsing
-from ..._format.lazy import LazyTensor
-from ..._format.shards import ShardedTensor
+from ..._format.lazy import LazyTensor, ShardedTensor
 from ..._format.tensors import dtype_name, is_shape
 from ..._progress import progress
 from ..._storage import Location, Source

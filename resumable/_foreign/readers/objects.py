@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..._compat.state_dicts import VERSIONS, with_versions
+from ..._compat.modules import VERSIONS, with_versions
 from ..._errors import UnsupportedError
 from ..._format.codec import FACTORIES, MAX_DEPTH, UnknownFactory
 from ..._format.lazy import LazyTensor

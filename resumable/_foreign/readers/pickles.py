@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ..._compat.unpickling import POP_MARK, READ, STACK, stock_opcodes, unpickler
+from ..._compat.stdlib import POP_MARK, READ, STACK, stock_opcodes, unpickler
 from ..._storage import Source
 from .sources import stored_size, too_compressed
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..._compat.state_dicts import with_versions
+from ..._compat.modules import with_versions
 from ..._errors import UnsupportedError
 from ..._format import arrays
 from ..._format.lazy import ComputedTensor, LazyTensor, realize

@@ -13,8 +13,7 @@ from torch import Tensor
 from ..._errors import UnsupportedError
 from ..._format.damage import damaged
 from ..._format.lazy import LazyTensor
-from ..._format.pages import fault_in
-from ..._format.tensors import CHUNK, copy_overlap, in_batches, is_raw, is_shape, memory
+from ..._format.tensors import CHUNK, copy_overlap, fault_in, in_batches, is_raw, is_shape, memory
 from ..._storage import Source
 from .sources import growth_limit
 

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from ..._compat.tensor_writes import write_count
+from ..._compat.modules import write_count
 from ..._format.codec import Decoder, Encoder
 from ..._format.lazy import as_lazy, realize
 from ..._format.tree import is_flat, leaves

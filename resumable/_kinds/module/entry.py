@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._compat.modules import buffers_of
-from ..._compat.state_dicts import versions_of
+from ..._compat.modules import buffers_of, versions_of
 from ..._format.snapshot import Saved, SavedModule
 from ..._plan.names import Globs, dotted
 from ..._plan.plan import Plan

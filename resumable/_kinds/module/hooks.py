@@ -13,8 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat.modules import FABRIC_ORIGINAL, children_of, load_method, load_post_hooks, load_pre_hooks
-from ..._compat.state_dicts import with_versions
+from ..._compat.modules import FABRIC_ORIGINAL, children_of, load_method, load_post_hooks, load_pre_hooks, with_versions
 from ..._errors import UserCodeError, user_code
 from ..._format.tensors import is_sharded
 from ..._generators import preserved

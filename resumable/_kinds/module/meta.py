@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..._compat.swapping import is_swappable, swap_contents
+from ..._compat.modules import is_swappable, swap_contents
 from ..._errors import MismatchError
 from ..._format.lazy import Transfer
 from ..._format.tensors import is_sharded

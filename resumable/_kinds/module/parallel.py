@@ -9,8 +9,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._compat.ddp import hook_states
-from ..._compat.fsdp import drop_held_gradients, holds_gradients
+from ..._compat.distributed import drop_held_gradients, holds_gradients, hook_states
 from ..._compat.modules import has_rebuilt_buckets
 from ..._plan.plan import Plan, Step
 from ..base import Live, is_named

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._compat.state_dicts import versions_of, with_versions
+from ..._compat.modules import versions_of, with_versions
 from ..._errors import UnsupportedError
 from ..._foreign.recognize import is_tensor_dict
 from ..._format.damage import parsing

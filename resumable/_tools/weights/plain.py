@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._compat.state_dicts import versions_of, with_versions
+from ..._compat.modules import versions_of, with_versions
 from ..._errors import UnsupportedError
 from ..._foreign.recognize import unlinked
 from ..._format import arrays

@@ -1,11 +1,48 @@
-"""The gradients that FSDP2 holds outside `.grad` while their sync is turned off."""
+"""The insides of process groups, DDP and FSDP2."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
+from datetime import timedelta
 
+import torch.distributed as dist
 from torch import nn
 
 from . import Private
 
+STORE_OF = Private("torch", "_get_process_group_store")
+DEVICE_TYPES = Private("torch", "_device_types")
+GET_BACKEND = Private("torch", "_get_backend")
+TIMEOUT = Private("torch", "_timeout")
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """The store through which the group's ranks found each other. Its keys are the group's own."""
+    return STORE_OF(dist.distributed_c10d)(group)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend = GET_BACKEND(group)(DEVICE_TYPES(group)[0])
+    return TIMEOUT(backend.options) if hasattr(backend, "options") else dist.default_pg_timeout  # MPI has none.
+
+
+_DEFAULT_STORE = Private("torch", "_get_default_store")
+
+
+def default_store() -> dist.Store:
+    """The store through which the ranks of the job found each other."""
+    return _DEFAULT_STORE(dist.distributed_c10d)()
+
+
+_hooks = Private("torch", "_comm_hooks")
+
+
+def hook_states(ddp: nn.Module) -> list[object]:
+    """What was passed as `state` to `register_comm_hook`."""
+    return [state for _, state in _hooks(ddp)]
+
+
+# FSDP2 holds gradients outside `.grad` while their sync is turned off.
 _state = Private("torch", "_get_fsdp_state")
 _group = Private("torch", "_fsdp_param_group")
 _GROUPS = "_fsdp_param_groups"  # Later versions allow several.

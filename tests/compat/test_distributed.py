@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -6,8 +8,36 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from resumable._compat.ddp import hook_states
-from resumable._compat.fsdp import drop_held_gradients, holds_gradients
+from resumable._compat.distributed import (
+    default_store,
+    drop_held_gradients,
+    holds_gradients,
+    hook_states,
+    store_of,
+    timeout_of,
+)
+
+
+def test_a_group_still_tells_its_store_and_its_timeout(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=77))
+    try:
+        other = dist.new_group(timeout=timedelta(seconds=88))
+        assert [timeout_of(group).seconds for group in (dist.group.WORLD, other)] == [77, 88]
+        store_of(other).set("key", "value")
+        assert store_of(other).check(["key"]) and not store_of(dist.group.WORLD).check(["key"])
+    finally:
+        dist.destroy_process_group()
+
+
+def test_the_default_store_keeps_what_is_left_in_it(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        default_store().set("word", "left")
+        assert default_store().get("word") == b"left"
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)
