@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
         name="lightning",
     ) from None
 
-from ._integrations.interface import resume_options
+from ._integrations.interface import LoadOptions, PluginState
 from ._integrations.lightning.feed import feed, require_fed
 from ._integrations.lightning.files import CheckpointIO, require_readable
 from ._integrations.lightning.fit import Fit
@@ -24,7 +24,6 @@ from ._integrations.lightning.hooks import replaced
 from ._integrations.lightning.resume import Resume
 from ._integrations.lightning.save import add_to
 from ._integrations.lightning.strategies import require_supported
-from ._plan.options import LoadOptions
 from ._report import LoadReport
 
 if TYPE_CHECKING:
@@ -50,7 +49,8 @@ class Resumable(Callback):
     """
 
     def __init__(self, **options: Unpack[LoadOptions]) -> None:
-        self._options = resume_options(options)
+        PluginState.check(options)
+        self._options = options
         self._fit: Fit | None = None
         self._during_fit, self._during_save = ExitStack(), ExitStack()
 
@@ -84,11 +84,11 @@ class Resumable(Callback):
             return feed(process(loader), trainer)
 
         def load_checkpoint(path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-            fit.engine.group.on_first_rank(lambda: require_readable(strategy.checkpoint_io, path))
+            fit.state.ranks.on_first_rank(lambda: require_readable(strategy.checkpoint_io, path))
             return read(path, *arguments, **keywords)
 
         def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
-            resume = Resume(fit, checkpoint, self._options)
+            resume = Resume(fit, checkpoint)
             resume.attach(patches)
             resume.load_weights_early(lambda: load_weights(checkpoint, strict))
 

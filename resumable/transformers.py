@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
-from ._integrations.interface import resume_options as parse_options
 from ._integrations.transformers.private import HookedTrainer, require_hooks
 from ._integrations.transformers.session import Session
 from ._integrations.transformers.setups import require_supported
+from ._integrations.transformers.shared import resume_options as parse_options
 from ._plan.options import LoadOptions
 
 __all__ = ["ResumableMixin", "ResumableTrainer"]

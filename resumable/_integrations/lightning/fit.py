@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from torch import nn
 
 from ..._generators import global_generators, is_generator
-from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.checkpointer import Applied
-from ..interface import engine_on_all_ranks
+from ..interface import PluginState
 from .feed import Course, courses, validation_courses
 from .loop import Loop
 from .owners import attributes_of, owners
@@ -25,10 +24,9 @@ _HOLDERS = (nn.Module, Callback)
 class Fit:
     """It outlives the call, since a checkpoint may be saved afterwards."""
 
-    def __init__(self, trainer: Trainer, options: Options) -> None:
-        self.trainer, self.loop, self.engine = trainer, Loop(trainer), engine_on_all_ranks()
+    def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
+        self.trainer, self.loop, self.state = trainer, Loop(trainer), PluginState(options)
         self.report = LoadReport(found=False, exact=False)
-        self.applied = Applied().including(options)
         self.settings = {name: getattr(trainer, name) for name in _SETTINGS}
         self.settings["gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
         self.unloaded: dict[str, Any] | None = None  # The checkpoint, from when Lightning reads it until it is loaded.
@@ -53,9 +51,9 @@ class Fit:
             validation.end_workers()
         self.register()
 
-    def register(self) -> None:
+    def register(self, *, loaders: bool = True) -> None:
         """Callbacks add optimizers and replace schedulers, and loaders are built anew, so this is repeated."""
-        trainer, registry = self.trainer, self.engine.registry
+        trainer = self.trainer
         in_module = {id(parameter) for parameter in trainer.lightning_module.parameters()}
         trained = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
         entries = {
@@ -65,13 +63,9 @@ class Fit:
             **numbered("optimizer", trainer.optimizers),
             **numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]),
             **_generators(trainer),
-            **{name: course.loader for name, course in self.courses().items() if course.obstacle is None},
+            **{name: course.loader for name, course in self.courses().items() if loaders and not course.obstacle},
         }
-        for name in registry.values.keys() - {*entries, "metrics", "config"}:
-            del registry.values[name]
-        for name, value in entries.items():
-            if registry.values.get(name) is not value:
-                registry.set(name, value)
+        self.state.hold(entries)
 
 
 def _generators(trainer: Trainer) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from ..._report import Change
-from ..._state import ResumableState
+from ..interface import drawing_from, random_state
 from . import attributes, hooks, private, volatile
 from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, replaced
 from .owners import MODEL
@@ -32,25 +32,6 @@ class Place(TypedDict):
     still_to_run: list[str]  # Those whose turn in the running hook had not come.
     loaders_epoch: int  # When the training loaders were last built.
     stop_is_pending: bool  # It was asked for, and waits for `min_epochs` or `min_steps`.
-
-
-def random_state() -> RandomState:
-    return ResumableState().state_dict()
-
-
-@contextmanager
-def drawing_from(state: RandomState | None) -> Iterator[None]:
-    """The global generators have this state in the block, and afterwards the one they had. None changes nothing."""
-    if state is None:
-        yield
-        return
-    generators = ResumableState()
-    before = generators.state_dict()
-    generators.load_state_dict(state)
-    try:
-        yield
-    finally:
-        generators.load_state_dict(before)
 
 
 def nothing() -> None:

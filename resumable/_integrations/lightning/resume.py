@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.utilities import move_data_to_device
@@ -13,10 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ..._errors import MismatchError, ResumeWarning
 from ..._format.tree import detached_copy
-from ..._plan.options import Options
-from ..._report import Change, LoadReport
-from ..._run.checkpointer import Applied
-from ..interface import spoiled
+from ..._report import Change
 from . import attributes, private, stored, volatile
 from .fit import Fit
 from .hooks import replaced
@@ -29,10 +25,9 @@ _BEFORE_ADOPTION = "saved without Resumable, so"
 class Resume:
     """Lightning restores its counters, the callbacks, the datamodule and the precision plug-in. This does the rest."""
 
-    def __init__(self, fit: Fit, checkpoint: dict[str, Any], asked: Options) -> None:
+    def __init__(self, fit: Fit, checkpoint: dict[str, Any]) -> None:
         self._fit, self._checkpoint, self._part = fit, checkpoint, stored.our_part(checkpoint)
-        applied = Applied.of(self._part["applied"] if self._part else {})
-        self._options, fit.applied = applied.remainder(asked), applied.including(asked)
+        fit.state.continue_from(self._part["applied"] if self._part else {})
         self._weights_before: dict[str, Any] | None = None
         fit.unloaded = dict(checkpoint)
 
@@ -43,7 +38,7 @@ class Resume:
             load()
 
     def _weights_fit_as_they_are(self) -> bool:
-        options = self._options
+        options = self._fit.state.options
         if options.rename or options.skip or options.resize or options.only:
             return False
         live = self._fit.trainer.lightning_module.state_dict(keep_vars=True)
@@ -99,7 +94,7 @@ class Resume:
 
     def _own(self, part: Mapping[str, Any]) -> dict[str, Any]:
         """What this rank saved. A new rank takes rank 0's."""
-        rank = self._fit.engine.group.rank
+        rank = self._fit.state.ranks.rank
         return part["ranks"][rank if rank < len(part["ranks"]) else 0]
 
     def _load(self) -> None:
@@ -113,20 +108,14 @@ class Resume:
 
     def _load_entries(self) -> None:
         fit, source = self._fit, str(self._fit.trainer.ckpt_path)
-        engine, options = fit.engine, self._options
-        fit.register()
-        if self._part is None:  # Lightning has restored those loaders that it can.
-            for name in fit.courses():
-                engine.registry.values.pop(name, None)
-        if not fit.trainer.lightning_module.strict_loading:
-            options = replace(options, strict=False)
-        snapshot = engine.group.agree(lambda: stored.unpack(self._checkpoint, source))
+        fit.register(loaders=self._part is not None)  # Or Lightning has restored those that it can.
+        overrides = {} if fit.trainer.lightning_module.strict_loading else {"strict": False}
         values = attributes.unpack(self._own(self._part)["attributes"], fit.trainer) if self._part else {}
         doubts = list(dict.fromkeys(self._doubts(self._part, values) if self._part else self._lacks()))
-        verdict = engine.group.agree(lambda: spoiled(LoadReport(found=True, exact=True), doubts, source))
         with fit.loop.attributes.restoring(values):
-            loaded = engine.restore(snapshot, options)
-        fit.report = LoadReport(True, loaded.exact and verdict.exact, [*loaded.changes, *verdict.changes])
+            fit.report = fit.state.restore(
+                lambda: stored.unpack(self._checkpoint, source), differences=doubts, **overrides
+            )
         if self._part:
             self._restore_volatile(self._own(self._part))
         elif batches := fit.loop.batches_before_restart():

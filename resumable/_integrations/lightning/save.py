@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -15,16 +15,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from ..._engine import Engine
-from ..._format.snapshot import SavedModule, SavedObject, Snapshot
 from ..._format.tree import identical, leaves
-from ..._loader import ResumableLoader
 from ..._report import Change
-from ..interface import gathered
+from ..interface import Captured, drawing_from, random_state
 from . import hooks, private, stored, volatile
 from .fit import Fit
 from .hooks import BATCH_END, VALIDATION_END
-from .loop import IN_STEP, IN_VALIDATION, Place, drawing_from, random_state
+from .loop import IN_STEP, IN_VALIDATION, Place
 from .owners import stateful
 
 _SMALL = 100_000  # Elements.
@@ -36,18 +33,18 @@ def add_to(checkpoint: dict[str, Any], fit: Fit) -> None:
         checkpoint.update(fit.unloaded)
         return
     fit.register()
-    place, accident, engine = fit.loop.place(), _accident(fit.trainer), fit.engine
-    if accident:  # The other ranks may be anywhere, so nothing is asked of them.
-        engine = Engine()
-        engine.registry = fit.engine.registry
+    place, accident = fit.loop.place(), _accident(fit.trainer)
     with drawing_from(fit.loop.training_random):
-        encoded = gathered(lambda: _capture(fit, engine, checkpoint), engine.group)
-    ranks = engine.group.gather(engine.group.agree(lambda: _rank_state(fit, place, accident)))
+        encoded = _capture(fit, checkpoint, alone=bool(accident))
+    if accident:  # The other ranks may be anywhere, so nothing is asked of them.
+        ranks = [_rank_state(fit, place, accident)]
+    else:
+        ranks = fit.state.ranks.gather(fit.state.ranks.agree(lambda: _rank_state(fit, place, accident)))
     if encoded is not None:
         first = ranks[0]["states"]
         for rank in ranks:
             rank["states"] = {name: own for name, own in rank["states"].items() if not identical(own, first.get(name))}
-        notes = {"place": place, "ranks": ranks, "settings": fit.settings, "applied": fit.applied.as_notes()}
+        notes = {"place": place, "ranks": ranks, "settings": fit.settings, "applied": fit.state.notes}
         checkpoint[stored.KEY] = stored.pack(encoded, checkpoint) | notes
 
 
@@ -60,19 +57,15 @@ def _accident(trainer: Trainer) -> str | None:
     return "SLURM's signal" if by_signal else None
 
 
-def _capture(fit: Fit, engine: Engine, checkpoint: Mapping[str, Any]) -> Snapshot:
-    snapshot = engine.capture()
-    entries = snapshot.entries
-    for name, course in fit.courses().items():
-        if course.unread_state is not None:
-            entries[name] = SavedObject(course.unread_state, ResumableLoader.__name__)
-    for name, optimizer in stored.numbered("optimizer", fit.trainer.optimizers).items():
-        if hasattr(optimizer, "consolidate_state_dict"):  # Lightning has gathered its shards already.
-            del entries[name]
-    model, kept = entries["model"], stored.stock_entries(checkpoint)["model"].keys()
-    if isinstance(model, SavedModule) and kept < model.weights.keys():  # A hook has left some out, as a frozen base.
-        entries["model"] = replace(model, weights={name: model.weights[name] for name in kept})
-    return snapshot
+def _capture(fit: Fit, checkpoint: Mapping[str, Any], *, alone: bool) -> Captured | None:
+    optimizers = stored.numbered("optimizer", fit.trainer.optimizers)
+    return fit.state.capture(
+        # Lightning has gathered the shards of these already.
+        without=[name for name, optimizer in optimizers.items() if hasattr(optimizer, "consolidate_state_dict")],
+        weights=stored.stock_entries(checkpoint)["model"].keys(),  # A hook may have left some out, as a frozen base.
+        positions={name: each.unread_state for name, each in fit.courses().items() if each.unread_state is not None},
+        alone=alone,
+    )
 
 
 def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from ..._engine import Engine
 from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.checkpointer import Applied
-from ..interface import spoiled
+from ..._run.notes import Applied
 from . import callbacks
 from .folders import Folder
 from .position import Position
 from .private import bypassed_loaders
 from .setups import BATCHING, changed_settings, model_of, settings
+from .shared import spoiled
 
 _BY_COUNT = "goes on where the number of steps points"
 

@@ -23,8 +23,7 @@ from ..._errors import CorruptError, MismatchError, UnsupportedError, warn
 from ..._format.snapshot import Snapshot
 from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.checkpointer import Applied
-from ..interface import engine_on_all_ranks, gathered, spoiled
+from ..._run.notes import Applied
 from . import callbacks, resume
 from .adapters import model_entry
 from .clipping import ClippingOrder
@@ -34,6 +33,7 @@ from .position import Position, Tracker
 from .private import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, HookedTrainer, skips_in_its_own_way
 from .seal import write_seal
 from .setups import model_of, settings
+from .shared import engine_on_all_ranks, gathered, spoiled
 
 _LOGGER = logging.get_logger("transformers.trainer")
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._distributed.group import Group, world
-from .._distributed.parts import keep_local_parts
-from .._distributed.shares import divide
-from .._engine import Engine
-from .._errors import UnsupportedError, warn
-from .._format.native import Encoded, encode
-from .._format.snapshot import Snapshot
-from .._plan.options import Options
-from .._report import Change, LoadReport, summarize
+from ..._distributed.group import Group, world
+from ..._distributed.parts import keep_local_parts
+from ..._distributed.shares import divide
+from ..._engine import Engine
+from ..._errors import UnsupportedError, warn
+from ..._format.native import Encoded, encode
+from ..._format.snapshot import Snapshot
+from ..._plan.options import Options
+from ..._report import Change, LoadReport, summarize
 
 
 def engine_on_all_ranks() -> Engine:

@@ -1,0 +1,40 @@
+"""A trainer's data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..._generators import preserved
+from ..._loader import ResumableLoader, cursor_of
+from ..._loader.randomness import Draws, mix
+from ..._report import Change
+
+
+class PluginLoader:
+    """A `ResumableLoader`, which is the entry, with what only a trainer needs of it."""
+
+    def __init__(self, dataloader: Any) -> None:
+        self.loader: ResumableLoader[Any] = ResumableLoader(dataloader)
+
+    def seek(self, epoch: int, batches: int) -> None:
+        """Go to a position for which no state was saved. That is right for an order that the epoch fixes."""
+        cursor_of(self.loader).seek(epoch, batches)
+
+    def surprises(self, entry: str) -> list[Change]:
+        """What the first batch after a load has shown to differ. The loader has warned of it."""
+        return [Change("loader", entry, "", text) for text in cursor_of(self.loader).source.surprises]
+
+    def seeded_iterator(self, epoch: int, *seed: object) -> Iterator[Any]:
+        """A pass whose draws depend only on the arguments, and which leaves the global generators alone."""
+        self.loader.set_epoch(epoch)
+        with Draws(mix(*seed)).active():
+            return iter(self.loader)
+
+    @staticmethod
+    @contextmanager
+    def undrawn() -> Iterator[None]:
+        """Whatever the block draws on the CPU, the global generators are afterwards as they were."""
+        with preserved():
+            yield

@@ -1,0 +1,179 @@
+"""The state of one training run, as a plug-in saves and restores it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from ..._distributed.group import Group, world
+from ..._distributed.parts import keep_local_parts
+from ..._distributed.shares import divide
+from ..._engine import Engine
+from ..._errors import UnsupportedError, warn
+from ..._format.native import encode
+from ..._format.snapshot import SavedModule, SavedObject, Snapshot
+from ..._loader import ResumableLoader
+from ..._plan.options import LoadOptions as LoadOptions
+from ..._plan.options import Options, parse_globs
+from ..._report import Change, LoadReport, summarize
+from ..._run.notes import Applied
+from .stored import Captured, Opened
+
+RandomState = dict[str, Any]
+
+
+class PluginState:
+    """Entries by name, on all ranks. Every rank makes the same calls.
+
+    Attributes:
+        ranks: For work on which the ranks must agree: `rank`, `size`, `agree`, `on_first_rank` and the gathers.
+        options: The user's options of `load`, less what the run has been through.
+    """
+
+    def __init__(self, options: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
+        self.check(options, ignore)
+        self._engine = Engine(dist.group.WORLD if world()[1] > 1 else None)
+        self._asked = self.options = Options.parse(**options)
+        self._applied = Applied().including(self._asked)
+        self.ranks: Group = self._engine.group
+
+    @staticmethod
+    def check(options: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
+        """Refuse bad arguments when the plug-in is built, rather than at the first resume."""
+        parse_globs("ignore", ignore)
+        if Options.parse(**options).dry_run:
+            raise ValueError("With dry_run the trainer would count on from the checkpoint, with nothing restored.")
+
+    def hold(self, entries: Mapping[str, Any]) -> None:
+        """Make these the entries. One that is there already keeps what it remembers of how it was built."""
+        registry, entries = self._engine.registry, {"step": 0, **entries}
+        for name in registry.values.keys() - {*entries, "metrics", "config"}:
+            del registry.values[name]
+        for name, value in entries.items():
+            if name not in registry.values or registry.values[name] is not value:
+                registry.set(name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._engine.registry.values[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._engine.registry.set(name, value)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._engine.registry.values
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """Plain data to store with each checkpoint, for `continue_from`."""
+        return self._applied.as_notes()
+
+    def continue_from(self, notes: Mapping[str, Any]) -> None:
+        """Take the notes of the checkpoint to be resumed, so that a `rename` or `skip` is not repeated."""
+        applied = Applied.of(notes)
+        self.options, self._applied = applied.remainder(self._asked), applied.including(self._asked)
+
+    def capture(
+        self,
+        *,
+        grads: bool | None = None,
+        without: Collection[str] = (),
+        weights: Collection[str] | None = None,
+        positions: Mapping[str, Any] | None = None,
+        alone: bool = False,
+    ) -> Captured | None:
+        """Every rank's state on rank 0, and None on the others. Rank 0's tensors are still the live ones.
+
+        Args:
+            grads: As for `save`.
+            without: Entries to leave out.
+            weights: The names of the model's weights, if the trainer stores only some.
+            positions: By entry, a loader's earlier `state_dict`, to be stored in place of its present one.
+            alone: Capture this rank's state, and ask nothing of the others.
+        """
+        engine = self._engine
+        if alone:
+            engine = Engine()
+            engine.registry = self._engine.registry
+
+        def snapshot() -> Snapshot:
+            captured = engine.capture(grads=grads)
+            entries = {name: saved for name, saved in captured.entries.items() if name not in without}
+            entries |= {name: SavedObject(at, ResumableLoader.__name__) for name, at in (positions or {}).items()}
+            model = entries.get("model")
+            if weights is not None and isinstance(model, SavedModule) and set(weights) < model.weights.keys():
+                entries["model"] = replace(model, weights={name: model.weights[name] for name in weights})
+            return replace(captured, entries=entries)
+
+        group = engine.group
+        encoded = group.agree(lambda: encode(snapshot()))
+        share = divide(encoded, group.agree(lambda: keep_local_parts(encoded)), group, keep_one_file=True)
+        if share.shard is not None:
+            raise UnsupportedError(
+                "This state is sharded across ranks, and so cannot be kept in the trainer's own checkpoint. Use DDP, "
+                "or train without the plug-in. Nothing was written."
+            )
+        return None if share.state is None else Captured(share.state)
+
+    def restore(
+        self,
+        opening: Callable[[], Opened],
+        *,
+        differences: Sequence[Change] = (),
+        skip: Collection[str] = (),
+        **overrides: Any,
+    ) -> LoadReport:
+        """Load all of a checkpoint, or nothing.
+
+        Args:
+            opening: Opens it. If this raises on one rank, it raises on all.
+            differences: Why the resume cannot be exact, as far as only the plug-in knows. They are warned of first.
+            skip: Entries that the plug-in leaves out, of which the report says nothing.
+            **overrides: Options in place of the user's, such as `strict=False` or `weights_only=True`.
+        """
+        options = replace(self.options, skip=(*self.options.skip, *skip), **overrides)
+        with self.ranks.agree(opening).snapshot as snapshot:
+            own = self.ranks.agree(
+                partial(self.spoiled, LoadReport(found=True, exact=True), differences, snapshot.name)
+            )
+            report = self._engine.restore(snapshot, options)
+        changes = [change for change in report.changes if change.entry.partition("/")[0] not in skip]
+        return LoadReport(True, all(self.ranks.all_gather(report.exact and own.exact)), [*changes, *own.changes])
+
+    @staticmethod
+    def spoiled(report: LoadReport, differences: Sequence[Change], source: object) -> LoadReport:
+        """The report with differences that only the plug-in knows of, which are warned of as a load's are."""
+        if not differences:
+            return report
+        warn(f"Resuming from {source}, with these differences:\n{summarize(differences)}")
+        return LoadReport(report.found, False, [*report.changes, *differences])
+
+
+def random_state() -> RandomState:
+    """The state of the global generators, those of devices too, as plain data."""
+    return _generators().state_dict()
+
+
+@contextmanager
+def drawing_from(state: RandomState | None) -> Iterator[None]:
+    """The global generators have this state in the block, and afterwards the one they had. None changes nothing."""
+    if state is None:
+        yield
+        return
+    generators = _generators()
+    before = generators.state_dict()
+    generators.load_state_dict(state, Options(only=("rng",)))
+    try:
+        yield
+    finally:
+        generators.load_state_dict(before, Options())
+
+
+def _generators() -> Engine:
+    engine = Engine()
+    engine.registry.set("step", 0)
+    return engine
