@@ -21,7 +21,7 @@ from ..._loader import ResumableLoader
 from ..._plan.options import LoadOptions as LoadOptions
 from ..._plan.options import Options, parse_globs
 from ..._report import Change, LoadReport, summarize
-from ..._run.notes import Applied
+from ..._run.checkpointer import Applied
 from .stored import Captured, Opened
 
 RandomState = dict[str, Any]

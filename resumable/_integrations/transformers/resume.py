@@ -11,7 +11,7 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from ..._engine import Engine
 from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.notes import Applied
+from ..._run.checkpointer import Applied
 from . import callbacks
 from .folders import Folder
 from .position import Position

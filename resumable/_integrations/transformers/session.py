@@ -23,7 +23,7 @@ from ..._errors import CorruptError, MismatchError, UnsupportedError, warn
 from ..._format.snapshot import Snapshot
 from ..._plan.options import Options
 from ..._report import Change, LoadReport
-from ..._run.notes import Applied
+from ..._run.checkpointer import Applied
 from . import callbacks, resume
 from .adapters import model_entry
 from .clipping import ClippingOrder
