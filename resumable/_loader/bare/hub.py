@@ -20,7 +20,8 @@ class HubStream(Bare):
     _pending: _Once | None = None
 
     def capture(self) -> dict[str, Any]:
-        state = self._pending.copy() if self._pending else self.loader.state_dict()
+        pending = self._pending
+        state = pending.copy() if pending and pending["epoch"] == self.loader.epoch else self.loader.state_dict()
         return state if state["epoch"] == self.loader.epoch else {"epoch": self.loader.epoch, _POSITION: None}
 
     def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
