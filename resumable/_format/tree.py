@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import marshal
+import pathlib
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,11 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._secrets import hide
 from .tensors import local_part
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = _ATOMS | {dict, list, tuple}
 _BULK_ITEMS, _BULK_DEPTH = 64, 8
+ABSENT: Any = object()  # What `aligned` gives for the side that lacks a key.
 
 
 class Record(dict[Any, Any]):
@@ -151,6 +154,42 @@ def as_builtin(value: Any) -> Any:
 def detached_copy(tree: Any) -> Any:
     """A copy with its own containers and tensors. Other objects are shared."""
     return map_leaves(tree, lambda leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf)
+
+
+def without_secrets(tree: Any, names: tuple[Any, ...] = ()) -> Any:
+    """A copy with passwords, tokens and keys hidden. `names` are the keys that lead to the tree."""
+    if isinstance(tree, (set, frozenset)):
+        return type(tree)(without_secrets(item, names) for item in tree)
+    if isinstance(tree, pathlib.PurePath):
+        return tree if hide(str(tree), names) == str(tree) else hide(str(tree), names)
+    if children(tree) is None:
+        return hide(tree, names)
+    if type(tree) is list and len(tree) > _BULK_ITEMS and set(map(type, tree)) <= {bool, int, float}:
+        return tree.copy()
+
+    def name_of(key: Any) -> Any:
+        """In a command line such as `sys.argv`, the word before names an item."""
+        before = tree[key - 1] if isinstance(tree, (list, tuple)) and key else None
+        return before if isinstance(before, str) and before.startswith("--") and "=" not in before else key
+
+    made = map_children(tree, lambda key, item: without_secrets(item, (*names, name_of(key))))
+    for key in [key for key in made if isinstance(key, str) and hide(key) != key] if isinstance(made, dict) else ():
+        made[hide(key)] = made.pop(key)
+    return made
+
+
+def aligned(
+    a: Any, b: Any, items: Callable[[Any, Any], tuple[Mapping[Any, Any], Mapping[Any, Any]] | None]
+) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+    """Two trees side by side: each path, with both values. `items` opens two values, or leaves them whole with None."""
+    opened = None if a is ABSENT or b is ABSENT else items(a, b)
+    if opened is None:
+        yield (), a, b
+        return
+    left, right = opened
+    for key in {**left, **right}:
+        for path, *values in aligned(left.get(key, ABSENT), right.get(key, ABSENT), items):
+            yield (key, *path), values[0], values[1]
 
 
 def equivalent(a: Any, b: Any) -> bool:

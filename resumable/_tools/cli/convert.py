@@ -11,6 +11,7 @@ from ..._format.snapshot import Snapshot
 from ..._report import abridge
 from ..._storage import Location
 from ..weights.choosing import Weights, make_whole, weights_of
+from ..weights.parts import hide_config
 from ..weights.plain import TORCH_ENDINGS, plain, write_torch, write_weights
 from .text import count
 
@@ -18,6 +19,7 @@ from .text import count
 def convert(snapshot: Snapshot, target: Location, to: str, entry: str | None) -> list[str]:
     """Write `target`, atomically, and return what to tell the user."""
     snapshot.verify()
+    hide_config(snapshot)
     if to == "weights":
         weights = weights_of(snapshot, entry)
         write_weights(target, weights.state_dict())

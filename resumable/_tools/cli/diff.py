@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..._foreign.natural import natural
-from ..._foreign.recognize import Path, is_tensor_dict, kind_of, spell
+from ..._foreign.recognize import TENSORS, Path, is_tensor_dict, kind_of, spell
 from ..._format import arrays
 from ..._format.lazy import LazyTensor
 from ..._format.snapshot import SavedModule, Snapshot
-from ..._format.tree import Record, children, is_flat, leaves
+from ..._format.tree import ABSENT, Record, aligned, children, is_flat, leaves, without_secrets
 from ..._progress import progress
-from ..weights.parts import has_torch_layout, parts
+from ..weights.parts import has_torch_layout, hide_config, parts
 from .text import clipped, describe, table
 
 _MOST_PER_ENTRY = 8
@@ -35,8 +34,10 @@ def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str
     total = sum(leaf.nbytes for _, leaf in leaves(sides[0]) if isinstance(leaf, LazyTensor))
     by_entry = defaultdict(list)
     with progress("comparing", total) as advance:
-        for path, detail in _compare((), sides[0], sides[1], advance):
-            by_entry[path[:1]].append((spell(path) or "everything", detail))
+        for path, left, right in aligned(sides[0], sides[1], _items):
+            if detail := _difference(path, left, right):
+                by_entry[path[:1]].append((spell(without_secrets(path)) or "everything", detail))
+            advance(left.nbytes if isinstance(left, LazyTensor) else 0)
     a.verify()
     b.verify()
     if generators := by_entry.pop(("rng",), None):  # By how much their bytes differ says nothing.
@@ -46,13 +47,14 @@ def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str
     rows = []
     for entry, some in sorted(by_entry.items(), key=lambda item: item[0] in (("metrics",), ("rng",))):
         most = len(some) if everything or len(some) <= _MOST_PER_ENTRY + 1 else _MOST_PER_ENTRY
-        rows += some[:most] + [(f"{spell(entry)}/...", f"{len(some) - most:,} more; --all lists them")] * (
-            most < len(some)
-        )
+        rows += some[:most]
+        if most < len(some):
+            rows.append((f"{spell(entry)}/...", f"{len(some) - most:,} more; --all lists them"))
     return table(rows), sum(map(len, by_entry.values()))
 
 
 def _data(snapshot: Snapshot, other: Snapshot) -> Any:
+    hide_config(snapshot)
     data = natural(snapshot)
     if not snapshot.foreign and not other.foreign:
         for name, saved in snapshot.entries.items():
@@ -93,29 +95,37 @@ def _by_name(optimizer: dict[str, Any], names: dict[Any, Any] | None) -> dict[An
     return {"groups": groups, **rest, **{names.get(key, key): item for key, item in optimizer.get("state", {}).items()}}
 
 
-def _compare(path: Path, a: Any, b: Any, advance: Any) -> Iterator[tuple[Path, str]]:
+def _items(a: Any, b: Any) -> tuple[dict[Any, Any], dict[Any, Any]] | None:
+    """Both values' items, unless they are compared as wholes."""
     if has_torch_layout(a) and has_torch_layout(b):
-        names = [_names(a), _names(b)]
-        a, b = (_by_name(side, None if None in names else own) for side, own in zip((a, b), names, strict=True))
-    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and is_flat(a) and is_flat(b):
-        detail = _flat_difference(a, b)
-    elif isinstance(a, (LazyTensor, Tensor, np.ndarray)) and isinstance(b, (LazyTensor, Tensor, np.ndarray)):
-        detail = _tensor_difference(a, b)
-        advance(a.nbytes if isinstance(a, LazyTensor) else 0)
-    elif (left := children(a)) is not None and (right := children(b)) is not None:
-        first, second = dict(left), dict(right)
-        if type(a) is type(b) is Record and a.type_name != b.type_name:
-            yield path, f"{a.type_name} -> {b.type_name}"
-        for key in {**first, **second}:
-            if key in first and key in second:
-                yield from _compare((*path, key), first[key], second[key], advance)
-            else:
-                yield (*path, key), "only in A" if key in first else "only in B"
-        return
-    else:
-        detail = None if _same(a, b) else _change(a, b)
-    if detail:
-        yield path, detail
+        names = _names(a), _names(b)
+        both_named = None not in names
+        return _by_name(a, names[0] if both_named else None), _by_name(b, names[1] if both_named else None)
+    left, right = children(a), children(b)
+    if left is None or right is None or _are_flat_lists(a, b):
+        return None
+    if type(a) is type(b) is Record:
+        return {"(class)": a.type_name, **a}, {"(class)": b.type_name, **b}
+    return dict(left), dict(right)
+
+
+def _are_flat_lists(*values: Any) -> bool:
+    return all(isinstance(value, (list, tuple)) and is_flat(value) for value in values)
+
+
+def _difference(path: Path, a: Any, b: Any) -> str | None:
+    if a is ABSENT or b is ABSENT:
+        return "only in A" if b is ABSENT else "only in B"
+    if isinstance(a, TENSORS) and isinstance(b, TENSORS):
+        return _tensor_difference(a, b)
+    describe_difference = _flat_difference if _are_flat_lists(a, b) else _scalar_difference
+    if describe_difference(a, b) is None:
+        return None
+    return describe_difference(without_secrets(a, path), without_secrets(b, path)) or "another secret, not shown"
+
+
+def _scalar_difference(a: Any, b: Any) -> str | None:
+    return None if _same(a, b) else _change(a, b)
 
 
 def _same(a: Any, b: Any) -> bool:

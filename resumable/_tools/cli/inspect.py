@@ -13,7 +13,7 @@ from ..._format import arrays
 from ..._format.damage import parsing
 from ..._format.lazy import LazyTensor
 from ..._format.snapshot import Snapshot
-from ..._format.tree import leaves
+from ..._format.tree import leaves, without_secrets
 from ..._load.stages import join_stages
 from ..._report import abridge
 from ..weights.parts import Part, has_torch_layout, parts
@@ -78,7 +78,8 @@ def _entry(part: Part, everything: bool) -> dict[str, Any]:
     elif part.kind == "random":
         entry["generators"] = list(map(str, part.value))
     elif part.kind != "module":
-        entry["value"], entry["summary"] = jsonable(part.value), describe(part.value)
+        shown = without_secrets(part.value, tuple(part.name.split("/")))
+        entry["value"], entry["summary"] = jsonable(shown), describe(shown)
     if part.base:
         entry["not_stored"] = list(map(str, part.base))
     if everything:
@@ -88,7 +89,8 @@ def _entry(part: Part, everything: bool) -> dict[str, Any]:
 
 def _group(group: dict[Any, Any]) -> dict[str, Any]:
     names = group.get("param_names", group["params"])
-    settings = {str(key): jsonable(value) for key, value in group.items() if key not in ("params", "param_names")}
+    settings = {str(key): value for key, value in group.items() if key not in ("params", "param_names")}
+    settings = {key: jsonable(value) for key, value in without_secrets(settings).items()}
     named = all(isinstance(name, str) for name in names)
     return {"parameters": len(group["params"]), "names": list(names) if named else None, "settings": settings}
 

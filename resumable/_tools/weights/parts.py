@@ -10,8 +10,8 @@ from ..._foreign.natural import content
 from ..._foreign.recognize import is_optimizer, is_tensor_dict, kind_of, places, spell
 from ..._format.damage import parsing
 from ..._format.native import is_native_dict
-from ..._format.snapshot import SavedModule, SavedScheduler, SavedValue, Snapshot
-from ..._format.tree import is_flat
+from ..._format.snapshot import SavedConfig, SavedModule, SavedScheduler, SavedValue, Snapshot
+from ..._format.tree import is_flat, without_secrets
 
 
 class Part(NamedTuple):
@@ -49,6 +49,13 @@ def _foreign_parts(name: str, whole: Any) -> Iterator[Part]:
         if path not in opened and (len(path) == 1 or path[:-1] in opened):
             cls = value.get("type") if kinds[path] == "optimizer" else getattr(value, "type_name", None)
             yield Part(spell(path), kinds[path], value, cls if isinstance(cls, str) else None)
+
+
+def hide_config(snapshot: Snapshot) -> None:
+    """Give `config` the form in which a save stores it. In a file of format version 1 it may hold secrets."""
+    for saved in snapshot.entries.values():
+        if isinstance(saved, SavedConfig):
+            saved.values = without_secrets(saved.values)
 
 
 def has_torch_layout(optimizer: Any) -> bool:

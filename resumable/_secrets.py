@@ -1,0 +1,90 @@
+"""Keeping passwords, tokens and keys out of what is stored or shown. A secret is told by its name or by its form."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+_ALWAYS_SECRET = re.compile(
+    r"passw(or)?d|passphrase|secret(?!ar|ion)|credential|apikey|authorization|webhook|cookie|connectionstring"
+)
+_SECRET_ENDINGS = {"pwd", "pw", "pass", "auth", "creds", "dsn", "sig", "signature", "jwt", "bearer", "sas"}
+_KEYS = {"key", "keys", "token", "tokens", "pat"}
+_SECRET_OWNERS = {
+    *("access", "account", "api", "auth", "bot", "client", "license", "private", "refresh", "session", "ssh"),
+    *("anthropic", "aws", "azure", "comet", "github", "hf", "hub", "neptune", "openai", "slack", "wandb"),
+}
+# The words before "token" in a tokenizer's settings.
+_VOCABULARY = {
+    *("bos", "eos", "eot", "sos", "pad", "padding", "unk", "unknown", "oov", "sep", "cls", "mask", "blank", "start"),
+    *("end", "stop", "special", "image", "video", "audio", "delimiter", "placeholder", "initializer", "class", "per"),
+}
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W*")
+_FIELD_NAME = re.compile(r"[A-Za-z]?[a-z_./@ -]{0,32}\d{0,2}")  # As in label_key="val/top1".
+_KNOWN_FORMS = re.compile(
+    r"""(?<![\w-])(?:
+        hf_[A-Za-z0-9]{30,} | gh[pousr]_\w{30,} | github_pat_\w{30,} | glpat-[\w-]{20,} | wandb_v1_\w{30,}
+        | sk-[\w-]{20,} | xox[a-z]-[\w-]{10,} | A[KS]IA[A-Z0-9]{16} | AIza[\w-]{35} | eyJ[\w-]{8,}\.[\w-]+\.[\w-]*
+    ) | (?<=Bearer\ )[\w.~+/=-]+ | -----BEGIN[A-Z ]*PRIVATE\ KEY-----.* | (?<=://hooks\.slack\.com/)\S+""",
+    re.VERBOSE | re.DOTALL,
+)
+_URL_PASSWORD = re.compile(r"(://[^\s/:]*:)(?!\d+/)[^\s]{1,256}@|(https?://)[^\s/:@]+@")
+_ASSIGNED_NAME = re.compile(r"""(?<![\w-])(?:([\w-]+)["']?[ \t]*[=:][ \t]*|(--[\w-]+)[ \t]+(?!-))""")
+_ASSIGNED_VALUE = re.compile(r"""b?"([^"]*)"|b?'([^']*)'|((?:Bearer |Basic )?[^\s,;&)}"']+)""")
+
+
+def hide(value: Any, names: Iterable[object] = ()) -> Any:
+    """A single value, or what may be shown of it. `names` are the keys that lead to it, outermost first."""
+    if type(value) in (bytes, bytearray):
+        text = value.decode("latin-1")
+        return value if hide(text, names) == text else HIDDEN
+    if not isinstance(value, str) and type(value) is not int:
+        return value
+    *outer, last = [name for name in names if isinstance(name, str)] or [""]
+    if _is_secret(last, value) or (isinstance(value, str) and any(map(_holds_secrets, outer))):
+        return HIDDEN if value != "" else value
+    return _hide_within(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=4096)
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORDS.findall(name))
+
+
+@lru_cache(maxsize=4096)
+def _holds_secrets(name: str) -> bool:
+    """Whether the name alone says so, as `db_password` and `api_keys` do."""
+    words = _words(name)
+    owned_key = any(owner in _SECRET_OWNERS and word in _KEYS for owner, word in pairwise(words))
+    return owned_key or _ALWAYS_SECRET.search("".join(words)) is not None
+
+
+def _is_secret(name: str, value: str | int) -> bool:
+    *before, last = _words(name) or ("",)
+    if not isinstance(value, str):  # A password may be typed as a number. Other numbers are counts and ids.
+        return last in ("password", "passwd", "pwd", "secret")
+    if _holds_secrets(name) or last in _SECRET_ENDINGS:
+        return True
+    if last.endswith("token"):
+        return _VOCABULARY.isdisjoint(before[-1:]) and not _SPECIAL_TOKEN.fullmatch(value)
+    return last == "key" and not _FIELD_NAME.fullmatch(value)
+
+
+def _hide_within(text: str) -> str:
+    """For URLs, command lines and objects' `repr`, in which a secret is one part."""
+    text = _URL_PASSWORD.sub(lambda match: f"{match[1] or match[2]}{HIDDEN}@", _KNOWN_FORMS.sub(HIDDEN, text))
+    pieces, done = [], 0
+    for name in _ASSIGNED_NAME.finditer(text):
+        may_be_secret = name.start() >= done and _is_secret(name[1] or name[2], "Any text!")
+        if may_be_secret and (value := _ASSIGNED_VALUE.match(text, name.end())):
+            start, end = value.span(value.lastindex or 0)
+            if text[start:end] not in ("", "None", "null", "True", "False") and _is_secret(name[0], text[start:end]):
+                pieces += [text[done:start], HIDDEN]
+                done = end
+    return "".join([*pieces, text[done:]])
