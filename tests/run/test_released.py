@@ -1,6 +1,7 @@
-"""A run folder as the first release left it."""
+"""Run folders as the releases left them."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -55,3 +56,24 @@ def test_without_an_old_survivor_any_checkpoint_that_may_be_the_best_is_kept(fol
 
 def test_its_histories_have_no_steps_and_new_records_do(folder):
     assert resumable.history(released.train(folder, 8).state)["val"][-2:] == [(None, 0.7), (8, 0.6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "listed", "kept", "best"),
+    [
+        ("ruled", [2, 4, 5, 6, 7, 8], [2, 4, 6, 9, 11, 12], 2),
+        ("damaged", [1, 4, 5], [1, 11, 12], 1),
+        ("diverged", [2, 3, 4, 5], [2, 11, 12], 2),
+        ("inherited", [6, 7, 9, 10], [6, 7, 11, 12], None),
+    ],
+)
+def test_a_folder_with_rules_opens_whole_and_goes_on_bit_for_bit_by_them(tmp_path, name, listed, kept, best):
+    folder = shutil.copytree(ROOT / "tests/data/v0.2/folders" / name, tmp_path / name)
+    assert steps(resumable.checkpoints(folder)) == listed
+    with pytest.warns(resumable.ResumeWarning, match="not finite") if name == "diverged" else nullcontext():
+        run = released.train(folder, 12)
+    unbroken = released.train(tmp_path / "unbroken", 12)
+    assert_same(contents(run.state), contents(unbroken.state))
+    assert run.state.metrics == unbroken.state.metrics
+    assert steps(run.checkpoints) == kept
+    assert (run.best and steps([run.best])[0]) == best
