@@ -14,6 +14,7 @@ _LAYOUTS = {
     str(x): x for x in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 }
 TORCH_HAS = {"b1", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"}
+_PYTHON_NUMBERS = {float: np.float64, int: np.int64, bool: np.bool_, complex: np.complex128}
 
 
 def describe(dtype: np.dtype[Any]) -> Any:
@@ -76,13 +77,13 @@ def pack(values: Collection[Any]) -> tuple[str, Tensor] | None:
     if len(types) != 1:
         return None
     (cls,) = types
-    if cls in (float, int, bool):
+    if cls in _PYTHON_NUMBERS:
         try:
-            array: Any = np.fromiter(values, {float: np.float64, int: np.int64, bool: np.bool_}[cls], len(values))
+            array: Any = np.fromiter(values, _PYTHON_NUMBERS[cls], len(values))
         except OverflowError:
             return None
         return "python", torch.from_numpy(array)
-    if issubclass(cls, np.number) and np.dtype(cls).str[1:] in TORCH_HAS:
+    if issubclass(cls, (np.number, np.bool_)) and np.dtype(cls).str[1:] in TORCH_HAS:
         return "numpy", torch.from_numpy(np.fromiter(values, cls, len(values)))
     if cls is Tensor and len({(v.shape, v.dtype, v.device, v.layout) for v in values}) == 1:
         first = next(iter(values))
@@ -97,6 +98,41 @@ def unpack(form: str, tensor: Tensor) -> list[Any]:
     if form == "torch":
         return [item.clone() for item in tensor]
     return list(tensor.numpy()) if form == "numpy" else tensor.tolist()
+
+
+def split_by_type(values: Collection[Any]) -> tuple[Tensor, list[list[Any]]] | None:
+    """Scalars of several types as one list for each, so that one odd value does not keep the others from being packed.
+
+    The tensor tells which list each value went to. None if they are not such scalars, or hold no number.
+    """
+    types = set(map(type, values))
+    numbers = {cls for cls in types if cls in _PYTHON_NUMBERS or cls is Tensor or issubclass(cls, np.generic)}
+    if not numbers or not types <= {*numbers, str, type(None)}:
+        return None
+    indices: dict[object, int] = {}
+    which = [indices.setdefault(_packing_type(value), len(indices)) for value in values]
+    if None in indices or not 1 < len(indices) <= 256:
+        return None
+    lists: list[list[Any]] = [[] for _ in indices]
+    for index, value in zip(which, values, strict=True):
+        lists[index].append(value)
+    return torch.from_numpy(np.array(which, np.uint8)), lists
+
+
+def _packing_type(value: Any) -> object:
+    """Equal for values that fit into one tensor. None for a tensor that is no scalar."""
+    cls = type(value)
+    if cls is Tensor:
+        return None if value.dim() else (value.dtype, value.device)
+    return "big int" if cls is int and not -(2**63) <= value < 2**63 else cls
+
+
+def interleave(which: Tensor, lists: list[list[Any]]) -> list[Any]:
+    """The inverse of `split_by_type`."""
+    if which.dtype != torch.uint8 or which.dim() != 1 or torch.bincount(which).tolist() != list(map(len, lists)):
+        raise ValueError("the parts of a mixed list do not add up")
+    remaining = list(map(iter, lists))
+    return [next(remaining[index]) for index in which.tolist()]
 
 
 def take_apart(tensor: Tensor) -> tuple[str, list[Any]]:

@@ -79,6 +79,8 @@ class Encoder:
     def _items(self, values: Collection[Any], path: str, depth: int) -> list[Any]:
         if len(values) >= _PACK_FROM and (packed := arrays.pack(values)):
             return [["packed", packed[0], self._private(packed[1], path)]]
+        if len(values) >= _PACK_FROM and (split := arrays.split_by_type(values)):
+            return [["mixed", self._private(split[0], path), *(self.encode(part, path, depth) for part in split[1])]]
         return [item if _is_json(item) else self.encode(item, f"{path}/{i}", depth) for i, item in enumerate(values)]
 
     def _pairs(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Any]:
@@ -293,6 +295,8 @@ class Decoder:
     def _items(self, nodes: list[Any], depth: int) -> list[Any]:
         if len(nodes) == 1 and isinstance(nodes[0], list) and nodes[0][0] == "packed":
             return arrays.unpack(nodes[0][1], self._read(nodes[0][2]))
+        if len(nodes) == 1 and isinstance(nodes[0], list) and nodes[0][0] == "mixed":
+            return arrays.interleave(self._read(nodes[0][1]), [self.decode(part, depth + 1) for part in nodes[0][2:]])
         return nodes if is_flat(nodes) else [self.decode(item, depth + 1) for item in nodes]
 
     def _pairs(self, nodes: list[Any], depth: int) -> dict[Any, Any]:

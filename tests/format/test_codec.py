@@ -155,3 +155,14 @@ def test_a_header_beyond_the_limit_is_refused(path):
     with pytest.raises(UnsupportedError, match="100,000,000"):
         ResumableState(text="x" * 100_000_001).save(path)
     assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("odd", [0, True, None, 2**70, 1j, "nan", np.float32(1), torch.tensor(1)], ids=repr)
+@pytest.mark.parametrize("number", [float, int, np.float64, lambda x: torch.tensor(float(x))])
+def test_one_odd_value_in_a_long_list_keeps_its_type_and_the_others_out_of_the_header(tmp_path, odd, number):
+    def header_size(count):
+        value = [*map(number, range(10)), odd, *map(number, range(count))]
+        assert_same(round_trip(value, tmp_path / "a"), value)
+        return int.from_bytes((tmp_path / "a").read_bytes()[:8], "little")
+
+    assert header_size(300) < header_size(100) + 100
