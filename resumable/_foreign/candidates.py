@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._compat.modules import versions_of, with_versions
-from .._plan.names import bare
+from .._format.lazy import LazyTensor
+from .._plan.names import Renames, bare
 from .._plan.plan import Plan
-from .contents import Candidate, Contents
-from .likeness import Shapes, Words, first_segment, is_copy, is_named, optimizer_fit, qualifiers, weights_fit, words
+from .._report import common_segments
+from .contents import Candidate, Contents, Words, first_segment, is_copy, is_named, qualifiers, words
 from .recognize import is_tensor_dict, kind_of, spell
 
+Shapes = Mapping[str, tuple[int, ...] | None]
 Score = tuple[float, ...]  # Compared item by item; higher is better.
 _ANOTHER_NAME, _LIKE_NAME, _SAME_NAME = range(3)
 _WEIGHTS_FIT, _OPTIMIZER_FITS = 0.4, 0.5  # From here on, structure is enough whatever the name.
@@ -126,3 +128,37 @@ def _under(prefix: str, weights: Mapping[str, Any], *, wrapped: bool) -> Mapping
         return {f".{key}.".partition(f".{prefix}.")[2][:-1]: mapping[key] for key in filter(is_inside, mapping)}
 
     return with_versions(within(weights), within(versions_of(weights) or {}))
+
+
+def weights_fit(saved: Mapping[str, Any], live: Shapes, rules: Mapping[str, str], entries: tuple[str, str]) -> float:
+    """The fraction of all names that both sides have, with any prefix dropped. Another shape counts half."""
+    here = {bare(name): shape for name, shape in live.items()}
+    names = {bare(name): value for name, value in saved.items()}
+    best = 0.0
+    for count in range(len(common_segments(list(names))) + 1):
+        short = {name.split(".", count)[-1]: value for name, value in names.items()}
+        rename = Renames(rules).weights(entries, short, here)
+        there = {rename(name): tuple(getattr(value, "shape", ())) for name, value in short.items()}
+        score = sum(1 if here[name] in (None, there[name]) else 0.5 for name in here.keys() & there.keys())
+        best = max(best, score / (len(here.keys() | there.keys()) or 1))
+    return best
+
+
+def optimizer_fit(saved: Mapping[str, Any], live: Shapes) -> float:
+    """Up to 1: by the shapes of the state, by the number of parameters, and by names if there are any."""
+    groups, states = saved["param_groups"], saved.get("state")
+    members = [group.get("param_names", group["params"]) for group in groups]
+    names = [name for some in members if isinstance(some, (list, tuple)) for name in some]
+    there = Counter(map(_parameter_shape, states.values() if isinstance(states, dict) else ()))
+    del there[None]
+    same_count = len(names) == len(live)
+    by_shape = (there & Counter(live.values())).total() / there.total() if there else same_count
+    here = {bare(name.rpartition("/")[2]) for name in live}
+    by_name = sum(bare(name.rpartition("/")[2]) in here for name in names if isinstance(name, str)) / (len(names) or 1)
+    return 0.8 * by_shape + 0.1 * by_name + 0.1 * same_count if by_shape or by_name else 0.0
+
+
+def _parameter_shape(state: object) -> tuple[int, ...] | None:
+    """That of the largest tensor in one parameter's state."""
+    shapes = [item.shape for item in state.values() if isinstance(item, LazyTensor)] if isinstance(state, dict) else []
+    return tuple(max(shapes, key=lambda shape: (len(shape), shape.numel()))) if shapes else None

@@ -1,16 +1,62 @@
-"""The values in another tool's checkpoint, by place, and which of them live entries have taken."""
+"""The values in another tool's checkpoint: their places, the words that name them, and which are taken."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .._format.lazy import LazyTensor
 from .._format.tree import leaves
 from .._plan.names import bare
-from .likeness import Words, first_segment, words
 from .recognize import Path, is_scaler, kind_of, places, spell
+
+Words = frozenset[str]
+
+_SPELLINGS = {
+    "module": "model models net nets network module weights params policy",
+    "optimizer": "optimizer optimizers optimiser optim optims opt",
+    "scheduler": "scheduler schedulers sched schedule schedular sch",
+    "": "state states dict dicts statedict sd lr",  # These say nothing.
+}
+_MEANINGS = {word: meaning for meaning, words in _SPELLINGS.items() for word in words.split()}
+_COPIES = frozenset({"ema", "swa", "avg", "average", "averaged", "shadow"})
+
+
+def words(names: Iterable[Any]) -> Words:
+    """`optimG` and `g_optimizer_state_dict` both give "optimizer" and "g"."""
+    found = (
+        word.lower() for name in names for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]+", str(name))
+    )
+    meant = frozenset(_MEANINGS.get(word, word) for word in found) - {""}
+    return meant - {"amp", "grad", "loss"} if "scaler" in meant else meant
+
+
+def qualifiers(some: Words) -> Words:
+    """The words that tell one module, optimizer or scheduler from another."""
+    return some.difference(_SPELLINGS)
+
+
+def is_named(some: Words) -> bool:
+    """Whether more than a number tells this one from others."""
+    return any(not word.isdigit() for word in qualifiers(some))
+
+
+def is_copy(some: Words) -> bool:
+    """Whether the name is that of averaged weights, which fit the model as well as its own."""
+    return not _COPIES.isdisjoint(some)
+
+
+def counts_from_one(names: Collection[str]) -> bool:
+    """Whether these are numbered as `opt1` and `opt2` are, or `opt` and `opt2`."""
+    numbers = words(names)
+    return len(names) > 1 and str(len(names)) in numbers and "0" not in numbers
+
+
+def first_segment(name: str) -> str:
+    return bare(name).partition(".")[0]
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ spellings, then by structure. A place within the file is spelled `optimizer_stat
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,19 +14,18 @@ import numpy as np
 
 from .._format import arrays
 from .._format.lazy import ComputedTensor
-from .._format.snapshot import Saved, SavedRandom, SavedValue
-from .._format.tree import Record, map_children
+from .._format.snapshot import Saved, SavedHistory, SavedModule, SavedObject, SavedRandom, SavedValue
+from .._format.tree import Record, children, map_children
 from .._plan.plan import Binding, Plan
 from .._plan.problems import argument
 from .candidates import Candidates, Wanted
-from .contents import Candidate, Contents
-from .leftovers import with_leftovers
-from .likeness import counts_from_one, qualifiers, words
+from .contents import Candidate, Contents, counts_from_one, qualifiers, words
 from .recognize import Path, generator_states, holds_only_generators, is_history, is_tensor_dict, spell, unlinked
 
 _FORMED = ("module", "optimizer", "scheduler")  # These can be told by their form.
 _STATEFUL = ("object", *_FORMED)  # In the order in which they choose.
 _USERS_RNG = "rng/own"  # The name of a user's entry called rng, as `rng` is the global generators.
+_GONE = object()
 
 
 def match_entries(
@@ -51,7 +51,7 @@ def match_entries(
     if nesting == "state_dict" and contents.kinds.get((nesting,)) == "value" and contents.is_free((nesting,)):
         contents.unpack(nesting)  # No weights after all, but a few values that are all tensors.
     search.plain_values()
-    return with_leftovers(plan, contents, wanted, bindings)
+    return _with_leftovers(plan, contents, wanted, bindings)
 
 
 class _Search:
@@ -174,3 +174,56 @@ class _Search:
 def _as_tensor(value: Any) -> Any:
     plain = isinstance(value, np.ndarray) and value.dtype.str[1:] in arrays.TORCH_HAS
     return ComputedTensor.of(arrays.from_numpy(value)) if plain else value
+
+
+def _with_leftovers(
+    plan: Plan, contents: Contents, wanted: Mapping[str, Wanted], matched: Mapping[str, Binding]
+) -> dict[str, Binding]:
+    """The bindings, and one for each thing left. Plain data and histories become entries; other kinds are unused."""
+    bindings = dict(matched)
+
+    def unused(name: str, saved: Saved) -> None:
+        occupied = name in bindings or (name in wanted and not wanted[name].placeholder)
+        bindings[f"{name} (as saved)" if occupied else name] = Binding(name, saved)
+
+    def plain_data(path: Path, value: Any) -> Any:
+        """The value without what was taken, and without weights and optimizer state."""
+        kind = contents.kinds.get(path)
+        if path in contents.taken:
+            return _GONE
+        if path in contents.taken_prefixes:
+            if left := contents.free_prefixes(path):
+                plan.note("unused", spell(path), ", ".join(left), "no module here has this name", warn=True)
+            return _GONE
+        if kind in ("module", "optimizer") or (kind == "scheduler" and path[0] in wanted):
+            unused(spell(path), SavedModule(dict(value)) if kind == "module" else SavedObject(None))
+            return _GONE
+        if not any((*path, key) in contents.values for key, _ in children(value) or ()):
+            return unlinked(value)
+        return _without_gone(map_children(value, lambda key, item: plain_data((*path, key), item)))
+
+    for name, value in contents.top.items():
+        rest = plain_data((name,), value)
+        if name == "metrics" and isinstance(rest, dict):
+            for key in [key for key, item in rest.items() if is_history(item, or_number=True)]:
+                bindings.setdefault(f"metrics/{key}", Binding(f"metrics/{key}", SavedHistory(rest[key])))
+            rest = {key: item for key, item in rest.items() if f"metrics/{key}" not in bindings} or _GONE
+        if rest is _GONE or (rest is None and name in (*wanted, "metrics")):
+            continue
+        if name in bindings or (name in wanted and wanted[name].kind in ("optimizer", "scheduler")):
+            unused(name, SavedObject(None))
+        else:  # `metrics` holds only histories here.
+            bindings["metrics (as saved)" if name == "metrics" else name] = Binding(name, SavedValue(rest))
+    return bindings
+
+
+def _without_gone(container: Any) -> Any:
+    items = dict(children(container) or ())
+    gone = [key for key, item in items.items() if item is _GONE]
+    if len(gone) == len(items):
+        return _GONE
+    if isinstance(container, (list, tuple, deque)):  # The other items keep their places.
+        return map_children(container, lambda _, item: None if item is _GONE else item)
+    for key in gone:
+        del (container if isinstance(container, dict) else vars(container))[key]
+    return container

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection
 
-from .._foreign.likeness import weights_fit
+from .._foreign.candidates import weights_fit
 from .._format.snapshot import SavedModule, SavedValue
 from .._kinds import Load
 from .._kinds.base import WeightsEntry

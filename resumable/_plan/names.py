@@ -25,9 +25,9 @@ def dotted(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
-def bare(name: str) -> str:
-    """The name without any segment that a wrapper could have added."""
-    return ".".join(s for s in name.split(".") if s not in WRAPPER_SEGMENTS and s != "module")
+def bare(name: str, *, keep_module: bool = False) -> str:
+    """The name without the segments that a wrapper could have added."""
+    return ".".join(s for s in name.split(".") if s not in WRAPPER_SEGMENTS and (keep_module or s != "module"))
 
 
 class Globs:

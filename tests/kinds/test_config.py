@@ -122,7 +122,7 @@ def test_a_config_with_cycles_or_endless_repeats_is_saved_and_compared(make):
     file = saved(make(0.1))
     assert not ResumableState(config=make(0.1)).load(file).changes
     file.seek(0)
-    assert "0.1 saved, 0.2 here" in str(ResumableState(config=make(0.2)).load(file))
+    assert "0.1 saved, 0.2 here" in {change.detail for change in ResumableState(config=make(0.2)).load(file).changes}
 
 
 def test_a_part_that_is_shared_equals_two_copies_of_it():

@@ -177,3 +177,11 @@ def test_bad_input_names_its_cause_and_changes_nothing(call, error, text):
     with pytest.raises(error, match=text):
         call()
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_wrappers_at_any_depth_are_taken_out_of_another_tools_names(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)}))
+    wrapped = {f"module.{name.replace('.', '._orig_mod.', 1)}": value for name, value in model.state_dict().items()}
+    torch.save(wrapped, tmp_path / "wrapped.pt")
+    export(tmp_path / "wrapped.pt", tmp_path / "plain.pt")
+    assert list(torch.load(tmp_path / "plain.pt")) == list(model.state_dict())

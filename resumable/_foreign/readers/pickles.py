@@ -1,7 +1,7 @@
 """The inert unpickler: it records what a pickle asks for, and does none of it.
 
 A name becomes a `Global` and a call a `Call`, so nothing is imported, looked up or called. Dicts and sets are `Call`s
-too, as hashing a hostile key can overflow the C stack. `objects.py` then turns these nodes into data.
+too, as hashing a hostile key can overflow the C stack. `builder.py` then turns these nodes into data.
 """
 
 from __future__ import annotations

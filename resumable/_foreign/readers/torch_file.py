@@ -19,11 +19,12 @@ from ..found import Found, split
 from ..recognize import is_tensor_dict, places, spell
 from . import pickles
 from .archive import Archive
-from .objects import Builder
+from .builder import Builder
+from .objects import maker_for
 from .pickles import OldString
 from .sources import Cursor, Window
-from .torch_objects import Storage, storage_dtype
-from .views import Blob, Views, verify_blobs
+from .torch_objects import storage_dtype
+from .views import Blob, Storage, Views, verify_blobs
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _UNCHECKED = {"checksums": False}
@@ -58,7 +59,7 @@ def build(nodes: Any, source: Source, size: int, views: Views | None = None) -> 
             raise ValueError("a tensor has no storage")
         return storage
 
-    builder = Builder(source, size, views or Views(source), embedded)
+    builder = Builder(source, size, views or Views(source), maker_for, embedded)
     data = builder.value(nodes)
     if builder.optimizers:
         _name_parameters(data, builder.optimizers)

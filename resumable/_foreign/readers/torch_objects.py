@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +16,8 @@ from ..._format.lazy import ComputedTensor, LazyTensor, realize
 from ..._format.tensors import DTYPES, is_shape
 from ..._format.tree import Record
 from ..recognize import SUBCLASS
+from .builder import Builder, Maker
 from .pickles import Call, Global
-from .views import Blob
-
-if TYPE_CHECKING:
-    from .objects import Builder
 
 _STORAGE_DTYPES = {
     **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
@@ -31,16 +26,7 @@ _STORAGE_DTYPES = {
     **{"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32"},
 }
 _STORAGE = re.compile(r"torch(?:\.\w+)?\._?(\w+)Storage")
-
-
-@dataclass(frozen=True)
-class Storage:
-    """Typed bytes: all of a blob, or before torch 0.4 a part of one."""
-
-    blob: Blob
-    dtype: torch.dtype
-    start: int
-    size: int
+_MODULE_FIELDS = {"_parameters", "_buffers", "_modules"}
 
 
 def storage_dtype(kind: Any) -> torch.dtype:
@@ -50,10 +36,6 @@ def storage_dtype(kind: Any) -> torch.dtype:
     if match[1] not in _STORAGE_DTYPES:
         raise UnsupportedError(f"The checkpoint holds a {kind.name}. Save it again with such tensors dequantized.")
     return DTYPES[_STORAGE_DTYPES[match[1]]]
-
-
-def constant(name: str) -> torch.dtype | None:
-    return DTYPES.get(name.removeprefix("torch.")) if name.startswith("torch.") else None
 
 
 def _view(builder: Builder, args: Any, dtype: Any = None, bits: Any = None) -> LazyTensor:
@@ -140,14 +122,14 @@ def _device(builder: Builder, call: Call) -> Any:
 
 
 def _compiled(builder: Builder, call: Call) -> Any:
-    return builder.value(call.args[0]) if call.args else module_state(builder, builder.attributes(call.state))
+    return builder.value(call.args[0]) if call.args else _module_state(builder, builder.attributes(call.state))
 
 
 def _first_argument(builder: Builder, call: Call) -> Any:
     return builder.value(call.args[0])
 
 
-MAKERS: dict[str, Callable[[Builder, Call], Any]] = {
+MAKERS: dict[str, Maker] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
@@ -175,7 +157,18 @@ MAKERS: dict[str, Callable[[Builder, Call], Any]] = {
 }
 
 
-def module_state(builder: Builder, fields: dict[Any, Any]) -> OrderedDict[str, Any]:
+def unknown_object(builder: Builder, call: Call) -> Any:
+    """A module or optimizer, told by its attributes, as its state dict. Any other object as a record."""
+    # A traced GraphModule passes its attributes as an argument.
+    fields = builder.attributes(call.args[0] if call.state is None and call.args else call.state)
+    if fields.keys() >= _MODULE_FIELDS and all(type(fields[key]) is Call for key in _MODULE_FIELDS):
+        return _module_state(builder, fields)
+    if type(fields.get("state")) is Call and type(fields.get("param_groups")) is list:
+        return _optimizer_state(builder, builder.name(call.target), fields)
+    return builder.record(call)
+
+
+def _module_state(builder: Builder, fields: dict[Any, Any]) -> OrderedDict[str, Any]:
     """What `state_dict()` would return, from a module's attributes, which are still nodes."""
     weights = with_versions({}, {})  # Versions belong to the classes, so the file has none.
     unsaved = builder.value(fields.get("_non_persistent_buffers_set")) or ()
@@ -191,7 +184,7 @@ def module_state(builder: Builder, fields: dict[Any, Any]) -> OrderedDict[str, A
     return weights
 
 
-def optimizer_state(builder: Builder, name: str, fields: dict[Any, Any]) -> dict[str, Any]:
+def _optimizer_state(builder: Builder, name: str, fields: dict[Any, Any]) -> dict[str, Any]:
     """What `state_dict()` would return, plus the class's name. The parameters are noted, to be named later."""
     groups = [dict(group) for group in builder.value(fields["param_groups"])]
     builder.optimizers.append([(group, list(group["params"])) for group in groups])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -54,6 +55,16 @@ class Blob:
         if self._crc not in (None, crc):
             raise damaged(source.name, f"{self.label} fails its CRC")
         self._crc = None
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Typed bytes: all of a blob, or before torch 0.4 a part of one."""
+
+    blob: Blob
+    dtype: torch.dtype
+    start: int
+    size: int
 
 
 def verify_blobs(blobs: Iterable[Blob]) -> None:

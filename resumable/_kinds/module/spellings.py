@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection
 
-from ..._plan.names import WRAPPER_SEGMENTS, all_prefixes
+from ..._plan.names import all_prefixes, bare
 from ..._report import common_segments
 
 _WEIGHT_NORM = re.compile(r"(.*\.|)([^.]+)_([gv])")
@@ -37,7 +37,7 @@ def unwrapper(
     def dropping(count: int) -> Callable[[str], str]:
         def unwrap(name: str) -> str:
             kept: list[str] = []
-            segments = [segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS][count:]
+            segments = bare(name, keep_module=True).split(".")[count:]
             for index, segment in enumerate(segments):
                 if segment != "module" or index == len(segments) - 1 or ".".join([*kept, segment]) in real:
                     kept.append(segment)
@@ -45,7 +45,7 @@ def unwrapper(
 
         return unwrap
 
-    shared = common_segments([".".join(s for s in name.split(".") if s not in WRAPPER_SEGMENTS) for name in saved])
+    shared = common_segments([bare(name, keep_module=True) for name in saved])
     best, most = dropping(0), -1
     for count in range(len(shared) + 1):
         unwrap = dropping(count)

@@ -19,7 +19,7 @@ from ..._run import checkpoints
 from ..._storage import Location, locate
 from ..._version import __version__
 from ..weights.averaging import write_average
-from ..weights.request import UsageError, require_apart
+from ..weights.choosing import UsageError, require_apart
 from .convert import convert, written
 from .diff import differences
 from .inspect import render, summarize

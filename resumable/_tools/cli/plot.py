@@ -13,8 +13,8 @@ from ..._format.snapshot import Snapshot
 from ..._metrics import saved_steps
 from ..._report import abridge, printable
 from ..._storage import Location
+from ..weights.choosing import UsageError
 from ..weights.parts import parts
-from ..weights.request import UsageError
 from .histories import Series, histories
 from .text import clipped, count
 

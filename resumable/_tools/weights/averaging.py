@@ -17,9 +17,8 @@ from ..._format.tensors import dtype_name
 from ..._opening import open_snapshot
 from ..._report import abridge, printable
 from ..._storage import Location, PathOrFile, locate
-from .choosing import Weights, weights_of
+from .choosing import UsageError, Weights, require_apart, weights_of
 from .plain import is_packed, write_weights
-from .request import UsageError, require_apart
 
 _PIECE = 1 << 20  # So many values are widened at a time.
 

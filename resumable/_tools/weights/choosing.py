@@ -1,23 +1,48 @@
-"""The weights of a checkpoint as one state dict."""
+"""The weights of a checkpoint as one state dict, and calls that do not fit the checkpoints that they name."""
 
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from ..._compat.modules import versions_of, with_versions
-from ..._errors import UnsupportedError
+from ..._errors import MismatchError, UnsupportedError
 from ..._foreign.recognize import is_tensor_dict
+from ..._format.catalog import parse
 from ..._format.damage import parsing
 from ..._format.snapshot import SavedModule, Snapshot
 from ..._format.tree import Record
 from ..._load.stages import join_stages
-from ..._report import abridge, printable
+from ..._plan.names import bare
+from ..._report import abridge, common_segments, printable
+from ..._storage import Location
 from .parts import Part, parts
 from .plain import plain
-from .request import UsageError
+
+
+class UsageError(MismatchError, ValueError):
+    """The call cannot be carried out as given. Nothing was written."""
+
+
+def require_apart(source: Location, snapshot: Snapshot, target: Location) -> None:
+    """Refuse a target that is the checkpoint opened from `source`, one of its files, or any checkpoint of a run."""
+    checkpoint = source
+    if snapshot.name != str(source) and source.is_dir():  # A run's folder, which may hold other files too.
+        checkpoint = source.child(snapshot.name.replace("\\", "/").rpartition("/")[2])
+    replaced = [target.identity]
+    if checkpoint.is_dir() and target.exists():
+        with suppress(UnsupportedError):  # An open file lies in no folder.
+            replaced.append(target.parent.identity)
+            if not snapshot.foreign:  # Our shards lie one folder down.
+                replaced.append(target.parent.parent.identity)
+    if source.identity == target.identity or checkpoint.identity in replaced:
+        raise UsageError(f"Writing {target} would lose the original, {snapshot.name}. Give the result another name.")
+    if parse(target.name) and target.exists():
+        raise UsageError(f"Writing {target} would lose a checkpoint of a run. Give the result another name.")
 
 
 @dataclass
@@ -89,16 +114,15 @@ def _plain_weight(key: str, value: Any) -> Any:
 
 
 def _moved(mapping: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
-    """The items whose keys start with `old`, with `new` in its place."""
-    return {new + key.removeprefix(old): item for key, item in mapping.items() if key.startswith(old)}
+    """The items whose keys start with `old`, with `new` in its place, and without wrappers' segments further in."""
+    inside = {key.removeprefix(old): item for key, item in mapping.items() if key.startswith(old)}
+    return {new + bare(key, keep_module=True): item for key, item in inside.items()}
 
 
-def _wrappers(names: Collection[str], before: str = "") -> str:
-    """The segments that DataParallel and torch.compile have put in front of every name."""
-    for prefix in (f"{before}module.", f"{before}_orig_mod."):
-        if names and all(name.startswith(prefix) for name in names):
-            return _wrappers(names, prefix)
-    return before
+def _wrappers(names: Collection[str]) -> str:
+    """The wrappers' segments in front of every name. Anywhere else, `module` is taken for a real child."""
+    leading = takewhile(lambda segment: not bare(segment), common_segments(list(names)))
+    return "".join(f"{segment}." for segment in leading)
 
 
 def make_whole(snapshot: Snapshot) -> defaultdict[str | None, list[str]]:

@@ -14,9 +14,8 @@ from ..._format.tensors import dtype_name
 from ..._opening import open_snapshot
 from ..._report import printable
 from ..._storage import PathOrFile, locate
-from .choosing import weights_of
+from .choosing import UsageError, require_apart, weights_of
 from .plain import is_packed, write_weights
-from .request import UsageError, require_apart
 
 
 def export(
