@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,18 @@ def global_generators() -> tuple[Any, ...]:
 
 
 def is_generator(value: object) -> bool:
-    kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    return is_generator_class(type(value)) and not isinstance(value, np.random.SeedSequence)
+
+
+def is_generator_class(cls: type) -> bool:
+    """A seed sequence counts too: it draws nothing, but remembers how many children it has spawned."""
+    numpy = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
+    return issubclass(cls, (torch.Generator, random.Random, *numpy)) and not issubclass(cls, random.SystemRandom)
+
+
+def is_global_generator(value: object) -> bool:
+    shared = (torch.default_generator, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+    return any(value is generator for generator in (*shared, *torch.cuda.default_generators))
 
 
 def family(generator: Any) -> str:
@@ -65,6 +76,31 @@ def get_spawning(generator: Any) -> dict[str, Any] | None:
 def set_spawning(generator: Any, state: dict[str, Any]) -> None:
     """The fields of a seed sequence are read-only, so it is initialised again."""
     _bits(generator).seed_seq.__init__(**state)
+
+
+def get_whole_state(generator: Any) -> dict[str, Any]:
+    """The position of a generator, and what its `spawn` goes by."""
+    if isinstance(generator, np.random.SeedSequence):
+        return {"spawning": dict(generator.state)}
+    return {"state": get_state(generator), "spawning": get_spawning(generator)}
+
+
+def set_whole_state(generator: Any, whole: dict[str, Any]) -> None:
+    if isinstance(generator, np.random.SeedSequence):
+        generator.__init__(**whole["spawning"])  # type: ignore[misc]
+        return
+    set_state(generator, whole["state"])
+    if whole["spawning"] is not None and get_spawning(generator) is not None:
+        set_spawning(generator, whole["spawning"])
+
+
+def blank(generator: Any) -> Any:
+    """A generator of the same kind on which to try a state."""
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device)
+    if generator is np.random:
+        return np.random.RandomState(type(np.random.get_bit_generator())(0))
+    return random.Random(0) if family(generator) == "python" else copy.deepcopy(generator)
 
 
 def _bits(generator: Any) -> Any:

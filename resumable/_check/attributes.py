@@ -16,6 +16,7 @@ from .._compat.modules import forward_pre_hooks, pruned_name
 from .._compat.optimizers import TRANSIENT
 from .._format.tree import children, containers_and_leaves, identical, is_bulk, is_flat, leaves
 from .._generators import get_state, global_generators, is_generator
+from .._graph.wrappers import submodules
 from .._kinds import Entry, Live
 from .._kinds.aliases import place_of
 from .._kinds.base import from_torch
@@ -23,7 +24,6 @@ from .._kinds.module.entry import ModuleEntry
 from .._kinds.optimizer.entry import OptimizerEntry
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._kinds.values.objects import StatefulEntry
-from .._kinds.wrappers import submodules
 from .._loader import ResumableLoader
 from .._plan.names import dotted
 from .finding import Finding

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import random
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
@@ -17,6 +14,7 @@ from .._format.lazy import realize
 from .._format.snapshot import SavedRandom, SavedValue
 from .._format.tensors import is_sharded
 from .._generators import (
+    blank,
     family,
     get_spawning,
     get_state,
@@ -65,7 +63,7 @@ class GeneratorEntry(IndependentEntry):
     def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
         for name, generator in self.generators().items():
             try:
-                trial = _blank(generator)
+                trial = blank(generator)
                 set_state(trial, states[name])
             except _BAD_STATE:
                 self._unfit(plan, name, saved=name in states)
@@ -145,15 +143,6 @@ def _accelerator_setter(name: str, saved: dict[Any, Any], initialized: bool, sal
             backend.manual_seed(xxh3_64_intdigest(saved[was].numpy().tobytes(), salt))
 
     return apply
-
-
-def _blank(generator: Any) -> Any:
-    """A generator of the same kind on which to try a state."""
-    if isinstance(generator, torch.Generator):
-        return torch.Generator(generator.device)
-    if generator is np.random:
-        return np.random.RandomState(type(np.random.get_bit_generator())(0))
-    return random.Random(0) if family(generator) == "python" else copy.deepcopy(generator)
 
 
 def _reseed(generator: Any, salt: int) -> None:

@@ -20,11 +20,11 @@ from .._format.lazy import LazyTensor, Transfer, fill, realize
 from .._format.subclasses import as_tensor_record, make_tensor
 from .._format.tensors import is_sharded
 from .._format.tree import Record, children, detached_copy, is_bulk, is_flat, map_children, type_name
+from .._graph.classes import enum_member, holds_data, instantiate, loaded_class
 from .._plan.plan import Plan
 from .._plan.problems import describe_shapes
 from .aliases import Aliases, offset_of_part
 from .backup import refill
-from .records import enum_member, holds_data, instantiate, loaded_class
 
 Path = tuple[Any, ...]
 Thunk = Callable[[], Any]

@@ -12,8 +12,8 @@ from torch import nn
 from .._foreign.adapters import Adapter, has_adapters
 from .._foreign.pretrained import from_pretrained_names, is_pretrained, never_saved
 from .._format.snapshot import SavedValue, Snapshot
+from .._graph.wrappers import submodules, unwrapped
 from .._kinds.module.entry import ModuleEntry
-from .._kinds.wrappers import submodules, unwrapped
 from .._plan.names import dotted
 from .._plan.plan import Binding, Plan
 

@@ -9,9 +9,9 @@ from transformers import Trainer
 
 from ..._foreign.adapters import has_adapters
 from ..._format.snapshot import Saved, SavedModule, Snapshot
-from ..._kinds.module.fingerprints import fingerprints
+from ..._graph.contents import fingerprints
+from ..._graph.wrappers import clean_parameters, unwrapped
 from ..._kinds.module.frozen import Trainable, trainable
-from ..._kinds.wrappers import clean_parameters, unwrapped
 
 
 def model_entry(trainer: Trainer) -> nn.Module | Trainable[nn.Module]:

@@ -10,8 +10,8 @@ from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
 
 from ..._generators import is_generator
-from ..._kinds.module.fingerprints import fingerprints
-from ..._kinds.wrappers import clean_parameters
+from ..._graph.contents import fingerprints
+from ..._graph.wrappers import clean_parameters
 from ..._report import Change
 from .setups import model_of
 

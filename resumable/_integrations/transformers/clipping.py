@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..._kinds.wrappers import clean_parameters
+from ..._graph.wrappers import clean_parameters
 
 
 class ClippingOrder:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from ..._errors import UnsupportedError
 from ..._format.tensors import is_sharded
 from ..._format.tree import leaves
-from ..._kinds.wrappers import unwrapped
+from ..._graph.wrappers import unwrapped
 from ..._report import Change, brief
 
 # A change in one of these moves the place in the data that a number of steps stands for.

@@ -14,13 +14,13 @@ from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
 from ..._format.subclasses import plain_tensor
 from ..._format.tree import identical, is_flat
+from ..._graph.contents import fingerprints
+from ..._graph.wrappers import clean_parameters, submodules
 from ..._plan.names import dotted
 from ..._plan.plan import Plan, Step
 from ..aliases import has_memory, storage_of
 from ..inplace import copy_into
 from ..parameters import live_shape
-from ..wrappers import clean_parameters, submodules
-from .fingerprints import fingerprints
 
 
 class Buffers:

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from ..._compat.modules import buffers_of, versions_of
 from ..._format.snapshot import Saved, SavedModule
+from ..._graph.wrappers import clean_parameters, key_cleaner, submodules, unwrapped
 from ..._plan.names import Globs, dotted
 from ..._plan.plan import Plan
 from ..._plan.problems import Problem, argument
@@ -17,7 +18,6 @@ from ..base import Assign, Live, Load, Shapes, WeightsEntry, is_named
 from ..gradients import capture_grads
 from ..parameters import live_shape
 from ..weights import Weights
-from ..wrappers import clean_parameters, key_cleaner, submodules, unwrapped
 from .buffers import BuiltBuffers
 from .frozen import merged_layers, unchanged_base
 from .hooks import state_dict_of

@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 from torch import nn
 
 from ..._format.tensors import is_sharded
+from ..._graph.contents import fingerprints
+from ..._graph.wrappers import clean_parameters, submodules
 from ..._plan.plan import Plan
-from ..wrappers import clean_parameters, submodules
-from .fingerprints import fingerprints
 
 M = TypeVar("M", covariant=True)
 Module = TypeVar("Module", bound=nn.Module)

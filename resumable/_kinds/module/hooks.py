@@ -17,10 +17,10 @@ from ..._compat.modules import FABRIC_ORIGINAL, children_of, load_method, load_p
 from ..._errors import UserCodeError, user_code
 from ..._format.tensors import is_sharded
 from ..._generators import preserved
+from ..._graph.wrappers import key_cleaner, submodules, wrapped_attribute
 from ..._plan.names import dotted
 from ..backup import WayBack, back_up
 from ..base import from_torch
-from ..wrappers import key_cleaner, submodules, wrapped_attribute
 
 _METHODS = (load_method.name, "load_state_dict", "set_extra_state")
 

@@ -12,13 +12,13 @@ from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
 from ..._format.tensors import dtype_name
 from ..._format.tree import identical
+from ..._graph.wrappers import submodules
 from ..._plan.names import all_prefixes, dotted
 from ..._plan.plan import Binding, Plan, Step
 from ..base import Load
 from ..gradients import restore_grad
 from ..inplace import overlay, shaped_like
 from ..weights import Weights
-from ..wrappers import submodules
 from .advice import judge
 from .buffers import compare_constants, plan_non_persistent
 from .frozen import Fingerprint, check_base

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..._format.tensors import copy_overlap, is_sharded
+from ..._graph.wrappers import unwrapped
 from ..._plan.names import all_prefixes, prefixes
 from ..._plan.plan import Plan, Step
 from ..aliases import has_memory
 from ..inplace import copy_into
 from ..rebuild import Rebuild
-from ..wrappers import unwrapped
 from .hooks import Hooked, find_hooked
 from .layout import Layout
 from .matching import Match

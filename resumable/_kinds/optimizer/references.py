@@ -11,8 +11,8 @@ from ..._errors import UnsupportedError
 from ..._format.codec import MAX_DEPTH, as_record
 from ..._format.subclasses import as_tensor_record, attributes_of, has_own_class
 from ..._format.tree import ParameterName, Record, as_builtin, children, is_flat, map_children, type_name
+from ..._graph.classes import holds_data, instantiate, loaded_class
 from ..parameters import Parameters
-from ..records import holds_data, instantiate, loaded_class
 from .parts import Part
 
 Leaf = Callable[[Any, Any], Any]  # From a key and a saved value to the live value.

@@ -1,0 +1,120 @@
+"""Classes: whose they are, and finding one by name without importing anything or calling a constructor."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import sys
+import sysconfig
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from .._format.subclasses import make_tensor
+from .._format.tree import type_name
+
+_HEAP_TYPE, _IMMUTABLE_TYPE, _NOT_INSTANTIABLE = 1 << 9, 1 << 8, 1 << 7
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def is_in(module: object, packages: Collection[str]) -> bool:
+    """Whether a dotted module name is one of these, or lies below one."""
+    segments = module.split(".") if isinstance(module, str) else []
+    return any(".".join(segments[:length]) in packages for length in range(1, len(segments) + 1))
+
+
+def is_standard(cls: type) -> bool:
+    return is_in(cls.__module__, sys.stdlib_module_names) and not is_users(cls)
+
+
+def is_users(code: ModuleType | type | CodeType) -> bool:
+    """Whether it comes from the user's own files or notebook, rather than from Python or an installed package."""
+    if isinstance(code, CodeType):
+        return _is_users_file(code.co_filename)
+    name = code.__module__ if isinstance(code, type) else vars(code).get("__name__")
+    if name in ("__main__", "__mp_main__"):
+        return True
+    module = sys.modules.get(name) if isinstance(code, type) else code
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(file, str) and _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    path = Path(file)
+    if file.startswith("<frozen") or not _LIBRARY_FOLDERS.isdisjoint(path.parts):
+        return False
+    return not any(map(path.is_relative_to, (sysconfig.get_path("stdlib"), Path(__file__).parents[1])))
+
+
+def native_base(cls: type) -> type:
+    """The nearest base that is written in C, and so decides what its objects hold beside their attributes."""
+    return next(base for base in cls.__mro__ if _is_native(base))
+
+
+def _is_native(cls: type) -> bool:
+    allocates = vars(cls).get("__new__")
+    if isinstance(allocates, BuiltinFunctionType) and allocates.__self__ is cls:
+        return True
+    return not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & (_IMMUTABLE_TYPE | _NOT_INSTANTIABLE))
+
+
+def loaded_class(name: str) -> type | None:
+    """The class of this dotted name, if this process has already imported it."""
+    parts = name.split(".")
+    for split in range(len(parts) - 1, 0, -1):
+        found: Any = sys.modules.get(".".join(parts[:split]))
+        for part in parts[split:]:
+            found = getattr(found, "__dict__", {}).get(part)  # Not getattr, which a lazy module answers by importing.
+        if isinstance(found, type):
+            return found
+    return None
+
+
+def defined_class(name: str) -> type | None:
+    """Like `loaded_class`, and also finds one that a function defines. Of several with that name, the latest."""
+    if found := loaded_class(name):
+        return found
+    short, seen, classes = name.rpartition(".")[2], set(), list[type]([object])
+    for cls in classes:
+        classes += [sub for sub in type.__subclasses__(cls) if id(sub) not in seen]
+        seen.update(map(id, type.__subclasses__(cls)))
+    return next((cls for cls in reversed(classes) if cls.__name__ == short and type_name(cls) == name), None)
+
+
+def holds_data(cls: type | None) -> bool:
+    """Whether this is a dataclass, an enum, a named tuple or a tensor."""
+    if cls is None:
+        return False
+    return (
+        dataclasses.is_dataclass(cls)
+        or issubclass(cls, (enum.Enum, Tensor))
+        or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    )
+
+
+def enum_member(cls: type[enum.Enum], fields: Mapping[str, Any]) -> enum.Enum | None:
+    if (name := fields.get("name")) in cls.__members__:
+        return cls.__members__[str(name)]
+    try:
+        return cls(fields.get("value"))  # A renamed member, or a combination of flags.
+    except (ValueError, TypeError):
+        return None
+
+
+def instantiate(cls: type, fields: Mapping[str, Any], into: Any = None) -> Any:
+    """An instance with these fields: `into`, or a new one."""
+    if issubclass(cls, enum.Enum):
+        return enum_member(cls, fields)
+    if issubclass(cls, Tensor):
+        return make_tensor(cls, fields)
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, [fields[name] for name in cls._fields])  # type: ignore[attr-defined]
+    instance = object.__new__(cls) if into is None else into
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
