@@ -52,9 +52,9 @@ class _Reader:
         self.files: dict[str, Source] = {}
         self.claimed: Counter[str] = Counter()  # Bytes, by file.
 
-    def verify(self) -> None:
-        with progress("verifying", sum(chunk.source.size for chunk in self.chunks)) as advance:
-            for chunk in self.chunks:
+    def verify(self, share: slice = slice(None)) -> None:
+        with progress("verifying", sum(chunk.source.size for chunk in self.chunks[share])) as advance:
+            for chunk in self.chunks[share]:
                 chunk.found.verify()
                 advance(chunk.source.size)
 
@@ -134,15 +134,28 @@ def _put(data: Any, path: Sequence[Any], value: Any, longest: int) -> None:
         data = data[key]
 
 
+def _open(folder: Location, resources: ExitStack) -> _Reader:
+    reader = _Reader(folder, resources)
+    metadata = read_source(open_part(folder, METADATA, folder, resources), resources).data
+    with parsing(folder.child(METADATA)):
+        reader.read(metadata)
+    return reader
+
+
+def read_verified(folder: Location, resources: ExitStack, share: slice) -> Any:
+    """The folder's nested data. Ranks divide the checking of its chunks among them, by `share`."""
+    reader = _open(folder, resources)
+    reader.verify(share)
+    return reader.found.data
+
+
 def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Found | None:
     if METADATA not in names:
         if any(name.endswith(".distcp") for name in names):
             raise damaged(folder, f"it lacks the hidden file {METADATA}, so its save or its copy was not finished")
         return None
-    reader = _Reader(folder, resources)
-    metadata = read_source(open_part(folder, METADATA, folder, resources), resources).data
+    reader = _open(folder, resources)
     with parsing(folder.child(METADATA)):
-        reader.read(metadata)
         if "meta.pt" in names:  # Lightning keeps all but the sharded state there.
             rest = reader.found.include(read_source(open_part(folder, "meta.pt", folder, resources), resources))
             reader.found.data = {**rest, **reader.found.data}

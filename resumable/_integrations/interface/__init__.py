@@ -4,8 +4,34 @@ A `PluginState` captures and restores entries. The trainer writes the files, so 
 hold already. A `PluginLoader` resumes the trainer's data.
 """
 
+from ..._format.lazy import realize
+from ..._format.tree import detached_copy, is_flat, leaves
+from ..._storage.faults import CannotReplaceError
 from .data import PluginLoader
+from .files import copy_to_cpu, is_native_file, replacing_folder, require_intact, save_atomically
+from .sharded import load_weights, open_shards
 from .state import LoadOptions, PluginState, drawing_from, random_state
-from .stored import Captured, Opened
+from .stored import OTHER_SHARDS, Captured, Opened
 
-__all__ = ["Captured", "LoadOptions", "Opened", "PluginLoader", "PluginState", "drawing_from", "random_state"]
+__all__ = [
+    "OTHER_SHARDS",
+    "CannotReplaceError",
+    "Captured",
+    "LoadOptions",
+    "Opened",
+    "PluginLoader",
+    "PluginState",
+    "copy_to_cpu",
+    "detached_copy",
+    "drawing_from",
+    "is_flat",
+    "is_native_file",
+    "leaves",
+    "load_weights",
+    "open_shards",
+    "random_state",
+    "realize",
+    "replacing_folder",
+    "require_intact",
+    "save_atomically",
+]

@@ -15,14 +15,16 @@ from ..._distributed.parts import keep_local_parts
 from ..._distributed.shares import divide
 from ..._engine import Engine
 from ..._errors import UnsupportedError, warn
-from ..._format.native import encode
+from ..._format.native import Encoded, encode
 from ..._format.snapshot import SavedModule, SavedObject, Snapshot
+from ..._format.tensors import is_sharded
 from ..._loader import ResumableLoader
 from ..._plan.options import LoadOptions as LoadOptions
 from ..._plan.options import Options, parse_globs
 from ..._report import Change, LoadReport, summarize
 from ..._run.checkpointer import Applied
-from .stored import Captured, Opened
+from .sharded import links_to_gathered, links_to_shards
+from .stored import OTHER_SHARDS, Captured, Opened, links_to_aliases
 
 RandomState = dict[str, Any]
 
@@ -99,7 +101,58 @@ class PluginState:
         if alone:
             engine = Engine()
             engine.registry = self._engine.registry
+        group, encoded = engine.group, self._encode(engine, grads, without, weights, positions)
+        share = divide(encoded, group.agree(lambda: keep_local_parts(encoded)), group, keep_one_file=True)
+        if share.shard is not None:
+            raise UnsupportedError(
+                "This state is sharded across ranks, and so cannot be kept in the trainer's own checkpoint. Use DDP, "
+                "or train without the plug-in. Nothing was written."
+            )
+        return None if share.state is None else Captured(share.state)
 
+    def capture_sharded(
+        self,
+        stock: Mapping[str, Any],
+        *,
+        gathered: bool = False,
+        grads: bool | None = None,
+        without: Collection[str] = (),
+        weights: Collection[str] | None = None,
+        positions: Mapping[str, Any] | None = None,
+    ) -> tuple[Captured | None, dict[str, Any]]:
+        """Like `capture`, for a trainer that stores shards. No rank gets another's.
+
+        Args:
+            stock: The trainer's own state dicts, by entry.
+            gathered: Whether the trainer has made those whole on rank 0, for one file.
+
+        Returns:
+            The capture, and the sharded tensors that `stock` lacks, such as gradients. Store those with
+            `torch.distributed.checkpoint`, and give them to `Opened.beside` as the entry `OTHER_SHARDS` of `stock`.
+        """
+        encoded = self._encode(self._engine, grads, without, weights, positions)
+        shards = {key: tensor for key, tensor in encoded.tensors.items() if is_sharded(tensor)}
+        if gathered:
+            links, whole = links_to_gathered(shards, stock, self.ranks)
+            others = {}
+        else:
+            links, whole = links_to_shards(encoded.tensors, stock, self.ranks), {}
+            others = {key: tensor for key, tensor in shards.items() if key not in links}
+        encoded.tensors = {key: it for key, it in encoded.tensors.items() if key not in shards and key not in links}
+        state = divide(encoded, None, self.ranks, keep_one_file=True).state
+        if state is None:
+            return None, others
+        links |= links_to_aliases(state.tensors, stock) if gathered else {key: (OTHER_SHARDS, key) for key in others}
+        return Captured(replace(state, tensors=state.tensors | whole), links), others
+
+    @staticmethod
+    def _encode(
+        engine: Engine,
+        grads: bool | None,
+        without: Collection[str],
+        weights: Collection[str] | None,
+        positions: Mapping[str, Any] | None,
+    ) -> Encoded:
         def snapshot() -> Snapshot:
             captured = engine.capture(grads=grads)
             entries = {name: saved for name, saved in captured.entries.items() if name not in without}
@@ -109,15 +162,7 @@ class PluginState:
                 entries["model"] = replace(model, weights={name: model.weights[name] for name in weights})
             return replace(captured, entries=entries)
 
-        group = engine.group
-        encoded = group.agree(lambda: encode(snapshot()))
-        share = divide(encoded, group.agree(lambda: keep_local_parts(encoded)), group, keep_one_file=True)
-        if share.shard is not None:
-            raise UnsupportedError(
-                "This state is sharded across ranks, and so cannot be kept in the trainer's own checkpoint. Use DDP, "
-                "or train without the plug-in. Nothing was written."
-            )
-        return None if share.state is None else Captured(share.state)
+        return engine.group.agree(lambda: encode(snapshot()))
 
     def restore(
         self,

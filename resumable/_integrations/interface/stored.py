@@ -15,18 +15,20 @@ from ..._format.lazy import as_lazy
 from ..._format.snapshot import Saved, SavedValue, Snapshot
 from ..._format.tree import leaves
 
+OTHER_SHARDS = "other shards"  # Where, among the trainer's state dicts, a load finds the shards that those lack.
+
 
 @dataclass(frozen=True)
 class Captured:
     """What `PluginState.capture` gives."""
 
     encoded: native.Encoded
+    links: dict[str, tuple[Any, ...]] | None = None  # Of sharded state: where the tensors are that `encoded` lacks.
 
     def beside(self, stock: Mapping[str, Any]) -> dict[str, Any]:
         """As plain data, to be stored with the trainer's own state dicts, which `stock` holds by entry."""
         tensors = self.encoded.tensors
-        paths = {_memory(leaf): path for path, leaf in leaves(stock) if _memory(leaf)}
-        links = {key: paths[_memory(tensor)] for key, tensor in tensors.items() if _memory(tensor) in paths}
+        links = links_to_aliases(tensors, stock) if self.links is None else self.links
         own = native.to_dict(
             native.Encoded(self.encoded.manifest, {k: t for k, t in tensors.items() if k not in links})
         )
@@ -58,6 +60,7 @@ class Opened:
 
         named = current(lambda: snapshot.entries)
         snapshot.entries = named | _unnamed({entry: state for entry, state in stock.items() if entry not in named})
+        snapshot.entries.pop(OTHER_SHARDS, None)
         snapshot.per_rank = [entry for entry in snapshot.per_rank if entry not in edited]
         snapshot.other_ranks = [partial(current, entries) for entries in snapshot.other_ranks]
         return cls(snapshot)
@@ -67,7 +70,13 @@ def _unnamed(stock: Mapping[str, Any]) -> dict[str, Saved]:
     return {name: SavedValue(as_lazy(state)) for name, state in stock.items()}
 
 
-def _memory(leaf: object) -> tuple[object, ...] | None:
+def links_to_aliases(tensors: Mapping[str, Any], stock: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """By key, the path in `stock` of a tensor with the same memory."""
+    paths = {memory_of(leaf): path for path, leaf in leaves(stock) if memory_of(leaf)}
+    return {key: paths[memory_of(tensor)] for key, tensor in tensors.items() if memory_of(tensor) in paths}
+
+
+def memory_of(leaf: object) -> tuple[object, ...] | None:
     """What a tensor and its detached alias have in common."""
     if not isinstance(leaf, Tensor) or type(leaf).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pathlib
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,11 @@ import torch
 from ..._compat.modules import versions_of, with_versions
 from ..._errors import UnsupportedError
 from ..._foreign.recognize import unlinked
-from ..._format import arrays
+from ..._format import arrays, torchfile
 from ..._format.header import CODES, METADATA
 from ..._format.lazy import ComputedTensor, LazyTensor, realize
 from ..._format.tensorfile import write_tensors
 from ..._format.tree import ParameterName, children, is_flat, leaves
-from ..._progress import progress
 from ..._storage import Location
 
 TORCH_ENDINGS = (".pt", ".pth", ".th", ".bin", ".ckpt", ".tar")
@@ -58,25 +56,7 @@ def _key(key: Any) -> Any:
 
 
 def write_torch(target: Location, tree: Any) -> None:
-    total = sum({leaf: leaf.nbytes for _, leaf in leaves(tree) if isinstance(leaf, LazyTensor)}.values())
-    data = realize(tree)
-    with target.create(size=total, durable=True) as write, progress("writing", total) as advance:
-        faults: list[BaseException] = []
-
-        def counted(piece: Any) -> int:
-            # torch's writer turns an exception into a RuntimeError without its cause, so it is kept for later.
-            try:
-                if not faults:
-                    write(memoryview(piece).cast("B"))
-                    advance(len(piece))
-            except BaseException as fault:
-                faults.append(fault)
-            return len(piece)
-
-        file: Any = SimpleNamespace(write=counted, flush=lambda: None)
-        torch.save(data, file)
-        if faults:
-            raise faults[0]
+    torchfile.write(target, realize(tree))
 
 
 def is_packed(dtype: torch.dtype) -> bool:
