@@ -1,0 +1,175 @@
+"""The flow of control in one code object: which names are live where, and its `for` loops."""
+
+from __future__ import annotations
+
+import functools
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from .interpreter import Instruction, Role, decode, is_function
+
+_COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>"}  # They have ended before the next statement begins.
+
+
+@dataclass(frozen=True)
+class ForLoop:
+    """Places are indices into the code's instructions."""
+
+    head: int
+    exit: int  # Where it goes when the iterator is exhausted.
+    body: frozenset[int]  # The places from which it can go round again.
+    targets: tuple[str, ...]  # The variables between `for` and `in`.
+    over: tuple[str, ...]  # The variables and attributes named after `in`.
+
+
+class Flow:
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.instructions = code, decode(code)
+        self._offsets = [instruction.offset for instruction in self.instructions]
+
+    def place(self, offset: int) -> int:
+        return max(0, bisect_right(self._offsets, offset) - 1)
+
+    def live_at(self, place: int) -> frozenset[str]:
+        """The names that some path from here reads before it assigns them."""
+        return self._live[place]
+
+    @functools.cached_property
+    def _live(self) -> list[frozenset[str]]:
+        live: list[frozenset[str]] = [frozenset()] * len(self.instructions)
+        shared: dict[frozenset[str], frozenset[str]] = {}  # Most places have the same names as their neighbours.
+        is_settled = False
+        while not is_settled:
+            is_settled = True
+            for place, instruction in reversed(list(enumerate(self.instructions))):
+                names = set[str]().union(*(live[after] for after in self.successors(place)))
+                for name, assigns in reversed(instruction.accesses):
+                    (names.discard if assigns else names.add)(name)
+                if instruction.code is not None and instruction.code.co_name in _COMPREHENSIONS:
+                    names |= flow_of(instruction.code).outer_reads
+                names.update(*(live[self.place(handler)] for handler in instruction.handlers))
+                if names != live[place]:
+                    frozen = frozenset(names)
+                    live[place], is_settled = shared.setdefault(frozen, frozen), False
+        return live
+
+    def successors(self, place: int) -> Iterator[int]:
+        instruction = self.instructions[place]
+        if instruction.falls_through and place + 1 < len(self.instructions):
+            yield place + 1
+        if instruction.target is not None:
+            yield self.place(instruction.target)
+
+    @functools.cached_property
+    def local_names(self) -> tuple[str, ...]:
+        code = self.code
+        return tuple(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)) if is_function(code) else ()
+
+    @functools.cached_property
+    def nested(self) -> list[Flow]:
+        return [flow_of(constant) for constant in self.code.co_consts if isinstance(constant, CodeType)]
+
+    @functools.cached_property
+    def outer_reads(self) -> frozenset[str]:
+        """The globals and enclosing functions' variables that this code, or any inside it, reads."""
+        reads = {name for i in self.instructions for name, assigns in i.accesses if not assigns}
+        own = set(self.local_names).difference(self.code.co_freevars)
+        return frozenset(reads.union(*(inner.outer_reads for inner in self.nested)) - own)
+
+    @functools.cached_property
+    def read_by_functions(self) -> frozenset[str]:
+        """The names that the functions and classes defined here read, whenever they are called."""
+        reads = (f.read_by_functions if f.code.co_name in _COMPREHENSIONS else f.outer_reads for f in self.nested)
+        return frozenset[str]().union(*reads)
+
+    @functools.cached_property
+    def assignments(self) -> dict[str, list[int]]:
+        """By name, the lines that assign it, here or in a function that declares it `global` or `nonlocal`."""
+        lines: dict[str, list[int]] = {}
+        for instruction in self.instructions:
+            for name in (name for name, assigns in instruction.accesses if assigns):
+                lines.setdefault(name, []).append(instruction.line)
+        for inner in (inner for inner in self.nested if is_function(inner.code) or inner.nested):
+            for name, found in inner.outer_assignments.items():
+                lines.setdefault(name, []).extend(found)
+        return lines
+
+    @functools.cached_property
+    def outer_assignments(self) -> dict[str, list[int]]:
+        if not is_function(self.code):  # A class's body, whose own assignments are its attributes.
+            return {name: lines for inner in self.nested for name, lines in inner.outer_assignments.items()}
+        own = set(self.local_names).difference(self.code.co_freevars)
+        return {name: lines for name, lines in self.assignments.items() if name not in own}
+
+    @functools.cached_property
+    def mentions(self) -> frozenset[str]:
+        """Every variable, attribute and module that this code, or any inside it, names."""
+        own = frozenset(name for instruction in self.instructions for name in instruction.mentions)
+        return own.union(*(inner.mentions for inner in self.nested))
+
+    @functools.cached_property
+    def loops(self) -> dict[int, ForLoop]:
+        """By head, in the order of the source."""
+        before: dict[int, list[int]] = {}
+        for place, instruction in enumerate(self.instructions):
+            for after in (*self.successors(place), *map(self.place, instruction.handlers)):
+                before.setdefault(after, []).append(place)
+        heads = (place for place, instruction in enumerate(self.instructions) if instruction.role is Role.ADVANCE)
+        return {head: self._loop(head, before) for head in heads}
+
+    def _loop(self, head: int, before: dict[int, list[int]]) -> ForLoop:
+        body, pending = {head}, [place for place in before.get(head, ()) if place > head]
+        while pending:
+            if (place := pending.pop()) not in body:
+                body.add(place)
+                pending += before.get(place, ())
+        exit = self.place(self.instructions[head].target or 0)
+        return ForLoop(head, exit, frozenset(body), tuple(self._targets(head)), self.operands(head - 1))
+
+    def _targets(self, head: int) -> Iterator[str]:
+        depth = 1
+        for instruction in self.instructions[head + 1 :]:
+            yield from (name for name, assigns in instruction.accesses if assigns)
+            fused_reads = sum(not assigns for _, assigns in instruction.accesses[1:])  # They belong to the body.
+            depth += instruction.growth - fused_reads
+            if depth <= 0:
+                return
+
+    def operands(self, place: int) -> tuple[str, ...]:
+        """The variables and attributes in the expression that ends with this instruction."""
+        names: list[str] = []
+        depth = 0
+        for instruction in reversed(self.instructions[: place + 1]):
+            assigned = {name for name, assigns in instruction.accesses if assigns}
+            names[:0] = (name for name in instruction.mentions if name not in assigned)
+            depth += instruction.growth + len(assigned)
+            if depth > 0:
+                break
+        return tuple(names)
+
+    def next_statement(self, place: int) -> int:
+        """Where the program goes on once it has dropped a loop's iterator here."""
+        seen = set()
+        while self.instructions[place].role in (Role.FILLER, Role.DISCARD) and place not in seen:
+            seen.add(place)
+            place = next(self.successors(place), place)
+        return place
+
+
+def flow_of(code: CodeType) -> Flow:
+    return _flow_of(id(code), code)  # Code objects compare equal across files.
+
+
+@functools.lru_cache(maxsize=4096)
+def _flow_of(identity: int, code: CodeType) -> Flow:
+    return Flow(code)
+
+
+def place_of(frame: FrameType) -> int:
+    return flow_of(frame.f_code).place(frame.f_lasti)
+
+
+def instruction_of(frame: FrameType) -> Instruction:
+    return flow_of(frame.f_code).instructions[place_of(frame)]

@@ -1,0 +1,153 @@
+"""All that depends on the interpreter's version: reading bytecode, and writing into frames and iterators.
+
+Bytecode is read with `dis`, which knows each new version on its first day and keeps the offsets that frames go by.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import enum
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+# One instruction may name two variables, as in STORE_FAST_LOAD_FAST.
+_ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FROM_DICT_OR_)?(FAST|NAME|GLOBAL|DEREF|CLASSDEREF|CLOSURE)")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT"}
+_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+
+
+class Role(enum.Enum):
+    OTHER = enum.auto()
+    START = enum.auto()  # Asks for an iterator.
+    ADVANCE = enum.auto()  # The head of a `for` loop.
+    DELEGATE = enum.auto()  # `yield from`.
+    DISCARD = enum.auto()  # Drops a value, as `break` and `return` do with the iterator.
+    CALL = enum.auto()
+    COLLECT = enum.auto()  # Adds an item to a comprehension's result.
+    FILLER = enum.auto()
+
+
+_ROLES = {
+    "GET_ITER": Role.START,
+    "FOR_ITER": Role.ADVANCE,
+    **dict.fromkeys(("YIELD_FROM", "SEND"), Role.DELEGATE),
+    **dict.fromkeys(("POP_TOP", "POP_ITER"), Role.DISCARD),
+    **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),
+    **dict.fromkeys(("NOP", "NOT_TAKEN", "END_FOR", *_GOTOS), Role.FILLER),
+    **{name: Role.CALL for name in dis.opmap if name.startswith("CALL") and "INTRINSIC" not in name},
+}
+
+
+@dataclass(frozen=True)
+class Instruction:
+    offset: int  # Of its first byte.
+    line: int
+    role: Role
+    accesses: tuple[tuple[str, bool], ...]  # The variables that it names, in order, and whether it assigns each.
+    mentions: tuple[str, ...]  # Those, or the attribute or module that it names.
+    code: CodeType | None  # That of a function or comprehension that it makes.
+    growth: int  # Of the stack.
+    falls_through: bool
+    target: int | None  # The offset that it may jump to.
+    handlers: tuple[int, ...]  # The offsets that an exception may go to.
+
+
+def decode(code: CodeType) -> list[Instruction]:
+    raw = list(dis.get_instructions(code))
+    lines = dict(dis.findlinestarts(code))
+    guarded = list(_guarded_spans(code, raw))
+    decoded, line, prefix = [], code.co_firstlineno, None
+    for found in raw:
+        line = lines.get(found.offset) or line
+        offset = found.offset if prefix is None else prefix
+        prefix = offset if found.opname == "EXTENDED_ARG" else None
+        if prefix is not None:
+            continue
+        accesses = tuple(_accesses(found, code))
+        names_other = found.opcode in dis.hasname and not accesses
+        instruction = Instruction(
+            offset=offset,
+            line=line,
+            role=_ROLES.get(found.opname, Role.OTHER),
+            accesses=accesses,
+            mentions=(found.argval,) if names_other else tuple(name for name, _ in accesses),
+            code=found.argval if isinstance(found.argval, CodeType) else None,
+            growth=dis.stack_effect(found.opcode, found.arg, jump=False),
+            falls_through=found.opname not in _GOTOS and found.opname not in _ENDS,
+            target=found.argval if found.opcode in _JUMPS else None,
+            handlers=tuple(handler for start, end, handler in guarded if start <= found.offset < end),
+        )
+        decoded.append(instruction)
+    return decoded
+
+
+def _guarded_spans(code: CodeType, raw: list[dis.Instruction]) -> Iterator[tuple[int, int, int]]:
+    if sys.version_info >= (3, 11):
+        yield from ((e.start, e.end, e.target) for e in dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
+    else:
+        yield from ((i.offset, i.argval, i.argval) for i in raw if i.opname.startswith("SETUP_") and i.opcode in _JUMPS)
+
+
+def _accesses(found: dis.Instruction, code: CodeType) -> Iterator[tuple[str, bool]]:
+    """`del` counts as reading, since it needs the variable to be there."""
+    names = found.argval if isinstance(found.argval, tuple) else (found.argval,)
+    for (verb, space), name in zip(_ACCESS.findall(found.opname), names, strict=False):
+        belongs_to_comprehension = space == "FAST" and not is_function(code)
+        if not belongs_to_comprehension:
+            yield name, verb == "STORE"
+
+
+def is_function(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def get_locals(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's variables, or the very namespace of other code."""
+    code, found = frame.f_code, frame.f_locals
+    if not is_function(code):
+        is_comprehensions = found is not frame.f_globals and any(name in found for name in code.co_varnames)
+        return frame.f_globals if is_comprehensions else found
+    copy = dict(found)
+    _release(frame, found)
+    return copy
+
+
+def set_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
+    found = frame.f_locals
+    for name, value in values.items():
+        found[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    _release(frame, found)
+
+
+def _release(frame: FrameType, found: dict[str, Any]) -> None:
+    """Before 3.13 the frame keeps this dict, and with it tensors that the function has let go of."""
+    if sys.version_info < (3, 13) and {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
+        found.clear()
+
+
+def set_count(counter: enumerate[Any], count: int) -> None:
+    """Python has no way to move an `enumerate` without moving the iterator inside it."""
+    field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+    if field.value != counter.__reduce__()[1][1]:
+        raise RuntimeError("This Python keeps enumerate's count elsewhere. Write loop(enumerate(...)) instead.")
+    field.value = count
+
+
+def replace_item(row: tuple[Any, ...], index: int, item: object) -> None:
+    """For the row that a `zip` is still filling, and has shown to nobody."""
+    field = ctypes.c_void_p.from_address(id(row) + tuple.__basicsize__ + index * tuple.__itemsize__)
+    old = row[index]
+    if field.value != id(old):
+        raise RuntimeError("This Python keeps a tuple's items elsewhere. Write loop(zip(...)) instead.")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+    field.value = id(item)
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
