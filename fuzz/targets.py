@@ -230,6 +230,34 @@ def _paddle_seeds() -> list[bytes]:
     return [_joined(samples.CORPUS / case, [stem + name[1:] for name in _PADDLE]) for case, stem in stems.items()]
 
 
+_ZERO = samples.CORPUS.parent / "deepspeed"
+_AGENT = samples.members((samples.CORPUS.parent / "stable_baselines3" / "ppo.zip").read_bytes())
+
+
+def _zero(data: bytes, scratch: Path) -> Path:
+    """The first byte chooses a stage, and the second the file whose pickle the rest replaces."""
+    files = sorted(_ZERO.glob(f"stage{2 + sum(data[:1]) % 2}/*/*.pt"))
+    folder = Path(shutil.copytree(files[0].parent, scratch / files[0].parents[1].name, dirs_exist_ok=True))
+    file = files[sum(data[1:2]) % len(files)]
+    members = samples.members(file.read_bytes())
+    (folder / file.name).write_bytes(samples.zipped(members | {_program_name(members): data[2:]}))
+    return folder
+
+
+def _program_name(members: dict[str, bytes]) -> str:
+    return next(name for name in members if name.endswith("data.pkl"))
+
+
+def _zero_seeds() -> list[bytes]:
+    files = ((stage, *item) for stage in (0, 1) for item in enumerate(sorted(_ZERO.glob(f"stage{2 + stage}/*/*.pt"))))
+    zips = ((bytes([stage, index]), samples.members(file.read_bytes())) for stage, index, file in files)
+    return [choice + members[_program_name(members)] for choice, members in zips]
+
+
+def _agent(data: bytes, scratch: Path) -> Any:
+    return io.BytesIO(samples.zipped(_AGENT | {"data": data}))
+
+
 _SHARDED = samples.CORPUS / "dcp_two_ranks"
 
 TARGETS = {
@@ -240,6 +268,8 @@ TARGETS = {
     "safetensors": Target(_with_length, _safetensors_seeds),
     "trainer": Target(_folder(_TRAINER), _trainer_seeds),
     "dcp": Target(_folder([".metadata"], _SHARDED), lambda: [_joined(_SHARDED, [".metadata"])]),
+    "deepspeed": Target(_zero, _zero_seeds),
+    "stable-baselines3": Target(_agent, lambda: [_AGENT["data"]]),
     "paddle": Target(_folder(_PADDLE), _paddle_seeds),
     "native": Target(_native, _native_seeds),
     "load": Target(_archive, _checkpoint_seeds, loads=True),

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from ._errors import CorruptError
 from ._foreign.found import Found
-from ._foreign.readers import distributed, hugging_face, paddle
+from ._foreign.readers import deepspeed, distributed, hugging_face, paddle
 from ._foreign.readers.files import is_json_object, open_source, read_json, read_source, start_of
 from ._format import folder as sharded_folder
 from ._format import native
@@ -23,6 +23,7 @@ from ._storage.temporary import is_temporary
 # Each is given a folder, the names in it and a stack for the files it opens, and returns None if it is not its kind.
 _FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapshot | None]] = [
     distributed.read_folder,
+    deepspeed.read_folder,
     hugging_face.read_folder,
     paddle.read_folder,
 ]
@@ -63,6 +64,8 @@ def _open_file(location: Location, resources: ExitStack) -> Found | Snapshot:
     if weights := paddle.weights_beside(location):
         return _open_file(weights, resources)
     found = read_source(source, resources)
+    if notes := deepspeed.notes_on_one_file(found.data):
+        found.info["notes"] = notes
     return paddle.translate(location, found.data, resources) if paddle.is_paddle(found.data, location.name) else found
 
 

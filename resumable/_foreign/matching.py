@@ -20,7 +20,16 @@ from .._plan.plan import Binding, Plan
 from .._plan.problems import argument
 from .candidates import Candidates, Wanted
 from .contents import Candidate, Contents, counts_from_one, qualifiers, words
-from .recognize import Path, generator_states, holds_only_generators, is_history, is_tensor_dict, spell, unlinked
+from .recognize import (
+    STEP_NAMES,
+    Path,
+    generator_states,
+    holds_only_generators,
+    is_history,
+    is_tensor_dict,
+    spell,
+    unlinked,
+)
 
 _FORMED = ("module", "optimizer", "scheduler")  # These can be told by their form.
 _STATEFUL = ("object", *_FORMED)  # In the order in which they choose.
@@ -154,7 +163,7 @@ class _Search:
         for entry, wanted in self.wanted.items():
             if entry in self.bindings or wanted.kind in _FORMED or entry == "rng":
                 continue
-            for name in ("step", "global_step") if entry == "step" else (entry.removeprefix("metrics/"),):
+            for name in STEP_NAMES if entry == "step" else (entry.removeprefix("metrics/"),):
                 paths = [path for path in contents.values if path[-1] == name and self.suits(wanted, path)]
                 if wanted.kind == "history":
                     paths = [path for path in paths if is_history(contents.values[path], or_number=len(path) == 1)]
@@ -165,7 +174,7 @@ class _Search:
                     self.refuse_choice(entry, [spell(path) for path in nearest], [])
                 if nearest:
                     self.take(entry, contents.at(nearest[0]))
-                    contents.taken.discard(("global_step",))  # It fills `step` as well as its own name.
+                    contents.taken -= {(name,) for name in STEP_NAMES[1:]}  # It also keeps its own name.
                     break
         if "step" not in self.bindings and "global_step" in self.bindings and "global_step" in contents.top:
             self.bindings["step"] = self.bindings["global_step"]

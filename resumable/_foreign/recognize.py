@@ -15,6 +15,7 @@ from .._format.tree import Record, children, is_flat, map_children
 
 TENSORS = (LazyTensor, Tensor, np.ndarray)
 SUBCLASS = "__tensor_subclass__"  # Marks the record of a tensor that only its own class can put together.
+STEP_NAMES = ("step", "global_step", "global_steps")  # The likeliest first.
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000  # A longer container is a log or a vocabulary.
 _GENERATORS = {"cpu": "torch", "torch_manual_seed": "torch", "random_state": "python", "numpy_random_seed": "numpy"}

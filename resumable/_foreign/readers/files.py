@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import re
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from ..._errors import CheckpointError, CorruptError, UnsupportedError
 from ..._format.damage import damaged, parsing
 from ..._format.header import is_safetensors
 from ..._format.tensorfile import TensorFile
+from ..._format.tree import Record
 from ..._storage import Location, Source
+from ..._storage.stream import StreamSource
 from ..found import Found
 from . import torch_file
-from .sources import COMPRESSIONS, decompress
+from .archive import Archive
+from .sources import COMPRESSIONS, Window, decompress
+from .views import verify_blobs
 
 _MAX_JSON = 256 << 20
+_STABLE_BASELINES = "_stable_baselines3_version"  # A member of its archives.
+_PICKLED_DATA = re.compile(r"<class '(numpy\.\w+|collections\.\w+|dict|list|tuple|set)'>")
 _NOT_CHECKPOINTS: list[tuple[bytes, type[CheckpointError], str]] = [
     (
         rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.",
@@ -57,7 +66,10 @@ def read_source(source: Source, resources: ExitStack) -> Found:
     if is_safetensors(start):  # First, as the size of its header can look like any mark.
         return _read_safetensors(source)
     if start.startswith(b"PK\x03\x04"):
-        return torch_file.read_zip(source, resources)
+        archive = Archive(source, resources)
+        if _STABLE_BASELINES in archive.members:
+            return _read_stable_baselines(source, archive, resources)
+        return torch_file.read_zip(source, archive)
     if torch_file.is_stream(start):
         return torch_file.read_stream(source)
     if start[257:262] == b"ustar":
@@ -73,6 +85,39 @@ def _read_safetensors(source: Source) -> Found:
     # The library's save_model stores a tied weight once, and notes its other names here.
     tied = {key: stored[to] for key, to in file.metadata.items() if to in stored and key not in stored and "." in key}
     return Found(stored | tied, "safetensors", info={"checksums": False, "metadata": file.metadata})
+
+
+def _read_stable_baselines(source: Source, archive: Archive, resources: ExitStack) -> Found:
+    """An agent's zip file: a torch.save file for its policy and for each optimizer, and its attributes as JSON."""
+    members = archive.members
+
+    def member(name: str) -> Source:
+        if name not in members:
+            raise damaged(source.name, f"it lacks {name}")
+        return Window(members[name].find(), 0, members[name].size, f"{name} in {source.name}")
+
+    found = Found({}, "stable-baselines3", [partial(verify_blobs, members.values())])
+    for name in dict.fromkeys(["policy.pth", *(name for name in members if name.endswith(".pth"))]):
+        found.data[name.removesuffix(".pth")] = found.include(read_source(member(name), resources))
+    attributes = member("data")
+    members["data"].verify()
+    with parsing(attributes.name):
+        rest = found.data.pop("pytorch_variables", None) or {}
+        rest |= {key: _agent_attribute(value, attributes.name) for key, value in read_json(attributes).items()}
+        found.data |= {key: value for key, value in rest.items() if key not in found.data}
+        found.info["versions"] = {"stable-baselines3": members[_STABLE_BASELINES].read()[:64].decode()}
+    return found
+
+
+def _agent_attribute(value: Any, name: str) -> Any:
+    """What JSON cannot hold is pickled, with its fields beside it as text. Data is unpickled, and code is not."""
+    if not isinstance(value, dict) or ":serialized:" not in value:
+        return value
+    if _PICKLED_DATA.fullmatch(value[":type:"]):
+        pickled = io.BytesIO(base64.b64decode(value[":serialized:"]))
+        return torch_file.read_pickle(StreamSource(pickled, name, owned=True)).data
+    fields = {key: item for key, item in value.items() if not key.startswith((":", "__"))}
+    return Record(value[":type:"].removeprefix("<class '").removesuffix("'>"), fields)
 
 
 def _not_a_checkpoint(source: Source, start: bytes) -> CheckpointError:

@@ -50,7 +50,7 @@ def read_index(location: Location, index: dict[str, Any], resources: ExitStack) 
     return found
 
 
-def _weight_files(names: list[str]) -> dict[str, str]:
+def weight_files(names: list[str]) -> dict[str, str]:
     files: dict[str, str] = {}
     for pattern in _WEIGHTS:
         for match in filter(None, map(pattern.fullmatch, names)):
@@ -60,7 +60,7 @@ def _weight_files(names: list[str]) -> dict[str, str]:
 
 def _home_of_weights(folder: Location, names: list[str]) -> Location:
     """In a Trainer's checkpoint, an adapter that is not called "default" is in a subfolder of its name."""
-    if "trainer_state.json" not in names or _weight_files(names):
+    if "trainer_state.json" not in names or weight_files(names):
         return folder
     adapters = [
         child for child in map(folder.child, names) if child.is_dir() and "adapter_config.json" in child.names()
@@ -71,12 +71,11 @@ def _home_of_weights(folder: Location, names: list[str]) -> Location:
 def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Found | None:
     """None if the folder has no weights under the names that these tools use."""
     home = _home_of_weights(folder, names)
-    files = _weight_files(names if home is folder else home.names())
+    files = weight_files(names if home is folder else home.names())
     if not files:
         if shards := [name for name in names if re.search(r"-\d{5}-of-\d{5}\.", name)]:
             raise CorruptError(f"{folder} holds {abridge(shards)} without their index.json. Copy the whole folder.")
         return None
-    files |= {match["entry"]: match[0] for match in map(_OTHERS.fullmatch, names) if match}
     found = Found({}, "Hugging Face model", info={} if home is folder else {"adapter": home.name})
     if (whole := files.get("model")) and f"{whole}.index.json" in names:  # `save_pretrained` leaves the older one.
         found.info["notes"] = [
@@ -91,12 +90,9 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
         else:
             part = read_source(source, resources)
         found.data[entry] = found.include(part)
-        if entry.startswith("optimizer"):
-            found.format = "accelerate"
-    if "trainer_state.json" in names:
-        found.format = "Hugging Face Trainer"
-        progress = read_json(open_part(folder, "trainer_state.json", folder, resources))
-        found.data |= {key: value for key, value in progress.items() if key not in found.data}
+    add_training_state(found, folder, names, resources)
+    if "trainer_state.json" in names or any(entry.startswith("optimizer") for entry in found.data):
+        found.format = "Hugging Face Trainer" if "trainer_state.json" in names else "accelerate"
     if "config.json" in names:
         config = read_json(open_part(folder, "config.json", folder, resources))
         versions = {"transformers": config.get("transformers_version"), "diffusers": config.get("_diffusers_version")}
@@ -104,8 +100,18 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
     if "adapter_config.json" in home.names():
         config = read_json(open_part(home, "adapter_config.json", folder, resources))
         found.info["adapter_scale"] = {key: config[key] for key in _ADAPTER_SCALE if key in config}
-    _add_random(found, folder, names, resources)
     return found
+
+
+def add_training_state(found: Found, folder: Location, names: list[str], resources: ExitStack) -> None:
+    """What the Trainer and accelerate write beside the weights."""
+    for match in filter(None, map(_OTHERS.fullmatch, names)):
+        source = open_part(folder, match[0], folder, resources)
+        found.data[match["entry"]] = found.include(read_source(source, resources))
+    if "trainer_state.json" in names:
+        progress = read_json(open_part(folder, "trainer_state.json", folder, resources))
+        found.data |= {key: value for key, value in progress.items() if key not in found.data}
+    _add_random(found, folder, names, resources)
 
 
 def _add_random(found: Found, folder: Location, names: list[str], resources: ExitStack) -> None:

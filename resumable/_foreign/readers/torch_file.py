@@ -6,7 +6,6 @@ import io
 import re
 import struct
 import tarfile
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -80,8 +79,7 @@ def _name_parameters(data: Any, optimizers: list[list[tuple[dict[str, Any], list
                 group["param_names"] = [names.get(id(parameter), f"unnamed/{index}") for index, parameter in pairs]
 
 
-def read_zip(source: Source, resources: ExitStack) -> Found:
-    archive = Archive(source, resources)
+def read_zip(source: Source, archive: Archive) -> Found:
     members = archive.members
     root = next((name.removesuffix("data.pkl") for name in members if re.fullmatch(r"([^/]*/)?data\.pkl", name)), None)
     if root is None:
@@ -108,6 +106,11 @@ def read_zip(source: Source, resources: ExitStack) -> Found:
 
 
 def _not_torch(kind: str, source: Source, names: list[str]) -> UnsupportedError:
+    if kind == "zip" and names and all(name.endswith(".npy") for name in names):
+        return UnsupportedError(
+            f"{source.name} is an .npz file of NumPy arrays. Open it with numpy.load(path). If the arrays are named "
+            "as your model's weights or your entries are, state.load(dict(numpy.load(path))) loads them."
+        )
     return UnsupportedError(
         f"{source.name} is a {kind} archive that torch.save did not write. It holds {abridge(names) or 'nothing'}. "
         "If a checkpoint is among these, unpack the archive and load that."

@@ -93,6 +93,14 @@ class View(LazyTensor):
         if self.nbytes and not self._is_dense and all(stride) and order != tuple(range(len(shape))):
             self.order = order
 
+    def narrow(self, start: int, count: int) -> View:
+        """Some values of a vector."""
+        (size,), (step,) = self.shape, self.stride
+        if not 0 <= start <= start + count <= size:
+            raise ValueError(f"a tensor reaches past the end of {self.blob.label}")
+        first = self.start + start * step * self.dtype.itemsize
+        return View(self.blob, self.dtype, first, (count,), self.stride, self.flags)
+
     def values(self, data: Tensor) -> Tensor:
         """The tensor, given the bytes of its span."""
         if "swap" in self.flags:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._foreign.recognize import STEP_NAMES
 from ..._format.lazy import LazyTensor
 from ..._format.tree import children
 from ..weights.parts import Part
@@ -33,7 +34,7 @@ class Series:
 def progress_of(found: list[Part]) -> dict[str, Any]:
     """The saved `epoch` and `step`, where there are any."""
     values = {part.name: part.value for part in found}
-    spellings = {"epoch": ("epoch",), "step": ("step", "global_step")}
+    spellings = {"epoch": ("epoch",), "step": STEP_NAMES}
     keys = {name: next((key for key in keys if key in values), None) for name, keys in spellings.items()}
     return {name: as_number(values[key]) for name, key in keys.items() if key is not None}
 

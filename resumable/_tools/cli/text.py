@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, TextIO
@@ -71,7 +72,7 @@ def describe(value: Any) -> str:
     if items is None:
         return brief(value)
     pairs = list(items)
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, deque)):
         shown = ", ".join(describe(item) if children(item) is None else "..." for _, item in pairs[:6])
         return f"[{shown}]" if len(pairs) <= 6 and "..." not in shown else count(len(pairs), "item")
     shown = ", ".join(f"{k}={describe(item) if children(item) is None else '...'}" for k, item in pairs[:12])
