@@ -56,7 +56,8 @@ def load_optimizer_state_dict(
     """Load an optimizer's state dict by name. Saved settings win, as in torch.
 
     State without `param_names` is matched by `order` if that is given, else by position if every shape agrees, else
-    by unique shapes. What stays ambiguous starts fresh, with a warning.
+    by unique shapes. What stays ambiguous starts fresh, with a warning. You are also warned if the optimizer's
+    order and the model's both fit, and differ.
     """
     options, snapshot = Options.parse(prefer="checkpoint", order=order), Snapshot({})
     bindings = {"optimizer": Binding("optimizer", SavedValue(as_lazy(saved)))}

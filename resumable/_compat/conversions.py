@@ -23,6 +23,7 @@ source_patterns = Private("transformers", "source_patterns")
 add_tensor = Private("transformers", "add_tensor")
 convert = Private("transformers", "convert")
 keys_to_ignore_on_save = Private("transformers", "_keys_to_ignore_on_save")
+keys_to_ignore_on_load = Private("transformers", "_keys_to_ignore_on_load_unexpected")
 USED_CONVERSIONS = "_weight_conversions"  # Only a model from `from_pretrained` has it.
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat.conversions import Conversions, keys_to_ignore_on_save
+from .._compat.conversions import Conversions, keys_to_ignore_on_load, keys_to_ignore_on_save
 from .._format.lazy import ComputedTensor, LazyTensor
+
+_ONCE_SAVED = ("position_ids", "rotary_emb.inv_freq")  # Buffers that models compute now, and old files hold.
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -24,10 +27,26 @@ def never_saved(model: nn.Module) -> frozenset[str]:
     return frozenset(keys_to_ignore_on_save(model) or ())
 
 
+def obsolete(model: nn.Module, unexpected: Iterable[str]) -> list[str]:
+    """Of the saved tensors that the model lacks, those that `from_pretrained` drops in silence."""
+    inner = filter(is_pretrained, model.modules())
+    patterns = [pattern for module in inner for pattern in keys_to_ignore_on_load(module) or ()]
+    buffers = [name for name, _ in model.named_buffers()]
+    patterns += [rf"(^|\.){re.escape(end)}$" for end in _ONCE_SAVED if any(name.endswith(end) for name in buffers)]
+    return [name for name in unexpected if any(re.search(pattern, name) for pattern in patterns)]
+
+
 def from_pretrained_names(model: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """`saved` as `from_pretrained` would convert it. Nothing is read. What is only renamed stays the same object."""
-    results = (_convert(conversions, live, saved) for conversions in Conversions.of(model))
-    return max(results, key=lambda weights: len(weights.keys() & live.keys()), default=dict(saved))
+    results = [_convert(conversions, live, saved) for conversions in Conversions.of(model)]
+    return max(results or _with_any_prefix(model, saved), key=lambda weights: len(weights.keys() & live.keys()))
+
+
+def _with_any_prefix(model: nn.Module, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Before version 5 of transformers, names differ only between a base model and one with a head."""
+    prefix = f"{model.base_model_prefix}."
+    added = {prefix + name: value for name, value in saved.items()}
+    return [dict(saved), added, {name.removeprefix(prefix): value for name, value in saved.items()}]
 
 
 def with_current_names(model: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -215,6 +215,16 @@ def test_a_compressed_pickle_cannot_run_more_opcodes_than_its_size_explains(monk
         read(gzip.compress(b"\x80\x02" + b"]" * 100_000 + b"."))
 
 
+def test_the_advice_for_an_npz_file_works(tmp_path):
+    path, writer, state = tmp_path / "a.npz", torch.nn.Linear(2, 2), resumable.ResumableState(torch.nn.Linear(2, 2))
+    np.savez(path, **{name: value.numpy() for name, value in writer.state_dict().items()})
+    with pytest.raises(UnsupportedError, match=r"state\.load\(dict\(numpy\.load\(path\)\)\)"):
+        state.load(path)
+    with np.load(path) as arrays:
+        state.load(dict(arrays))
+    assert torch.equal(state.model.weight, writer.weight)
+
+
 def test_text_that_is_not_unicode_is_corrupt(tmp_path):
     with pytest.raises(CorruptError):
         read(pickle.dumps(np.array(["a"])).replace(b"a\0\0\0", b"aaaa"))

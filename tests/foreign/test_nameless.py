@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 
-from resumable import MismatchError, ResumableState, ResumeWarning
+from resumable import MismatchError, ResumableState, ResumeWarning, load_optimizer_state_dict
 
 from . import models
 from .same import assert_same
@@ -108,6 +108,25 @@ def test_an_order_that_the_saved_weights_speak_against_is_warned_of(names, doubt
     file = io.BytesIO(saved({"model": model.state_dict(), "optimizer": optimizer.state_dict()}))
     with pytest.warns(ResumeWarning, match=doubt):
         ResumableState(*start(names)).load(file, strict=False)
+
+
+@pytest.mark.parametrize("call", ["load", "load_optimizer_state_dict"])
+@pytest.mark.parametrize(
+    ("before", "after", "is_right"),
+    [(["abcde"], ["bacde"], False), (["bacde"], ["bacde"], True), (["abcde"], ["b", "acde"], True)],
+    ids=["reordered", "as it was", "split into groups"],
+)
+def test_two_orders_that_fit_are_warned_of(before, after, is_right, call):
+    writer, (model, optimizer) = build([2] * 5, before), build([2] * 5, after)
+    file = written(*writer)
+    with pytest.warns(ResumeWarning, match=r"fits too and would give other state to model/[ab], model/[ab];.*order="):
+        if call == "load":
+            ResumableState(model, optimizer).load(file)
+        else:
+            load_optimizer_state_dict(optimizer, writer[1].state_dict(), model)
+    assert (owners(model, optimizer) == dict(zip(NAMES, NAMES, strict=True))) == is_right
+    load_optimizer_state_dict(optimizer, writer[1].state_dict(), model, order=list("".join(before)))
+    assert owners(model, optimizer) == dict(zip(NAMES, NAMES, strict=True))
 
 
 def test_state_of_another_optimizer_class_is_refused():

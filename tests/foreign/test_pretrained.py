@@ -91,6 +91,42 @@ def test_a_backbone_goes_into_a_model_with_a_head_and_into_a_child(tmp_path):
     same_weights(holder.net, writer)
 
 
+def t5():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 16}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+
+
+def bert():
+    return transformers.BertModel(transformers.BertConfig(vocab_size=16, max_position_embeddings=8, **SMALL))
+
+
+OBSOLETE = {
+    gpt2: "transformer.h.0.attn.bias",
+    t5: "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",
+    bert: "embeddings.position_ids",
+    llama: "model.layers.0.self_attn.rotary_emb.inv_freq",
+}
+
+
+@pytest.mark.parametrize("form", ["folder", "in a holder", "wrapped", "a holder's"])
+@pytest.mark.parametrize("build", OBSOLETE)
+def test_what_from_pretrained_drops_is_dropped_and_nothing_else(build, form, tmp_path):
+    writer, reader, old = trained(build()), build(), OBSOLETE[build]
+    state = ResumableState(nn.ModuleDict({"net": reader}) if "holder" in form else reader)
+
+    def load(extra, **options):
+        prefix = {"wrapped": "module.", "a holder's": "net."}.get(form, "")
+        weights = {prefix + name: value for name, value in {**writer.state_dict(), extra: torch.ones(2)}.items()}
+        torch.save(weights, tmp_path / "pytorch_model.bin")
+        return state.load(tmp_path, **options)
+
+    assert old in str(load(old))
+    same_weights(reader, writer)
+    load(old, skip=f"*{old}")
+    with pytest.raises(MismatchError, match="stranger"):
+        load("stranger.weight")
+
+
 def test_weights_that_a_model_computes_itself_are_not_missing(tmp_path):
     def marian():
         sizes = {

@@ -146,7 +146,8 @@ class OptimizerEntry(Entry):
                 if names := parameters.names(parameter):
                     labels[label] = names[0]
         trainable = [name for name in shapes if parameters.by_name[name].requires_grad]
-        return Candidates(shapes, list(self.shapes(live)), trainable, labels, self.part.builtin, load.weights)
+        sizes = [len(group["params"]) for group in self.part.groups]
+        return Candidates(shapes, list(self.shapes(live)), sizes, trainable, labels, self.part.builtin, load.weights)
 
 
 def _describe(parameter: Tensor, aliases: list[str]) -> dict[str, Any]:

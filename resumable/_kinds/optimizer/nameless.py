@@ -19,6 +19,8 @@ from .merge import CODE_KEYS, MOVING_KEYS, Built
 from .parts import Part
 from .resize import expected_shape
 
+_SAVED_MODELS = "the saved model's"
+
 
 @dataclass
 class Candidates:
@@ -26,6 +28,7 @@ class Candidates:
 
     shapes: dict[str, tuple[int, ...] | None]  # Every parameter, in the model's order, with its shape when saved.
     optimized: list[str]  # In the live optimizer's order.
+    group_sizes: list[int]  # Of the live optimizer.
     trainable: list[str]
     labels: dict[str, str]  # By any other name that a parameter goes by.
     known_state: bool  # Whether the optimizer is one of torch's, whose state has known shapes.
@@ -58,7 +61,8 @@ def name_state(plan: Plan, entry: str, data: Mapping[str, Any], live: Candidates
     keys = list(dict.fromkeys(listed))  # A weight that two modules share is often listed twice.
     states = [data["state"].get(key, data["state"].get(str(key), {})) for key in keys]
     names = _given(plan, entry, listed, states, live) or _recorded(data, live)
-    names = names or _by_position(plan, entry, states, live)
+    group_sizes = [len(set(group["params"])) for group in data["param_groups"]]
+    names = names or _by_position(plan, entry, states, group_sizes, live)
     ambiguous: set[str] = set()
     if names is None:
         names, ambiguous = _by_shape(plan, entry, states, live)
@@ -174,33 +178,55 @@ def _recorded(data: Mapping[str, Any], live: Candidates) -> list[str | None] | N
     return [name or f"{old} (as saved)" for name, old in zip(names, recorded, strict=True)]
 
 
-def _by_position(plan: Plan, entry: str, states: Sequence[object], live: Candidates) -> list[str | None] | None:
+def _orders(group_sizes: list[int], as_saved: list[str], live: Candidates) -> list[tuple[str, list[str]]]:
+    """The orders in which scripts give an optimizer its parameters, the likeliest first, each with whose it is."""
     optimized = set(live.optimized)
     owners = {name.rpartition("/")[0] for name in optimized}
     near = [name for name in live.shapes if name.rpartition("/")[0] in owners]
-    as_saved = [name for name in live.weights.saved if name in live.shapes and name.rpartition("/")[0] in owners]
     trainable = set(live.trainable)
 
     def is_vector(name: str) -> bool:
         return len(live.shapes[name] or ()) < 2
 
-    orders = [
-        ("the live optimizer's", live.optimized),
-        ("the model's", [name for name in near if name in optimized]),
-        ("the model's", [name for name in near if name in trainable]),
-        ("the model's", near),
-        ("the model's", list(live.shapes)),
-        ("the model's (matrices first)", sorted((n for n in near if n in optimized), key=is_vector)),
-        ("the saved model's", as_saved),
+    own = [("the live optimizer's", live.optimized)]
+    members = (optimized, trainable, set(near))
+    of_the_model = [("the model's", [name for name in near if name in some]) for some in members]
+    of_the_model.append(("the model's", list(live.shapes)))
+    # One saved group was hardly built by the code that makes several now.
+    was_split = len(group_sizes) == 1 and len(live.group_sizes) > 1
+    return [
+        *(of_the_model + own if was_split else own + of_the_model),
+        ("the model's (matrices first)", sorted((name for name in near if name in optimized), key=is_vector)),
+        (_SAVED_MODELS, as_saved),
     ]
-    for whose, order in orders:
+
+
+def _by_position(
+    plan: Plan, entry: str, states: Sequence[object], group_sizes: list[int], live: Candidates
+) -> list[str | None] | None:
+    def agrees(order: list[str]) -> bool:
         pairs = zip(states, order, strict=False)
-        if len(order) == len(states) and all(fits(s, live.shapes.get(name), live.known_state) for s, name in pairs):
-            doubt = _doubt(states, order, as_saved, live)
-            detail = f"its state has no names and is taken to be in {whose} order{doubt}"
-            plan.note("assumed", entry, "", f"{detail}; if it is not, pass order=[...]", warn=bool(doubt))
-            return list(order)
-    return None
+        return len(order) == len(states) and all(fits(s, live.shapes.get(name), live.known_state) for s, name in pairs)
+
+    owners = {name.rpartition("/")[0] for name in live.optimized}
+    as_saved = [name for name in live.weights.saved if name in live.shapes and name.rpartition("/")[0] in owners]
+    fitting = [(whose, order) for whose, order in _orders(group_sizes, as_saved, live) if agrees(order)]
+    if not fitting:
+        return None
+    (whose, order), *rivals = fitting
+    doubt = _doubt(states, order, as_saved, live) or _rival(states, order, rivals)
+    detail = f"its state has no names and is taken to be in {whose} order{doubt}"
+    plan.note("assumed", entry, "", f"{detail}; if it is not, pass order=[...]", warn=bool(doubt))
+    return list(order)
+
+
+def _rival(states: Sequence[object], order: list[str], rivals: list[tuple[str, list[str]]]) -> str:
+    """Another order that fits as well and would move some state, if there is one."""
+    for whose, other in rivals:
+        moved = [name for state, name, instead in zip(states, order, other, strict=True) if state and name != instead]
+        if moved and whose != _SAVED_MODELS:  # That one is for `_doubt`, as its file may have sorted it.
+            return f", though {whose} fits too and would give other state to {abridge(moved)}"
+    return ""
 
 
 def _doubt(states: Sequence[object], order: list[str], as_saved: list[str], live: Candidates) -> str:
