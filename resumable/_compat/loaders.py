@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice, repeat
 from typing import Any
 
 from . import Private
 
 GET_ITERATOR = Private("torch", "_get_iterator")
+RESET_ITERATOR = Private("torch", "_reset")
+PERSISTENT_ITERATOR = Private("torch", "_iterator")
+_SAMPLER_ITERATOR = Private("torch", "_sampler_iter")
 STATEFUL_ITERATOR = Private("torchdata", "_iterator")
-_STATEFUL_GET_ITERATOR = Private("torchdata", "_get_iterator")
 PENDING_POSITION = Private("torchdata", "next_iter_state")
 _YIELDED = Private("torchdata", "_num_yielded")
 _SNAPSHOT = Private("torchdata", "_snapshot")
@@ -39,6 +42,13 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def fabric_of(loader: object) -> str | None:
     """The package whose `setup_dataloaders` returned this, if one did."""
     return next((name for name in FABRICS if is_instance(loader, f"{name}.wrappers", FABRIC_LOADER.name)), None)
+
+
+def draw_first_indices(iterator: Any) -> None:
+    """Have the iterator of a `DataLoader` ask its sampler now, if it has not yet, for what it would ask first."""
+    indices = map(next, repeat(_SAMPLER_ITERATOR(iterator)))
+    first = list(islice(indices, 1))
+    _SAMPLER_ITERATOR.set(iterator, chain(first, indices if first else ()))
 
 
 def is_stateful_position(state: Mapping[str, Any]) -> bool:
@@ -73,15 +83,15 @@ def has_stream_ended(position: Mapping[str, Any]) -> bool:
 
 
 def around_next_iterator(loader: Any, around: Callable[[Callable[[], Any]], Any] | None) -> None:
-    """Have a `StatefulDataLoader` get its next iterator, and that one alone, from `around(make)`. None undoes it."""
+    """Have a `DataLoader` get its next iterator, and that one alone, from `around(make)`. None undoes it."""
 
     def once() -> Any:
         around_next_iterator(loader, None)
-        return around(_STATEFUL_GET_ITERATOR(loader)) if around else None
+        return around(GET_ITERATOR(loader)) if around else None
 
-    vars(loader).pop(_STATEFUL_GET_ITERATOR.name, None)
+    vars(loader).pop(GET_ITERATOR.name, None)
     if around is not None:
-        _STATEFUL_GET_ITERATOR.set(loader, once)
+        GET_ITERATOR.set(loader, once)
 
 
 def set_empty_pass(inner: Any, empty: bool) -> None:

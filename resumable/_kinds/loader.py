@@ -11,7 +11,7 @@ from .._compat.loaders import fabric_of
 from .._errors import MismatchError, UnsupportedError
 from .._format.lazy import realize
 from .._format.snapshot import SavedObject, SavedValue
-from .._loader import ResumableLoader, bare, cursor_of
+from .._loader import BARE_KINDS, HubStream, ResumableLoader, cursor_of
 from .._loader.holdings import holdings
 from .._plan.plan import Plan, Step
 from .._plan.problems import argument
@@ -58,8 +58,8 @@ class LoaderEntry(IndependentEntry):
         except MismatchError:
             detail = f"a ResumableLoader over {cursor.source.kind} here, but something else in the checkpoint"
             return plan.refuse(self.name, detail)
-        for detail in cursor.source.changes(state):
-            plan.note("loader", self.name, "", detail, warn=True)
+        for cause in cursor.changes(state):
+            plan.note("loader", self.name, "", cause.text, warn=cause.warns)
         return plan.steps.append(Step(self.name, lambda: cursor.load_state_dict(realize(state))))
 
 
@@ -73,17 +73,24 @@ class StatefulLoaderEntry(IndependentEntry):
 
     def __init__(self, name: str, value: Any, assign: Assign) -> None:
         super().__init__(name, value, assign)
-        self._bare = next(kind(value) for kind in bare.KINDS if kind.accepts(value))
+        self._bare = next(kind(value) for kind in BARE_KINDS if kind.accepts(value))
 
     @staticmethod
     def accepts(value: object) -> bool:
-        return any(kind.accepts(value) for kind in bare.KINDS)
+        return any(kind.accepts(value) for kind in BARE_KINDS)
+
+    def registered(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self._bare.owner.join(self._siblings)
+
+    def _siblings(self) -> Mapping[str, Any]:
+        return self._values
 
     def capture(self, live: Live) -> SavedObject:
         return SavedObject(self._bare.capture(), type(self.value).__name__)
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
-        if isinstance(self._bare, bare.HubStream) and self._is_read_by_a_loader(load.live):
+        if isinstance(self._bare, HubStream) and self._is_read_by_a_loader(load.live):
             return None  # Whose position it is.
         state = self._bare.recognize(saved.content) if isinstance(saved.content, Mapping) else None
         if state is None:

@@ -1,5 +1,11 @@
-"""A DataLoader that resumes in the middle of an epoch."""
+"""Data that resumes in the middle of an epoch."""
 
+from .bare import Bare, HubStream, Nodes
 from .loader import ResumableLoader, cursor_of
+from .stateful import Prepared, Stateful
+from .subclassed import Subclassed
 
-__all__ = ["ResumableLoader", "cursor_of"]
+# What keeps a position of its own, and is an entry without a wrapper. The first that accepts a value gets it.
+BARE_KINDS: tuple[type[Bare], ...] = (Prepared, Stateful, Subclassed, Nodes, HubStream)
+
+__all__ = ["BARE_KINDS", "HubStream", "ResumableLoader", "cursor_of"]

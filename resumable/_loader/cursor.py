@@ -5,25 +5,28 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._compat.loaders import PERSISTENT_ITERATOR, around_next_iterator
 from .._errors import MismatchError, UnsupportedError
 from .._format.tree import detached_copy
-from .indexed.source import Indexed
-from .owner import Owner
-from .prepared import delivery_of
-from .source import Epoch, Source
-from .streamed.source import Streamed
+from .frameworks import delivery_of
+from .indexed import Indexed
+from .randomness import draw_seed
+from .source import Cause, Epoch, Owner, Source
+from .streamed import Streamed
+from .trial import trial_of
+from .workers import has_started_workers, is_persistent, seed_drawn_aside
 
-VERSION = 1
+VERSION = 2
 _FIELDS = {"seed", "origin", "next_epoch", "layout", "position"}
 
 
 class Cursor:
-    """The position is that of the iterator used last, unless that was a look at the data within one training step."""
+    """The position is that of the iterator used last, unless that was a peek at the data within one training step."""
 
     def __init__(self, dataloader: DataLoader[Any]) -> None:
         self.owner = Owner()
@@ -32,19 +35,20 @@ class Cursor:
         self._next_epoch: int | None = None  # The first is numbered like `state.epoch`.
         self._current: Epoch | None = None
         self._loaded: dict[str, Any] | None = None  # A mid-epoch state that no iterator has taken up yet.
-        self._last_used: weakref.ref[Batches] | None = None
-        self._interrupted: weakref.ref[Batches] | None = None  # The loop's iterator, during a look at the data.
+        self._last_used: weakref.ref[EpochIterator] | None = None
+        self._interrupted: weakref.ref[EpochIterator] | None = None  # The loop's iterator, during a peek at the data.
         self._counted_epochs = 0  # `state.epoch` at the last batch.
         self._endless = False  # Whether that batch was for `forever`, which leaves no epoch early.
         self._steps_fed: tuple[int, ...] = ()  # The last two values of `state.step` at which it was asked for a batch.
         self.left_a_batch = False  # Whether the loop took a batch for its next step, and ended instead.
+        self._owes_bare_workers = False  # The saved run had started the persistent workers of the loader inside.
         self.wrap(dataloader)
 
     def wrap(self, dataloader: DataLoader[Any]) -> None:
         self.delivery, self.dataloader = delivery_of(dataloader), dataloader
         read = self.delivery.read
         is_stream = isinstance(read.dataset, IterableDataset)
-        self.source: Source = Streamed(read, self.delivery.stock) if is_stream else Indexed(read, self.owner)
+        self.source: Source = Streamed(self.delivery, self.owner) if is_stream else Indexed(read, self.owner)
 
     def join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
         """Become an entry of the state whose entries this method gives."""
@@ -55,15 +59,15 @@ class Cursor:
         """Like a copy of a DataLoader, a copy has no iterator under way."""
         return vars(self) | dict.fromkeys(["_current", "_last_used", "_interrupted"])
 
-    def __iter__(self) -> Batches:
-        return Batches(self)
+    def __iter__(self) -> EpochIterator:
+        return EpochIterator(self)
 
     def forever(self) -> Iterator[Any]:
         left_off = self._loaded is None and self.last_used is None and self._under_way()[0] is not None
         if left_off:  # Go on there, as a run that was saved and resumed at this moment would.
             self.load_state_dict(self.state_dict())
         while True:
-            batches = Batches(self, endless=True)
+            batches = EpochIterator(self, endless=True)
             yield from batches
             if not batches.epoch.batches:
                 raise ValueError(
@@ -81,7 +85,7 @@ class Cursor:
     @property
     def position(self) -> int:
         if self._loaded is not None:
-            return self._loaded["position"]["batches"]
+            return self.source.batches_served(self._loaded)
         epoch, iterator = self._under_way()
         return epoch.batches if epoch and iterator else 0  # The next iterator would start an epoch.
 
@@ -102,6 +106,7 @@ class Cursor:
             self.source.format: VERSION,
             "seed": self._seed,
             "next_epoch": self._next_epoch,
+            "bare_workers": self._owes_bare_workers or has_started_workers(self.delivery.stock),
             **self.source.capture(epoch),
             "position": detached_copy(epoch.state_dict()) if epoch else None,
         }
@@ -123,6 +128,29 @@ class Cursor:
         self._current, self._loaded = None, saved if saved["position"] else None
         self._interrupted, self._steps_fed, self.left_a_batch = None, (), False
         self.loads += 1
+        self._owe_bare_workers(saved.get("bare_workers", False))
+
+    def changes(self, saved: Mapping[str, Any]) -> list[Cause]:
+        """Why a resume from this state would not be exact."""
+        causes, stock = self.source.changes(saved), self.delivery.stock
+        if saved.get("bare_workers") and (flaw := trial_of(stock, mid_epoch=False, looks_ahead=False).run()):
+            causes.append(Cause(f"{flaw} for the DataLoader's own persistent workers. Iterate over the wrapper"))
+        return causes
+
+    def _owe_bare_workers(self, had_started: bool) -> None:
+        """A script may iterate the `DataLoader` itself, as to validate. Persistent workers draw one seed in all."""
+        stock = self.delivery.stock
+
+        def without_seed(make: Callable[[], Any]) -> Any:
+            with seed_drawn_aside(stock):
+                return make()
+
+        if is_persistent(stock) and not had_started:
+            PERSISTENT_ITERATOR.set(stock, None)
+        self._owes_bare_workers = had_started and is_persistent(stock)
+        around_next_iterator(
+            stock, without_seed if self._owes_bare_workers and not has_started_workers(stock) else None
+        )
 
     def open_epoch(self) -> Epoch:
         """The loaded epoch, or else the next one."""
@@ -137,25 +165,24 @@ class Cursor:
         return epoch
 
     def run(self, epoch: Epoch) -> Iterator[tuple[Any, Any]]:
-        return self.delivery.deliver(self.source.run(epoch))
+        return self.delivery.deliver(self.source.run(epoch), partial(self.source.flag_last, epoch))
 
     def _draw_seed(self) -> int:
         generator = self.delivery.stock.generator
         if self._seed is None:
-            device = "cpu" if generator is None else generator.device
-            self._seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+            self._seed = draw_seed(generator)
         elif not self.owner.exists and self._loaded is None and generator is None:
             # Nothing saves this loader, so after a resume it draws its seed again. One draw for every epoch, as a
             # DataLoader makes, keeps the global generator in step with an unbroken run's.
-            torch.empty((), dtype=torch.int64, device="cpu").random_()
+            draw_seed()
         return self._seed
 
     @property
-    def last_used(self) -> Batches | None:
+    def last_used(self) -> EpochIterator | None:
         """The iterator used last, if the loop still holds it."""
         return None if self._last_used is None else self._last_used()
 
-    def use(self, iterator: Batches) -> None:
+    def use(self, iterator: EpochIterator) -> None:
         """Note that this iterator has been made, or asked for a batch."""
         last, outer = self.last_used, None if self._interrupted is None else self._interrupted()
         if outer is iterator or self.owner.count("step") != iterator.first_step:
@@ -176,15 +203,15 @@ class Cursor:
     def end_epoch(self) -> None:
         self._current = None
 
-    def _under_way(self) -> tuple[Epoch | None, Batches | None]:
+    def _under_way(self) -> tuple[Epoch | None, EpochIterator | None]:
         """The epoch that a resume would go on with, and its iterator if the loop still holds it."""
         last, outer = self.last_used, None if self._interrupted is None else self._interrupted()
-        look_is_over = last is None or last.ended
-        if outer is not None and look_is_over and self._is_training(outer):
+        peek_is_over = last is None or last.ended
+        if outer is not None and peek_is_over and self._is_training(outer):
             return outer.epoch, outer
         return (None, None) if self._current is None or self._is_abandoned(self._current) else (self._current, last)
 
-    def _is_training(self, iterator: Batches) -> bool:
+    def _is_training(self, iterator: EpochIterator) -> bool:
         """Whether steps have been counted since it was made, and no epoch since its last batch."""
         return self.owner.count("step") != iterator.first_step and self.owner.count("epoch") == iterator.counted_epochs
 
@@ -201,7 +228,7 @@ class Cursor:
             return False
 
 
-class Batches(Iterator[Any]):
+class EpochIterator(Iterator[Any]):
     """An iterator over one epoch. It alone holds the workers, unless they are persistent, so that they end with it."""
 
     def __init__(self, cursor: Cursor, *, endless: bool = False) -> None:
@@ -215,6 +242,7 @@ class Batches(Iterator[Any]):
         self._loads, self.first_step = cursor.loads, cursor.owner.count("step")
         self.epoch = cursor.open_epoch()
         self._made = cursor.run(self.epoch)
+        self._unused: list[Any] = []  # The note of a batch that the loop has read ahead.
         cursor.use(self)
 
     @property
@@ -228,6 +256,8 @@ class Batches(Iterator[Any]):
         cursor = self._cursor
         if self._made is None:
             raise StopIteration
+        if self._unused:
+            self.epoch.served(self._unused.pop())
         if self._loads != cursor.loads:  # A load inside the loop, to roll back, moves the loop too.
             self._open()
         elif cursor.last_used is not self and cursor.source.reclaim(self.epoch):
@@ -239,5 +269,8 @@ class Batches(Iterator[Any]):
             self._made = None
             cursor.end_epoch()
             raise
-        self.epoch.served(note)
+        if cursor.owner.reads_ahead:
+            self._unused.append(note)
+        else:
+            self.epoch.served(note)
         return batch

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader
 
 from .cursor import Cursor
-from .handover import teach_frameworks
+from .frameworks import teach_frameworks
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class ResumableLoader(Generic[T]):
         Raises:
             ValueError: An epoch has no batches.
         """
-        return self._cursor.forever()
+        return Forever(self)
 
     @property
     def position(self) -> int:
@@ -82,6 +82,16 @@ class ResumableLoader(Generic[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved position."""
         self._cursor.load_state_dict(state)
+
+
+class Forever(Iterator[Any]):
+    """What `forever()` returns. An object rather than a generator, so that `loop` can find the loader behind it."""
+
+    def __init__(self, loader: ResumableLoader[Any]) -> None:
+        self.loader, self._batches = loader, cursor_of(loader).forever()
+
+    def __next__(self) -> Any:
+        return next(self._batches)
 
 
 def cursor_of(loader: ResumableLoader[Any]) -> Cursor:

@@ -1,11 +1,58 @@
-"""What the cursor needs of each kind of dataset."""
+"""What the cursor and the two kinds of dataset, with indices and without, know of each other."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from .._errors import warn
+
+
+class Owner:
+    """The state in which a loader is registered, and how the loop around it treats the loader."""
+
+    def __init__(self) -> None:
+        # Weakly, since workers that the cycle collector has to end take seconds over it.
+        self._entries: weakref.WeakMethod[Callable[[], Mapping[str, Any]]] | None = None
+        self.sets_epoch = True  # Whether the loader tells the samplers and the dataset each epoch's number.
+        self.reads_ahead = False  # Whether the loop asks for a batch before it has trained on the one before.
+        self.accumulation = 1  # Batches for each optimizer step.
+
+    def __reduce__(self) -> tuple[type[Owner], tuple[()]]:
+        """A copy of a loader is not registered."""
+        return Owner, ()
+
+    def join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
+        self._entries = weakref.WeakMethod(entries)
+
+    @property
+    def exists(self) -> bool:
+        return self._entries is not None
+
+    def holds(self, value: object) -> bool:
+        return any(entry is value for entry in self._values().values())
+
+    def count(self, name: str) -> int:
+        """`state.step` or `state.epoch`, and 0 without a state."""
+        count: Any = self._values().get(name)
+        return int(count) if hasattr(count, "__int__") else 0
+
+    def takes_same_step(self, saved: Mapping[str, Any], global_batch: int | None) -> bool:
+        """Whether an optimizer step takes as many samples, over all ranks, as it did when this state was saved."""
+        before = saved.get("global_batch")
+        return bool(before and global_batch and before * saved["accumulation"] == global_batch * self.accumulation)
+
+    def _values(self) -> Mapping[str, Any]:
+        entries = None if self._entries is None else self._entries()
+        return {} if entries is None else entries()
+
+
+class Cause(NamedTuple):
+    """Why a resume is not exact."""
+
+    text: str
+    warns: bool = True
 
 
 class Surprises(list[str]):
@@ -39,8 +86,11 @@ class Source(Protocol):
     def restore(self, saved: Mapping[str, Any]) -> int | None:
         """Put that part back, and return the seed to go on with."""
 
-    def changes(self, saved: Mapping[str, Any]) -> list[str]:
+    def changes(self, saved: Mapping[str, Any]) -> list[Cause]:
         """Why a resume from this state would not be exact."""
+
+    def batches_served(self, saved: Mapping[str, Any]) -> int:
+        """How far a state's epoch has come, in the batches that the loader makes now."""
 
     def start(self, seed: int, number: int) -> Epoch: ...
 
@@ -48,6 +98,9 @@ class Source(Protocol):
 
     def run(self, epoch: Any) -> Iterator[tuple[Any, Any]]:
         """A note and a batch for each that the epoch has not served. Taking one does not count as serving it."""
+
+    def flag_last(self, epoch: Any, made: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any, bool]]:
+        """What `run` gives, each with whether it is the epoch's last batch."""
 
     def pass_over(self, epoch: Any, batches: int) -> None:
         """Count this many batches as served, with as little work as can be."""

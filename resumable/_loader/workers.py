@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice, repeat
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from .._compat.loaders import PERSISTENT_ITERATOR
 
 _SETTINGS = (
     "num_workers",
@@ -33,8 +37,28 @@ class Maker(Dataset[Any]):
             self._init_worker(worker_id)
 
 
+def items_of(iterator: Iterator[Any]) -> Iterator[Any]:
+    """For `islice` and the like, which call `iter` on what they get. A user's iterator may rewind at that."""
+    return map(next, repeat(iterator))
+
+
 def is_persistent(dataloader: DataLoader[Any]) -> bool:
     return dataloader.persistent_workers and dataloader.num_workers > 0
+
+
+def has_started_workers(dataloader: DataLoader[Any]) -> bool:
+    """Whether a pass over the loader itself has started persistent workers. No later pass then draws a seed."""
+    return is_persistent(dataloader) and PERSISTENT_ITERATOR(dataloader) is not None
+
+
+@contextmanager
+def seed_drawn_aside(dataloader: DataLoader[Any]) -> Iterator[None]:
+    """An iterator that is made in the block takes its workers' seed from no generator that the program uses."""
+    generator, dataloader.generator = dataloader.generator, torch.Generator(torch.get_default_device())
+    try:
+        yield
+    finally:
+        dataloader.generator = generator
 
 
 class Workers:
@@ -64,9 +88,25 @@ class Workers:
         """The result of each task, in order. torch seeds any workers that this starts from `seed`."""
         if not self._loader.num_workers and not self._loader.pin_memory:
             return map(self._maker.__getitem__, tasks)
-        self._feed.tasks = tasks
         self._generator.manual_seed(seed)
-        return iter(self._loader)
+        device = torch.get_default_device()
+        if device.type == "cpu":
+            self._feed.tasks = tasks
+            return iter(self._loader)
+        # torch draws the workers' seed into a tensor on the default device, which our generator is not on.
+        self._feed.tasks = _under_default_device(device, tasks)
+        with torch.device("cpu"):
+            return iter(self._loader)
+
+
+def _under_default_device(device: torch.device, tasks: Iterator[Any]) -> Iterator[Any]:
+    """The user's sampler makes the tasks, and may have a generator on that device."""
+    while True:
+        with device:
+            some = list(islice(tasks, 1))
+        if not some:
+            return
+        yield some[0]
 
 
 class _Feed:

@@ -1,17 +1,15 @@
 """The private names of data loaders are where we look for them."""
 
 import copy
-import random
 
-import numpy as np
 import pytest
 from torch import nn
 from torch.utils.data import DataLoader
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable._compat import loaders, twisters
-from resumable._loader.hub_streams import has_shuffle_buffer
+from resumable._compat import loaders
+from resumable._loader.hub import has_shuffle_buffer
 from tests.loader.streams import hub
 
 
@@ -90,18 +88,3 @@ def test_fabrics_names():
     prepared = loaders.FABRIC_SET_UP(fabric)(plain)
     assert loaders.fabric_of(prepared) == "lightning.fabric"
     assert loaders.FABRIC_INNER_LOADER(prepared) is plain
-
-
-def test_the_memory_of_pythons_twister():
-    generator = twisters.PYTHON_TWISTER(random)
-    assert generator is random.random.__self__
-    memory = twisters.python_memory(generator)
-    before, draw = memory.raw, random.random()
-    memory.raw = before
-    assert random.random() == draw
-    assert twisters.python_memory(random.SystemRandom()) is None
-
-
-def test_the_memory_of_numpys_twister():
-    assert twisters.numpy_memory(np.random.MT19937(0)) is not None
-    assert twisters.numpy_memory(np.random.PCG64(0)) is None

@@ -1,6 +1,8 @@
 """Other libraries' loaders as entries: exact where they can be, and otherwise said not to be."""
 
 import random
+from contextlib import nullcontext
+from itertools import islice
 
 import pytest
 import torch
@@ -8,11 +10,11 @@ from torch.utils import data
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableState, ResumeWarning
+from resumable import ResumableLoader, ResumableState, ResumeWarning
 
 from .data import Noisy
 from .loop import reloaded, train
-from .streams import Buffering, Plain, Remembering, Seeking, Shuffling, StatefulIterator, hub, listed
+from .streams import Buffering, Plain, Remembering, Seeking, Shuffling, StatefulIterator, hub, listed, noisy
 
 
 def prepared(dataset, seedable=False, **options):
@@ -134,3 +136,104 @@ def test_a_trial_that_fails_is_said_and_does_not_stop_the_load():
     offline.online = False
     with pytest.warns(ResumeWarning, match="trying out whether it resumes failed .*no route to the data"):
         reloaded(state, StatefulDataLoader(offline))
+
+
+class Shards(data.IterableDataset):
+    skip = 0
+
+    def __init__(self, sample=int):
+        self.sample = sample
+
+    def __iter__(self):
+        first, self.skip = self.skip, 0
+        return map(self.sample, range(first, 19))
+
+    def state_dict(self, served):
+        return {"skip": served}
+
+    def load_state_dict(self, state):
+        self.skip = state["skip"]
+
+
+class Seeks(data.DataLoader):
+    """Counts the samples, and hands that count to its stream, as litdata's loader does."""
+
+    served = 0
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            self.dataset.skip, self.served = 0, self.served + len(batch)
+            yield batch
+        self.dataset.skip = self.served = 0
+
+    def state_dict(self):
+        return self.dataset.state_dict(self.served)
+
+    def load_state_dict(self, state):
+        self.served = state["skip"]
+        self.dataset.load_state_dict(state)
+
+
+class Skips(data.DataLoader):
+    """Reads its batches again up to its position."""
+
+    served = 0
+
+    def __iter__(self):
+        for batch in islice(super().__iter__(), self.served, None):
+            self.served += 1
+            yield batch
+        self.served = 0
+
+    def state_dict(self):
+        return {"served": self.served}
+
+    def load_state_dict(self, state):
+        self.served = state["served"]
+
+
+SUBCLASSES = {
+    "a stream": lambda: Seeks(Shards(), 4),
+    "a random stream": lambda: Seeks(Shards(noisy), 4),
+    "a stream in a worker": lambda: Seeks(Shards(), 4, num_workers=1),
+    "a shuffle": lambda: Skips(range(19), 4, shuffle=True),
+    "a generator": lambda: Skips(range(19), 4, shuffle=True, generator=torch.Generator().manual_seed(0)),
+    "persistent workers": lambda: Skips(range(19), 4, shuffle=True, num_workers=1, persistent_workers=True),
+}
+
+
+@pytest.mark.parametrize("kind", SUBCLASSES)
+def test_a_subclass_with_its_own_position_does_not_shift_the_dropout(kind):
+    assert train(SUBCLASSES[kind], {1, 4, 5, 7, 8}) == train(SUBCLASSES[kind])
+
+
+@pytest.mark.parametrize("make", [lambda: Skips(Noisy(19), 4), lambda: Seeks(Shards(noisy), 4, num_workers=1)])
+def test_a_subclass_whose_position_leaves_random_draws_out_is_named(make):
+    reports = []
+    assert train(make, {1}, reports=reports) != train(make)
+    assert "draws random numbers" in reports[0].changes[0].detail
+
+
+def test_a_registered_subclass_draws_what_it_draws_by_itself():
+    def epochs(loader):
+        torch.manual_seed(0)
+        return [(batch.tolist(), torch.rand(()).item()) for _ in range(2) for batch in loader]
+
+    assert epochs(ResumableState(loader=SUBCLASSES["a shuffle"]()).loader) == epochs(SUBCLASSES["a shuffle"]())
+
+
+@pytest.mark.parametrize("dataset", [range, Noisy])
+def test_bare_passes_with_persistent_workers_go_on_or_are_named(dataset):
+    def make():
+        return ResumableLoader(data.DataLoader(dataset(4), 4, shuffle=True, num_workers=1, persistent_workers=True))
+
+    def validate(state):
+        return [batch.tolist() for batch in state.loader.dataloader], torch.rand(()).item()
+
+    state = ResumableState(loader=make())
+    validate(state)
+    with pytest.warns(ResumeWarning, match="own persistent workers") if dataset is Noisy else nullcontext():
+        resumed, report = reloaded(state, make())
+    with torch.random.fork_rng():
+        expected = validate(state)
+    assert (validate(resumed) == expected) == report.exact == (dataset is range)

@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from resumable import ResumableLoader
+from resumable import ResumableLoader, ResumableState
+from resumable._loader import cursor_of
 from tests.support import seed as seed_everything
 
 from .data import Buckets, Noisy, indices
+from .loop import reloaded
 
 
 def plain(length, batch_size=4, **options):
@@ -142,3 +144,66 @@ def test_a_batch_sampler_that_is_the_sampler_takes_a_new_batch_size_too():
     rest = list(resumed(build(6), first))
     assert torch.equal(torch.cat(rest), torch.cat(list(batches)))
     assert [len(batch) for batch in rest] == [6, 6, 6, 1]
+
+
+def shard(sampler, world, rank, size, drop_last=False, **options):
+    from accelerate.data_loader import BatchSamplerShard
+
+    size *= world if options.get("split_batches") else 1
+    batches = BatchSampler(sampler, size, drop_last)
+    return {"batch_sampler": BatchSamplerShard(batches, world, rank, **options) if world > 1 else batches}
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.integers(1, 30), st.integers(2, 4), st.integers(1, 4), st.booleans(), st.booleans(), st.booleans())
+def test_each_ranks_share_is_accelerates(length, world, size, drop_last, split, even):
+    for rank in range(world):
+        options = shard(range(length), world, rank, size, drop_last, split_batches=split, even_batches=even)
+        loader = ResumableLoader(DataLoader(range(length), **options))
+        assert [batch.tolist() for batch in loader] == list(loader.batch_sampler)
+
+
+def under_lightning(world, rank, size):
+    sampler = DistributedSampler(range(48), world, rank, seed=5) if world > 1 else RandomSampler(range(48))
+    return {"batch_size": size, "sampler": sampler}
+
+
+def under_accelerate(world, rank, size):
+    generator = torch.Generator().manual_seed(world) if world > 1 else None
+    return shard(RandomSampler(range(48), generator=generator), world, rank, size)
+
+
+def under_the_trainer(world, rank, size):
+    from accelerate.data_loader import SeedableRandomSampler
+
+    return shard(SeedableRandomSampler(range(48), data_seed=1), world, rank, size)
+
+
+@pytest.mark.parametrize("sampling", [under_lightning, under_accelerate, under_the_trainer])
+@pytest.mark.parametrize("worlds", [(1, 2, 2), (2, 1, 1), (4, 2, 1), (1, 4, 1)])
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_with_the_same_global_batch_other_ranks_go_on_with_the_very_next_samples(sampling, worlds, accumulates):
+    def job(world):
+        size, loaders = 2 if accumulates else 8 // world, []
+        for rank in range(world):
+            loaders.append(ResumableLoader(DataLoader(range(48), **sampling(world, rank, size))))
+            cursor_of(loaders[-1]).owner.accumulation = 8 // world // size
+        return loaders
+
+    def steps(loaders, count):
+        window, shares = cursor_of(loaders[0]).owner.accumulation, []
+        for loader in loaders:
+            seed_everything(0)
+            shares.append(torch.cat(list(islice(loader, count * window))).reshape(count, -1))
+        return torch.cat(shares, 1).sort().values.tolist()
+
+    unbroken, loaders = job(worlds[0]), job(worlds[0])
+    served = steps(loaders, 2)
+    for world in worlds[1:]:
+        saver, loaders = ResumableState(loader=loaders[0]), job(world)
+        for loader in loaders:
+            reloaded(saver, loader)
+            assert loader.position * 6 == len(served) * len(loader)
+        served += steps(loaders, 2)
+    assert served == steps(unbroken, 6)
+    assert all(loader.position in (0, len(loader)) for loader in loaders)

@@ -341,7 +341,7 @@ def test_another_kind_or_version_of_state_is_refused():
     with pytest.raises(MismatchError, match="not the state of a ResumableLoader"):
         loader.load_state_dict({"_num_yielded": 3})
     with pytest.raises(UnsupportedError, match="Upgrade"):
-        loader.load_state_dict({**loader.state_dict(), "resumable_loader": 2})
+        loader.load_state_dict({**loader.state_dict(), "resumable_loader": 3})
 
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
@@ -360,16 +360,13 @@ def test_numpys_spare_normal_number_and_bit_generator_are_left_alone(bits, norma
         np.random.set_bit_generator(usual)
 
 
-@pytest.mark.parametrize("copies_memory", [True, False])
 @pytest.mark.parametrize("normals", [0, 1])
-def test_pythons_spare_normal_number_is_left_alone(copies_memory, normals, monkeypatch):
+def test_pythons_spare_normal_number_is_left_alone(normals):
     def draws(loader):
         random.seed(0)
         first = [random.gauss(0, 1) for _ in range(normals)]
         list(loader)
         return first + [random.gauss(0, 1) for _ in range(3)]
 
-    if not copies_memory:
-        monkeypatch.setattr("resumable._compat.twisters.python_memory", lambda generator: None)
     loader = build()
     assert draws(loader) == draws([])

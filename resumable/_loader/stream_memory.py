@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,15 +12,15 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from ..._format.tree import detached_copy, leaves
-from ..._generators import get_state, is_generator
-from ..digest import digest
-from ..holdings import find_generators, holdings
-from ..hub_streams import is_hub_stream
-from ..memory import Memory, is_plain
-from ..orders import spots
-from ..samplers import is_sampler
+from .._format.tree import detached_copy, leaves
+from .._generators import get_state, is_generator
 from .counts import Counts, is_own_pid
+from .digest import digest
+from .holdings import find_generators, holdings
+from .hub import is_hub_stream
+from .memory import Memory, is_plain
+from .orders import spots
+from .samplers import is_sampler
 
 # Anything larger is taken to be the data itself, which is not worth a copy and a comparison at every save.
 _MAX_ITEMS = 1 << 16
@@ -27,7 +28,16 @@ _MAX_ELEMENTS = 1 << 20
 
 
 def has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    """False too for a `state_dict` with arguments, which only the stream's own loader can supply."""
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        return False
+    try:
+        inspect.signature(value.state_dict).bind()
+    except TypeError:
+        return False
+    except ValueError:  # Written in C, without a signature.
+        pass
+    return True
 
 
 def own_states(dataset: Any, iterator: Any) -> list[Any]:

@@ -8,19 +8,18 @@ from typing import Any
 
 from torch.utils import data
 
-from ..._compat import loaders as compat
-from ..._format.tree import detached_copy
-from ..._generators import preserved
-from ..holdings import find_generators
-from ..hub_streams import has_shuffle_buffer
-from ..layout import Layout, differences, length_of
-from ..memory import restore_states, states_of
-from ..prepared import is_accelerates, is_dispatcher
-from ..samplers import generators, is_seedable, samplers
-from ..workers import is_persistent
-from .base import CURE, Bare
-from .hub import epochs_in, for_one_pass, with_unread_positions
+from .._compat import loaders as compat
+from .._format.tree import detached_copy
+from .._generators import preserved
+from .bare import CURE, Bare
+from .frameworks import is_accelerates, is_dispatcher
+from .holdings import find_generators
+from .hub import epochs_in, for_one_pass, has_shuffle_buffer, with_unread_positions
+from .memory import restore_states, states_of
+from .samplers import generators, samplers
+from .sampling import Sampling, differences, is_seedable, length_of
 from .trial import trial_of
+from .workers import is_persistent
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
@@ -46,7 +45,7 @@ class Stateful(Bare):
         return {
             "position": self._position(),
             "generators": states_of(self._generators()),
-            "layout": Layout(self.inner).describe(),
+            "layout": Sampling(self.inner).describe(),
         }
 
     def _position(self) -> Any:
@@ -75,7 +74,7 @@ class Stateful(Bare):
         return f"{workers} workers saved, {live} here", f"build it with num_workers={workers}"
 
     def changes(self, saved: Mapping[str, Any]) -> list[str]:
-        layout, position = Layout(self.inner), saved["position"]
+        layout, position = Sampling(self.inner), saved["position"]
         causes = list(differences(saved["layout"], layout.describe()).values()) if saved["layout"] else []
         if position is None:
             return causes

@@ -16,14 +16,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ..._errors import UserCodeError, user_code
-from ..._generators import get_state, global_generators
-from ..digest import digest
-from ..randomness import Globals, seed_all
-from ..streamed.memory import StreamMemory, has_state, iterate_from, own_states
-from ..workers import unchanged
+from .._errors import UserCodeError, user_code
+from .digest import digest
+from .randomness import global_states, seed_all, set_global_states
+from .stream_memory import StreamMemory, has_state, iterate_from, own_states
+from .workers import items_of, unchanged
 
-_BEFORE, _AFTER = 5, 12  # Samples on either side of the stop.
+BEFORE, _AFTER = 5, 12  # Samples on either side of the stop.
 _SECONDS = 120
 _FAILED = "trying out whether it resumes failed ({})"
 
@@ -39,6 +38,7 @@ class Trial(Dataset[str | None]):
     looks_ahead: bool = False  # It has read a batch more than it has served, and reads that again.
     mid_epoch: bool = True
     remembers: bool = False  # The same copy of the dataset serves one epoch after another.
+    stop: int = BEFORE
 
     def run(self, context: Any = None) -> str | None:
         if not (self.mid_epoch or self.remembers):
@@ -48,7 +48,7 @@ class Trial(Dataset[str | None]):
             return "whether it resumes cannot be tried out where processes cannot fork"
         options = {"collate_fn": unchanged, "multiprocessing_context": context, "generator": torch.Generator()}
         try:
-            with user_code():
+            with user_code(), torch.device("cpu"):
                 return next(iter(DataLoader(self, None, sampler=[0], num_workers=1, timeout=_SECONDS, **options)))
         except (UserCodeError, OSError) as error:
             return _FAILED.format(error)
@@ -62,8 +62,8 @@ class Trial(Dataset[str | None]):
 
     def _flaw(self) -> str | None:
         self._memory = StreamMemory(self.dataset, self.collate_fn)
-        self._keys = None if self.indices is None else list(islice(self.indices, _BEFORE + _AFTER))
-        self._built, self._seeds = self._memory.capture(), Globals()
+        self._keys = None if self.indices is None else list(islice(items_of(iter(self.indices)), BEFORE + _AFTER))
+        self._built, self._seeds = self._memory.capture(), global_states()
         if self.remembers and not has_state(self.dataset) and not self._epochs_are_alike():
             return "its dataset carries random state or a count from one epoch to the next, which is not saved"
         if self.mid_epoch and not self._goes_on_alike():
@@ -75,49 +75,51 @@ class Trial(Dataset[str | None]):
         return iter(self.dataset) if self._keys is None else map(self.dataset.__getitem__, self._keys[start:])
 
     def _read(self, samples: Iterator[Any], count: int) -> int:
-        return digest(list(map(self.collate_fn or unchanged, islice(samples, count))))
+        return digest(list(map(self.collate_fn or unchanged, islice(items_of(samples), count))))
 
     def _start_over(self) -> None:
         self._memory.restore(self._built)
-        self._seeds.restore()
+        set_global_states(self._seeds)
 
     def _epochs_are_alike(self) -> bool:
         first = self._read(self._samples(), _AFTER)
-        for _ in islice(self._samples(), 1 << 10):  # To the end of a short epoch, where some streams count it.
+        for _ in islice(
+            items_of(self._samples()), 1 << 10
+        ):  # To the end of a short epoch, where some streams count it.
             pass
         if not self.in_workers:
-            self._seeds.restore()
+            set_global_states(self._seeds)
         return self._read(self._samples(), _AFTER) == first
 
     def _goes_on_alike(self) -> bool:
         self._start_over()
         samples = self._samples()
-        self._read(samples, _BEFORE)
+        self._read(samples, self.stop)
         states = copy.deepcopy(own_states(self.dataset, samples))
-        at_stop = Globals()
+        at_stop = global_states()
         expected = self._outcome(samples)
 
         self._start_over()
         if self._keys is None:
             samples = iterate_from(self.dataset, states)
         else:
-            samples = self._samples(_BEFORE)
+            samples = self._samples(self.stop)
             if states[0] is not None:
                 self.dataset.load_state_dict(states[0])
         if self._keys is None and states[0] is None and states[1] is None:  # torchdata reads it again.
             if not self.in_workers:
-                at_stop.restore()
-            self._read(samples, _BEFORE)
+                set_global_states(at_stop)
+            self._read(samples, self.stop)
         if self.looks_ahead and not self.in_workers:
             seed_all(0)
         elif not self.in_workers:
-            at_stop.restore()
+            set_global_states(at_stop)
         return self._outcome(samples) == expected
 
     def _outcome(self, samples: Iterator[Any]) -> int:
         read = self._read(samples, _AFTER)
         shifts_training = not (self.in_workers or self.looks_ahead)
-        return digest(list(map(get_state, global_generators())), read) if shifts_training else read
+        return digest(global_states(), read) if shifts_training else read
 
 
 def trial_of(loader: Any, *, mid_epoch: bool, looks_ahead: bool) -> Trial:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ..._format.tree import detached_copy
-from ..._generators import get_state, global_generators, set_state
-from ..digest import digest
-from ..hub_streams import has_shuffle_buffer
-from ..memory import is_plain
-from ..randomness import Draws, mix
-from ..workers import Maker, is_persistent
-from .memory import StreamMemory, has_state, iterate_from, own_states
+from .._format.tree import detached_copy
+from .._generators import get_state
+from .digest import digest
+from .hub import has_shuffle_buffer
+from .memory import is_plain
+from .randomness import Draws, global_states, mix, set_global_states
+from .stream_memory import StreamMemory, has_state, iterate_from, own_states
+from .workers import Maker, is_persistent, items_of
 
 _EVIDENCE = 4  # Samples that a bookmark has to give again. Fewer could come out of a lost shuffle buffer by chance.
 _BOOKMARK_BYTES = 1 << 16  # For each batch. A larger state is taken less often.
@@ -51,12 +51,12 @@ class Reading(NamedTuple):
     memory: dict[str, Any] | None  # A persistent worker's, with its first batch and at the end.
 
 
-class Reader(Maker):
+class StreamReader(Maker):
     """Takes an `Open`, then the number of its worker for each batch, or None to let its turn pass."""
 
-    def __init__(self, dataloader: DataLoader[Any], memory: StreamMemory, seed: int) -> None:
+    def __init__(self, dataloader: DataLoader[Any], memory: StreamMemory, seed: int, *, sets_epoch: bool) -> None:
         super().__init__(dataloader)
-        self._memory, self._seed = memory, seed
+        self._memory, self._seed, self._sets_epoch = memory, seed, sets_epoch
         self._batch_size, self._drop_last = dataloader.batch_size, dataloader.drop_last
         self._persistent = is_persistent(dataloader)
         self._worker: int | None = None
@@ -80,7 +80,8 @@ class Reader(Maker):
         if self._persistent:
             self._first_memory = self._first_memory or self._remember()
             self._recall(task.memory or self._first_memory)
-            set_epoch(self.dataset, self._seed, task.epoch)
+            if self._sets_epoch:
+                set_epoch(self.dataset, self._seed, task.epoch)
         if task.bookmark is not None:
             start = self._remember()
             self._begin(pickle.loads(task.bookmark))
@@ -92,13 +93,14 @@ class Reader(Maker):
 
     def _begin(self, bookmark: dict[str, Any] | None) -> None:
         self._memory.begin_epoch()
-        self._samples = iter(self.dataset) if bookmark is None else iterate_from(self.dataset, bookmark["states"])
+        self._iterator = iter(self.dataset) if bookmark is None else iterate_from(self.dataset, bookmark["states"])
+        self._samples = items_of(self._iterator)
         self._is_first_read = True
         self._progress, self._ended, self._reported_end = Progress(), False, False
         if bookmark is not None:
-            _set_global_states(bookmark["rng"])
+            set_global_states(bookmark["rng"])
             self._progress = Progress(**bookmark["progress"])
-        self._marks = (has_state(self.dataset) or has_state(self._samples)) and not has_shuffle_buffer(self.dataset)
+        self._marks = (has_state(self.dataset) or has_state(self._iterator)) and not has_shuffle_buffer(self.dataset)
         self._own_generators: list[Any] | None = None
         self._bookmark: bytes | None = None  # The newest that enough samples have followed, until it is sent.
         self._unproven: tuple[int, bytes] | None = None  # One that still waits for them, and the samples before it.
@@ -130,7 +132,9 @@ class Reader(Maker):
             self._is_first_read = False
             self._memory.note_set_up()
         if len(samples) < size:
-            self._samples = iter(())  # Some streams start over when they are asked again after their end.
+            self._iterator = self._samples = iter(
+                ()
+            )  # Some streams start over when they are asked again after their end.
         self._ended = not samples or (self._drop_last and len(samples) < size)
         if self._ended:
             return None
@@ -145,9 +149,9 @@ class Reader(Maker):
         return batch
 
     def _mark(self) -> None:
-        states = own_states(self.dataset, self._samples)
+        states = own_states(self.dataset, self._iterator)
         if is_plain(states) and any(state is not None for state in states):
-            bookmark = {"states": detached_copy(states), "rng": _global_states(), "progress": self._progress._asdict()}
+            bookmark = {"states": detached_copy(states), "rng": global_states(), "progress": self._progress._asdict()}
             # As bytes, since a queue between processes opens a file for each tensor.
             packed = pickle.dumps(bookmark)
             self._unproven, self._interval = (self._progress.samples, packed), 1 + len(packed) // _BOOKMARK_BYTES
@@ -155,26 +159,17 @@ class Reader(Maker):
     def _generator_states(self) -> list[Any]:
         if self._own_generators is None:  # After the first batch, since a stream may make one as it starts.
             self._own_generators = [generator for _, generator in sorted(self._memory.generators().items())]
-        return [*_global_states(), *map(get_state, self._own_generators)]
+        return [*global_states(), *map(get_state, self._own_generators)]
 
     def _remember(self) -> dict[str, Any]:
-        return self._memory.capture() | {"rng": _global_states()}
+        return self._memory.capture() | {"rng": global_states()}
 
     def _recall(self, memory: dict[str, Any]) -> None:
         self._memory.restore(memory)
-        _set_global_states(memory["rng"])
+        set_global_states(memory["rng"])
 
 
 def set_epoch(dataset: Any, seed: int, epoch: int) -> None:
     if callable(getattr(dataset, "set_epoch", None)):
         with Draws(mix(seed, epoch, "dataset")).active():
             dataset.set_epoch(epoch)
-
-
-def _global_states() -> list[Any]:
-    return list(map(get_state, global_generators()))
-
-
-def _set_global_states(states: list[Any]) -> None:
-    for generator, state in zip(global_generators(), states, strict=True):
-        set_state(generator, state)
