@@ -22,8 +22,14 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    backend = GET_BACKEND(group)(DEVICE_TYPES(group)[0])
-    return TIMEOUT(backend.options) if hasattr(backend, "options") else dist.default_pg_timeout  # MPI has none.
+    for device in DEVICE_TYPES(group):
+        backend = GET_BACKEND(group)(device)
+        try:
+            options = backend.options
+        except (AttributeError, RuntimeError):  # MPI and UCC have none. From torch 2.14 on, asking for them raises.
+            continue
+        return TIMEOUT(options)
+    return dist.default_pg_timeout
 
 
 _DEFAULT_STORE = Private("torch", "_get_default_store")

@@ -1,6 +1,7 @@
 """The insides of torch's optimizers and schedulers."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -44,3 +45,27 @@ def stand_in_optimizer(groups: list[dict[str, object]], defaults: object) -> Sim
     """Enough of an optimizer for a scheduler to write to."""
     step = SimpleNamespace(**{_SCHEDULED: True})
     return SimpleNamespace(param_groups=groups, defaults=defaults, step=step, **{_CALLED: True})
+
+
+_STEP_HOOKS = [Private("torch", f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """False for a wrapper that has skipped torch's constructor, even if it shows the tables of the one it wraps."""
+    return isinstance(optimizer, torch.optim.Optimizer) and all(table.name in vars(optimizer) for table in _STEP_HOOKS)
+
+
+def add_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
+    """Unless it has them. `before` goes ahead of the user's hooks, which may write to the parameters."""
+    first, last = (table(optimizer) for table in _STEP_HOOKS)
+    if before not in first.values():
+        first.move_to_end(optimizer.register_step_pre_hook(before).id, last=False)
+    if after not in last.values():
+        optimizer.register_step_post_hook(after)
+
+
+def remove_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
+    """The garbage collector may call this while a step runs through a table, so one with other hooks is left as is."""
+    for table, hook in zip(_STEP_HOOKS, (before, after), strict=True):
+        if list(table(optimizer).values()) == [hook]:
+            table(optimizer).clear()

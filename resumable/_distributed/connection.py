@@ -9,8 +9,10 @@ from __future__ import annotations
 import itertools
 import os
 import pickle
+import socket
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,7 +23,9 @@ import torch.distributed as dist
 from .._compat.distributed import store_of, timeout_of
 
 PATIENCE = timedelta(hours=6)  # For a rank that is known to be at work. One that dies is noticed at once.
+_SILENCE = 60  # The seconds after which a host that answers nothing is given up on, unless the group's timeout is less.
 _KEY = "resumable/connection"
+_UNUSED_TAG = 2**31 - 1
 # gloo receives into memory of a known size. So a message begins with a head of fixed size, which gives its length.
 _HEAD, _LENGTH = 1024, 8  # In bytes. Most messages fit into their head.
 
@@ -31,9 +35,10 @@ class Connection:
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self.timeout = timeout_of(process_group)
-        self.broken = False
+        self._failure: str | None = None
         self.unused_tags = itertools.count(1)
         store, rank, size = store_of(process_group), process_group.rank(), process_group.size()
+        self._others: list[int] = []  # The ranks that are connected.
         # torchrun's store outlives a restart, so gloo's addresses go under a name that is never used again.
         if rank == 0:
             store.set(_KEY, os.urandom(8).hex())
@@ -41,7 +46,9 @@ class Connection:
             with self._talking():
                 store.wait([_KEY], self.timeout)
                 addresses = dist.PrefixStore(f"{_KEY}/{store.get(_KEY).decode()}", store)
-                self._gloo: Any = dist.ProcessGroupGloo(addresses, rank, size, self.timeout)
+                with _keeping_alive(min(max(self.timeout.total_seconds(), 10), _SILENCE)):
+                    self._gloo: Any = dist.ProcessGroupGloo(addresses, rank, size, self.timeout)
+            self._others = [other for other in range(size) if other != rank]
             self.highest([0])  # Once this returns, all have read the name.
         finally:
             if rank == 0:
@@ -75,15 +82,54 @@ class Connection:
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
+        """A failure is final, as it is for torch's own groups. Connecting again would wait for a rank that is dead."""
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
         try:
             yield
         except RuntimeError as error:
-            self.broken = True
-            raise RuntimeError(
+            self._failure = (
                 "Another rank has died, cannot be reached, or has not made this call. With process_group, every rank "
                 "calls save, load and run.step; to save under `if rank == 0`, leave the group out. Between hosts, "
                 f"GLOO_SOCKET_IFNAME names the network to use. torch says: {error}"
-            ) from error
+            )
+            self._hang_up()
+            raise RuntimeError(self._failure) from error
+
+    def _hang_up(self) -> None:
+        """So that the ranks that wait for this one fail too. gloo closes its sockets only when a wait times out."""
+        for rank in self._others:
+            with suppress(RuntimeError):
+                self._gloo.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+@contextmanager
+def _keeping_alive(seconds: float) -> Iterator[None]:
+    """On Linux, the TCP connections that the block opens fail once the other host has been silent for this long.
+
+    A host that is cut off closes nothing. Its kernel answers these probes, so a rank that is only busy is safe.
+    gloo does not show its sockets, so they are found among the process's new ones.
+    """
+    before = _sockets()
+    yield
+    for descriptor, _ in _sockets() - before:
+        with suppress(OSError), ExitStack() as stack:
+            blocking = os.get_blocking(descriptor)
+            opened = stack.enter_context(socket.socket(fileno=os.dup(descriptor)))
+            opened.setblocking(blocking)  # Python changes that where sockets have a default timeout.
+            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
+            for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+                opened.setsockopt(socket.IPPROTO_TCP, option, int(seconds / 5))
+            opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _sockets() -> set[tuple[int, str]]:
+    """The descriptor and the identity of each."""
+    found = set()
+    for name in os.listdir("/proc/self/fd") if sys.platform == "linux" and os.path.isdir("/proc/self/fd") else ():
+        with suppress(OSError):
+            found.add((int(name), os.readlink(f"/proc/self/fd/{name}")))
+    return {(descriptor, target) for descriptor, target in found if target.startswith("socket:")}
 
 
 def _message(value: object) -> bytearray:
@@ -103,6 +149,6 @@ _connections: WeakKeyDictionary[dist.ProcessGroup, Connection] = WeakKeyDictiona
 
 def connection_of(process_group: dist.ProcessGroup) -> Connection:
     """The one that all states on this group use. Its ranks make it together, when they first talk."""
-    if process_group not in _connections or _connections[process_group].broken:
+    if process_group not in _connections:
         _connections[process_group] = Connection(process_group)
     return _connections[process_group]

@@ -6,6 +6,7 @@ import builtins
 import functools
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .. import _errors
+from .._compat.distributed import default_store
 from .connection import PATIENCE, Connection, connection_of
 
 T = TypeVar("T")
+
+_LOADS, _SECONDS_FOR_WORD = "resumable/loads", 5
 
 
 def world() -> tuple[int, int]:
@@ -185,6 +189,30 @@ def _rebuild(rank: int, name: str, number: int | None, text: str) -> BaseExcepti
         return cls(number, message) if issubclass(cls, OSError) and number is not None else cls(message)
     except TypeError:  # The Unicode errors take more than a message.
         return RuntimeError(message)
+
+
+def others_load_their_own(has_own: bool) -> bool:
+    """For a job whose ranks load without a process group: whether each rank has a checkpoint that it saved itself.
+
+    They cannot ask each other, so they leave word in the job's store, under the number of the load. Rank 0 waits
+    briefly for it, unless that has been in vain before.
+    """
+    (rank, size), store = world(), default_store()
+    try:
+        number = store.add(f"{_LOADS}/count/{rank}", 1)
+        if rank > 0:
+            store.set(f"{_LOADS}/{number}/{rank}", "own" if has_own else "another's")
+            return True
+        keys = [f"{_LOADS}/{number}/{other}" for other in range(1, size)]
+        deadline = time.monotonic() + (0 if store.check([f"{_LOADS}/unanswered"]) else _SECONDS_FOR_WORD)
+        while not store.check(keys):
+            if time.monotonic() > deadline:
+                store.set(f"{_LOADS}/unanswered", "")
+                return False
+            time.sleep(0.01)
+        return all(store.get(key) == b"own" for key in keys)
+    except dist.DistError:
+        return rank > 0
 
 
 _last_count: list[tuple[Any, int]] = []  # At most one: the all-reduce that counts, and the size of its group.

@@ -57,6 +57,8 @@ class LazyTensor(ABC):
 class ComputedTensor(LazyTensor):
     """A tensor that a function produces whole. The function may return a view: it is only copied from."""
 
+    source: Tensor | None = None  # The tensor in memory that it stands for, if there is one.
+
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor]) -> None:
         super().__init__(shape, dtype)
         self.compute = compute
@@ -65,7 +67,7 @@ class ComputedTensor(LazyTensor):
     def of(cls, tensor: Tensor) -> ComputedTensor:
         """A tensor that is already in memory, which nothing live will alias."""
         lazy = cls(tensor.shape, tensor.dtype, tensor.detach)
-        lazy.order = axis_order(tensor)
+        lazy.order, lazy.source = axis_order(tensor), tensor
         return lazy
 
     @classmethod

@@ -83,4 +83,7 @@ class Buffers:
 
 
 def pinned_bytes(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError:  # Pinned memory is scarce under WSL and in some containers. The copies then block.
+        return torch.empty(size, dtype=torch.uint8, device="cpu")

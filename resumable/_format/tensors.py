@@ -61,7 +61,7 @@ def copy_overlap(target: Tensor, whole: Tensor) -> None:
 
     def copy(part: Tensor) -> None:
         with torch.inference_mode(local.is_inference()):
-            local[tuple(map(slice, sizes))].copy_(part)
+            local[tuple(map(slice, sizes))].copy_(part.to(local.dtype) if local.is_mps else part)  # It has no float64.
 
     uses_openmp = local.is_cpu and local.numel() >= 1 << 15 and threading.current_thread() is threading.main_thread()
     for _ in (mapper([local, whole]) if uses_openmp else map)(copy, [whole[window]]):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -129,6 +130,13 @@ class Live:
     @cached_property
     def parameters(self) -> Parameters:
         return Parameters(pair for entry in self.entries.values() for pair in entry.tensors())
+
+    @cached_property
+    def has_cuda_graph(self) -> bool:
+        """Whether a graph has been captured, which goes on using the addresses that tensors had then."""
+        # The allocator gives each graph a pool of its own.
+        segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+        return any(any(segment.get("segment_pool_id", ())) for segment in segments)
 
     def restored(self) -> Iterator[object]:
         """The tensors and other values that a load writes into."""

@@ -1,20 +1,19 @@
 """Which gradients the rest of a run depends on, and putting them back.
 
-Importing this module gives all of torch's optimizers a hook that marks each gradient after a step. It has to be there
-before a state is, since a state may be built after the step that it saves.
+After each step of an optimizer that a state holds, its gradients are marked as used. A save stores all others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-from weakref import WeakSet, ref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -23,54 +22,80 @@ from .._format.lazy import LazyTensor, fill
 from .._format.tensors import is_raw, is_sharded
 from .inplace import overlay
 
-# What the loop does with a gradient between two steps. Plain text, as a mark may be pickled with its tensor.
-_REPLACES, _ZEROES, _ADDS_TO = "replaces", "zeroes", "adds to"
-_UNMARKED: tuple[int, str, dict[int, int]] = (0, "", {})
+# What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
+_REPLACES, _ZEROES, _ADDS_TO, _UNKNOWN = "replaces", "zeroes", "adds to", "unknown"
+# Plain data, since it is pickled with its tensor: the gradient's write count when it was marked, the habit, and by
+# optimizer id the write count at that optimizer's last step.
+_Mark = tuple[int, str, dict[int, int]]
 _ALIGNMENT = 64
-_stepped: WeakSet[torch.optim.Optimizer] = WeakSet()
-# By gradient, whether a backward pass found the last step's values in it. A tensor, so that no device is waited for.
-_left_uncleared = WeakIdKeyDictionary()
+_has_stepped: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # Since its gradients began to be marked.
+_peeks = WeakIdKeyDictionary()  # By gradient.
 
 
-def _mark_used(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    """A mark is the gradient's count of writes, the loop's habit, and the count at each optimizer's last step."""
-    if torch.compiler.is_compiling():  # Unmarked gradients are stored, which costs only room.
-        return
-    grads = {p: grad for group in optimizer.param_groups for p in group["params"] if (grad := grad_of(p)) is not None}
-    counts = {parameter: getattr(grad, USE_MARK, _UNMARKED)[2] for parameter, grad in grads.items()}
-    # One step does not show the habit, and zeros suit a loop that replaces its gradients too.
-    keeps = optimizer not in _stepped or any(id(optimizer) in at_steps for at_steps in counts.values())
-    _stepped.add(optimizer)
-    for parameter, grad in grads.items():
-        count, before = write_count(grad), counts[parameter].get(id(optimizer))
-        habit = _ZEROES if keeps else _REPLACES
-        if before is not None and count - before < 2:  # Zeroing and adding would be two writes.
-            habit = _ADDS_TO
-        if before is not None and grad not in _left_uncleared:  # Two may also be adding and clipping.
-            _look_at_next_backward(parameter, grad)
-        setattr(grad, USE_MARK, (count, habit, {**counts[parameter], id(optimizer): count}))
+class _Peek(NamedTuple):
+    """Whether a backward pass found the last step's values still in a gradient."""
 
-
-def _look_at_next_backward(parameter: Tensor, grad: Tensor) -> None:
-    """Find out, once, whether the loop has cleared this gradient by the time that the next one is added to it."""
-    _left_uncleared[grad] = False
-    if not parameter.requires_grad or is_sharded(grad) or grad.layout != torch.strided or grad.is_meta:
-        return
-    owner = ref(parameter)
-
-    def look(_: Tensor) -> None:
-        handle.remove()
-        if (present := getattr(owner(), "grad", None)) is not None:
-            _left_uncleared[present] = present.any()
-
-    handle = parameter.register_hook(unserializable_hook(look))
-
-
-register_optimizer_step_post_hook(_mark_used)
+    uncleared: Tensor | bool  # A tensor, so that training does not wait for the device.
+    asked_by: int | None = None  # The optimizer's id, until that pass has come.
 
 
 def grad_of(tensor: Tensor) -> Tensor | None:
     return tensor.grad if tensor.is_leaf and not is_lazy(tensor) else None
+
+
+def _markable(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
+    """Parameters with their gradients. Torch counts no writes to a tensor that was made in inference mode."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            grad = parameter.grad if parameter.is_leaf else None
+            if grad is not None and not grad.is_inference():
+                yield parameter, grad
+
+
+def begin_marking(optimizer: Optimizer) -> None:
+    """Nothing tells whether a step has used the gradients that are there already."""
+    _has_stepped[optimizer] = False
+    for _, grad in _markable(optimizer):
+        if _habit_if_used(grad) is None:
+            setattr(grad, USE_MARK, (write_count(grad), _UNKNOWN, {}))
+
+
+def mark_used(optimizer: Optimizer) -> None:
+    """This runs after every step, so a loop that replaces its gradients takes a short way through it."""
+    identity, pairs = id(optimizer), list(_markable(optimizer))
+    marks: list[_Mark | None] = [getattr(grad, USE_MARK, None) for _, grad in pairs]
+    # One step does not show the habit, and zeros suit a loop that replaces its gradients too.
+    keeps = not _has_stepped.get(optimizer) or any(mark and identity in mark[2] for mark in marks)
+    _has_stepped[optimizer] = True
+    for (parameter, grad), mark in zip(pairs, marks, strict=True):
+        count, habit, at_steps = write_count(grad), _ZEROES if keeps else _REPLACES, mark[2] if mark else {}
+        if identity in at_steps:
+            if count - at_steps[identity] < 2:  # Zeroing and adding would be two writes.
+                habit = _ADDS_TO
+            _peek_once(parameter, grad, identity)  # Two may also be adding and clipping.
+        setattr(grad, USE_MARK, (count, habit, {**at_steps, identity: count}))
+
+
+def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> None:
+    """Find out whether the loop has cleared this gradient by the time that the next one is added to it."""
+    if (earlier := _peeks.get(grad)) is not None:
+        if earlier.asked_by == optimizer:  # A whole step has not run the hook. Until one does, assume the worst.
+            _peeks[grad] = _Peek(True)
+        return
+    if not parameter.requires_grad or is_sharded(grad) or grad.layout != torch.strided or grad.is_meta:
+        _peeks[grad] = _Peek(False)
+        return
+    owner = ref(parameter)
+
+    def peek(_: Tensor) -> None:
+        if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
+            return
+        hook.remove()
+        if (present := getattr(owner(), "grad", None)) is not None:
+            _peeks[present] = _Peek(present.any())
+
+    hook = parameter.register_hook(unserializable_hook(peek))
+    _peeks[grad] = _Peek(False, optimizer)
 
 
 def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[dict[str, Tensor | None], dict[str, str]]:
@@ -79,7 +104,7 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
     Zeros are not the same as no gradient: a layer that the next step leaves out is still decayed and moved.
     """
     stored: dict[str, Tensor | None] = {}
-    lost = {}
+    dropped = {}
     for name, tensor in tensors.items():
         if (grad := grad_of(tensor)) is None:
             continue
@@ -93,16 +118,30 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
         elif habit != _REPLACES and grads is None:
             stored[name] = grad
         elif habit is None:
-            lost[name] = (
-                "had a gradient that the next step would use, which grads=False dropped; leave that argument out"
-            )
-    return stored, lost
+            dropped[name] = tensor
+    why = "had a gradient that the next step would use, which grads=False dropped; leave that argument out"
+    return stored, dict.fromkeys(_with_marked_steps(dropped) if dropped else (), why)
+
+
+def _with_marked_steps(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of those whose gradients a step would have marked. Of the others, nothing is known."""
+    trained = {id(p) for optimizer in list(_has_stepped) for group in optimizer.param_groups for p in group["params"]}
+    marked = {id(grad) for optimizer in list(_has_stepped) for _, grad in _markable(optimizer)}
+    return [name for name, tensor in tensors.items() if id(tensor) in trained or id(view_base(tensor.grad)) in marked]
+
+
+def in_accumulation_window(tensors: Iterable[Tensor]) -> bool:
+    """Whether the next step is known to use a gradient that is there now."""
+    grads = (grad for tensor in tensors if (grad := grad_of(tensor)) is not None)
+    return any(_habit_if_used(grad) in (None, _ADDS_TO) and not _is_zero(grad) for grad in grads)
 
 
 def _habit_if_used(grad: Tensor) -> str | None:
     """None if it has been written to since the last step, or if the next step is known to use it again."""
     mark = getattr(grad, USE_MARK, None) or getattr(view_base(grad), USE_MARK, None)  # Or its fused buffer's.
-    return mark[1] if mark and mark[0] == write_count(grad) and not _left_uncleared.get(grad) else None
+    if not mark or mark[0] != write_count(grad):
+        return None
+    return None if grad in _peeks and _peeks[grad].uncleared else mark[1]
 
 
 def _is_zero(grad: Tensor) -> bool:
@@ -110,8 +149,11 @@ def _is_zero(grad: Tensor) -> bool:
     return not is_sharded(grad) and grad.layout == torch.strided and not grad.is_meta and not grad.any()
 
 
-def restore_grad(tensor: Tensor, saved: Any, *, zeros: bool = False) -> None:
-    """Give a parameter its saved gradient, or rid it of one that belongs to the run being abandoned."""
+def restore_grad(tensor: Tensor, saved: Any, *, zeros: bool = False, in_graph: bool = False) -> None:
+    """Give a parameter its saved gradient, or rid it of one that belongs to the run being abandoned.
+
+    `in_graph`: a captured CUDA graph may hold the address of the gradient, which therefore has to stay.
+    """
     grad = grad_of(tensor)
     dense = grad if grad is not None and grad.layout == torch.strided else None
     dtype = getattr(tensor, "grad_dtype", tensor.dtype) or getattr(saved, "dtype", tensor.dtype)  # None allows any.
@@ -121,8 +163,9 @@ def restore_grad(tensor: Tensor, saved: Any, *, zeros: bool = False) -> None:
         if dense is None:
             dense = tensor.grad = torch.empty_like(tensor.detach(), dtype=dtype)
         fill([(saved if saved.shape == dense.shape else overlay(dense.detach().zero_(), saved), dense)])
-    elif dense is not None and (zeros or dense.untyped_storage().nbytes() > dense.nbytes):
-        dense.detach().zero_()  # A view into a fused buffer or a DDP bucket has to stay one.
+    elif dense is not None and (zeros or in_graph or dense.untyped_storage().nbytes() > dense.nbytes):
+        with torch.inference_mode(dense.is_inference()):
+            dense.detach().zero_()  # A view into a fused buffer or a DDP bucket has to stay one, too.
     else:
         tensor.grad = _zeros_like(tensor.detach(), dtype) if zeros else None
 

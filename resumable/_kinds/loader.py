@@ -16,7 +16,7 @@ from .._loader.holdings import holdings
 from .._plan.plan import Plan, Step
 from .._plan.problems import argument
 from .base import AfterWeights, Assign, IndependentEntry, Live
-from .gradients import capture_grads
+from .gradients import in_accumulation_window
 
 
 class LoaderEntry(IndependentEntry):
@@ -64,8 +64,7 @@ class LoaderEntry(IndependentEntry):
 
 
 def _is_accumulating(live: Live) -> bool:
-    unused, _ = capture_grads(dict(pair for entry in live.entries.values() for pair in entry.tensors()), grads=None)
-    return any(grad is not None for grad in unused.values())
+    return in_accumulation_window(live.parameters.by_name.values())
 
 
 class StatefulLoaderEntry(IndependentEntry):

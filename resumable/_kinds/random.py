@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from xxhash import xxh3_64_intdigest
 
 from .._compat.accelerators import run_queued_seeds_first
@@ -24,6 +25,7 @@ from .._generators import (
     set_spawning,
     set_state,
 )
+from .._graph.wrappers import submodules
 from .._plan.plan import Plan, Step
 from .base import AfterWeights, IndependentEntry, Live, Load, is_named
 from .module.entry import ModuleEntry
@@ -101,6 +103,12 @@ class GlobalRandomEntry(GeneratorEntry):
     def _plan_states(self, plan: Plan, live: Live, states: dict[str, Any], salt: int | None) -> None:
         super()._plan_states(plan, live, states, salt)
         in_use = _accelerators_in_use(live)
+        for entry, name in _rnns_with_cudnn_dropout(live, trained_on_cuda="cuda" in states):
+            detail = (
+                "cuDNN draws its dropout from a state that cannot be saved; stack single layers with nn.Dropout "
+                "between them, or set torch.backends.cudnn.enabled = False"
+            )
+            plan.note("unsaved", entry, name, detail, warn=True)
         for name in (*_ACCELERATORS, "mps"):
             if name in states and getattr(torch, name).is_available():
                 plan.steps.append(
@@ -118,6 +126,18 @@ def _is_tensor_parallel(live: Live) -> bool:
         return False
     meshes = [tensor.device_mesh for tensor in live.parameters.by_name.values() if is_sharded(tensor)]  # type: ignore[attr-defined]
     return any(mesh.ndim == 1 and mesh.size() == live.group.size() for mesh in meshes)
+
+
+def _rnns_with_cudnn_dropout(live: Live, *, trained_on_cuda: bool) -> Iterator[tuple[str, str]]:
+    """By entry and name. cuDNN seeds that dropout from CUDA's generator once, and again whenever a state is set."""
+    moves_later = trained_on_cuda and torch.cuda.is_available()  # A model may be loaded first.
+    if not torch.backends.cudnn.enabled:
+        return
+    for entry in live.of(ModuleEntry):
+        for name, _, module in submodules(entry.value):
+            has_dropout = isinstance(module, nn.RNNBase) and module.num_layers > 1 and module.dropout > 0
+            if has_dropout and (moves_later or any(weight.is_cuda for weight in module.parameters())):
+                yield entry.name, name
 
 
 def _accelerators_in_use(live: Live) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from .._distributed.group import Group, world
+from .._distributed.group import Group, others_load_their_own, world
 from .._format.snapshot import Saved, SavedModule, SavedOptimizer, Snapshot
 from .._kinds import Live, Registry
 from .._plan.options import Options
@@ -48,8 +48,20 @@ def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, grou
         plan.note("world-size", "", "world size", detail)
     elif split_changed and not options.weights_only:
         plan.note("rank", "", "stages", "the layers are split among the ranks in another way, so draws will differ")
+    if not grouped and size > 1 and not resized and not options.weights_only:
+        _note_ranks_left_out(plan, snapshot, rank)
     alike = snapshot.entries.keys() - snapshot.per_rank if snapshot.other_ranks else ()
     return RankView(snapshot, rank, frozenset(alike), plan)
+
+
+def _note_ranks_left_out(plan: Plan, snapshot: Snapshot, rank: int) -> None:
+    """Rank 0's report is the one that people print, so it speaks for the ranks whose state was never saved."""
+    is_whole_job = bool(snapshot.other_ranks)
+    if is_whole_job or "rng" not in snapshot.entries or snapshot.foreign:
+        return
+    if not others_load_their_own(snapshot.info.get("rank") == rank):
+        detail = "the checkpoint has no generators or buffers of the other ranks; process_group saves every rank's"
+        plan.note("rank", "", "other ranks", detail)
 
 
 def _live_layers(registry: Registry) -> Layers:

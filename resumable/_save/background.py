@@ -7,17 +7,15 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
-import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._compat.stdlib import before_executors_stop, when_gone
+from .._kinds.steps import Watch, copying
 
 
 class Latch:
@@ -110,6 +108,7 @@ class BackgroundWriter:
     def submit(self, work: Callable[[], object]) -> Future[None]:
         """Only after `wait`."""
         write = _Write(work)
+        _finish_writes_at_exit()
         if self._finalized_in != write.pid:
             when_gone(self, partial(_report_unseen, self._pending))
             self._finalized_in = write.pid
@@ -141,41 +140,30 @@ def _finish_writes() -> None:
             thread.join()
 
 
-before_executors_stop(_finish_writes)  # S3 clients need one.
-
-
-_standing: WeakSet[Fence] = WeakSet()  # Each belongs to its state and to its writer.
+@functools.cache
+def _finish_writes_at_exit() -> None:
+    before_executors_stop(_finish_writes)  # S3 clients need one.
 
 
 class Fence:
+    """It belongs to its state and to its writer, and stands until a step or a wait takes it down."""
+
     def __init__(self, cloned: list[tuple[Tensor, Tensor]]) -> None:
         """`cloned` are live tensors, each with the copy-on-write clone that the save reads."""
         self.copied = Latch()
         self._cloned, self._pid = cloned, os.getpid()
+        self._watches: Sequence[Watch] = ()
 
-    def put_up(self) -> None:
+    def put_up(self, watches: Sequence[Watch]) -> None:
         """Only once the thread that opens `copied` runs, so that no interrupt leaves a step waiting for nobody."""
-        _hook_into_optimizers()
-        _standing.add(self)
+        self._watches = watches  # The copy may outlive its state.
+        copying.add(self)
 
     def wait(self) -> None:
         if self._pid == os.getpid():  # A forked child lacks the thread.
             self.copied.wait()
         # Torch's copy-on-write is not safe between threads, so it is ended here and not by the writer or a kernel.
         live = [tensor for tensor, _ in self._cloned]
-        self._cloned = []
+        self._cloned, self._watches = [], ()
         for tensor in live:
             tensor.data_ptr()  # With its clone gone, this takes the memory back without a copy.
-
-
-def wait_for_copies(*_: object) -> None:
-    """Return when no overlapped save in this process reads live tensors any more."""
-    for fence in list(_standing):
-        fence.wait()
-        _standing.discard(fence)
-
-
-@functools.cache
-def _hook_into_optimizers() -> None:
-    """One hook for all, which leaves the user's objects as they are and also reaches those inside wrappers."""
-    register_optimizer_step_pre_hook(torch.compiler.disable(wait_for_copies))

@@ -10,20 +10,29 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, cuda
 
+from .._parallel import ordered_map
+
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def pinned_bytes(size: int) -> Tensor:
-    """Torch's own pinned memory is rounded up to a power of two, so we pin ours."""
+def pinned_bytes(size: int, device: torch.device) -> Tensor:
+    """Torch's own pinned memory is rounded up to a power of two, so we pin ours.
+
+    Where CUDA refuses, as under WSL and in some containers, the memory stays pageable. Copies into it then block.
+    """
     pages = mmap.mmap(-1, size)  # A shared mapping stays in place when data workers are forked.
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     runtime, address, pid = cuda.cudart(), memory.data_ptr(), os.getpid()
-    if code := int(runtime.cudaHostRegister(address, size, _PORTABLE)):
-        raise MemoryError(
-            f"CUDA cannot pin {size:,} bytes for a background save (error {code}). Free some host memory, or save with "
-            "background=False. Nothing was written."
-        )
+
+    def pin(_: object) -> int:
+        cuda.set_device(device)
+        return int(runtime.cudaHostRegister(address, size, _PORTABLE))
+
+    # On a thread of its own: a refusal stays pending on its thread, where it would fail the next kernel launch.
+    (refused,) = ordered_map(pin, [None])
+    if refused:
+        return memory
 
     def unpin(_still_mapped: mmap.mmap) -> None:
         if pid == os.getpid():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -23,8 +23,10 @@ from .._format.native import Encoded, encode
 from .._format.snapshot import SavedOptimizer, Snapshot
 from .._garbage import collection_postponed
 from .._kinds import Entry, Registry
+from .._kinds.optimizer.entry import OptimizerEntry
+from .._kinds.steps import Watch, wait_for_copies
 from .._storage import Location, OpenFile
-from .background import BackgroundWriter, wait_for_copies
+from .background import BackgroundWriter
 from .staging import Staged, Stager
 
 Background = bool | Literal["overlap"]
@@ -50,6 +52,7 @@ class _Prepared:
     staged: Staged | None
     notes: dict[str, Any]
     weights_to_judge: dict[str, bool] | None
+    watches: list[Watch]  # Of the optimizers whose steps wait for the late copies.
 
 
 class Saver:
@@ -66,7 +69,10 @@ class Saver:
         options: SaveOptions,
         committed: Callable[[], object] | None,
     ) -> Future[None] | None:
-        """Where a run's notes have `"finite": None`, that is filled in from what is written, before `committed`."""
+        """Where a run's notes have `"finite": None`, that is filled in from what is written, before `committed`.
+
+        If the last background save has failed, this one is written in the foreground, and then that error is raised.
+        """
 
         def write(prepared: _Prepared, group: Group) -> None:
             if prepared.staged is not None:
@@ -81,6 +87,12 @@ class Saver:
 
         with self.group.uninterrupted():
             self._require_same_call(location, options)
+            try:
+                self.group.agree(self.wait)
+            except Exception:
+                prepared = self.group.agree(lambda: self._prepare(snapshot, replace(options, background=False)))
+                write(prepared, self.group.for_one_task())
+                raise
             prepared = self.group.agree(lambda: self._prepare(snapshot, options))
             group = self.group.for_one_task()
             if prepared.staged is None:
@@ -89,7 +101,7 @@ class Saver:
             try:
                 future = self.background.submit(lambda: write(prepared, group))
                 if prepared.staged.copies_late:
-                    prepared.staged.fence.put_up()
+                    prepared.staged.fence.put_up(prepared.watches)
             except BaseException:
                 self.background.wait(quietly=True)  # Without its fence, the next step would spoil the copy.
                 raise
@@ -112,7 +124,6 @@ class Saver:
             raise ValueError("Only some ranks asked for a background save. Pass the same on all. Nothing was written.")
 
     def _prepare(self, capture: Callable[[], Snapshot], options: SaveOptions) -> _Prepared:
-        self.wait()
         with collection_postponed():
             snapshot = capture()
             encoded = encode(snapshot)
@@ -126,7 +137,8 @@ class Saver:
             staged = self.stager.stage(encoded.tensors, late) if options.background else None
         if staged is not None:
             encoded.tensors = dict(staged.tensors)
-        return _Prepared(encoded, parts, staged, notes, weights)
+        optimizers = [entry for entry in entries().values() if isinstance(entry, OptimizerEntry)] if late else []
+        return _Prepared(encoded, parts, staged, notes, weights, [w for entry in optimizers for w in entry.watches])
 
 
 def _note_whether_finite(prepared: _Prepared, weights: dict[str, bool], group: Group) -> None:
@@ -146,14 +158,18 @@ def changed_only_by_steps(entries: Mapping[str, Entry], snapshot: Snapshot, enco
     by_name = {name: tensor for entry in entries.values() for name, tensor in entry.tensors()}
     parameters: set[int] = set()
     keys: set[str] = set()
+    written_otherwise = {id(weight) for entry in entries.values() for weight in _renormalised_in_forward(entry.value)}
     for name, saved in snapshot.entries.items():
-        if isinstance(saved, SavedOptimizer) and (
-            saved.inner or isinstance(entries[name].value, torch.optim.Optimizer)
-        ):
-            parameters.update(id(by_name[parameter]) for parameter in saved.parameters)
+        if not isinstance(saved, SavedOptimizer) or not isinstance(entry := entries[name], OptimizerEntry):
+            continue
+        own = {id(by_name[parameter]) for parameter in saved.parameters}
+        if entry.watches and all(watch.steps_wait for watch in entry.watches):
+            parameters |= own
             node = encoded.manifest["entries"][name]
             keys.update(tensor_keys(node["state"]), tensor_keys(node["inner"]))
-    parameters -= {id(weight) for entry in entries.values() for weight in _renormalised_in_forward(entry.value)}
+        else:
+            written_otherwise |= own
+    parameters -= written_otherwise
     trained = set(map(id, by_name.values()))
     return {
         key: tensor

@@ -25,15 +25,16 @@ _ALIGNMENT = 64
 class Arena:
     """The one block of memory that a background save copies the state into."""
 
-    def __init__(self, size: int, *, pinned: bool) -> None:
+    def __init__(self, size: int, gpu: torch.device | None) -> None:
+        """With a `gpu`, the memory is pinned if it can be."""
         size += size // 50  # Room for histories, which grow from save to save.
-        self.memory = pinned_bytes(size) if pinned else torch.empty(size, dtype=torch.uint8, device="cpu")
-        self.pinned, self._pid = pinned, os.getpid()
+        self.memory = torch.empty(size, dtype=torch.uint8, device="cpu") if gpu is None else pinned_bytes(size, gpu)
+        self._gpu, self._pid = gpu, os.getpid()
         self._views: dict[tuple[int, torch.dtype, torch.Size], Tensor] = {}
 
-    def suits(self, size: int, *, pinned: bool) -> bool:
+    def suits(self, size: int, gpu: torch.device | None) -> bool:
         """A forked child shares pinned memory with its parent, and so needs its own."""
-        return size <= len(self.memory) <= 1.05 * size and (pinned, os.getpid()) == (self.pinned, self._pid)
+        return size <= len(self.memory) <= 1.05 * size and (gpu, os.getpid()) == (self._gpu, self._pid)
 
     def places(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For each tensor, a row-major one like it in this memory. Training waits, so the last save's are reused."""
@@ -148,13 +149,13 @@ class Stager:
 
     def stage(self, live: Mapping[str, Any], late: Mapping[str, Tensor]) -> Staged:
         """Only while no write is in flight."""
-        size, pinned = size_for(live), any(tensor.is_cuda for tensor in live.values())
+        size, gpu = size_for(live), next((tensor.device for tensor in live.values() if tensor.is_cuda), None)
         # It is kept again only on success: after an interrupt, a copy into it may still be running.
         arena, self.arena = self.arena, None
         with torch.inference_mode(False):
-            if arena is None or not arena.suits(size, pinned=pinned):
+            if arena is None or not arena.suits(size, gpu):
                 arena = None  # Frees the old one first.
-                arena = Arena(size, pinned=pinned)
+                arena = Arena(size, gpu)
             staged = Staged(live, arena, late)
         self.arena, self._fence = arena, staged.fence
         return staged

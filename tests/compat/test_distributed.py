@@ -1,4 +1,5 @@
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,6 +29,17 @@ def test_a_group_still_tells_its_store_and_its_timeout(monkeypatch):
         assert store_of(other).check(["key"]) and not store_of(dist.group.WORLD).check(["key"])
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("error", [AttributeError, RuntimeError])
+def test_a_backend_without_options_has_the_default_timeout(error):
+    class Mpi:
+        @property
+        def options(self):
+            raise error("Backend mpi does not implement getBackendOptions.")
+
+    group = SimpleNamespace(_device_types=[torch.device("cpu")], _get_backend=lambda device: Mpi())
+    assert timeout_of(group) == dist.default_pg_timeout
 
 
 def test_the_default_store_keeps_what_is_left_in_it(monkeypatch):

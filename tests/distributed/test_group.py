@@ -55,6 +55,30 @@ def test_a_long_write_is_waited_for_but_a_rank_that_never_calls_is_not(ranks, pa
     assert not path.exists()
 
 
+def outlive_a_rank(folder, victim):
+    """The survivors stay alive until all have noticed, so that none learns of it only by another's exit."""
+    state, rank = ResumableState(process_group=dist.group.WORLD), dist.get_rank()
+    future = state.save(Held(folder / "go"), background=True)
+    if rank == victim:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.3)
+    (folder / "go").touch()
+    future.exception()
+    for _ in range(3):  # Waiting out the group's timeout would outlast the fixture's patience.
+        with pytest.raises(RuntimeError, match="Another rank has died") as caught:
+            state.save(folder / "next")
+    (folder / f"noticed{rank}").touch()
+    while len(list(folder.glob("noticed*"))) < 2:
+        time.sleep(0.01)
+    raise caught.value
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_every_rank_notices_at_once_that_one_has_died_during_a_background_save(victim, ranks, tmp_path):
+    outcomes = ranks(3, outlive_a_rank, tmp_path, victim, errors=True)
+    assert [type(outcome) for outcome in outcomes] == [type(None) if r == victim else RuntimeError for r in range(3)]
+
+
 def off_the_training_group(folder):
     """Each collective adds one to a group's sequence number. One on NCCL would have to go through a group."""
     for kind in "ddp", "fsdp":

@@ -131,7 +131,8 @@ def first_rank_alone(path):
     resumed = build("ddp", group=False, start=50)
     own = torch.get_rng_state()
     if dist.get_rank() == 0:
-        assert resumed.load(path).exact
+        report = resumed.load(path)
+        assert not report.exact and "process_group" in str(report)
     else:
         with pytest.warns(ResumeWarning, match="rank 1 keeps its own"):
             resumed.load(path)
@@ -141,6 +142,19 @@ def first_rank_alone(path):
 
 def test_rank_zero_saves_alone_and_the_others_keep_their_generators(ranks, path):
     assert ranks(2, first_rank_alone, path) == [None, None]
+
+
+def a_file_for_each_and_then_one(folder):
+    rank, state = dist.get_rank(), train(build("ddp", group=False), 2)
+    state.save(folder / str(rank))
+    dist.barrier()
+    own = state.load(folder / str(rank)).exact
+    with pytest.warns(ResumeWarning) if rank else contextlib.nullcontext():
+        return own, state.load(folder / "0").exact
+
+
+def test_without_a_group_rank_zero_is_exact_only_if_each_rank_loads_its_own_file(ranks, tmp_path):
+    assert ranks(2, a_file_for_each_and_then_one, tmp_path) == [(True, False)] * 2
 
 
 def read_some(path, count):

@@ -16,6 +16,8 @@ from resumable._format.tensors import CHUNK
 from resumable._opening import open_snapshot
 from resumable._storage import locate
 
+PINNED_BYTES = ring.pinned_bytes
+
 
 def random_tensors():
     generator = torch.Generator().manual_seed(0)
@@ -106,6 +108,21 @@ def test_a_damaged_chunk_never_reaches_the_device_and_no_copy_outlives_the_error
     assert not target[8 * CHUNK // 4 + CHUNK // 4 :].any()
 
 
+def test_a_load_works_where_memory_cannot_be_pinned(stream, monkeypatch):
+    empty = torch.empty
+
+    def without_pinning(*sizes, pin_memory=False, **options):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*sizes, **options)
+
+    monkeypatch.setattr(ring, "pinned_bytes", PINNED_BYTES)
+    monkeypatch.setattr(torch, "empty", without_pinning)
+    target = torch.zeros(5).as_subclass(OnCuda)
+    read_into(written({"small": torch.ones(5)}), {"small": target})
+    assert target.sum() == 5
+
+
 class OnMps(torch.Tensor):
     is_mps = True
     threads = set()  # noqa: RUF012
@@ -113,6 +130,8 @@ class OnMps(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         cls.threads.add(threading.current_thread())
+        if function.__name__ == "copy_" and args[1].dtype == torch.float64:
+            raise TypeError("MPS has no float64.")
         return super().__torch_function__(function, types, args, kwargs)
 
 
@@ -129,6 +148,23 @@ def test_only_the_calling_thread_touches_mps_tensors():
         fill([(lazy, theirs[key]) for key, lazy in snapshot.entries["state_dict"].value.items()])
     assert OnMps.threads == {threading.current_thread()}
     assert all(torch.equal(loaded[key], tensor) for loaded in (ours, theirs) for key, tensor in tensors.items())
+
+
+def test_no_float64_reaches_mps(path):
+    def build(lr, total):
+        model = nn.Linear(2, 2)
+        return ResumableState(model, torch.optim.SGD(model.parameters(), lr=lr, foreach=False), total=total)
+
+    saved = build(0.5, torch.ones(3, dtype=torch.float64))
+    saved.optimizer.param_groups[0]["lr"] = 0.25
+    saved.save(path)
+    resumed = build(0.5, torch.zeros(3))
+    resumed.optimizer.param_groups[0]["lr"] = torch.tensor(0.5).as_subclass(OnMps)
+    resumed.load(path, only=["optimizer"])
+    assert resumed.optimizer.param_groups[0]["lr"] == 0.25
+    target = torch.zeros(3).as_subclass(OnMps)
+    read_into(written({"total": saved.total}), {"total": target})
+    assert target.sum() == 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -70,17 +70,34 @@ def test_a_layer_that_joins_a_loop_which_zeroes_in_place_goes_on_with_zeros(path
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_save_after_a_step_holds_no_gradient_even_if_the_state_is_newer(fused, steps, set_to_none, cleared, path):
+def test_a_save_after_a_step_holds_no_gradient(fused, steps, set_to_none, cleared, path):
     model = Net()
     optimizer = torch.optim.Adam([fuse(list(model.parameters()))] if fused else model.parameters())
+    state = ResumableState(model, optimizer)
     for _ in range(steps):
         optimizer.zero_grad(set_to_none and not fused)
         loss_of(model).backward()
         optimizer.step()
     if cleared:
         optimizer.zero_grad(set_to_none and not fused)
-    ResumableState(model, optimizer).save(path)
+    state.save(path)
     assert b"model/grads/" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_gradients_that_are_older_than_the_state_are_stored_unless_it_is_told_not_to(with_optimizer, path):
+    model = Net()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        optimizer.step()
+        loss_of(model).backward()
+    state, expected = ResumableState(model, optimizer if with_optimizer else None), model.head.weight.grad.clone()
+    state.save(path, grads=False)
+    assert b"model/grads/" not in path.read_bytes() and state.load(path, dry_run=True).exact
+    state.save(path)
+    model.zero_grad()
+    assert state.load(path).exact
+    assert_same(model.head.weight.grad, expected)
 
 
 def test_grads_false_says_so_only_if_it_drops_something(path):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from resumable import ResumableState
 
@@ -14,6 +15,23 @@ def test_a_numpy_generator_spawns_the_children_that_it_would_have(make, path):
     assert ResumableState(g=after).load(path).exact
     children = [np.random.default_rng(generator.spawn(1)[0]) for generator in (before, after)]
     assert children[0].random() == children[1].random()
+
+
+class OnCuda(nn.Parameter):
+    is_cuda = True
+
+
+@pytest.mark.parametrize(
+    ("layers", "dropout", "cudnn", "named"), [(2, 0.1, True, True), (2, 0, True, False), (2, 0.1, False, False)]
+)
+def test_dropout_inside_a_stacked_rnn_on_cudnn_is_named(layers, dropout, cudnn, named, path, monkeypatch):
+    state = ResumableState(nn.ModuleDict({"encoder": nn.LSTM(2, 2, layers, dropout=dropout)}))
+    state.save(path)
+    assert state.load(path).exact
+    state.model.encoder.weight_hh_l0.__class__ = OnCuda
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
+    report = state.load(path, dry_run=True)
+    assert (report.exact, "model/encoder: cuDNN" in str(report)) == (not named, named)
 
 
 class DeviceGenerator:

@@ -39,6 +39,12 @@ class Cuda:
 
     def __init__(self):
         self.training, self.pinned, self._local = Stream(), {}, threading.local()
+        self.refuses_to_pin = False
+
+    def check_launch(self):
+        """CUDA keeps the last error of each host thread, and torch raises it after that thread's next kernel."""
+        if vars(self._local).pop("error", None):
+            raise RuntimeError("CUDA error: out of memory")
 
     def current_stream(self, device=None):
         return getattr(self._local, "stream", self.training)
@@ -54,6 +60,9 @@ class Cuda:
 
     def cudart(self):
         def register(address, size, flags):
+            if self.refuses_to_pin:
+                self._local.error = 2
+                return 2
             self.pinned[address] = size
             return 0
 
@@ -67,7 +76,11 @@ class OnGpu(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         kwargs, stream, name = kwargs or {}, cls.cuda_.current_stream(), function.__name__
-        if name == "copy_":
+        if name in ("add_", "sum", "stack"):
+            cls.cuda_.check_launch()
+        if name == "copy_" and cls.cuda_.refuses_to_pin:  # A copy to pageable memory returns when it is done.
+            stream.synchronize()
+        elif name == "copy_":
             pinned = any(0 <= args[0].data_ptr() - start < size for start, size in cls.cuda_.pinned.items())
             assert pinned and kwargs["non_blocking"], "this copy would block the host"
             stream.queue.append(lambda: args[0].copy_(args[1]))

@@ -58,12 +58,14 @@ def test_the_call_waits_for_nothing_and_the_copies_follow_the_queued_work(cuda):
 def test_the_step_is_not_queued_until_the_copies_have_arrived(cuda):
     live, late = on_gpu()
     staged = Stager().stage(live, late)
-    staged.fence.put_up()
+    model = nn.Linear(1, 1)
+    state = ResumableState(model, torch.optim.SGD(model.parameters()))
+    staged.fence.put_up([])
     live["buffer"].add_(1)
     cuda.training.synchronize()
     writer = threading.Timer(0.1, staged.finish)
     writer.start()
-    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+    state.optimizer.step()
     for tensor in late.values():
         tensor.add_(1)
     cuda.training.synchronize()
@@ -98,6 +100,16 @@ def test_one_block_is_pinned_and_reused_and_at_last_unpinned(cuda):
     del stager
     gc.collect()
     assert not cuda.pinned
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_save_works_where_memory_cannot_be_pinned_and_training_goes_on(overlap, cuda):
+    cuda.refuses_to_pin, stager = True, Stager()
+    for _ in range(2):
+        live, late = on_gpu()
+        staged = stager.stage(live, late if overlap else {})
+        live["buffer"].add_(1)
+        assert finish(staged) == {key: [1] for key in live}
 
 
 def gpu_state(**options):

@@ -1,6 +1,8 @@
 """`background="overlap"`: the file is that of a blocking save at the call, or there is an error and no file."""
 
 import copy
+import ctypes
+import gc
 import io
 import threading
 
@@ -215,28 +217,73 @@ def test_a_child_forked_before_the_copy_steps_without_it(copy_may_start):
     check()
 
 
-def test_the_objects_can_be_copied_meanwhile_and_keep_no_hooks(copy_may_start):
+def test_the_objects_can_be_copied_meanwhile(copy_may_start):
     state = build()
     check = overlapped(state)
     model, optimizer = copy.deepcopy((state.model, state.optimizer))
     assert_same(contents(ResumableState(model, optimizer, step=2)), contents(state))
-    assert not state.optimizer._optimizer_step_pre_hooks
     copy_may_start.set()
     check()
 
 
-@pytest.mark.slow
-def test_a_compiled_step_waits_too(copy_may_start):
-    state = build()
-    step = torch.compile(state.optimizer.step, backend="aot_eager")
-    step()
+class Sign(torch.optim.Optimizer):
+    """Torch's own optimizers break the graph on purpose, so only one such as this compiles whole."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad.sign() * 0.01)
+
+
+@pytest.mark.parametrize("compiled_first", [False, True])
+@pytest.mark.parametrize("optimizer", [Sign, pytest.param(torch.optim.AdamW, marks=pytest.mark.slow)])
+def test_a_compiled_step_spoils_no_save(optimizer, compiled_first, copy_may_start):
+    torch.compiler.reset()
+    state = build(optimizer)
+    step = torch.compile(lambda: state.optimizer.step(), backend="aot_eager", fullgraph=optimizer is Sign)
+    if compiled_first:
+        step()
     for _ in range(3):
         copy_may_start.clear()
         check = overlapped(state)
-        threading.Timer(3, copy_may_start.set).start()
+        timer = threading.Timer(1, copy_may_start.set)  # A step that is being traced waits for the copy.
+        timer.start()
         step()
-        assert copy_may_start.is_set()
+        timer.cancel()
+        copy_may_start.set()
         check()
+
+
+@pytest.mark.parametrize("known_by", ["capturable", "the capture"])
+def test_what_a_cuda_graph_steps_is_copied_at_the_call(known_by, copy_may_start, monkeypatch):
+    state = build()
+    if known_by == "capturable":
+        state.optimizer.param_groups[0]["capturable"] = True
+    else:
+        with monkeypatch.context() as capturing:
+            capturing.setattr(torch.cuda, "is_initialized", lambda: True)
+            capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            state.optimizer.step()
+    address = state.model.fc1.weight.data_ptr()
+    check = overlapped(state)
+    ctypes.memset(address, 0, 8)  # A replay writes to addresses, and runs no hook.
+    copy_may_start.set()
+    check()
+
+
+def test_a_step_waits_for_the_copy_of_a_state_that_is_gone_and_before_the_users_hooks(copy_may_start):
+    model = Net()
+    optimizer, seen = torch.optim.SGD(model.parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(copy_may_start.is_set()))
+    check = overlapped(ResumableState(model, optimizer))
+    gc.collect()
+    soon(copy_may_start)
+    optimizer.step()
+    assert seen == [True]
+    check()
 
 
 def test_another_word_for_background_is_refused(path):

@@ -61,7 +61,7 @@ def plan_module(entry: ModuleEntry, plan: Plan, load: Load, saved: SavedModule, 
     routing = Routing(plan, layout, match, _saved_metadata(layout, match, saved, foreign), remade)
     routing.add_steps(values, kept={*match.skipped, *base})
     judge(plan, entry.name, match, layout.shapes, rivals=lambda: (n for other in others for n in other.weights()[0]))
-    _plan_training(plan, layout, match, saved, [*values, *base])
+    _plan_training(plan, layout, match, saved, [*values, *base], load)
     plan_non_persistent(plan, entry.name, layout.buffers, non_persistent, match.saved, keep_dtype=is_cast)
     if load.live.rank == load.saved_rank == 0 and not is_cast:  # The fingerprints are the first rank's.
         compare_constants(plan, entry.name, layout.buffers, match.chosen(saved.constants), load.live.restored)
@@ -133,7 +133,7 @@ def _plan_meta(plan: Plan, layout: Layout, match: Match, loaded: list[str]) -> N
     plan_materializing(plan, layout.entry, needed, (tensors.get(name) for name in loaded if name not in match.resized))
 
 
-def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule, loaded: list[str]) -> None:
+def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule, loaded: list[str], load: Load) -> None:
     """`requires_grad` is compared, and gradients become what they were."""
     if saved.frozen is None:
         return
@@ -151,6 +151,6 @@ def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule,
 
     def apply() -> None:
         for tensor, name in restored.items():
-            restore_grad(tensor, grads.get(name), zeros=name in grads)
+            restore_grad(tensor, grads.get(name), zeros=name in grads, in_graph=load.live.has_cuda_graph)
 
     plan.steps.append(Step(layout.entry, apply))

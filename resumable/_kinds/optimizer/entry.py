@@ -16,6 +16,7 @@ from ..._plan.plan import Plan, Step
 from ..base import AfterWeights, Assign, Entry, Live, Shapes
 from ..parameters import Parameters, Slot, live_shape
 from ..rebuild import Rebuild
+from ..steps import Watch, watch
 from .context import Context
 from .load import OptimizerLoad
 from .nameless import Candidates, is_torch_layout, name_state, odd_optimizer_form
@@ -36,6 +37,11 @@ class OptimizerEntry(Entry):
         self.part = Part.of(value)
         self.origins = Origins(self.part)
         self.observe()
+        self.watches: list[Watch] = []
+
+    def registered(self, values: Mapping[str, Any]) -> None:
+        optimizers = {id(one): one for part in self.part.walk() for one in (part.optimizer, part.stepper)}
+        self.watches = list(filter(None, map(watch, optimizers.values())))
 
     def observe(self, *, again: bool = False) -> None:
         anonymous = Parameters((str(index), parameter) for index, parameter in enumerate(self.part.parameters()))

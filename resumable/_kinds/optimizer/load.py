@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ..._format.lazy import Transfer, fill
+from ..._format.lazy import ComputedTensor, Transfer, fill
 from ..._format.snapshot import SavedOptimizer
 from ..._format.tree import leaves, map_leaves
 from ..._plan.plan import Step
+from ..gradients import grad_of
 from .classes import complete_state, other_class
 from .context import Context, PartLoad
 from .groups import GroupLoad, plan_groups
@@ -30,22 +31,32 @@ class OptimizerLoad:
         self.groups: list[GroupLoad] = []
         self.own: Any = None  # The optimizer's own state dict, if it can be used whole.
         self.extras: Any = None  # Otherwise, what of it does not go by position.
+        self._made_own: Any = None  # Those two with live tensors, once allocated.
+        self._made_extras: Any = None
 
     def add_steps(self) -> None:
         plan, entry = self.context.plan, self.context.entry
         self._plan_part(self.outer, self.context.saved)
+        former = [dict(load.part.state) for load in self.loads]
         if has_own_loader(self.outer):
             self._plan_own()
-            step = Step(
-                entry, self._install_with_own_loader, self._allocate, backup=partial(back_up_optimizer, self.outer)
-            )
+            install = self._install_with_own_loader
             # That is a trial, while all can be undone. It may also copy from the weights, so it runs again after them.
-            plan.steps.append(Step(entry, self._install_with_own_loader))
-        elif any(load.part.state for load in self.loads):
-            step = Step(entry, self._replace)
+            plan.steps.append(Step(entry, install, self._allocate, backup=partial(back_up_optimizer, self.outer)))
+            plan.steps.append(Step(entry, partial(self._refill, former, install) if any(former) else install))
+        elif any(former):
+            plan.steps.append(Step(entry, partial(self._refill, former, self._install)))
         else:
-            step = Step(entry, self._install, self._allocate)
-        plan.steps.append(step)
+            plan.steps.append(Step(entry, self._install, self._allocate))
+        if any(former) and self.context.live.has_cuda_graph:
+            self._note_dropped_state()
+
+    def _note_dropped_state(self) -> None:
+        detail = "has no saved state to fill its own with, so a CUDA graph that holds this step must be captured again"
+        for load in self.loads:
+            for slot in (slot for group in load.slots for slots in group for slot in slots):
+                if load.part.state.get(slot.owner) and slot.name not in load.states:
+                    self.context.note("fresh", slot.name, detail, warn=True)
 
     def _plan_part(self, part: Part, saved: SavedOptimizer) -> None:
         context, inner = self.context, part.inner()
@@ -76,24 +87,38 @@ class OptimizerLoad:
         for key in lost:
             context.note("fresh", key, "is kept by position, and the parameters have changed; starts fresh", warn=True)
 
-    def _allocate(self) -> Sequence[Transfer]:
-        place, make = Placement(), self.context.make
+    def _allocate(self, former: Sequence[dict[Any, Any]] = ()) -> Sequence[Transfer]:
+        """`former` has each part's live state, to be filled where it fits. What does not fit is let go at once."""
+        place, make = Placement(self._off_limits() if former else ()), self.context.make
         near = place.near(next(self.outer.parameters(), None))
-        for load in self.loads:
+        for load, table in zip(self.loads, former or [{} for _ in self.loads], strict=True):
+            load.table = {}
             held = {id(p) for group in load.part.stepper.param_groups for p in group["params"]}
             for group, members in zip(load.part.groups, load.slots, strict=True):
                 for parameter, slots in zip(group["params"], members, strict=True):
-                    states = [load.states.get(slot.name) for slot in slots]
+                    states, present = [load.states.get(slot.name) for slot in slots], table.pop(parameter, None)
                     if id(parameter) not in held or not any(states):
                         continue
+                    place.offer(next(filter(None, states)), present)
                     spec = next(load.specs[slot.name] for slot in slots if slot.name in load.specs)
                     if slots[0].tensor is parameter:
                         load.table[parameter] = make(states[0], place.beside(parameter, group, spec))
                     else:
                         load.table[parameter] = place.fuse(slots, states, group, spec)
+            place.offer(load.shared, table)
             load.table |= make(load.shared, near)
-        self.own, self.extras = make([self.own, self.extras], near)
+            table.clear()
+        self._made_own, self._made_extras = make([self.own, self.extras], near)
         return place.transfers
+
+    def _off_limits(self) -> Iterator[Tensor]:
+        """Live state may share memory with the parameters, their gradients, or the dict that is being loaded."""
+        for parameter in self.outer.parameters():
+            yield from (tensor for tensor in (parameter, grad_of(parameter)) if tensor is not None)
+        saved = self.context.saved
+        for _, value in leaves([saved.state, saved.shared, saved.inner, saved.own]):
+            if isinstance(value, ComputedTensor) and value.source is not None:
+                yield value.source
 
     def _install(self) -> None:
         for load in self.loads:
@@ -101,22 +126,25 @@ class OptimizerLoad:
             load.part.state.clear()
             load.part.state.update(table)
 
-    def _replace(self) -> None:
-        """Beside existing state, new state would be a second copy. So it is read once the old has been let go."""
-        self._install()
-        fill(self._allocate())
-        self._install()
+    def _refill(self, former: Sequence[dict[Any, Any]], install: Callable[[], None]) -> None:
+        """Live state cannot be put back, so it is written to only once the whole checkpoint has been verified."""
+        for load in self.loads:
+            load.table = {}
+        self._made_own = self._made_extras = None
+        self._install()  # Now only `former` holds the old state.
+        fill(self._allocate(former))
+        install()
 
     def _install_with_own_loader(self) -> None:
         self._install()
         tables = [{k: s.copy() if type(s) is dict else s for k, s in load.part.state.items()} for load in self.loads]
         if self.own is None:
             state = self.outer.optimizer.state_dict()
-            run_own_loader(self.outer, {**state, **self.extras} if self.extras else state, {})
+            run_own_loader(self.outer, {**state, **self._made_extras} if self.extras else state, {})
         else:
             find = self.context.live.parameters.by_name.__getitem__
             layouts = {id(x.part.groups): [list(map(find, names)) for names in x.saved_order] for x in self.loads}
-            run_own_loader(self.outer, map_leaves(self.own, lambda leaf: leaf), layouts)
+            run_own_loader(self.outer, map_leaves(self._made_own, lambda leaf: leaf), layouts)
         for load, table in zip(self.loads, tables, strict=True):  # Undo its casts, and keep what it has added.
             for key, state in table.items():
                 added: Any = load.part.state.get(key)

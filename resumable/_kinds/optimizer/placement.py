@@ -1,8 +1,11 @@
-"""New memory for saved optimizer state: on the live parameter's device, in its layout, fused if it is."""
+"""Memory for saved optimizer state: on the live parameter's device, in its layout, fused if it is.
+
+A live tensor that fits is filled in place, since a captured CUDA graph goes on using its address.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +13,65 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..._format.lazy import ComputedTensor, LazyTensor, Transfer, realize
-from ..._format.tensors import DTYPES, axis_order, is_sharded
-from ..._format.tree import identical
+from ..._format.subclasses import as_tensor_record, attributes_of, has_own_class
+from ..._format.tensors import DTYPES, axis_order, is_sharded, local_part
+from ..._format.tree import identical, leaves
+from ..aliases import storage_of
 from ..parameters import Slot, live_shape
 from .references import Leaf
 from .resize import SCALARS, expected_shape, is_scalar, starting_value
 
+_CPU = torch.device("cpu")
+
 
 class Placement:
-    """Allocates tensors, and lists the transfers that will fill them."""
+    """Finds or allocates tensors, and lists the transfers that will fill them."""
 
-    def __init__(self) -> None:
+    def __init__(self, off_limits: Iterable[Tensor] = ()) -> None:
+        """No tensor is filled in place that shares its storage with one of `off_limits`."""
         self.transfers: list[Transfer] = []
         self._made: dict[LazyTensor, Tensor] = {}
+        self._offered: dict[object, Tensor] = {}  # By saved value, the live tensor that is in its place.
+        self._off_limits = {_storage(tensor) for tensor in off_limits}
+        self._filled: set[tuple[torch.device, int]] = set()  # Two places may hold one tensor now, and two when saved.
 
-    def _once(self, value: Any, allocate: Callable[[], Tensor], device: torch.device | str) -> Any:
+    def offer(self, saved: Any, live: Any) -> None:
+        """Until the next offer, the tensors of `live` may take the values in the same places of `saved`."""
+        present = dict(_tensors_by_path(live)) if live else {}
+        places = [(path, value) for path, value in leaves(saved) if path in present] if present else []
+        self._offered = {value: present[path] for path, value in places if isinstance(value, LazyTensor)}
+
+    def _take(self, present: Tensor | None, like: Callable[[Tensor], bool]) -> Tensor | None:
+        if present is None or not like(present) or _storage(present) in self._off_limits:
+            return None
+        address = present.device, local_part(present)[0].data_ptr()
+        if address in self._filled:
+            return None
+        self._filled.add(address)
+        return present
+
+    def _as_saved(self, value: LazyTensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """In the layout that it had."""
+        dtype = _supported(dtype, device)
+
+        def fits(present: Tensor) -> bool:
+            return not is_sharded(present) and _form(present) == (value.shape, dtype, device, value.order)
+
+        present = self._take(self._offered.get(value), fits)
+        return value.empty(device, dtype) if present is None else present
+
+    def _as_parameter(self, parameter: Tensor, dtype: torch.dtype, present: Tensor | None) -> Tensor:
+        """In the parameter's layout, and sharded as it is."""
+        dtype = _supported(dtype, parameter.device)
+
+        def fits(present: Tensor) -> bool:
+            same_form = _form(present) == (parameter.shape, dtype, parameter.device, axis_order(parameter))
+            return same_form and _sharding(present) == _sharding(parameter)
+
+        present = self._take(present, fits)
+        return torch.empty_like(parameter.detach(), dtype=dtype) if present is None else present
+
+    def _once(self, value: Any, allocate: Callable[[], Tensor], device: torch.device) -> Any:
         if isinstance(value, Tensor):  # Sparse, as SGD's momentum is under sparse gradients.
             return value.to(device, copy=True)
         if not isinstance(value, LazyTensor):
@@ -38,10 +85,14 @@ class Placement:
         """For state that is no one parameter's. Scalars stay on the CPU, where they suit any device."""
 
         def leaf(key: Any, value: Any) -> Any:
-            device = parameter.device if parameter is not None and not is_scalar(value) else "cpu"
-            return self._once(value, lambda: value.empty(device), device)
+            device = parameter.device if parameter is not None and not is_scalar(value) else _CPU
+            return self._once(value, lambda: self._as_saved(value, self._home(value, device), value.dtype), device)
 
         return leaf
+
+    def _home(self, value: LazyTensor, default: torch.device) -> torch.device:
+        """A scalar stays on the device on which the live optimizer keeps it."""
+        return self._offered[value].device if value in self._offered and not value.shape else default
 
     def beside(self, parameter: Tensor, group: Mapping[str, Any], spec: Mapping[str, Any]) -> Leaf:
         """For one parameter's state. `spec` describes the parameter as it was saved."""
@@ -51,16 +102,16 @@ class Placement:
             if key in SCALARS and not value.shape:
                 host = key in ("step", "mu_product") and not on_device
                 dtype = torch.float32 if key == "step" and group.get("fused") else value.dtype
-                return value.empty("cpu" if host else parameter.device, dtype)
+                return self._as_saved(value, self._home(value, _CPU) if host else parameter.device, dtype)
             dtype = state_dtype(key, value, parameter, spec)
             if value.shape == live_shape(parameter):
                 # Fused Adam ignores strides, so moments must share the parameter's layout.
                 relaid = group.get("fused") or spec.get("order", "unknown") != axis_order(parameter)
                 if relaid or is_sharded(parameter):
-                    return torch.empty_like(parameter.detach(), dtype=dtype)
+                    return self._as_parameter(parameter, dtype, self._offered.get(value))
             elif is_sharded(parameter) and len(value.shape) == parameter.dim():
                 return _sharded_factor(parameter, value.shape, dtype)
-            return value.empty(parameter.device, dtype)
+            return self._as_saved(value, parameter.device, dtype)
 
         return lambda key, value: self._once(value, lambda: allocate(key, value), parameter.device)
 
@@ -75,11 +126,41 @@ class Placement:
             if not _is_elementwise(key, [state[key] for state in present]):
                 fused[key] = leaf(key, first)
                 continue
-            fused[key] = flat = torch.zeros_like(owner.detach(), dtype=state_dtype(key, first, owner, spec))
+            dtype = state_dtype(key, first, owner, spec)
+            fused[key] = flat = self._as_parameter(owner, dtype, self._offered.get(first)).zero_()
             for slot, state in zip(slots, states, strict=True):
                 value = state[key] if state else _newcomer(key, slot, [other[key] for other in present], group)
                 self.transfers.append((value, slot.view(flat)))
         return fused
+
+
+def _tensors_by_path(state: Any, start: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    """Those that can be written to, under the paths that they have when saved."""
+    for path, value in leaves(state, start):
+        if not isinstance(value, Tensor):
+            continue
+        if has_own_class(value) or (type(value) is Tensor and attributes_of(value)):  # Saved as a record.
+            yield from _tensors_by_path(as_tensor_record(value), path)
+        elif value.layout == torch.strided and not (value.requires_grad or value.is_inference() or value.is_meta):
+            yield path, value
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...] | None:
+    """None if it is expanded, so that its elements share memory."""
+    expanded = not tensor.is_contiguous() and 0 in tensor.stride()
+    return None if expanded else (tensor.shape, tensor.dtype, tensor.device, axis_order(tensor))
+
+
+def _sharding(tensor: Any) -> object:
+    return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+
+
+def _storage(tensor: Tensor) -> object:
+    return storage_of(local_part(tensor)[0] if is_sharded(tensor) else tensor)
+
+
+def _supported(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.float32 if dtype == torch.float64 and device.type == "mps" else dtype
 
 
 def state_dtype(key: Any, value: LazyTensor, parameter: Tensor, spec: Mapping[str, Any]) -> torch.dtype:

@@ -88,6 +88,6 @@ def _adapted(live: Any, value: Any) -> Any:
     if isinstance(live, Tensor) and not isinstance(live, torch.nn.Parameter) and live.numel() == 1:
         number = isinstance(value, (int, float)) or (isinstance(value, Tensor) and value.shape == live.shape)
         if number and live.is_floating_point():
-            live.detach().copy_(torch.as_tensor(value, dtype=torch.float64))
+            live.detach().copy_(torch.as_tensor(value, dtype=live.dtype, device="cpu"))  # MPS takes no float64.
             return live
     return value

@@ -59,7 +59,7 @@ class ParameterEntry(WeightsEntry):
 
         def apply() -> None:
             copy_into([(value, tensor)])
-            restore_grad(tensor, saved.grad if tensor.requires_grad else None)
+            restore_grad(tensor, saved.grad if tensor.requires_grad else None, in_graph=load.live.has_cuda_graph)
 
         plan.steps.append(Step(self.name, apply))
         return weights

@@ -1,0 +1,85 @@
+"""Hooks around the steps of the optimizers that a state holds. No other optimizer is touched.
+
+Before a step, they wait until no overlapped save is copying. After it, they mark the gradients as used.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+
+from .._compat.optimizers import add_step_hooks, remove_step_hooks, takes_step_hooks
+from .gradients import begin_marking, mark_used
+
+
+class Copying(Protocol):
+    def wait(self) -> None: ...
+
+
+copying: weakref.WeakSet[Copying] = weakref.WeakSet()  # The overlapped saves that may still be reading live tensors.
+_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # By the optimizer's id.
+_hooked: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()  # Likewise.
+_recorded: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Those whose step is in a compiled or captured graph.
+
+
+class Watch:
+    """The optimizer is hooked for as long as this is held."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = _hooked[id(optimizer)] = optimizer
+        torch.compiler.assume_constant_result(_note_recorded)  # Not a decorator, as it imports the compiler.
+        begin_marking(optimizer)
+        add_step_hooks(optimizer, _before_step, _after_step)
+        weakref.finalize(self, _unhook, id(optimizer)).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return watch, (self._optimizer,)
+
+    @property
+    def steps_wait(self) -> bool:
+        """Whether each step runs the hooks. The replay of a graph does not."""
+        may_be_captured = any(group.get("capturable") for group in self._optimizer.param_groups)
+        return self._optimizer not in _recorded and not may_be_captured
+
+
+def watch(optimizer: Any) -> Watch | None:
+    """None for an optimizer that has no hooks, as many wrappers do not."""
+    if not takes_step_hooks(optimizer):
+        return None
+    return _watches.get(id(optimizer)) or _watches.setdefault(id(optimizer), Watch(optimizer))
+
+
+def wait_for_copies() -> None:
+    """Return when no overlapped save in this process reads live tensors any more."""
+    for save in list(copying):
+        save.wait()
+        copying.discard(save)
+
+
+def _unhook(identity: int) -> None:
+    if identity in _hooked and identity not in _watches:
+        remove_step_hooks(_hooked[identity], _before_step, _after_step)
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        _note_recorded(id(optimizer))
+    elif copying:
+        wait_for_copies()
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    # A compiled step leaves its gradients unmarked. They are then stored, which costs only room.
+    if not torch.compiler.is_compiling() and id(optimizer) in _watches:
+        mark_used(optimizer)
+
+
+def _note_recorded(identity: int) -> bool:
+    """The compiler runs this while it traces, and puts nothing into the graph. So `fullgraph=True` accepts it."""
+    if identity in _hooked:
+        _recorded.add(_hooked[identity])
+    wait_for_copies()
+    return True

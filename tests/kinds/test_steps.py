@@ -1,0 +1,89 @@
+"""Only an optimizer that a state holds is hooked, and the hooks break no way of stepping."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import optimizer as hooks
+
+from resumable import ResumableState
+
+from ..support import Net, assert_same, contents, loss_of, train, unbroken_and_resumed
+
+
+def build(model=None):
+    model = Net() if model is None else model
+    return ResumableState(model, torch.optim.AdamW(model.parameters()))
+
+
+def step_hooks(optimizer):
+    own = [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+    return [*own, *hooks._global_optimizer_pre_hooks.values(), *hooks._global_optimizer_post_hooks.values()]
+
+
+def test_an_optimizer_that_no_state_holds_is_left_alone(path):
+    state, model = train(build()), Net()
+    state.save(path, background="overlap").result()
+    optimizer = torch.optim.AdamW(model.parameters())
+    loss_of(model).backward()
+    optimizer.step()
+    assert not step_hooks(optimizer) and not vars(model.head.weight.grad)
+
+
+def test_the_hooks_go_with_the_last_state_that_holds_the_optimizer():
+    first = build()
+    optimizer = first.optimizer
+    second = ResumableState(first.model, optimizer)
+    del first
+    gc.collect()
+    assert len(step_hooks(optimizer)) == 2
+    del second
+    gc.collect()
+    assert not step_hooks(optimizer)
+
+
+def test_a_state_may_be_collected_in_the_middle_of_a_step():
+    states = [build()]
+    model, optimizer = states[0].model, states[0].optimizer
+    optimizer.register_step_pre_hook(lambda *_: states.clear())
+    optimizer.register_step_pre_hook(lambda *_: print(gc.collect()))
+    optimizer.register_step_pre_hook(lambda *_: None)
+    loss_of(model).backward()
+    optimizer.step()
+    assert optimizer.state and not vars(model.head.weight.grad)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda state: pickle.loads(pickle.dumps(state))])
+def test_a_copy_of_a_state_knows_its_used_gradients_too(clone, path):
+    train(clone(build()), 2).save(path)
+    assert b"model/grads/" not in path.read_bytes()
+
+
+def test_a_held_optimizer_steps_gradients_made_in_inference_mode(path):
+    state = build(nn.Linear(2, 2))
+    state.save(path)
+    for _ in range(3):
+        with torch.inference_mode():
+            state.model.weight.grad = torch.ones(2, 2)
+            state.optimizer.step()
+    state.save(path)
+    expected = contents(state)
+    assert state.load(path).exact
+    assert_same(contents(state), expected)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_compiled_autograd_resumes_exactly(clears, path):
+    def step(state):
+        if clears:
+            state.optimizer.zero_grad(set_to_none=False)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            state.model(torch.randn(2)).square().sum().backward()
+        nn.utils.clip_grad_norm_(state.model.parameters(), 0.1)
+        state.optimizer.step()
+
+    unbroken, resumed = unbroken_and_resumed(lambda: build(nn.Linear(2, 2)), path, step=step, stops=(4,), steps=6)
+    assert_same(contents(resumed), contents(unbroken))
