@@ -12,15 +12,27 @@ from typing import Any
 from . import Private
 
 REGISTER_ATEXIT = Private("threading", "_register_atexit")
+EXIT_HOOKS = Private("threading", "_threading_atexits")
 FINALIZE = Private("multiprocessing", "Finalize")
 
 
 def before_executors_stop(call: Callable[[], object]) -> None:
-    """Call this at exit while thread pools still take work. `atexit` comes after they have been shut down."""
-    import concurrent.futures.thread  # noqa: F401 - hooks run last to first, and this import registers the pools'.
+    """Call this at exit, at the last moment at which thread pools take work. `atexit` comes after that."""
+    import concurrent.futures.thread  # This import registers the pools' hook.
 
+    hooks = EXIT_HOOKS(threading)
+    earlier = hooks[:]
     with suppress(RuntimeError):  # The interpreter is exiting already.
         REGISTER_ATEXIT(threading)(call)
+        # They run last to first. One that was registered since may be what `call` waits for.
+        pools = (index for index, hook in enumerate(earlier) if _module_of(hook) == concurrent.futures.thread.__name__)
+        hooks.insert(next(pools, len(earlier) - 1) + 1, hooks.pop())
+
+
+def _module_of(hook: Any) -> str | None:
+    """The function is inside a partial, or from Python 3.13 on inside a closure."""
+    inner = [getattr(hook, "func", None), *(cell.cell_contents for cell in getattr(hook, "__closure__", None) or ())]
+    return next((function.__module__ for function in inner if callable(function)), None)
 
 
 def when_gone(owner: object, call: Callable[[], object]) -> None:

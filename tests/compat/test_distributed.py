@@ -52,7 +52,7 @@ def test_the_default_store_keeps_what_is_left_in_it(monkeypatch):
         dist.destroy_process_group()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _one_rank(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -60,6 +60,7 @@ def _one_rank(monkeypatch):
     dist.destroy_process_group()
 
 
+@pytest.mark.usefixtures("_one_rank")
 def test_ddp_keeps_the_states_of_its_hooks():
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
     model.register_comm_hook(dist.group.WORLD, allreduce_hook)
@@ -76,6 +77,7 @@ def test_ddp_keeps_the_states_of_its_hooks():
     ],
     ids=["unsharded", "accumulated", "partly reduced"],
 )
+@pytest.mark.usefixtures("_one_rank")
 def test_each_place_where_fsdp_holds_gradients_is_found_and_emptied(mesh, policy, switch):
     model = nn.Linear(1, 1, bias=False)
     fully_shard(model, mesh=init_device_mesh("cpu", mesh, mesh_dim_names=("a", "b")[: len(mesh)]), mp_policy=policy)

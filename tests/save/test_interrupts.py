@@ -135,7 +135,7 @@ def test_an_interrupt_as_a_thread_starts_hangs_neither_the_step_nor_the_next_sav
 
 
 def test_an_interrupt_before_the_fence_is_up_does_not_let_a_step_spoil_the_save(path, copy_may_start, monkeypatch):
-    def interrupted(fence):
+    def interrupted(fence, watches):
         threading.Timer(0.1, copy_may_start.set).start()
         raise KeyboardInterrupt
 
