@@ -178,10 +178,10 @@ class _Folder:
         return shards
 
     def join(self, model: Mapping[str, Any], shards: list[_Shard]) -> None:
-        stage, trained = shards[0].stage, {}
+        stage, trained = shards[0].stage, dict[str, LazyTensor]()
         self.found.format = f"DeepSpeed ZeRO-{stage} on {len(shards)} rank{'s' * (len(shards) > 1)}"
         groups = [{**settings, "params": [], "param_names": []} for settings in shards[0].groups]
-        states, unknown = {}, set()
+        states, unknown = dict[int, Any](), set[str]()
         if len(model["param_shapes"]) != len(shards[0].buffers):
             raise damaged(shards[0].name, "it is from another model than the files beside it")
         for index, shapes in enumerate(model["param_shapes"]):
