@@ -1,33 +1,26 @@
-"""Exact resumes for Lightning's `Trainer`. Needs the extra `lightning`."""
+"""Exact resumes for Lightning's `Trainer`. Needs `lightning` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-try:
-    from lightning.pytorch import Callback, LightningModule, Trainer
-except ModuleNotFoundError as error:
-    if error.name != "lightning":
-        raise
-    raise ModuleNotFoundError(
-        "resumable.lightning needs the package lightning. Run `pip install lightning`, and import lightning.pytorch "
-        "in place of pytorch_lightning.",
-        name="lightning",
-    ) from None
+from typing_extensions import Unpack
+
+from resumable import LoadReport
 
 from ._integrations.interface import LoadOptions, PluginState
-from ._integrations.lightning.feed import feed, require_fed
-from ._integrations.lightning.files import CheckpointIO, require_readable
+from ._integrations.lightning import resume
+from ._integrations.lightning.files import CheckpointIO, finish_writing
 from ._integrations.lightning.fit import Fit
-from ._integrations.lightning.hooks import replaced
-from ._integrations.lightning.resume import Resume
-from ._integrations.lightning.save import add_to
-from ._integrations.lightning.strategies import require_supported
-from ._report import LoadReport
+from ._integrations.lightning.hooks import callbacks_of, replaced
+from ._integrations.lightning.packages import Callback, require_supported
+from ._integrations.lightning.save import save
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["CheckpointIO", "Resumable"]
 
@@ -39,18 +32,19 @@ class Resumable(Callback):
     and `rng`. A second optimizer, scheduler or loader is `optimizer_1` and so on.
 
     Args:
+        ignore: Globs over the names that reports print. What they match is neither saved nor compared.
         **options: Those of `ResumableState.load`, apart from `dry_run`. A `rename` or `skip` that the run has already
             been through is not repeated.
 
     Raises:
-        UnsupportedError: When `fit` starts, under any strategy but a single device and DDP.
+        UnsupportedError: When `fit` starts, under any strategy but a single device, DDP and `ModelParallelStrategy`.
         CorruptError: From `fit`, if the checkpoint is damaged.
         MismatchError: From `fit`, if the checkpoint does not fit.
     """
 
-    def __init__(self, **options: Unpack[LoadOptions]) -> None:
-        PluginState.check(options)
-        self._options = options
+    def __init__(self, *, ignore: Sequence[str] = (), **options: Unpack[LoadOptions]) -> None:
+        PluginState.check(options, ignore)
+        self._ignore, self._options = ignore, options
         self._fit: Fit | None = None
         self._during_fit, self._during_save = ExitStack(), ExitStack()
 
@@ -67,42 +61,14 @@ class Resumable(Callback):
         if stage != "fit":
             return
         require_supported(trainer)
-        strategy = trainer.strategy
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        others = [callback for callback in callbacks if callback is not self]
+        others = [callback for callback in callbacks_of(trainer) if callback is not self]
         if any(isinstance(callback, Resumable) for callback in others):
             raise ValueError("The trainer has two Resumable callbacks. Keep one.")
-        callbacks = [self, *others]  # Ahead of any that saves.
-        trainer.callbacks = callbacks  # type: ignore[attr-defined]
-        patches, before_setup = self._during_fit, ExitStack()
-        patches.close()
-        self._fit = fit = Fit(trainer, self._options)
-        process, set_up = strategy.process_dataloader, strategy.setup
-        read, load_weights = strategy.load_checkpoint, strategy.load_model_state_dict
-
-        def process_dataloader(loader: object) -> object:
-            return feed(process(loader), trainer)
-
-        def load_checkpoint(path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-            fit.state.ranks.on_first_rank(lambda: require_readable(strategy.checkpoint_io, path))
-            return read(path, *arguments, **keywords)
-
-        def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
-            resume = Resume(fit, checkpoint)
-            resume.attach(patches)
-            resume.load_weights_early(lambda: load_weights(checkpoint, strict))
-
-        def setup(trainer: Trainer) -> None:
-            before_setup.close()  # A later load is the tuner's, which goes back to where it began.
-            set_up(trainer)
-            fit.register()
-
-        patches.enter_context(replaced(strategy, "process_dataloader", process_dataloader))
-        patches.enter_context(before_setup)
-        before_setup.enter_context(replaced(strategy, "load_checkpoint", load_checkpoint))
-        before_setup.enter_context(replaced(strategy, "load_model_state_dict", load_model_state_dict))
-        before_setup.enter_context(replaced(strategy, "setup", setup))
-        fit.loop.follow(patches, fit.register)
+        trainer.callbacks = [self, *others]  # type: ignore[attr-defined]  # Ahead of any that saves.
+        self._during_fit.close()
+        self._fit = Fit(trainer, self._options, self._ignore)
+        self._fit.follow(self._during_fit)
+        resume.expect(self._fit, self._during_fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
@@ -114,8 +80,9 @@ class Resumable(Callback):
     ) -> None:
         if self._fit is not None:
             self._fit.loop.batch_end_arguments = (outputs, batch)
-        if batch_idx == 0:
-            require_fed(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        finish_writing(trainer)  # Other hooks may open the best checkpoint now.
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._during_save.close()
@@ -124,15 +91,16 @@ class Resumable(Callback):
             return
 
         # Other hooks have yet to move, drop or replace the tensors that our part refers to.
-        def save_checkpoint(finished: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        def save_checkpoint(finished: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
             self._during_save.close()
-            add_to(finished, fit)
-            write(finished, *arguments, **keywords)
+            save(fit, finished, filepath, partial(write, storage_options=storage_options))
 
         self._during_save.enter_context(replaced(trainer.strategy, "save_checkpoint", save_checkpoint))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._during_fit.close()
+        if self._fit is not None and trainer.state.fn == "fit":
+            self._fit.exception = exception
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._during_fit.close()

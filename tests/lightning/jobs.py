@@ -114,6 +114,11 @@ class Hooked(Learner):
         self.mark(self.trainer.callback_metrics["train_loss_epoch"] + self.trainer.callback_metrics["mean"])
 
 
+class Opaque(Hooked):
+    def training_step(self, batch, index):
+        return {"loss": super().training_step(batch, index), "other": object()}
+
+
 class Rivals(Learner):
     """Two optimizers under manual optimization."""
 
@@ -222,6 +227,7 @@ def outcome(trainer):
 
 def silence():
     """Lightning's advice about tiny jobs. Ours stay errors."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(package).setLevel(logging.WARNING)
     for category in (UserWarning, RuntimeWarning, FutureWarning):
-        warnings.filterwarnings("ignore", category=category, module="lightning|torch")
+        warnings.filterwarnings("ignore", category=category, module="lightning|pytorch_lightning|torch")

@@ -10,14 +10,14 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, OnExceptionCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
 
 from resumable import CorruptError, MismatchError, UnsupportedError
-from resumable.lightning import CheckpointIO, Resumable
+from resumable.lightning import Resumable
 
 from ..support import Net, assert_same, kinds
 from .jobs import QUIET, Learner, Noisy, fit, outcome, report_of
@@ -175,24 +175,29 @@ def test_the_tuner_and_later_calls_work_as_ever():
     assert pickle.loads(pickle.dumps(callback)).report is None
 
 
+@pytest.mark.parametrize(
+    "finder", [partial(LearningRateFinder, num_training_steps=14), partial(BatchSizeFinder, max_trials=1)]
+)
+def test_a_resume_does_not_repeat_the_tuners_search(finder):
+    def job():
+        return Tunable(), {}, {"callbacks": [finder()], "limit_val_batches": 0}
+
+    path, expected = saved(job, hook="on_train_epoch_end", index=0)
+    later, result = saved(job, hook="on_train_epoch_end", index=0, folder="later", resume=path, start=1)
+    assert torch.load(later)["epoch"] == 1
+    assert_same(result, expected)
+
+
 class LoadsItsOwnWay(DDPStrategy):
     lightning_restore_optimizer = False
 
 
-@pytest.mark.parametrize("strategy", [FSDPStrategy, ModelParallelStrategy, LoadsItsOwnWay])
+@pytest.mark.parametrize("strategy", [FSDPStrategy, DeepSpeedStrategy, LoadsItsOwnWay])
 def test_other_strategies_are_refused_by_name(strategy):
     trainer = pl.Trainer(**QUIET)
-    trainer._accelerator_connector.strategy = strategy()  # The first two would ask for a GPU.
+    trainer._accelerator_connector.strategy = object.__new__(strategy)  # They would ask for a GPU, or DeepSpeed.
     with pytest.raises(UnsupportedError, match=strategy.__name__):
         Resumable().setup(trainer, Learner(), "fit")
-
-
-def test_the_other_package_is_refused_by_name():
-    trainer = pytest.importorskip("pytorch_lightning").Trainer(**QUIET)
-    with pytest.raises(UnsupportedError, match="in place of pytorch_lightning"):
-        Resumable().setup(trainer, Learner(), "fit")
-    with pytest.raises(Exception, match="not for pytorch_lightning"):
-        type(trainer)(**QUIET, plugins=[CheckpointIO()])
 
 
 def test_bad_options_are_refused_at_once():

@@ -1,6 +1,7 @@
 """A run that is resumed from any of its checkpoints ends as it did unbroken."""
 
 import multiprocessing
+from functools import partial
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ from .jobs import (
     Hooked,
     Learner,
     Noisy,
+    Opaque,
     Rivals,
     SaveIn,
     Stream,
@@ -110,7 +112,7 @@ JOBS = {
     "stream": lambda: (Learner(), data(DataLoader(Stream(), batch_size=4)), {}),
     "StatefulDataLoader": lambda: (Learner(), data(stateful()), {}),
     "loss scaling": lambda: (Learner(), data(), {"plugins": [scaled()], "accumulate_grad_batches": 2}),
-    "CheckpointIO": lambda: (Hooked(), data(), {"plugins": [CheckpointIO()], "accumulate_grad_batches": 2}),
+    "CheckpointIO": lambda: (Opaque(), data(), {"plugins": [CheckpointIO()], "accumulate_grad_batches": 2}),
 }
 SLOW_JOBS = {
     "workers": lambda: (Learner(), data(loader(num_workers=2)), {}),
@@ -215,6 +217,7 @@ def test_persistent_workers_end_with_the_fit():
 
 class Peek(Callback):
     def on_train_batch_start(self, trainer, *arguments):
+        assert type(trainer.train_dataloader) is DataLoader
         assert len(next(iter(trainer.train_dataloader))) == trainer.train_dataloader.batch_size
 
 
@@ -267,13 +270,13 @@ class SaveEarly(Callback):
 
 
 def save_by_lambda():
-    return LambdaCallback(on_train_batch_end=lambda *arguments: SaveEarly().on_train_batch_end(*arguments))
+    return LambdaCallback(on_train_batch_end=partial(SaveEarly().on_train_batch_end))
 
 
 @pytest.mark.parametrize("saver", [SaveEarly, save_by_lambda])
 @pytest.mark.parametrize("order", [1, -1])
 def test_each_callback_gets_each_hook_once(order, saver):
-    fit(plain_job, *[saver(), Counter()][::order])
+    fit(plain_job, LambdaCallback(), *[saver(), Counter()][::order])
     counter = Counter()
-    fit(plain_job, *[saver(), counter][::order], resume="early.ckpt")
+    fit(plain_job, LambdaCallback(), *[saver(), counter][::order], resume="early.ckpt")
     assert counter.count == 2 * EPOCH

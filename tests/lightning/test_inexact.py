@@ -1,7 +1,6 @@
 """What cannot be exact is named."""
 
 import os
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ..support import assert_same
-from .jobs import EPOCH, Hooked, Learner, Noisy, Stream, fit, loader, outcome, plain_job
+from .jobs import EPOCH, Hooked, Learner, Noisy, Opaque, Stream, fit, loader, outcome, plain_job
 from .stops import assert_named, job_with, saved
 
 
@@ -33,11 +32,6 @@ class TakesIterator(Learner):
         return self.loss(next(dataloader_iter)[0])
 
 
-class Opaque(Hooked):
-    def training_step(self, batch, index):
-        return {"loss": super().training_step(batch, index), "other": object()}
-
-
 class NewRate(Learner):
     def on_load_checkpoint(self, checkpoint):
         checkpoint["optimizer_states"][0]["param_groups"][0]["eps"] = 0.5
@@ -53,7 +47,6 @@ INEXACT = {
         {},
     ),
     "dataloader_iter": job_with(TakesIterator),
-    "LightningModule: its on_train_batch_end had yet to run": job_with(Opaque),
     "optimizer: was changed in the checkpoint": job_with(NewRate),
 }
 
@@ -103,13 +96,13 @@ def test_going_on_after_early_stopping_is_named():
     assert_named("had ended this run", job, "stopped.ckpt")
 
 
-def test_a_save_by_an_unknown_callback_is_named():
-    def save(path, trainer, *arguments):
+def test_a_hook_that_lacks_its_arguments_is_named():
+    def save(trainer, *arguments):
         if trainer.global_step == 2:
-            trainer.save_checkpoint(path)
+            trainer.save_checkpoint("early.ckpt")
 
-    fit(job_with(), LambdaCallback(on_train_batch_end=partial(save, "partial.ckpt")))
-    assert_named("some may not have run yet", job_with(), "partial.ckpt")
+    fit(job_with(Opaque), LambdaCallback(on_train_batch_end=save))
+    assert_named("LightningModule: its on_train_batch_end had yet to run", job_with(Opaque), "early.ckpt")
 
 
 class Fail(Callback):

@@ -16,7 +16,8 @@ class PluginLoader:
     """A `ResumableLoader`, which is the entry, with what only a trainer needs of it."""
 
     def __init__(self, dataloader: Any) -> None:
-        self.loader: ResumableLoader[Any] = ResumableLoader(dataloader)
+        is_wrapped = isinstance(dataloader, ResumableLoader)
+        self.loader: ResumableLoader[Any] = dataloader if is_wrapped else ResumableLoader(dataloader)
 
     def seek(self, epoch: int, batches: int) -> None:
         """Go to a position for which no state was saved. That is right for an order that the epoch fixes."""

@@ -49,10 +49,10 @@ def is_native_file(path: Any) -> bool:
 
 
 def require_intact(path: Any) -> None:
-    """Check the CRCs that `torch.save` writes and `torch.load` does not read. Other files pass."""
+    """Check our checksum, or else the CRCs that `torch.save` writes and `torch.load` ignores. Other files pass."""
     with ExitStack() as resources:
         source = resources.enter_context(closing(locate(path).open()))
-        if source.read(0, min(source.size, len(_ZIP))) == _ZIP:
+        if not torchfile.verify(source) and source.read(0, min(source.size, len(_ZIP))) == _ZIP:
             verify_blobs(Archive(source, resources).members.values())
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..._distributed.group import Group, world
+from ..._distributed.group import Group
 from ..._distributed.parts import keep_local_parts
 from ..._distributed.shares import divide
 from ..._engine import Engine
@@ -39,7 +39,7 @@ class PluginState:
 
     def __init__(self, options: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
         self.check(options, ignore)
-        self._engine = Engine(dist.group.WORLD if world()[1] > 1 else None)
+        self._engine = Engine(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
         self._asked = self.options = Options.parse(**options)
         self._applied = Applied().including(self._asked)
         self.ranks: Group = self._engine.group

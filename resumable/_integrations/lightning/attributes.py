@@ -18,10 +18,10 @@ from ..._format.lazy import as_lazy, realize
 from ..._format.tree import is_flat, leaves
 from ..._loader.memory import is_plain
 from ..._report import Change
-from .feed import courses
+from ..interface import copy_to_cpu as on_cpu
+from .feed import courses_of
 from .hooks import EPOCH_START
 from .owners import HPARAMS, MODEL, attributes_of, data_parts, emptied_by, owners
-from .volatile import on_cpu
 
 Key = tuple[str, str]  # The owner's name, and the attribute's.
 
@@ -96,7 +96,7 @@ class Attributes:
         by_steps = self._training.changed() & live.keys() if self._training else set()
         wanted |= {key for key in by_steps if is_plain(live[key]) and not isinstance(live[key], bool)}
 
-        loaders = [course.original for course in courses(self._trainer)]
+        loaders = [course.original for course in courses_of(self._trainer.fit_loop)]
         copied = (loader for loader in loaders if getattr(loader, "persistent_workers", False))
         in_workers = {id(part) for loader in copied for _, part in data_parts("", loader, set())}
         values, doubts = {}, []

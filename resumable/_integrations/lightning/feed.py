@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..._errors import UnsupportedError
-from ..._generators import preserved
-from ..._loader import ResumableLoader
-from ..._loader.loader import cursor_of
-from ..._loader.randomness import Draws, mix
-from .hooks import callers
+from resumable import Change, ResumableLoader, UnsupportedError
+
+from ..interface import PluginLoader
+from . import private
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 # A short loader that is combined with a longer one starts over within an epoch, and needs a new order each time.
 _EPOCHS_BETWEEN_CYCLES = 1_000_000
 
 
 class Feed:
-    """Stands in for a loader, whose attributes it shows. Lightning's loop gets batches that resume.
+    """Stands in for a loader in Lightning's loop, and gives it batches that resume.
 
     The loop makes its iterator before the checkpoint is loaded, so nothing happens until a batch is asked for.
     """
@@ -43,10 +42,7 @@ class Feed:
         return len(self.original)
 
     def __iter__(self) -> Iterator[Any]:
-        # A callback that looks at `trainer.train_dataloader` must not move the position.
-        *_, caller, _ = callers()
-        for_the_loop = caller.f_globals["__name__"] == CombinedLoader.__module__
-        return self.course.batches() if for_the_loop else iter(self.original)
+        return self.course.batches()
 
 
 class StatefulFeed(Feed):
@@ -59,38 +55,42 @@ class StatefulFeed(Feed):
         self.original.load_state_dict(state)
 
 
-def feed(loader: Any, trainer: Trainer) -> Any:
-    """What the loop is to iterate over in place of a training or validation loader."""
-    original = loader.original if isinstance(loader, Feed) else loader  # A CombinedLoader keeps an earlier fit's.
-    if trainer.training:
-        return (StatefulFeed if _is_stateful(original) else Feed)(Course(original, trainer))
-    has_indices = type(original) is DataLoader and not isinstance(original.dataset, IterableDataset)
-    if has_indices and original.persistent_workers:
+def for_training(loader: Any, trainer: Trainer) -> Feed:
+    original = _original(loader)
+    return (StatefulFeed if _is_stateful(original) else Feed)(Course(original, trainer))
+
+
+def for_validation(loader: Any, trainer: Trainer) -> Any:
+    has_indices = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
+    if has_indices and loader.persistent_workers:
         with suppress(UnsupportedError):  # As for a DataPipe.
-            return Feed(ValidationCourse(original, trainer))
-    return original
+            return Feed(ValidationCourse(loader, trainer))
+    return loader
 
 
-def courses(trainer: Trainer) -> list[Course]:
-    return _courses_of(trainer.train_dataloader)
+def loaders_of(loop: object) -> list[Any]:
+    """The list that a loop iterates over. Editing it leaves what the trainer shows to hooks as it is."""
+    combined = private.COMBINED_LOADER(loop)
+    return [] if combined is None else combined.flattened
 
 
-def validation_courses(trainer: Trainer) -> list[ValidationCourse]:
-    return _courses_of(trainer.val_dataloaders)
+def courses_of(loop: object) -> list[Any]:
+    return [loader.course for loader in loaders_of(loop) if isinstance(loader, Feed)]
 
 
-def _courses_of(loaders: Any) -> list[Any]:
-    flattened = [] if loaders is None else CombinedLoader(loaders).flattened
-    return [loader.course for loader in flattened if isinstance(loader, Feed)]
+def hide_feeds(loop: object) -> None:
+    """Let `trainer.train_dataloader` be the user's own again. A hook that looks at it then moves no position."""
+    if feeds := list(loaders_of(loop)):
+        private.COMBINED_LOADER(loop).flattened = list(map(_original, feeds))
+        loaders_of(loop)[:] = feeds
 
 
-def require_fed(trainer: Trainer) -> None:
-    """Call it after a batch. Had that not come through a `Feed`, no position would be saved."""
-    if all(course.epoch is None for course in courses(trainer)):
-        raise UnsupportedError(
-            f"lightning {lightning.__version__} does not fetch its batches as torch-resumable relies on. Upgrade "
-            "torch-resumable, or install an earlier lightning."
-        )
+def remove_feeds(loop: object) -> None:
+    loaders_of(loop)[:] = map(_original, loaders_of(loop))
+
+
+def _original(loader: Any) -> Any:
+    return loader.original if isinstance(loader, Feed) else loader
 
 
 def _is_stateful(loader: object) -> bool:
@@ -102,15 +102,10 @@ class ValidationCourse:
 
     def __init__(self, original: DataLoader[Any], trainer: Trainer) -> None:
         self.original, self._trainer = original, trainer
-        self._loader = ResumableLoader(original)
+        self._loader = PluginLoader(original)
 
     def batches(self) -> Iterator[Any]:
-        self._loader.set_epoch(self._trainer.global_step)
-        with Draws(mix("validation", self._trainer.global_rank)).active():  # The loader draws its seed here.
-            return iter(self._loader)
-
-    def end_workers(self) -> None:
-        self._loader = ResumableLoader(self.original)
+        return self._loader.seeded_iterator(self._trainer.global_step, "validation", self._trainer.global_rank)
 
 
 class Course:
@@ -122,7 +117,7 @@ class Course:
         self.obstacle: str | None = None  # Why the position cannot be saved.
         if isinstance(original, DataLoader) and not self.is_kept_by_lightning:
             try:
-                self.loader = ResumableLoader(original)
+                self.loader = PluginLoader(original).loader
             except UnsupportedError as error:
                 self.obstacle = str(error)
         elif not self.is_kept_by_lightning:
@@ -147,14 +142,25 @@ class Course:
         return self._trainer.num_training_batches == float("inf")
 
     @property
+    def is_read_by_step(self) -> bool:
+        """Whether `training_step` gets the iterator, and takes as many batches as it likes."""
+        return "dataloader_iter" in inspect.signature(self._trainer.lightning_module.training_step).parameters
+
+    @property
     def unread_state(self) -> dict[str, Any] | None:
         """The loader's state without the batch that was fetched early, if there is one."""
         return self._before_last_batch if self.is_read_ahead and not self.ended else None
 
     @property
-    def surprises(self) -> list[str]:
-        """What the first iterator after a load has found to differ, and has warned of."""
-        return list(cursor_of(self.loader).source.surprises) if isinstance(self.loader, ResumableLoader) else []
+    def position(self) -> int | None:
+        """How many batches of this epoch it counts as served. None if that need not be the loop's count."""
+        is_first_pass = self.epoch == self._trainer.current_epoch and not self.cycle and not self.ended
+        counts = isinstance(self.loader, ResumableLoader) and not self.is_read_ahead and not self.is_read_by_step
+        return self.loader.position if counts and is_first_pass else None
+
+    def surprises(self, entry: str) -> list[Change]:
+        """What the first batch after a load has shown to differ. The loader has warned of it."""
+        return PluginLoader(self.loader).surprises(entry) if isinstance(self.loader, ResumableLoader) else []
 
     def batches(self) -> Iterator[Any]:
         epoch, resumed = self._trainer.current_epoch, self._resumed
@@ -182,16 +188,16 @@ class Course:
     def seek(self, batches: int) -> None:
         """Without a saved position: go on after this many batches, which is right for an order that the epoch fixes."""
         if self._is_wrapped and not self.is_read_ahead:
-            cursor_of(self.loader).seek(self._trainer.current_epoch, batches % len(self.loader))
+            PluginLoader(self.loader).seek(self._trainer.current_epoch, batches % len(self.loader))
 
     def end_workers(self) -> None:
         """Lightning ends persistent workers after a fit, but cannot see ours. They end with their loader."""
         if self._is_wrapped and self.loader.persistent_workers:
-            state, self.loader = self.loader.state_dict(), ResumableLoader(self.loader.dataloader)
+            state, self.loader = self.loader.state_dict(), PluginLoader(self.original).loader
             self.loader.load_state_dict(state)
 
     def _leave_saved_pass(self) -> None:
         """Lightning stops short of an iterator's end, so a StatefulDataLoader would serve the rest as an epoch."""
         if self.is_kept_by_lightning and isinstance(self.loader, DataLoader):
-            with preserved():
+            with PluginLoader.undrawn():
                 iter(self.loader)

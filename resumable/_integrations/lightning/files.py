@@ -1,46 +1,41 @@
-"""Lightning's checkpoints in this library's file."""
+"""Writing and reading Lightning's checkpoint files."""
 
 from __future__ import annotations
 
+import os
+import pickle
 import threading
-from contextlib import ExitStack, closing
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.io import TorchCheckpointIO
+from resumable import read
 
-from ..._engine import Engine
-from ..._errors import UnsupportedError
-from ..._foreign.found import Found
-from ..._foreign.readers.archive import Archive
-from ..._foreign.readers.views import verify_blobs
-from ..._format.tensorfile import is_tensor_file
-from ..._read import read
-from ..._save.saver import SaveOptions
-from ..._storage import Location, locate
-from .hooks import callers
+from ..interface import CannotReplaceError, copy_to_cpu, is_native_file, require_intact, save_atomically
+from .hooks import Turns, callbacks_of, overrides, replaced
+from .packages import TorchCheckpointIO, classes
 
-_ZIP = b"PK\x03\x04"
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class CheckpointIO(TorchCheckpointIO):
-    """A plug-in that writes Lightning's checkpoints as this library's file: checksummed, atomic and without pickle.
+    """A plug-in that writes Lightning's checkpoints atomically and synced, and checks their CRCs at a load.
 
-    `ModelCheckpoint`'s saves are written in the background, and the files that they replace are removed only once
-    they are whole. Any other save returns when its file is written. Checkpoints from `torch.save` still load.
+    The files are those of `torch.save`, so `load_from_checkpoint`, `LightningCLI` and any trainer open them.
 
-    `load_from_checkpoint` cannot open these files. `resumable convert FILE OUT --to torch` makes one that it can.
+    Beside the `Resumable` callback, `ModelCheckpoint`'s saves are written in the background, and the files that they
+    replace are removed only once they are whole. Any other save returns when its file is written.
     """
 
     def __init__(self) -> None:
-        self._saver = Engine().saver
+        self.may_return_early: Callable[[], bool] = lambda: False
+        self._write: Future[None] | None = None
         self._lock = threading.Lock()
         # To be removed when the write in flight is whole. None if there is no such write.
-        self._obsolete: list[Location] | None = None
-
-    def __repr__(self) -> str:
-        """The trainer of `pytorch_lightning` prints this when it refuses the plug-in."""
-        return "<resumable's CheckpointIO, which is for lightning.pytorch and not for pytorch_lightning>"
+        self._obsolete: list[Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Strategies that spawn processes pickle their plug-ins. A copy has no write in flight."""
@@ -48,58 +43,98 @@ class CheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self.teardown()
-        location, snapshot = locate(path, storage_options), Found(checkpoint, "Lightning").snapshot(str(path))
-        self._obsolete = []
-        self._saver.save(lambda: snapshot, location, SaveOptions(background=_may_return_early()), self._remove_obsolete)
+        if not self.may_return_early():
+            _save(checkpoint, path, storage_options)
+            return
+        copy, self._obsolete = copy_to_cpu(checkpoint), []
+        writer = ThreadPoolExecutor(1, "resumable")
+        self._write = writer.submit(self._save_and_remove_obsolete, copy, path, storage_options)
+        writer.shutdown(wait=False)
+
+    def _save_and_remove_obsolete(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+        _save(checkpoint, path, storage_options)
+        with self._lock:
+            obsolete, self._obsolete = self._obsolete or [], None
+        for old in obsolete:
+            super().remove_checkpoint(old)
 
     def load_checkpoint(self, path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         self.teardown()
-        location = locate(path)
-        with closing(location.open()) as source:
-            ours = is_tensor_file(source)
-        return read(path) if ours else super().load_checkpoint(path, *arguments, **keywords)
+        if is_native_file(path):
+            return read(path)
+        require_intact(path)
+        try:
+            return super().load_checkpoint(path, *arguments, **keywords)
+        except pickle.UnpicklingError:  # `weights_only` refuses paths and NumPy's values. `read` runs no code either.
+            return read(path)
 
     def remove_checkpoint(self, path: Any) -> None:
         with self._lock:
             if self._obsolete is not None:
-                self._obsolete.append(locate(path))
+                self._obsolete.append(path)
                 return
-        locate(path).remove()
+        super().remove_checkpoint(path)
 
     def teardown(self) -> None:
         """Wait for the write in flight, and raise its error if it had one."""
+        write, self._write = self._write, None
         try:
-            self._saver.wait()
+            if write is not None:
+                write.result()
         finally:
             self._obsolete = None
 
-    def _remove_obsolete(self) -> None:
-        with self._lock:
-            obsolete, self._obsolete = self._obsolete or [], None
-        for location in obsolete:
-            location.remove()
+
+def _save(checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    if os.path.islink(path):  # From `save_last="link"`. What it points to is another checkpoint.
+        os.unlink(path)
+    save_atomically(checkpoint, path, storage_options)
 
 
-def require_readable(plugin: object, path: Any) -> None:
-    """`torch.load` does not check the CRCs that `torch.save` writes. Another plug-in's files are its own affair."""
-    reader = getattr(plugin, "checkpoint_io", plugin)  # AsyncCheckpointIO wraps another.
-    if not isinstance(reader, CheckpointIO) and type(reader) is not TorchCheckpointIO:
-        return
-    with ExitStack() as resources:
-        source = resources.enter_context(closing(locate(path).open()))
-        if is_tensor_file(source) and not isinstance(reader, CheckpointIO):
-            raise UnsupportedError(
-                f"{path} is no file of torch.save. If resumable.lightning.CheckpointIO wrote it, give the trainer that "
-                "plug-in, or run `resumable convert FILE OUT --to torch`."
-            )
-        if source.read(0, min(source.size, len(_ZIP))) == _ZIP:
-            verify_blobs(Archive(source, resources).members.values())
+def is_stock(plugin: object) -> bool:
+    """Whether it is the plug-in that a trainer has by default."""
+    return type(plugin) in classes("plugins.TorchCheckpointIO")
 
 
-def _may_return_early() -> bool:
-    """Others may count on the file at once, as does a link to it, or a process that is about to end."""
-    savers = [frame for frame in callers() if isinstance(frame.f_locals.get("self"), ModelCheckpoint)]
-    if not savers:
-        return False
-    hook, callback = savers[0].f_code.co_name, savers[0].f_locals["self"]
-    return hook != "on_exception" and callback.save_last != "link"
+def follow(trainer: Trainer, turns: Turns, patches: ExitStack) -> None:
+    """Make the writes of one fit safe, and tell our plug-in which of them may go on in the background."""
+    plugin = trainer.strategy.checkpoint_io
+    if is_stock(plugin):
+        patches.enter_context(replaced(plugin, "save_checkpoint", partial(_save_local_safely, plugin.save_checkpoint)))
+    elif isinstance(plugin, CheckpointIO):
+        patches.enter_context(replaced(plugin, "may_return_early", partial(_nobody_waits_for_file, trainer, turns)))
+        for saver in callbacks_of(trainer, "ModelCheckpoint"):  # It picks a name that no file has.
+            patches.enter_context(replaced(saver, "file_exists", partial(_after_write, plugin, saver.file_exists)))
+
+
+def finish_writing(trainer: Trainer) -> None:
+    if isinstance(trainer.strategy.checkpoint_io, CheckpointIO):
+        trainer.strategy.checkpoint_io.teardown()
+
+
+def _after_write(plugin: CheckpointIO, function: Callable[..., bool], *arguments: Any) -> bool:
+    plugin.teardown()
+    return function(*arguments)
+
+
+def _save_local_safely(
+    stock_save: Callable[..., None], checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+) -> None:
+    """Lightning writes to the system's temporary folder, and from another disk copies that over the old file."""
+    if "://" in str(path) or storage_options is not None:
+        return stock_save(checkpoint, path, storage_options)
+    try:
+        return _save(checkpoint, path)
+    except CannotReplaceError:  # A mounted bucket, which replaces a file when it is closed.
+        return stock_save(checkpoint, path)
+
+
+def _nobody_waits_for_file(trainer: Trainer, turns: Turns) -> bool:
+    """A link, a logger that uploads, the user's own code or a process that is about to end may need it at once."""
+    saver = turns.listener()
+    is_routine = type(saver) in classes("callbacks.ModelCheckpoint") and not trainer.interrupted
+    return is_routine and saver.save_last != "link" and not any(map(_may_upload, trainer.loggers))
+
+
+def _may_upload(logger: object) -> bool:
+    return overrides(logger, "after_save_checkpoint", "loggers.Logger", "loggers.TensorBoardLogger")

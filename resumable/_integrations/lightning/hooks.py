@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
-import sys
-import traceback
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any
-
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar, Timer
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import private
+from .packages import classes
 
-Listener = Callback | LightningModule
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 EPOCH_START = "on_train_epoch_start"
 BATCH_END = "on_train_batch_end"
 VALIDATION_END = "on_validation_end"
 EPOCH_END = "on_train_epoch_end"
-FOLLOWED = (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)  # A resume can go on from inside these.
+RESUMABLE_HOOKS = (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)  # A resume can go on from inside these.
+MODULE = "LightningModule"  # Its name among the listeners.
+
+_FOLLOWED = {*RESUMABLE_HOOKS, "on_fit_start"}
+# The callbacks whose turn comes after the module's. Lightning sees to the first, and `Turns` to the second.
+_AFTER_MODULE = {EPOCH_END: ("callbacks.EarlyStopping", "callbacks.Checkpoint"), BATCH_END: ("callbacks.Checkpoint",)}
+
+
+def nothing(*arguments: object, **keywords: object) -> None:
+    pass
 
 
 @contextmanager
@@ -37,70 +41,124 @@ def replaced(owner: object, name: str, method: object) -> Iterator[None]:
         delattr(owner, name) if earlier is None else setattr(owner, name, earlier)
 
 
-def callers() -> list[FrameType]:
-    """The frames that led here, outermost first. A hook is told neither who is saving nor from where."""
-    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][:0:-1]
+def callbacks_of(trainer: Any, *kinds: str) -> list[Any]:
+    """All of them, or those of some of Lightning's classes, such as `"ModelPruning"`."""
+    wanted = classes(*(f"callbacks.{kind}" for kind in kinds)) if kinds else object
+    return [callback for callback in trainer.callbacks if isinstance(callback, wanted)]
 
 
-def listeners(trainer: Trainer, hook: str) -> dict[str, Listener]:
-    """The callbacks and the module, by name and in the order in which Lightning calls this hook."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    monitors = [each for each in callbacks if hook == EPOCH_END and isinstance(each, (EarlyStopping, Checkpoint))]
-    named: dict[str, Listener] = {}
-    counts: Counter[str] = Counter()
-    for each in [*(each for each in callbacks if each not in monitors), trainer.lightning_module, *monitors]:
-        name = each.state_key if isinstance(each, Callback) else "LightningModule"
-        counts[name] += 1
-        named[name if counts[name] == 1 else f"{name} ({counts[name]})"] = each
+def _numbered(key: str, count: int) -> str:
+    return key if count == 1 else f"{key} ({count})"
+
+
+def listeners(trainer: Trainer, hook: str) -> dict[str, Any]:
+    """The callbacks and the module, by name and in the order in which they get this hook."""
+    module, late = trainer.lightning_module, classes(*_AFTER_MODULE.get(hook, ()))
+    callbacks = [callback for callback in callbacks_of(trainer) if callable(getattr(callback, hook))]
+    named, counts = {}, Counter[str]()
+    for listener in sorted([*callbacks, module], key=lambda each: isinstance(each, late)):
+        key = MODULE if listener is module else listener.state_key
+        counts[key] += 1
+        named[_numbered(key, counts[key])] = listener
     return named
 
 
-def acts_in(listener: Listener, hook: str) -> bool:
-    """Whether this hook of a callback or module may change anything that a later step or save depends on."""
-    saves_by_the_clock = isinstance(listener, ModelCheckpoint) and listener.monitor is None
-    if saves_by_the_clock or isinstance(listener, (ProgressBar, Timer)):
-        return False
-    base = Callback if isinstance(listener, Callback) else LightningModule
-    return getattr(getattr(listener, hook), "__func__", None) is not getattr(base, hook)
-
-
-def still_to_run(trainer: Trainer, hook: str) -> list[str] | None:
-    """Who comes after the one that is now in this hook, or has just raised in it. None if there is no such one."""
-    named = listeners(trainer, hook)
-    raised_in = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])] if trainer.interrupted else []
-    frames = [*callers(), *raised_in]
-    for index, listener in enumerate(named.values()):
-        if any(_runs(frame, listener, hook) for frame in frames):
-            return [name for name in list(named)[index + 1 :] if acts_in(named[name], hook)]
-    return None
-
-
-def _runs(frame: FrameType, listener: Listener, hook: str) -> bool:
+def overrides(listener: object, hook: str, *bases: str) -> bool:
+    """Whether it has another method than these classes of Lightning's have."""
     method = getattr(listener, hook)
-    has_its_code = frame.f_code is getattr(method, "__code__", None)
-    if not inspect.ismethod(method):  # As in a LambdaCallback.
-        return has_its_code
-    return (has_its_code or frame.f_code.co_name == hook) and frame.f_locals.get("self") is listener
+    return all(getattr(method, "__func__", method) is not getattr(base, hook) for base in classes(*bases))
 
 
-def reads(listener: Listener, argument: int) -> bool:
-    """Whether `on_train_batch_end` may look at its outputs (0) or at its batch (1)."""
-    function = getattr(getattr(listener, BATCH_END), "__func__", None)
-    if not inspect.isfunction(function) or "locals" in function.__code__.co_names:
-        return True
-    code = function.__code__
-    position = argument + (3 if isinstance(listener, Callback) else 1)
-    star_args = code.co_argcount + code.co_kwonlyargcount
-    name = code.co_varnames[position if position < code.co_argcount else star_args]
-    used = [each.argval for each in dis.get_instructions(code) if each.opcode in dis.haslocal]
-    paired = [name for pair in used if isinstance(pair, tuple) for name in pair]  # Python 3.13 loads two at once.
-    return name in [*used, *paired, *code.co_cellvars]
+def acts_in(listener: Any, hook: str) -> bool:
+    """Whether this hook of a callback or module may change anything that a later step or save depends on."""
+    saves_by_the_clock = isinstance(listener, classes("callbacks.ModelCheckpoint")) and listener.monitor is None
+    if saves_by_the_clock or isinstance(listener, classes("callbacks.ProgressBar", "callbacks.Timer")):
+        return False
+    return overrides(listener, hook, "Callback", "LightningModule")
 
 
-def call(trainer: Trainer, hook: str, names: Sequence[str], arguments: Sequence[Any] = ()) -> None:
-    module = trainer.lightning_module
-    private.CURRENT_HOOK.set(module, hook)
-    for name, listener in listeners(trainer, hook).items():
-        if name in names:
-            getattr(listener, hook)(*([] if listener is module else [trainer, module]), *arguments)
-    private.CURRENT_HOOK.set(module, None)
+class Turn(NamedTuple):
+    hook: str
+    listener: str
+
+
+class Turns:
+    """Whose hook is running. Lightning tells that only to its profiler, in the name of each action."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.running: Turn | None = None  # After an exception, the one that raised it.
+        self._latest = Turn("", "")
+        self._calls = Counter[str]()  # Of the latest hook, by `state_key`, which callbacks may share.
+        self._postponed: list[tuple[Any, Callable[[], None]]] = []
+
+    def follow(self, patches: ExitStack) -> None:
+        profiler = self._trainer.profiler  # type: ignore[attr-defined]
+        profile = profiler.profile
+
+        def follow_action(action: str) -> AbstractContextManager[object]:
+            owner, _, hook = action.rpartition(".")
+            if hook in _FOLLOWED and owner.startswith(("[Callback]", "[LightningModule]")):
+                return self._profiled(profile(action), self._next_turn(hook, owner))
+            return profile(action)
+
+        patches.enter_context(replaced(profiler, "profile", follow_action))
+        if acts_in(self._trainer.lightning_module, BATCH_END):
+            # Were a checkpoint saved before the module's hook, it would have to hold the batch for that.
+            for saver in callbacks_of(self._trainer, "Checkpoint"):
+                postpone = partial(self._postpone, saver, getattr(saver, BATCH_END))
+                patches.enter_context(replaced(saver, BATCH_END, postpone))
+
+    def _next_turn(self, hook: str, owner: str) -> Turn:
+        if self._latest.hook != hook or self._latest.listener == MODULE:
+            self._calls.clear()
+        key = owner.removeprefix("[Callback]") if owner.startswith("[Callback]") else MODULE
+        self._calls[key] += 1
+        self._latest = Turn(hook, _numbered(key, self._calls[key]))
+        return self._latest
+
+    @contextmanager
+    def _profiled(self, action: AbstractContextManager[object], turn: Turn) -> Iterator[object]:
+        with action as name, self._taking(turn):
+            yield name
+        if turn.listener == MODULE:
+            self._call_postponed()
+
+    @contextmanager
+    def _taking(self, turn: Turn) -> Iterator[None]:
+        outer, self.running = self.running, turn
+        yield
+        self.running = outer
+
+    def _postpone(self, saver: object, hook: Callable[..., None], *arguments: object) -> None:
+        self._postponed.append((saver, partial(hook, *arguments)))
+
+    def _call_postponed(self) -> None:
+        postponed, self._postponed = self._postponed, []
+        names = {id(each): name for name, each in listeners(self._trainer, BATCH_END).items()} if postponed else {}
+        for saver, call in postponed:
+            with self._taking(Turn(BATCH_END, names[id(saver)])):
+                call()
+
+    def listener(self) -> Any:
+        """The callback or module whose hook is running, or None."""
+        return self.running and listeners(self._trainer, self.running.hook).get(self.running.listener)
+
+    def still_to_run(self, hook: str) -> list[str] | None:
+        """Who comes after the one that is now in this hook. None if nobody is in it."""
+        named = listeners(self._trainer, hook)
+        if self.running is None or self.running.hook != hook or self.running.listener not in named:
+            return None
+        later = list(named)[list(named).index(self.running.listener) + 1 :]
+        return [name for name in later if acts_in(named[name], hook)]
+
+    def call(self, hook: str, names: Sequence[str], arguments: Sequence[Any] = ()) -> None:
+        """Give the hook to these listeners, as Lightning would have."""
+        module = self._trainer.lightning_module
+        private.CURRENT_HOOK.set(module, hook)
+        for name, listener in listeners(self._trainer, hook).items():
+            if name in names:
+                with self._taking(Turn(hook, name)):
+                    getattr(listener, hook)(*([] if listener is module else [self._trainer, module]), *arguments)
+        self._call_postponed()
+        private.CURRENT_HOOK.set(module, None)

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from resumable import Change
 
-from ..._report import Change
 from ..interface import drawing_from, random_state
-from . import attributes, hooks, private, volatile
-from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, replaced
+from . import attributes, feed, hooks, metrics, private
+from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, Turns, nothing, replaced
 from .owners import MODEL
+from .packages import classes
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 # A stage is one of these, or the name of the hook that is running.
 IN_STEP, IN_VALIDATION, BETWEEN_BATCHES, BETWEEN_EPOCHS = "step", "validation", "between batches", "between epochs"
@@ -34,10 +37,6 @@ class Place(TypedDict):
     stop_is_pending: bool  # It was asked for, and waits for `min_epochs` or `min_steps`.
 
 
-def nothing() -> None:
-    pass
-
-
 class Loop:
     """Follows one trainer's fit loop."""
 
@@ -47,6 +46,7 @@ class Loop:
         self.validation = private.VALIDATION_LOOP(self.epochs)
         self.training_random: RandomState | None = None  # While something other than training is drawing.
         self.loaders_origin: tuple[RandomState, Any] | None = None  # Draws and attributes, when last built anew.
+        self.turns = Turns(trainer)
         self.attributes = attributes.Attributes(trainer)
         self.extra_hooks: list[str] = []  # They ran only because the run was being stopped.
         self.batch_end_arguments: Sequence[Any] = (None, None)  # The outputs and the batch of the latest step.
@@ -55,35 +55,47 @@ class Loop:
         self._metrics_at_cut: dict[str, Any] | None = None
 
     def follow(self, patches: ExitStack, loaders_are_built: Callable[[], None]) -> None:
+        trainer, strategy = self.trainer, self.trainer.strategy
+        process, set_up_data = strategy.process_dataloader, private.SETUP_DATA(self.fit)
         start_epoch, end_epoch = private.ON_ADVANCE_START(self.fit), private.ON_ADVANCE_END(self.fit)
         validate, prepare_validation = private.RUN(self.validation), private.RESET(self.validation)
 
-        def on_advance_start() -> None:
-            self._start_epoch(start_epoch)
-            loaders_are_built()
+        def setup_data() -> None:
+            may_build = not feed.loaders_of(self.fit) or trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+            origin = (random_state(), self.saved_attributes()[0]) if may_build else None
+            fetcher = private.FETCHER(self.fit)
+            with replaced(strategy, "process_dataloader", lambda loader: feed.for_training(process(loader), trainer)):
+                set_up_data()
+            if private.FETCHER(self.fit) is not fetcher:
+                self.loaders_origin = origin
+                feed.hide_feeds(self.fit)
+                loaders_are_built()
 
-        def run() -> Any:
+        def run_validation() -> Any:
             with self._validating():
                 return validate()
 
-        def reset() -> None:
+        def reset_validation() -> None:
+            loaders = feed.loaders_of(self.validation)
+            loaders[:] = [feed.for_validation(loader, trainer) for loader in loaders]
             # A loader with persistent workers draws a seed only for its first iterator, which a resume makes again.
             with drawing_from(self.training_random):
                 prepare_validation()
 
-        patches.enter_context(replaced(self.fit, private.ON_ADVANCE_START.name, on_advance_start))
-        patches.enter_context(replaced(self.fit, private.ON_ADVANCE_END.name, lambda: self._end_epoch(end_epoch)))
-        patches.enter_context(replaced(self.validation, private.RUN.name, run))
-        patches.enter_context(replaced(self.validation, private.RESET.name, reset))
+        self.turns.follow(patches)
+        for loop, name, method in [
+            (self.fit, private.SETUP_DATA, setup_data),
+            (self.fit, private.ON_ADVANCE_START, partial(self._start_epoch, start_epoch)),
+            (self.fit, private.ON_ADVANCE_END, partial(self._end_epoch, end_epoch)),
+            (self.validation, private.RUN, run_validation),
+            (self.validation, private.RESET, reset_validation),
+        ]:
+            patches.enter_context(replaced(loop, name.name, method))
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         self._epoch = self.trainer.current_epoch
         self._cut_short, self._metrics_at_cut, self.training_random = False, None, None
-        if self.trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-            built, origin = private.LOADERS_EPOCH(self.fit), (random_state(), self.saved_attributes()[0])
-            private.SETUP_DATA(self.fit)()
-            if private.LOADERS_EPOCH(self.fit) != built:
-                self.loaders_origin = origin
+        private.SETUP_DATA(self.fit)()
         with self._in_epoch_start():
             start()
 
@@ -99,7 +111,7 @@ class Loop:
         stopped = trainer.should_stop or self._is_at_max_steps()
         self._stage, self._cut_short = EPOCH_END, stopped and not private.BATCHES_ARE_DONE(self.epochs)()
         if self._cut_short:
-            self.training_random, self._metrics_at_cut = random_state(), volatile.capture_metrics(trainer)
+            self.training_random, self._metrics_at_cut = random_state(), metrics.capture_metrics(trainer)
             self._note_extra([EPOCH_END])
         try:
             with self.attributes.watching(EPOCH_END):
@@ -130,12 +142,14 @@ class Loop:
     def _note_extra(self, ran: Sequence[str]) -> None:
         for hook in ran:
             for name, listener in hooks.listeners(self.trainer, hook).items():
-                if hooks.acts_in(listener, hook) and not isinstance(listener, Checkpoint):
+                if hooks.acts_in(listener, hook) and not isinstance(listener, classes("callbacks.Checkpoint")):
                     self.extra_hooks.append(f"{name}.{hook}")
 
     def end(self) -> None:
         """Whatever is drawn between the end of training and a save is no part of the run."""
         self.training_random = self.training_random or random_state()
+        feed.remove_feeds(self.fit)
+        feed.remove_feeds(self.validation)  # Their persistent workers end with them.
 
     def place(self) -> Place:
         stage, batches = self._stage, private.BATCH_PROGRESS(self.epochs).current
@@ -143,19 +157,19 @@ class Loop:
             stage = BETWEEN_BATCHES
         elif stage == BETWEEN_BATCHES and batches.completed < batches.ready:
             stage = BATCH_END if batches.processed == batches.ready else IN_STEP
-        elif stage == IN_VALIDATION and hooks.still_to_run(self.trainer, VALIDATION_END) is not None:
+        elif stage == IN_VALIDATION and self.turns.still_to_run(VALIDATION_END) is not None:
             stage = VALIDATION_END
         return Place(
             stage=stage,
             epoch=self.trainer.current_epoch if stage == BETWEEN_EPOCHS else self._epoch,
             cut_short=self._cut_short,
-            still_to_run=(hooks.still_to_run(self.trainer, stage) or []) if stage in hooks.FOLLOWED else [],
+            still_to_run=(self.turns.still_to_run(stage) or []) if stage in hooks.RESUMABLE_HOOKS else [],
             loaders_epoch=int(max(0, private.LOADERS_EPOCH(self.fit))),
             stop_is_pending=bool(self.trainer.should_stop) and not private.MAY_STOP(self.fit),
         )
 
-    def metrics(self) -> dict[str, Any]:
-        return self._metrics_at_cut or volatile.capture_metrics(self.trainer)
+    def logged(self) -> dict[str, Any]:
+        return self._metrics_at_cut or metrics.capture_metrics(self.trainer)
 
     def saved_attributes(self) -> tuple[Any, list[Change]]:
         """They are packed, and come with the doubts about those that cannot be."""
@@ -184,13 +198,25 @@ class Loop:
     def build_loaders(self, place: Place, origin: tuple[RandomState, Any] | None) -> None:
         """Ask for the training loaders as they were last asked for, since the answer may depend on the epoch."""
         private.END_RESTART(self.validation)()
-        self.loaders_origin, random = origin, None
+        random = None
         if origin:
             random, packed = origin
             attributes.assign(self.trainer, attributes.unpack(packed, self.trainer))
         epochs = private.EPOCH_PROGRESS(self.fit).current
         with replaced(epochs, "completed", place["loaders_epoch"]), drawing_from(random):
             private.SETUP_DATA(self.fit)()
+        self.loaders_origin = origin
+
+    def _count_batches_like_loaders(self) -> None:
+        """With another number of devices or batch size, the samples served so far make another number of batches."""
+        progress = private.BATCH_PROGRESS(self.epochs)
+        served = max(filter(None, (course.position for course in feed.courses_of(self.fit))), default=None)
+        if served is None or progress.is_last_batch:
+            return
+        more = min(served, self.trainer.num_training_batches) - progress.current.ready
+        for tracker in (progress.total, progress.current):
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(tracker, name, getattr(tracker, name) + more)
 
     def _count_epochs(self, completed: int) -> None:
         progress = private.EPOCH_PROGRESS(self.fit)
@@ -201,6 +227,7 @@ class Loop:
         stage, names = place["stage"], place["still_to_run"]
         self._stage, self._epoch, self.batch_end_arguments = stage, place["epoch"], batch_end_arguments
         self._count_epochs(self._epoch)
+        self._count_batches_like_loaders()
         self.trainer.should_stop |= place["stop_is_pending"]
         if stage == BETWEEN_EPOCHS:
             self._renew_first_iterator()
@@ -208,7 +235,7 @@ class Loop:
             self._finish_epoch_end(names)
         elif stage == EPOCH_START:
             with self._in_epoch_start():
-                hooks.call(self.trainer, EPOCH_START, names)
+                self.turns.call(EPOCH_START, names)
             private.EPOCH_PROGRESS(self.fit).increment_started()
             self._train_and_end_epoch()
         else:
@@ -237,7 +264,7 @@ class Loop:
         if stage in (IN_STEP, BATCH_END):
             for tracker in (batches.total, batches.current):
                 tracker.started = tracker.processed = tracker.ready
-            hooks.call(self.trainer, BATCH_END, names, [*self.batch_end_arguments, batches.current.ready - 1])
+            self.turns.call(BATCH_END, names, [*self.batch_end_arguments, batches.current.ready - 1])
             private.ON_BATCH_END(connector)()
             batches.increment_completed()
             private.LOG_STEP(connector)()
@@ -245,7 +272,7 @@ class Loop:
             if stage == VALIDATION_END:
                 self.trainer.validating = True
                 with self._validating(), drawing_from(validation_random):
-                    hooks.call(self.trainer, VALIDATION_END, names)
+                    self.turns.call(VALIDATION_END, names)
                 self.trainer.training = True
                 patches.enter_context(replaced(self.validation, private.RUN.name, nothing))
             if stage != BETWEEN_BATCHES:
@@ -254,7 +281,7 @@ class Loop:
     def _finish_epoch_end(self, names: list[str]) -> None:
         connector = private.LOGGER_CONNECTOR(self.trainer)
         with self.attributes.watching(EPOCH_END):
-            hooks.call(self.trainer, EPOCH_END, names)
+            self.turns.call(EPOCH_END, names)
         private.ON_EPOCH_END(connector)()
         if private.BATCHES_ARE_DONE(self.epochs)():
             private.UPDATE_SCHEDULERS(self.epochs)("epoch", update_plateau_schedulers=True)

@@ -20,7 +20,7 @@ from ..._format.tree import is_flat
 from ..._kinds.base import from_torch
 from ..._plan.names import dotted
 from . import hooks, private
-from .feed import courses
+from .feed import courses_of
 from .stored import numbered
 
 MODEL, HPARAMS = "model", "hparams"
@@ -40,7 +40,11 @@ def owners(trainer: Trainer) -> dict[str, Any]:
         if _is_users(type(listener)) and not isinstance(listener, (LightningModule, Checkpoint, ProgressBar)):
             found[name] = listener
     datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    holders = {MODEL: module, "datamodule": datamodule, **numbered("loader", (c.original for c in courses(trainer)))}
+    holders = {
+        MODEL: module,
+        "datamodule": datamodule,
+        **numbered("loader", (c.original for c in courses_of(trainer.fit_loop))),
+    }
     if datamodule is not None:
         found |= {"datamodule": datamodule, f"datamodule.{HPARAMS}": datamodule.hparams}
     seen = set(map(id, found.values()))

@@ -15,6 +15,7 @@ _private = partial(Private, "lightning")
 EPOCH_LOOP = _private("epoch_loop")
 EPOCH_PROGRESS = _private("epoch_progress")
 SETUP_DATA = _private("setup_data")
+LOAD_STATE = _private("load_state_dict")
 FETCHER = _private("_data_fetcher")
 LOADERS_EPOCH = _private("_last_train_dl_reload_epoch")
 MAY_STOP = _private("_can_stop_early")
@@ -38,6 +39,7 @@ ON_ADVANCE_END = _private("on_advance_end")
 RESTARTING = _private("_restarting")
 END_RESTART = _private("on_iteration_done")
 RESULTS = _private("_results")
+COMBINED_LOADER = _private("_combined_loader")
 
 # Of the trainer, and of its logger connector.
 LOGGER_CONNECTOR = _private("_logger_connector")
@@ -60,4 +62,4 @@ WEIGHT = _private("cumulated_batch_size")
 
 UPDATE_COUNT = Private("torchmetrics", "_update_count")
 
-SLURM_HANDLER = "_slurm_sigusr_handler_fn"  # It saves wherever the signal finds the process.
+SAVES_SHARDS = _private("_save_distributed_checkpoint")  # Of a `ModelParallelStrategy`.

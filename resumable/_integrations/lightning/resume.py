@@ -4,83 +4,136 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+import torch
 from torch.nn.parameter import is_lazy
 
-from ..._errors import MismatchError, ResumeWarning
-from ..._format.tree import detached_copy
-from ..._report import Change
-from . import attributes, private, stored, volatile
+from resumable import Change, MismatchError, ResumeWarning, read
+
+from ..interface import detached_copy, is_native_file, load_weights, realize, require_intact
+from . import attributes, files, metrics, private, sharded, stored
 from .fit import Fit
-from .hooks import replaced
-from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS, nothing
+from .hooks import callbacks_of, nothing, replaced
+from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS
 from .owners import TRAINABLE, owners, stateful
+from .packages import is_sharded, package_of
 
 _BEFORE_ADOPTION = "saved without Resumable, so"
+_SEARCHES = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
+
+
+def expect(fit: Fit, patches: ExitStack) -> None:
+    """Take over the load of `ckpt_path`, if one comes."""
+    strategy = fit.trainer.strategy
+    stock_read, stock_load = strategy.load_checkpoint, strategy.load_model_state_dict
+
+    def load_checkpoint(path: Any, **options: Any) -> dict[str, Any]:
+        if fit.loop.turns.running:  # The tuner goes back to where it began.
+            return stock_read(path, **options)
+        until_loaded = patches.enter_context(ExitStack())
+        checkpoint, withheld = _read(fit, path, stock_read, until_loaded, **options)
+        Resume(fit, checkpoint, withheld).attach(patches, until_loaded, stock_load)
+        return checkpoint
+
+    patches.enter_context(replaced(strategy, "load_checkpoint", load_checkpoint))
+
+
+def _read(
+    fit: Fit, path: Any, stock_read: Callable[..., dict[str, Any]], resources: ExitStack, **options: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The checkpoint for Lightning and its hooks, and the weights and optimizers if the strategy gives them none.
+
+    Unlike `ModelParallelStrategy`'s own reading, this changes nothing.
+    """
+    strategy, ranks = fit.trainer.strategy, fit.state.ranks
+    plugin = getattr(strategy.checkpoint_io, "checkpoint_io", strategy.checkpoint_io)  # AsyncCheckpointIO wraps one.
+    path = ranks.broadcast(path) if is_sharded(strategy) else path
+    if not (is_sharded(strategy) or files.is_stock(plugin) or isinstance(plugin, files.CheckpointIO)):
+        return stock_read(path, **options), {}  # Another plug-in's files are its own affair.
+    if ranks.on_first_rank(Path(path).is_dir):
+        shards = sharded.read_shards(Path(path), fit.state, resources)
+        rest = ranks.agree(partial(files.CheckpointIO().load_checkpoint, Path(path, sharded.REST), **options))
+        return (rest, shards) if is_sharded(strategy) else (rest | realize(shards), {})
+    if ranks.on_first_rank(partial(is_native_file, path)):
+        checkpoint = ranks.agree(partial(read, path))
+    else:
+        ranks.on_first_rank(partial(require_intact, path))
+        mapped = partial(torch.load, mmap=True, map_location="cpu")  # Each rank reads only its own shards.
+        checkpoint = (mapped if is_sharded(strategy) else stock_read)(path, **options)
+    return checkpoint, {}
 
 
 class Resume:
     """Lightning restores its counters, the callbacks, the datamodule and the precision plug-in. This does the rest."""
 
-    def __init__(self, fit: Fit, checkpoint: dict[str, Any]) -> None:
-        self._fit, self._checkpoint, self._part = fit, checkpoint, stored.our_part(checkpoint)
+    def __init__(self, fit: Fit, checkpoint: dict[str, Any], withheld: dict[str, Any]) -> None:
+        self._fit, self._checkpoint, self._withheld = fit, checkpoint, withheld
+        self._part = stored.our_part(checkpoint)
         fit.state.continue_from(self._part["applied"] if self._part else {})
         self._weights_before: dict[str, Any] | None = None
         fit.unloaded = dict(checkpoint)
 
-    def load_weights_early(self, load: Callable[[], None]) -> None:
+    def attach(self, patches: ExitStack, until_loaded: ExitStack, stock_load: Callable[..., None]) -> None:
+        trainer, fit_loop = self._fit.trainer, self._fit.loop.fit
+        load_counters = private.LOAD_STATE(fit_loop)
+
+        def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
+            self._checkpoint = checkpoint  # Lightning may have migrated it.
+            self._load_weights_early(partial(stock_load, checkpoint, strict))
+
+        def load_state_dict(counters: dict[str, Any]) -> None:
+            load_counters(counters)
+            self._take_over(patches, until_loaded)
+
+        until_loaded.enter_context(replaced(trainer.strategy, "load_model_state_dict", load_model_state_dict))
+        until_loaded.enter_context(replaced(fit_loop, private.LOAD_STATE.name, load_state_dict))
+        for kind, search in _SEARCHES.items():  # What they found is in the checkpoint.
+            for finder in callbacks_of(trainer, kind):
+                until_loaded.enter_context(replaced(finder, search, nothing))
+
+    def _load_weights_early(self, stock_load: Callable[[], None]) -> None:
         """For the hooks that run before training starts. The old weights are kept, in case the rest does not fit."""
-        if self._weights_fit_as_they_are():
-            self._weights_before = detached_copy(self._fit.trainer.lightning_module.state_dict())
-            load()
+        options, trainer = self._fit.state.options, self._fit.trainer
+        live = trainer.lightning_module.state_dict(keep_vars=True)
+        saved = (self._checkpoint | self._withheld)["state_dict"]
+        if options.rename or options.skip or options.resize or options.only or _shapes(live) != _shapes(saved):
+            return
+        self._weights_before = detached_copy(trainer.lightning_module.state_dict())
+        if is_sharded(trainer.strategy):
+            load_weights(live, saved)
+        else:
+            stock_load()
 
-    def _weights_fit_as_they_are(self) -> bool:
-        options = self._fit.state.options
-        if options.rename or options.skip or options.resize or options.only:
-            return False
-        live = self._fit.trainer.lightning_module.state_dict(keep_vars=True)
-        return _shapes(live) == _shapes(self._checkpoint["state_dict"])
-
-    def attach(self, patches: ExitStack) -> None:
-        strategy = self._fit.trainer.strategy
-        load_by_position = strategy.load_optimizer_state_dict
-
-        def load_optimizer_state_dict(checkpoint: dict[str, Any]) -> None:
-            if checkpoint is self._checkpoint:
-                self._take_over(patches)
-            else:  # The tuner's own.
-                load_by_position(checkpoint)
-
-        patches.enter_context(replaced(strategy, "load_optimizer_state_dict", load_optimizer_state_dict))
-
-    def _take_over(self, patches: ExitStack) -> None:
+    def _take_over(self, patches: ExitStack, until_loaded: ExitStack) -> None:
         """Every hook has seen the checkpoint by now, and Lightning has loaded its counters."""
-        loop = self._fit.loop
-        self._fit.unloaded = dict(self._checkpoint)
-        self._checkpoint["lr_schedulers"] = []  # Lightning loads these next, by position.
-        self._checkpoint = self._fit.unloaded
+        loop, lightnings = self._fit.loop, self._checkpoint
+        self._fit.unloaded, self._checkpoint = dict(lightnings), lightnings | self._withheld
+        for key in lightnings.keys() & {"optimizer_states", "lr_schedulers"}:
+            lightnings[key] = []  # Lightning loads these next, by position.
         if self._part:
             loop.take_over_restart(self._part["place"])
         run, start = private.RUN(loop.fit), private.ON_RUN_START(loop.fit)
 
-        until_loaded = patches.enter_context(ExitStack())
+        def load() -> None:
+            with until_loaded:
+                self._load()
 
         def on_run_start() -> None:
-            until_loaded.close()
             start()
-            self._load()  # After `on_train_start`, so that nothing which it draws or resets survives.
+            load()  # After `on_train_start`, so that nothing which it draws or resets survives.
             if self._part:
                 self._go_on(self._part)
 
         def run_from_checkpoint() -> None:
+            only_once.close()
             if self._part:
                 loop.build_loaders(self._part["place"], self._own(self._part)["loaders_origin"])
                 until_loaded.enter_context(replaced(loop.fit, private.SETUP_DATA.name, nothing))
-            with replaced(loop.fit, private.ON_RUN_START.name, on_run_start):
-                run()
+            until_loaded.enter_context(replaced(loop.fit, private.ON_RUN_START.name, on_run_start))
+            run()
             if self._fit.unloaded is None:
                 return
             # Lightning has found no step left to take, but the last one may not have been finished.
@@ -88,9 +141,10 @@ class Resume:
                 on_run_start()
                 private.ON_RUN_END(loop.fit)()
             else:
-                self._load()
+                load()
 
-        patches.enter_context(replaced(loop.fit, private.RUN.name, run_from_checkpoint))
+        only_once = patches.enter_context(ExitStack())
+        only_once.enter_context(replaced(loop.fit, private.RUN.name, run_from_checkpoint))
 
     def _own(self, part: Mapping[str, Any]) -> dict[str, Any]:
         """What this rank saved. A new rank takes rank 0's."""
@@ -121,8 +175,8 @@ class Resume:
         elif batches := fit.loop.batches_before_restart():
             for course in fit.courses().values():
                 course.seek(batches)
-        fit.unloaded, self._checkpoint = None, {}
-        rank_zero_info(str(fit.report))
+        fit.unloaded, self._checkpoint, self._withheld = None, {}, {}
+        package_of(fit.trainer).utilities.rank_zero_info(str(fit.report))
 
     def _restore_volatile(self, own: Mapping[str, Any]) -> None:
         fit = self._fit
@@ -132,14 +186,15 @@ class Resume:
         for name, owner in stateful(fit.trainer).items():
             if name in own["states"]:
                 owner.load_state_dict(own["states"][name])
-        volatile.restore_metrics(fit.trainer, own["metrics"])
+        metrics.restore_metrics(fit.trainer, own["metrics"])
 
     def _go_on(self, part: Mapping[str, Any]) -> None:
         own, device = self._own(part), self._fit.trainer.strategy.root_device
         place, arguments = part["place"], own["batch_end_arguments"]
         if arguments is None:  # They could not be stored, and the report says so.
             place, arguments = place | {"still_to_run": []}, [None, None]
-        self._fit.loop.go_on(place, move_data_to_device(arguments, device), own["validation_random"])
+        arguments = package_of(self._fit.trainer).utilities.move_data_to_device(arguments, device)
+        self._fit.loop.go_on(place, arguments, own["validation_random"])
 
     def _doubts(self, part: Mapping[str, Any], values: Mapping[attributes.Key, Any]) -> Iterator[Change]:
         yield from (Change(**doubt) for rank in part["ranks"] for doubt in rank["doubts"])
@@ -149,8 +204,10 @@ class Resume:
                 yield Change("attribute", owner, name, "was changed by a hook, and its owner is not here")
         for name in stored.edited(part, self._checkpoint):
             yield Change("edited", name, "", "was changed in the checkpoint after the save, and is taken as it is now")
+        # Fewer devices or smaller batches may make up for it. The load names those.
+        is_made_up_for = part.get("global_batch_size") == (self._fit.global_batch_size() or 0)
         for name, value in self._fit.settings.items():
-            if part["settings"][name] != value:
+            if part["settings"][name] != value and not (name == "accumulate_grad_batches" and is_made_up_for):
                 yield Change("setting", "trainer", name, f"{part['settings'][name]} saved, {value} here")
 
     def _lacks(self) -> Iterator[Change]:

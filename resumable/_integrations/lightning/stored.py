@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
-from ..._errors import UnsupportedError
-from ..._format.tree import is_flat, leaves
-from ..interface import Captured, Opened
+from resumable import UnsupportedError
+
+from ..interface import OTHER_SHARDS, Captured, Opened, is_flat, leaves
 
 KEY = "resumable"
 VERSION = 1
@@ -18,6 +20,15 @@ VERSION = 1
 def numbered(kind: str, items: Iterable[Any]) -> dict[str, Any]:
     """By entry name: `optimizer`, `optimizer_1` and so on."""
     return {f"{kind}_{index}" if index else kind: item for index, item in enumerate(items)}
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `torch.load(weights_only=True)` gives this back."""
+    if type(value) in (dict, OrderedDict):
+        return is_flat(value) and all(map(is_plain, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    return type(value) is Tensor or (is_flat([value]) and value != b"")
 
 
 def stock_entries(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,10 +48,15 @@ def our_part(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     return part
 
 
-def pack(captured: Captured, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def pack(captured: Captured, checkpoint: Mapping[str, Any], *, in_folder: bool) -> dict[str, Any]:
     stock = stock_entries(checkpoint)
-    outlines = {name: _outline(state) for name, state in stock.items()}
-    return {"lightning": VERSION, **captured.beside(stock), "outlines": outlines}
+    # A folder does not give back the shape of what it holds in shards, and hooks do not see that at a load.
+    editable = [name for name in stock if not in_folder or name.startswith("scheduler")]
+    return {
+        "lightning": VERSION,
+        **captured.beside(stock),
+        "outlines": {name: _outline(stock[name]) for name in editable},
+    }
 
 
 def edited(part: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> list[str]:
@@ -53,6 +69,7 @@ def unpack(checkpoint: Mapping[str, Any], name: str) -> Opened:
     stock, part = stock_entries(checkpoint), our_part(checkpoint)
     if part is None:
         return Opened.stock(stock | {"step": checkpoint["global_step"]}, name)
+    stock[OTHER_SHARDS] = checkpoint.get(OTHER_SHARDS, {})
     return Opened.beside(stock, part, name, edited(part, checkpoint))
 
 

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from ..._format.tree import children, is_flat, map_leaves
+from ..interface import copy_to_cpu
 from . import private
+from .packages import package_of
+from .stored import is_plain
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
-
-
-def is_plain(value: object) -> bool:
-    """Whether `torch.load(weights_only=True)` gives this back."""
-    if type(value) in (dict, OrderedDict, list, tuple):
-        return all(is_flat([key]) and is_plain(item) for key, item in children(value) or ())
-    return type(value) is Tensor or (is_flat([value]) and value != b"")
-
-
-def on_cpu(plain: Any) -> Any:
-    return map_leaves(plain, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
 def capture_metrics(trainer: Trainer) -> dict[str, Any]:
@@ -39,7 +30,7 @@ def capture_metrics(trainer: Trainer) -> dict[str, Any]:
         for path, metric in trainer.lightning_module.named_modules()
         if isinstance(metric, Metric) and metric.update_called and id(metric) not in spent
     }
-    return on_cpu(
+    return copy_to_cpu(
         {
             "logged": [_describe(logged) for logged in _unreset(private.RESULTS(epoch_loop))],
             "counters": {path: counter for path, counter in counters.items() if is_plain(counter)},
@@ -49,7 +40,7 @@ def capture_metrics(trainer: Trainer) -> dict[str, Any]:
 
 
 def restore_metrics(trainer: Trainer, saved: Mapping[str, Any]) -> None:
-    saved = move_data_to_device(saved, trainer.strategy.root_device)
+    saved = package_of(trainer).utilities.move_data_to_device(saved, trainer.strategy.root_device)
     metrics = {path: each for path, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
     for path in saved["counters"].keys() & metrics.keys():
         count, states = saved["counters"][path]
