@@ -22,8 +22,8 @@ def processes():
         results = [
             data and pickle.loads(data) for data in warm.submit(in_processes, size, function, *arguments).result()
         ]
-        for error in (result for result in results if isinstance(result, RuntimeError)):
-            raise error
+        if errors := [str(result) for result in results if isinstance(result, RuntimeError)]:
+            raise RuntimeError("\n".join(errors))
         return results
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as warm:

@@ -19,6 +19,11 @@ class PluginLoader:
         is_wrapped = isinstance(dataloader, ResumableLoader)
         self.loader: ResumableLoader[Any] = dataloader if is_wrapped else ResumableLoader(dataloader)
 
+    def describe_loop(self, *, accumulation: int, reads_ahead: bool = False) -> None:
+        """How many batches make an optimizer step, and whether the loop fetches one before it needs it."""
+        owner = cursor_of(self.loader).owner
+        owner.accumulation, owner.reads_ahead = accumulation, reads_ahead
+
     def seek(self, epoch: int, batches: int) -> None:
         """Go to a position for which no state was saved. That is right for an order that the epoch fixes."""
         cursor_of(self.loader).seek(epoch, batches)

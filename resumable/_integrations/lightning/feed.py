@@ -127,14 +127,15 @@ class Course:
         self.cycle = 0
         self.ended = False
         self._resumed = False
-        self._before_last_batch: dict[str, Any] | None = None
+        self._accumulation = trainer.accumulate_grad_batches
+        self._describe_loop()
 
     def place(self) -> tuple[int | None, int, bool]:
         return self.epoch, self.cycle, self.ended
 
     def resume(self, place: tuple[int | None, int, bool]) -> None:
         self.epoch, self.cycle, self.ended = place
-        self._resumed, self._before_last_batch = True, None
+        self._resumed = True
 
     @property
     def is_read_ahead(self) -> bool:
@@ -147,9 +148,10 @@ class Course:
         return "dataloader_iter" in inspect.signature(self._trainer.lightning_module.training_step).parameters
 
     @property
-    def unread_state(self) -> dict[str, Any] | None:
-        """The loader's state without the batch that was fetched early, if there is one."""
-        return self._before_last_batch if self.is_read_ahead and not self.ended else None
+    def has_lost_batch(self) -> bool:
+        """Whether its state counts as served a batch that Lightning has only fetched."""
+        is_under_way = self.epoch is not None and not self.ended
+        return self.is_read_ahead and is_under_way and not isinstance(self.loader, ResumableLoader)
 
     @property
     def position(self) -> int | None:
@@ -174,15 +176,11 @@ class Course:
         elif self.ended:
             self.cycle += 1
         self.ended = False
-        ours = isinstance(self.loader, ResumableLoader)
-        if ours:
+        if isinstance(self.loader, ResumableLoader):
+            self._describe_loop()
             self.loader.set_epoch(epoch + self.cycle * _EPOCHS_BETWEEN_CYCLES)
-        rewinds = ours and self.is_read_ahead
-        iterator = iter(self.loader)
-        self._before_last_batch = self.loader.state_dict() if rewinds else None
-        for batch in iterator:
+        for batch in self.loader:  # noqa: UP028 - `yield from` would close the user's iterator.
             yield batch
-            self._before_last_batch = self.loader.state_dict() if rewinds else None
         self.ended = True
 
     def seek(self, batches: int) -> None:
@@ -194,7 +192,12 @@ class Course:
         """Lightning ends persistent workers after a fit, but cannot see ours. They end with their loader."""
         if self._is_wrapped and self.loader.persistent_workers:
             state, self.loader = self.loader.state_dict(), PluginLoader(self.original).loader
+            self._describe_loop()
             self.loader.load_state_dict(state)
+
+    def _describe_loop(self) -> None:
+        if isinstance(self.loader, ResumableLoader):
+            PluginLoader(self.loader).describe_loop(accumulation=self._accumulation, reads_ahead=self.is_read_ahead)
 
     def _leave_saved_pass(self) -> None:
         """Lightning stops short of an iterator's end, so a StatefulDataLoader would serve the rest as an epoch."""

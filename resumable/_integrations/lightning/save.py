@@ -83,15 +83,14 @@ def _add_our_part(fit: Fit, checkpoint: dict[str, Any], accident: str | None) ->
 def _capture(fit: Fit, checkpoint: Mapping[str, Any], *, alone: bool) -> tuple[Captured | None, dict[str, Any]]:
     optimizers, stock = stored.numbered("optimizer", fit.trainer.optimizers), stored.stock_entries(checkpoint)
     weights = list(stock["model"])  # A hook may have left some out, as a frozen base.
-    options: dict[str, Any] = {
-        # Lightning has gathered the shards of these already.
-        "without": [name for name, optimizer in optimizers.items() if hasattr(optimizer, "consolidate_state_dict")],
-        "positions": {name: each.unread_state for name, each in fit.courses().items() if each.unread_state is not None},
-    }
+    # Lightning has gathered the shards of these already.
+    without = [name for name, optimizer in optimizers.items() if hasattr(optimizer, "consolidate_state_dict")]
     if not is_sharded(fit.trainer.strategy):
-        return fit.state.capture(alone=alone, weights=weights, **options), {}
+        return fit.state.capture(alone=alone, weights=weights, without=without), {}
     gathered = not sharded.writes_folders(fit.trainer)
-    return fit.state.capture_sharded(stock, gathered=gathered, weights=fit.state.ranks.broadcast(weights), **options)
+    return fit.state.capture_sharded(
+        stock, gathered=gathered, weights=fit.state.ranks.broadcast(weights), without=without
+    )
 
 
 def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:
@@ -167,7 +166,7 @@ def _doubts_about_data(fit: Fit) -> Iterator[Change]:
             yield Change(
                 "loader", name, "", "is combined with others and has no length, so its epoch may end elsewhere"
             )
-        elif course.is_read_ahead and course.epoch is not None and not course.ended and course.unread_state is None:
+        elif course.has_lost_batch:
             yield Change("loader", name, "", "has no length, so Lightning had fetched a batch early, which is lost")
 
 
