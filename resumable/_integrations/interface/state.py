@@ -10,12 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..._distributed.group import Group
+from ..._distributed.group import Group, world
 from ..._distributed.parts import keep_local_parts
 from ..._distributed.shares import divide
 from ..._engine import Engine
 from ..._errors import UnsupportedError, warn
-from ..._format.native import Encoded, encode
+from ..._format.native import Encoded, encode, open_dict
 from ..._format.snapshot import SavedModule, SavedObject, Snapshot
 from ..._format.tensors import is_sharded
 from ..._loader import ResumableLoader
@@ -211,7 +211,9 @@ def drawing_from(state: RandomState | None) -> Iterator[None]:
         return
     generators = _generators()
     before = generators.state_dict()
-    generators.load_state_dict(state, Options(only=("rng",)))
+    saved = open_dict(state)
+    saved.info["rank"], saved.info["world_size"] = world()  # It is this rank's, whichever took it.
+    generators.restore(saved, Options(only=("rng",)))
     try:
         yield
     finally:
