@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from os import PathLike
 from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
+from ._integrations.interface import LoadOptions, PluginState
 from ._integrations.transformers.private import HookedTrainer, require_hooks
 from ._integrations.transformers.session import Session
 from ._integrations.transformers.setups import require_supported
-from ._integrations.transformers.shared import resume_options as parse_options
-from ._plan.options import LoadOptions
 
 __all__ = ["ResumableMixin", "ResumableTrainer"]
 
@@ -33,28 +33,32 @@ class ResumableMixin(HookedTrainer):
             `on_train_begin` on, and complete from the first step on.
     """
 
-    def __init__(self, *args: Any, resume_options: LoadOptions | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, resume_options: LoadOptions | None = None, ignore: Collection[str] = (), **kwargs: Any
+    ) -> None:
         require_hooks()
-        self._resume_options = parse_options(resume_options or {})
-        if self._resume_options.only is not None:
+        self._resume_options, self._resume_ignore = resume_options or {}, ignore
+        PluginState.check(self._resume_options, ignore)
+        if self._resume_options.get("only") is not None:
             raise ValueError("With only, the Trainer would count on from a checkpoint that was not restored. Use skip.")
         super().__init__(*args, **kwargs)
 
     def train(
         self, resume_from_checkpoint: str | PathLike[str] | bool | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        """As `Trainer.train`. True resumes from the newest sound checkpoint, and warns of newer ones that are not.
+        """As `Trainer.train`. True resumes from the newest valid checkpoint, and warns of newer ones that are not.
 
         The path of another run's `output_dir` does the same there.
 
         Raises:
-            UnsupportedError: For a set-up such as DeepSpeed or FSDP.
+            UnsupportedError: For a set-up such as DeepSpeed.
             CorruptError: If the checkpoint that was named is damaged, or if all are.
             MismatchError: If the checkpoint does not fit. Nothing was changed.
         """
         require_supported(self)
         self.resume_report = None
-        with Session(self, self._resume_options, resume_from_checkpoint) as session:
+        session = Session(self, self._resume_options, self._resume_ignore, resume_from_checkpoint)
+        with session.training():
             return super().train(session.source, *args, **kwargs)
 
 

@@ -13,11 +13,8 @@ from resumable.transformers import ResumableTrainer  # noqa: E402
 
 from ..trainer.jobs import build, forked  # noqa: E402
 
-OVERRIDES = [name for name, value in vars(compat.HookedTrainer).items() if inspect.isfunction(value)]
-OVERRIDES.remove("_resuming_with_hooks")
 
-
-@pytest.mark.parametrize("name", OVERRIDES)
+@pytest.mark.parametrize("name", compat.OVERRIDDEN)
 def test_the_trainer_calls_each_hook_and_its_absence_is_a_clear_error(name, monkeypatch):
     compat.require_hooks()
     assert f"self.{name}" in inspect.getsource(transformers.Trainer)
@@ -27,20 +24,25 @@ def test_the_trainer_calls_each_hook_and_its_absence_is_a_clear_error(name, monk
 
 
 def test_a_release_that_is_too_old_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(compat.transformers, "__version__", "4.57.6")
-    with pytest.raises(UnsupportedError, match=r"needs transformers 5\.27 or later, and this is 4\.57\.6"):
+    monkeypatch.setattr(compat.transformers, "__version__", "4.56.2")
+    with pytest.raises(UnsupportedError, match=r"needs transformers 4\.57 or later, and this is 4\.56\.2"):
         ResumableTrainer()
 
 
 def test_a_hook_with_other_arguments_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, model, trial, metrics: None)
-    with pytest.raises(UnsupportedError, match=r"_save_checkpoint takes \(self, model, trial, metrics\)"):
+    monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, trial, model: None)
+    with pytest.raises(UnsupportedError, match=r"_save_checkpoint\(trial, model\)"):
         ResumableTrainer()
 
 
-@pytest.mark.parametrize("private", [compat.RUNNING_LOSS, compat.LOGGED_STEP, compat.TOTAL_LOSS], ids=lambda p: p.name)
-def test_the_trainer_keeps_its_running_loss_under_these_names(private):
+@pytest.mark.parametrize("private", [compat.BATCH_SIZE, compat.LOGGED_STEP, compat.TOTAL_LOSS], ids=lambda p: p.name)
+def test_the_trainer_keeps_its_counts_under_these_names(private):
     assert f"self.{private.name} = " in inspect.getsource(transformers.Trainer)
+
+
+def test_a_loop_that_finds_its_start_in_another_way_is_a_clear_error():
+    with pytest.raises(UnsupportedError, match="finds the epoch to resume in another way"):
+        compat.StepCount(3).plain()
 
 
 def test_a_checkpoint_is_pushed_once_and_only_when_it_is_sealed(tmp_path):

@@ -20,7 +20,15 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
-from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from resumable import LoadReport, ResumeWarning
 from resumable.transformers import ResumableTrainer
@@ -28,6 +36,7 @@ from resumable.transformers import ResumableTrainer
 WIDTH = 8
 ARGUMENTS = {
     "use_cpu": True,
+    "report_to": [],
     "per_device_train_batch_size": 4,
     "num_train_epochs": 2,
     "learning_rate": 0.01,
@@ -38,6 +47,8 @@ ARGUMENTS = {
     "dataloader_pin_memory": False,
     "remove_unused_columns": False,
 }
+HAS_STRATEGIES = hasattr(TrainingArguments, "train_sampling_strategy")
+GROUPED = {"train_sampling_strategy": "group_by_length"} if HAS_STRATEGIES else {"group_by_length": True}
 
 
 def cases(values, quick):
@@ -83,6 +94,15 @@ class Stream(torch.utils.data.IterableDataset):
         return (rows[index] for index in random.sample(range(len(rows)), len(rows)))
 
 
+def tokens(count=8):
+    rows = torch.randint(2, 32, (count, 6), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def gpt2(vocabulary=32, heads=2):
+    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, n_positions=8, n_embd=64, n_layer=1, n_head=heads))
+
+
 class Kill(TrainerCallback):
     """SIGKILL, once this step's checkpoint is written."""
 
@@ -112,6 +132,8 @@ class Outcome:
 
 
 def plain(value):
+    if hasattr(value, "full_tensor"):
+        return value.full_tensor()
     return value.dequantize() if hasattr(value, "codes") else torch.as_tensor(value)  # torchao's state has codes.
 
 
@@ -163,6 +185,24 @@ def fit(folder, resume=None, **setup):
 
 def stock(folder, resume=None, **setup):
     return fit(folder, resume, **{"cls": Trainer, **setup})
+
+
+def loaded(folder, resume=True, **setup):
+    """The state just after a resume, and the report."""
+
+    class Look(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            raise StopIteration
+
+    def work():
+        trainer = build(folder, seed=1, **setup)
+        trainer.add_callback(Look())
+        warnings.simplefilter("ignore", ResumeWarning)
+        with pytest.raises(StopIteration):
+            trainer.train(resume_from_checkpoint=resume)
+        return [state_of(trainer), trainer.resume_report]
+
+    return forked(work)[0]
 
 
 def forked(work, ranks=1):

@@ -1,16 +1,15 @@
 """Resumes under changed code, from stock checkpoints, and in set-ups that cannot be exact."""
 
-import warnings
 from functools import partial
 
 import pytest
 import torch
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
-from resumable import MismatchError, ResumeWarning, UnsupportedError
+from resumable import MismatchError, UnsupportedError
 from resumable.transformers import ResumableMixin, ResumableTrainer
 
-from .jobs import Kill, Net, Rows, Stop, Stream, build, cases, fit, forked, state_of, stock, train
+from .jobs import Kill, Net, Rows, Stop, Stream, build, cases, fit, forked, loaded, stock
 
 
 @pytest.fixture(scope="module")
@@ -18,24 +17,6 @@ def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
     fit(folder, callbacks=[Kill(2)])
     return folder / "checkpoint-2"
-
-
-def loaded(folder, **setup):
-    """The state just after a resume, and the report."""
-
-    class Look(TrainerCallback):
-        def on_train_begin(self, *args, **kwargs):
-            raise StopIteration
-
-    def work():
-        trainer = build(folder, seed=1, **setup)
-        trainer.add_callback(Look())
-        warnings.simplefilter("ignore", ResumeWarning)
-        with pytest.raises(StopIteration):
-            trainer.train(resume_from_checkpoint=True)
-        return [state_of(trainer), trainer.resume_report]
-
-    return forked(work)[0]
 
 
 def test_state_and_the_order_of_clipping_follow_swapped_layers(tmp_path):
@@ -160,13 +141,6 @@ def test_the_checkpoints_seeds_win(checkpoint, tmp_path):
     assert resumed.state == fit(tmp_path, checkpoint).state and resumed.report.exact
 
 
-def test_another_number_of_processes(tmp_path):
-    forked(lambda: train(tmp_path, data=partial(Rows, 24), callbacks=[Kill(2)]), ranks=2)
-    resumed = fit(tmp_path, True, data=partial(Rows, 24))
-    assert not resumed.report.exact and "world" in str(resumed.report)
-    assert resumed.state["step"] == 12
-
-
 def test_save_only_model_stores_no_optimizer_and_says_so(tmp_path):
     fit(tmp_path, save_only_model=True, callbacks=[Kill(2)])
     resumed = fit(tmp_path, True, save_only_model=True)
@@ -178,15 +152,6 @@ def test_an_extra_evaluation_that_may_have_steered_the_run_is_named(tmp_path):
     fit(tmp_path, callbacks=[Stop(2)], **setup)
     report = fit(tmp_path, True, **setup).report
     assert not report.exact and "evaluation: ran once more" in str(report)
-
-
-class OwnLoads(Trainer):
-    def _load_optimizer_and_scheduler(self, checkpoint):
-        super()._load_optimizer_and_scheduler(checkpoint)
-
-
-class MixedIntoOwnLoads(ResumableMixin, OwnLoads):
-    pass
 
 
 class OwnSkipping(ResumableTrainer):
@@ -211,7 +176,6 @@ class MixedIntoOwnLoader(ResumableMixin, OwnLoader):
 @pytest.mark.parametrize(
     ("cls", "as_stock", "named"),
     [
-        (MixedIntoOwnLoads, Trainer, "OwnLoads._load_optimizer_and_scheduler"),
         (OwnSkipping, Trainer, "get_resumed_dataloader"),
         (MixedIntoOwnLoader, OwnLoader, "iterates in its own way"),
     ],
@@ -224,6 +188,7 @@ def test_what_a_subclass_does_in_its_own_way_is_named(cls, as_stock, named, tmp_
 
 
 @pytest.mark.parametrize(("event", "exact"), [("on_pre_optimizer_step", True), ("on_step_begin", False)])
+@pytest.mark.skipif(not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="not in this transformers")
 def test_a_just_in_time_save_inside_a_step(event, exact, tmp_path):
     def preempted():
         trainer = build(tmp_path / "run", enable_jit_checkpoint=True, save_strategy="no")
@@ -246,14 +211,13 @@ def test_a_just_in_time_save_inside_a_step(event, exact, tmp_path):
         assert "in the middle of a step" in str(resumed.report)
 
 
-@pytest.mark.parametrize(("flag", "name"), [("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP")])
-def test_an_unsupported_setup_is_refused_before_anything_is_written(flag, name, tmp_path):
+def test_deepspeed_is_refused_before_anything_is_written(tmp_path):
     def work():
         trainer = build(tmp_path)
-        setattr(trainer, flag, True)  # Neither starts without a GPU.
+        trainer.is_deepspeed_enabled = True  # It is not installed.
         trainer.train()
 
-    with pytest.raises(UnsupportedError, match=name):
+    with pytest.raises(UnsupportedError, match="DeepSpeed"):
         forked(work)
     assert not list(tmp_path.iterdir())
 

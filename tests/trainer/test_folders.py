@@ -3,16 +3,20 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
+from transformers import Trainer, TrainerCallback
 
 from resumable import CorruptError
 from resumable.transformers import ResumableTrainer
 
-from .jobs import Kill, fit, stock
+from .jobs import Kill, fit, gpt2, stock, tokens
 
 FILES = ["model.safetensors", "optimizer.pt", "resumable.state", "rng_state.pth", "scheduler.pt", "trainer_state.json"]
+FIRST_IS_BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": False}
+FIRST_IS_BEST |= {"metric_for_best_model": "rank", "extra": {"compute_metrics": lambda _: {"rank": 1}}}
 
 
 @pytest.fixture(scope="module")
@@ -121,12 +125,61 @@ def test_a_kill_in_a_save_costs_no_checkpoint_under_a_limit_of_one(tmp_path, ref
     assert torch.load(tmp_path / "checkpoint-6/training_args.bin", weights_only=False).save_total_limit == 1
 
 
-def test_torn_and_damaged_folders_do_not_count_in_rotation(run):
+def test_later_steps_and_damaged_folders_do_not_count_in_rotation(run):
     shutil.copytree(run / "checkpoint-4", run / "checkpoint-8")
-    flip(run / "checkpoint-8/model.safetensors")
-    (run / "checkpoint-9").mkdir()
-    fit(run, True, save_total_limit=2, callbacks=[Kill(5)])
-    assert names(run) == ["checkpoint-4", "checkpoint-5"]
+    for step in 4, 8:
+        flip(run / f"checkpoint-{step}/model.safetensors")
+    for step in 2, 9:
+        (run / f"checkpoint-{step}").mkdir()
+    (run / "checkpoint-9/checkpoint-is-incomplete.txt").touch()
+    fit(run, True, save_total_limit=2, callbacks=[Kill(4)])
+    assert names(run) == ["checkpoint-3", "checkpoint-4", "checkpoint-8"]
+
+
+def test_a_folder_that_is_repaired_or_copied_in_late_is_kept_and_resumed(run, reference):
+    shutil.copytree(reference[0] / "checkpoint-6", run / "checkpoint-6")
+    flip(run / "checkpoint-6/optimizer.pt")
+
+    class Repairs(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            shutil.copytree(reference[0] / "checkpoint-6", run / "checkpoint-6", dirs_exist_ok=True)
+
+    fit(run, True, save_total_limit=1, callbacks=[Repairs(), Kill(5)])
+    assert names(run) == ["checkpoint-5", "checkpoint-6"]
+    assert any(f"{run}/checkpoint-6: Resumed" in line for line in fit(run, True).logged)
+
+
+def test_files_that_no_load_needs_may_be_edited_or_deleted(tmp_path):
+    setup = {"model": gpt2, "data": tokens}
+    unbroken = fit(tmp_path, **setup)
+    folder = tmp_path / "checkpoint-3"
+    (folder / "config.json").write_text("{}")
+    for name in "generation_config.json", "training_args.bin", "rng_state.pth", "scheduler.pt":
+        (folder / name).unlink()
+    resumed = fit(tmp_path, folder, **setup)
+    assert resumed.state == unbroken.state and resumed.report.exact and not resumed.warned
+
+
+class DropsOldOptimizers(TrainerCallback):
+    def on_save(self, args, state, control, **kwargs):
+        Path(args.output_dir, f"checkpoint-{state.global_step - 1}/optimizer.pt").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("first", [ResumableTrainer, Trainer])
+def test_the_best_model_and_the_limit_need_no_old_optimizer(first, tmp_path):
+    setup = FIRST_IS_BEST | {"save_total_limit": 3}
+    fit(tmp_path / "ours", cls=first, callbacks=[DropsOldOptimizers(), Kill(2)], **setup)
+    ours = fit(tmp_path / "ours", True, callbacks=[DropsOldOptimizers()], **setup)
+    assert ours.state == stock(tmp_path / "theirs", **setup).state
+    assert names(tmp_path / "ours") == ["checkpoint-1", "checkpoint-5", "checkpoint-6"]
+
+
+def test_the_advice_for_a_folder_without_its_optimizer_works(run):
+    (run / "checkpoint-4/optimizer.pt").unlink()
+    with pytest.raises(CorruptError, match=r"delete resumable\.state"):
+        fit(run, run / "checkpoint-4")
+    (run / "checkpoint-4/resumable.state").unlink()
+    assert "[missing] optimizer" in str(fit(run, run / "checkpoint-4").report)
 
 
 def test_a_kill_while_a_step_is_saved_again_leaves_the_earlier_save(run, reference):
@@ -152,9 +205,7 @@ def test_steps_that_the_run_has_gone_back_behind_do_not_outrank_newer_saves(run,
 
 
 def test_a_damaged_best_checkpoint_is_not_loaded_and_does_not_replace_the_last(tmp_path):
-    setup = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "save_total_limit": 1}
-    setup |= {"greater_is_better": False}  # With a constant metric the first stays the best.
-    setup |= {"metric_for_best_model": "rank", "extra": {"compute_metrics": lambda _: {"rank": 1}}}
+    setup = FIRST_IS_BEST | {"save_total_limit": 1}
     fit(tmp_path, callbacks=[Kill(3)], **setup)
     flip(tmp_path / "checkpoint-1/model.safetensors")
     resumed = fit(tmp_path, True, **setup)

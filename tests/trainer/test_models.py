@@ -8,8 +8,6 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     DataCollatorForLanguageModeling,
-    GPT2Config,
-    GPT2LMHeadModel,
     MixtralConfig,
     MixtralForCausalLM,
     Seq2SeqTrainer,
@@ -23,25 +21,16 @@ from transformers import (
 from resumable import MismatchError
 from resumable.transformers import ResumableMixin
 
-from .jobs import Kill, Net, cases, fit, forked, stock, train
+from .jobs import GROUPED, Kill, Net, cases, fit, forked, gpt2, stock, tokens, train
 
 peft = pytest.importorskip("peft")
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
 SLACK = 64_000  # Bytes: the generators' states and the names.
 
 
-def tokens():
-    rows = torch.randint(2, 32, (8, 6), generator=torch.Generator().manual_seed(0))
-    return [{"input_ids": row, "labels": row} for row in rows]
-
-
 def images():
     rows = torch.randn(8, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     return [{"pixel_values": row, "labels": index % 2} for index, row in enumerate(rows)]
-
-
-def gpt2(vocabulary=32, heads=2):
-    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, n_positions=8, n_embd=64, n_layer=1, n_head=heads))
 
 
 def vit():
@@ -116,7 +105,7 @@ def test_the_best_model_is_loaded_and_from_pretrained_gives_the_same(name, tmp_p
 
 
 def test_batches_that_are_grouped_by_length(tmp_path):
-    setup = MODELS["tied"] | {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 2}
+    setup = MODELS["tied"] | GROUPED | {"per_device_train_batch_size": 2}
     unbroken = fit(tmp_path, **setup)
     assert fit(tmp_path, tmp_path / "checkpoint-5", **setup).state == unbroken.state
 

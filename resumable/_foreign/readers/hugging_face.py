@@ -16,6 +16,7 @@ from ..._report import abridge
 from ..._storage import Location
 from ..found import Found
 from ..recognize import generator_states
+from . import distributed
 from .files import open_part, read_json, read_source
 
 # In order of preference, where a folder has the same weights in several forms.
@@ -28,6 +29,7 @@ _WEIGHTS = [
 _OTHERS = re.compile(
     r"(?P<entry>(optimizer|scheduler|scaler|sampler|dl_state_dict|custom_checkpoint|training_args)(_\d+)?)\.(pt|bin|pkl)"
 )
+_FSDP_FOLDERS = {"model": "pytorch_model_fsdp_0", "optimizer": "optimizer_0"}  # With SHARDED_STATE_DICT.
 _ADAPTER_SCALE = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora")  # Settings that no shape gives away.
 _RANDOM = re.compile(r"(rng_state|random_states)(_(?P<rank>\d{1,9}))?\.(pth|pkl)")
 
@@ -72,7 +74,7 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
     """None if the folder has no weights under the names that these tools use."""
     home = _home_of_weights(folder, names)
     files = weight_files(names if home is folder else home.names())
-    if not files:
+    if not files and _FSDP_FOLDERS["model"] not in names:
         if shards := [name for name in names if re.search(r"-\d{5}-of-\d{5}\.", name)]:
             raise CorruptError(f"{folder} holds {abridge(shards)} without their index.json. Copy the whole folder.")
         return None
@@ -90,6 +92,10 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
         else:
             part = read_source(source, resources)
         found.data[entry] = found.include(part)
+    for entry, name in _FSDP_FOLDERS.items():
+        inside = folder.child(name).names() if name in names and entry not in files else []
+        if sharded := distributed.read_folder(folder.child(name), inside, resources):
+            found.data[entry] = found.include(sharded).get(entry)
     add_training_state(found, folder, names, resources)
     if "trainer_state.json" in names or any(entry.startswith("optimizer") for entry in found.data):
         found.format = "Hugging Face Trainer" if "trainer_state.json" in names else "accelerate"

@@ -4,28 +4,44 @@ A `PluginState` captures and restores entries. The trainer writes the files, so 
 hold already. A `PluginLoader` resumes the trainer's data.
 """
 
+from ..._distributed.group import Group as Ranks
+from ..._errors import warn
 from ..._format.lazy import realize
 from ..._format.tree import detached_copy, is_flat, leaves
+from ..._report import brief
 from ..._storage.faults import CannotReplaceError
 from .data import PluginLoader
 from .files import copy_to_cpu, is_native_file, replacing_folder, require_intact, save_atomically
+from .models import clean_parameters, fingerprints, has_adapters, is_sharded, trusting, unwrapped
+from .seal import PROGRESS, SEAL, Seal, Sealer
 from .sharded import load_weights, open_shards
-from .state import LoadOptions, PluginState, drawing_from, random_state
+from .state import LoadOptions, PluginState, RandomState, drawing_from, random_state, set_random_state
 from .stored import OTHER_SHARDS, Captured, Opened
 
 __all__ = [
     "OTHER_SHARDS",
+    "PROGRESS",
+    "SEAL",
     "CannotReplaceError",
     "Captured",
     "LoadOptions",
     "Opened",
     "PluginLoader",
     "PluginState",
+    "RandomState",
+    "Ranks",
+    "Seal",
+    "Sealer",
+    "brief",
+    "clean_parameters",
     "copy_to_cpu",
     "detached_copy",
     "drawing_from",
+    "fingerprints",
+    "has_adapters",
     "is_flat",
     "is_native_file",
+    "is_sharded",
     "leaves",
     "load_weights",
     "open_shards",
@@ -34,4 +50,8 @@ __all__ = [
     "replacing_folder",
     "require_intact",
     "save_atomically",
+    "set_random_state",
+    "trusting",
+    "unwrapped",
+    "warn",
 ]

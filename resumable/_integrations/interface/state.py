@@ -145,6 +145,17 @@ class PluginState:
         links |= links_to_aliases(state.tensors, stock) if gathered else {key: (OTHER_SHARDS, key) for key in others}
         return Captured(replace(state, tensors=state.tensors | whole), links), others
 
+    def encoded(self, *, grads: bool | None = None, without: Collection[str] = ()) -> Encoded:
+        """This rank's state, for a `Sealer`. Its tensors are still the live ones."""
+        return self._encode(self._engine, grads, without, None, None)
+
+    def bookmark(self, names: Collection[str]) -> Callable[[], object]:
+        """A function that puts these entries back as they are now."""
+        engine = _generators()
+        for name in names:
+            engine.registry.set(name, self[name])
+        return partial(engine.load_state_dict, engine.state_dict(), Options())
+
     @staticmethod
     def _encode(
         engine: Engine,
@@ -203,21 +214,24 @@ def random_state() -> RandomState:
     return _generators().state_dict()
 
 
+def set_random_state(state: RandomState) -> None:
+    saved = open_dict(state)
+    saved.info["rank"], saved.info["world_size"] = world()  # It is this rank's, whichever took it.
+    _generators().restore(saved, Options(only=("rng",)))
+
+
 @contextmanager
 def drawing_from(state: RandomState | None) -> Iterator[None]:
     """The global generators have this state in the block, and afterwards the one they had. None changes nothing."""
     if state is None:
         yield
         return
-    generators = _generators()
-    before = generators.state_dict()
-    saved = open_dict(state)
-    saved.info["rank"], saved.info["world_size"] = world()  # It is this rank's, whichever took it.
-    generators.restore(saved, Options(only=("rng",)))
+    before = random_state()
+    set_random_state(state)
     try:
         yield
     finally:
-        generators.load_state_dict(before, Options())
+        set_random_state(before)
 
 
 def _generators() -> Engine:

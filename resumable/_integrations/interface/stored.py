@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ..._format import native
 from ..._format.lazy import as_lazy
 from ..._format.snapshot import Saved, SavedValue, Snapshot
 from ..._format.tree import leaves
+from ..._opening import open_snapshot
+from ..._storage import locate
 
 OTHER_SHARDS = "other shards"  # Where, among the trainer's state dicts, a load finds the shards that those lack.
 
@@ -46,6 +49,18 @@ class Opened:
     def stock(cls, stock: Mapping[str, Any], name: str) -> Opened:
         """A trainer's own state dicts by entry, from a run without the plug-in."""
         return cls(Snapshot(_unnamed(stock), foreign=True, name=name))
+
+    @classmethod
+    def foreign(cls, path: Path, entries: Collection[str]) -> Opened:
+        """These entries of a trainer's own folder, from a run without the plug-in."""
+        snapshot = open_snapshot(locate(path))
+        snapshot.entries = {name: saved for name, saved in snapshot.entries.items() if name in entries}
+        return cls(snapshot)
+
+    def verify(self) -> None:
+        """Check what can be checked, and close it."""
+        with self.snapshot:
+            self.snapshot.verify()
 
     @classmethod
     def beside(cls, stock: Mapping[str, Any], part: Mapping[str, Any], name: str, edited: Collection[str]) -> Opened:

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from transformers import EarlyStoppingCallback, Trainer
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from ... import Change
 from ..._generators import is_generator
-from ..._graph.contents import fingerprints
-from ..._graph.wrappers import clean_parameters
-from ..._report import Change
+from ..interface import clean_parameters, fingerprints
 from .setups import model_of
 
 
@@ -59,17 +58,24 @@ def _named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
         yield name if counts[name] == 1 else f"{name}~{counts[name]}", callback
 
 
+def follow_saves(trainer: Trainer) -> bool:
+    """Whether any has an `on_save` of its own."""
+    hooks = (getattr(callback.on_save, "__func__", None) for callback in trainer.callback_handler.callbacks)
+    return any(hook is not TrainerCallback.on_save for hook in hooks)
+
+
 def trained_values(trainer: Trainer) -> dict[str, object]:
     """By name, what a callback could change when a resumed loop calls it again: trainable weights, and rates."""
     weights = {f"model/{name}": value for name, value in clean_parameters(model_of(trainer)) if value.requires_grad}
     groups = trainer.optimizer.param_groups if trainer.optimizer else []
-    return {**fingerprints(weights), "optimizer/lr": [float(group.get("lr") or 0) for group in groups]}
+    rates = {"optimizer/lr": [float(group.get("lr") or 0) for group in groups]}
+    return {**fingerprints(weights), **rates, "optimizer/": trainer.optimizer, "scheduler/": trainer.lr_scheduler}
 
 
 def changes_since(before: dict[str, object], trainer: Trainer) -> list[Change]:
     """`before` is what `trained_values` gave just after the load."""
     now = trained_values(trainer)
-    detail = "changed, frozen or unfrozen after the load, as on_train_begin or on_epoch_begin ran again"
+    detail = "changed, frozen or unfrozen after the load, by a subclass, on_train_begin or on_epoch_begin"
     changed = (key.split("/", 1) for key in before | now if before.get(key) != now.get(key))
     return [Change("trainer", entry, name, detail) for entry, name in changed]
 

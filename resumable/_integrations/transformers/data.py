@@ -3,54 +3,76 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from typing import Any
 
 import torch
 from transformers import DataCollatorForLanguageModeling, Trainer
 
-from ..._generators import preserved
-from ..._loader import ResumableLoader, cursor_of
-from ..._report import Change
+from ..interface import PluginLoader
 from .position import Position
 
 
 class Batches:
-    """What the Trainer's loop iterates over in place of its `DataLoader`.
+    """What the Trainer's loop iterates over in place of its `DataLoader`, which it stands for until `take_over`.
 
     It takes from the global generator just what that would. So where the data has no randomness of its own, a run is
     the same as under the stock Trainer, and can pass from one to the other.
     """
 
     def __init__(self, dataloader: Any) -> None:
-        self.loader = ResumableLoader(dataloader)
-        self._epoch = 0
+        self.dataloader, self.data = dataloader, PluginLoader(dataloader)
+        self._stands_for: Any = dataloader
+        self._before_first_batch: Callable[[], None] | None = None
+        self._epoch, self._resumed = 0, Position()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_stands_for"), name)
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self.dataloader)
+
+    def take_over(self, position: Position, skipped: int, before_first_batch: Callable[[], None]) -> None:
+        """`skipped` is the number of batches that the Trainer will ask accelerate to pass over."""
+        self._resumed, self._before_first_batch = position, before_first_batch
+        self._stands_for = _Skippable(self, skipped)
+        self._epoch = position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self.loader.set_epoch(epoch)
-
-    def seek(self, position: Position) -> None:
-        """Go to a position for which the loader has no saved state."""
-        cursor_of(self.loader).seek(position.epoch, position.batches)
-
-    def surprises(self) -> list[Change]:
-        """What the first batch after a load has shown to differ."""
-        return [Change("loader", "loader", "", text) for text in cursor_of(self.loader).source.surprises]
 
     def __iter__(self) -> Iterator[Any]:
-        with preserved():
-            batches = iter(self.loader)
+        if self._before_first_batch is None:
+            yield from self.dataloader
+            return
+        self._before_first_batch()
+        loader, resumed = self.data.loader, self._resumed if self._resumed.epoch == self._epoch else Position()
+        if resumed.spent:
+            return
+        loader.set_epoch(self._epoch)
+        with self.data.undrawn():
+            batches = iter(loader)
             first = list(islice(batches, 1))
-        keeps_workers = self.loader.persistent_workers and self._epoch > 0
-        if self.loader.generator is None and not keeps_workers:
+        starts_workers = not resumed.batches and not (loader.persistent_workers and self._epoch > 0)
+        if starts_workers and loader.generator is None:
             torch.empty((), dtype=torch.int64, device="cpu").random_()  # A DataLoader's seed for its workers.
         yield from first
         yield from batches
+
+
+class _Skippable:
+    """What `skip_first_batches` builds its own `DataLoader` from. That one drops placeholders, and then serves ours."""
+
+    sampler, prefetch_factor, collate_fn = None, None, itemgetter(0)
+
+    def __init__(self, batches: Batches, skipped: int) -> None:
+        self.dataset, self.generator = self, torch.Generator()
+        self.batch_sampler = chain(repeat(None, skipped), ([batch] for batch in batches))
+
+    def __getitem__(self, batch: Any) -> Any:
+        return batch
 
 
 def without_own_seed(collator: Any) -> Any:

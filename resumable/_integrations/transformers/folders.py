@@ -13,12 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from ..._errors import CorruptError
-from ..._format.snapshot import Snapshot
-from ..._opening import open_snapshot
-from ..._storage import locate
-from .adapters import accept_replaced_layers
-from .seal import SEAL, Seal
+from ... import CorruptError
+from ..interface import PROGRESS, SEAL, Opened, Ranks, Seal
 
 UNFINISHED = "checkpoint-is-incomplete.txt"  # The Trainer's just-in-time saves use the same mark.
 _STOCK_ENTRIES = ("model", "optimizer", "scheduler", "scaler", "rng")  # The Trainer reads the rest itself.
@@ -32,7 +28,7 @@ class Folder:
     path: Path
     seal: Seal | None = None
     fault: str | None = None  # What is known to be wrong with it.
-    torn: bool = False  # Whether its save never ended.
+    torn: bool = False  # Whether it looks as if its save never ended.
 
     @classmethod
     def at(cls, path: Path) -> Folder:
@@ -49,9 +45,7 @@ class Folder:
                 return cls(path, Seal.read(path))
             except CorruptError as error:
                 return cls(path, fault=str(error))
-        names = {file.name for file in path.iterdir()}
-        lost_optimizer = "scheduler.pt" in names and "optimizer.pt" not in names
-        if UNFINISHED in names or "trainer_state.json" not in names or lost_optimizer:
+        if (path / UNFINISHED).exists() or not (path / PROGRESS).exists():
             return cls(path, fault=f"{path} was never written to its end. Use an earlier checkpoint.", torn=True)
         return cls(path)
 
@@ -68,23 +62,29 @@ class Folder:
         """How often the run had gone back behind its newest checkpoint when this one was written."""
         return self.notes.get("branch", 0)
 
-    def verify(self) -> None:
-        if self.fault:
-            raise CorruptError(self.fault)
-        if self.seal:
-            self.seal.verify(self.path)
-        else:
-            with open_snapshot(locate(self.path)) as snapshot:
-                snapshot.verify()
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it has the mark of a save that was cut off. One that is only torn may have been thinned by hand."""
+        return self.torn and (self.path / UNFINISHED).exists()
 
-    def open(self, model: nn.Module) -> Snapshot:
+    @property
+    def has_lost_optimizer(self) -> bool:
+        """Of a stock folder. A seal knows which files there were."""
+        return self.seal is None and (self.path / "scheduler.pt").exists() and not any(self.path.glob("optimizer*"))
+
+    def verify(self, ranks: Ranks, *, weights_only: bool = False) -> None:
+        """Raise `CorruptError` on all ranks if the load would meet damage."""
         if self.seal:
-            snapshot = self.seal.snapshot(self.path, model)
-            accept_replaced_layers(snapshot, model)
-            return snapshot
-        snapshot = open_snapshot(locate(self.path))
-        snapshot.entries = {name: saved for name, saved in snapshot.entries.items() if name in _STOCK_ENTRIES}
-        return snapshot
+            self.seal.verify(self.path, ranks, weights_only=weights_only)
+        elif self.fault and not (weights_only and self.torn and not self.is_unfinished):
+            raise CorruptError(self.fault)
+        else:
+            ranks.on_first_rank(lambda: Opened.foreign(self.path, _STOCK_ENTRIES).verify())
+
+    def open(self, model: nn.Module, *, weights_only: bool = False) -> Opened:
+        if self.seal:
+            return self.seal.open(self.path, model, weights_only=weights_only)
+        return Opened.foreign(self.path, _STOCK_ENTRIES)
 
 
 def _replaced(path: Path) -> Path:
@@ -105,45 +105,44 @@ def survey(run: Path) -> list[Folder]:
     return sorted(folders, key=lambda folder: (latest if folder.fault else folder.branch, folder.step))
 
 
-def checked(path: Path) -> Folder:
-    folder = Folder.at(path)
-    folder.verify()
-    return folder
-
-
-def choose(asked: Path | None, output: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
+def choose(asked: Path | None, output: Path, ranks: Ranks, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
     """What to resume from, and by step the faults of the newer checkpoints that were passed over.
 
     `asked` is a checkpoint or a run's folder. None stands for `output`, the folder that this run writes to.
     """
-    may_start_anew = missing_ok and all(folder.torn for folder in survey(output))  # Or it would lose checkpoints.
-    if asked is None or _is_run(asked):
-        return _newest_sound(asked or output, missing_ok=may_start_anew)
+    # Starting anew over finished checkpoints would lose them.
+    may_start_anew = missing_ok and ranks.on_first_rank(lambda: all(folder.torn for folder in survey(output)))
+    if asked is None or ranks.on_first_rank(lambda: _is_run(asked)):
+        return _newest_valid(asked or output, ranks, missing_ok=may_start_anew)
     try:
-        return checked(asked), {}
+        folder = ranks.on_first_rank(lambda: Folder.at(asked))
+        folder.verify(ranks)
     except FileNotFoundError:
         if may_start_anew:
             return None, {}
         raise
     except CorruptError as error:
-        raise CorruptError(f"{error}\nresume_from_checkpoint=True takes the newest sound checkpoint.") from None
+        raise CorruptError(f"{error}\nresume_from_checkpoint=True takes the newest valid checkpoint.") from None
+    return folder, {}
 
 
 def _is_run(path: Path) -> bool:
     """A run's folder may have no checkpoint yet, and after `save_state` it has a `trainer_state.json` of its own."""
-    like_checkpoint = _NAME.fullmatch(path.name) or (path / "trainer_state.json").exists() or (path / SEAL).exists()
+    like_checkpoint = _NAME.fullmatch(path.name) or (path / PROGRESS).exists() or (path / SEAL).exists()
     return bool(survey(path)) or (path.is_dir() and not like_checkpoint)
 
 
-def _newest_sound(run: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
-    folders, faults = survey(run), {}
+def _newest_valid(run: Path, ranks: Ranks, *, missing_ok: bool) -> tuple[Folder | None, dict[int, str]]:
+    folders, faults = ranks.on_first_rank(lambda: survey(run)), {}
     for folder in reversed(folders):
         try:
-            folder.verify()
+            folder.verify(ranks)
         except CorruptError as error:
             faults[folder.step] = str(error)
-        else:
+            continue
+        if not ranks.broadcast(folder.has_lost_optimizer):
             return folder, faults
+        faults[folder.step] = f"{folder.path} has lost its optimizer's file. Pass its path to go on with a fresh one."
     if missing_ok and all(folder.torn for folder in folders):
         return None, faults
     if not folders:
@@ -155,26 +154,26 @@ def _newest_sound(run: Path, *, missing_ok: bool) -> tuple[Folder | None, dict[i
     raise CorruptError("\n  ".join([f"Every checkpoint in {run} is damaged. {cure}", *faults.values()]))
 
 
+def branch_from(run: Path, step: int, damaged: Collection[int]) -> int:
+    """The branch of a run that starts at this step. It is a new one if the run leaves valid checkpoints behind."""
+    valid = [folder for folder in survey(run) if not folder.fault and folder.step not in damaged]
+    return valid[-1].branch + (valid[-1].step > step) if valid else 0
+
+
 class Writing:
     """One save. Whenever it is cut off, the checkpoints that were there before can still be resumed."""
 
     def __init__(self, run: Path, step: int) -> None:
         self.run, self.step, self.path = run, step, _place(run, step)
 
-    def begin(self) -> int:
-        """Make an empty folder that is marked as unfinished, and return the new checkpoint's branch."""
-        others = [folder for folder in survey(self.run) if not folder.fault]
-        if any(folder.path == self.path for folder in others):
+    def begin(self) -> None:
+        """Make an empty folder that is marked as unfinished."""
+        if self.path.is_dir() and (present := Folder.at(self.path)).path == self.path and not present.is_unfinished:
             _delete(_replaced(self.path))
             self.path.rename(_replaced(self.path))
         _delete(self.path)
         self.path.mkdir(parents=True)
         (self.path / UNFINISHED).touch()
-        return others[-1].branch + (others[-1].step > self.step) if others else 0
-
-    def files(self) -> list[str]:
-        written = (file for file in self.path.rglob("*") if file.is_file() and file.name != UNFINISHED)
-        return sorted(file.relative_to(self.path).as_posix() for file in written)
 
     @contextmanager
     def undone_on_error(self, *, owner: bool) -> Iterator[None]:
@@ -184,30 +183,51 @@ class Writing:
         except BaseException:
             if owner and not (self.path / SEAL).exists():
                 with suppress(OSError):  # The first error is the one to show.
-                    shutil.rmtree(self.path)
-                    _replaced(self.path).rename(self.path)
+                    self._undo()
             raise
 
-    def finish(self, limit: int | None, best: str | None, damaged: Collection[int]) -> None:
-        """After the seal: tidy up, and keep `limit` checkpoints, among which torn and damaged ones do not count."""
+    def _undo(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        if _replaced(self.path).exists():
+            _replaced(self.path).rename(self.path)
+
+    def finish(self) -> bool:
+        """Returns whether anything was written. A subclass's save may have had nothing to write here."""
+        if self.is_empty:
+            self._undo()
+            return False
         (self.path / UNFINISHED).unlink(missing_ok=True)
         _delete(_replaced(self.path))
-        if limit is None or limit <= 0:
-            return
-        folders = survey(self.run)
-        sound = [folder.step for folder in reversed(folders) if not folder.fault and folder.step not in damaged]
-        steps_by_name = {_place(self.run, folder.step).name: folder.step for folder in folders}
-        protected = {self.step, steps_by_name.get(Path(best or "").name, self.step)}
-        kept = [*protected, *(step for step in sound if step not in protected)][: max(limit, len(protected))]
-        for folder in folders:
-            if folder.step not in kept:
-                _delete(_place(self.run, folder.step))
-                _delete(_replaced(_place(self.run, folder.step)))
+        return True
+
+    @property
+    def is_empty(self) -> bool:
+        return all(file.name == UNFINISHED for file in self.path.glob("*"))
 
     def withdraw(self) -> None:
         """For a save that is put off: remove the empty folder that a just-in-time save has made for it."""
-        if [file.name for file in self.path.glob("*")] == [UNFINISHED]:
-            shutil.rmtree(self.path)
+        if self.is_empty:
+            self._undo()
+
+    def prune(self, limit: int | None, best: str | None, damaged: Collection[int]) -> None:
+        """Delete what `limit` newer checkpoints have made needless. The best is one of those, as for the Trainer.
+
+        A later step is never deleted. It may be a longer history, or a damaged folder that someone will repair.
+        """
+        if limit is None or limit <= 0:
+            return
+        folders = survey(self.run)
+        protected = {_place(self.run, self.step).name, Path(best or self.path).name}
+        room = limit - sum(_place(self.run, folder.step).name in protected for folder in folders)
+        for folder in reversed(folders):
+            place = _place(self.run, folder.step)
+            if place.name in protected:
+                continue
+            if folder.is_unfinished or (folder.step < self.step and room <= 0):
+                _delete(place)
+                _delete(_replaced(place))
+            elif folder.step < self.step and folder.step not in damaged and (folder.torn or not folder.fault):
+                room -= 1
 
 
 def _delete(path: Path) -> None:
@@ -215,5 +235,6 @@ def _delete(path: Path) -> None:
         path.unlink()
     elif path.is_dir():
         # Without this file, what is left of a half-deleted folder cannot pass for a checkpoint.
-        (path / "trainer_state.json").unlink(missing_ok=True)
+        with suppress(OSError):
+            (path / PROGRESS).unlink()
         shutil.rmtree(path, ignore_errors=True)  # As the Trainer does: a file that is in use must not end the run.

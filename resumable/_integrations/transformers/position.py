@@ -1,4 +1,4 @@
-"""Where the Trainer's loop stands, which its own checkpoints tell only roughly."""
+"""Where the Trainer's loop stands, and the loss that it has summed. Its own checkpoints tell these only roughly."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .private import LOGGED_STEP, TOTAL_LOSS
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,9 @@ class Position:
         """The Trainer also ends an epoch in whose middle it stops. That epoch goes on."""
         return Position(self.epoch + 1) if self.spent and self.ended else replace(self, ended=False)
 
-    def for_trainer(self, accumulation: int) -> tuple[int, int]:
-        """The epoch, and the batches to pass over, which the Trainer counts in whole accumulation windows."""
-        return self.epoch, math.ceil(self.batches / accumulation) * accumulation
+    def steps(self, accumulation: int) -> int:
+        """Those taken in this epoch. The last may have had fewer batches."""
+        return math.ceil(self.batches / accumulation)
 
 
 class Tracker(TrainerCallback):
@@ -74,10 +78,41 @@ class Tracker(TrainerCallback):
     ) -> None:
         self._rejoin()
         spent = self.now(control).spent or not control.should_training_stop
-        self.position = replace(self.position, spent=spent, ended=True)
+        self.position, self.in_step = replace(self.position, spent=spent, ended=True), False
         if not spent:
             self._stopping()
 
     def _count_batch(self) -> None:
         batches = self.position.batches + 1
         self.position = replace(self.position, batches=batches, spent=batches == self.length)
+
+
+class RunningLoss:
+    """The loss summed since the last line of the log. Some releases keep it in a local variable of the loop."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._sum: Tensor | None = None  # The Trainer's own, which it clears in place.
+        self._carried = 0.0  # From before the stop, and not yet in the Trainer's sum.
+
+    def saved(self) -> dict[str, Any]:
+        summed = 0.0 if self._sum is None else self._sum.item()
+        return {"sum": self._carried + summed, "since": int(LOGGED_STEP(self._trainer))}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._carried = saved["sum"]
+        LOGGED_STEP.set(self._trainer, saved["since"])
+        TOTAL_LOSS.set(self._trainer, -saved["sum"])  # `train_loss` sums only this call's own steps.
+
+    def training_step(self, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """The carried sum joins the first loss, so that the terms are added in an unbroken run's order."""
+        loss = method(*args, **kwargs)
+        if self._carried and loss.isfinite():  # The Trainer drops any other.
+            loss, self._carried = loss.to(torch.promote_types(loss.dtype, torch.float32)) + self._carried, 0.0
+        return loss
+
+    def log_save_evaluate(self, method: Callable[..., None], tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._carried:  # No step has been taken since the resume.
+            tr_loss += self._carried
+        self._sum, self._carried = tr_loss, 0.0
+        method(tr_loss, *args, **kwargs)

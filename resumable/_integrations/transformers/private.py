@@ -1,117 +1,139 @@
-"""The Trainer's private methods. Its callbacks cannot take part in a save or a load, so a subclass has to."""
+"""The Trainer's private names. Its callbacks cannot take part in a save or a load, so a subclass has to.
+
+Only names that are the same from transformers 4.57 on are used, so one path serves every release.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import transformers
 from packaging.version import Version
-from torch import nn
 from transformers import Trainer
 
+from ... import LoadReport, UnsupportedError
 from ..._compat import Private
-from ..._errors import UnsupportedError
-from ..._report import LoadReport
 
-_OLDEST = "5.27"
+_OLDEST = "4.57"
 
-RUNNING_LOSS = Private("transformers", "_tr_loss")  # The sum since the last line of the log.
 LOGGED_STEP = Private("transformers", "_globalstep_last_logged")
 TOTAL_LOSS = Private("transformers", "_total_loss_scalar")
+BATCH_SIZE = Private("transformers", "_train_batch_size")
+OUTPUT_DIR = Private("transformers", "_get_output_dir")
+PUSH = Private("transformers", "_push_from_checkpoint")
 
-# The engine loads in their place.
-_LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")
-_OVERRIDDEN = (
-    *_LOADERS,
-    "_init_training_state",
-    "_prepare_for_training",
-    "_clip_grad_norm",
-    "_evaluate",
-    "_save_checkpoint",
-    "_load_best_model",
-    "get_resumed_dataloader",
-)
-_CALLED = ("_get_output_dir", "_push_from_checkpoint")
+# The methods that are overridden, each with the first of its arguments.
+OVERRIDDEN = {
+    "_inner_training_loop": ["batch_size", "args", "resume_from_checkpoint", "trial"],
+    "_load_callback_state": [],
+    "_load_from_checkpoint": ["resume_from_checkpoint"],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
+    "_load_scaler": ["checkpoint"],
+    "_load_rng_state": ["checkpoint"],
+    "_load_best_model": [],
+    "_maybe_log_save_evaluate": ["tr_loss"],
+    "_evaluate": [],
+    "_save_checkpoint": ["model", "trial"],
+}
 
 
 class Hooks(Protocol):
-    """What takes over from the Trainer. A `stock` argument does what the Trainer would have done."""
+    """What takes over from the Trainer."""
 
-    def start(self, counted: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]: ...
-    def prepared(self, dataloader: Any) -> Any: ...
-    def resumed_data(self, stock: Callable[[], Any]) -> Iterable[Any]: ...
-    def rejoin(self) -> None: ...
-    def in_clipping_order(self, model: nn.Module) -> nn.Module: ...
-    def evaluate(self, stock: Callable[[], dict[str, float]]) -> dict[str, float]: ...
-    def save(self, run: str, stock: Callable[[], None], push: Callable[[str], None]) -> None: ...
+    def takes_over(self, what: str, checkpoint: object) -> bool: ...
+    def save(self, run: str, stock: Callable[[], None]) -> None: ...
     def load_best(self) -> None: ...
 
 
-class HookedTrainer(Trainer):
-    """Hands the Trainer's private steps to `resumable_hooks`, and is the stock Trainer while there are none."""
+class StockLoads(Trainer):
+    """Hands the stock Trainer's loads to the hooks.
+
+    It stands last before `Trainer` among a class's bases. So a subclass's own load methods run, and their `super()`
+    arrives here.
+    """
 
     resumable_hooks: Hooks | None = None
     resume_report: LoadReport | None = None
 
-    def _init_training_state(
-        self,
-        max_steps: int,
-        num_update_steps_per_epoch: int,
-        num_train_epochs: int,
-        resume_from_checkpoint: Any,
-        trial: Any,
-    ) -> tuple[int, int]:
-        counted = super()._init_training_state(
-            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
-        )
-        return self.resumable_hooks.start(counted, num_update_steps_per_epoch) if self.resumable_hooks else counted
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__mro__[cls.__mro__.index(Trainer) - 1] is not StockLoads:
+            others = [base for base in cls.__bases__ if base not in (StockLoads, Trainer)]
+            last = max(place for place, base in enumerate(others) if issubclass(base, Trainer))
+            cls.__bases__ = (*others[: last + 1], StockLoads, *others[last + 1 :])
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        model, dataloader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        return model, self.resumable_hooks.prepared(dataloader) if self.resumable_hooks else dataloader
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._resuming_with_hooks():
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if not self._is_taken_over("model", resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if not self._resuming_with_hooks():
+        if not self._is_taken_over("optimizer", checkpoint):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
-        if not self._resuming_with_hooks():
+        if not self._is_taken_over("scaler", checkpoint):
             super()._load_scaler(checkpoint)
 
-    def _resuming_with_hooks(self) -> bool:
-        return self.resumable_hooks is not None and self.is_in_train
-
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        return self.resumable_hooks.rejoin() if self.resumable_hooks else super()._load_rng_state(checkpoint)
+        if not self._is_taken_over("rng", checkpoint):
+            super()._load_rng_state(checkpoint)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        stock = partial(super().get_resumed_dataloader, dataloader, num_batches)
-        return self.resumable_hooks.resumed_data(stock) if self.resumable_hooks else stock()
-
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
-        return super()._clip_grad_norm(self.resumable_hooks.in_clipping_order(model) if self.resumable_hooks else model)
-
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
-        stock = partial(super()._evaluate, trial, ignore_keys_for_eval, skip_scheduler)
-        return self.resumable_hooks.evaluate(stock) if self.resumable_hooks else stock()
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        stock = partial(super()._save_checkpoint, model, trial)
-        return (
-            self.resumable_hooks.save(self._get_output_dir(trial), stock, self._push_from_checkpoint)
-            if self.resumable_hooks
-            else stock()
-        )
+    def _is_taken_over(self, what: str, checkpoint: object) -> bool:
+        return self.resumable_hooks is not None and self.resumable_hooks.takes_over(what, checkpoint)
 
     def _load_best_model(self) -> None:
         return self.resumable_hooks.load_best() if self.resumable_hooks else super()._load_best_model()
+
+
+class HookedTrainer(StockLoads):
+    """Stands before the trainer class that it is mixed into, so the files which that adds to a save are sealed too."""
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        stock = functools.partial(super()._save_checkpoint, model, trial, *args, **kwargs)
+        return self.resumable_hooks.save(OUTPUT_DIR(self)(trial), stock) if self.resumable_hooks else stock()
+
+
+@contextmanager
+def overriding(owner: object, **hooks: Callable[..., Any]) -> Iterator[None]:
+    """Replace methods of one object, ahead of every class that defines them. A hook is first given the method."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in hooks if name in attributes}
+    for name, hook in hooks.items():
+        method = getattr(owner, name)
+        attributes[name] = functools.wraps(method)(functools.partial(hook, method))
+    try:
+        yield
+    finally:
+        for name in hooks:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
+class StepCount(int):
+    """A `global_step` that tells the loop where to start.
+
+    The Trainer starts at the quotient and the remainder of that number by the steps of an epoch, and has no hook for
+    them. They are wrong after an epoch that was cut short, for a stream, and for an epoch whose end has yet to run.
+    """
+
+    start: tuple[int, int]  # The epoch, and the steps taken in it.
+    was_divided = False
+
+    def __floordiv__(self, steps_per_epoch: int) -> int:
+        self.was_divided = True
+        return self.start[0]
+
+    def __mod__(self, steps_per_epoch: int) -> int:  # type: ignore[override]
+        return self.start[1]
+
+    def plain(self) -> int:
+        if not self.was_divided:
+            raise _moved("finds the epoch to resume in another way")
+        return int(self)
 
 
 def require_hooks() -> None:
@@ -121,30 +143,27 @@ def require_hooks() -> None:
             f"torch-resumable needs transformers {_OLDEST} or later, and this is {transformers.__version__}. "
             f'Run pip install "transformers>={_OLDEST},<6".'
         )
-    for name in _CALLED:
-        Private("transformers", name)(Trainer)
-    for name in _OVERRIDDEN:
-        theirs, ours = _arguments(Private("transformers", name)(Trainer)), _arguments(getattr(HookedTrainer, name))
-        if theirs != ours:
-            raise UnsupportedError(
-                f"In transformers {transformers.__version__}, Trainer.{name} takes ({', '.join(theirs)}), and "
-                f"torch-resumable relies on ({', '.join(ours)}). Upgrade torch-resumable, or install an earlier "
-                "transformers."
-            )
+    for private in OUTPUT_DIR, PUSH:
+        private(Trainer)
+    for name, ours in OVERRIDDEN.items():
+        theirs = list(inspect.signature(Private("transformers", name)(Trainer)).parameters)[1:]
+        if theirs[: len(ours)] != ours:
+            raise _moved(f"has {name}({', '.join(theirs)}), where torch-resumable expects ({', '.join(ours)})")
 
 
-def _arguments(method: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(method).parameters)
+def _moved(how: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The Trainer of transformers {transformers.__version__} {how}. Upgrade torch-resumable, or install an earlier "
+        "transformers."
+    )
 
 
-def bypassed_loaders(trainer: Trainer) -> list[str]:
-    """A base class's own ways to load, which the hooks take the place of."""
-    classes = type(trainer).__mro__
-    between = classes[classes.index(HookedTrainer) + 1 : classes.index(Trainer)]
-    return [f"{cls.__name__}.{name}" for cls in between for name in _LOADERS if name in vars(cls)]
+def saves_more_afterwards(trainer: Trainer) -> bool:
+    """Whether a class before the mixin has its own `_save_checkpoint`, which goes on once the folder is sealed."""
+    return type(trainer)._save_checkpoint is not HookedTrainer._save_checkpoint  # noqa: SLF001
 
 
 def skips_in_its_own_way(trainer: Trainer) -> bool:
     """Whether a subclass has its own `get_resumed_dataloader`, which expects the loader that it made."""
-    own = (cls for cls in type(trainer).__mro__ if cls not in (HookedTrainer, Trainer))
-    return any("get_resumed_dataloader" in vars(cls) for cls in own)
+    stock = getattr(Trainer, "get_resumed_dataloader", None)
+    return stock is not None and type(trainer).get_resumed_dataloader is not stock

@@ -1,25 +1,34 @@
-"""A resume: where the loop begins, what the engine loads, and what the report adds to the engine's."""
+"""A resume: where the loop begins, what is loaded, and what the report adds to the load's."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any
 
-from transformers import Trainer
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
-from ..._engine import Engine
-from ..._plan.options import Options
-from ..._report import Change, LoadReport
-from ..._run.checkpointer import Applied
+from ... import Change, LoadReport
+from ..interface import Opened, PluginState, has_adapters, random_state, set_random_state, trusting, unwrapped
 from . import callbacks
 from .folders import Folder
 from .position import Position
-from .private import bypassed_loaders
-from .setups import BATCHING, changed_settings, model_of, settings
-from .shared import spoiled
+from .private import HookedTrainer
+from .setups import SPLIT, batching, changed_settings, is_split, model_of, settings
 
 _BY_COUNT = "goes on where the number of steps points"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How long the Trainer has reckoned the run to be."""
+
+    epochs: int = 0
+    steps_per_epoch: int = 1
+    max_steps: int = 0
+    length: int | None = None  # An epoch's number of batches, or None for a stream.
 
 
 @dataclass(frozen=True)
@@ -27,82 +36,126 @@ class Start:
     """Where the loop begins."""
 
     position: Position = field(default_factory=Position)
-    counted: str | None = None  # Why the position is the Trainer's reckoning rather than the saved one, if it is.
+    counted: str | None = None  # Why the position is reckoned from the step rather than saved, if it is.
     finished: str | None = None  # Why no steps are left, if none are.
+    split_anew: bool = False  # Whether the same global batch is made up of other batches.
 
 
-def find_start(trainer: Trainer, folder: Folder, asked: Options, counted: Position, steps_per_epoch: int) -> Start:
-    """`counted` is the Trainer's own reckoning. The Trainer has read its `state` from the folder."""
-    state, reason = trainer.state, _why_counted(trainer, folder, asked, steps_per_epoch)
-    finished = None
-    if state.global_step >= state.max_steps:
-        finished = f"{state.global_step} of {state.max_steps} steps are done; raise max_steps or num_train_epochs"
+def find_start(trainer: HookedTrainer, state: PluginState, folder: Folder, extent: Extent) -> Start:
+    """The Trainer has read its `state` from the folder."""
+    step, accumulation = trainer.state.global_step, trainer.args.gradient_accumulation_steps
+    reason, finished = _why_counted(trainer, state, folder, extent), None
+    if step >= extent.max_steps:
+        finished = f"{step} of {extent.max_steps} steps are done; raise max_steps or num_train_epochs"
     elif callbacks.out_of_patience(trainer):
         finished = "early stopping has ended the run; raise its patience"
     saved = None if reason else Position(**folder.notes["position"])
     if finished and (saved is None or saved.ended or not saved.batches):
-        return Start(Position(state.num_train_epochs), reason, finished)
-    return Start(counted if saved is None else saved.resumed(), reason, finished)
+        return Start(Position(extent.epochs), reason, finished)
+    if saved is None:
+        epoch, steps = divmod(step, extent.steps_per_epoch)
+        return Start(Position(epoch, 0 if trainer.args.ignore_data_skip else steps * accumulation), reason)
+    before, position = folder.notes["settings"], saved.resumed()
+    split_anew = any(before[name] != value for name, value in batching(trainer).items())
+    if split_anew:
+        batches = position.steps(before["gradient_accumulation_steps"]) * accumulation
+        position = replace(position, batches=min(batches, extent.length or batches))
+    return Start(position, None, finished, split_anew)
 
 
-def _why_counted(trainer: Trainer, folder: Folder, asked: Options, steps_per_epoch: int) -> str | None:
+def _why_counted(trainer: HookedTrainer, state: PluginState, folder: Folder, extent: Extent) -> str | None:
     if trainer.args.ignore_data_skip:
         return "ignore_data_skip starts the epoch again"
     if folder.seal is None:
         return f"not in the checkpoint; {_BY_COUNT}, and random augmentation will differ"
-    if any(fnmatchcase("loader", glob) for glob in _options_for(folder, asked).skip):
+    if any(fnmatchcase("loader", glob) for glob in state.options.skip):
         return f"skipped; {_BY_COUNT}"
     if folder.notes["in_step"]:
         return f"saved in the middle of a step, which is taken again with other random draws; {_BY_COUNT}"
-    saved, live = folder.notes["settings"], settings(trainer)
-    if any(saved[name] != live[name] for name in BATCHING):
-        return f"batches are made up differently; {_BY_COUNT}, so samples may be repeated or missed"
-    if folder.notes["steps_per_epoch"] not in (None, steps_per_epoch):
-        return f"{folder.notes['steps_per_epoch']} steps in an epoch saved, {steps_per_epoch} here; {_BY_COUNT}"
+    saved, live = (math.prod(some[name] for name in SPLIT) for some in (folder.notes["settings"], batching(trainer)))
+    if saved != live:
+        return f"the global batch was {saved} and is {live}; {_BY_COUNT}, so samples may be repeated or missed"
+    if folder.notes["steps_per_epoch"] not in (None, extent.steps_per_epoch):
+        return f"{folder.notes['steps_per_epoch']} steps in an epoch saved, {extent.steps_per_epoch} here; {_BY_COUNT}"
     return None
 
 
-def _options_for(folder: Folder, asked: Options) -> Options:
-    return Applied.of(folder.notes).remainder(asked)
+def opened(folder: Folder, trainer: HookedTrainer, *, weights_only: bool = False) -> Opened:
+    """Layers that `modules_to_save` has replaced are not checked: they are unused, and a new head is random."""
+    model, resharded = model_of(trainer), _is_resharded(folder, trainer)
+    checkpoint = folder.open(model, weights_only=weights_only)
+    return trusting(checkpoint, model, lambda name: resharded or ".original_module." in name)
 
 
-def load(
-    trainer: Trainer, engine: Engine, folder: Folder, asked: Options, start: Start, doubts: list[Change]
-) -> LoadReport:
-    """Restore the entries and return the report. `doubts` are the caller's own reasons why it cannot be exact."""
-    options = _options_for(folder, asked)
-    unwanted = ["loader"] if start.counted else []
+def _is_resharded(folder: Folder, trainer: HookedTrainer) -> bool:
+    """Then a frozen base cannot be checked, since each rank has stored the fingerprints of its own parts."""
     if folder.seal is None:
-        unwanted += ["step", "running_loss", "callbacks", "generators"]
-    skip = [name for name in unwanted if name in engine.registry.values]
-    with engine.group.agree(lambda: folder.open(model_of(trainer))) as snapshot:
-        report = engine.restore(snapshot, replace(options, skip=(*options.skip, *skip)))
-    if folder.seal is None:
-        callbacks.restore_from_trainer_state(trainer)
-    changes = [change for change in report.changes if change.entry.partition("/")[0] not in skip]
-    if start.finished:
-        changes.append(Change("finished", "", "training", f"{start.finished} to go on"))
-    report = LoadReport(True, all(engine.group.all_gather(report.exact)), changes)
-    return spoiled(report, [*_differences(trainer, folder, start), *doubts], folder.path)
+        return False
+    saved = folder.notes["settings"]["world_size"] if folder.notes.get("sharded") else None
+    return saved != (trainer.args.world_size if is_split(model_of(trainer)) else None)
 
 
-def _differences(trainer: Trainer, folder: Folder, start: Start) -> list[Change]:
-    found = changed_settings(folder.notes.get("settings", {}), settings(trainer))
-    if folder.seal is None:
-        detail = "from the stock Trainer, so it has no checksums, and no names for the optimizer's state"
-        found.append(Change("trainer", "", "checkpoint", detail))
-    if start.counted:
-        found.append(Change("loader", "loader", "", start.counted))
-    found += [
-        Change("trainer", "", name, "is not called; what it loads starts fresh") for name in bypassed_loaders(trainer)
-    ]
-    if isinstance(getattr(trainer.optimizer, "optimizer", None), LayerWiseDummyOptimizer):
-        found.append(Change("trainer", "optimizer", "", "is layer-wise, so its state is not saved and starts fresh"))
-    if not start.finished:
-        found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
-    return found
+class Resume:
+    """The load comes before `on_train_begin`. What the loop repeats on its way to the saved step is undone there."""
 
+    def __init__(self, trainer: HookedTrainer, state: PluginState, folder: Folder, start: Start) -> None:
+        self._trainer, self._state, self._folder, self._start = trainer, state, folder, start
+        self.is_loaded = False
 
-def load_weights(trainer: Trainer, engine: Engine, folder: Folder, asked: Options) -> LoadReport:
-    with engine.group.agree(lambda: folder.open(model_of(trainer))) as snapshot:
-        return engine.restore(snapshot, replace(_options_for(folder, asked), weights_only=True))
+    def load(self, differences: list[Change], left_to_subclass: list[str]) -> None:
+        """`differences` are the caller's own reasons why the resume cannot be exact."""
+        trainer, state, start = self._trainer, self._state, self._start
+        unwanted = [*left_to_subclass, *(["loader"] if start.counted or start.split_anew else [])]
+        if self._folder.seal is None:
+            unwanted += ["step", "running_loss", "callbacks", "generators"]
+        before = random_state()
+        report = state.restore(
+            lambda: opened(self._folder, trainer),
+            differences=[*self._differences(), *differences],
+            skip=[name for name in unwanted if name in state],
+        )
+        self._random = random_state()
+        set_random_state(before)  # A loader that is left to the Trainer may shuffle from these, as it did at first.
+        if self._folder.seal is None:
+            callbacks.restore_from_trainer_state(trainer)
+        callbacks.make_room_for_new_callbacks(trainer)
+        finished = [Change("finished", "", "training", f"{start.finished} to go on")] if start.finished else []
+        trainer.resume_report = replace(report, changes=[*report.changes, *finished])
+        self._undo: Any = state.bookmark(["callbacks", "generators"])
+        self._trained = callbacks.trained_values(trainer)
+        self.is_loaded = True
+
+    def _differences(self) -> list[Change]:
+        trainer, folder, start = self._trainer, self._folder, self._start
+        found = changed_settings(folder.notes.get("settings", {}), settings(trainer))
+        if folder.seal is None:
+            detail = "from the stock Trainer, so it has no checksums, and no names for the optimizer's state"
+            found.append(Change("trainer", "", "checkpoint", detail))
+        if start.counted:
+            found.append(Change("loader", "loader", "", start.counted))
+        if _is_resharded(folder, trainer) and has_adapters(unwrapped(model_of(trainer))):
+            found.append(Change("base", "model", "", "the frozen base is sharded in another way, so it is not checked"))
+        if isinstance(getattr(trainer.optimizer, "optimizer", None), LayerWiseDummyOptimizer):
+            found.append(
+                Change("trainer", "optimizer", "", "is layer-wise, so its state is not saved and starts fresh")
+            )
+        if not start.finished:
+            found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
+        return found
+
+    def rejoin(self) -> None:
+        self._undo()
+        set_random_state(self._random)
+
+    def complete_report(self, surprises: list[Change]) -> None:
+        """Add what shows only after the load: data that does not repeat, and changes to the weights and rates.
+
+        Those changes are not undone, since a callback is also how a user changes a resumed run on purpose.
+        """
+        report = self._trainer.resume_report
+        assert report is not None  # There has been a load.
+        by_rank = self._state.ranks.all_gather((surprises, callbacks.changes_since(self._trained, self._trainer)))
+        by_data, by_callbacks = (list(dict.fromkeys(chain(*kind))) for kind in zip(*by_rank, strict=True))
+        if by_data:  # The loader has warned of these itself.
+            report = LoadReport(True, False, [*report.changes, *by_data])
+        self._trainer.resume_report = self._state.spoiled(report, by_callbacks, self._folder.path)

@@ -1,244 +1,290 @@
-"""One call of `train`: what the plug-in does at each of the Trainer's steps."""
+"""One call of `train`: what the plug-in does at each of the Trainer's steps. Every rank makes the same calls."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-from transformers import TrainingArguments
+from transformers import TrainerControl
 from transformers.trainer_utils import has_length
 from transformers.utils import logging
 
-from ..._engine import Engine
-from ..._errors import CorruptError, MismatchError, UnsupportedError, warn
-from ..._format.snapshot import Snapshot
-from ..._plan.options import Options
-from ..._report import Change, LoadReport
-from ..._run.checkpointer import Applied
-from . import callbacks, resume
-from .adapters import model_entry
-from .clipping import ClippingOrder
+from ... import Change, CorruptError, LoadReport, MismatchError, UnsupportedError
+from ..interface import PluginState, warn
+from . import callbacks
 from .data import Batches, start_evaluation_workers, without_own_seed
-from .folders import Folder, Writing, checked, choose
-from .position import Position, Tracker
-from .private import LOGGED_STEP, RUNNING_LOSS, TOTAL_LOSS, HookedTrainer, skips_in_its_own_way
-from .seal import write_seal
-from .setups import model_of, settings
-from .shared import engine_on_all_ranks, gathered, spoiled
+from .folders import Folder, branch_from, choose
+from .position import RunningLoss, Tracker
+from .private import BATCH_SIZE, OUTPUT_DIR, HookedTrainer, StepCount, overriding, skips_in_its_own_way
+from .resume import Extent, Resume, Start, find_start, opened
+from .save import Saves
+from .setups import ClippingOrder, is_split, model_entry, model_of, settings
 
 _LOGGER = logging.get_logger("transformers.trainer")
+Method = Callable[..., Any]  # What a hook stands in for.
 
 
 class Session:
-    """The `Hooks` of one trainer. Every rank has one, and all make the same calls."""
+    """The `Hooks` of one trainer. The methods are in the order in which the Trainer reaches them."""
 
-    def __init__(self, trainer: HookedTrainer, options: Options, asked: str | PathLike[str] | bool | None) -> None:
-        self.trainer, self.options, self.engine = trainer, options, engine_on_all_ranks()
-        self.tracker = Tracker(self.rejoin, self._keep_generators)
-        self.folder: Folder | None = None  # The one to resume from.
-        self._damaged: set[int] = set()
-        self._applied = Applied()
-        self._start = resume.Start()
-        self._batches: Batches | None = None
-        self._as_loaded: Callable[[], object] | None = None
-        self._generators_at_stop: Callable[[], object] | None = None
-        self._trained_as_loaded: dict[str, object] = {}
-        self._has_evaluated = self._evaluated_at_stop = self._has_logged = False
+    def __init__(
+        self,
+        trainer: HookedTrainer,
+        options: Mapping[str, Any],
+        ignore: Collection[str],
+        asked: str | PathLike[str] | bool | None,
+    ) -> None:
+        self._trainer, self._options, self._ignore = trainer, options, ignore
+        self._tracker = Tracker(self._rejoin, lambda: self._saves.note_stop())
+        self._folder: Folder | None = None  # The one to resume from.
+        self._damaged: set[int] = set()  # The steps of the folders that were passed over.
+        self._reached: set[str] = set()  # The stock loads that a subclass's own have passed on to.
+        self._is_training = self._has_logged = False
+        self._reset()
         if asked is not None and asked is not False:
-            self._choose(asked)
+            self._choose(None if asked is True else Path(asked))
 
-    def __enter__(self) -> Session:
-        self.trainer.resumable_hooks = self
-        self.trainer.callback_handler.callbacks.insert(0, self.tracker)
-        self._collator = self.trainer.data_collator
-        self.trainer.data_collator = without_own_seed(self._collator)
-        handler: Any = self.trainer.callback_handler
-        self._on_save = handler.on_save
-        handler.on_save = _without_draws()(handler.on_save)  # A run that resumes from that save does not call it.
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._log_report()
-        self.trainer.remove_callback(self.tracker)
-        self.trainer.callback_handler.on_save = self._on_save  # type: ignore[method-assign]
-        self.trainer.data_collator = self._collator
-        self.tracker.has_gradients = False  # There is no step's end left to put a save off to.
+    def _reset(self) -> None:
+        """With `auto_find_batch_size` the loop may begin several times."""
+        self._state = PluginState(self._options, self._ignore)
+        self._saves = Saves(self._trainer, self._state, self._damaged)
+        self._loss, self._clipping = RunningLoss(self._trainer), ClippingOrder(model_of(self._trainer))
+        self._extent, self._start = Extent(), Start()
+        self._batches: Batches | None = None
+        self._unwrapped: str | None = None  # Why the data is left to the Trainer, if it is.
+        self._resume: Resume | None = None  # Until the loop has rejoined the saved run.
+        self._own_load: Callable[[], None] = lambda: None
+        self._awaits_loader = self._has_begun = self._has_rejoined = False
+        self._has_evaluated = self._evaluated_at_stop = False
 
     @property
     def source(self) -> str | None:
-        return str(self.folder.path) if self.folder else None
+        return str(self._folder.path) if self._folder else None
 
-    def _choose(self, asked: str | PathLike[str] | bool) -> None:
-        group, output = self.engine.group, Path(str(self.trainer.args.output_dir))
-        path = None if isinstance(asked, bool) else Path(asked)
-        self.folder, faults = group.on_first_rank(partial(choose, path, output, missing_ok=self.options.missing_ok))
-        self._damaged = set(faults)
+    def _choose(self, asked: Path | None) -> None:
+        ranks, output = self._state.ranks, Path(str(self._trainer.args.output_dir))
+        self._folder, faults = choose(asked, output, ranks, missing_ok=self._state.options.missing_ok)
+        self._damaged.update(faults)
         if faults:
-            head = f"Resuming from {self.source}, since what is newer is damaged" if self.folder else "Starting anew"
-            group.agree(partial(warn, "\n  ".join([f"{head}:", *faults.values()])))
-        self._applied = Applied.of(self.folder.notes if self.folder else {}).including(self.options)
-        if self.folder is None:
-            self.trainer.resume_report = LoadReport(found=False, exact=False)
+            head = f"Resuming from {self.source}, since what is newer is damaged" if self._folder else "Starting anew"
+            ranks.agree(partial(warn, "\n  ".join([f"{head}:", *faults.values()])))
+        if self._folder is None:
+            self._trainer.resume_report = LoadReport(found=False, exact=False)
             self._log_report()
 
     def _log_report(self) -> None:
-        report = self.trainer.resume_report
-        if report is not None and not self._has_logged and self.engine.group.rank == 0:
+        report = self._trainer.resume_report
+        if report is not None and not self._has_logged and self._state.ranks.rank == 0:
             self._has_logged = True
             # At any lower level the default verbosity would hide it.
-            _LOGGER.warning("%s: %s", self.source or self.trainer.args.output_dir, report)
+            _LOGGER.warning("%s: %s", self.source or self._trainer.args.output_dir, report)
 
-    def start(self, counted: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
-        if self.folder:
-            self._start = resume.find_start(
-                self.trainer, self.folder, self.options, Position(*counted), steps_per_epoch
-            )
-        return self._start.position.for_trainer(self.trainer.args.gradient_accumulation_steps)
-
-    def prepared(self, dataloader: Any) -> Any:
-        """The model, optimizer and scheduler are ready. Register them, load, and return the data to train on."""
-        trainer, position = self.trainer, self._start.position
-        self.tracker.begin(position, len(dataloader) if has_length(dataloader) else None)
-        doubts, users = self._wrap(dataloader), callbacks.callback_entries(trainer)
-        entries = {
-            "model": model_entry(trainer),
-            "optimizer": trainer.optimizer,
-            "scheduler": trainer.lr_scheduler,
-            "scaler": trainer.accelerator.scaler,
-            "loader": None if self._batches is None else self._batches.loader,
-            **users,
-            "running_loss": {"sum": 0.0, "since": trainer.state.global_step},
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Afterwards the hooks stay, so that a save which the user asks for is sealed too."""
+        trainer, handler, collator = self._trainer, self._trainer.callback_handler, self._trainer.data_collator
+        hooks: dict[str, Method] = {
+            "_inner_training_loop": self._loop,
+            "get_train_dataloader": self._wrap_loader,
+            "set_initial_training_values": self._note_extent,
+            "_load_callback_state": self._steer,
+            "_load_optimizer_and_scheduler": self._put_off_load,
+            "_load_rng_state": self._load_rng_state,
+            "_evaluate": self._evaluate,
+            "_load_best_model": self._load_best_if_valid,
         }
-        self.engine = _engine_with(engine_on_all_ranks(), entries)  # Anew, as the Trainer may try another batch size.
-        notes = self.folder.notes if self.folder else {}
+        trainer.resumable_hooks, self._is_training = self, True
+        handler.callbacks.insert(0, self._tracker)
+        trainer.data_collator = without_own_seed(collator)
+        try:
+            with overriding(trainer, **hooks), overriding(handler, on_train_begin=self._begin):
+                yield
+        finally:
+            self._log_report()
+            trainer.remove_callback(self._tracker)
+            trainer.data_collator = collator
+            self._is_training = self._tracker.has_gradients = False  # No step's end is left to put a save off to.
+
+    def takes_over(self, what: str, checkpoint: object) -> bool:
+        """Whether a stock load is left out. A subclass may also use one for another folder, or at another time."""
+        is_source = isinstance(checkpoint, (str, PathLike)) and self._folder and Path(checkpoint) == self._folder.path
+        if not self._is_training or not is_source or (self._tracker.has_begun and what != "rng"):
+            return False
+        self._reached.add(what)
+        if what == "optimizer" and self._resume and not self._resume.is_loaded:
+            self._load(self._resume)
+        return True
+
+    def _loop(self, method: Method, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        self._reset()
+        self._awaits_loader, self._tracker.has_begun, self._trial = True, False, kwargs.get("trial")
+        if self._folder:
+            self._state.continue_from(self._folder.notes)
+            if not trainer.args.auto_find_batch_size:  # Early releases take the checkpoint's, whatever the code says.
+                batch_size = trainer.args.train_batch_size
+                BATCH_SIZE.set(trainer, batch_size)
+        loss = {"training_step": self._loss.training_step, "_maybe_log_save_evaluate": self._loss.log_save_evaluate}
+        with ExitStack() as hooks:
+            hooks.enter_context(overriding(trainer, **loss))
+            hooks.enter_context(overriding(trainer.callback_handler, on_save=self._saves.on_save))
+            hooks.enter_context(overriding(trainer.accelerator, clip_grad_norm_=self._clip))
+            return method(batch_size, *args, **kwargs)
+
+    def _wrap_loader(self, method: Method) -> Any:
+        """Take charge of the loop's data if that can be done."""
+        is_for_loop, self._awaits_loader = self._awaits_loader, False
+        dataloader = method()
+        if not is_for_loop:
+            return dataloader
+        if skips_in_its_own_way(self._trainer):
+            self._unwrapped = "the subclass has its own get_resumed_dataloader"
+            return dataloader
+        try:
+            self._batches = Batches(dataloader)
+        except (UnsupportedError, TypeError) as error:  # The second for what is no DataLoader at all.
+            self._unwrapped = str(error)
+            return dataloader
+        return self._batches
+
+    def _note_extent(self, method: Method, args: Any, dataloader: Any, *others: Any, **kwargs: Any) -> Any:
+        values = method(args, dataloader, *others, **kwargs)
+        self._extent = Extent(values[0], values[1], values[-1], len(dataloader) if has_length(dataloader) else None)
+        # A subclass's own loop may have asked for the loader twice.
+        if self._batches is not None and dataloader is not self._batches:
+            self._batches, self._unwrapped = None, "the subclass's loop does not train on its first loader"
+        return values
+
+    def _steer(self, method: Method) -> None:
+        """The Trainer has just read its `state`, and is about to work out where to start."""
+        method()
+        trainer, folder = self._trainer, self._folder
+        assert folder is not None  # Or it would have read none.
+        self._start = find_start(trainer, self._state, folder, self._extent)
+        position, count = self._start.position, StepCount(trainer.state.global_step)
+        count.start = position.epoch, position.steps(trainer.args.gradient_accumulation_steps)
+        trainer.state.global_step, trainer.state.train_batch_size = count, BATCH_SIZE(trainer)
+        self._resume = Resume(trainer, self._state, folder, self._start)
+
+    def _put_off_load(self, method: Method, checkpoint: str | None, *args: Any, **kwargs: Any) -> None:
+        """Until `on_train_begin`, since early releases read their `state` and replace callbacks after this call."""
+        if checkpoint is None or self._has_begun:
+            method(checkpoint, *args, **kwargs)
+        else:
+            self._own_load = partial(method, checkpoint, *args, **kwargs)
+
+    def _begin(self, method: Method, *args: Any, **kwargs: Any) -> TrainerControl:
+        """All is built, and no callback has seen it yet. Register it, and load."""
+        trainer, state, start = self._trainer, self._state, self._start
+        notes, self._has_begun = self._folder.notes if self._folder else {}, True
+        if isinstance(trainer.state.global_step, StepCount):
+            trainer.state.global_step = trainer.state.global_step.plain()
+        run = Path(OUTPUT_DIR(trainer)(self._trial))
+        self._branch = state.ranks.on_first_rank(lambda: branch_from(run, trainer.state.global_step, self._damaged))
+        self._tracker.begin(start.position, self._extent.length)
         self._clipping = ClippingOrder(model_of(trainer), notes.get("clipping_order", ()))
-        if self.folder:
-            trainer.resume_report = resume.load(trainer, self.engine, self.folder, self.options, self._start, doubts)
-            self._as_loaded, self._trained_as_loaded = _way_back(users), callbacks.trained_values(trainer)
-            data_restored = notes.get("has_loader") and not self._start.counted
-            if self._batches is not None and not (data_restored or self._start.finished):
-                self._batches.seek(position)
-            self._has_evaluated = notes.get("has_evaluated", False)
-            if self._has_evaluated:
-                start_evaluation_workers(trainer)
-            callbacks.make_room_for_new_callbacks(trainer)
-        return dataloader if self._batches is None else self._batches
+        if self._batches is not None:
+            accumulation = trainer.args.gradient_accumulation_steps
+            position = replace(start.position, spent=start.position.spent or bool(start.finished))
+            self._batches.take_over(position, position.steps(accumulation) * accumulation, self._undo_repeats)
+            trainer.callback_handler.train_dataloader = self._batches.dataloader
+        state.hold(
+            {
+                "model": model_entry(trainer),
+                "loader": None if self._batches is None else self._batches.data.loader,
+                "running_loss": self._loss.saved(),
+                **_optimization(trainer),
+                **callbacks.callback_entries(trainer),
+            }
+        )
+        if self._resume:
+            self._own_load()
+            if not self._resume.is_loaded:
+                self._load(self._resume)
+            for name, value in _optimization(trainer).items():  # A subclass's load may have replaced them.
+                if value is not state[name]:
+                    state[name] = value
+            trainer.callback_handler.optimizer = trainer.optimizer
+            trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
+        control = method(*args, **kwargs)
+        if start.position.epoch >= self._extent.epochs:  # The loop will run no epoch.
+            self._rejoin()
+        return control
 
-    def _wrap(self, dataloader: Any) -> list[Change]:
-        """Take charge of the data if that can be done, and else return why a resume will not be exact."""
-        cause = "the subclass has its own get_resumed_dataloader"
-        if not skips_in_its_own_way(self.trainer):
-            try:
-                self._batches = Batches(dataloader)
-                return []
-            except (UnsupportedError, TypeError) as error:  # The second for what is no DataLoader at all.
-                cause = str(error)
-        return [
-            Change("loader", "loader", "", f"is left to the Trainer, so order and augmentation may differ: {cause}")
-        ]
+    def _load(self, resume: Resume) -> None:
+        assert self._folder is not None  # There is a resume.
+        notes, start, differences, left = self._folder.notes, self._start, [], []
+        if self._unwrapped:
+            detail = f"is left to the Trainer, so order and augmentation may differ: {self._unwrapped}"
+            differences.append(Change("loader", "loader", "", detail))
+        if "optimizer" not in self._reached:
+            left += ["optimizer", "scheduler"]
+            detail = "left to the subclass's _load_optimizer_and_scheduler, which does not call the Trainer's"
+            differences += [Change("trainer", name, "", detail) for name in left]
+        if "model" not in self._reached and self._folder.seal is None:  # Only the subclass knows its own files.
+            left.append("model")
+        resume.load(differences, left)
+        has_position = notes.get("has_loader") and not start.counted and not start.split_anew
+        if self._batches is not None and not has_position and not start.finished:
+            self._batches.data.seek(start.position.epoch, start.position.batches)
+        self._has_evaluated = notes.get("has_evaluated", False)
+        if self._has_evaluated:
+            start_evaluation_workers(self._trainer)
 
-    def resumed_data(self, stock: Callable[[], Any]) -> Iterable[Any]:
-        if self._start.finished or self._start.position.spent:
-            return []
-        return stock() if self._batches is None else self._batches
-
-    def rejoin(self) -> None:
+    def _undo_repeats(self) -> None:
         """The loop is where it was saved. Undo what it has drawn and counted on its way there."""
-        if self._as_loaded is None:
+        if self._resume and not self._has_rejoined:
+            self._has_rejoined = True
+            self._resume.rejoin()
+            self._loss.restore(self._state["running_loss"])
+
+    def _rejoin(self) -> None:
+        """As `_undo_repeats`, at a point where the first batch, if the epoch has one left, has been read."""
+        if self._resume is None:
             return
-        self._as_loaded()
-        self._as_loaded = None
-        trainer, running = self.trainer, self.engine.registry.values["running_loss"]
-        RUNNING_LOSS(trainer).fill_(running["sum"])
-        LOGGED_STEP.set(trainer, running["since"])
-        TOTAL_LOSS.set(trainer, -running["sum"])  # `train_loss` stays the mean of this call's own steps.
+        self._undo_repeats()
+        resume, self._resume = self._resume, None
         if self._start.finished:
-            trainer.control.should_training_stop = True
-        self._complete_report()
+            self._trainer.control.should_training_stop = True
+        resume.complete_report([] if self._batches is None else self._batches.data.surprises("loader"))
         self._log_report()
 
-    def _complete_report(self) -> None:
-        """Add what shows only after the load: data that does not repeat, and changes that callbacks have made again.
+    def _load_rng_state(self, method: Method, *args: Any, **kwargs: Any) -> None:
+        self._rejoin()
+        method(*args, **kwargs)
 
-        Those changes are not undone, since a callback is also how a user changes a resumed run on purpose.
-        """
-        report, group = self.trainer.resume_report, self.engine.group
-        assert report is not None  # There has been a load.
-        surprises = [] if self._batches is None else self._batches.surprises()
-        own = surprises, callbacks.changes_since(self._trained_as_loaded, self.trainer)
-        by_data, by_callbacks = (list(dict.fromkeys(chain(*kind))) for kind in zip(*group.all_gather(own), strict=True))
-        if by_data:  # The loader has warned of these itself.
-            report = LoadReport(True, False, [*report.changes, *by_data])
-        self.trainer.resume_report = spoiled(report, by_callbacks, self.source)
+    def _clip(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        return self._clipping.clip(method, *args, **kwargs)
 
-    def in_clipping_order(self, model: nn.Module) -> nn.Module:
-        return self._clipping.applied_to(model)
-
-    def evaluate(self, stock: Callable[[], dict[str, float]]) -> dict[str, float]:
-        state, position = self.trainer.state, self.tracker.position
-        if self.folder and not self.tracker.has_begun:
+    def _evaluate(self, method: Method, *args: Any, **kwargs: Any) -> dict[str, float]:
+        state, position = self._trainer.state, self._tracker.position
+        if self._folder and not self._tracker.has_begun:
             return {}  # `eval_on_start`, and the run has started before.
-        by_steps = self.trainer.args.eval_strategy == "steps"
+        by_steps = self._trainer.args.eval_strategy == "steps"
         off_schedule = by_steps and state.global_step >= state.max_steps and state.global_step % state.eval_steps
         if off_schedule or (position.ended and not position.spent):
-            self._keep_generators()
+            self._saves.note_stop()
             self._evaluated_at_stop = True
         else:
             self._has_evaluated = True
-        return stock()
+        return method(*args, **kwargs)
 
-    def _keep_generators(self) -> None:
-        """What is drawn from now on, a run that did not stop here would not draw. So it stays out of a checkpoint."""
-        self._generators_at_stop = self._generators_at_stop or _way_back({})
-
-    def save(self, run: str, stock: Callable[[], None], push: Callable[[str], None]) -> None:
-        trainer, args, group = self.trainer, self.trainer.args, self.engine.group
-        writing = Writing(Path(run), trainer.state.global_step)
-        if self.tracker.has_gradients:  # The step is all but done, and its end can be resumed exactly.
-            trainer.control.should_save = True
-            return group.on_first_rank(writing.withdraw)
-        if self._generators_at_stop:
-            self._generators_at_stop()
-        running = {"sum": RUNNING_LOSS(trainer).item(), "since": LOGGED_STEP(trainer)}
-        self.engine.registry.set("running_loss", running)
-        notes = self._notes() | {"branch": group.on_first_rank(writing.begin)}
-        with writing.undone_on_error(owner=group.rank == 0):
-            with _without_rotation_and_push(args):
-                stock()
-            state = gathered(self._capture, group)
-
-            def seal() -> None:
-                assert state is not None  # The first rank has it.
-                if (arguments := writing.path / "training_args.bin").exists():
-                    torch.save(args, arguments)  # With the two that were turned off.
-                write_seal(writing.path, writing.files(), state, model_of(trainer), notes)
-
-            group.on_first_rank(seal)
-        self._damaged.discard(writing.step)
-        best = trainer.state.best_model_checkpoint
-        group.on_first_rank(partial(writing.finish, args.save_total_limit, best, self._damaged))
-        if args.push_to_hub:
-            push(str(writing.path))
-        return None
-
-    def _capture(self) -> Snapshot:
-        snapshot = self.engine.capture(grads=False)
-        if self.trainer.args.save_only_model:
-            for name in ("optimizer", "scheduler", "scaler"):
-                snapshot.entries.pop(name, None)
-        return snapshot
+    def save(self, run: str, stock: Callable[[], None]) -> None:
+        if not self._has_begun:
+            stock()
+        elif self._tracker.has_gradients:  # The step is all but done, and its end can be resumed exactly.
+            self._saves.put_off(Path(run))
+        else:
+            self._state["running_loss"] = self._loss.saved()
+            self._saves.save(Path(run), stock, self._notes())
 
     def _notes(self) -> dict[str, Any]:
-        args, control, length = self.trainer.args, self.trainer.control, self.tracker.length
+        trainer, args, control = self._trainer, self._trainer.args, self._trainer.control
         steers = args.metric_for_best_model is not None  # The best model, early stopping and plateau schedules.
         evaluation = {
             "was due at the saved step, and is left out": control.should_evaluate and not control.should_save,
@@ -248,54 +294,39 @@ class Session:
             ),
         }
         return {
-            "position": asdict(self.tracker.now(control)),
-            "in_step": self.tracker.in_step,
-            "steps_per_epoch": None if length is None else math.ceil(length / args.gradient_accumulation_steps),
-            "settings": settings(self.trainer),
+            "branch": self._branch,
+            "position": asdict(self._tracker.now(control)),
+            "in_step": self._tracker.in_step,
+            "steps_per_epoch": None if self._extent.length is None else self._extent.steps_per_epoch,
+            "settings": settings(trainer),
+            "sharded": is_split(model_of(trainer)),
             "clipping_order": self._clipping.names(),
             "has_loader": self._batches is not None,
             "has_evaluated": self._has_evaluated,
             "evaluation": [detail for detail, applies in evaluation.items() if applies],
-            **self._applied.as_notes(),
+            **self._state.notes,
         }
 
-    def load_best(self) -> None:
-        state, group = self.trainer.state, self.engine.group
+    def _load_best_if_valid(self, method: Method) -> None:
         try:
-            folder = group.on_first_rank(partial(checked, Path(str(state.best_model_checkpoint))))
-            resume.load_weights(self.trainer, self.engine, folder, self.options)
+            self._best().verify(self._state.ranks, weights_only=True)
+            method()
         except (CorruptError, MismatchError, FileNotFoundError) as error:
-            state.best_model_checkpoint = None  # Or save_total_limit=1 would delete the last one for it.
+            self._trainer.state.best_model_checkpoint = None  # Or save_total_limit=1 would delete the last one for it.
             warn(f"The model keeps its last weights, since the best ones cannot be loaded. {error}")
 
+    def _best(self) -> Folder:
+        return self._state.ranks.on_first_rank(lambda: Folder.at(Path(str(self._trainer.state.best_model_checkpoint))))
 
-def _engine_with(engine: Engine, entries: dict[str, Any]) -> Engine:
-    for name, value in {"step": 0, **entries}.items():  # Every engine has a step. The Trainer counts its own.
-        if value is not None:
-            engine.registry.set(name, value)
-    return engine
-
-
-def _way_back(entries: dict[str, Any]) -> Callable[[], object]:
-    """A function that puts these entries, and the global generators, back as they are now."""
-    engine = _engine_with(Engine(), entries)
-    return partial(engine.load_state_dict, engine.state_dict(), Options())
-
-
-@contextmanager
-def _without_draws() -> Iterator[None]:
-    """Put back the global generators, those of devices too."""
-    way_back = _way_back({})
-    yield
-    way_back()
+    def load_best(self) -> None:
+        best = self._best()
+        if not self._is_training:  # Or else it has just been checked.
+            best.verify(self._state.ranks, weights_only=True)
+        state = PluginState(self._options, self._ignore)
+        state.hold({"model": self._trainer.model_wrapped})
+        state.continue_from(best.notes)
+        state.restore(partial(opened, best, self._trainer, weights_only=True), weights_only=True)
 
 
-@contextmanager
-def _without_rotation_and_push(args: TrainingArguments) -> Iterator[None]:
-    """The Trainer's save ends with both, and they must wait until the folder is sealed."""
-    limit, push = args.save_total_limit, args.push_to_hub
-    args.save_total_limit, args.push_to_hub = None, False
-    try:
-        yield
-    finally:
-        args.save_total_limit, args.push_to_hub = limit, push
+def _optimization(trainer: HookedTrainer) -> dict[str, Any]:
+    return {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +13,15 @@ from transformers import PretrainedConfig, Trainer
 from transformers.utils import is_sagemaker_mp_enabled
 from xxhash import xxh3_64_hexdigest
 
-from ..._errors import UnsupportedError
-from ..._format.tensors import is_sharded
-from ..._format.tree import leaves
-from ..._graph.wrappers import unwrapped
-from ..._report import Change, brief
+from ... import Change, UnsupportedError, trainable
+from ..interface import brief, clean_parameters, has_adapters, is_sharded, leaves, unwrapped
+from .private import BATCH_SIZE
 
-# A change in one of these moves the place in the data that a number of steps stands for.
-BATCHING = ("train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last", "world_size")
+# Their product is the global batch.
+SPLIT = ("train_batch_size", "gradient_accumulation_steps", "world_size")
 _ARGUMENTS = (
     "train_sampling_strategy",
+    "group_by_length",
     "max_grad_norm",
     "label_smoothing_factor",
     "neftune_noise_alpha",
@@ -43,22 +43,28 @@ _ENDLESS_SCHEDULES = ("constant", "constant_with_warmup", "inverse_sqrt", "reduc
 
 
 def require_supported(trainer: Trainer) -> None:
-    args = trainer.args
-    several_nodes_save = args.save_on_each_node and args.world_size > 1
+    args, fsdp = trainer.args, trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
     setups = {
         "DeepSpeed": trainer.is_deepspeed_enabled or args.deepspeed,
-        "FSDP": trainer.is_fsdp_enabled or args.fsdp,
+        "FSDP1": fsdp is not None and fsdp.fsdp_version != 2,
         "XLA": args.device.type == "xla",
         "SageMaker model parallelism": is_sagemaker_mp_enabled(),
-        "a model that is sharded across ranks": any(map(is_sharded, model_of(trainer).parameters())),
-        "save_on_each_node": several_nodes_save,
-        "enable_jit_checkpoint with several processes": args.enable_jit_checkpoint and args.world_size > 1,
+        "tensor parallelism": trainer.get_tp_size() > 1,
+        "a model that was sharded before training": fsdp is None and is_split(model_of(trainer)),
+        "save_on_each_node": args.save_on_each_node and args.world_size > 1,
+        "enable_jit_checkpoint with several processes": (
+            getattr(args, "enable_jit_checkpoint", False) and args.world_size > 1
+        ),
     }
     if refused := [name for name, in_use in setups.items() if in_use]:
         raise UnsupportedError(
             f"{type(trainer).__name__} does not support {' or '.join(refused)}. It works in one process, and with DDP "
-            "on a folder that all ranks share. Turn that off, or use the stock Trainer."
+            "or FSDP2 on a folder that all ranks share. Use one of those, or the stock Trainer."
         )
+
+
+def is_split(model: torch.nn.Module) -> bool:
+    return any(map(is_sharded, model.parameters()))
 
 
 def model_of(trainer: Trainer) -> torch.nn.Module:
@@ -67,11 +73,22 @@ def model_of(trainer: Trainer) -> torch.nn.Module:
     return trainer.model
 
 
+def model_entry(trainer: Trainer) -> object:
+    """A PEFT model's frozen base is checked at a resume, and not stored."""
+    model = trainer.model_wrapped
+    return trainable(model) if has_adapters(unwrapped(model)) else model
+
+
+def batching(trainer: Trainer) -> dict[str, Any]:
+    """The settings that decide which place in the data a number of steps stands for."""
+    found = {name: getattr(trainer.args, name) for name in (*SPLIT, "dataloader_drop_last")}
+    return found | {"train_batch_size": BATCH_SIZE(trainer)}
+
+
 def settings(trainer: Trainer) -> dict[str, Any]:
     """As plain data. Rates and decay are not here: the optimizer's own are compared."""
     args, max_steps = trainer.args, trainer.state.max_steps
-    found = {name: getattr(args, name) for name in (*BATCHING, *_ARGUMENTS)}
-    found["train_batch_size"] = trainer.state.train_batch_size if args.auto_find_batch_size else args.train_batch_size
+    found = batching(trainer) | {name: getattr(args, name) for name in _ARGUMENTS if hasattr(args, name)}
     found["lr_scheduler_type"] = args.lr_scheduler_type
     found["lr_scheduler_kwargs"] = repr(args.lr_scheduler_kwargs or {})
     found["warmup_steps"] = args.get_warmup_steps(max_steps)
@@ -114,3 +131,28 @@ def changed_settings(saved: dict[str, Any], live: dict[str, Any]) -> list[Change
             detail = f"{brief(saved[key])} saved, {brief(value)} here, which is used"
             changes.append(Change("setting", entry, name, detail))
     return changes
+
+
+class ClippingOrder:
+    """The last bits of the gradients' norm depend on the order of its terms, so a run keeps the order that it had.
+
+    `saved` is an earlier `names()`. It is followed only if the model's layers have changed places since.
+    """
+
+    def __init__(self, model: torch.nn.Module, saved: Sequence[str] = ()) -> None:
+        places = {name: place for place, name in enumerate(saved)}
+        live = [places[name] for name, _ in clean_parameters(model) if name in places]
+        self._model, self._first = model, () if live == sorted(live) else saved
+
+    def _parameters(self) -> dict[str, torch.nn.Parameter]:
+        live = dict(clean_parameters(self._model))
+        return {name: live[name] for name in self._first if name in live} | live
+
+    def names(self) -> list[str]:
+        return [name for name, parameter in self._parameters().items() if parameter.requires_grad]
+
+    def clip(self, method: Callable[..., Any], parameters: Iterable[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        if self._first:
+            places = {id(tensor): place for place, tensor in reversed([*enumerate(self._parameters().values())])}
+            parameters = sorted(parameters, key=lambda tensor: places.get(id(tensor), len(places)))
+        return method(parameters, *args, **kwargs)

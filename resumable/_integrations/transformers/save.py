@@ -1,0 +1,94 @@
+"""A save: the Trainer writes its folder, which is then sealed, and only after that are old ones deleted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerControl, TrainingArguments
+
+from ..interface import PROGRESS, PluginState, RandomState, Sealer, drawing_from, random_state, set_random_state
+from . import callbacks
+from .folders import Writing
+from .private import PUSH, HookedTrainer, saves_more_afterwards
+from .setups import model_of
+
+
+class Saves:
+    """The saves of one loop. `damaged` has the steps of the folders that are known to be damaged."""
+
+    def __init__(self, trainer: HookedTrainer, state: PluginState, damaged: set[int]) -> None:
+        self._trainer, self._state, self._damaged = trainer, state, damaged
+        self._random_at_stop: RandomState | None = None
+        self._seal_again: Callable[[], None] | None = None
+
+    def note_stop(self) -> None:
+        """What is drawn from now on, a run that did not stop here would not draw. So it stays out of a checkpoint."""
+        self._random_at_stop = self._random_at_stop or random_state()
+
+    def put_off(self, run: Path) -> None:
+        """Until the end of this step."""
+        self._trainer.control.should_save = True
+        self._state.ranks.on_first_rank(Writing(run, self._trainer.state.global_step).withdraw)
+
+    def save(self, run: Path, stock: Callable[[], None], notes: dict[str, Any]) -> None:
+        trainer, args, ranks = self._trainer, self._trainer.args, self._state.ranks
+        writing, self._seal_again = Writing(run, trainer.state.global_step), None
+        if self._random_at_stop:
+            set_random_state(self._random_at_stop)
+        ranks.on_first_rank(writing.begin)
+        with writing.undone_on_error(owner=ranks.rank == 0):
+            with _without_rotation_and_push(args):
+                stock()
+            ranks.on_first_rank(partial(_rewrite_arguments, args, writing.path))
+            # A subclass may write something else than a checkpoint, such as one layer.
+            if ranks.on_first_rank((writing.path / PROGRESS).exists):
+                seal = partial(self._seal, Sealer(writing.path, model_of(trainer), ranks), notes)
+                seal()
+                self._seal_again = seal
+        if not ranks.on_first_rank(writing.finish):
+            return
+        self._damaged.discard(writing.step)
+        best = trainer.state.best_model_checkpoint
+        ranks.on_first_rank(partial(writing.prune, args.save_total_limit, best, self._damaged))
+        if args.push_to_hub:
+            PUSH(trainer)(str(writing.path))
+
+    def _seal(self, sealer: Sealer, notes: dict[str, Any]) -> None:
+        """Gradients are state only where the Trainer leaves some, as it does of a loss's own parameters."""
+        without = ("optimizer", "scheduler", "scaler") if self._trainer.args.save_only_model else ()
+        sealer.write(self._state.encoded(grads=True, without=without), notes)
+
+    def on_save(self, method: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:
+        """A run that resumes from this save does not call `on_save`.
+
+        So its draws from the global generators are undone, and what else it changes is added to the checkpoint.
+        """
+        with drawing_from(random_state()):
+            control = method(*args, **kwargs)
+        seal, self._seal_again = self._seal_again, None
+        may_have_changed = callbacks.follow_saves(self._trainer) or saves_more_afterwards(self._trainer)
+        if seal and any(self._state.ranks.all_gather(may_have_changed)):
+            seal()
+        return control
+
+
+@contextmanager
+def _without_rotation_and_push(args: TrainingArguments) -> Iterator[None]:
+    """The Trainer's save ends with both, and they must wait until the folder is sealed."""
+    limit, push = args.save_total_limit, args.push_to_hub
+    args.save_total_limit, args.push_to_hub = None, False
+    try:
+        yield
+    finally:
+        args.save_total_limit, args.push_to_hub = limit, push
+
+
+def _rewrite_arguments(args: TrainingArguments, folder: Path) -> None:
+    """With the two that were turned off."""
+    if (path := folder / "training_args.bin").exists():
+        torch.save(args, path)
