@@ -6,7 +6,6 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from matplotlib import rc_context
@@ -20,14 +19,14 @@ _STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "chart"}
 
 def _panel(axes: Axes, title: str, samples: dict[str, list[float]], rows: int) -> None:
     longest = max(map(max, samples.values()))
-    names = sorted(samples, key=lambda name: median(samples[name]))
+    names = sorted(samples, key=lambda name: min(samples[name]))
     for row, name in enumerate(names):
         values, is_ours = samples[name], name.startswith("resumable")
         color = _OURS if is_ours else _LIMIT if name.startswith(("plain", "a load")) else _OTHERS
-        axes.barh(row, median(values), height=0.66, color=color)
+        axes.barh(row, min(values), height=0.66, color=color)
         axes.plot([min(values), max(values)], [row, row], color="#24292f", linewidth=0.8)
         weight = "bold" if is_ours else "normal"
-        axes.text(max(values) + 0.03 * longest, row, f"{median(values):.2f} s", va="center", weight=weight)
+        axes.text(max(values) + 0.03 * longest, row, f"{min(values):.2f} s", va="center", weight=weight)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlim=(0, 1.35 * longest), ylim=(rows - 0.5, -0.5), xticks=[])
     axes.set_title(title, loc="left", weight="bold", fontsize=9.5)
@@ -41,7 +40,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
         figure = Figure(figsize=(9, 2.5), layout="constrained")
         for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
             _panel(axes, title, samples[key], rows=max(len(samples[key]) for key in _PANELS))
-        caption = f"{run['state']}. {run['machine']}. Bars are medians and lines ranges; shorter is better."
+        caption = f"{run['state']}. {run['machine']}. Bars are the fastest round; lines reach the slowest."
         figure.supxlabel(caption, fontsize=8, color="#57606a")
         figure.savefig(path, dpi=130, metadata={"Date": None} if path.suffix == ".svg" else None)
 

@@ -160,13 +160,12 @@ class Safetensors(TorchSave):
 
     def read(self, path: Path) -> dict[str, Any]:
         with safetensors.safe_open(path, "pt") as file:
-            # These tensors map the file. An optimizer would keep them, and read them only at its next step.
+
             def fetch(value: Any) -> Any:
                 return file.get_tensor(value) if isinstance(value, str) and value.startswith("tensor:") else value
 
             saved = _map_values(ast.literal_eval(file.metadata()["outline"]), fetch)
-        saved["optimizer"] = _map_values(saved["optimizer"], lambda v: v.clone() if isinstance(v, Tensor) else v)
-        return saved
+        return saved | {"optimizer": _with_own_tensors(saved["optimizer"])}
 
 
 class Dcp(Peer):
@@ -234,7 +233,37 @@ class Accelerate(Peer):
         return ""
 
 
+class TorchCheckpointing(Peer):
+    """meta-pytorch's `CheckpointManager`, with one item for each state dict."""
+
+    name = "torch-checkpointing"
+
+    def __init__(self, job: Job, *, background: bool = False) -> None:
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(job)
+        config = CheckpointManager.Config.with_async_save() if background else CheckpointManager.Config.with_sync_save()
+        # By default it opens files for direct I/O, and ext4 then refuses its unaligned writes.
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = config.build()
+
+    def write(self, path: Path) -> Any:
+        """In the background, it returns a future. Steps then belong inside `manager.lock()`."""
+        job = self.job
+        items = {"model": _bare(job.model).state_dict(), "optimizer": job.optimizer.state_dict(), "rest": _rest(job)}
+        return self.manager.save(str(path), items)
+
+    def load(self, path: Path, hint: Hint = NO_HINT) -> str:
+        into = {"model": _bare(self.job.model).state_dict(), "optimizer": None, "rest": None}
+        saved = self.manager.load(path, into=into)
+        self.job.optimizer.load_state_dict(_with_own_tensors(saved["optimizer"]))
+        _restore_rest(self.job, saved["rest"])
+        return ""
+
+
 PEERS: tuple[type[Peer], ...] = (Resumable, TorchSave, Safetensors, Dcp, Accelerate)
+TIMED_PEERS = (*PEERS, TorchCheckpointing)
 
 
 class _Values:
@@ -271,6 +300,11 @@ def _map_values(tree: Any, convert: Callable[[Any], Any]) -> Any:
     return type(tree)(_map_values(item, convert) for item in tree) if type(tree) in (list, tuple) else convert(tree)
 
 
+def _with_own_tensors(tree: Any) -> Any:
+    """An optimizer would keep tensors that map the file, and read them only at its next step."""
+    return _map_values(tree, lambda value: value.clone() if isinstance(value, Tensor) else value)
+
+
 def _renamed(tree: Any, layers: dict[str, str]) -> Any:
     """With the first segment of parameter names replaced, in keys and in values."""
     if isinstance(tree, dict):
@@ -305,5 +339,5 @@ def silence_notices() -> None:
     """Hide what the tools say on every call, such as that DCP runs in a single process."""
     warnings.filterwarnings("ignore", module=r"(torch|torchdata|accelerate)\b")
     warnings.filterwarnings("ignore", message="torch.distributed is")
-    for name in ("", "accelerate", "torchdata"):  # DCP logs to the root.
+    for name in ("", "accelerate", "torchdata", "torch_checkpointing"):  # DCP logs to the root.
         logging.getLogger(name).setLevel(logging.ERROR)

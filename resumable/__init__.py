@@ -1,11 +1,14 @@
-"""Resume PyTorch training bit for bit, or learn by name what differs."""
+"""Resume PyTorch training bit for bit, or learn by name what differs.
+
+Importing this has no side effect. Each name is imported on first use, so a script pays only for what it uses.
+"""
 
 import importlib as _importlib
 import typing as _typing
 
 from . import _garbage
 
-with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as all these imports.
+if _typing.TYPE_CHECKING:
     from ._check import Finding
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
     from ._kinds.module.frozen import trainable
@@ -44,11 +47,34 @@ __all__ = [
     "trainable",
 ]
 
+_NAMES_BY_MODULE = {
+    "._check": ("Finding",),
+    "._errors": ("CheckpointError", "CorruptError", "MismatchError", "ResumeWarning", "UnsupportedError"),
+    "._kinds.module.frozen": ("trainable",),
+    "._kinds.values.registered": ("register",),
+    "._loader": ("ResumableLoader",),
+    "._optimizer_dicts": ("load_optimizer_state_dict", "optimizer_state_dict"),
+    "._read": ("read",),
+    "._report": ("Change", "LoadReport"),
+    "._run": ("CheckpointRecord", "Run", "checkpoints", "history"),
+    "._state": ("ResumableState",),
+    "._tools.weights": ("average", "export"),
+    "._version": ("__version__",),
+}
+_MODULES = ("lightning", "testing", "transformers")
+
 
 if not _typing.TYPE_CHECKING:  # A type checker would take any name for one of these.
 
     def __getattr__(name: str) -> object:
-        """`resumable.lightning` and its like are imported on first use, since they import what they plug into."""
-        if name in ("lightning", "testing", "transformers"):
+        if name in _MODULES:
             return _importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = next((module for module, names in _NAMES_BY_MODULE.items() if name in names), None)
+        if module is None:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _garbage.collection_postponed():  # One full collection of torch's objects takes as long as the import.
+            globals()[name] = getattr(_importlib.import_module(module, __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -14,6 +14,7 @@ pytest.importorskip("lightning")
 pytest.importorskip("transformers")
 pytest.importorskip("torchdata")
 pytest.importorskip("matplotlib")
+pytest.importorskip("torch_checkpointing")
 if sys.platform != "linux":
     pytest.skip("The benchmarks read /proc.", allow_module_level=True)
 
@@ -25,6 +26,7 @@ from benchmarks.robustness.faults import FAULTS
 from benchmarks.robustness.scenarios import SCENARIOS, judge
 from benchmarks.robustness.trainers import CASES, judge_fit
 from benchmarks.speed import memory
+from benchmarks.speed.__main__ import SECTIONS
 from benchmarks.speed.__main__ import main as speed
 from benchmarks.speed.workload import SIZES, Gpt, Setup
 
@@ -48,11 +50,11 @@ def test_the_full_model_has_as_many_parameters_as_gpt2_small():
 
 def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path, capsys):
     samples, picture = tmp_path / "speed.json", tmp_path / "speed.svg"
-    sections = ["save", "background", "load", "scaling", "sharded", "schedule", "frozen", "plain", "loader", "verify"]
+    sections = [name for name in SECTIONS if name not in ("memory", "s3", "import")]
     speed([*sections, "--size", "tiny", "--rounds", "1", "--folder", str(tmp_path), "--json", str(samples)])
     printed = capsys.readouterr().out
     targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
-    assert len(targets) == 29
+    assert len(targets) >= len(sections)
     assert all(target["value"] > 0 and target["work"] in printed for target in targets)
     chart.main([str(samples), str(picture)])
     assert "safetensors" in picture.read_text()

@@ -40,7 +40,9 @@ from .workload import SIZES, Gpt, Setup
 SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "save": saving.measure,
     "background": background.measure,
+    "pause": background.measure_reduced,
     "load": loading.measure,
+    "warm-load": loading.measure_reduced,
     "memory": memory.measure,
     "scaling": scaling.measure,
     "sharded": sharded.measure,
@@ -52,6 +54,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "loader": loader.measure,
     "verify": verifying.measure,
 }
+_PACKAGES = ("torch", "safetensors", "accelerate", "torch-checkpointing")
 
 
 def describe_machine(setup: Setup) -> str:
@@ -80,7 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where the model and optimizer live")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure; needs 8 GB; default: here")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample to this file")
     options = parser.parse_args(arguments)
@@ -97,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     results: list[Result] = []
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.folder) as folder:
         setup = Setup(SIZES[options.size], options.device, options.rounds, Path(folder).absolute())
-        packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors", "accelerate"))
+        packages = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
         about = {
             "state": describe_state(setup),
             "machine": describe_machine(setup),

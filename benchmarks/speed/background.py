@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..peers import Dcp, Job, Resumable
+from ..peers import Dcp, Job, Resumable, TorchCheckpointing
 from .memory import peak_growth
 from .results import OURS, Result, Target
 from .timing import interleave, release_memory, remove, scratch, seconds
-from .workload import Gpt, Setup, Size, tensors_of, trained_job
+from .workload import Gpt, Setup, Size, gigabytes, reduced, tensors_of, trained_job
 
 OVERLAP = f"{OURS}, overlap"
 Start = Callable[[Path], Any]  # Begins a save, and returns its future if it has one.
@@ -27,18 +27,13 @@ _MOST_TRAINING_ROUNDS = 2
 _SETTLING = 0.5  # DCP's writer frees its copy after it is done, and holds the GIL meanwhile, into the next sample.
 
 
-def reduced(size: Size) -> Size:
-    """The full size's 1.49 GB become 0.43 GB."""
-    width, layers = max(64, size.width * 2 // 3 // 64 * 64), max(1, size.layers // 2)
-    return replace(size, vocabulary=size.vocabulary * 16 // 25, width=width, layers=layers)
-
-
 class Training:
     """Real steps on one sequence, and the ways to save beside them."""
 
     def __init__(self, job: Job, size: Size, device: str, barrier: Callable[[], object] = lambda: None) -> None:
         self.job, self._barrier = job, barrier
         self._tokens = torch.randint(size.vocabulary, (1, _TOKENS + 1), device=device)
+        self._lock: Callable[[], AbstractContextManager[object]] = nullcontext
         self.ours = Resumable(job)
         self.starts: dict[str, Start] = {
             OVERLAP: partial(self.ours.state.save, background="overlap"),
@@ -46,13 +41,24 @@ class Training:
             Dcp.name: Dcp(job).save_in_background,
         }
 
+    @contextmanager
+    def beside_torch_checkpointing(self) -> Iterator[None]:
+        """It overlaps its copy too, and has a process of its own to write it."""
+        peer = TorchCheckpointing(self.job, background=True)
+        with closing(peer.manager):
+            self.starts[peer.name], self._lock = peer.write, peer.manager.lock
+            yield
+            del self.starts[peer.name]
+            self._lock = nullcontext
+
     def step(self) -> float:
         """Returns how long the optimizer was kept from starting."""
         functional.cross_entropy(self.job.model(self._tokens[:, :-1])[0], self._tokens[0, 1:]).backward()
         began: list[float] = []
         with self.job.optimizer.register_step_pre_hook(lambda *_: began.append(time.perf_counter())):
             called = time.perf_counter()
-            self.job.optimizer.step()
+            with self._lock():
+                self.job.optimizer.step()
         self.job.optimizer.zero_grad()
         return began[0] - called
 
@@ -65,9 +71,11 @@ class Training:
             called = time.perf_counter()
             write = self.starts[name](folder / name)
             taken = time.perf_counter() - called
-            taken += self.step() if name == OVERLAP else 0
+            taken += self.step() if name in (OVERLAP, TorchCheckpointing.name) else 0
             write.result()
             time.sleep(_SETTLING)
+            if name == TorchCheckpointing.name:  # It does not write over a checkpoint.
+                remove(folder / name)
             return taken
 
         return interleave({name: partial(pause, name) for name in self.starts}, rounds)
@@ -91,15 +99,15 @@ def compare_pauses(key: str, what: str, samples: dict[str, list[float]], limit: 
     return result.compare(f"Pause for an overlapped save, {what}, against `dcp.async_save`", Dcp.name, limit, OVERLAP)
 
 
-def gigabytes(job: Job) -> str:
-    return f"{sum(tensor.nbytes for tensor in tensors_of(job)) / 1e9:.2f} GB"
-
-
 def measure(setup: Setup) -> Iterator[Result]:
     with scratch(setup.folder) as folder:
         yield from _full_size(setup, folder)
-        size = reduced(setup.size)
-        training = Training(trained_job(Gpt(size).to(setup.device)), size, setup.device)
+
+
+def measure_reduced(setup: Setup) -> Iterator[Result]:
+    size = reduced(setup.size)
+    training = Training(trained_job(Gpt(size).to(setup.device)), size, setup.device)
+    with scratch(setup.folder) as folder, training.beside_torch_checkpointing():
         yield compare_pauses("pause-reduced", gigabytes(training.job), training.pauses(folder, setup.rounds), 0.1)
 
 
@@ -113,7 +121,8 @@ def _full_size(setup: Setup, folder: Path) -> Iterator[Result]:
     target = Target("Staging memory, against the state's size", grown[OVERLAP][0] * 1e6 / state_bytes, 1.05, "x")
     yield Result("memory-staging", "Extra anonymous memory in a first background save", grown, "MB", [target])
 
-    result = compare_pauses("pause", gigabytes(training.job), training.pauses(folder, setup.rounds), 0.05)
+    with training.beside_torch_checkpointing():
+        result = compare_pauses("pause", gigabytes(training.job), training.pauses(folder, setup.rounds), 0.05)
     yield result.compare("Pause for a background save, against `dcp.async_save`", Dcp.name, 0.35)
 
     ways: dict[str, Start] = {"no save": lambda path: None, **training.starts, f"{OURS}, blocking": training.ours.save}

@@ -14,8 +14,18 @@ start = time.perf_counter()
 import torch
 middle = time.perf_counter()
 import resumable
-print(middle - start, time.perf_counter() - middle)
+bare = time.perf_counter()
+resumable.ResumableState
+state = time.perf_counter()
+from resumable import *
+print(middle - start, bare - middle, state - middle, time.perf_counter() - middle)
 """
+_TORCH, _BARE, _STATE, _ALL = _STATEMENTS = (
+    "`import torch`",
+    "`import resumable`",
+    "`from resumable import ResumableState`",
+    "`from resumable import *`",
+)
 
 
 def measure(setup: Setup) -> Iterator[Result]:
@@ -23,8 +33,8 @@ def measure(setup: Setup) -> Iterator[Result]:
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     command = [sys.executable, "-c", _PROGRAM]
     _, *runs = (subprocess.check_output(command, env=env, text=True).split() for _ in range(1 + setup.rounds))
-    theirs, ours = "`import torch`", "`import resumable`, after torch"
-    result = Result(
-        "import", "Import", {name: [float(run[i]) for run in runs] for i, name in enumerate((theirs, ours))}
-    )
-    yield result.compare("`import resumable`, as a share of torch's own import", theirs, 5, ours, "%")
+    samples = {name: [float(run[index]) for run in runs] for index, name in enumerate(_STATEMENTS)}
+    result = Result("import", "Import, of torch and then of the library", samples)
+    for statement in _BARE, _STATE:
+        result.compare(f"{statement}, as a share of torch's own import", _TORCH, 4, statement, "%")
+    yield result

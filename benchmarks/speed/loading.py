@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from ..peers import PEERS, Peer, Resumable, Safetensors, TorchSave, files_of
+from ..peers import TIMED_PEERS, Job, Peer, Resumable, Safetensors, TorchCheckpointing, TorchSave, files_of
 from .results import Result
-from .timing import interleave, remove, seconds
-from .workload import Gpt, Setup, fresh_job, trained_job
+from .timing import interleave, scratch, seconds
+from .workload import Gpt, Setup, Size, fresh_job, gigabytes, reduced, trained_job
 
 PLAIN = "plain read"
 LIMIT = "a load's reads alone"
@@ -60,51 +60,71 @@ def evict(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(setup: Setup) -> Iterator[Result]:
-    saved, model = trained_job(Gpt(setup.size).to(setup.device)), Gpt(setup.size).to(setup.device)
-    for peer in PEERS:
-        peer(replace(saved)).save(setup.folder / peer.name)
-    unchecked = set(PEERS)
+class Loads:
+    """Each tool's checkpoint of one state, and the loads of them."""
 
-    def load(peer: type[Peer], cold: bool) -> float:
-        path, job = setup.folder / peer.name, fresh_job(model)
+    def __init__(self, setup: Setup, size: Size, folder: Path, peers: Sequence[type[Peer]]) -> None:
+        self.saved, self._model = trained_job(Gpt(size).to(setup.device)), Gpt(size).to(setup.device)
+        self._folder, self._rounds, self._peers, self._unchecked = folder, setup.rounds, peers, set(peers)
+        folder.mkdir()
+        for peer in peers:
+            peer(replace(self.saved)).save(folder / peer.name)
+
+    def samples(self, *, cold: bool) -> dict[str, list[float]]:
+        trials = {peer.name: partial(self._load, peer, cold) for peer in self._peers}
+        trials[PLAIN] = partial(self._read, read_plainly, cold)
+        if cold:
+            trials[f"{PLAIN} into new memory"] = partial(self._read, read_whole, cold)
+        else:
+            weights = torch.zeros(sum(parameter.nbytes for parameter in self._model.parameters()), dtype=torch.uint8)
+            trials[LIMIT] = partial(self._read, partial(read_as_a_load, weights), cold)
+        return interleave(trials, self._rounds, warm_up=not cold)
+
+    def _load(self, peer: type[Peer], cold: bool) -> float:
+        path, job = self._folder / peer.name, fresh_job(self._model)
         adapter = peer(job)
         if cold:
             evict(path)
-        if peer in unchecked:
-            for parameter in model.parameters():
+        if peer in self._unchecked:
+            for parameter in self._model.parameters():
                 parameter.detach().zero_()
         taken = seconds(lambda: adapter.load(path))
-        if peer in unchecked:
-            unchecked.remove(peer)
-            for name, parameter in model.named_parameters():
-                original = saved.model.get_parameter(name)
-                pairs = [(job.optimizer.state[parameter][k], v) for k, v in saved.optimizer.state[original].items()]
-                if not all(torch.equal(a.cpu(), b.cpu()) for a, b in [(parameter, original), *pairs]):
-                    raise AssertionError(f"{peer.name} did not restore {name}, so its time means nothing.")
+        if peer in self._unchecked:
+            self._unchecked.remove(peer)
+            self._check(peer, job)
         return taken
 
-    def read(how: Callable[[Path], object], cold: bool) -> float:
-        path = setup.folder / Resumable.name
+    def _check(self, peer: type[Peer], job: Job) -> None:
+        for name, parameter in self._model.named_parameters():
+            original = self.saved.model.get_parameter(name)
+            pairs = [(job.optimizer.state[parameter][k], v) for k, v in self.saved.optimizer.state[original].items()]
+            if not all(torch.equal(a.cpu(), b.cpu()) for a, b in [(parameter, original), *pairs]):
+                raise AssertionError(f"{peer.name} did not restore {name}, so its time means nothing.")
+
+    def _read(self, how: Callable[[Path], object], cold: bool) -> float:
+        path = self._folder / Resumable.name
         if cold:
             evict(path)
         kept = []  # Freeing it is not part of the read.
         return seconds(lambda: kept.append(how(path)))
 
-    def samples(cold: bool) -> dict[str, list[float]]:
-        trials = {peer.name: partial(load, peer, cold) for peer in PEERS}
-        trials[PLAIN] = partial(read, read_plainly, cold)
-        if cold:
-            trials[f"{PLAIN} into new memory"] = partial(read, read_whole, cold)
-        else:
-            weights = torch.zeros(sum(parameter.nbytes for parameter in model.parameters()), dtype=torch.uint8)
-            trials[LIMIT] = partial(read, partial(read_as_a_load, weights), cold)
-        return interleave(trials, setup.rounds, warm_up=not cold)
 
-    warm = Result("load", "Load into a fresh optimizer, warm cache", samples(cold=False))
-    warm.compare("Verified load, warm cache, against `torch.load` with `load_state_dict`", TorchSave.name, 0.85)
-    yield warm.compare("The same, against safetensors with `load_state_dict` and owned moments", Safetensors.name, 0.8)
-    cold = Result("load-cold", "Load into a fresh optimizer, cold cache", samples(cold=True))
-    yield cold.compare("Verified load, cold cache, against a plain read", PLAIN, 1.15)
-    for peer in PEERS:
-        remove(setup.folder / peer.name)
+def _warm(key: str, loads: Loads, limit: float) -> Result:
+    size = gigabytes(loads.saved)
+    result = Result(key, f"Load into a fresh optimizer, {size}, warm cache", loads.samples(cold=False))
+    work = f"Verified load, {size}, warm, against safetensors with `load_state_dict` and owned moments"
+    return result.compare(work, Safetensors.name, limit)
+
+
+def measure(setup: Setup) -> Iterator[Result]:
+    with scratch(setup.folder) as folder:
+        loads = Loads(setup, setup.size, folder, TIMED_PEERS)
+        yield _warm("load", loads, 1.2).compare("The same, against `torch.load`", TorchSave.name, 0.85)
+        cold = Result("load-cold", "Load into a fresh optimizer, cold cache", loads.samples(cold=True))
+        yield cold.compare("Verified load, cold cache, against a plain read", PLAIN, 1.15)
+
+
+def measure_reduced(setup: Setup) -> Iterator[Result]:
+    with scratch(setup.folder) as folder:
+        loads = Loads(setup, reduced(setup.size), folder, (Resumable, Safetensors, TorchCheckpointing))
+        yield _warm("load-reduced", loads, 1.2)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ..peers import PEERS, Peer, silence_notices
+from ..peers import TIMED_PEERS, Peer, silence_notices
 from .results import OURS, Result, Target
 from .timing import release_memory, scratch
 from .workload import Gpt, Setup, fresh_job, tensors_of, trained_job
@@ -60,7 +60,7 @@ def _growth(pid: int | None, worker: Connection) -> int:
     return peak - before
 
 
-def measure(setup: Setup, peers: tuple[type[Peer], ...] = PEERS) -> Iterator[Result]:
+def measure(setup: Setup, peers: tuple[type[Peer], ...] = TIMED_PEERS) -> Iterator[Result]:
     job = trained_job(Gpt(setup.size).to(setup.device))
     moments = tensors_of(job)[len(list(job.model.parameters())) :]
     restored = sum(tensor.nbytes for tensor in moments if tensor.is_cpu)

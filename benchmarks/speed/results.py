@@ -28,12 +28,13 @@ class Result:
     unit: str = "s"
     targets: list[Target] = field(default_factory=list)
 
-    def median(self, name: str) -> float:
-        return median(self.samples[name])
+    def fastest(self, name: str) -> float:
+        """Other load on the machine only ever adds time, so this varies far less than the median."""
+        return min(self.samples[name])
 
     def compare(self, work: str, against: str, limit: float, ours: str = OURS, unit: str = "x") -> Result:
         scale = 100 if unit == "%" else 1
-        ratio = scale * self.median(ours) / self.median(against)
+        ratio = scale * self.fastest(ours) / self.fastest(against)
         rounds = [scale * a / b for a, b in zip(self.samples[ours], self.samples[against], strict=True)]
         self.targets.append(Target(work, ratio, limit, unit, (min(rounds), max(rounds))))
         return self
@@ -47,8 +48,8 @@ class Result:
         if all(len(values) == 1 for values in self.samples.values()):
             body = table(["", self.unit], [[name, show(value)] for name, (value,) in self.samples.items()])
         else:
-            rows = [[name, show(median(v)), f"{show(min(v))} to {show(max(v))}"] for name, v in self.samples.items()]
-            body = table(["", f"Median, {self.unit}", "Range"], rows)
+            rows = [[name, show(min(v)), show(median(v)), show(max(v))] for name, v in self.samples.items()]
+            body = table(["", f"Fastest, {self.unit}", "Median", "Slowest"], rows)
         return f"### {self.title}\n\n{body}"
 
 

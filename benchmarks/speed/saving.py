@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..peers import PEERS, Safetensors, sync_files
+from ..peers import TIMED_PEERS, Safetensors, sync_files
 from .results import Result
 from .timing import interleave, scratch, seconds
 from .workload import Gpt, Setup, tensors_of, trained_job
@@ -27,7 +27,7 @@ def write_plainly(tensors: list[Tensor], path: Path, *, sync: bool) -> None:
 
 def measure(setup: Setup) -> Iterator[Result]:
     job = trained_job(Gpt(setup.size).to(setup.device))
-    savers: dict[str, Callable[..., None]] = {peer.name: peer(replace(job)).save for peer in PEERS}
+    savers: dict[str, Callable[..., None]] = {peer.name: peer(replace(job)).save for peer in TIMED_PEERS}
     savers[PLAIN] = partial(write_plainly, tensors_of(job))
 
     def trial(save: Callable[..., None], sync: bool) -> float:

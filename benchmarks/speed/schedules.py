@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
 from typing import Any
 
 import torch
@@ -83,6 +82,6 @@ def measure(setup: Setup) -> Iterator[Result]:
     step = setup.size.records
     trials = {name: partial(_load, name, step, _checkpoint(make, step)) for name, make in _SCHEDULES.items()}
     samples = interleave(trials, setup.rounds, warm_up=False)
-    slowest = sorted(samples, key=lambda name: -median(samples[name]))[:_SHOWN]
+    slowest = sorted(samples, key=lambda name: -min(samples[name]))[:_SHOWN]
     title = f"Load at step {step:,} under a changed schedule: the slowest of torch's {len(trials)} step schedulers"
     yield Result("schedule", title, {name: samples[name] for name in slowest})

@@ -14,11 +14,11 @@ import torch.multiprocessing
 from torch import nn
 
 from ..peers import Dcp, Peer, Resumable, silence_notices
-from .background import Training, compare_pauses, reduced
+from .background import Training, compare_pauses
 from .memory import peak_growth
 from .results import OURS, Result, Target
 from .timing import interleave, remove, scratch, seconds
-from .workload import Gpt, Setup, fresh_job, trained_job
+from .workload import Gpt, Setup, fresh_job, reduced, trained_job
 
 _RANKS = 2
 

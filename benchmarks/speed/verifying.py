@@ -51,5 +51,5 @@ def measure(setup: Setup) -> Iterator[Result]:
         f"{_INTERVAL} calls of `run.step()` after a resume": comparing,
     }
     result = Result("verify", f"`verify=True` with a checkpoint every {_INTERVAL} steps", samples)
-    dearest = max((name for name in samples if name != training), key=result.median)
+    dearest = max((name for name in samples if name != training), key=result.fastest)
     yield result.compare("`verify=True`, as a share of training", training, 1, dearest, "%")

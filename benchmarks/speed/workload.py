@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -31,6 +31,12 @@ SIZES = {
 }
 _CONTEXT = 1024
 _HEAD_WIDTH = 64
+
+
+def reduced(size: Size) -> Size:
+    """The full size's 1.49 GB become 0.43 GB."""
+    width, layers = max(64, size.width * 2 // 3 // 64 * 64), max(1, size.layers // 2)
+    return replace(size, vocabulary=size.vocabulary * 16 // 25, width=width, layers=layers)
 
 
 @dataclass(frozen=True)
@@ -93,3 +99,7 @@ def trained_job(model: nn.Module) -> Job:
 def tensors_of(job: Job) -> list[Tensor]:
     moments = [tensor for state in job.optimizer.state.values() for tensor in state.values()]
     return [tensor.detach() for tensor in (*job.model.parameters(), *moments)]
+
+
+def gigabytes(job: Job) -> str:
+    return f"{sum(tensor.nbytes for tensor in tensors_of(job)) / 1e9:.2f} GB"

@@ -20,7 +20,7 @@ CONTEXT.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.optim",
-        "resumable",
+        "resumable._run",
         "pytest",
     ]
 )

@@ -100,7 +100,7 @@ class Job:
     def __init__(self, folder, epochs, workers=2, storage_options=None, **options):
         # Forked from a server that has done nothing but import, which saves seconds at each of the many starts.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["resumable", "torch._dynamo", "s3fs"])
+        context.set_forkserver_preload(["resumable._run", "torch._dynamo", "s3fs"])
         self._pipe, theirs = context.Pipe()
         arguments = (theirs, dict(os.environ), options, str(folder), epochs, workers, storage_options)
         self.process = context.Process(target=_main, args=arguments)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-import resumable
 from resumable import CheckpointError, ResumableState
+from resumable._opening import open_snapshot
 from resumable._save.saver import SaveOptions
 from resumable._storage import locate
 
@@ -302,7 +302,7 @@ def test_a_runs_note_of_finite_weights_is_filled_in(name, value, finite, backgro
     engine = state._engine
     engine.save(locate(path, None), SaveOptions(background), notes=notes, committed=lambda: seen.append(dict(notes)))
     state.wait()
-    with resumable._opening.open_snapshot(locate(path, None)) as snapshot:
+    with open_snapshot(locate(path, None)) as snapshot:
         assert [snapshot.info["run"]] == seen == [{"metrics": {}, "finite": finite}]
 
 
