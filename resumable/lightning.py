@@ -16,8 +16,9 @@ from ._integrations.lightning import resume
 from ._integrations.lightning.files import CheckpointIO, finish_writing
 from ._integrations.lightning.fit import Fit
 from ._integrations.lightning.hooks import callbacks_of, replaced
-from ._integrations.lightning.packages import Callback, require_supported
+from ._integrations.lightning.packages import Callback, classes, require_supported
 from ._integrations.lightning.save import save
+from ._integrations.lightning.slurm import postpone_requeue
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -70,6 +71,10 @@ class Resumable(Callback):
         self._fit.follow(self._during_fit)
         resume.expect(self._fit, self._during_fit)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None:
+            postpone_requeue(self._fit)
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
             self._fit.loop.batch_end_arguments = (None, None)
@@ -99,8 +104,9 @@ class Resumable(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._during_fit.close()
-        if self._fit is not None and trainer.state.fn == "fit":
-            self._fit.exception = exception
+        is_between_batches = isinstance(exception, classes("utilities.exceptions.SIGTERMException"))
+        if self._fit is not None and trainer.state.fn == "fit" and not is_between_batches:
+            self._fit.accident = f"a {type(exception).__name__}"
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._during_fit.close()

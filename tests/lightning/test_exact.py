@@ -3,6 +3,7 @@
 import multiprocessing
 from functools import partial
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -12,7 +13,6 @@ from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
     LambdaCallback,
     ModelCheckpoint,
-    WeightAveraging,
 )
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
@@ -87,6 +87,10 @@ class FineTuned(Learner):
         return torch.optim.Adam(parameter for parameter in self.parameters() if parameter.requires_grad)
 
 
+def stock(name):
+    return getattr(pl.callbacks, name, None) or pytest.skip(f"This version of Lightning has no {name}.")
+
+
 def scaled():
     return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64, growth_interval=3))
 
@@ -136,7 +140,7 @@ SLOW_JOBS = {
     "stream with workers": lambda: (Learner(), data(DataLoader(Stream(), batch_size=8, num_workers=2)), {}),
     "reloaded stream": lambda: (OwnStream(), {}, {"reload_dataloaders_every_n_epochs": 1}),
     "bf16": lambda: (Learner(), data(), {"precision": "bf16-mixed", "gradient_clip_val": 0.5}),
-    "weight averaging": lambda: (Learner(), data(), {"callbacks": [WeightAveraging()]}),
+    "weight averaging": lambda: (Learner(), data(), {"callbacks": [stock("WeightAveraging")()]}),
     "growing accumulation": lambda: (Learner(), data(), {"callbacks": [GradientAccumulationScheduler({1: 3})]}),
     "progress bar and logger": lambda: (Hooked(), data(), {"enable_progress_bar": True, "logger": True}),
 }

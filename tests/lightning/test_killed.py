@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
@@ -126,6 +127,44 @@ def test_sigterm(processes, tmp_path):
     resumed = fit(resume=tmp_path / "on_exception.ckpt", start=1)
     assert report_of(resumed).exact and len(resumed.lightning_module.batches) == 2 * EPOCH - 2
     assert_same(outcome(resumed), expected)
+
+
+class Notice(Callback):
+    """SLURM's signal reaches the last rank, the first time that this hook runs after a step."""
+
+    def __init__(self, hook):
+        setattr(self, hook, self.send)
+        self.sent = False
+
+    def send(self, trainer, *arguments):
+        if trainer.global_step and not self.sent and trainer.global_rank == trainer.world_size - 1:
+            self.sent = True
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def requeued(hook):
+    """The outcomes of the run that got the notice and of the requeued one, its report, and the calls of `scontrol`."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    os.environ.update(SLURM_JOB_ID="7", SLURM_NTASKS=str(size), SLURM_NTASKS_PER_NODE=str(size), SLURM_JOB_NAME="a")
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_NODEID="0", SLURM_NODELIST="127.0.0.1")
+    calls, ranks = [], {"strategy": "ddp", "devices": size} if size > 1 else {}
+    signal_connector.call = lambda command: calls.append(command) or 0
+    unbroken = outcome(fit(for_two_ranks, Notice(hook), start=rank, **ranks))
+    resumed = fit(for_two_ranks, start=5, **ranks)
+    return unbroken, outcome(resumed), report_of(resumed), calls
+
+
+def test_slurms_notice_waits_for_the_end_of_the_batch_on_all_ranks(processes):
+    results = processes(2, tolerating_warnings, requeued, "on_after_backward")
+    assert results[0][3] == [["scontrol", "requeue", "7"]]
+    for unbroken, resumed, report, _ in results:
+        assert report.exact, str(report)
+        assert_same(resumed, unbroken)
+
+
+def test_slurms_notice_does_not_wait_for_a_validation(processes):
+    [(_, _, report, calls)] = processes(1, tolerating_warnings, requeued, "on_validation_batch_end")
+    assert calls and not report.exact and "saved on SLURM's signal" in str(report)
 
 
 def forking(folder):

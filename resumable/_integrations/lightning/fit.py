@@ -37,7 +37,7 @@ class Fit:
         self.settings = {name: getattr(trainer, name) for name in _SETTINGS}
         self.settings["gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
         self.unloaded: dict[str, Any] | None = None  # The checkpoint, from when Lightning reads it until it is loaded.
-        self.exception: BaseException | None = None  # The one that ended the fit.
+        self.accident: str | None = None  # What would be causing a save now, at a moment that nobody chose.
         self._courses: dict[str, Course] = {}
         self._is_set_up = False
 

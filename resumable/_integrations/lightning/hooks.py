@@ -21,6 +21,7 @@ EPOCH_END = "on_train_epoch_end"
 RESUMABLE_HOOKS = (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)  # A resume can go on from inside these.
 MODULE = "LightningModule"  # Its name among the listeners.
 
+_LAST = ""  # Stands for a listener after all others.
 _FOLLOWED = {*RESUMABLE_HOOKS, "on_fit_start"}
 # The callbacks whose turn comes after the module's. Lightning sees to the first, and `Turns` to the second.
 _AFTER_MODULE = {EPOCH_END: ("callbacks.EarlyStopping", "callbacks.Checkpoint"), BATCH_END: ("callbacks.Checkpoint",)}
@@ -88,6 +89,7 @@ class Turns:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.running: Turn | None = None  # After an exception, the one that raised it.
+        self.after_batch: Callable[[], None] = nothing  # Called when all have had their `on_train_batch_end`.
         self._latest = Turn("", "")
         self._calls = Counter[str]()  # Of the latest hook, by `state_key`, which callbacks may share.
         self._postponed: list[tuple[Any, Callable[[], None]]] = []
@@ -121,8 +123,10 @@ class Turns:
     def _profiled(self, action: AbstractContextManager[object], turn: Turn) -> Iterator[object]:
         with action as name, self._taking(turn):
             yield name
-        if turn.listener == MODULE:
+        if turn == (BATCH_END, MODULE):
             self._call_postponed()
+            with self._taking(Turn(BATCH_END, _LAST)):
+                self.after_batch()
 
     @contextmanager
     def _taking(self, turn: Turn) -> Iterator[None]:
@@ -146,6 +150,8 @@ class Turns:
 
     def still_to_run(self, hook: str) -> list[str] | None:
         """Who comes after the one that is now in this hook. None if nobody is in it."""
+        if self.running == (hook, _LAST):
+            return []
         named = listeners(self._trainer, hook)
         if self.running is None or self.running.hook != hook or self.running.listener not in named:
             return None

@@ -92,6 +92,11 @@ class Loop:
         ]:
             patches.enter_context(replaced(loop, name.name, method))
 
+    @property
+    def is_among_batches(self) -> bool:
+        """Whether it is in a training batch or between two, rather than validating or between epochs."""
+        return self._stage == BETWEEN_BATCHES
+
     def _start_epoch(self, start: Callable[[], None]) -> None:
         self._epoch = self.trainer.current_epoch
         self._cut_short, self._metrics_at_cut, self.training_random = False, None, None

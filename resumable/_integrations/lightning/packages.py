@@ -8,7 +8,6 @@ from __future__ import annotations
 import sys
 from functools import cache
 from importlib import import_module
-from operator import attrgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -46,8 +45,8 @@ _PACKAGES = _installed()
 @cache
 def classes(*paths: str) -> tuple[Any, ...]:
     """Each package's classes of these names, such as `"callbacks.Timer"`. One that a version lacks is left out."""
-    places = [(package, *path.rpartition(".")[::2]) for package in _PACKAGES for path in paths]
-    found = (getattr(attrgetter(at)(package) if at else package, name, None) for package, at, name in places)
+    places = (f"{package.__name__}.{path}".rpartition(".") for package in _PACKAGES for path in paths)
+    found = (getattr(import_module(module), name, None) for module, _, name in places)
     return tuple(dict.fromkeys(filter(None, found)))
 
 

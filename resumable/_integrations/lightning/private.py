@@ -41,7 +41,9 @@ END_RESTART = _private("on_iteration_done")
 RESULTS = _private("_results")
 COMBINED_LOADER = _private("_combined_loader")
 
-# Of the trainer, and of its logger connector.
+# Of the trainer, and of its connectors.
+ACCELERATOR_CONNECTOR = _private("_accelerator_connector")
+ENVIRONMENT = _private("cluster_environment")
 LOGGER_CONNECTOR = _private("_logger_connector")
 CALLBACK_METRICS = _private("_callback_metrics")
 IN_FIRST_BATCH = _private("_first_loop_iter")

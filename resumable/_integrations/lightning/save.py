@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
@@ -25,7 +24,6 @@ from .owners import stateful
 from .packages import classes, is_sharded
 
 _SMALL = 100_000  # Elements.
-_SLURM_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # What Lightning saves wherever SLURM's signal finds the process.
 
 
 def save(fit: Fit, checkpoint: dict[str, Any], path: Any, write: Callable[[dict[str, Any], Any], None]) -> None:
@@ -33,7 +31,7 @@ def save(fit: Fit, checkpoint: dict[str, Any], path: Any, write: Callable[[dict[
     if fit.unloaded is not None:
         _save_again(fit, fit.unloaded, path, write)
         return
-    other_shards = _add_our_part(fit, checkpoint, _accident(fit, path))
+    other_shards = _add_our_part(fit, checkpoint, fit.accident)
     if sharded.writes_folders(fit.trainer):
         sharded.write(path, fit.state, partial(write, checkpoint), other_shards)
     else:
@@ -47,13 +45,6 @@ def _save_again(fit: Fit, unloaded: dict[str, Any], path: Any, write: Callable[[
         sharded.write(path, fit.state, lambda folder: ranks.rank or shutil.copytree(source, folder), {})
     elif ranks.rank == 0:
         fit.trainer.strategy.checkpoint_io.save_checkpoint(unloaded, path)
-
-
-def _accident(fit: Fit, path: Any) -> str | None:
-    """What is causing this save at a moment that nobody chose."""
-    if fit.exception is not None and not isinstance(fit.exception, classes("utilities.exceptions.SIGTERMException")):
-        return f"a {type(fit.exception).__name__}"
-    return "SLURM's signal" if _SLURM_NAME.fullmatch(Path(str(path)).name) else None
 
 
 def _add_our_part(fit: Fit, checkpoint: dict[str, Any], accident: str | None) -> dict[str, Any]:
