@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +16,8 @@ from ._distributed.parts import needs_group, sharded_keys
 from ._errors import CheckpointError, MismatchError, warn
 from ._foreign.readers.memory import open_dict
 from ._format import native
-from ._format.snapshot import SavedValue, Snapshot
+from ._format.snapshot import CHANGES, SavedValue, Snapshot
+from ._graph import Ignored, Undo
 from ._kinds import Live, Registry
 from ._kinds.aliases import storage_of
 from ._kinds.module.entry import ModuleEntry
@@ -25,7 +26,8 @@ from ._load import carry_out, make_plan, view_for_rank
 from ._metrics import MetricLog
 from ._opening import holds_nothing, open_snapshot
 from ._plan.options import Options
-from ._report import LoadReport, abridge
+from ._plan.problems import argument
+from ._report import Change, LoadReport, abridge, summarize
 from ._save.capture import capture
 from ._save.saver import SaveOptions, Saver
 from ._storage import Location
@@ -41,6 +43,8 @@ class Engine:
         self.saver = Saver(self.registry, self.group)
         self.loads = 0  # How many have been applied.
         self.loaded_step: int | None = None  # As the last of them left it.
+        self.ignore: tuple[str, ...] = ()  # Globs, for every save and load.
+        self._warned_of: set[str] = set()  # What cannot be stored.
         self._partly_loaded = False
         self._unused: tuple[object, list[str]] | None = None  # The last loaded path, and the entries only it has.
 
@@ -49,14 +53,36 @@ class Engine:
         return Live(self.registry.entries(), group=self.group.process_group)
 
     def capture(
-        self, *, grads: bool | None = None, notes: Mapping[str, Any] | None = None, trims_base: bool = True
+        self,
+        *,
+        grads: bool | None = None,
+        notes: Mapping[str, Any] | None = None,
+        trims_base: bool = True,
+        ignore: Collection[str] = (),
     ) -> Snapshot:
         """What a save would write. It shares memory with the live objects. `notes` are a run's."""
         if self._partly_loaded:
             raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")
-        snapshot = capture(replace(self.live(), grads=grads, trims_base=trims_base), self.registry, self.group, notes)
+        self.registry.tracker.has_begun = True
+        live = replace(self.live(), grads=grads, trims_base=trims_base)
+        snapshot, lost = capture(live, self.registry, self.group, notes, Ignored([*self.ignore, *ignore]))
+        self._warn_of_unstorable(lost)
         snapshot.info |= self.metrics.info()
         return snapshot
+
+    def _warn_of_unstorable(self, lost: Mapping[str, str]) -> None:
+        if new := [Change("unsaved", "", name, what) for name, what in lost.items() if name not in self._warned_of]:
+            self._warned_of.update(lost)
+            warn(
+                f"These cannot be stored, so a resume will not be exact:\n{summarize(new)}\n"
+                "Give such an object, or what holds it, state_dict and load_state_dict, or pass its class to "
+                "resumable.register. Make a function before the state is built or loaded, and loop over a "
+                f"ResumableLoader. If the run does not depend on it, pass {argument('ignore', new[0].name)}."
+            )
+
+    def settle(self) -> None:
+        """Take all that is new by now as made by the code, and so as there again at the next start."""
+        self.registry.tracker.settle(self.registry.entries())
 
     def save(
         self,
@@ -69,7 +95,7 @@ class Engine:
         """`committed` runs on the first rank once the checkpoint is whole, in the thread that wrote it."""
 
         def snapshot() -> Snapshot:
-            captured = self.capture(grads=options.grads, notes=notes)
+            captured = self.capture(grads=options.grads, notes=notes, ignore=options.ignore)
             self._warn_of_lost_entries(captured, location)
             return captured
 
@@ -109,6 +135,7 @@ class Engine:
         self.saver.wait(quietly=True)  # It may be writing this very file.
         absent = self.group.all_gather(self.group.agree(lambda: options.missing_ok and holds_nothing(location)))
         if all(absent):
+            self.settle()
             return LoadReport(found=False, exact=False)
         if any(absent):
             raise FileNotFoundError(errno.ENOENT, "Only some ranks see it; use storage that all share", str(location))
@@ -133,9 +160,19 @@ class Engine:
         self.saver.wait(quietly=True)  # It may still be copying the tensors.
         histories = set(self.metrics.histories)
         view = view_for_rank(snapshot, self.registry, options, self.group)
-        plan = self.group.agree(lambda: make_plan(self.registry, view, options, self.group, self.metrics.created))
-        carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
-        if not options.dry_run:
+        options, undo = replace(options, ignore=self.ignore), Undo()
+        try:
+            plan = self.group.agree(
+                lambda: make_plan(self.registry, view, options, self.group, self.metrics.created, undo)
+            )
+            carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
+        except BaseException:
+            undo()
+            raise
+        if options.dry_run:
+            undo()
+        else:
+            self.registry.tracker.has_begun |= CHANGES in snapshot.entries and not options.weights_only
             self.metrics.loaded(snapshot, histories, plan.restored)
             self.loaded_step = self.registry.values["step"]
             self.loads += 1

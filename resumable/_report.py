@@ -3,13 +3,32 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Literal
 
 _MAX_LINES = 20
 _MAX_WIDTH = 400
-# These kinds never spoil `exact`.
-_HARMLESS = {"reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "config", "version"}
+
+Kind = Literal[
+    # State has followed its name, or has come back in another form.
+    "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored", "migrated",
+    # The code, or what it runs on, has changed.
+    "code", "config", "setting", "schedule", "cast", "tie", "requires-grad", "base", "version", "device", "threads",
+    # Something is not loaded, or not whole.
+    "skipped", "resized", "missing", "fresh", "ambiguous", "unexpected", "unused", "dropped", "truncated", "type",
+    "unsaved", "unlisted", "assumed",
+    # The run goes on with other batches, draws or sums.
+    "loader", "rank", "world-size", "init", "rounding", "place",
+    # Under a trainer.
+    "trainer", "hook", "edited", "stopped", "finished",
+]  # fmt: skip
+# What the first line says of the differences that leave `exact` true and may still make the run differ.
+_RESERVATIONS: dict[str, tuple[Kind, ...]] = {
+    "no entry holds {}": ("unlisted",),
+    "the code has changed {}": ("code", "config"),
+    "rounding may differ with another {}": ("version", "device", "threads"),
+}
 # For the kinds whose detail does not say it.
-_CURES = {
+_CURES: dict[Kind, str] = {
     "missing": "if it was saved under another name, pass rename; if it is new, skip says that this is meant",
     "unexpected": "if it was renamed, pass rename; if training creates it, build it before the load",
     "fresh": "give the optimizer the parameters that it had",
@@ -25,10 +44,11 @@ _CURES = {
 class Change:
     """One difference between a checkpoint and the live objects. `name` is empty if it concerns the whole entry."""
 
-    kind: str
+    kind: Kind
     entry: str
     name: str
     detail: str
+    spoils: bool = field(default=True, compare=False, repr=False)  # Whether it is a reason for `exact` to be false.
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,8 +69,8 @@ class LoadReport:
         if not self.found:
             start = f"The run starts like this:\n{summarize(self.changes)}" if self.changes else "Nothing was changed."
             return f"No checkpoint was found. {start}"
-        serious = [change for change in self.changes if not self.exact and change.kind not in _HARMLESS]
-        harmless = [c for c in self.changes if (self.exact or c.kind in _HARMLESS) and not _is_routine(c)]
+        serious = [change for change in self.changes if not self.exact and change.spoils]
+        harmless = [c for c in self.changes if (self.exact or not c.spoils) and not _is_routine(c)]
         cures = [f"  [{kind}] {_CURES[kind]}" for kind in dict.fromkeys(c.kind for c in serious) if kind in _CURES]
         room = _MAX_LINES // 2 if serious and harmless else _MAX_LINES
         parts = {
@@ -58,11 +78,27 @@ class LoadReport:
             "To resume exactly": "\n".join(cures),
             "Also noted": summarize(harmless, room),
         }
-        verdict = "Resumed exactly." if self.exact else "Resumed, but not exactly."
-        return "\n".join([verdict, *(f"{title}:\n{text}" for title, text in parts.items() if text)])
+        return "\n".join([self._verdict(), *(f"{title}:\n{text}" for title, text in parts.items() if text)])
+
+    def _verdict(self) -> str:
+        reservations = []
+        for text, kinds in _RESERVATIONS.items():
+            told = (
+                c for c in self.changes if c.kind in kinds and _may_matter(c) and (self.exact or c.kind == "unlisted")
+            )
+            if names := list(dict.fromkeys(join_name(change.entry, change.name) for change in told)):
+                reservations.append(printable(text.format(abridge(names))[:_MAX_WIDTH]))
+        if not self.exact:
+            return "Resumed, but not exactly" + "".join(f": {text}" for text in reservations) + "."
+        return f"Resumed, but {', and '.join(reservations)}." if reservations else "Resumed exactly."
 
     def __repr__(self) -> str:
         return f"LoadReport(found={self.found}, exact={self.exact}, {len(self.changes):,} changes)"
+
+
+def _may_matter(change: Change) -> bool:
+    """This library computes nothing, and a config that only one side has cannot be said to differ."""
+    return (change.kind, change.name) not in (("version", "resumable"), ("config", ""))
 
 
 def _is_routine(change: Change) -> bool:

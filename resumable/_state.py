@@ -12,7 +12,7 @@ from typing_extensions import TypeVar, Unpack
 from ._check import Finding, check
 from ._engine import Engine
 from ._kinds.module.frozen import Trainable
-from ._plan.options import LoadOptions, Options, Order, Prefer
+from ._plan.options import LoadOptions, Options, Order, Prefer, parse_globs
 from ._report import LoadReport, abridge
 from ._save.saver import Background, SaveOptions
 from ._storage import PathOrFile, locate
@@ -39,7 +39,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         metrics: Histories by name: lists, tensors or arrays.
         config: A dict, Namespace or dataclass that is saved and compared, and never restored.
         process_group: If given, every rank in it calls `save` and `load`, and keeps its own random state.
-        **entries: Modules, optimizers, schedulers, objects with a state dict, tensors, generators or plain data.
+        **entries: Modules, optimizers, schedulers, loaders, tensors, generators, plain data or any other object.
 
     Examples:
         >>> import io, torch
@@ -74,8 +74,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         vars(self)["_engine"] = Engine(process_group)
         histories = metrics if isinstance(metrics, dict) else dict(metrics or {})
         given = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 0, "step": 0, **entries}
-        for name, value in {**given, "metrics": histories, "config": config}.items():
-            self[name] = value
+        self._engine.registry.update({**given, "metrics": histories, "config": config})
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
@@ -127,6 +126,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         background: Literal[True, "overlap"],
         durable: bool = ...,
         grads: bool | None = ...,
+        ignore: Iterable[str] = ...,
         storage_options: dict[str, Any] | None = ...,
     ) -> Future[None]: ...
 
@@ -138,6 +138,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         background: Background = ...,
         durable: bool = ...,
         grads: bool | None = ...,
+        ignore: Iterable[str] = ...,
         storage_options: dict[str, Any] | None = ...,
     ) -> Future[None] | None: ...
 
@@ -148,6 +149,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         background: Background = False,
         durable: bool = True,
         grads: bool | None = None,
+        ignore: Iterable[str] = (),
         storage_options: dict[str, Any] | None = None,
     ) -> Future[None] | None:
         """Write every entry to one safetensors file, which replaces the old one all at once or not at all.
@@ -161,12 +163,14 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
             durable: Sync the file and its folder, so that the checkpoint outlives a power cut.
             grads: By default the gradients that no optimizer step has used yet are stored, as inside an accumulation
                 window. True stores all. False stores none, and if that drops unused ones the resume is not exact.
+            ignore: Globs of names that are neither saved nor compared: `["model/cache", "*.timer"]`.
             storage_options: For the fsspec filesystem.
 
         Raises:
             UnsupportedError: A value cannot be stored. Nothing was written.
         """
-        return self._engine.save(locate(path, storage_options), SaveOptions(background, durable, grads))
+        options = SaveOptions(background, durable, grads, parse_globs("ignore", ignore))
+        return self._engine.save(locate(path, storage_options), options)
 
     def wait(self) -> None:
         """Wait for a background save, and raise its error if it had one."""
@@ -234,12 +238,12 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         return self._engine.load_state_dict(state_dict, Options.parse(**options))
 
     def check(self, device: torch.device | str | int | None = None) -> list[Finding]:
-        """Look for what would spoil a resume. Empty for a sound set-up.
+        """Look for what would spoil a resume. Empty if nothing would.
 
         Args:
             device: Also check that the state would fit in this device's free memory.
         """
-        return check(self._engine.registry, device)
+        return check(self._engine.registry, device, self._engine.ignore)
 
 
 AnyState = ResumableState[Any, Any, Any]

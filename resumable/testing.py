@@ -7,15 +7,12 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
-from ._check.attributes import is_saved_with, plain_attributes
 from ._format import native
 from ._format.lazy import realize
 from ._format.snapshot import SavedModule, SavedOptimizer
-from ._format.tree import children, detached_copy, identical, is_bulk, is_flat
-from ._generators import get_state, is_generator
+from ._format.tree import children, identical
 from ._report import abridge, brief
 from ._state import AnyState, ResumableState, engine_of
 
@@ -99,7 +96,8 @@ def _observe(state: AnyState) -> _Observation:
     live, snapshot = engine_of(state).live(), native.open_dict(state.state_dict())
     seen = _Observation({}, {}, {})
     for name, entry in sorted(live.entries.items(), key=lambda item: (item[0] == "rng", _ORDER.get(item[1].kind, 3))):
-        saved = snapshot.entries[name]
+        if (saved := snapshot.entries.get(name)) is None:
+            continue
         content = saved.content
         if isinstance(saved, SavedOptimizer):
             content = {**content, "groups": [group["settings"] for group in saved.groups], "shared": saved.shared}
@@ -108,18 +106,7 @@ def _observe(state: AnyState) -> _Observation:
             flags = ((key, tensor.requires_grad) for key, tensor in entry.tensors())
             seen.attributes.update((f"{key}.requires_grad", flag) for key, flag in flags)
         seen.saved[name] = realize(content)
-        for found in plain_attributes(entry, live):
-            if is_generator(found.value) and not is_saved_with(entry, found.value, live):
-                seen.generators[found.full_name] = get_state(found.value)
-            elif _is_comparable(found.value):
-                seen.attributes[found.full_name] = detached_copy(found.value)
     return seen
-
-
-def _is_comparable(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return not torch.nn.parameter.is_lazy(value) and value.is_leaf and not isinstance(value, torch.nn.Parameter)
-    return is_flat([value]) or is_bulk(value) or isinstance(value, (np.ndarray, np.generic))
 
 
 def _left_behind(expected: _Observation, actual: _Observation) -> dict[str, str]:

@@ -32,6 +32,7 @@ make_per_tensor_quantized = Private("torch", "_make_per_tensor_quantized_tensor"
 make_per_channel_quantized = Private("torch", "_make_per_channel_quantized_tensor")
 view_base = Private("torch", "_base")
 
+EXTRA_STATE = "_extra_state"  # The last segment of the key for what `get_extra_state` gives.
 FABRIC_WRAPPER = "_FabricModule"
 FABRIC_ORIGINAL = "_original_module"  # Fabric keeps the module there, and again beside it in its DDP.
 

@@ -217,6 +217,13 @@ def refusal(path: str, cause: str, cure: str) -> UnsupportedError:
     return UnsupportedError(f"Cannot store {shown}: {cause}. {cure}. Nothing was written.")
 
 
+def is_storable_leaf(value: Any) -> bool:
+    if type(value) in (np.ndarray, np.memmap):
+        return not value.dtype.hasobject
+    simple = (type(None), bool, int, float, complex, str, bytes, bytearray, range, torch.dtype, torch.device)
+    return type(value) in simple or isinstance(value, (Tensor, LazyTensor, np.generic, np.dtype, pathlib.PurePath))
+
+
 def is_storable_container(value: Any) -> bool:
     return type(value) in _TAGS or type(value) in (deque, defaultdict)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, fields
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from torch import Tensor
+from typing_extensions import is_typeddict
 
 from .._errors import UnsupportedError
 from .._garbage import collection_postponed
@@ -16,11 +18,9 @@ from .._storage import Location, Source
 from .codec import Decoder, Encoder
 from .damage import parsing
 from .lazy import LazyTensor, as_lazy, realize
-from .snapshot import HINT, KINDS, Saved, SavedModule, SavedOptimizer, Snapshot
+from .snapshot import KINDS, Saved, SavedModule, SavedOptimizer, Snapshot
 from .subclasses import plain_tensor
 from .tensorfile import VERSION, TensorFile, write_tensors
-
-_CONTAINERS = {"dict": dict, "list": list, "Node": dict}  # By how the annotation of a saved field starts.
 
 
 @dataclass
@@ -46,8 +46,6 @@ def encode(snapshot: Snapshot) -> Encoded:
     nodes = {name: _encode_entry(encoder, name, saved) for name, saved in ordered}
     entries = {name: nodes[name] for name in snapshot.entries}
     manifest = {"info": encoder.encode(snapshot.info, "info"), "foreign": snapshot.foreign, "entries": entries}
-    if hints := {name: some for name, saved in ordered if (some := _encode_hints(encoder, saved))}:
-        manifest["hints"] = hints
     if snapshot.other_ranks:
         manifest |= {"per_rank": snapshot.per_rank, "ranks": {}}
     for rank, own in enumerate(snapshot.other_ranks, 1):
@@ -56,14 +54,13 @@ def encode(snapshot: Snapshot) -> Encoded:
     return Encoded(manifest, encoder.tensors)
 
 
-def _encode_hints(encoder: Encoder, saved: Saved) -> dict[str, Any]:
-    names = (field.name for field in fields(saved) if field.metadata == HINT and getattr(saved, field.name))
-    return {name: encoder.encode(getattr(saved, name), name) for name in names}
+def _is_empty_by_default(field: Field[Any], saved: Saved) -> bool:
+    return field.default_factory in (dict, list) and not getattr(saved, field.name) and field.name != "inner"
 
 
 def _encode_entry(encoder: Encoder, name: str, saved: Saved) -> dict[str, Any]:
-    in_entry = (field for field in fields(saved) if field.metadata != HINT)
-    content, *others = (field.name for field in in_entry if not field.metadata or getattr(saved, field.name))
+    content = fields(saved)[0].name
+    others = [field.name for field in fields(saved)[1:] if not _is_empty_by_default(field, saved)]
     node: dict[str, Any] = {"kind": saved.kind}
     if isinstance(saved, SavedOptimizer):  # Gives keys such as optimizer/fc1.weight/exp_avg.
         node[content] = ["dict"]
@@ -88,7 +85,7 @@ def decode(manifest: dict[str, Any], tensor: Callable[[str], LazyTensor], name: 
                 if nodes.get(entry)
             }
 
-    decoder, hints = Decoder(tensor), manifest.get("hints", {})
+    decoder, hints = Decoder(tensor), manifest.get("hints", {})  # Format version 1 keeps some fields there.
     with parsing(name):
         entries = {
             entry: _decode_entry(decoder, entry, hints.get(entry, {}) | node, name)
@@ -108,17 +105,26 @@ def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any], source: st
 
     def decode_field(field: Field[Any]) -> Any:
         with parsing(source), collection_postponed():
-            value, annotation = decoder.decode(node[field.name]), str(field.type)
-            container = next((cls for name, cls in _CONTAINERS.items() if annotation.startswith(name)), None)
-            absent = value is None and annotation.endswith("None")
-            if container and not absent and type(value) is not container:
-                raise TypeError(f"{entry}'s {field.name} is no {container.__name__}")
+            value, allowed = decoder.decode(node[field.name]), _containers(cls)[field.name]
+            if allowed and type(value) not in allowed:
+                raise TypeError(f"{entry}'s {field.name} is no {allowed[0].__name__}")
             return value
 
     content, *others = fields(cls)
     saved = cls(**{content.name: None}, **{field.name: decode_field(field) for field in others if field.name in node})
     saved.defer(partial(decode_field, content))
     return saved
+
+
+@cache
+def _containers(cls: type[Saved]) -> dict[str, tuple[type, ...]]:
+    """By field, the types that it may have, where it is declared as a dict or a list."""
+    found = {}
+    for name, hint in get_type_hints(cls).items():
+        options = get_args(hint) if isinstance(hint, UnionType) or get_origin(hint) is Union else (hint,)
+        types = tuple(dict if is_typeddict(option) else get_origin(option) or option for option in options)
+        found[name] = types if types[0] in (dict, list) else ()
+    return found
 
 
 @collection_postponed()

@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from typing_extensions import NotRequired, TypedDict
 
-# The metadata of a field that the first release lacks. Such a field is written only where it is not empty.
-ESSENTIAL = {"stored": "in the entry"}  # An older release would misread the entry without it, and so refuses the file.
-HINT = {"stored": "beside the entries"}  # An older release passes over it. Of several ranks', the first one's is kept.
+CHANGES = "<changes>"  # The name of the entry that holds what training has changed in all the others.
 
 
 @dataclass
@@ -51,13 +49,14 @@ class SavedModule(Saved):
     metadata: dict[str, Any] = field(default_factory=dict)  # Each submodule's version, where it is not 1.
     frozen: list[str] | None = None  # Parameters that did not require grad; None if unknown.
     grads: dict[str, Any] = field(default_factory=dict)  # None stands for zeros.
-    # Non-persistent buffers that have changed since registration, and their layers' attributes, each in a list of one.
-    buffers: dict[str, Any] = field(default_factory=dict, metadata=ESSENTIAL)
-    constants: dict[str, str] = field(default_factory=dict, metadata=HINT)  # Fingerprints of the unchanged ones.
-    grown: list[str] = field(default_factory=list, metadata=HINT)  # Buffers that training has added or reshaped.
-    base: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # Fingerprints of frozen weights.
-    lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
-    unsynced: list[str] = field(default_factory=list, metadata=HINT)  # For each DDP, why its last pass did not sync.
+    base: dict[str, str] = field(default_factory=dict)  # Fingerprints of frozen weights.
+    lost: dict[str, str] = field(default_factory=dict)  # What the save had to leave out, and why.
+    unsynced: list[str] = field(default_factory=list)  # For each DDP, why its last pass did not sync.
+    # Only format version 1 has the rest.
+    # Non-persistent buffers that had changed, and their layers' attributes, each of those in a list of one.
+    buffers: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, str] = field(default_factory=dict)  # Fingerprints of the unchanged ones.
+    grown: list[str] = field(default_factory=list)  # Buffers that training had added or reshaped.
 
 
 class SavedGroup(TypedDict):
@@ -106,7 +105,7 @@ class SavedObject(Saved):
     kind = "object"
     state: Any
     type: str | None = None
-    lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
+    lost: dict[str, str] = field(default_factory=dict)  # What the save had to leave out, and why.
 
 
 @dataclass
@@ -118,7 +117,7 @@ class SavedValue(Saved):
     removed: list[Any] = field(default_factory=list)  # Paths of dict keys deleted since registration.
     grad: Any = None
     views: dict[Any, int] = field(default_factory=dict)  # By path, where a tensor or array began in a larger one.
-    lost: dict[str, str] = field(default_factory=dict, metadata=ESSENTIAL)  # What the save had to leave out, and why.
+    lost: dict[str, str] = field(default_factory=dict)  # What the save had to leave out, and why.
 
     @staticmethod
     def is_none(saved: Saved | None) -> bool:
@@ -151,6 +150,22 @@ class SavedRandom(Saved):
 class SavedConfig(Saved):
     kind = "config"
     values: Any
+
+
+@dataclass
+class SavedInstance(Saved):
+    """An entry that only the walk can store. What training has changed in it is in the entry `CHANGES`."""
+
+    kind = "instance"
+    type: str
+
+
+@dataclass
+class SavedChanges(Saved):
+    """The entry `CHANGES`."""
+
+    kind = "changes"
+    changes: dict[str, Any]
 
 
 KINDS = {cls.kind: cls for cls in Saved.__subclasses__()}

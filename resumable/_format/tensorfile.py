@@ -38,7 +38,7 @@ from .tensors import (
     synchronize,
 )
 
-VERSION = 1
+VERSION = 2
 TABLE = "__checksums__"
 _HASH = 8
 _SMALL = 64 << 10  # Pieces below this are joined into one write.
@@ -164,9 +164,10 @@ class TensorFile:
             if xxh3_64_digest(header.content) != table[:_HASH]:
                 raise self.damaged("its header fails its checksum")
         except (CorruptError, LookupError):
-            # A flipped bit can raise the number too, and then the header with our number has the recorded hash.
-            ours = header.content.replace(b'"resumable":"%d"' % version, b'"resumable":"%d"' % VERSION, 1)
-            if version <= VERSION or xxh3_64_digest(ours) == table[:_HASH]:
+            # A flipped bit can raise the number too, and then the header with a known number has the recorded hash.
+            mark = b'"resumable":"%d"'
+            known = (header.content.replace(mark % version, mark % number, 1) for number in range(1, VERSION + 1))
+            if version <= VERSION or table[:_HASH] in map(xxh3_64_digest, known):
                 raise
         if version > VERSION:
             raise UnsupportedError(

@@ -7,7 +7,7 @@ import enum
 import functools
 import sys
 import sysconfig
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
@@ -41,6 +41,16 @@ def is_users(code: ModuleType | type | CodeType) -> bool:
     module = sys.modules.get(name) if isinstance(code, type) else code
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and _is_users_file(file)
+
+
+def users_classes(value: object) -> Sequence[type]:
+    """The user's own among the classes of an object. They may hold counters too."""
+    return _users_classes(type(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_classes(cls: type) -> Sequence[type]:
+    return [] if issubclass(cls, type) else [base for base in cls.__mro__ if is_users(base)]
 
 
 @functools.cache

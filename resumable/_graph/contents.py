@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import marshal
 import mmap
+import random
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,19 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from .._format.arrays import from_numpy
+from .._compat.modules import storage_id
+from .._format.arrays import describe, from_numpy, parse_dtype
 from .._format.lazy import LazyTensor, fill, realize
 from .._format.subclasses import inner_tensors, is_wrapper, plain_tensor
 from .._format.tensorfile import digests
-from .._format.tensors import is_raw, is_sharded, local_part, memory
-from .._generators import blank, get_whole_state, set_whole_state
-from .forms import ARRAY, BYTES, GENERATOR, LEAF, TENSOR, Form, Holder, form_of
+from .._format.tensors import DTYPES, axis_order, copy_overlap, dtype_name, is_raw, is_sharded, local_part, memory
+from .._generators import blank, get_state, get_whole_state, set_whole_state
+from .forms import ARRAY, ATOMS, BYTES, GENERATOR, LEAF, TENSOR, Form, Holder, MappingForm, SequenceForm, form_of
 
 LONG = 1_000  # From this many items on, a container of plain data is compared and stored whole.
-VERY_LONG = 100_000  # From this many on, so is one of simple objects.
-_ITEMS_AT_ONCE = 256
-_PLAIN_DEPTH = 6
+_MANY_NUMBERS = 32  # A list of so many numbers is data, as an array is, rather than a setting.
+_ITEMS_AT_ONCE = 1024
+_PLAIN_DEPTH = 8
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
@@ -58,7 +61,7 @@ def digest(value: Any, form: Form) -> str:
         return "file" if _is_read_only_file(value) else _tensor_digest(from_numpy(value))
     if form is BYTES:
         return xxh3_64_hexdigest(memoryview(value).cast("B"))
-    return xxh3_64_hexdigest(marshal.dumps(_plain(get_whole_state(value), _PLAIN_DEPTH), 2))
+    return xxh3_64_hexdigest(_marshalled([get_whole_state(value)], _PLAIN_DEPTH))
 
 
 def _tensor_digest(tensor: Tensor) -> str:
@@ -82,13 +85,10 @@ def _is_read_only_file(array: Any) -> bool:
     return isinstance(owner, mmap.mmap) and not array.flags.writeable
 
 
-def layout(value: Any) -> tuple[tuple[int, ...], str] | None:
-    """The shape and dtype of a tensor or array. None for anything else, and for a tensor that has no shape yet."""
-    if isinstance(value, (LazyTensor, np.ndarray)) or (
-        isinstance(value, Tensor) and not is_lazy(value) and not value.is_nested
-    ):
-        return tuple(value.shape), str(value.dtype)
-    return None
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """None for what is no tensor or array, and for a tensor that has no shape yet."""
+    has_shape = isinstance(value, Tensor) and not is_lazy(value) and not value.is_nested
+    return tuple(value.shape) if has_shape or isinstance(value, (LazyTensor, np.ndarray)) else None
 
 
 def size_of(value: Any, form: Form) -> int:
@@ -119,11 +119,12 @@ def content(value: Any, form: Form) -> Any:
 
 
 def fits(value: Any, form: Form, saved: Any) -> bool:
-    """Whether `overwrite` can give the live object this saved content."""
+    """Whether `overwrite` can give the live object this saved content, if the shapes agree."""
     if form is TENSOR:
-        return isinstance(saved, (Tensor, LazyTensor)) and is_storable(value, form) and layout(saved) == layout(value)
+        is_alike = getattr(saved, "layout", torch.strided) == value.layout
+        return isinstance(saved, (Tensor, LazyTensor)) and is_alike and is_storable(value, form)
     if form is ARRAY:
-        return isinstance(saved, np.ndarray) and layout(saved) == layout(value)
+        return isinstance(saved, np.ndarray) and np.can_cast(saved.dtype, value.dtype, "same_kind")
     if form is BYTES:
         return isinstance(saved, bytes) and (hasattr(value, "extend") or len(saved) == size_of(value, form))
     try:
@@ -141,13 +142,24 @@ def overwrite(value: Any, form: Form, saved: Any) -> None:
     elif form is ARRAY:
         if value.flags.writeable:  # A read-only view changes only with the array that it is a view of.
             value[...] = saved
-    elif isinstance(saved, Tensor):  # Sparse or quantized.
+    elif isinstance(saved, Tensor) and has_memory(saved) and not saved.is_quantized:
+        copy_overlap(value, saved)
+    elif isinstance(saved, Tensor):
         value.data = saved.to(value.device, copy=True)
     elif value.is_contiguous() or 0 not in value.stride():
         fill([(saved, value)])
     else:  # Expanded: only one of its repeats has memory.
         one = tuple(slice(None) if stride else slice(1) for stride in value.stride())
-        value.detach()[one].copy_(saved.read()[one])
+        value.detach()[one].copy_(realize(saved)[one])
+
+
+def overwrite_overlap(value: Any, saved: Any) -> None:
+    """Of a tensor or an array of another shape, wherever both have an index."""
+    if isinstance(value, Tensor):
+        copy_overlap(value, realize(saved))
+    else:
+        overlap = tuple(slice(min(sizes)) for sizes in zip(value.shape, saved.shape, strict=True))
+        value[overlap] = saved[overlap]
 
 
 def _overwrite_bytes(value: Any, saved: bytes) -> None:
@@ -158,43 +170,132 @@ def _overwrite_bytes(value: Any, saved: bytes) -> None:
         getattr(value, "frombytes", value.extend)(saved)
 
 
-def long_digest(container: Any, *, objects: bool) -> str | None:
-    """None if it holds more than plain data. With `objects`, simple objects and constant tensors count as plain."""
+def generator_detail(generator: Any) -> str:
+    """What must be known to make such a generator, beside its class."""
+    if isinstance(generator, torch.Generator):
+        return str(generator.device)
+    is_numpys = not isinstance(generator, (random.Random, np.random.SeedSequence))
+    return str(get_state(generator)["bit_generator"]) if is_numpys else ""
+
+
+def new_generator(cls: Any, detail: str) -> Any:
+    if issubclass(cls, torch.Generator):
+        return torch.Generator(detail)
+    if issubclass(cls, random.Random):
+        return random.Random.__new__(cls)
+    if issubclass(cls, np.random.SeedSequence):
+        return np.random.SeedSequence(0)
+    bits = vars(np.random)[detail]
+    if not issubclass(bits, np.random.BitGenerator):
+        raise TypeError(f"{detail} is no bit generator")
+    kinds = (np.random.Generator, np.random.RandomState)
+    return next((kind(bits(0)) for kind in kinds if issubclass(cls, kind)), bits(0))
+
+
+def has_memory(value: object) -> bool:
+    return isinstance(value, Tensor) and not is_lazy(value) and not is_sharded(value) and value.layout == torch.strided
+
+
+def place_of(value: Any) -> object:
+    """Equal for two objects whose content is the same memory."""
+    return (*start, value.nbytes) if (start := start_of(value)) else id(value)
+
+
+def start_of(value: Any) -> tuple[torch.device, int] | None:
+    if isinstance(value, np.ndarray) and value.size:
+        return torch.device("cpu"), value.ctypes.data
+    return (value.device, value.data_ptr()) if has_memory(value) and value.data_ptr() else None
+
+
+def storage_key(tensor: Tensor) -> object:
+    """Equal for tensors that share their memory. Unlike an address, asking for it does not count as a write."""
+    return storage_id(tensor.untyped_storage()) if _is_plain_memory(tensor) else id(tensor)
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    return has_memory(tensor) and not (is_wrapper(tensor) or tensor.is_quantized or tensor.is_nested)
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return _is_plain_memory(tensor) and 0 < tensor.nbytes == tensor.untyped_storage().nbytes() and all(tensor.stride())
+
+
+def axes_of(tensor: Tensor) -> tuple[int, ...] | None:
+    return axis_order(tensor) if _is_plain_memory(tensor) else None
+
+
+def geometry(view: Any, owner: Any) -> list[Any] | None:
+    """The dtype, shape, strides and offset of a view in its owner's memory. None if those would not describe it."""
+    if isinstance(view, Tensor):
+        is_plain = isinstance(owner, Tensor) and not view.is_conj() and not view.is_neg()
+        return [dtype_name(view.dtype), tuple(view.shape), view.stride(), view.storage_offset()] if is_plain else None
+    if type(owner) is not np.ndarray or not owner.flags.c_contiguous or owner.dtype.hasobject or not view.size:
+        return None
+    return [describe(view.dtype), view.shape, view.strides, view.ctypes.data - owner.ctypes.data]
+
+
+def view_of(owner: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
+    """The inverse of `geometry`. Both libraries refuse a view that would reach beyond the owner's memory."""
+    if isinstance(owner, np.ndarray) and not owner.dtype.hasobject:
+        return np.ndarray(shape, parse_dtype(dtype), owner, offset, strides)
+    size = owner.untyped_storage().nbytes() // DTYPES[dtype].itemsize
+    whole = torch.empty(0, dtype=DTYPES[dtype], device=owner.device).set_(owner.untyped_storage(), 0, (size,))
+    return whole.as_strided(shape, strides, offset).detach()
+
+
+def is_long(value: Any, form: Holder) -> bool:
+    """Whether this container, if it holds only plain data, is compared and stored whole."""
+    if not isinstance(form, (MappingForm, SequenceForm)) or (size := form.native.__len__(value)) < _MANY_NUMBERS:
+        return False
+    if form.attributes(value).keys() - {"default_factory"}:
+        return False
+    return size >= LONG or (type(value) is list and {int, float}.issuperset(map(type, value)))
+
+
+def long_digest(container: Any) -> str | None:
+    """None if it holds more than plain data, simple objects, arrays and constant tensors."""
     items = iter(dict.items(container) if isinstance(container, dict) else container)
     whole, unordered = xxh3_64(), []
     try:
         while some := list(islice(items, _ITEMS_AT_ONCE)):
             if isinstance(container, (set, frozenset)):
-                unordered += [_marshalled(item, objects) for item in some]
+                unordered += [_marshalled([item], _PLAIN_DEPTH) for item in some]
             else:
-                whole.update(_marshalled(some, objects))
+                whole.update(_marshalled(some, _PLAIN_DEPTH))
     except ValueError:
         return None
     whole.update(b"".join(sorted(unordered)))
     return whole.hexdigest()
 
 
-def _marshalled(value: Any, objects: bool) -> bytes:
+def _marshalled(values: list[Any], depth: int) -> bytes:
     """Only ever hashed, as the quickest way to see all of the data. Version 2 does not depend on what is shared."""
-    try:
-        return marshal.dumps(value, 2)
-    except ValueError:
-        if not objects:
-            raise
-        return marshal.dumps(_plain(value, _PLAIN_DEPTH), 2)
-
-
-def _plain(value: Any, depth: int) -> Any:
-    if type(value) in (int, float, str):
-        return value
-    form = form_of(value)
-    if form is LEAF:
-        return repr(value)
-    if form is ARRAY:
-        return np.ascontiguousarray(value).view(np.uint8)
-    if form is TENSOR and is_raw(value) and not value.requires_grad and type(value) is Tensor:
-        return memory(value)
-    if not isinstance(form, Holder) or not form.is_data or not depth:
+    with suppress(ValueError):
+        return marshal.dumps(values, 2)
+    if not depth:
         raise ValueError("not plain data")
-    fields, items = form.read(value)
-    return [_plain(part, depth - 1) for part in (*fields, *fields.values(), *items)]
+    by_class: dict[type, list[Any]] = {}
+    for value in values:
+        by_class.setdefault(type(value), []).append(value)
+    order = bytes(map({cls: number % 256 for number, cls in enumerate(by_class)}.__getitem__, map(type, values)))
+    return order + b"".join(_marshalled(_parts(alike), depth - 1) for alike in by_class.values())
+
+
+def _parts(alike: list[Any]) -> list[Any]:
+    """Simpler values that stand for these, which are all of one class."""
+    cls, form = type(alike[0]), form_of(alike[0])
+    if cls in ATOMS:
+        return alike
+    if form is LEAF:
+        return list(map(str, alike))
+    if cls is np.ndarray and not any(value.dtype.hasobject for value in alike):
+        return [xxh3_64_hexdigest(value.tobytes()) for value in alike]
+    if cls is Tensor and all(is_raw(value) and not value.requires_grad for value in alike):
+        return [xxh3_64_hexdigest(memory(value)) for value in alike]
+    if not isinstance(form, Holder) or not form.is_data or cls is np.ndarray:
+        raise ValueError("not plain data")
+    if cls is tuple or cls is list:
+        return [*map(len, alike), *chain.from_iterable(alike)]
+    if form.has_only_a_dict:
+        return list(map(vars, alike))
+    return [part for fields, items in map(form.read, alike) for part in (len(items), *fields, *fields.values(), *items)]

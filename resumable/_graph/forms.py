@@ -29,7 +29,6 @@ from torch.utils.hooks import RemovableHandle
 from .._compat import bookkeeping
 from .._generators import is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
-from .wrappers import unwrapped
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Leaves that are stored as their text, with what reads it back.
@@ -92,6 +91,8 @@ class Holder(Form):
         super().__init__("an object")
         self.cls, self.native = cls, native_base(cls)
         self.hidden = bookkeeping.bookkeeping_of(cls)
+        # A finalizer would run on an object that a load makes and then drops.
+        self.can_be_made = not hasattr(cls, "__del__") and cls not in (types.FunctionType, type, Tensor)
         self._has_dict = bool(cls.__dictoffset__)
         self._members = {
             name: member
@@ -101,11 +102,21 @@ class Holder(Form):
             if base is defaultdict or base not in self.native.__mro__
         }
 
+    @property
+    def has_only_a_dict(self) -> bool:
+        """Whether `vars` gives all that its objects hold, and runs none of their code."""
+        is_plain = self.native is object and self.cls.__getattribute__ is object.__getattribute__  # type: ignore[comparison-overlap]
+        return is_plain and self._has_dict and not self._members and not self.hidden
+
     def read(self, value: Any) -> Slots:
         return Slots(self.attributes(value), [])
 
     def write(self, value: Any, slots: Slots) -> None:
         self.set_attributes(value, slots.fields)
+
+    def has_other_class(self, value: Any) -> bool:
+        """Whether the object has been given another class since it had this form, as a parametrization does."""
+        return type(value) is not self.cls and self.native is object and "__class__" not in self.hidden
 
     def detail(self, value: Any) -> Any:
         """What must be known to make such an object, beside its class."""
@@ -147,6 +158,16 @@ class ModuleForm(Holder):
         return module
 
 
+class OptimizerForm(Holder):
+    is_data = False
+
+    def make(self, detail: Any, items: list[Any]) -> Any:
+        optimizer = object.__new__(self.cls)  # type: ignore[var-annotated]
+        tables = vars(torch.optim.Optimizer([torch.zeros(1)], {}))
+        vars(optimizer).update({name: tables[name] for name in self.hidden.intersection(tables)})
+        return optimizer
+
+
 class MappingForm(Holder):
     def read(self, value: Any) -> Slots:
         if self.cls is dict:
@@ -178,7 +199,8 @@ class SequenceForm(Holder):
     native: Any
 
     def read(self, value: Any) -> Slots:
-        return Slots(self.attributes(value), list(self.native.__iter__(value)))
+        has_attributes = self._has_dict or self._members
+        return Slots(self.attributes(value) if has_attributes else {}, list(self.native.__iter__(value)))
 
     def write(self, value: Any, slots: Slots) -> None:
         self.native.clear(value)
@@ -250,6 +272,13 @@ class TensorForm(Holder):
 
     is_data = False
 
+    def __init__(self) -> None:
+        super().__init__(Tensor)
+        self.description = "a tensor"
+
+    def has_other_class(self, value: Any) -> bool:
+        return False
+
     def read(self, value: Any) -> Slots:
         fields = {name: item for name, item in vars(value).items() if not name.startswith("_")}
         if value.is_leaf and not nn.parameter.is_lazy(value):
@@ -288,6 +317,9 @@ class CellForm(Holder):
             return Slots({"": value.cell_contents}, [])
         except ValueError:  # Not assigned yet.
             return Slots({}, [])
+
+    def make(self, detail: Any, items: list[Any]) -> Any:
+        return types.CellType()
 
     def write(self, value: Any, slots: Slots) -> None:
         if "" in slots.fields:
@@ -350,10 +382,10 @@ class ClassForm(Holder):
                 type.__setattr__(value, name, item)
 
 
-TENSOR, HOOKS, CLASS = TensorForm(Tensor), HooksForm(OrderedDict), ClassForm(type)
+TENSOR, HOOKS, CLASS = TensorForm(), HooksForm(OrderedDict), ClassForm(type)
 FUNCTION, CELL = FunctionForm(types.FunctionType), CellForm(types.CellType)
 METHOD, PARTIAL = MethodForm(types.MethodType), PartialForm(functools.partial)
-OBJECT_ARRAY = ObjectArrayForm(np.ndarray)
+OBJECT_ARRAY, PLAIN_DICT = ObjectArrayForm(np.ndarray), MappingForm(dict)
 CONTENTS = (TENSOR, ARRAY, BYTES, GENERATOR)  # They have a content, which is compared by digest.
 
 _CONTAINERS: dict[type, type[Holder]] = {
@@ -371,7 +403,7 @@ _BY_CLASS: dict[type, Form] = {
 
 def form_of(value: Any) -> Form:
     cls = type(value)
-    form = _BY_CLASS.get(cls) or _BY_CLASS.setdefault(cls, form_of_class(cls))
+    form = _BY_CLASS.get(cls) or _BY_CLASS.setdefault(cls, _classify(cls))
     if form is ARRAY:
         return OBJECT_ARRAY if value.dtype == object else FIXED if value.dtype.hasobject else ARRAY
     if form is FUNCTION and is_in(value.__module__, bookkeeping.HANDLE_PACKAGES) and "__wrapped__" not in vars(value):
@@ -383,7 +415,12 @@ def form_of(value: Any) -> Form:
     return HANDLE if form is GENERATOR and is_global_generator(value) else form
 
 
-def form_of_class(cls: type) -> Form:
+def form_for_class(cls: type) -> Form:
+    """The form of a stored object of this class."""
+    return OBJECT_ARRAY if cls is np.ndarray else _BY_CLASS.get(cls) or _BY_CLASS.setdefault(cls, _classify(cls))
+
+
+def _classify(cls: type) -> Form:
     native = native_base(cls)
     for bases, form in (
         (_LEAVES, LEAF),
@@ -404,7 +441,9 @@ def form_of_class(cls: type) -> Form:
         return GENERATOR
     if issubclass(cls, nn.Module):
         return ModuleForm(cls)
-    trains = issubclass(cls, (torch.optim.Optimizer, torch.utils.data.Dataset, torch.utils.data.Sampler))
+    if issubclass(cls, torch.optim.Optimizer):
+        return OptimizerForm(cls)
+    trains = issubclass(cls, (torch.utils.data.Dataset, torch.utils.data.Sampler))
     if not trains and any(is_in(base.__module__, bookkeeping.HANDLE_PACKAGES) for base in cls.__mro__):
         return HANDLE
     if is_in(cls.__module__, bookkeeping.READ_ONLY_PACKAGES):
@@ -448,16 +487,11 @@ def same_leaf(a: Any, b: Any) -> bool:
     return a is b or (repr(a) == repr(b) if isinstance(a, (float, complex, np.generic)) else bool(a == b))
 
 
-def seen_through(value: Any) -> Any:
-    """The module in a wrapper such as DDP or `torch.compile`'s. Anything else as it is."""
-    return unwrapped(value) if isinstance(form_of(value), ModuleForm) else value
-
-
-def progress_of(iterator: Any) -> object:
+def progress_of(iterator: Any) -> str | None:
     """Equal for an iterator that has not moved. None where that cannot be told."""
     if isinstance(iterator, types.GeneratorType):
         state = inspect.getgeneratorstate(iterator)
         return state if state in (inspect.GEN_CREATED, inspect.GEN_CLOSED) else None
     if type(iterator).__module__ == "builtins" and hasattr(iterator, "__length_hint__"):
-        return operator.length_hint(iterator)
+        return f"{operator.length_hint(iterator)} items left"
     return repr(iterator) if type(iterator).__name__ == "count" else None

@@ -2,5 +2,6 @@
 
 from .base import AfterWeights, Entry, Live, Load
 from .registry import Registry
+from .tracker import Variables
 
-__all__ = ["AfterWeights", "Entry", "Live", "Load", "Registry"]
+__all__ = ["AfterWeights", "Entry", "Live", "Load", "Registry", "Variables"]

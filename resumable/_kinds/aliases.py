@@ -7,27 +7,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from .._format.tensors import is_sharded
 from .._format.tree import identical
-
-
-def has_memory(value: object) -> bool:
-    return isinstance(value, Tensor) and not is_lazy(value) and not is_sharded(value) and value.layout == torch.strided
-
-
-def place_of(value: Any) -> object:
-    """Equal for two objects whose content is the same memory."""
-    return (*start, value.nbytes) if (start := _start(value)) else id(value)
-
-
-def _start(value: Any) -> tuple[torch.device, int] | None:
-    if isinstance(value, np.ndarray) and value.size:
-        return torch.device("cpu"), value.ctypes.data
-    return (value.device, value.data_ptr()) if has_memory(value) and value.data_ptr() else None
+from .._graph.contents import has_memory, place_of, start_of
 
 
 def _whole(value: Any) -> Any:
@@ -40,12 +23,12 @@ def storage_of(value: Any) -> Any:
     whole = _whole(value)
     if has_memory(whole) and whole.data_ptr():
         return whole.device, whole.untyped_storage().data_ptr()
-    return _start(whole) or id(whole)
+    return start_of(whole) or id(whole)
 
 
 def offset_of_part(value: Any) -> int | None:
     """For a view of only part of a tensor or an array, the byte at which it starts."""
-    whole, start = _whole(value), _start(value)
+    whole, start = _whole(value), start_of(value)
     if start is None or (whole.untyped_storage().nbytes() if has_memory(whole) else whole.nbytes) <= value.nbytes:
         return None
     return start[1] - storage_of(value)[1]

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from .._format.snapshot import Saved, SavedValue
 from .._format.tensors import is_sharded
 from .._format.tree import leaves
+from .._graph import Claims
 from .._plan.names import Globs
 from .._plan.options import Options
 from .._plan.plan import Binding, Plan
@@ -31,6 +32,10 @@ class Entry(ABC):
     """One live object under its name. It is made at registration, and may remember how the object was built."""
 
     kind: ClassVar[str]  # The kind of `Saved` that it captures.
+    is_built_by_code: ClassVar[bool] = True  # Whether it must be there before a load, and so has a baseline.
+    is_built_anew_when_replaced: ClassVar[bool] = True
+    saves_its_parts: ClassVar[bool] = True  # Whether it answers for the objects in it that have a state dict.
+    is_optional = False  # Whether the walk stores it where the entry does not.
 
     def __init__(self, name: str, value: Any, assign: Assign = lambda value: None) -> None:
         self.name, self.value, self.assign = name, value, assign
@@ -43,8 +48,16 @@ class Entry(ABC):
         """Called once, with a live view of all the state's values."""
 
     @abstractmethod
-    def capture(self, live: Live) -> Saved:
+    def capture(self, live: Live) -> Saved | None:
         """The state as it is now, without changing anything. It may share memory with the live object."""
+
+    def claim(self, claims: Claims, captured: Any) -> None:
+        """Tell the walk what this kind stores itself. `captured` is that, at a save, and otherwise None."""
+        claims.close(self.value)
+
+    def is_walked(self) -> bool:
+        """Whether only the walk can store it."""
+        return False
 
     def source(self, plan: Plan, load: Load) -> Binding | None:
         """What this entry is loaded from. If nothing, the plan says why.
@@ -54,9 +67,11 @@ class Entry(ABC):
         if self.name in load.left_out:
             return None
         binding, skipped = load.bindings.get(self.name), plan.skip.entry(self.name)
+        if binding is None and self.is_optional:
+            return None
         if skipped or binding is None or self.is_absent(binding.saved):
             self.note_fresh(plan, load, skipped=skipped)
-        elif binding.saved.kind == self.kind or (isinstance(binding.saved, SavedValue) and self.name != "rng"):
+        elif self.can_load(binding.saved):
             plan.restored[self.name] = binding.name
             for name, why in getattr(binding.saved, "lost", {}).items():
                 plan.note("unsaved", self.name, name, why, warn=True)
@@ -64,6 +79,9 @@ class Entry(ABC):
         else:
             self.note_other_kind(plan, load, binding.saved)
         return None
+
+    def can_load(self, saved: Saved) -> bool:
+        return saved.kind == self.kind or (isinstance(saved, SavedValue) and self.name != "rng")
 
     def is_absent(self, saved: Saved) -> bool:
         return SavedValue.is_none(saved)
@@ -141,7 +159,8 @@ class Live:
     def restored(self) -> Iterator[object]:
         """The tensors and other values that a load writes into."""
         for entry in self.entries.values():
-            yield from (leaf for _, leaf in leaves(entry.value)) if entry.kind == "value" else entry.owned()
+            is_data = entry.kind == "value" and not entry.is_walked()
+            yield from (leaf for _, leaf in leaves(entry.value)) if is_data else entry.owned()
 
     def of(self, kind: type[E]) -> list[E]:
         return [entry for entry in self.entries.values() if isinstance(entry, kind)]

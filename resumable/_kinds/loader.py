@@ -11,6 +11,7 @@ from .._compat.loaders import fabric_of
 from .._errors import MismatchError, UnsupportedError
 from .._format.lazy import realize
 from .._format.snapshot import SavedObject, SavedValue
+from .._graph import Claims
 from .._loader import BARE_KINDS, HubStream, ResumableLoader, cursor_of
 from .._loader.holdings import holdings
 from .._plan.plan import Plan, Step
@@ -41,6 +42,12 @@ class LoaderEntry(IndependentEntry):
 
     def _siblings(self) -> Mapping[str, Any]:
         return self._values
+
+    def claim(self, claims: Claims, captured: object) -> None:
+        claims.close(self.value)
+        for part in ("dataset", "sampler", "batch_sampler"):
+            if (value := getattr(self.value, part, None)) is not None:
+                claims.close(value)
 
     def capture(self, live: Live) -> SavedObject:
         saved = SavedObject(self.value.state_dict(), ResumableLoader.__name__)

@@ -79,6 +79,8 @@ class GeneratorEntry(IndependentEntry):
 
 
 class GlobalRandomEntry(GeneratorEntry):
+    is_built_by_code = False
+
     def generators(self) -> dict[str, Any]:
         return {family(generator): generator for generator in global_generators()}
 

@@ -21,10 +21,11 @@ from .._format.subclasses import as_tensor_record, make_tensor
 from .._format.tensors import is_sharded
 from .._format.tree import Record, children, detached_copy, is_bulk, is_flat, map_children, type_name
 from .._graph.classes import enum_member, holds_data, instantiate, loaded_class
+from .._graph.undo import refill
 from .._plan.plan import Plan
 from .._plan.problems import describe_shapes
+from .._report import Kind
 from .aliases import Aliases, offset_of_part
-from .backup import refill
 
 Path = tuple[Any, ...]
 Thunk = Callable[[], Any]
@@ -63,7 +64,7 @@ class Rebuild:
         fill(self._transfers)
         return value
 
-    def _note(self, kind: str, path: Path, detail: str, **effect: bool) -> None:
+    def _note(self, kind: Kind, path: Path, detail: str, **effect: bool) -> None:
         self._plan.note(kind, self._entry, "/".join(map(str, path)), detail, **effect)
 
     def _note_rebound(self, path: Path, saved: Any, live: Any, noun: str) -> None:

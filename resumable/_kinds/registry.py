@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
 from .._format.tree import is_bulk, is_flat
+from .._graph import is_handle, is_leaf
+from .._graph.contents import LONG
+from .._graph.undo import refill
 from .accelerator import AcceleratorEntry
-from .backup import refill
 from .base import Assign, Entry
 from .containers import labels
 from .loader import LoaderEntry, StatefulLoaderEntry
@@ -19,6 +21,7 @@ from .module.frozen import Trainable
 from .optimizer.entry import OptimizerEntry
 from .random import GeneratorEntry, GlobalRandomEntry
 from .scheduler.entry import SchedulerEntry
+from .tracker import Tracker, Variables
 from .values.config import ConfigEntry
 from .values.entry import ValueEntry
 from .values.history import HistoryEntry
@@ -40,6 +43,7 @@ KINDS: tuple[type[Entry], ...] = (
     StatefulEntry,
     ValueEntry,
 )
+_NESTED_KINDS = (RegisteredEntry, StatefulLoaderEntry, LoaderEntry, StatefulEntry)
 OWN_RNG = "rng/own"  # Where a user's entry called rng is kept, beside the global generators.
 
 
@@ -47,6 +51,22 @@ def _kind_of(value: object) -> type[Entry]:
     if isinstance(value, Trainable):
         return ModuleEntry
     return ValueEntry if is_flat([value]) else next(kind for kind in KINDS if kind.accepts(value))
+
+
+def _nested_entry(name: str, value: Any) -> Entry | None:
+    """For an object inside an entry that has a way of its own to be saved. Modules and optimizers are only walked."""
+    has_methods = all(hasattr(type(value), method) for method in ("state_dict", "load_state_dict"))
+    if not (has_methods or RegisteredEntry.accepts(value)) or isinstance(value, type):
+        return None
+    kind = _kind_of(value)
+    if kind not in _NESTED_KINDS or (kind is StatefulEntry and is_handle(value)):
+        return None
+    try:
+        entry = kind(name, value, lambda _: None)
+    except UnsupportedError:
+        return None
+    entry.is_optional = True
+    return entry
 
 
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -61,9 +81,12 @@ def _holds_live_objects(value: Any, seen: set[int], depth: int = 0) -> bool:
     if id(value) in seen or depth > MAX_DEPTH or is_bulk(value):
         return False
     seen.add(id(value))
+    items: Iterable[Any] = value.values() if isinstance(value, dict) else value
+    if len(value) >= LONG:  # One of each class is enough to tell a replay buffer from a list of layers.
+        items = dict(zip(map(type, items), items, strict=True)).values()
     return any(
         _holds_live_objects(item, seen, depth + 1) if _is_container(item) else _kind_of(item) is not ValueEntry
-        for _, item in _items(value)
+        for item in items
     )
 
 
@@ -71,16 +94,20 @@ class Registry:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {"metrics": {}, "config": None}
         self.containers: dict[str, tuple[Any, Assign]] = {}  # The lists and dicts last split into entries.
+        self.tracker = Tracker(_nested_entry)
         self._entries: dict[str, Entry] = {}
 
     def set(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def update(self, values: Mapping[str, Any]) -> None:
         """Assign, and register at once, since entries remember how an object was built."""
-        if name == "metrics" and not isinstance(value, dict):
-            raise TypeError(f"metrics must be a dict from names to histories, not {type(value).__name__}.")
+        if not isinstance(values.get("metrics", {}), dict):
+            raise TypeError(f"metrics must be a dict from names to histories, not {type(values['metrics']).__name__}.")
         before = dict(self.values)
-        self.values[name] = value
+        self.values.update(values)
         try:
-            made = dict(self._resolve(name, value, ()))
+            made = {path: entry for name, value in values.items() for path, entry in self._resolve(name, value, ())}
         except BaseException:
             refill(self.values, before)
             raise
@@ -90,6 +117,22 @@ class Registry:
             for entry in self._entries.values():
                 if isinstance(entry, OptimizerEntry):
                     entry.observe(again=True)
+        if not all(map(is_leaf, values.values())):
+            self.tracker.has_begun |= bool(self.values.get("step") or self.values.get("epoch")) and "step" not in values
+            self.tracker.follow(self._entries, assigned=made.values())
+
+    def watch(self, variables: Variables) -> None:
+        """Walk from a script's variables too. Called again, it takes the baseline of those that are new."""
+        self.tracker.watch(variables, self.entries())
+
+    def has_trained(self) -> bool:
+        """Whether what has changed since the state was built is training's doing, rather than the code's."""
+        optimizers = (entry for entry in self._entries.values() if isinstance(entry, OptimizerEntry))
+        return (
+            self.tracker.has_begun
+            or self.tracker.variables is not None
+            or any(e.part.has_stepped() for e in optimizers)
+        )
 
     def adopt(self, name: str, value: Any) -> None:
         """Take a value that only a checkpoint has. Nothing in it counts as the code's."""
@@ -106,7 +149,8 @@ class Registry:
                     raise UnsupportedError(f"Two entries are both called {path}. Give one of them another name.")
         # A container that was split for one load keeps what it remembers.
         self._entries = {**{name: entry for name, entry in self._entries.items() if name in split}, **found}
-        return found
+        self.tracker.follow(found)
+        return found | self.tracker.nested(found)
 
     def _resolve(self, name: str, value: Any, split: Collection[str]) -> Iterator[tuple[str, Entry]]:
         assign = partial(self.values.__setitem__, name)

@@ -34,15 +34,15 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
 
     if plan.options.dry_run:
         return group.agree(verify)
-    ways_back = [step.abandon for step in plan.steps if step.abandon]
+    undos = [step.abandon for step in plan.steps if step.abandon]
     try:
         group.agree(verify)
         group.agree(announce)
-        group.agree(lambda: _apply_guarded([step for step in plan.steps if step.backup], ways_back, snapshot.name))
+        group.agree(lambda: _apply_guarded([step for step in plan.steps if step.backup], undos, snapshot.name))
     except BaseException as error:
         try:
-            for way_back in reversed(ways_back):
-                way_back()
+            for undo in reversed(undos):
+                undo()
         except BaseException as failure:
             mark(True)
             raise _partly_loaded(snapshot.name, error) from failure
@@ -55,11 +55,11 @@ def carry_out(plan: Plan, snapshot: Snapshot, group: Group, mark: Callable[[bool
     return mark(False)
 
 
-def _apply_guarded(steps: list[Step], ways_back: list[Any], source: str) -> None:
+def _apply_guarded(steps: list[Step], undos: list[Any], source: str) -> None:
     """The steps that run the user's code go first, while all can still be undone."""
     for step in steps:
         assert step.backup is not None
-        ways_back.append(step.backup())
+        undos.append(step.backup())
         try:
             step.apply()
         except UserCodeError as error:

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 
+import torch
+
 from .._plan.plan import Plan
-from .._version import versions
+from .._report import Kind
+from .._version import surroundings, versions
 
 
 def note_versions(plan: Plan, saved: Mapping[str, str]) -> None:
@@ -11,6 +14,14 @@ def note_versions(plan: Plan, saved: Mapping[str, str]) -> None:
         there = str(saved.get(package, here))
         if there != here and (relation := _relation(there, here)):
             plan.note("version", "", package, f"{there} saved, {here} here ({relation})", exact=True)
+
+
+def note_surroundings(plan: Plan, saved: Mapping[str, str], device: torch.device) -> None:
+    here = surroundings(device)
+    subjects: dict[Kind, str] = {"device": "device", "threads": "number of threads"}
+    for kind, subject in subjects.items():
+        if kind in here and saved.get(kind, here[kind]) != here[kind]:
+            plan.note(kind, "", subject, f"{saved[kind]} saved, {here[kind]} here", exact=True)
 
 
 def _relation(saved: str, live: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Planning the load of a whole state, in stages. Each takes the results of those before it, and changes nothing."""
+"""Planning the load of a whole state, in stages. Each takes the results of those before it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from typing import Any
 from .._distributed.group import Group
 from .._distributed.parts import needs_group
 from .._format.damage import parsing
+from .._format.snapshot import CHANGES
 from .._garbage import collection_postponed
+from .._graph import Ignored, Undo
 from .._kinds import AfterWeights, Live, Load, Registry
 from .._kinds.base import IndependentEntry, WeightsEntry
 from .._kinds.containers import reassemble
+from .._kinds.ignoring import without_ignored
 from .._kinds.module.ties import note_changed_ties
 from .._kinds.optimizer.stage import plan_optimizers
 from .._kinds.scheduler.stage import plan_schedulers
@@ -22,16 +25,28 @@ from .._plan.plan import Plan, Step
 from .._plan.problems import mismatch_error
 from .advice import refuse_idle_options, suggest_entry_renames
 from .binding import bind
-from .drift import note_versions
+from .changes import restore_changes
+from .drift import note_surroundings, note_versions
 from .leftovers import adopted_entries
 from .ranks import RankView
-from .selection import select
+from .selection import leave_out_ignored, select
 
 
 @collection_postponed()
-def make_plan(registry: Registry, view: RankView, options: Options, group: Group, logged: Collection[str]) -> Plan:
-    """Raises `MismatchError` with all that does not fit. `logged` are the histories that only logging has created."""
-    snapshot, entries = view.snapshot, registry.entries()
+def make_plan(
+    registry: Registry, view: RankView, options: Options, group: Group, logged: Collection[str], undo: Undo
+) -> Plan:
+    """Raises `MismatchError` with all that does not fit. `logged` are the histories that only logging has created.
+
+    The first stage writes slots of live objects. Unless the plan is carried out, the caller must `undo` that.
+    """
+    snapshot = view.snapshot
+    with parsing(snapshot.name):
+        ignored = Ignored([*snapshot.info.get("ignore", ()), *options.ignore])
+    changes_plan = restore_changes(registry, snapshot, options, undo, compares=view.is_as_saved)
+    snapshot = replace(snapshot, entries=without_ignored(snapshot.entries, ignored))
+    snapshot.entries.pop(CHANGES, None)
+    entries = registry.entries()
     if containers := snapshot.info.get("containers", {}):
         with parsing(snapshot.name):
             snapshot = replace(snapshot, entries=reassemble(snapshot.entries, containers, registry.containers))
@@ -39,6 +54,8 @@ def make_plan(registry: Registry, view: RankView, options: Options, group: Group
     live = Live(entries, rank=view.rank, group=group.process_group, values=registry.values)
     binding_plan, bindings = bind(snapshot, options, live, registry.containers)
     note_versions(binding_plan, snapshot.info.get("versions", {}))
+    if not options.weights_only:
+        note_surroundings(binding_plan, snapshot.info.get("surroundings", {}), registry.tracker.baseline.device)
     known = list(dict.fromkeys([*entries, *bindings, *snapshot.entries]))
     if options.weights_only:
         live = replace(live, entries={name: e for name, e in entries.items() if isinstance(e, WeightsEntry)})
@@ -46,13 +63,14 @@ def make_plan(registry: Registry, view: RankView, options: Options, group: Group
     start = Load(options, live, bindings, snapshot.foreign, snapshot.info.get("rank", 0), view.same_on_all_ranks)
 
     selection_plan, start = select(start)
+    start = leave_out_ignored(start, ignored)
     weights_plan, load = _plan_weights(start)
     training_plan = plan_training(load)
     rest_plan = _plan_rest(load, registry, containers, logged)
 
     if group.process_group is None and any(entry.is_sharded() for entry in live.entries.values()):
         raise needs_group("load(path)")
-    plan = Plan.join(view.plan, binding_plan, selection_plan, weights_plan, training_plan, rest_plan)
+    plan = Plan.join(view.plan, binding_plan, selection_plan, weights_plan, training_plan, changes_plan, rest_plan)
     suggest_entry_renames(plan, load)
     refuse_idle_options(plan, load, known)
     return fitting(plan, snapshot.name)

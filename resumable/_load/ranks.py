@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .._distributed.group import Group, others_load_their_own, world
-from .._format.snapshot import Saved, SavedModule, SavedOptimizer, Snapshot
+from .._format.snapshot import CHANGES, Saved, SavedModule, SavedOptimizer, Snapshot
 from .._kinds import Live, Registry
 from .._plan.options import Options
 from .._plan.plan import Plan
@@ -24,6 +24,7 @@ class RankView:
     rank: int
     same_on_all_ranks: frozenset[str]
     plan: Plan  # What differs because the ranks do.
+    is_as_saved: bool = True  # Whether this very rank, of as many, saved the entries.
 
 
 def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, group: Group) -> RankView:
@@ -51,7 +52,7 @@ def view_for_rank(snapshot: Snapshot, registry: Registry, options: Options, grou
     if not grouped and size > 1 and not resized and not options.weights_only:
         _note_ranks_left_out(plan, snapshot, rank)
     alike = snapshot.entries.keys() - snapshot.per_rank if snapshot.other_ranks else ()
-    return RankView(snapshot, rank, frozenset(alike), plan)
+    return RankView(snapshot, rank, frozenset(alike), plan, not resized and snapshot.info.get("rank", 0) == rank)
 
 
 def _note_ranks_left_out(plan: Plan, snapshot: Snapshot, rank: int) -> None:
@@ -127,6 +128,6 @@ def _note_what_differed(plan: Plan, snapshot: Snapshot, joined: bool) -> None:
     unshared = snapshot.unshared_weights()
     for name in dict.fromkeys([*snapshot.per_rank, *unshared]):
         made_whole = joined and name in snapshot.entries and snapshot.entries[name].kind in _STAGED_KINDS
-        if name != "rng" and (name in unshared or not made_whole):
+        if name not in ("rng", CHANGES) and (name in unshared or not made_whole):
             detail = "differed by rank; each rank takes its old self's, and a new one rank 0's"
             plan.note("rank", name, "", detail, warn=name in unshared)

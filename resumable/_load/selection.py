@@ -1,4 +1,4 @@
-"""What `only` leaves of a load."""
+"""What `only` and `ignore` leave of a load."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import difflib
 from dataclasses import replace
 
 from .._format.snapshot import SavedValue
+from .._graph import Ignored
 from .._kinds import Live, Load
+from .._kinds.ignoring import is_ignored_entry
+from .._kinds.module.entry import ModuleEntry
 from .._plan.names import Globs
 from .._plan.plan import Plan
 from .._plan.problems import Problem
@@ -31,6 +34,19 @@ def select(load: Load) -> tuple[Plan, Load]:
             plan.problems.append(Problem("only", f'"{glob}" matches no entry, and no weight here', cure))
     bindings = {name: binding for name, binding in load.bindings.items() if name not in left_out}
     return plan, replace(load, bindings=bindings, left_out=frozenset(left_out))
+
+
+def leave_out_ignored(load: Load, ignored: Ignored) -> Load:
+    """Unlike what `only` and `skip` leave out, this is not told of."""
+    if not ignored:
+        return load
+    entries = {name for name in load.live.entries if is_ignored_entry(name, ignored)}
+    bindings = dict(load.bindings)
+    for module in load.live.of(ModuleEntry):
+        if (binding := bindings.get(module.name)) is not None:
+            weights = {name for name in module.weights()[0] if ignored(f"{module.name}/{name}")}
+            bindings[module.name] = replace(binding, left_out=binding.left_out | weights)
+    return replace(load, bindings=bindings, left_out=load.left_out | entries)
 
 
 def _respelled(glob: str, live: Live) -> list[str]:

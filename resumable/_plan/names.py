@@ -5,9 +5,27 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 # Attributes under which torch's wrappers keep the module. `module` is one too, but may also be a real child.
 WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+class Name(NamedTuple):
+    """A full name, `entry/inner`: an entry or a variable, and a dotted path within it, which may be empty."""
+
+    entry: str
+    inner: str
+
+    @classmethod
+    def parse(cls, text: str, entries: Collection[str] = ()) -> Name:
+        """An entry's name may hold slashes too, so the longest of `entries` that fits is taken."""
+        entry = next((prefix for prefix in prefixes(text, "/") if prefix in entries), None)
+        entry = entry or text.rpartition("/")[0] or text
+        return cls(entry, text[len(entry) + 1 :])
+
+    def __str__(self) -> str:
+        return f"{self.entry}/{self.inner}" if self.inner else self.entry
 
 
 def prefixes(name: str, separator: str = ".") -> Iterator[str]:

@@ -36,6 +36,7 @@ class Options:
     missing_ok: bool = False
     dry_run: bool = False
     weights_only: bool = False  # For `Run.resume(init=...)`; not an argument of `load`.
+    ignore: tuple[str, ...] = ()  # The engine's; not an argument of `load`.
 
     @classmethod
     def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), only: Any = None, **others: Any) -> Options:

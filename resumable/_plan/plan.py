@@ -10,7 +10,7 @@ import torch
 from .._format.lazy import Transfer
 from .._format.snapshot import Saved
 from .._format.tensors import dtype_name
-from .._report import Change, LoadReport
+from .._report import Change, Kind, LoadReport
 from .names import Globs, Renames
 from .options import Options
 from .problems import Problem, argument
@@ -36,7 +36,7 @@ class Step:
     prepare: Callable[[], Sequence[Transfer]] | None = None
     # Takes back what `prepare` did to live objects, if the load goes no further.
     abandon: Callable[[], object] | None = None
-    # Set where `apply` runs the user's code, which may raise. Takes a backup and returns the way back to it.
+    # Set where `apply` runs the user's code, which may raise. Takes a backup and returns what undoes the step.
     backup: Callable[[], Callable[[], object]] | None = None
     last: bool = False
 
@@ -76,9 +76,9 @@ class Plan:
     def warnings(self) -> list[Change]:
         return [change for change, warn in self.changes.items() if warn]
 
-    def note(self, kind: str, entry: str, name: str, detail: str, *, exact: bool = False, warn: bool = False) -> None:
+    def note(self, kind: Kind, entry: str, name: str, detail: str, *, exact: bool = False, warn: bool = False) -> None:
         """Record a difference. `exact`: it loses nothing. `warn`: the user did not ask for it and must be told."""
-        self.changes.setdefault(Change(kind, entry, name, detail), warn)
+        self.changes.setdefault(Change(kind, entry, name, detail, spoils=not exact), warn)
         self.exact &= exact
 
     def note_cast(self, entry: str, name: str, saved: torch.dtype, live: torch.dtype, *, trained: bool = False) -> None:

@@ -6,21 +6,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._distributed.group import Group, world
-from .._format.snapshot import Snapshot
+from .._format.snapshot import CHANGES, SavedChanges, Snapshot
+from .._graph import Ignored
 from .._kinds import Live, Registry
 from .._kinds.containers import describe_container
-from .._version import versions
+from .._kinds.ignoring import is_ignored_entry, without_ignored
+from .._version import surroundings, versions
 
 
-def capture(live: Live, registry: Registry, group: Group, notes: Mapping[str, Any] | None) -> Snapshot:
+def capture(
+    live: Live, registry: Registry, group: Group, notes: Mapping[str, Any] | None, ignored: Ignored
+) -> tuple[Snapshot, dict[str, str]]:
+    """The snapshot, and by name what has changed and could not be stored."""
     rank, size = world() if group.process_group is None else (group.rank, group.size)
     containers = {path: describe_container(value) for path, (value, _) in registry.containers.items()}
     info = {"versions": versions(), "world_size": size, "rank": rank, "containers": containers}
+    info["surroundings"] = surroundings(registry.tracker.baseline.device)
     if notes is not None:
         info["run"] = notes
+    if ignored:
+        info["ignore"] = list(ignored.globs)
     # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.
-    saved = {
-        name: entry.capture(live)
-        for name, entry in sorted(live.entries.items(), key=lambda item: item[1].kind != "module")
-    }
-    return Snapshot({name: saved[name] for name in live.entries}, info)
+    ordered = sorted(live.entries.items(), key=lambda item: item[1].kind != "module")
+    saved = {name: entry.capture(live) for name, entry in ordered if not is_ignored_entry(name, ignored)}
+    entries = {name: some for name in live.entries if (some := saved.get(name)) is not None}
+    changes = registry.tracker.changes(live.entries, entries, ignored.globs)
+    return Snapshot(without_ignored(entries, ignored) | {CHANGES: SavedChanges(changes.stored())}, info), changes.lost

@@ -37,6 +37,7 @@ class SaveOptions:
     background: Background = False
     durable: bool = True
     grads: bool | None = False
+    ignore: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.background, str) and self.background != "overlap":

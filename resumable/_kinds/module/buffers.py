@@ -1,8 +1,8 @@
-"""Buffers that training makes, replaces or changes, which a state dict alone does not bring back."""
+"""Buffers that take the saved shape or dtype, and the non-persistent ones that format version 1 stores."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from ..._compat.modules import buffers_of, non_persistent_names
 from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedModule
-from ..._format.subclasses import plain_tensor
-from ..._format.tree import identical, is_flat
 from ..._graph.contents import fingerprints
 from ..._graph.wrappers import clean_parameters, submodules
 from ..._plan.names import dotted
@@ -90,50 +88,6 @@ class Buffers:
         value = realize(saved)
         neighbour = next(chain(module.parameters(), module.buffers(), self.root.parameters()), None)
         return value.to(neighbour.device) if isinstance(value, Tensor) and neighbour is not None else value
-
-
-def _shape(buffer: Tensor | None) -> tuple[int, ...] | None:
-    return None if buffer is None else live_shape(buffer)
-
-
-def _scalars(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if key != "training" and is_flat([value])}
-
-
-class BuiltBuffers:
-    """What a module's buffers, and the scalars beside them, were at registration."""
-
-    def __init__(self, root: nn.Module) -> None:
-        buffers = Buffers(root)
-        self._shapes = {name: _shape(buffer) for name, buffer in buffers.persistent.items()}
-        self._others = fingerprints(buffers.others)
-        self._scalars = {name: _scalars(module) for name, module in buffers.modules.items()}
-
-    def describe(self, root: nn.Module, saved: SavedModule, restored: Callable[[], Iterable[object]]) -> None:
-        """Add what has happened to them since. What shares memory with something `restored` comes back with that."""
-        buffers = Buffers(root)
-        saved.grown = [name for name, buffer in buffers.persistent.items() if self._has_grown(name, buffer)]
-        now = fingerprints(buffers.others)
-        saved.constants = {name: text for name, text in now.items() if text == self._others.get(name)}
-        changed = [name for name in buffers.others if now.get(name) != self._others.get(name)]
-        saved.buffers = {name: plain_tensor(buffers.others[name]) for name in changed}
-        shared = set(map(storage_of, (*restored(), *buffers.others.values()))) if changed else set()
-        for owner in dict.fromkeys(name.rpartition(".")[0] for name in changed):
-            saved.buffers |= self._companions(owner, buffers.modules[owner], shared)
-
-    def _has_grown(self, name: str, buffer: Tensor | None) -> bool:
-        return name not in self._shapes or self._shapes[name] not in (None, _shape(buffer))
-
-    def _companions(self, name: str, module: nn.Module, shared: Collection[object]) -> dict[str, Any]:
-        """A cache that came back without the attributes that describe it, such as its length, would be misread.
-
-        Each is stored in a list of one, which tells it from a buffer.
-        """
-        built = self._scalars.get(name, {})
-        scalars = {k: v for k, v in _scalars(module).items() if k not in built or not identical(v, built[k])}
-        plain = {k: v for k, v in vars(module).items() if type(v) is Tensor and has_memory(v) and not v.requires_grad}
-        tensors = {key: tensor for key, tensor in plain.items() if storage_of(tensor) not in shared}
-        return {dotted(name, key): [value] for key, value in (scalars | tensors).items()}
 
 
 def plan_non_persistent(

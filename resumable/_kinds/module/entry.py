@@ -8,18 +8,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._compat.modules import buffers_of, versions_of
+from ..._compat.modules import EXTRA_STATE, buffers_of, parameters_of, versions_of
+from ..._errors import UserCodeError, user_code
 from ..._format.snapshot import Saved, SavedModule
+from ..._generators import preserved
+from ..._graph import Claims
 from ..._graph.wrappers import clean_parameters, key_cleaner, submodules, unwrapped
 from ..._plan.names import Globs, dotted
 from ..._plan.plan import Plan
 from ..._plan.problems import Problem, argument
+from ..attributes import claim_attributes
 from ..base import Assign, Live, Load, Shapes, WeightsEntry, is_named
 from ..gradients import capture_grads
 from ..parameters import live_shape
 from ..weights import Weights
-from .buffers import BuiltBuffers
-from .frozen import merged_layers, unchanged_base
+from .frozen import unchanged_base
 from .hooks import state_dict_of
 from .load import FIRST_VERSION, plan_module
 from .parallel import lost_by_wrappers, plan_wrappers, unsynced_passes
@@ -27,12 +30,12 @@ from .parallel import lost_by_wrappers, plan_wrappers, unsynced_passes
 
 class ModuleEntry(WeightsEntry):
     kind = "module"
+    saves_its_parts = False
     value: nn.Module
 
     def __init__(self, name: str, value: nn.Module, assign: Assign = lambda value: None) -> None:
         super().__init__(name, value, assign)
         self.base: Mapping[str, str] = {}  # The parameters' fingerprints, if it was registered through `trainable`.
-        self._buffers, self._merged = BuiltBuffers(value), merged_layers(value)
 
     @staticmethod
     def accepts(value: object) -> bool:
@@ -58,11 +61,24 @@ class ModuleEntry(WeightsEntry):
         metadata = {clean(dotted(path, "_"))[:-2]: value for path, value in (versions_of(raw) or {}).items()}
         return {clean(key): value for key, value in raw.items()}, metadata
 
-    def stored_names(self, live: Live) -> set[str]:
-        """Of the weights, and of what a save would store beside them."""
-        saved = SavedModule(self.weights()[0])
-        self._buffers.describe(self.value, saved, live.restored)
-        return {*saved.weights, *saved.buffers}
+    def claim(self, claims: Claims, captured: SavedModule | None) -> None:
+        weights = self._weights_if_ready() if captured is None else captured.weights
+        for prefix, _, module in submodules(self.value):
+            for key, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
+                name = dotted(prefix, key)
+                if tensor is not None and (name in weights or (captured is not None and name in captured.base)):
+                    claims.weights[f"{self.name}/{name}"] = tensor
+            if (extra := dotted(prefix, EXTRA_STATE)) in weights and captured is not None:
+                claim_attributes(claims, module, weights[extra])
+        claims.cover(value for name, value in weights.items() if f"{self.name}/{name}" not in claims.weights)
+
+    def _weights_if_ready(self) -> dict[str, Any]:
+        """Some modules have no state dict to show before their first batch."""
+        try:
+            with preserved(), user_code():
+                return self.weights()[0]
+        except UserCodeError:
+            return dict(clean_parameters(self.value))
 
     def capture(self, live: Live) -> SavedModule:
         weights, metadata = self.weights()
@@ -70,13 +86,9 @@ class ModuleEntry(WeightsEntry):
         stored = {name: value for name, value in weights.items() if name not in base}
         tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
         grads, lost = capture_grads(tensors, live.grads)
-        if _has_unsaved_metric_state(self.value, weights):
-            lost[""] = "had been updated, but torchmetrics saves no state by default; call its persistent(True)"
         if grads and _is_in_unregistered_window(live):
             lost[""] = "was saved inside an Accelerator's accumulation window; register it with accelerator=accelerator"
-        for name in sorted(merged_layers(self.value) ^ self._merged):
-            lost[name] = "had its adapter merged or unmerged, and PEFT will not know; undo that before you save"
-        saved = SavedModule(
+        return SavedModule(
             {name: None if is_lazy(value) else value for name, value in stored.items()},
             {name: dict(value) for name, value in metadata.items() if value != FIRST_VERSION},
             [name for name, value in tensors.items() if isinstance(value, nn.Parameter) and not value.requires_grad],
@@ -85,8 +97,6 @@ class ModuleEntry(WeightsEntry):
             lost=lost | lost_by_wrappers(self.value, live),
             unsynced=unsynced_passes(self.value),
         )
-        self._buffers.describe(self.value, saved, live.restored)
-        return saved
 
     def is_named_by(self, globs: Globs, live: Live) -> bool:
         roots = self.copy_roots(live)
@@ -130,16 +140,6 @@ class ModuleEntry(WeightsEntry):
         children = dict(unwrapped(self.value).named_children())
         averaged = children.keys() == {"module"}
         return [name for name, child in children.items() if averaged or type(unwrapped(child)) in others]
-
-
-def _has_unsaved_metric_state(root: nn.Module, weights: Mapping[str, Any]) -> bool:
-    """Of a metric that is an entry itself. One inside a model is there for logging, and is left to `check`."""
-    if not is_named(root, "Metric") and not is_named(root, "MetricCollection"):
-        return False
-    updated: Iterator[tuple[str, Any]] = (
-        (name, module) for name, _, module in submodules(root) if getattr(module, "update_called", False)
-    )
-    return any(dotted(name, key) not in weights for name, metric in updated for key in metric.metric_state)
 
 
 def _is_in_unregistered_window(live: Live) -> bool:

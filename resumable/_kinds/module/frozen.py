@@ -10,7 +10,7 @@ from torch import nn
 
 from ..._format.tensors import is_sharded
 from ..._graph.contents import fingerprints
-from ..._graph.wrappers import clean_parameters, submodules
+from ..._graph.wrappers import clean_parameters
 from ..._plan.plan import Plan
 
 M = TypeVar("M", covariant=True)
@@ -56,11 +56,6 @@ def changed_shards(weights: Mapping[str, object], built: Mapping[str, str]) -> s
     """The sharded weights that this rank would store whole. Then every rank must, though its part may be unchanged."""
     sharded = {name: weight for name, weight in weights.items() if name in built and is_sharded(weight)}
     return sharded.keys() - unchanged_base(sharded, built)
-
-
-def merged_layers(root: nn.Module) -> set[str]:
-    """Those whose adapter PEFT has added into the base. It notes that in a plain attribute."""
-    return {name for name, _, module in submodules(root) if vars(module).get("merged_adapters")}
 
 
 def check_base(plan: Plan, entry: str, weights: Mapping[str, object], saved: Mapping[str, Fingerprint]) -> None:

@@ -17,9 +17,9 @@ from ..._compat.modules import FABRIC_ORIGINAL, children_of, load_method, load_p
 from ..._errors import UserCodeError, user_code
 from ..._format.tensors import is_sharded
 from ..._generators import preserved
+from ..._graph import back_up
 from ..._graph.wrappers import key_cleaner, submodules, wrapped_attribute
 from ..._plan.names import dotted
-from ..backup import WayBack, back_up
 from ..base import from_torch
 
 _METHODS = (load_method.name, "load_state_dict", "set_extra_state")
@@ -108,9 +108,9 @@ class Hooked:
         finally:
             restore()
 
-    def backup(self) -> WayBack:
+    def backup(self) -> Callable[[], None]:
         modules = list(self.module.modules())
-        way_back = back_up(modules, [*self.module.parameters(), *self.module.buffers()])
+        undo = back_up([self.module], [*self.module.parameters(), *self.module.buffers()])
         extras = [
             (module, copy.deepcopy(module.get_extra_state()))
             for module in modules
@@ -121,6 +121,6 @@ class Hooked:
             for module, extra in extras:
                 with suppress(UserCodeError), user_code():
                     module.set_extra_state(extra)
-            way_back()
+            undo()
 
         return restore

@@ -9,6 +9,7 @@ from typing import Any
 from ..._format.snapshot import SavedOptimizer
 from ..._format.tree import ParameterName
 from ..._plan.plan import Plan
+from ..._report import Kind
 from ..base import Live
 from ..parameters import Slot
 from ..weights import Weights
@@ -28,7 +29,7 @@ class Context:
     raw: bool = False  # It came in torch's layout, and has been given live names already.
     ambiguous: set[str] = field(default_factory=set)  # Parameters whose nameless state could not be told apart.
 
-    def note(self, kind: str, name: str, detail: str, **effect: bool) -> None:
+    def note(self, kind: Kind, name: str, detail: str, **effect: bool) -> None:
         self.plan.note(kind, self.entry, name.removeprefix("model/"), detail, **effect)
 
     def live_name(self, name: str) -> str:

@@ -12,7 +12,9 @@ from torch import Tensor
 from ..._errors import UnsupportedError
 from ..._format.snapshot import SavedOptimizer
 from ..._format.tensors import axis_order, dtype_name
+from ..._graph import Claims
 from ..._plan.plan import Plan, Step
+from ..attributes import claim_attributes
 from ..base import AfterWeights, Assign, Entry, Live, Shapes
 from ..parameters import Parameters, Slot, live_shape
 from ..rebuild import Rebuild
@@ -52,6 +54,19 @@ class OptimizerEntry(Entry):
 
     def is_sharded(self) -> bool:
         return self.part.partial
+
+    def claim(self, claims: Claims, captured: SavedOptimizer | None) -> None:
+        for part in self.part.walk():
+            if part.partial:
+                claims.close(part.optimizer)
+            claims.hide(part.optimizer, "state", "defaults")
+            claims.close(part.state)
+            for group in part.groups:
+                claims.hide(group, *(group.keys() - {"params"}))
+        if captured is not None and isinstance(captured.own, Mapping):
+            claim_attributes(
+                claims, self.part.optimizer, {k: v for k, v in captured.own.items() if k != "param_groups"}
+            )
 
     def capture(self, live: Live) -> SavedOptimizer:
         self.observe()

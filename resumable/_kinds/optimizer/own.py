@@ -16,7 +16,7 @@ from ..._compat.optimizers import has_hooks
 from ..._errors import user_code
 from ..._format.lazy import LazyTensor
 from ..._format.tree import children, leaves
-from ..backup import WayBack, back_up, refill
+from ..._graph.undo import Undo, back_up, refill
 from .parts import Part
 
 _STANDARD = ("state", "param_groups")
@@ -105,10 +105,9 @@ def run_own_loader(outer: Part, state: Any, layouts: Mapping[int, Sequence[Seque
                     vars(part.optimizer)[name] = value
 
 
-def back_up_optimizer(outer: Part) -> WayBack:
+def back_up_optimizer(outer: Part) -> Undo:
     """State tensors are replaced rather than overwritten, so references to them are backup enough."""
     own = own_state(outer)
     extras = [value for key, value in own.items() if key not in _STANDARD] if isinstance(own, Mapping) else []
     held = {id(leaf) for part in outer.walk() for _, leaf in leaves(part.state)}
-    holders = [holder for part in outer.walk() for holder in (part.optimizer, *part.groups)]
-    return back_up(holders, (leaf for _, leaf in leaves(extras) if id(leaf) not in held))
+    return back_up([outer.optimizer], (leaf for _, leaf in leaves(extras) if id(leaf) not in held))

@@ -13,8 +13,8 @@ from ..._compat import optimizers as private
 from ..._format.lazy import realize
 from ..._format.snapshot import Saved, SavedScheduler
 from ..._format.tree import equivalent, is_flat
+from ..._graph import Claims, Undo, back_up
 from ..._plan.plan import Plan, Step
-from ..backup import back_up
 from ..base import AfterWeights, Assign, Entry, Live
 from ..optimizer.merge import MOVING_KEYS, Built, GroupPlan, Groups, Lineage, trace_groups
 from ..optimizer.parts import Part
@@ -72,6 +72,11 @@ class SchedulerEntry(Entry):
 
     def _names(self, live: Live) -> list[list[str]]:
         return [[slot.name for p in group["params"] for slot in live.parameters.slots(p)] for group in self.groups]
+
+    def claim(self, claims: Claims, captured: object) -> None:
+        for scheduler in nodes.walk(self.scheduler):
+            for owner, names in nodes.stored_attributes(scheduler):
+                claims.hide(owner, *names)
 
     def capture(self, live: Live) -> SavedScheduler:
         built = None if self.origin is None else nodes.as_saved(self.origin)
@@ -151,9 +156,14 @@ class SchedulerEntry(Entry):
             self.origin = origin if self.unstepped else None
 
         custom = not all(nodes.to_node(s)["builtin"] for s in nodes.walk(self.scheduler))
-        backup = partial(back_up, [self, *nodes.walk(self.scheduler)]) if custom else None
+        backup = self._back_up if custom else None
         plan.steps.append(Step(self.name, apply, backup=backup))
         return loading
+
+    def _back_up(self) -> Undo:
+        undo = back_up([self.scheduler], closed=[self.scheduler.optimizer])
+        undo.add(partial(setattr, self, "origin", self.origin))
+        return undo
 
     def _code_now(self) -> Node:
         """The built node. Lists that have grown with the groups since registration are taken as they are now."""
@@ -194,9 +204,9 @@ class SchedulerEntry(Entry):
 
 
 def _restored_ids(live: Live) -> set[int]:
-    """The state itself, and its mutable values and objects."""
+    """Of the mutable values and objects that a load fills after the schedulers."""
     values = (entry.value for entry in live.entries.values() if entry.kind in ("value", "history", "object"))
-    return {id(live.values), *(id(value) for value in values if not is_flat([value]))}
+    return {id(value) for value in values if not is_flat([value])}
 
 
 def _map_nodes(node: Node, other: Node, convert: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]) -> Node:

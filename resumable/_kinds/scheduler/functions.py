@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from functools import partial
-from inspect import getattr_static
+from collections.abc import Collection, Iterable
+from itertools import count
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch.optim import lr_scheduler as lr
 
 from ..._compat import optimizers as private
+from ..._graph import is_leaf, is_users, reach
+from ..._graph.classes import is_in
 from ..base import from_torch
 from . import nodes
-
-_MAX_HOPS = 7
 
 
 def functions_of(scheduler: Any) -> list[Any]:
@@ -27,32 +25,23 @@ def functions_of(scheduler: Any) -> list[Any]:
 
 
 def reads_state(scheduler: Any, held: Collection[int]) -> bool:
-    """Whether a function can see one of the objects with these ids, which a load has yet to restore."""
-    frontier = [function for inner in nodes.walk(scheduler) for function in functions_of(inner)]
-    # The attributes that the code seen so far mentions, and those that lead from a state to its table of values.
-    names = {"__call__", "_engine", "registry", "values"}
-    for _ in range(_MAX_HOPS):
-        names.update(name for value in frontier if isinstance(value, FunctionType) for name in value.__code__.co_names)
-        frontier = list({id(item): item for value in frontier for item in _visible(value, names)}.values())
-        if any(id(item) in held for item in frontier):
+    """Whether a function can see the state, or one of the objects with these ids, which a load has yet to restore."""
+    roots = [function for inner in nodes.walk(scheduler) for function in functions_of(inner)]
+    seen: dict[int, Any] = {}
+    while new := [root for root in roots if id(root) not in seen]:
+        seen |= {id(root): root for root in new}
+        reached = [value for _, value in reach(dict(zip(map(str, count()), new, strict=False)), [scheduler])]
+        if any(id(value) in held or is_in(type(value).__module__, ["resumable"]) for value in reached):
             return True
+        roots = [used for value in reached for used in _used_by(value) if not is_leaf(used)]
     return False
 
 
-def _visible(value: Any, names: Collection[str]) -> Iterator[Any]:
-    if isinstance(value, FunctionType):
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # Not assigned yet.
-                yield cell.cell_contents
-        yield from (value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__)
-        yield from value.__defaults__ or ()
-    elif isinstance(value, partial):
-        yield from (value.func, *value.args, *value.keywords.values())
-    elif isinstance(value, MethodType):
-        yield from (value.__func__, value.__self__)
-    elif not from_torch(type(value)) and type(value).__module__ != "builtins":
-        found = [getattr_static(value, name, None) for name in names]
-        code = [item.fget if isinstance(item, property) else item for item in found]
-        yield from (item for item in code if item is not None)
-        if any(isinstance(item, FunctionType) for item in code):
-            yield value  # Again, for the attributes that its methods mention.
+def _used_by(value: Any) -> Iterable[Any]:
+    """What code can see beside what it holds: a function's globals, and the methods of the user's own classes."""
+    if isinstance(value, FunctionType) and is_users(value.__code__):
+        return [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+    if isinstance(value, MethodType):
+        return [value.__func__]
+    is_users_class = isinstance(value, type) and is_users(value)
+    return [item for item in vars(value).values() if isinstance(item, FunctionType)] if is_users_class else []

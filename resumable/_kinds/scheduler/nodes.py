@@ -77,6 +77,18 @@ def to_node(scheduler: Any) -> Node:
     }
 
 
+def stored_attributes(scheduler: Any) -> Iterator[tuple[object, list[str]]]:
+    """Of one scheduler, and of the objects that it calls as its functions: those that its state dict holds as data."""
+    state, attributes = scheduler.state_dict(), getattr(scheduler, "__dict__", {})
+    names = (name for name in attributes if name in state and name not in _CALLABLES)
+    yield scheduler, [*TRANSIENT, *(name for name in names if not _is_link(attributes[name]))]
+    for name in state.keys() & _CALLABLES:
+        held = attributes.get(name)
+        for function in held if isinstance(held, list) else [held]:
+            if not is_code(function):
+                yield function, [key for key, item in getattr(function, "__dict__", {}).items() if not _is_link(item)]
+
+
 def _parameters(cls: type) -> list[str]:
     constructor = vars(cls).get("__init__")
     return list(inspect.signature(constructor).parameters) if inspect.isfunction(constructor) else []

@@ -24,6 +24,7 @@ _MAX_REPEATED = 20_000  # So many values are written again where the config hold
 
 class ConfigEntry(IndependentEntry):
     kind = "config"
+    is_built_by_code = False
 
     @staticmethod
     def accepts(value: object) -> bool:

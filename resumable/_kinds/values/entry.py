@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
-from ..._format.codec import MAX_DEPTH, as_record, is_storable_container
-from ..._format.snapshot import Saved, SavedValue
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._format.codec import MAX_DEPTH, as_record, is_storable_container, is_storable_leaf
+from ..._format.snapshot import Saved, SavedInstance, SavedValue
 from ..._format.tree import children, is_bulk, is_flat
+from ..._graph import Claims, is_leaf
+from ..._graph.contents import LONG
 from ..._plan.plan import Plan, Step
 from ..aliases import offset_of_part
 from ..base import AfterWeights, Assign, IndependentEntry, Live, Load
@@ -18,9 +26,13 @@ from .copies import Copies
 
 
 class ValueEntry(IndependentEntry):
-    """Whatever no other kind accepts. It lasts as long as its name, whatever is assigned to that."""
+    """Whatever no other kind accepts. It lasts as long as its name, whatever is assigned to that.
+
+    Plain data is stored whole. Any other object is left to the walk, which stores what training has changed in it.
+    """
 
     kind = "value"
+    is_built_by_code = saves_its_parts = False
 
     def __init__(self, name: str, value: Any, assign: Assign) -> None:
         super().__init__(name, value, assign)
@@ -30,11 +42,23 @@ class ValueEntry(IndependentEntry):
     def accepts(value: object) -> bool:
         return True
 
-    def capture(self, live: Live) -> SavedValue:
+    def is_walked(self) -> bool:
+        return not _is_plain_data(self.value, set())
+
+    def claim(self, claims: Claims, captured: object) -> None:
+        if isinstance(captured, SavedValue) and not is_leaf(self.value):
+            claims.close(self.value)
+
+    def capture(self, live: Live) -> SavedValue | SavedInstance:
         value = self.value
+        if self.is_walked():
+            return SavedInstance(type(value).__name__)
         if isinstance(value, (dict, list)) and not is_storable_container(value) and as_record(value) is None:
             value = dict(value) if isinstance(value, dict) else list(value)  # Refilled in place, it keeps its class.
         return SavedValue(value, sorted(self._registered.missing_from(value), key=repr), views=dict(_view_paths(value)))
+
+    def can_load(self, saved: Saved) -> bool:
+        return isinstance(saved, (SavedValue, SavedInstance)) and (self.value is not None or saved.kind == "value")
 
     def is_absent(self, saved: Saved) -> bool:
         return False  # None is a value too.
@@ -55,7 +79,9 @@ class ValueEntry(IndependentEntry):
         elif self.value is not None:
             super().note_fresh(plan, load, skipped=skipped)
 
-    def plan(self, plan: Plan, load: AfterWeights, saved: SavedValue) -> None:
+    def plan(self, plan: Plan, load: AfterWeights, saved: SavedValue | SavedInstance) -> None:
+        if isinstance(saved, SavedInstance):  # The walk has restored it.
+            return
         copies = Copies(plan, load, self.name)
         value = copies.follow(saved.value, self.value)
         removed, views, registered = _revived(plan, set(saved.removed)), _revived(plan, saved.views), self._registered
@@ -67,6 +93,32 @@ class ValueEntry(IndependentEntry):
             plan, self.name, value, self.value, load.aliases, kept=kept, views=views, guides=copies.guides
         )
         plan.steps.append(Step(self.name, lambda: self.assign(rebuild())))
+
+
+def _is_plain_data(value: Any, holders: set[int]) -> bool:
+    """Whether the codec stores it, and well. A long list of rows, such as a replay buffer, is better as columns."""
+    if is_storable_leaf(value):
+        return True
+    is_long = isinstance(value, (list, deque)) and len(value) >= LONG
+    if is_long and not isinstance(value[0], Tensor):
+        return is_flat(value) or all(issubclass(cls, np.generic) for cls in set(map(type, value)))
+    if is_bulk(value):
+        return True
+    record = as_record(value)
+    is_container = record is not None or is_storable_container(value) or (not holders and _is_bare_subclass(value))
+    if not is_container or id(value) in holders or len(holders) >= MAX_DEPTH - 1:
+        return False
+    parts = value if isinstance(value, (set, frozenset, torch.Size)) else chain(*children(record or value) or ())
+    holders.add(id(value))
+    is_plain = all(_is_plain_data(part, holders) for part in parts)
+    holders.remove(id(value))
+    return is_plain
+
+
+def _is_bare_subclass(value: object) -> bool:
+    """Of a dict or a list, with nothing but its items."""
+    attributes = getattr(value, "__dict__", None) if isinstance(value, (dict, list)) else True
+    return not attributes or attributes is value
 
 
 def _revived(plan: Plan, paths: Any) -> Any:

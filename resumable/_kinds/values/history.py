@@ -15,14 +15,15 @@ from ..._format.lazy import LazyTensor, realize
 from ..._format.snapshot import SavedHistory, SavedValue
 from ..._format.tensors import copy_overlap
 from ..._format.tree import identical
+from ..._graph.undo import refill
 from ..._plan.plan import Plan, Step
-from ..backup import refill
 from ..base import AfterWeights, Assign, IndependentEntry, Live
 from ..rebuild import Rebuild
 
 
 class HistoryEntry(IndependentEntry):
     kind = "history"
+    is_built_by_code = False
 
     def __init__(self, name: str, value: Any, assign: Assign) -> None:
         if not self.accepts(value):

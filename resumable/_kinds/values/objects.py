@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from ..._errors import UserCodeError, user_code
+from ..._errors import UnsupportedError, UserCodeError, user_code
+from ..._format.codec import Encoder
 from ..._format.snapshot import SavedObject, SavedValue
 from ..._format.tree import detached_copy, identical, leaves, map_leaves
 from ..._generators import get_spawning, get_state, is_generator, preserved, set_spawning, set_state
+from ..._graph import Claims, back_up, reach
 from ..._plan.plan import Plan, Step
-from ..backup import WayBack, back_up
+from ..attributes import claim_attributes
 from ..base import AfterWeights, IndependentEntry, Live, is_stateful
 from ..rebuild import Rebuild
 from .copies import Copies
 
-_MAX_DEPTH = 3
 _GENERATOR = "generator state"  # The key of a dict that stands for a random generator.
-
-
-def _stateful_parts(value: object, depth: int = 0) -> Iterator[object]:
-    """The object, and those with a state of their own that it holds, as a data module does its loaders."""
-    yield value
-    for _, item in leaves(getattr(value, "__dict__", {})) if depth < _MAX_DEPTH else ():
-        if is_stateful(item) and not isinstance(item, (torch.nn.Module, torch.optim.Optimizer)):
-            yield from _stateful_parts(item, depth + 1)
+_NOT_ITS_PARTS = (torch.nn.Module, torch.optim.Optimizer)
 
 
 def _with_generators_as_data(state: object) -> object:
@@ -48,8 +42,24 @@ class StatefulEntry(IndependentEntry):
 
     accepts = staticmethod(is_stateful)
 
-    def capture(self, live: Live) -> SavedObject:
-        return SavedObject(_with_generators_as_data(self._get_state()), type(self.value).__name__)
+    def capture(self, live: Live) -> SavedObject | None:
+        if not self.is_optional:
+            return SavedObject(_with_generators_as_data(self._get_state()), type(self.value).__name__)
+        try:
+            with preserved(), user_code():
+                state = _with_generators_as_data(self._get_state())
+            Encoder().encode(state, self.name)
+        except (UserCodeError, UnsupportedError):
+            return None
+        return (
+            None
+            if state is None or (type(state) is dict and not state)
+            else SavedObject(state, type(self.value).__name__)
+        )
+
+    def claim(self, claims: Claims, captured: SavedObject | None) -> None:
+        if captured is not None:
+            claim_attributes(claims, self.value, captured.state)
 
     def plan(self, plan: Plan, load: AfterWeights, saved: SavedObject | SavedValue) -> None:
         state = saved.content
@@ -72,20 +82,22 @@ class StatefulEntry(IndependentEntry):
     @property
     def can_be_asked(self) -> bool:
         """Asking a loader for its state starts it, after which it may forget or shift the position that it is given."""
-        return not any(hasattr(type(item), "__iter__") for item in _stateful_parts(self.value))
+        parts = (part for _, part in reach({"": self.value}, closed_classes=_NOT_ITS_PARTS))
+        stateful = (part for part in parts if hasattr(type(part), "load_state_dict") or part is self.value)
+        return not any(hasattr(type(part), "__iter__") and not isinstance(part, _NOT_ITS_PARTS) for part in stateful)
 
     def _present_state(self) -> object:
         """A guide to the devices and classes of the saved state. The object is left as it was."""
         if not self.can_be_asked:
             return dict(getattr(self.value, "__dict__", {}))
-        way_back = back_up(_stateful_parts(self.value))
+        undo = back_up([self.value])
         try:
             with preserved(), user_code():
                 return map_leaves(_with_generators_as_data(self._get_state()), lambda leaf: leaf)
         except UserCodeError:  # Some have nothing to show before their first update.
             return None
         finally:
-            way_back()
+            undo()
 
     def _load(self, state: Any) -> None:
         with user_code():
@@ -99,18 +111,18 @@ class StatefulEntry(IndependentEntry):
                 state = state | {key: generator}
             self._set_state(state)
 
-    def _back_up(self) -> WayBack:
-        """The way back to the present state, even if the object's own loading always raises."""
+    def _back_up(self) -> Callable[[], None]:
+        """Returns what puts the present state back, even if the object's own loading always raises."""
         state = self._present_state()
-        way_back = back_up(_stateful_parts(self.value), (leaf for _, leaf in leaves(state)))
+        undo = back_up([self.value], (leaf for _, leaf in leaves(state)))
         if not self.can_be_asked:
-            return way_back
+            return undo
         copied = detached_copy(state)
 
         def restore() -> None:
             with suppress(UserCodeError):
                 self._load(detached_copy(copied))
-            way_back()
+            undo()
             if not identical(self._present_state(), copied):
                 raise RuntimeError("its earlier state could not be put back")
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._format.lazy import LazyTensor
 from ..._format.snapshot import SavedValue
 from ..._format.subclasses import plain_tensor
+from ..._graph import Claims
 from ..._plan.plan import Plan, Step
 from ..._plan.problems import describe_shapes, other_shape
 from ..base import Live, Load, WeightsEntry
@@ -22,6 +23,7 @@ class ParameterEntry(WeightsEntry):
     """A trainable tensor outside any module. An optimizer holds it, so it is never rebound."""
 
     kind = "value"
+    is_built_anew_when_replaced = False
     value: Tensor
 
     @staticmethod
@@ -30,6 +32,9 @@ class ParameterEntry(WeightsEntry):
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield self.name, self.value
+
+    def claim(self, claims: Claims, captured: object) -> None:
+        claims.weights[self.name] = self.value
 
     def capture(self, live: Live) -> SavedValue:
         grads, lost = capture_grads({"": self.value}, live.grads)

@@ -19,9 +19,9 @@ _REGISTERED: dict[type, _Accessors] = {}
 
 
 def register(cls: type[T], *, get_state: Callable[[T], object], set_state: Callable[[T, Any], object]) -> None:
-    """Teach the library a class that it would refuse, such as a replay buffer.
+    """Say how to save a class whose state is not in its attributes, such as a simulator written in C.
 
-    Objects of the class and of its subclasses can then be entries, or items of a list or dict that is one. Register
+    Objects of the class and of its subclasses are then saved through these functions, and not looked into. Register
     the class in every process that saves or loads such an object. A later call for the same class replaces this one.
 
     Args:
@@ -41,6 +41,10 @@ def register(cls: type[T], *, get_state: Callable[[T], object], set_state: Calla
     if not callable(get_state) or not callable(set_state):
         raise TypeError("register needs two functions: get_state(obj) and set_state(obj, data).")
     _REGISTERED[cls] = _Accessors(get_state, set_state)
+
+
+def registered_classes() -> list[type]:
+    return list(_REGISTERED)
 
 
 class RegisteredEntry(StatefulEntry):

@@ -1,0 +1,63 @@
+"""All that some roots reach, as digests by name that can be compared between two processes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from .._garbage import collection_postponed
+from .._report import brief
+from . import contents
+from .differences import is_number
+from .forms import CONTENTS, ITERATOR, OPAQUE, MappingForm, SequenceForm, is_leaf, progress_of
+from .walk import Claims, Graph, Ignored, Node
+
+
+class Description(NamedTuple):
+    """`text` is for people, and never shows a string. `value` is that of a number, a flag or None."""
+
+    digest: str
+    text: str
+    value: Any = None
+
+
+@collection_postponed()
+def describe(
+    roots: Mapping[str, Any], ignore: Iterable[str] = (), claims: Claims | None = None
+) -> dict[str, Description]:
+    """Of every leaf, content, container and opaque object. Each name is, or starts with, one that `reach` gives."""
+    graph, ignored, found = Graph(), Ignored(ignore), dict[str, Description]()
+    for node in (graph.top, *graph.add(roots, claims or Claims())):
+        if node is not graph.top and not ignored(node.name) and (description := _of_node(node)) is not None:
+            found[node.name] = description
+        for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
+            if label is not None and is_leaf(item) and not ignored(node.prefix + label):
+                found[node.prefix + label] = _of_leaf(item)
+    return found
+
+
+def _of_leaf(value: Any) -> Description:
+    digest = xxh3_64_hexdigest(repr(value).encode(errors="backslashreplace"))
+    if is_number(value) or value is None:
+        return Description(digest, brief(value), value)
+    return Description(digest, value.name if isinstance(value, enum.Enum) else f"a {type(value).__name__}")
+
+
+def _of_node(node: Node) -> Description | None:
+    value, form = node.value, node.form
+    if form in CONTENTS:
+        shape = contents.shape_of(value)
+        text = form.description if shape is None else f"{form.description} of shape {list(shape)}"
+        return Description(contents.digest(value, form), text)
+    if form in OPAQUE:
+        progress = progress_of(value) if form is ITERATOR else None
+        return Description(progress or "", f"{form.description}, {progress}" if progress else form.description)
+    if not isinstance(form, (MappingForm, SequenceForm)) or node.slots is None or node.name.endswith(">"):
+        return None
+    size = form.native.__len__(value)
+    text = f"a {type(value).__name__} of {size:,} item{'s' * (size != 1)}"
+    is_set = form.native in (set, frozenset)
+    return Description(node.digest or (is_set and contents.long_digest(value)) or str(size), text)

@@ -1,0 +1,356 @@
+"""Putting saved changes back, in two steps: slots first, which can be undone, and contents last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._format.damage import parsing
+from .._format.tree import type_name
+from .._plan.options import Prefer
+from .._plan.problems import describe_shapes
+from .._report import Kind, brief
+from . import contents
+from .built import Built
+from .changes import Changes, Edit
+from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched
+from .forms import CONTENTS, TENSOR, Form, Holder, ModuleForm, Slots, is_handle, is_leaf, same_leaf
+from .making import Failure, Maker, unpacked
+from .undo import Undo
+from .walk import Claims, Graph, Ignored, Node, without
+
+_IGNORE = "leave it out with ignore= if the run does not depend on it"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a restoration goes."""
+
+    prefer: Prefer = "auto"
+    rewinds: bool = True  # Whether what has changed here, and had not in the saved run, is taken back.
+    compares: bool = True  # Whether what had not changed is compared with what is here.
+    skips: Callable[[str], bool] = lambda name: False  # By live name.
+    resizes: Callable[[str], bool] = lambda name: False
+    translate: Callable[[str], str] = str  # From a saved name to the live one.
+    source: str = "the checkpoint"  # For messages.
+
+
+class Note(NamedTuple):
+    """One thing to tell the user. `exact`: it loses nothing. `warn`: they did not ask for it."""
+
+    kind: Kind
+    name: str
+    detail: str
+    exact: bool = False
+    warn: bool = True
+
+
+@dataclass
+class _Write:
+    node: Node
+    fields: dict[Any, Any] = field(default_factory=dict)
+    removed: list[Any] = field(default_factory=list)
+    order: list[Any] | None = None
+    items: list[Any] | None = None
+
+    def onto(self, slots: Slots) -> Slots:
+        fields = slots.fields | self.fields
+        for key in self.removed:
+            fields.pop(key, None)
+        if self.order is not None:
+            fields = {key: fields[key] for key in (*self.order, *fields) if key in fields}
+        return Slots(fields, slots.items if self.items is None else self.items)
+
+
+class Restoration:
+    """Making it writes the slots. Then either `undo` or `finish`.
+
+    Attributes:
+        roots: What each root is now to be.
+        notes: What differs.
+        misfits: By name, the saved contents that cannot be put back. Whoever does not refuse them leaves them out.
+    """
+
+    def __init__(
+        self, graph: Graph, built: Built, changes: Changes, roots: Mapping[str, Any], claims: Claims, terms: Terms
+    ) -> None:
+        self._graph, self._built, self._changes, self._claims, self._terms = graph, built, changes, claims, terms
+        self._weights = set(map(id, claims.weights.values()))
+        self._ignored = Ignored(changes.ignore)
+        self._blocked: list[str] = []  # The prefixes of objects that are of another class.
+        self._writes: list[_Write] = []
+        self._last: list[Callable[[], object]] = []
+        self.roots, self.notes, self.misfits = dict(roots), list[Note](), dict[str, str]()
+        self.undo = Undo()
+        try:
+            with parsing(terms.source):
+                self._restore()
+        except BaseException:
+            self.undo()
+            raise
+
+    def finish(self) -> None:
+        """Fill the contents, and write the slots again, in case an owner's own load code has reset any."""
+        for write in self._writes:
+            if write.node is not self._graph.top and not self._weights.intersection(map(id, write.fields.values())):
+                self._form(write.node).write(write.node.value, write.onto(self._read(write.node)))
+        for step in self._last:
+            step()
+
+    def _restore(self) -> None:
+        changes, terms = self._changes, self._terms
+        self._block_other_classes()
+        maker = Maker(changes.values, self._graph, self._built, self._find, changes.device)
+        edits = [(node, changes.edits[name]) for name, node in self._found(changes.edits) if self._holds_slots(node)]
+        for node, edit in edits:
+            self._pair(maker, node, edit)
+        maker.make()
+        for name, node in self._found(changes.shapes):
+            self._resize(node, *map(tuple, changes.shapes[name]))
+        if terms.rewinds:
+            self._rewind()
+        for form, value, slots in maker.refills:
+            self.undo.write(form, value, slots)
+        self._writes = [self._planned(maker, node, edit) for node, edit in edits]
+        for write in self._writes:
+            self._write(write.node, write.onto(self._read(write.node)))
+        self._last += (partial(contents.overwrite, *overwrite) for overwrite in maker.overwrites)
+        for name, node in self._found(changes.contents):
+            self._plan_content(node, changes.contents[name])
+        for name, node in self._found(changes.modes):
+            self._set_mode(node, *changes.modes[name])
+        for failure in maker.gaps:
+            self._note_failure("", failure)
+        for name, what in changes.opaque.items():
+            self._note_failure(terms.translate(name), Failure(f"{what} cannot be stored"))
+        if terms.compares:
+            self._compare()
+        self.notes = list(dict.fromkeys(self.notes))
+
+    def _find(self, name: str) -> Node | None:
+        return self._graph.find(self._terms.translate(name))
+
+    def _is_left(self, name: str) -> bool:
+        return bool(name) and (self._ignored(name) or self._terms.skips(name) or name.startswith(tuple(self._blocked)))
+
+    def _found(self, names: Collection[str], *, noting: bool = True) -> Iterator[tuple[str, Node]]:
+        """Each saved name with its node, unless that is left alone."""
+        for name in names:
+            node, live_name = self._find(name), self._terms.translate(name)
+            if node is None and noting and not self._is_left(live_name):
+                self.notes.append(Note("unexpected", live_name, "was changed by training, and is not here; dropped"))
+            elif node is not None and not self._is_left(node.name) and not self._claims.is_closed(node.value):
+                yield name, node
+
+    def _holds_slots(self, node: Node) -> bool:
+        if node.slots is None:
+            self.notes.append(Note("unexpected", node.name, "was changed by training, and is something else here"))
+        return node.slots is not None
+
+    @staticmethod
+    def _form(node: Node) -> Holder:
+        assert isinstance(node.form, Holder)
+        return node.form
+
+    def _read(self, node: Node) -> Slots:
+        return self._form(node).read(self.roots if node is self._graph.top else node.value)
+
+    def _write(self, node: Node, slots: Slots) -> None:
+        self.undo.write(self._form(node), self.roots if node is self._graph.top else node.value, slots)
+
+    def _block_other_classes(self) -> None:
+        for name, node in self._found(self._changes.classes):
+            if type_name(type(node.value)) != (saved := self._changes.classes[name]):
+                detail = f"had been made a {saved.rpartition('.')[2]}; do that before the load"
+                self.notes.append(Note("unsaved", node.name, detail))
+                self._blocked += node.name + "/", node.name + "."
+
+    def _slot_name(self, node: Node, label: str) -> str:
+        return self._terms.translate(label) if node is self._graph.top else node.prefix + label
+
+    def _key(self, node: Node, saved: Any) -> Any:
+        """The key of a root is its name, which may have changed."""
+        return self._terms.translate(saved) if node is self._graph.top and type(saved) is str else saved
+
+    def _pair(self, maker: Maker, node: Node, edit: Edit) -> None:
+        live = self._read(node)
+        if "labels" in edit:
+            for label, key, value in zip(edit["labels"], unpacked(edit["keys"]), unpacked(edit["values"]), strict=True):
+                if not self._is_left(self._slot_name(node, label)):
+                    was_empty = edit["was"].get(label, "set") is None
+                    maker.pair(value, live.fields.get(self._key(node, maker.values[key])), is_codes=was_empty)
+        if "items" in edit and not node.is_long and len(items := unpacked(edit["items"])) < contents.LONG:
+            for index, item in zip(items, live.items, strict=False):
+                maker.pair(index, item)
+
+    def _planned(self, maker: Maker, node: Node, edit: Edit) -> _Write:
+        write, failures = _Write(node), maker.failures
+        keys, values, items = (unpacked(edit.get(part, [])) for part in ("keys", "values", "items"))
+        if edit.get("is_whole"):
+            if failure := next((failures[part] for part in (*keys, *values, *items) if part in failures), None):
+                self._note_failure(node.name, failure)
+                return write
+            write.fields = {maker[key]: maker[value] for key, value in zip(keys, values, strict=True)}
+            write.removed = [key for key in self._read(node).fields if key not in write.fields]
+            write.order, write.items = list(write.fields), [maker[item] for item in items]
+            return write
+        for label, key, value in zip(edit.get("labels", ()), keys, values, strict=True):
+            if self._is_left(name := self._slot_name(node, label)):
+                continue
+            if failure := failures.get(key) or failures.get(value):
+                self._note_failure(name, failure)
+            elif self._saved_wins(node, name, key := self._key(node, maker[key]), edit["was"].get(label)):
+                write.fields[key] = maker[value]
+        removed = (key for label, key in edit.get("removed", {}).items() if not self._is_left(node.prefix + label))
+        write.removed = [maker[key] for key in unpacked(list(removed)) if key not in failures]
+        if "order" in edit:
+            write.order = [maker[key] for key in unpacked(edit["order"]) if key not in failures]
+        if failure := next((failures[item] for item in items if item in failures), None):
+            self._note_failure(node.name, failure._replace(is_handle=False))
+        elif "items" in edit:
+            write.items = [maker[item] for item in items]
+            maxlen = getattr(node.value, "maxlen", None) if self._form(node).native.__name__ == "deque" else None
+            if maxlen is not None and len(items) > maxlen:
+                self.notes.append(Note("truncated", node.name, f"{len(items)} items saved, room for {maxlen} here"))
+        return write
+
+    def _saved_wins(self, node: Node, name: str, key: Any, was: Any) -> bool:
+        """Of a value that training has changed. The code may have changed it too."""
+        assert node.slots is not None
+        built, prefer = node.slots.fields.get(key), self._terms.prefer
+        if was is None or not self._terms.compares or not is_number(built) or _is_same_number(was, built):
+            return True
+        if not is_setting(node, key, built):
+            return True
+        outcome = "the one here is used" if prefer == "code" else 'the saved one is used; prefer="code" takes the other'
+        detail = f"began as {brief(was)} when saved, and begins as {brief(built)} here; {outcome}"
+        is_edited = is_typed(was) and is_typed(built)  # Rather than drawn or measured anew at each start.
+        self.notes.append(Note("setting", name, detail, exact=prefer != "code", warn=prefer == "auto" and is_edited))
+        return prefer != "code"
+
+    def _note_failure(self, name: str, failure: Failure) -> None:
+        name = self._terms.translate(failure.name) if failure.name else name
+        if not failure.is_handle and not self._is_left(name):
+            self.notes.append(Note("unsaved", name, f"{failure.why}; make it before the load, or {_IGNORE}"))
+
+    def _resize(self, node: Node, built: tuple[int, ...], saved: tuple[int, ...]) -> None:
+        is_ordinary = node.form is TENSOR and contents.has_memory(node.value) and node.value.is_leaf
+        if is_ordinary and self._built.shapes.get(node) in (built, saved) and node.value.shape != saved:
+            self.undo.resize(node.value, saved)
+
+    def _rewind(self) -> None:
+        graph, changes = self._graph, self._changes
+        claimed = {node: changes.claimed[name] for name, node in self._found(changes.claimed, noting=False)}
+        resized = {node for _, node in self._found(changes.shapes, noting=False)}
+        queue, reached = [graph.top], {graph.top}
+        for node in queue:
+            if self._is_left(node.name) or self._claims.is_closed(node.value):
+                continue
+            hidden = {*claimed.get(node, ()), *self._claims.hidden(node.value)}
+            hidden |= {"grad"} if id(node.value) in self._weights else set()
+            if (built := self._built.shapes.get(node)) is not None and node not in resized:
+                self._resize(node, built, built)
+            if node.slots is not None and not node.is_long:
+                self._rewind_slots(node, self._built.unwatched(node, hidden))
+            if type(node.form) is ModuleForm and node.model is not None and not self._built.watches_modes:
+                models = vars(node.model.value).get(MODE)
+                self._set_mode(node, models if self._built.shared_its_mode(node) else node.slots.fields[MODE], models)  # type: ignore[union-attr]
+            new = [child for child in dict.fromkeys(graph.held(node, hidden)) if child not in reached]
+            reached.update(new)
+            queue += new
+
+    def _rewind_slots(self, node: Node, hidden: Collection[Any]) -> None:
+        now, old = self._read(node), node.slots
+        assert old is not None
+        if is_untouched(node, now) or not (found := difference(self._graph, node, now, hidden, self._is_left)):
+            return
+        write = _Write(node, {key: old.fields[key] for key in (*found.changed, *found.removed) if key in old.fields})
+        write.removed = [key for key in found.changed if key not in old.fields]
+        write.order, write.items = list(old.fields), old.items if found.has_other_items else None
+        self._write(node, write.onto(now))
+
+    def _set_mode(self, layer: Node, mode: object, models: object) -> None:
+        """A layer that was in its model's mode is left alone if the model is in another one here."""
+        if layer.model is not None and (mode != models or models == vars(layer.model.value).get(MODE)):
+            self.undo.add(partial(vars(layer.value).__setitem__, MODE, vars(layer.value).get(MODE)))
+            vars(layer.value)[MODE] = bool(mode)
+
+    def _plan_content(self, node: Node, saved: Any) -> None:
+        value, form = node.value, node.form
+        if form not in CONTENTS or not contents.fits(value, form, saved):
+            self.misfits[node.name] = "was changed by training, and is of another kind here"
+        elif (before := contents.shape_of(saved)) == (now := contents.shape_of(value)):
+            if before is not None and saved.dtype != value.dtype:
+                self.notes.append(Note("cast", node.name, f"{saved.dtype} saved, {value.dtype} here"))
+            self._last.append(partial(contents.overwrite, value, form, saved))
+        elif before is not None and now is not None and len(before) == len(now) and self._terms.resizes(node.name):
+            detail = f"{describe_shapes(before, now)}; the overlap is kept"
+            self.notes.append(Note("resized", node.name, detail, warn=False))
+            self._last.append(partial(contents.overwrite_overlap, value, saved))
+        else:
+            self.misfits[node.name] = describe_shapes(before or (), now or ())
+
+    def _compare(self) -> None:
+        changes = self._changes
+        for name, node in self._found(changes.digests, noting=False):
+            if id(node.value) not in self._weights and (node.is_long or node.form in CONTENTS):
+                self._compare_content(node, changes.digests[name], changes.kept.get(name))
+        for name, node in self._found(changes.constants, noting=False):
+            if node.slots is not None and not node.is_long:
+                self._compare_constants(node, changes.constants[name])
+
+    def _compare_content(self, node: Node, digest: str, kept: Any) -> None:
+        value, form = node.value, node.form
+        if digest == (contents.long_digest(value) if node.is_long else contents.digest(value, form)):
+            return
+        if not node.is_long and self._claims.is_covered(value):
+            return
+        differs = "differs from when it was saved, though training does not change it"
+        if kept is None:
+            detail = f"{differs}, and is too large to be stored; make it as before, with a seed, or {_IGNORE}"
+            self.notes.append(Note("unsaved", node.name, detail))
+        elif not _is_replaceable(node, form, kept):
+            self.notes.append(Note("code", node.name, "has another shape or dtype than when it was saved", warn=False))
+        elif self._terms.prefer == "code":
+            self.notes.append(Note("code", node.name, f"{differs}; the one here is used", warn=False))
+        else:
+            detail = f'{differs}; the saved one is used, and prefer="code" takes the other'
+            self.notes.append(Note("restored", node.name, detail, exact=True, warn=False))
+            if node.is_long:
+                self._write(node, Slots({}, list(kept)))
+            else:
+                self._last.append(partial(contents.overwrite, value, form, kept))
+            self._last.append(partial(setattr, node, "digest", digest))
+
+    def _compare_constants(self, node: Node, saved: Mapping[str, Any]) -> None:
+        fields, items = without(self._read(node), self._claims.hidden(node.value))
+        live = {str(key): value for key, value in fields.items() if is_leaf(key)}
+        live |= {"": tuple(items)} if "" in saved and "" not in live else {}
+        for label, was in saved.items():
+            now, name = live.get(label, was), (node.prefix + label) if label else node.name
+            if _is_same_number(was, now) or self._is_left(name) or is_clock(label, now) or is_handle(now):
+                continue
+            if was is None and not is_number(now):
+                continue
+            detail = f"{brief(was)} saved, {brief(now) if is_number(now) or now is None else 'something else'} here"
+            is_on_a_layer = node.layer is not None
+            self.notes.append(Note("code", name, detail, exact=not is_on_a_layer, warn=is_on_a_layer))
+
+
+def _is_same_number(a: Any, b: Any) -> bool:
+    return a is b or same_leaf(a, b) or (is_number(a) and is_number(b) and type(a) is not tuple and bool(a == b))
+
+
+def _is_replaceable(node: Node, form: Form, kept: Any) -> bool:
+    """Whether the saved content is one that the code here could have made too."""
+    value = node.value
+    if node.is_long:
+        return type(kept) is list and type(value) is list and len(kept) == len(value)
+    if isinstance(value, Tensor) and value.is_meta:
+        return False
+    same_layout = contents.shape_of(kept) == contents.shape_of(value)
+    return contents.fits(value, form, kept) and same_layout and getattr(kept, "dtype", 0) == getattr(value, "dtype", 0)

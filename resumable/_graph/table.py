@@ -1,0 +1,360 @@
+"""The table of values: what training has put into slots, as columns of rows that refer to each other by index.
+
+Each value has one index, so what was one object comes back as one. A column holds values of one sort: its `at` gives
+their indices, and its other fields what is needed to make them. A million rows take a few tensors and no JSON.
+"""
+
+from __future__ import annotations
+
+import array
+import datetime
+import enum
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._format.arrays import describe
+from .._format.codec import FACTORIES
+from .._format.subclasses import has_own_class
+from .._format.tensors import dtype_name, is_sharded
+from .._format.tree import type_name
+from . import contents
+from .built import Built
+from .forms import (
+    ARRAY,
+    BYTES,
+    FIXED,
+    FUNCTION,
+    GENERATOR,
+    HANDLE,
+    HOOKS,
+    LEAF,
+    OPAQUE,
+    TENSOR,
+    TEXTUAL,
+    Attribute,
+    Form,
+    Holder,
+    ModuleForm,
+    form_of,
+    is_leaf,
+    same_leaf,
+)
+from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent
+from .wrappers import unwrapped
+
+_PACK_FROM = 64
+_STACKED_UP_TO = 64 << 10  # Arrays and tensors of one shape are stacked up to this size each,
+_STACK = 8 << 20  # into pieces of about this size.
+_MANY = "*"  # Stands for the position in the names of a long container's items.
+
+
+@dataclass
+class _Column:
+    header: dict[str, Any]  # Its "sort", and what all its rows have in common.
+    at: list[int] = field(default_factory=list)
+    rows: list[Any] = field(default_factory=list)
+    # For objects with slots: each row's numbers of fields and of items, and all their keys, values and items.
+    counts: list[int] = field(default_factory=list)
+    links: list[int] = field(default_factory=list)
+
+
+def packed(indices: list[int]) -> Any:
+    if len(indices) < _PACK_FROM:
+        return indices
+    return np.array(indices, np.min_scalar_type(-1 - max(indices)))
+
+
+class Table:
+    """`reach` is told of each object of the baseline that a value refers to."""
+
+    def __init__(
+        self, graph: Graph, built: Built, claims: Claims, ignored: Ignored, reach: Callable[[Any], None]
+    ) -> None:
+        self._graph, self._built, self._claims, self._ignored, self._reach = graph, built, claims, ignored, reach
+        self._weights = set(map(id, claims.weights.values()))
+        self._columns: dict[Any, _Column] = {}
+        self._values: list[Any] = []  # By index. It also keeps their ids from being used again.
+        self._indices: dict[int, int] = {}  # By id.
+        self._keys: dict[str, int] = {}
+        self._unread: deque[tuple[Any, Holder, str, _Column]] = deque()
+        self._sharing: list[tuple[int, str]] = []  # Tensors and views of arrays, placed once all else is known.
+        self.opaque: dict[str, str] = {}
+        self.unsettled: dict[str, str] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unread)
+
+    def add(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
+        """The value's index. `prefix` is what the names of its own slots start with, if not its name."""
+        cls = type(value)
+        if cls is not float and cls is not int and (known := self._indices.get(id(value))) is not None:
+            return known
+        index = len(self._values)
+        self._values.append(value)
+        if cls is float or cls is int:
+            return self._put(index, value, cls, sort="leaf")
+        self._indices[id(value)] = index
+        if (node := self._graph.nodes.get(id(value))) is not None:
+            self._reach([node])
+            return self._put(index, node.name, "known", sort="known")
+        if (place := self._built.texts.get(id(value))) is not None:
+            return self._put(index, [place[0].name, place[1]], "member", sort="member")
+        form = form or form_of(value)
+        if form is LEAF:
+            return self._add_leaf(index, value)
+        if form is ARRAY and value.base is None:
+            return self._add_array(index, value)
+        if form is ARRAY or form is TENSOR:
+            return self._add_sharing(index, value, form, name)
+        if cls is not tuple and self._claims.is_left(value):
+            form = HANDLE
+        if isinstance(form, Holder) and _can_be_made(value, form):
+            key = "hooks" if form is HOOKS else cls
+            column = self._columns.get(key) or self._holders(key, cls)
+            column.at.append(index)
+            column.rows.append(form.detail(value))
+            self._unread.append((value, form, prefix or _prefix_after(name), column))
+            return index
+        return self._add_other(index, value, form, name)
+
+    def add_all(self, values: Collection[Any], prefix: str) -> list[int]:
+        if prefix.endswith(_MANY) or len(values) >= contents.LONG:
+            return list(map(self.add, values, repeat(prefix.removesuffix(_MANY) + _MANY)))
+        return [self._add_named(value, f"{prefix}{position}") for position, value in enumerate(values)]
+
+    def add_keys(self, keys: Iterable[Any], prefix: str) -> list[int]:
+        return [self._add_text(key) if type(key) is str else self.add(key, f"{prefix}<key>") for key in keys]
+
+    def add_items_of(self, node: Node, items: list[Any]) -> list[int]:
+        """A string that is still in its place is not stored, however short."""
+        assert node.slots is not None
+        for position, (item, before) in enumerate(zip(items, node.slots.items, strict=False)):
+            if type(item) is str and same_leaf(item, before) and isinstance(node.value, (list, deque)):
+                self._values.append(item)
+                place = [node.name, str(position)]
+                self._indices[id(item)] = self._put(len(self._values) - 1, place, "member", sort="member")
+        return self.add_all(items, node.prefix)
+
+    def _add_named(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
+        return self.add(None, name) if self._ignored and self._ignored(name) else self.add(value, name, form, prefix)
+
+    def _add_text(self, text: str) -> int:
+        if text not in self._keys:
+            self._values.append(text)
+            self._keys[text] = self._put(len(self._values) - 1, text, str, sort="leaf")
+        return self._keys[text]
+
+    def _put(self, index: int, row: Any, key: Any, **header: Any) -> int:
+        column = self._columns.get(key) or self._columns.setdefault(key, _Column(header))
+        column.at.append(index)
+        column.rows.append(row)
+        return index
+
+    def _holders(self, key: Any, cls: type) -> _Column:
+        header = {"sort": "hooks"} if key == "hooks" else {"sort": "object", "class": type_name(cls)}
+        return self._columns.setdefault(key, _Column(header))
+
+    def _add_leaf(self, index: int, value: Any) -> int:
+        cls = type(value)
+        if cls is Attribute or cls in TEXTUAL:
+            row: Any = str(value)
+        elif isinstance(value, enum.Enum):
+            row = {"name": value.name, "value": value.value if type(value.value) in (int, str) else None}
+        elif cls is datetime.timedelta:
+            row = [value.days, value.seconds, value.microseconds]
+        else:
+            return self._put(index, value, cls, sort="leaf")
+        return self._put(
+            index, row, cls, sort="named", **{"class": "attribute" if cls is Attribute else type_name(cls)}
+        )
+
+    def _add_other(self, index: int, value: Any, form: Form, name: str) -> int:
+        cls = type(value)
+        if form is GENERATOR:
+            row = [contents.content(value, form), contents.generator_detail(value)]
+            return self._put(index, row, cls, sort="generator", **{"class": type_name(cls)})
+        if form is BYTES and cls in (bytearray, array.array):
+            return self._put(index, [getattr(value, "typecode", ""), bytes(value)], "buffer", sort="buffer")
+        if cls is type and value in FACTORIES.values():
+            return self._put(index, value.__name__, "factory", sort="factory")
+        what = "a new function" if form is FUNCTION else f"a new {cls.__name__}, which only the code can make"
+        if form in OPAQUE:
+            what = self.opaque[name] = form.description
+        elif id(value) not in self._built.settled:
+            self.unsettled[name] = what
+        row = {"name": name, "what": what, "class": type_name(cls), "is_handle": form is HANDLE}
+        if form is FUNCTION:
+            row["function"] = value.__code__.co_name
+        column = self._columns.setdefault("remade", _Column({"sort": "remade"}))
+        column.at.append(index)
+        column.rows.append(row)
+        self._unread.append((value, form if form is FUNCTION else _NOTHING, _prefix_after(name), column))  # type: ignore[arg-type]
+        return index
+
+    def _add_array(self, index: int, value: Any) -> int:
+        key = (value.dtype, value.shape)
+        if key in self._columns:
+            return self._put(index, value, key)
+        return self._put(index, value, key, sort="array", dtype=describe(value.dtype), shape=value.shape)
+
+    def _add_sharing(self, index: int, value: Any, form: Form, name: str) -> int:
+        if not contents.is_storable(value, form) and id(value) not in self._weights:
+            return self._add_other(index, value, FIXED, name)
+        self._sharing.append((index, name))
+        if form is TENSOR:
+            fields = TENSOR.read(value).fields
+            if len(fields) > 2 or fields.get("requires_grad") or fields.get("grad") is not None:
+                column = self._columns.setdefault("attributes", _Column({"sort": "attributes"}))
+                column.at.append(index)
+                self._unread.append((value, TENSOR, _prefix_after(name), column))
+        return index
+
+    def work(self) -> None:
+        """Add what the objects added so far hold."""
+        while self._unread:
+            value, form, prefix, column = self._unread.popleft()
+            fields, items = form.read(value)
+            if form is TENSOR and id(value) in self._weights:
+                fields.pop("grad", None)
+            column.counts += len(fields), len(items)
+            if fields:
+                column.links += self.add_keys(fields, prefix)
+                column.links += self._add_fields(form, fields, prefix)
+            if items:
+                column.links += self.add_all(items, prefix)
+
+    def _add_fields(self, holder: Holder, fields: dict[Any, Any], prefix: str) -> list[int]:
+        if (prefix.endswith(_MANY) or len(fields) >= contents.LONG) and type(holder) is not ModuleForm:
+            return self.add_all(fields.values(), prefix)
+        indices = []
+        for position, (key, value) in enumerate(fields.items()):
+            form = form_at(holder, key, value)
+            own_prefix = prefix if is_transparent(holder, key, form) else None
+            indices.append(self._add_named(value, prefix + self._graph.label(key, position), form, own_prefix))
+        return indices
+
+    def finish(self, unchanged_long: Iterable[Node]) -> dict[str, Any]:
+        """The columns as the codec takes them. A value that is an item of one of these containers is stored as that."""
+        self._place_sharing()
+        columns = list(self._columns.values())
+        if any(_holds_mutable_values(column) for column in columns):
+            columns += filter(None, map(self._items_of, unchanged_long))
+        stored = {}
+        for column in columns:
+            # Its name is part of the keys of its tensors, on which the ranks must agree.
+            header = column.header
+            name = key = " ".join(str(header[part]) for part in ("sort", "class", "dtype", "shape") if part in header)
+            while key in stored:
+                key = f"{name} {len(stored)}"
+            stored[key] = _stored(column)
+        return stored
+
+    def _items_of(self, node: Node) -> _Column | None:
+        items = list(node.value.values()) if isinstance(node.value, dict) else node.value
+        if isinstance(items, (set, frozenset)) or self._indices.keys().isdisjoint(map(id, items)):
+            return None
+        shared = {id(item): at for at, item in enumerate(items) if id(item) in self._indices and not is_leaf(item)}
+        header = {"sort": "item", "of": node.name}
+        return _Column(header, [self._indices[key] for key in shared], list(shared.values())) if shared else None
+
+    def _place_sharing(self) -> None:
+        """What lies in the memory of another tensor or array is stored as a view of that."""
+        owners: dict[object, Any] = {}
+        if any(isinstance(self._values[index], Tensor) for index, _ in self._sharing):
+            known = [node.value for node in self._built.shapes if node.form is TENSOR]
+            new = sorted((self._values[index] for index, _ in self._sharing), key=lambda v: id(v) not in self._weights)
+            for tensor in (*known, *new):
+                if isinstance(tensor, Tensor) and contents.fills_its_storage(tensor):
+                    owners.setdefault(contents.storage_key(tensor), tensor)
+        for index, name in self._sharing:
+            value = self._values[index]
+            owner = owners.get(contents.storage_key(value)) if isinstance(value, Tensor) else value.base
+            is_reached = id(owner) in self._indices or id(owner) in self._graph.nodes
+            geometry = contents.geometry(value, owner) if is_reached and owner is not value else None
+            if geometry is not None and id(value) not in self._weights:
+                self._put(index, [self._add_owner(owner, name), _tensor_class(value), *geometry], "view", sort="view")
+            elif isinstance(value, Tensor):
+                self._add_tensor(index, value)
+            else:
+                self._add_array(index, value)
+
+    def _add_owner(self, owner: Any, name: str) -> int:
+        if id(owner) in self._indices:
+            return self._indices[id(owner)]
+        self._values.append(owner)
+        self._indices[id(owner)] = len(self._values) - 1
+        return self._put(len(self._values) - 1, self._graph.nodes[id(owner)].name, "known", sort="known")
+
+    def _add_tensor(self, index: int, value: Tensor) -> None:
+        is_weight, shape = id(value) in self._weights, contents.shape_of(value) or ()
+        is_dense = value.layout == torch.strided and not value.is_quantized
+        is_stacked = is_dense and not is_weight and not is_sharded(value) and value.is_contiguous()
+        key = (type(value), value.dtype, shape, value.device, is_weight, is_stacked)
+        if key not in self._columns:
+            self._columns[key] = _Column(
+                {
+                    **{"sort": "weight" if is_weight else "tensor", "class": _tensor_class(value)},
+                    **{"dtype": dtype_name(value.dtype), "shape": shape, "device": value.device.type},
+                    **{"is_sharded": is_sharded(value), "may_stack": is_stacked},
+                }
+            )
+        self._put(index, contents.axes_of(value) if is_weight else contents.content(value, TENSOR), key)
+
+
+class _Nothing:
+    """The form of what is stored without its slots."""
+
+    @staticmethod
+    def read(value: Any) -> tuple[dict[Any, Any], list[Any]]:
+        return {}, []
+
+
+_NOTHING = _Nothing()
+
+
+def _prefix_after(name: str) -> str:
+    return name if name.endswith(_MANY) else name + ("." if "/" in name else "/")
+
+
+def _can_be_made(value: Any, form: Holder) -> bool:
+    if type(form) is ModuleForm and unwrapped(value) is not value:
+        return False
+    return form.can_be_made
+
+
+def _tensor_class(value: Any) -> str:
+    if isinstance(value, nn.Parameter):
+        return type_name(nn.Parameter)
+    return type_name(type(value)) if isinstance(value, Tensor) and has_own_class(value) else ""
+
+
+def _holds_mutable_values(column: _Column) -> bool:
+    return column.header["sort"] in ("object", "array", "tensor") and column.header.get("class") != "builtins.tuple"
+
+
+def _stored(column: _Column) -> dict[str, Any]:
+    stored, rows = {**column.header, "at": packed(column.at)}, column.rows
+    if column.counts:
+        stored |= {"counts": packed(column.counts), "links": packed(column.links)}
+    is_dense = stored.pop("may_stack", stored["sort"] == "array")
+    if is_dense and len(rows) >= _PACK_FROM and 0 < rows[0].nbytes <= _STACKED_UP_TO:
+        stack: Any = torch.stack if stored["sort"] == "tensor" else np.array
+        count = _STACK // rows[0].nbytes
+        return stored | {"stacks": [stack(rows[start : start + count]) for start in range(0, len(rows), count)]}
+    if stored["sort"] == "leaf" and type(rows[0]) in (str, bytes) and len(rows) >= _PACK_FROM:
+        is_text = type(rows[0]) is str
+        joined = "".join(rows).encode(errors="surrogatepass") if is_text else b"".join(rows)
+        return stored | {"text" if is_text else "bytes": joined, "lengths": packed(list(map(len, rows)))}
+    if stored["sort"] == "array":
+        rows = [np.asarray(row) for row in rows]
+    if stored["sort"] == "object" and all(row is None for row in rows):
+        return stored
+    return stored | {"rows": rows}

@@ -1,0 +1,103 @@
+"""The walk over a state: one baseline of all that its entries reach, less what their kinds store themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._format.snapshot import Saved
+from .._graph import Baseline, Changes, Claims, is_leaf
+from .base import Entry
+from .values.registered import registered_classes
+
+
+@dataclass(frozen=True)
+class Variables:
+    """More roots, which are no entries. `read` gives them as they are now, and `write` binds some anew."""
+
+    read: Callable[[], Mapping[str, Any]]
+    write: Callable[[Mapping[str, Any]], object]
+
+
+class Tracker:
+    """`nested_entry` makes the entry for an object that the walk finds, if it has a way of its own to be saved."""
+
+    def __init__(self, nested_entry: Callable[[str, Any], Entry | None]) -> None:
+        self.baseline = Baseline()
+        self.claims = Claims()  # Those of whoever holds the state, such as a trainer's plug-in.
+        self.variables: Variables | None = None
+        self.has_begun = False  # Whether the state has been saved or loaded.
+        self._nested_entry = nested_entry
+        self._nested: dict[str, Entry] = {}
+        self._roots: set[str] = set()  # The names of the entries among the baseline's roots.
+
+    def follow(self, entries: Mapping[str, Entry], assigned: Iterable[Entry] = ()) -> None:
+        """Take the baseline of the entries that have none, or whose object has been built anew."""
+        roots, fresh = self.baseline.roots, {id(entry) for entry in assigned}
+        new = {
+            name: entry.value
+            for name, entry in entries.items()
+            if entry.is_built_by_code
+            if name not in self._roots or (roots[name] is not entry.value and entry.is_built_anew_when_replaced)
+        }
+        if not self.has_begun:  # Later on, a new plain object is training's doing, and is stored whole.
+            plain = (entry for entry in entries.values() if id(entry) in fresh and entry.name not in self._roots)
+            new |= {entry.name: entry.value for entry in plain if entry.is_walked()}
+        if stale := self._roots & new.keys() | self._roots - entries.keys():
+            self._forget(stale, keeping=new.values())
+        if new:
+            self._roots.update(new)
+            self._add(new, entries)
+
+    def watch(self, variables: Variables, entries: Mapping[str, Entry]) -> None:
+        """Take the baseline of these variables too. Called again, it adds those that it has not seen."""
+        self.variables = variables
+        self.baseline.watch_modes()
+        self._add({name: value for name, value in variables.read().items() if name not in self.baseline.roots}, entries)
+
+    def _forget(self, names: Iterable[str], keeping: Iterable[object]) -> None:
+        self.baseline.remove(list(names), keeping)
+        self._roots.difference_update(names)
+        self._nested = {name: entry for name, entry in self._nested.items() if self.baseline.knows(entry.value)}
+
+    def _add(self, roots: Mapping[str, Any], entries: Mapping[str, Entry]) -> None:
+        claims = self.claims_of(entries)
+        listed = {id(entry.value) for entry in entries.values()}
+        owners = [f"{name}/" for name, entry in entries.items() if entry.saves_its_parts]
+        for node in self.baseline.add(roots, claims):
+            is_looked_after = id(node.value) in listed or node.name.startswith(tuple(owners))
+            if is_looked_after or claims.is_left(node.value) or node.name in entries:
+                continue
+            if entry := self._nested_entry(node.name, node.value):
+                self._nested[node.name] = entry
+                owners.append(node.prefix)
+        self._nested = {name: entry for name, entry in self._nested.items() if not claims.is_left(entry.value)}
+
+    def nested(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+        """The objects inside these entries that are saved through their own methods."""
+        listed = {id(entry.value) for entry in entries.values()} if self._nested else ()
+        return {n: entry for n, entry in self._nested.items() if id(entry.value) not in listed and n not in entries}
+
+    def roots(self, entries: Mapping[str, Entry]) -> dict[str, Any]:
+        """As they are now."""
+        walked = {
+            name: entry.value
+            for name, entry in entries.items()
+            if name not in self._nested and (entry.is_built_by_code or entry.is_walked()) and not is_leaf(entry.value)
+        }
+        return walked | dict(self.variables.read() if self.variables else {})
+
+    def claims_of(self, entries: Mapping[str, Entry], captured: Mapping[str, Saved] | None = None) -> Claims:
+        claims = self.claims.copy(registered_classes())
+        for name, entry in entries.items():
+            if captured is None or name in captured:
+                entry.claim(claims, None if captured is None else captured[name])
+        return claims
+
+    def changes(self, entries: Mapping[str, Entry], captured: Mapping[str, Saved], ignore: Iterable[str]) -> Changes:
+        """`captured` is what the entries' kinds have stored."""
+        return self.baseline.changes(self.roots(entries), ignore, self.claims_of(entries, captured))
+
+    def settle(self, entries: Mapping[str, Entry]) -> None:
+        self.baseline.settle(self.roots(entries), self.claims_of(entries))
