@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Literal
+from typing import Literal, get_args
 
 _MAX_LINES = 20
 _MAX_WIDTH = 400
 
-Kind = Literal[
-    # State has followed its name, or has come back in another form.
-    "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored", "migrated",
-    # The code, or what it runs on, has changed.
-    "code", "config", "setting", "schedule", "cast", "tie", "requires-grad", "base", "version", "device", "threads",
+_Harmless = Literal[
+    "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored",
+    "config", "version", "device", "threads",
+]  # fmt: skip
+Kind = _Harmless | Literal[
+    # The code has changed.
+    "code", "setting", "schedule", "cast", "tie", "requires-grad", "base", "migrated",
     # Something is not loaded, or not whole.
     "skipped", "resized", "missing", "fresh", "ambiguous", "unexpected", "unused", "dropped", "truncated", "type",
     "unsaved", "unlisted", "assumed",
@@ -48,7 +50,11 @@ class Change:
     entry: str
     name: str
     detail: str
-    spoils: bool = field(default=True, compare=False, repr=False)  # Whether it is a reason for `exact` to be false.
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether it is of a kind that never spoils `exact`."""
+        return self.kind in get_args(_Harmless)
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,8 +75,8 @@ class LoadReport:
         if not self.found:
             start = f"The run starts like this:\n{summarize(self.changes)}" if self.changes else "Nothing was changed."
             return f"No checkpoint was found. {start}"
-        serious = [change for change in self.changes if not self.exact and change.spoils]
-        harmless = [c for c in self.changes if (self.exact or not c.spoils) and not _is_routine(c)]
+        serious = [change for change in self.changes if not self.exact and not change.is_harmless]
+        harmless = [c for c in self.changes if (self.exact or c.is_harmless) and not _is_routine(c)]
         cures = [f"  [{kind}] {_CURES[kind]}" for kind in dict.fromkeys(c.kind for c in serious) if kind in _CURES]
         room = _MAX_LINES // 2 if serious and harmless else _MAX_LINES
         parts = {

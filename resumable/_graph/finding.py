@@ -31,7 +31,7 @@ class _Pass:
         self.graph, self.built, self.claims, self.ignored = graph, built, claims, ignored
         self.weights = set(map(id, claims.weights.values()))
         self.changes = Changes(ignore=list(ignored.globs), device=built.device().type)
-        self.table = Table(graph, built, claims, ignored, self._reach)
+        self.table = Table(graph, built, claims, ignored)
         self._queue: list[Node] = []
         self._reached: set[Node] = set()
         self._unchanged: list[tuple[int, Node]] = []  # Contents and long containers, each with its size.
@@ -42,11 +42,12 @@ class _Pass:
         found = difference(self.graph, top, Slots(dict(roots), []), (), self.ignored)
         found.removed = []  # A variable that the program no longer reads.
         self._record(top, found)
-        while self._queue or self.table.has_work:
+        self._reach(self.table.work())
+        while self._queue:
             queue, self._queue = self._queue, []
             for node in queue:
                 self._visit(node)
-            self.table.work()
+            self._reach(self.table.work())
         self._keep_small()
         changes.values = self.table.finish(node for _, node in self._unchanged if node.is_long)
         changes.opaque |= self.table.opaque

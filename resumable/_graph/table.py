@@ -10,7 +10,7 @@ import array
 import datetime
 import enum
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -72,12 +72,9 @@ def packed(indices: list[int]) -> Any:
 
 
 class Table:
-    """`reach` is told of each object of the baseline that a value refers to."""
-
-    def __init__(
-        self, graph: Graph, built: Built, claims: Claims, ignored: Ignored, reach: Callable[[Any], None]
-    ) -> None:
-        self._graph, self._built, self._claims, self._ignored, self._reach = graph, built, claims, ignored, reach
+    def __init__(self, graph: Graph, built: Built, claims: Claims, ignored: Ignored) -> None:
+        self._graph, self._built, self._claims, self._ignored = graph, built, claims, ignored
+        self._referred_to: list[Node] = []
         self._weights = set(map(id, claims.weights.values()))
         self._columns: dict[Any, _Column] = {}
         self._values: list[Any] = []  # By index. It also keeps their ids from being used again.
@@ -87,10 +84,6 @@ class Table:
         self._sharing: list[tuple[int, str]] = []  # Tensors and views of arrays, placed once all else is known.
         self.opaque: dict[str, str] = {}
         self.unsettled: dict[str, str] = {}
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._unread)
 
     def add(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
         """The value's index. `prefix` is what the names of its own slots start with, if not its name."""
@@ -103,7 +96,7 @@ class Table:
             return self._put(index, value, cls, sort="leaf")
         self._indices[id(value)] = index
         if (node := self._graph.nodes.get(id(value))) is not None:
-            self._reach([node])
+            self._referred_to.append(node)
             return self._put(index, node.name, "known", sort="known")
         if (place := self._built.texts.get(id(value))) is not None:
             return self._put(index, [place[0].name, place[1]], "member", sort="member")
@@ -217,8 +210,8 @@ class Table:
                 self._unread.append((value, TENSOR, _prefix_after(name), column))
         return index
 
-    def work(self) -> None:
-        """Add what the objects added so far hold."""
+    def work(self) -> list[Node]:
+        """Add what the objects added so far hold. Returns the nodes that have newly been referred to."""
         while self._unread:
             value, form, prefix, column = self._unread.popleft()
             fields, items = form.read(value)
@@ -230,6 +223,8 @@ class Table:
                 column.links += self._add_fields(form, fields, prefix)
             if items:
                 column.links += self.add_all(items, prefix)
+        nodes, self._referred_to = self._referred_to, []
+        return nodes
 
     def _add_fields(self, holder: Holder, fields: dict[Any, Any], prefix: str) -> list[int]:
         if (prefix.endswith(_MANY) or len(fields) >= contents.LONG) and type(holder) is not ModuleForm:

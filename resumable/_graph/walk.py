@@ -136,6 +136,11 @@ class Graph:
         self.by_name: dict[str, Node] = {"": self.top}
         self._other_names: dict[str, Node] = {}
 
+    def __del__(self) -> None:
+        """Nodes refer to each other, and would keep a model's memory until the next garbage collection."""
+        for node in self.nodes.values():
+            node.children = node.layer = node.model = None
+
     def add(self, roots: Mapping[str, Any], claims: Claims) -> list[Node]:
         """Walk from more roots, and return the nodes that are new. Modules go first, since they name their weights."""
         self.top.value.update(roots)

@@ -78,7 +78,7 @@ class Plan:
 
     def note(self, kind: Kind, entry: str, name: str, detail: str, *, exact: bool = False, warn: bool = False) -> None:
         """Record a difference. `exact`: it loses nothing. `warn`: the user did not ask for it and must be told."""
-        self.changes.setdefault(Change(kind, entry, name, detail, spoils=not exact), warn)
+        self.changes.setdefault(Change(kind, entry, name, detail), warn)
         self.exact &= exact
 
     def note_cast(self, entry: str, name: str, saved: torch.dtype, live: torch.dtype, *, trained: bool = False) -> None:

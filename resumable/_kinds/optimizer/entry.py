@@ -61,6 +61,9 @@ class OptimizerEntry(Entry):
                 claims.close(part.optimizer)
             claims.hide(part.optimizer, "state", "defaults")
             claims.close(part.state)
+            claims.cover(part.parameters())  # A flat buffer comes back with the weights that are views of it.
+            for parameter in part.parameters():
+                claims.hide(parameter, "grad")
             for group in part.groups:
                 claims.hide(group, *(group.keys() - {"params"}))
         if captured is not None and isinstance(captured.own, Mapping):
