@@ -20,8 +20,8 @@ def stray_tensors(live: Live) -> Iterator[Finding]:
     inside = {id(layer) for module in modules.values() for layer in module.modules()}
     known = {place_of(tensor) for module in modules.values() for tensor in (*module.parameters(), *module.buffers())}
     known.update(map(place_of, live.parameters.by_name.values()))
-    strays: list[str] = []
-    for node in Graph().add(modules, Claims()):
+    graph, strays = Graph(), list[str]()
+    for node in graph.add(modules, Claims()):
         if isinstance(node.value, nn.Module) and node.model is not None and id(node.model.value) in inside:
             is_stray = id(node.value) not in inside and bool(node.value.state_dict())
         else:

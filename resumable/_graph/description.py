@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import datetime
 import enum
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from .._format.tensors import is_sharded
 from .._garbage import collection_postponed
 from .._report import brief
 from . import contents
@@ -17,7 +19,7 @@ from .walk import Claims, Graph, Ignored, Node
 
 
 class Description(NamedTuple):
-    """`text` is for people, and never shows a string. `value` is that of a number, a flag or None."""
+    """`text` is for people, and never shows a string. `value` is that of a number, a flag or a time."""
 
     digest: str
     text: str
@@ -41,7 +43,7 @@ def describe(
 
 def _of_leaf(value: Any) -> Description:
     digest = xxh3_64_hexdigest(repr(value).encode(errors="backslashreplace"))
-    if is_number(value) or value is None:
+    if is_number(value) or value is None or isinstance(value, datetime.datetime):
         return Description(digest, brief(value), value)
     return Description(digest, value.name if isinstance(value, enum.Enum) else f"a {type(value).__name__}")
 
@@ -51,6 +53,8 @@ def _of_node(node: Node) -> Description | None:
     if form in CONTENTS:
         shape = contents.shape_of(value)
         text = form.description if shape is None else f"{form.description} of shape {list(shape)}"
+        if shape == () and contents.is_storable(value, form) and not is_sharded(value):
+            text = brief(value.item())
         return Description(contents.digest(value, form), text)
     if form in OPAQUE:
         progress = progress_of(value) if form is ITERATOR else None
