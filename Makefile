@@ -12,7 +12,7 @@ SEAWEEDFS_IF_AT_HAND := $(if $(wildcard $(SEAWEEDFS))$(shell command -v $(MICROM
 # The tests and the demo start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-network test-slow test-s3 lint docs bench bench-s3 soak
+.PHONY: demo test test-network test-slow test-hosts test-s3 lint docs bench bench-s3 soak
 
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
@@ -25,6 +25,9 @@ test-network: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+test-hosts: $(READY)
+	$(BIN)/python -m pytest -q -s -m hosts tests/hosts
 
 lint: docs
 	$(BIN)/ruff check .
