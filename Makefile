@@ -12,7 +12,7 @@ SEAWEEDFS_IF_AT_HAND := $(if $(wildcard $(SEAWEEDFS))$(shell command -v $(MICROM
 # The tests and the demo start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-network test-slow test-hosts test-s3 lint docs bench bench-s3 soak
+.PHONY: demo test test-network test-slow test-versions test-hosts test-s3 lint docs bench bench-s3 soak
 
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,21 @@ test-slow: $(READY)
 
 test-hosts: $(READY)
 	$(BIN)/python -m pytest -q -s -m hosts tests/hosts
+
+# The plug-ins under the oldest, a middle and the newest release of what they plug into. `make test-versions-oldest`
+# runs one of the three. They take turns in one environment, so do not pass -j.
+VERSIONS_BIN := build/versions/bin
+VERSIONS_TESTS := tests/trainer tests/compat/test_transformers.py
+VERSIONS_oldest := transformers==4.57.1 accelerate==1.10.1 peft==0.17.1
+VERSIONS_middle := transformers==5.10.4 accelerate==1.13.0 peft==0.19.1
+VERSIONS_newest := --upgrade transformers accelerate peft
+
+test-versions: test-versions-oldest test-versions-middle test-versions-newest
+
+test-versions-%:
+	test -d $(VERSIONS_BIN) || $(PYTHON) -m venv build/versions
+	$(VERSIONS_BIN)/pip install --quiet --no-compile torch==2.13.0 -e . datasets hypothesis pytest tensorboard $(VERSIONS_$*)
+	$(VERSIONS_BIN)/python -m pytest -q $(VERSIONS_TESTS)
 
 lint: docs
 	$(BIN)/ruff check .

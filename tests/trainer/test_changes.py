@@ -12,6 +12,10 @@ from resumable.transformers import ResumableMixin, ResumableTrainer
 from .jobs import Kill, Net, Rows, Stop, Stream, build, cases, fit, forked, loaded, stock
 
 
+def needs(cls, name):
+    return pytest.mark.skipif(not hasattr(cls, name), reason=f"this transformers has no {name}")
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
@@ -176,7 +180,7 @@ class MixedIntoOwnLoader(ResumableMixin, OwnLoader):
 @pytest.mark.parametrize(
     ("cls", "as_stock", "named"),
     [
-        (OwnSkipping, Trainer, "get_resumed_dataloader"),
+        pytest.param(OwnSkipping, Trainer, "get_resumed_dataloader", marks=needs(Trainer, "get_resumed_dataloader")),
         (MixedIntoOwnLoader, OwnLoader, "iterates in its own way"),
     ],
 )
@@ -188,7 +192,7 @@ def test_what_a_subclass_does_in_its_own_way_is_named(cls, as_stock, named, tmp_
 
 
 @pytest.mark.parametrize(("event", "exact"), [("on_pre_optimizer_step", True), ("on_step_begin", False)])
-@pytest.mark.skipif(not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="not in this transformers")
+@needs(TrainingArguments, "enable_jit_checkpoint")
 def test_a_just_in_time_save_inside_a_step(event, exact, tmp_path):
     def preempted():
         trainer = build(tmp_path / "run", enable_jit_checkpoint=True, save_strategy="no")

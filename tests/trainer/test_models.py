@@ -153,7 +153,7 @@ def test_a_new_head_that_the_adapter_trains_need_not_be_seeded(tmp_path):
             model = vit()
         model.classifier.reset_parameters()
         return peft.get_peft_model(
-            model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["classifier"])
+            model, peft.LoraConfig(r=2, target_modules=["q_proj", "query"], modules_to_save=["classifier"])
         )
 
     unbroken = fit(tmp_path, model=classifier, data=images)

@@ -17,7 +17,9 @@ FOLDER = ROOT / "tests/data/v0.2/trainer"
 def test_the_run_ends_as_it_did_unbroken(name, tmp_path):
     ((report, result),) = forked(lambda: train(name, tmp_path, resume=FOLDER / name))
     assert report.exact, str(report)
-    assert result == json.loads((FOLDER / "expected.json").read_text())[name]
+    expected = json.loads((FOLDER / "expected.json").read_text())[name]
+    assert result["weights"] == expected["weights"]
+    assert result["losses"] == pytest.approx(expected["losses"])  # Releases of transformers sum in different dtypes.
 
 
 @pytest.mark.parametrize("name", FOLDERS)

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import accelerate
 import pytest
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
+from packaging.version import Version
 from torch.distributed.tensor import DTensor
 from transformers import GPT2LMHeadModel, Trainer, TrainerCallback
 
@@ -80,7 +82,8 @@ def test_one_process_loads_the_same_weights_and_moments(run, tmp_path):
 def test_the_stock_tools_open_the_folder(run, tmp_path):
     folder, form, unbroken = run
     theirs = sharded(tmp_path, str(folder / "checkpoint-3"), form=form, cls=Trainer, save_strategy="no")
-    assert theirs[0].state == unbroken[0].state
+    loads_moments = form == FULL or Version(accelerate.__version__) >= Version("1.16")
+    assert theirs[0].state == unbroken[0].state if loads_moments else theirs[0].state["step"] == 6
     if form == FULL:
         weights = GPT2LMHeadModel.from_pretrained(folder / "checkpoint-6").state_dict()
     else:
