@@ -1,0 +1,217 @@
+"""Sees what a script does to files: notes its checkpoints in the scratch folder, and stops it short of any other.
+
+It is in place before the script's first line, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from .journal import Journal
+
+_CHECKPOINT_FILE = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pkl|pickle|bin|npz|msgpack)($|[._-])", re.IGNORECASE)
+_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|global_step)[-_]?\d+", re.IGNORECASE)
+# How the files of torch.save, pickle and safetensors begin.
+_CHECKPOINT_START = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{", re.DOTALL)
+_SIDECAR_SUFFIXES = (".json", ".yaml", ".yml", ".npy")
+_REMOTE_CHANGES = ("open", "pipe", "pipe_file", "put", "put_file", "rm", "rm_file", "mv")
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class Guard:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._plan = journal, journal.plan
+        self._caches = [Path(folder).resolve() for folder in self._plan.caches]
+        self._own = Path(self._plan.scratch, "data")  # Lists the files of data that the script has made elsewhere.
+        self._thread = threading.local()
+        self._just_made: Path | None = None
+        self._handlers: dict[str, Callable[..., None]] = {
+            "open": self._opened,
+            "os.rename": self._renamed,
+            "os.link": self._linked,
+            "os.symlink": self._linked,
+            "os.remove": self._removed,
+            "shutil.rmtree": self._removed,
+            "os.truncate": self._truncated,
+            "os.mkdir": self._made_folder,
+        }
+        self.has_optimizer = False  # Until then, a new file is taken for a cache of data.
+        self.writers = 0  # How many calls are writing a checkpoint now.
+        self.on_write: Callable[[Path], object] = lambda path: None
+        self.on_read: Callable[[Path], object] = lambda path: None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the rehearsal's own work, in this thread."""
+        before, self._thread.paused = getattr(self._thread, "paused", False), True
+        try:
+            yield
+        finally:
+            self._thread.paused = before
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        handle = self._handlers.get(event)
+        if handle is not None and not getattr(self._thread, "paused", False):
+            with self.paused():
+                handle(*arguments)
+
+    @contextmanager
+    def saving(self, target: object) -> Iterator[None]:
+        """Around a call that writes a checkpoint to a path or an open file, whatever its name."""
+        is_path = isinstance(target, (str, bytes, os.PathLike))
+        if path := _resolved(target if is_path else getattr(target, "name", None)):
+            with self.paused():
+                if path == self._just_made and not self._is_ours(path) and not path.stat().st_size:
+                    path.unlink()  # The script has opened it for this call.
+                    self.refuse("write", path)
+                self._write(path, is_checkpoint=True)
+        self.writers += 1
+        try:
+            yield
+        finally:
+            self.writers -= 1
+
+    def refuse(self, deed: str, path: object) -> None:
+        self._journal.halt("refused", deed=deed, path=str(path))
+
+    def watch_safetensors(self, package: Any) -> None:
+        """It opens its files in Rust, where no audit event is raised."""
+        write, read = package.serialize_file, package.safe_open
+
+        def serialize_file(tensors: Any, filename: Any, *rest: Any, **options: Any) -> Any:
+            with self.saving(filename):
+                return write(tensors, filename, *rest, **options)
+
+        def safe_open(filename: Any, *rest: Any, **options: Any) -> Any:
+            self.audit("open", (filename, "r", os.O_RDONLY))
+            return read(filename, *rest, **options)
+
+        package.serialize_file, package.safe_open = serialize_file, safe_open
+
+    def watch_fsspec(self, package: Any) -> None:
+        """Lightning writes to buckets through it. Some filesystems get their methods only once they are made."""
+        maker: Any = type(package.AbstractFileSystem)
+        make = maker.__call__
+
+        def make_guarded(cls: type, *arguments: Any, **options: Any) -> Any:
+            filesystem = make(cls, *arguments, **options)
+            if not getattr(filesystem, "local_file", False):
+                for name in _REMOTE_CHANGES:
+                    if not isinstance(method := getattr(filesystem, name), functools.partial):
+                        setattr(filesystem, name, functools.partial(self._change_remote, filesystem, name, method))
+            return filesystem
+
+        maker.__call__ = make_guarded
+
+    def _change_remote(self, filesystem: Any, name: str, method: Any, /, *arguments: Any, **options: Any) -> Any:
+        only_reads = name == "open" and "r" in (arguments[1] if len(arguments) > 1 else options.get("mode", "rb"))
+        for path in () if only_reads else (*arguments[:2], options.get("path"), options.get("rpath")):
+            if isinstance(path, str) and _is_named_like_checkpoint(Path(path)) and not os.path.exists(path):
+                self.refuse("delete" if name.startswith("rm") else "write", filesystem.unstrip_protocol(path))
+        return method(*arguments, **options)
+
+    def _opened(self, target: object, mode: object, flags: int) -> None:
+        if flags & _WRITING:
+            if path := _resolved(target):
+                self._just_made = None if path.exists() else path
+                self._write(path, is_checkpoint=False)
+        elif self._plan.stop is not None and (path := _resolved(target)) and path.is_relative_to(self._plan.out):
+            self.on_read(path)
+
+    def _renamed(self, source: object, target: object, *folders: object) -> None:
+        if (old := _entry(source)) and (new := _entry(target)):
+            self._remove(old, "move")
+            self._write(new, is_checkpoint=not self._is_cached(new) and _holds_checkpoint(old))
+
+    def _linked(self, source: Any, target: object, *folders: object) -> None:
+        if new := _entry(target):
+            self._write(new, is_checkpoint=not self._is_cached(new) and _is_checkpoint(new.parent / os.fsdecode(source)))
+
+    def _removed(self, target: object, folder: int | None = None) -> None:
+        is_part_of_tree = folder not in (None, -1)  # `rmtree` has announced the whole.
+        if not is_part_of_tree and (path := _entry(target)):
+            self._remove(path, "delete")
+
+    def _truncated(self, target: object, length: int) -> None:
+        if path := _resolved(target):
+            self._remove(path, "overwrite")
+
+    def _made_folder(self, target: object, *rest: object) -> None:
+        if (path := _entry(target)) and _CHECKPOINT_FOLDER.fullmatch(path.name) and not path.exists():
+            self._write(path, is_checkpoint=False)
+
+    def _write(self, path: Path, *, is_checkpoint: bool) -> None:
+        """`is_checkpoint` says that it is known to be one, and not only by its name."""
+        if self._is_ours(path):
+            if path.is_relative_to(self._plan.out) and (is_checkpoint or _CHECKPOINT_FILE.search(path.name)):
+                self.on_write(path)
+            return
+        if (self._is_cached(path) and not is_checkpoint) or path.is_char_device():
+            return
+        if is_checkpoint or _is_checkpoint(path) or (self.has_optimizer and _is_sidecar(path)):
+            is_data = not self.has_optimizer and (not os.path.lexists(path) or self._has_made(path))
+            if not is_data:
+                self.refuse("write", path)
+            with self._own.open("ab") as listing:
+                listing.write(os.fsencode(path) + b"\0")
+
+    def _remove(self, path: Path, deed: str) -> None:
+        if not (self._is_ours(path) or self._is_cached(path) or self._has_made(path)) and _holds_checkpoint(path):
+            self.refuse(deed, path)
+
+    def _is_ours(self, path: Path) -> bool:
+        return path.is_relative_to(self._plan.scratch)
+
+    def _is_cached(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._caches))
+
+    def _has_made(self, path: Path) -> bool:
+        return self._own.exists() and os.fsencode(path) in self._own.read_bytes().split(b"\0")
+
+
+def _resolved(target: object) -> Path | None:
+    """The file that a path leads to. None for a descriptor."""
+    return Path(os.path.realpath(os.fsdecode(target))) if isinstance(target, (str, bytes, os.PathLike)) else None
+
+
+def _entry(target: object) -> Path | None:
+    """Like `_resolved`, but a link at the end stands for itself."""
+    if not isinstance(target, (str, bytes, os.PathLike)):
+        return None
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(target)))
+    return Path(os.path.realpath(folder), name)
+
+
+def _is_named_like_checkpoint(path: Path) -> bool:
+    in_numbered_folder = any(map(_CHECKPOINT_FOLDER.fullmatch, (path.name, path.parent.name)))
+    return in_numbered_folder or _CHECKPOINT_FILE.search(path.name) is not None
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Or a part of one: by its name or by how it begins."""
+    if _is_named_like_checkpoint(path):
+        return True
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _CHECKPOINT_START.match(file.read(9)) is not None
+    return False
+
+
+def _holds_checkpoint(path: Path) -> bool:
+    if not path.is_dir():
+        return os.path.lexists(path) and _is_checkpoint(path)
+    return any(_is_checkpoint(Path(folder, name)) for folder, _, names in os.walk(path) for name in names)
+
+
+def _is_sidecar(path: Path) -> bool:
+    """A file that is there already, beside a checkpoint, and may hold its step or settings."""
+    may_be = path.suffix in _SIDECAR_SUFFIXES and path.is_file()
+    return may_be and any(_CHECKPOINT_FILE.search(name) for name in os.listdir(path.parent))

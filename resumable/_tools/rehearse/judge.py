@@ -1,0 +1,230 @@
+"""From the records of the starts to a verdict."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..._report import abridge
+from .causes import Evidence, Suspect, shown_path, suspects
+from .source import Place, Source
+from .starts import Start
+from .steps import Comparison, Parting, compare
+from .verdict import Cause, Verdict
+
+_USE_THE_FOLDER = "Pass {dir} as the script's folder for checkpoints, as in --out {dir}."
+_PLUG_INS = {
+    "lightning": "Or add callbacks=[resumable.lightning.Resumable()] to the Trainer, which then keeps all of this.",
+    "transformers": "Or use resumable.transformers.ResumableTrainer, which keeps all of this.",
+}
+
+
+def _unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
+    return Verdict("unknown", f"Could not tell: {reason}", advice=list(advice), **fields)
+
+
+def _halted(start: Start, which: str) -> Verdict | None:
+    if event := start.first("refused"):
+        reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
+        return _unknown(reason, _USE_THE_FOLDER)
+    if event := start.first("unusable"):
+        reason = f"{event['python']} cannot import this package: {event['error']}."
+        return _unknown(reason, "Install torch-resumable in the script's environment.")
+    if start.has_failed:
+        how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
+        return _unknown(f"{which} failed, with {how}.", output=start.last_output())
+    return None
+
+
+def _was_refused_at_its_end(start: Start) -> bool:
+    """As a script is that exports its weights last. It had gone past a second checkpoint by then."""
+    stop = start.first("stop")
+    went_far = stop is not None and any(latest > stop["step"] for _, latest in start.written.values())
+    return went_far and "refused" in start.events
+
+
+def unusable(first: Start, seconds: float) -> Verdict | None:
+    """The verdict, if the first start leaves nothing to compare."""
+    if not _was_refused_at_its_end(first) and (verdict := _halted(first, "the script")):
+        return verdict
+    stop = first.first("stop")
+    if stop and first.last_step > stop["step"]:
+        return None
+    span = f"within the time limit of {seconds:g} s" if first.timed_out else "before the script ended"
+    more_time = ["Raise --time-limit, or give the script less to do."] * first.timed_out
+    if "attached" not in first.events:
+        advice = "The command must run Python with torch, without -I, -E or -S, and leave PYTHONPATH in place."
+        return _unknown(f"no process was seen to import torch {span}.", advice, *more_time, output=first.last_output())
+    if not first.last_step:
+        reason = f"no optimizer of torch.optim took a step {span}, and no checkpoint was written after one."
+        return _unknown(reason, *more_time, output=first.last_output())
+    steps = f"{span}, at step {first.last_step:,}"
+    if not first.written:
+        return _unknown(f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time)
+    latest = max(step for _, step in first.written.values())
+    if latest < first.plan.after:
+        reason = f"no checkpoint was written from step {first.plan.after:,} on {steps}. The last was at step {latest:,}."
+        return _unknown(reason, "Lower --after, or have the script save more often.", *more_time)
+    if any(step < first.last_step for step, _ in first.written.values() if step >= first.plan.after) and first.plan.needs:
+        reason = f"no checkpoint was written to {{dir}}/{first.plan.needs[0]} in mid-run, only {abridge(list(first.written), 4)}."
+        return _unknown(reason, "Name one of those in --resume. A * in it stands for the newest match.", *more_time)
+    reason = f"no checkpoint was written that a step follows {steps}."
+    return _unknown(reason, "Have the script save more often, or train for longer.", *more_time)
+
+
+class Judge:
+    def __init__(self, first: Start, resumed: Start, resume: list[str], seconds: float) -> None:
+        self._first, self._resumed, self._resume, self._seconds = first, resumed, resume, seconds
+        self._stop: int = first.events["stop"][0]["step"]
+        self._comparisons = _compare(first, resumed, self._stop)
+        self._parting = _earliest(self._comparisons)
+        self._same = self._comparisons[0].same if 0 in self._comparisons else 0
+
+    @cached_property
+    def _evidence(self) -> list[Evidence]:
+        found = (Evidence.of(self._first, self._resumed, rank, self._stop, some) for rank, some in self._comparisons.items())
+        return [evidence for evidence in found if evidence is not None]
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source(file for evidence in self._evidence for file in evidence.unbroken.files)
+
+    @cached_property
+    def _suspects(self) -> list[Suspect]:
+        return suspects(self._evidence, self._parting, self._source)
+
+    @property
+    def _ends_elsewhere(self) -> bool:
+        ours, theirs = self._first.last_step, self._resumed.last_step
+        return (self._resumed.has_finished and theirs < ours) or (self._first.has_finished and theirs > ours)
+
+    @property
+    def _started_from_nothing(self) -> bool:
+        has_other_weights = any(e.unbroken.facts["weights"] != e.resumed.facts["weights"] for e in self._evidence)
+        return "read" not in self._resumed.events and has_other_weights
+
+    @property
+    def agrees(self) -> bool:
+        return self._parting is None and not self._resumed.has_failed and not self._ends_elsewhere
+
+    @property
+    def wants_control(self) -> bool:
+        """Whether the difference could be one that any two runs of this script have."""
+        if self._parting is None or self._started_from_nothing or _halted(self._resumed, ""):
+            return False
+        return not any(s.is_decisive or (s.is_certain and not self._parting.is_rounding) for s in self._suspects)
+
+    def verdict(self, control: Start | None = None) -> Verdict:
+        verdict = self._decide(control)
+        return replace(verdict, stop=self._stop, compared=self._same + (self._parting is not None))
+
+    def _decide(self, control: Start | None) -> Verdict:
+        cut_alike = _was_refused_at_its_end(self._first) and self._resumed.last_step >= self._first.last_step
+        if self._parting is None and not cut_alike and (verdict := _halted(self._resumed, "the resumed script")):
+            return verdict
+        if self._started_from_nothing:
+            return self._from_nothing()
+        if self._parting is not None:
+            return self._parted(self._parting, control)
+        if self._ends_elsewhere:
+            ours, theirs = self._first.last_step, self._resumed.last_step
+            ending = f"ends at step {theirs:,}, too early" if theirs < ours else f"goes on past step {ours:,}, the last"
+            causes = [s.cause for s in self._suspects if s.is_decisive] or [self._other_length(ending)]
+            return self._differs(f"the resumed run {ending}.", causes)
+        if not self._same:
+            return _unknown(f"the resumed script took no step within the time limit of {self._seconds:g} s.", "Raise --time-limit.")
+        steps = f"steps {self._stop + 1:,} to {self._stop + self._same:,}"
+        if any(suspect.is_decisive for suspect in self._suspects):
+            causes = [suspect.cause for suspect in self._suspects if suspect.is_decisive]
+            return self._differs(f"{steps} agree, but the resume loses state that matters later.", causes)
+        return Verdict("exact", f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit.", notes=self._limits())
+
+    def _parted(self, parting: Parting, control: Start | None) -> Verdict:
+        step = parting.actual.number
+        causes = [suspect.cause for suspect in self._suspects if suspect.is_listed]
+        if control is not None and (noise := _earliest(_compare(self._resumed, control, self._stop))):
+            if noise.is_rounding and parting.is_rounding:
+                reason = f"only rounding differs from step {step:,} on, as it does between two unbroken runs."
+                advice = "The kernels are not deterministic. Call torch.use_deterministic_algorithms(True), or use the CPU."
+                return _unknown(reason, advice, step=step, notes=self._unrestored())
+            if not noise.is_rounding and noise.actual.number <= step:
+                reason = (
+                    f"the script is not deterministic, so two unbroken runs differ too. Two starts from one "
+                    f"checkpoint part at step {noise.actual.number:,}."
+                )
+                what = "batches" if noise.other_batch else "rates" if noise.other_rate else "steps"
+                advice = f"Look for what its {what} take from a clock, from the system's entropy or from a race."
+                return _unknown(reason, advice, step=step, notes=self._unrestored())
+        notes = ["The difference is no larger than rounding."] * parting.is_rounding + self._about_data(parting)
+        if not causes:
+            causes = [self._unseen(parting)]
+        return replace(self._differs(f"the resumed run differs from step {step:,} on.", causes, notes), step=step)
+
+    def _about_data(self, parting: Parting) -> list[str]:
+        step = parting.actual.number
+        served_at = next(found.served_at for found in self._comparisons.values() if found.parting is parting)
+        if served_at is not None:
+            verb = "repeats" if served_at < step else "is skipped"
+            return [f"The data {verb}: step {step:,} gets the batch that the unbroken run had at step {served_at:,}."]
+        ours, theirs = parting.expected.position, parting.actual.position
+        if parting.other_batch and ours and theirs and ours != theirs:
+            verb = "repeats" if theirs < ours else "is skipped"
+            return [f"Data {verb}: step {step:,} gets batch {theirs:,} of its epoch, rather than batch {ours:,}."]
+        return [f"Step {step:,} gets another batch."] * parting.other_batch
+
+    def _unseen(self, parting: Parting) -> Cause:
+        what = "the data" if parting.other_batch else "the rate" if parting.other_rate else "the step"
+        fix = "Look for state in a running generator, a worker, a child process or an object written in C."
+        blind = self._first.first("blind") or self._resumed.first("blind")
+        detail = f"the state could not be read: {blind['error']}" if blind else "differs, though no variable does"
+        return Cause(what, detail, fix)
+
+    def _other_length(self, ending: str) -> Cause:
+        return Cause("the position in the loop", ending, "Save the epoch and the step, and go on with the very next one.")
+
+    def _from_nothing(self) -> Verdict:
+        if self._resume:
+            fix = f"Check that the script loads its checkpoint when it is given {shlex.join(self._resume)}."
+        else:
+            fix = 'Give the words that make it resume, as in --resume "--resume {dir}/last.pt".'
+        cause = Cause("the checkpoint", f"not loaded: no file of {abridge(sorted(self._first.at_stop), 3)} was read", fix)
+        return replace(self._differs("the resumed run started from nothing.", [cause]), step=self._stop + 1)
+
+    def _differs(self, reason: str, causes: list[Cause], notes: list[str] | None = None) -> Verdict:
+        return Verdict("differs", f"Not exact: {reason}", causes, notes or [], self._alternative())
+
+    def _alternative(self) -> list[str]:
+        """How this library would keep all of it, unless the script uses the library already."""
+        if not self._evidence or "resumable" in (view := self._evidence[0].unbroken).drivers:
+            return []
+        if plug_in := next((text for package, text in _PLUG_INS.items() if package in view.drivers), None):
+            return [plug_in]
+        heads = self._source.wrapped_loops([Place(*place) for place in view.stack])
+        lines = [f"  {shown_path(place.file)}:{place.line}   {text}" for place, text in heads]
+        return ["Or leave the saving and loading to resumable.loop, which keeps all of this:", *lines] * bool(lines)
+
+    def _unrestored(self) -> list[str]:
+        names = [suspect.cause.name for suspect in self._suspects if suspect.is_lost]
+        return [f"Not restored: {abridge(names)}."] * bool(names)
+
+    def _limits(self) -> list[str]:
+        notes = [f"{note} These steps do not depend on that." for note in self._unrestored()]
+        if self._first.timed_out or self._resumed.timed_out:
+            notes.append(f"The time limit of {self._seconds:g} s ended the comparison early. Raise --time-limit to see more.")
+        if refused := self._first.first("refused"):
+            notes.append(f"The script was then stopped, as it was about to {refused['deed']} {refused['path']}.")
+        if blind := self._first.first("blind") or self._resumed.first("blind"):
+            notes.append(f"Only the steps were compared, as the script's state could not be read: {blind['error']}")
+        return notes
+
+
+def _compare(one: Start, other: Start, stop: int) -> dict[int, Comparison]:
+    return {rank: compare(one.plan.steps_of(rank), other.plan.steps_of(rank), stop) for rank in one.ranks}
+
+
+def _earliest(comparisons: dict[int, Comparison]) -> Parting | None:
+    """Under DDP, one rank's other batch changes the weights of all."""
+    partings = (comparison.parting for comparison in comparisons.values() if comparison.parting)
+    return min(partings, key=lambda parting: (parting.actual.number, not parting.other_batch), default=None)

@@ -1,0 +1,197 @@
+"""The hooks through which a rehearsal sees a script train and save. They change no number that it computes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+from xxhash import xxh3_64_hexdigest
+
+from ..._compat import bookkeeping
+from ..._engine import Engine
+from ..._graph import is_users
+from ..._run import Run
+from ..._storage import LocalPath, OpenFile
+from .guard import Guard
+from .journal import Journal
+from .recorder import FirstRecorder, Recorder, ResumedRecorder
+from .steps import NUMPY, PYTHON, TORCH
+from .views import users_line
+
+# They step an optimizer only to make it build its state.
+_DUMMY_STEPPERS = ("torch.distributed.checkpoint", "resumable._kinds")
+_ERRAND_SECONDS = 2.0
+
+
+def attach(journal: Journal, guard: Guard) -> None:
+    probe = Probe(journal, guard)
+    probe.watch_saves()
+    probe.watch_runs()
+    probe.watch_loaders()
+    probe.watch_threads()
+    probe.watch_generators()
+    journal.note("attached")
+
+
+def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function or method by the decorated one, which gets the original as its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return replace
+
+
+class Probe:
+    def __init__(self, journal: Journal, guard: Guard) -> None:
+        self._plan, self._guard = journal.plan, guard
+        kind = FirstRecorder if journal.plan.stop is None else ResumedRecorder
+        self._recorder: Recorder = kind(journal, self._wait_for_writes)
+        self._stepping: list[Optimizer] = []  # More than one where an optimizer wraps another.
+        self._engines: set[Engine] = set()
+        self._errands: list[threading.Thread | Future[Any]] = []
+        guard.on_write, guard.on_read = self._recorder.wrote, self._recorder.read
+
+        @_wrap(Optimizer, "__init__")
+        def build(original: Any, *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if not guard.has_optimizer:
+                guard.has_optimizer = True
+                self._watch_steps()
+
+    def _watch_steps(self) -> None:
+        """Not before there is an optimizer, since `torch.compiler.disable` makes slow imports."""
+        recorder = self._recorder
+
+        def before(optimizer: Optimizer, args: object, kwargs: object) -> None:
+            self._stepping.append(optimizer)
+            if len(self._stepping) == 1 and not _is_dummy_step():
+                with self._guard.paused():
+                    recorder.before_step(optimizer)
+
+        def after(optimizer: Optimizer, args: object, kwargs: object) -> None:
+            self._stepping.pop()
+            if not self._stepping and not _is_dummy_step():
+                with self._guard.paused():
+                    recorder.after_step(optimizer)
+
+        def called(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            if not torch.compiler.is_compiling() and recorder.wants_calls:
+                with self._guard.paused():
+                    recorder.called(args)
+
+        register_optimizer_step_pre_hook(torch.compiler.disable(before))
+        register_optimizer_step_post_hook(torch.compiler.disable(after))
+        register_module_forward_pre_hook(called)
+
+    def watch_saves(self) -> None:
+        @_wrap(torch.serialization, "save")
+        def save(original: Any, obj: object, f: object, *args: Any, **kwargs: Any) -> Any:
+            with self._guard.saving(f):
+                return original(obj, f, *args, **kwargs)
+
+        torch.save = torch.serialization.save
+
+        @_wrap(Engine, "save")
+        def save_state(original: Any, engine: Engine, location: object, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(location, OpenFile):  # Whoever opened it has been seen doing so.
+                return original(engine, location, *args, **kwargs)
+            if not isinstance(location, LocalPath):
+                self._guard.refuse("write", location)
+            self._engines.add(engine)
+            with self._guard.saving(str(location)):
+                return original(engine, location, *args, **kwargs)
+
+    def watch_runs(self) -> None:
+        """A run's folder moves into the scratch folder. One that saves by the clock is made to save early."""
+        timed: set[int] = set()
+
+        @_wrap(Run, "__init__")
+        def build(original: Any, run: Run, directory: Any, *args: Any, **options: Any) -> None:
+            if isinstance(directory, (str, os.PathLike)) and not Path(directory).resolve().is_relative_to(self._plan.out):
+                directory = self._plan.out / f"run-{xxh3_64_hexdigest(os.fsencode(directory))[:8]}"
+                options["storage_options"] = None
+            original(run, directory, *args, **options)
+            if options.get("every_seconds") and not options.get("every_steps"):
+                timed.add(id(run))
+
+        @_wrap(Run, "step")
+        def step(original: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
+            result = original(run, *args, **kwargs)
+            if id(run) in timed and self._recorder.asks_for_checkpoint():
+                run.save()
+            return result
+
+    def watch_loaders(self) -> None:
+        @_wrap(DataLoader, "__iter__")
+        def begin(original: Any, loader: DataLoader[Any]) -> Any:
+            if loader.persistent_workers and loader.num_workers:
+                with self._guard.paused():
+                    self._recorder.began_persistent_pass(loader)
+            return original(loader)
+
+        @_wrap(bookkeeping.LOADER_ITERATOR, "__next__")
+        def draw(original: Any, iterator: Any) -> Any:
+            batch = original(iterator)
+            self._recorder.passes.served(iterator, self._recorder.count)
+            return batch
+
+    def watch_threads(self) -> None:
+        """A thread that saves belongs to the step at which it was started, however late it gets to write."""
+
+        @_wrap(threading.Thread, "start")
+        def start(original: Any, thread: threading.Thread) -> None:
+            original(thread)
+            if self._recorder.seeks_stop and is_users(sys._getframe(2).f_code):  # noqa: SLF001
+                self._errands.append(thread)
+
+        @_wrap(ThreadPoolExecutor, "submit")
+        def submit(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            future = original(*args, **kwargs)
+            if self._recorder.seeks_stop:
+                self._errands.append(future)
+            return future
+
+    def watch_generators(self) -> None:
+        """To tell a generator that was not restored from one that was drawn from afterwards."""
+        setters = {TORCH: (torch, torch.random, "set_rng_state"), NUMPY: (np.random, "set_state"), PYTHON: (random, "setstate")}
+        for generator, (*owners, name) in setters.items() if self._plan.stop is not None else ():
+            for owner in owners:
+                _wrap(owner, str(name))(functools.partial(self._set_state, generator))
+
+    def _set_state(self, generator: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.restored.setdefault(generator, users_line())
+        return original(*args, **kwargs)
+
+    def _wait_for_writes(self) -> None:
+        for engine in self._engines:
+            engine.saver.wait(quietly=True)
+        errands, self._errands = self._errands, []
+        deadline = time.monotonic() + _ERRAND_SECONDS
+        for errand in errands:
+            seconds = max(0.0, deadline - time.monotonic())
+            errand.join(seconds) if isinstance(errand, threading.Thread) else wait([errand], seconds)
+        while self._guard.writers:
+            time.sleep(0.01)
+
+
+def _is_dummy_step() -> bool:
+    frame: Any = sys._getframe(2)  # noqa: SLF001
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.optim", "torch._")):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(_DUMMY_STEPPERS)

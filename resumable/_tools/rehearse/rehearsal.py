@@ -1,0 +1,156 @@
+"""The course of a rehearsal: an unbroken run, a resumed one, and where their difference is unexplained, a second."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import shutil
+import stat
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from . import starts
+from .journal import Plan
+from .judge import Judge, unusable
+from .processes import caches, deferred_signals
+from .recorder import copy_folder, is_part_of
+from .starts import Progress, Start
+from .verdict import Verdict
+
+FOLDER = "{dir}"
+TIME_LIMIT = 600.0  # Seconds, for each start.
+
+Words = str | Sequence[str | os.PathLike[str]]
+
+
+def rehearse(
+    command: Words,
+    *,
+    resume: Words = (),
+    after: int | None = None,
+    steps: int | None = None,
+    time_limit: float = TIME_LIMIT,
+    progress: TextIO | None = None,
+) -> Verdict:
+    """Raises `ValueError` for a wrong call. Whatever the script does ends in a verdict."""
+    words, added = _split(command, "The command"), _split(resume, "resume")
+    if not words:
+        raise ValueError("The command is empty. Give one that trains, as in: python train.py --out {dir}")
+    for name, value, least in (("after", after, 0), ("steps", steps, 1)):
+        if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < least):
+            raise ValueError(f"{name} counts optimizer steps, and must be {least} or more; got {value!r}.")
+    if not time_limit > 0:
+        raise ValueError(f"The time limit must be a positive number of seconds; got {time_limit!r}.")
+    with deferred_signals() as signals:
+        scratch = Path(tempfile.mkdtemp(prefix="rehearse-")).resolve()
+        try:
+            plan = Plan(str(scratch), "", os.getpid(), 1 if after is None else after, steps, caches=caches())
+            return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
+        finally:
+            _remove(scratch)
+
+
+class _Rehearsal:
+    def __init__(
+        self, command: list[str], resume: list[str], seconds: float, progress: Progress, signals: list[int]
+    ) -> None:
+        self._command, self._resume = command, resume
+        self._seconds, self._progress, self._signals = seconds, progress, signals
+        self._count = 0  # Of the starts.
+
+    def verdict(self, plan: Plan) -> Verdict:
+        self._progress.say(f"Running the script to a checkpoint. Each start has a time limit of {self._seconds:g} s.")
+        named = [path for word in self._resume if (path := _path_in(word))]
+        try:
+            return self._attempt(replace(plan, needs=named), may_retry=True)
+        except _CannotStart as error:
+            return Verdict("unknown", f"Could not tell: {error}")
+
+    def _attempt(self, plan: Plan, *, may_retry: bool) -> Verdict:
+        for folder in (plan.out, plan.kept):
+            _remove(folder)
+        plan.out.mkdir()
+        first = self._run(self._command, plan)
+        if verdict := unusable(first, self._seconds):
+            return verdict
+        stop = first.events["stop"][0]["step"]
+        later = first.view(0, "later")
+        # If the script has ended, one more step would show that the resumed run does not end there.
+        steps = first.last_step - stop + first.has_finished
+        plan = replace(plan, stop=stop, steps=steps, reference=first.plan.name, later=later.step if later else None)
+        self._progress.say(f"Resuming from step {stop:,}, to compare as far as step {first.last_step:,}.")
+        resumed = self._resumed(plan)
+        judge = Judge(first, resumed, self._resume, self._seconds)
+        if may_retry and not judge.agrees and (needs := _likelier_checkpoints(first, resumed)):
+            self._progress.say(f"The script did not resume from that checkpoint. Starting over, to {needs[0]}.")
+            return self._attempt(replace(first.plan, needs=needs), may_retry=False)
+        if judge.wants_control:
+            self._progress.say("Resuming once more, to see whether the script repeats itself.")
+            steps = resumed.last_step - stop
+            return judge.verdict(self._resumed(replace(plan, steps=steps, reference=resumed.plan.name, later=None)))
+        return judge.verdict()
+
+    def _resumed(self, plan: Plan) -> Start:
+        """At the same path, since checkpoints and their indexes may hold it."""
+        _remove(plan.out)
+        copy_folder(plan.kept, plan.out)
+        return self._run([*self._command, *(_with_newest_match(word, plan.out) for word in self._resume)], plan)
+
+    def _run(self, command: list[str], plan: Plan) -> Start:
+        self._count += 1
+        words = [word.replace(FOLDER, str(plan.out)) for word in command]
+        plan = replace(plan, name=f"start-{self._count}")
+        if shutil.which(words[0]) is None:
+            raise _CannotStart(f"{words[0]} is no program that can be run. Begin the command with python or torchrun.")
+        return starts.run(words, plan, self._seconds, self._progress, lambda: bool(self._signals))
+
+
+class _CannotStart(Exception):
+    pass
+
+
+def _likelier_checkpoints(first: Start, resumed: Start) -> list[str]:
+    """A script may write files that it never resumes from, such as its best weights. These are globs of the others."""
+    read = [event["path"] for event in resumed.events.get("read", ())]
+    if any(is_part_of(path, glob.escape(written)) for path in read for written in first.at_stop):
+        return []
+    others = [found for found in first.written if not any(is_part_of(path, found) for path in first.at_stop)]
+    others = [found for found in others if not re.search(r"\.(tmp|part)", found)]
+    return [found for found in others if any(is_part_of(path, found) for path in read)] or others
+
+
+def _split(words: Words, what: str) -> list[str]:
+    try:
+        return shlex.split(words) if isinstance(words, str) else [str(word) for word in words]
+    except ValueError as error:
+        raise ValueError(f"{what} cannot be split into words: {error}.") from None
+
+
+def _path_in(word: str) -> str:
+    """What follows `{dir}/`, if anything."""
+    path = os.path.normpath(word.partition(f"{FOLDER}/")[2]) if f"{FOLDER}/" in word and " " not in word else "."
+    return "" if path == "." else path
+
+
+def _with_newest_match(word: str, folder: Path) -> str:
+    """For checkpoints that are named after their step or their time."""
+    if "*" not in (pattern := _path_in(word)):
+        return word
+    newest = max(folder.glob(pattern), key=lambda path: path.lstat().st_mtime_ns, default=None)
+    return word if newest is None else f"{word.partition(FOLDER)[0]}{newest}"
+
+
+def _remove(folder: Path) -> None:
+    def allow_and_retry(function: Any, path: str, error: object) -> None:
+        for entry in (os.path.dirname(path), path):
+            if os.path.lexists(entry) and not os.path.islink(entry) and Path(entry).is_relative_to(folder):
+                os.chmod(entry, stat.S_IRWXU)
+        shutil.rmtree(path, ignore_errors=True) if os.path.isdir(path) else Path(path).unlink(missing_ok=True)
+
+    if folder.exists():
+        shutil.rmtree(folder, onerror=allow_and_retry)
