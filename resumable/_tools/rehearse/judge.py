@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from ..._report import abridge
-from .causes import Evidence, Suspect, shown_path, suspects
+from .causes import Suspect, shown_path, suspects
+from .differences import Evidence
 from .source import Place, Source
 from .starts import Start
 from .steps import Comparison, Parting, compare
@@ -84,7 +85,7 @@ class Judge:
 
     @cached_property
     def _evidence(self) -> list[Evidence]:
-        found = (Evidence.of(self._first, self._resumed, rank, self._stop, some) for rank, some in self._comparisons.items())
+        found = (_evidence(self._first, self._resumed, *pair, self._stop) for pair in self._comparisons.items())
         return [evidence for evidence in found if evidence is not None]
 
     @cached_property
@@ -197,8 +198,9 @@ class Judge:
 
     def _alternative(self) -> list[str]:
         """How this library would keep all of it, unless the script uses the library already."""
-        if not self._evidence or "resumable" in (view := self._evidence[0].unbroken).drivers:
+        if not self._evidence or "adopted" in self._first.events:
             return []
+        view = self._evidence[0].unbroken
         if plug_in := next((text for package, text in _PLUG_INS.items() if package in view.drivers), None):
             return [plug_in]
         heads = self._source.wrapped_loops([Place(*place) for place in view.stack])
@@ -218,6 +220,26 @@ class Judge:
         if blind := self._first.first("blind") or self._resumed.first("blind"):
             notes.append(f"Only the steps were compared, as the script's state could not be read: {blind['error']}")
         return notes
+
+
+def _evidence(first: Start, resumed: Start, rank: int, comparison: Comparison, stop: int) -> Evidence | None:
+    ours, theirs = first.view(rank, "next", stop), resumed.view(rank, "next", stop)
+    if ours is None or theirs is None:
+        return None
+    later, later_resumed = first.view(rank, "later"), resumed.view(rank, "later")
+    reused = {(event["rank"], event["step"], event["loader"]) for event in first.events.get("reused", ())}
+    restarted = [e for e in resumed.events.get("workers", ()) if e["rank"] == rank and (rank, e["step"], e["loader"]) in reused]
+    return Evidence(
+        ours,
+        theirs,
+        start=first.view(rank, "start"),
+        saved=first.view(rank, "saved", stop),
+        loaded=resumed.view(rank, "resumed"),
+        later=(later, later_resumed) if later and later_resumed and later.step == later_resumed.step else None,
+        comparison=comparison,
+        restarted=restarted,
+        rank=rank,
+    )
 
 
 def _compare(one: Start, other: Start, stop: int) -> dict[int, Comparison]:

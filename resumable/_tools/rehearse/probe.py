@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 from xxhash import xxh3_64_hexdigest
 
-from ..._compat import bookkeeping
+from ..._compat.bookkeeping import LOADER_ITERATOR
 from ..._engine import Engine
 from ..._graph import is_users
 from ..._run import Run
@@ -59,7 +59,7 @@ def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 class Probe:
     def __init__(self, journal: Journal, guard: Guard) -> None:
-        self._plan, self._guard = journal.plan, guard
+        self._journal, self._plan, self._guard = journal, journal.plan, guard
         kind = FirstRecorder if journal.plan.stop is None else ResumedRecorder
         self._recorder: Recorder = kind(journal, self._wait_for_writes)
         self._stepping: list[Optimizer] = []  # More than one where an optimizer wraps another.
@@ -113,6 +113,8 @@ class Probe:
                 return original(engine, location, *args, **kwargs)
             if not isinstance(location, LocalPath):
                 self._guard.refuse("write", location)
+            if not self._engines:
+                self._journal.note("adopted")
             self._engines.add(engine)
             with self._guard.saving(str(location)):
                 return original(engine, location, *args, **kwargs)
@@ -145,7 +147,7 @@ class Probe:
                     self._recorder.began_persistent_pass(loader)
             return original(loader)
 
-        @_wrap(bookkeeping.LOADER_ITERATOR, "__next__")
+        @_wrap(LOADER_ITERATOR, "__next__")
         def draw(original: Any, iterator: Any) -> Any:
             batch = original(iterator)
             self._recorder.passes.served(iterator, self._recorder.count)

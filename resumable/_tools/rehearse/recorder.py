@@ -68,7 +68,7 @@ class Recorder:
         self._journal, self._plan, self._wait_for_writes = journal, journal.plan, wait_for_writes
         self.count = self._plan.stop or 0  # Of the steps that the run has taken.
         self.passes = Passes()
-        self.restored: dict[str, str | None] = {}  # The global generators whose state was set, each with the line.
+        self.restored: dict[str, object] = {}  # The global generators whose state was set, each with the line.
         self.wants_calls = True
         self._rank = 0
         self._file: TextIO | None = None
@@ -149,7 +149,7 @@ class FirstRecorder(Recorder):
         self._events = Tail(self._plan.events)
         self._thread: threading.Thread | None = None  # The one that trains.
         self._stop: int | None = None
-        self._viewed_at: tuple[int, str | None] | None = None
+        self._viewed_at: tuple[int, object] | None = None
         self._stepped: tuple[Optimizer, int] | None = None  # The latest optimizer, and a checksum of its gradients.
         self._checkpoints: list[int] = []  # The steps of the first two after the stop.
         self._epoch: object = None  # The script's count of epochs at the stop.

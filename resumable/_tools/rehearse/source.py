@@ -90,6 +90,16 @@ class Source:
     def used_at(self, identifier: Identifier) -> Place | None:
         return next((m.place for m in self._of(identifier) if m.is_read and _is_repeated(m) and _is_use(m)), None)
 
+    def drawn_at(self, calls: str) -> Place | None:
+        """The first call during training whose function matches this pattern, and that names no generator of its own."""
+        for mention in sorted((m for some in self._mentions.values() for m in some), key=lambda m: m.place):
+            call = mention.above[0]
+            if isinstance(call, ast.Call) and call.func is mention.node and _is_repeated(mention):
+                has_own = any(keyword.arg == "generator" for keyword in call.keywords)
+                if not has_own and re.search(calls, ast.unparse(call.func)):
+                    return mention.place
+        return None
+
     def is_only_logged(self, identifier: Identifier) -> bool:
         mentions = self._of(identifier)
         return bool(mentions) and not any(mention.is_read and _is_use(mention) for mention in mentions)

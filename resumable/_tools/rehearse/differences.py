@@ -1,0 +1,164 @@
+"""What differs between the unbroken and the resumed run at their first step after the stop, and how it came to."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from . import views
+from .journal import Event
+from .steps import GENERATORS, Comparison
+from .views import Thing, Value, View
+
+_OWNERS = (views.MODULE, views.OPTIMIZER, views.SCHEDULER, views.SCALER, views.DATA)
+# A reading of a monotonic clock, or a duration, is a number like any other.
+_TIMING = re.compile(
+    r"(^|_)(time[rs]?|timestamp|elapsed|duration|eta|t\d|dt|tic|toc|sec(ond)?s?|speed|throughput|mfu|fps|sps|pid)($|_)"
+)
+
+
+class History(enum.Enum):
+    LOST = enum.auto()  # Training had changed it, and the resume has not brought that back.
+    EARLY = enum.auto()  # It came back as saved, but the unbroken run changed it between the save and the next step.
+    FRESH = enum.auto()  # Training leaves it alone, and each start makes another.
+    MOVED = enum.auto()  # It came back as saved, and has changed since. Mostly that is an effect of something else.
+
+
+@dataclass
+class Evidence:
+    """One rank's views. The two that are compared are from just before the first step after the stop."""
+
+    unbroken: View
+    resumed: View
+    start: View | None = None  # Before the first step of all.
+    saved: View | None = None  # As the checkpoint was written.
+    loaded: View | None = None  # When the resumed run first called a module after reading it.
+    later: tuple[View, View] | None = None  # Both runs', some steps on.
+    comparison: Comparison = field(default_factory=Comparison)
+    restarted: list[Event] = field(default_factory=list)  # Passes for which only the resumed run started workers.
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    history: History
+    expected: Value | None
+    actual: Value | None
+    role: str  # Of the value itself.
+    holder: str  # The name of the nearest object that is no plain container, or of the variable.
+    owner: str | None  # That of the module, optimizer or the like that it is part of.
+    owner_role: str | None
+    is_users: bool  # Whether the user's own code holds it, as opposed to a library's object.
+    is_initial: bool  # Whether the resumed run has the value that a new run has.
+    heals: bool  # Whether the runs agree on it some steps later.
+
+    @property
+    def root(self) -> str:
+        return self.name.partition("/")[0]
+
+
+def differences(evidence: Evidence) -> Iterator[Difference]:
+    """Without clocks, and without the variables that each step assigns before it reads them."""
+    ours, theirs = evidence.unbroken, evidence.resumed
+    for name, expected in ours.values.items():
+        actual = theirs.values.get(name)
+        if _same(expected, actual) or _is_timing(name, expected) or not _is_comparable(name, evidence):
+            continue
+        chain = [(above, ours.things[above]) for above in _above(name) if above in ours.things]
+        owner = _owner(chain)
+        role = chain[0][1].role if chain and chain[0][0] == name else views.OTHER
+        if role != views.WEIGHT and owner is None and _is_scratch(name.partition("/")[0], evidence):
+            continue
+        holder = next(((n, thing) for n, thing in chain if n != name and thing.role in (*_OWNERS, views.OTHER)), None)
+        yield Difference(
+            name,
+            _history(name, evidence),
+            expected,
+            actual,
+            role,
+            holder[0] if holder else name.partition("/")[0],
+            owner[0] if owner else None,
+            owner[1].role if owner else None,
+            is_users=holder is None or holder[1].is_users or holder[1].cls in _PLAIN_CLASSES,
+            is_initial=evidence.start is not None and _same(evidence.start.values.get(name), actual),
+            heals=evidence.later is not None and _same(*(view.values.get(name) for view in evidence.later)),
+        )
+
+
+_PLAIN_CLASSES = {"Namespace", "SimpleNamespace", "defaultdict", "OrderedDict", "deque", "Counter", "function"}
+
+
+def late_differences(evidence: Evidence) -> list[str]:
+    """The weights that no optimizer trains, such as an average, if they agree at first and differ later."""
+    if evidence.later is None:
+        return []
+    (ours, theirs), first = evidence.later, (evidence.unbroken, evidence.resumed)
+    weights = (name for name, thing in ours.things.items() if thing.role in (views.WEIGHT, views.COPY))
+    differing = (name for name in weights if name in theirs.values and not _same(ours.values.get(name), theirs.values[name]))
+    kept = (name for name in differing if not _is_scratch(name.partition("/")[0], evidence) and not is_gradient(name))
+    return [name for name in kept if name in first[0].values and _same(*(view.values.get(name) for view in first))]
+
+
+def is_gradient(name: str) -> bool:
+    return re.search(r"[./]grad($|\.)", name) is not None
+
+
+def _same(one: Value | None, other: Value | None) -> bool:
+    return (one and one.digest) == (other and other.digest)
+
+
+def _is_timing(name: str, value: Value) -> bool:
+    last = re.split("[./:]", name)[-2:]
+    return value.is_clock or (not value.text.isdigit() and any(_TIMING.search(part.lower()) for part in last))
+
+
+def _is_comparable(name: str, evidence: Evidence) -> bool:
+    if is_gradient(name):  # Unless some were waiting for a step at the save, they are only an effect.
+        return evidence.saved is not None and bool(evidence.saved.facts.get("pending"))
+    return True
+
+
+def _is_scratch(root: str, evidence: Evidence) -> bool:
+    """A variable holds state only if it was live at the save, and still is after the resume."""
+    if root not in evidence.unbroken.variables:
+        return False
+    saved, loaded = evidence.saved, evidence.loaded
+    is_dead_at_save = saved is not None and root not in saved.facts["live"]
+    is_in_scope = loaded is not None and (":" not in root or any(_scope(n) == _scope(root) for n in loaded.variables))
+    return is_dead_at_save or (loaded is not None and is_in_scope and root not in loaded.facts["live"])
+
+
+def _scope(variable: str) -> str:
+    return variable.rpartition(":")[0]
+
+
+def _above(name: str) -> list[str]:
+    """The name itself, and then those of its holders."""
+    return [name, *(name[: separator.start()] for separator in reversed(list(re.finditer("[./]", name))))]
+
+
+def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:
+    """The nearest, and of nested modules or schedulers the outermost."""
+    owners = [(name, thing) for name, thing in chain if thing.role in _OWNERS]
+    if not owners:
+        return None
+    nested = 1
+    while nested < len(owners) and owners[nested][1].role == owners[0][1].role:
+        nested += 1
+    return owners[nested - 1]
+
+
+def _history(name: str, evidence: Evidence) -> History:
+    if name in GENERATORS:  # A step draws its batch before any view, so only the script's own call tells.
+        return History.MOVED if name in evidence.resumed.facts.get("restored", ()) else History.LOST
+    expected, actual = evidence.unbroken.values.get(name), evidence.resumed.values.get(name)
+    saved = evidence.saved.values.get(name) if evidence.saved else expected
+    loaded = evidence.loaded.values.get(name) if evidence.loaded else actual
+    if _same(saved, loaded):
+        return History.EARLY if saved is not None and _same(loaded, actual) else History.MOVED
+    others = (evidence.start, evidence.saved, evidence.later and evidence.later[0])
+    is_constant = all(_same(view.values.get(name), expected) for view in others if view)
+    return History.FRESH if is_constant else History.LOST

@@ -1,0 +1,217 @@
+"""A description of the script's state at one moment: all that the walk reaches from the variables of its frames."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ..._compat import bookkeeping
+from ..._frames import Variable, users_frames, users_namespaces, variables
+from ..._frames.interpreter import get_locals
+from ..._frames.variables import stack
+from ..._generators import is_generator
+from ..._graph import describe, is_users, reach
+from ..._graph.forms import OPAQUE, form_of, is_leaf
+from . import steps
+
+# The roles of objects that own what lies below them.
+MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler", "scaler", "data"
+# Those of single values. A weight is a parameter or a buffer, and a copy has the shape of a parameter.
+WEIGHT, COPY, ARRAY, GENERATOR, UNSEEN, OTHER = "weight", "copy", "array", "generator", "unseen", "other"
+
+_EPOCH = re.compile(r"(cur(rent)?_|i_?)?(epoch|ep)(_?(i|id|idx|index|num))?")
+_DRIVERS = {"lightning": "lightning", "pytorch_lightning": "lightning", "transformers": "transformers"}
+_CONTAINERS = (dict, list, tuple, set, Tensor, np.ndarray)
+
+
+class Value(NamedTuple):
+    digest: str
+    text: str
+    is_clock: bool = False
+
+
+class Thing(NamedTuple):
+    role: str
+    cls: str
+    is_users: bool  # Whether its class is.
+
+
+@dataclass
+class View:
+    step: int  # How many had been taken.
+    values: dict[str, Value]
+    things: dict[str, Thing]  # All objects but plain containers.
+    variables: dict[str, tuple[str, str]] = field(default_factory=dict)  # Each root's spelling and file.
+    counts: dict[str, int] = field(default_factory=dict)  # Every variable that holds an integer, live or not.
+    stack: list[tuple[str, int]] = field(default_factory=list)  # The user's lines, outermost first.
+    files: list[str] = field(default_factory=list)
+    drivers: list[str] = field(default_factory=list)  # The packages of the trainers that run the loop.
+    loader: str | None = None  # The one that served the latest batch.
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def of_roots(roots: Mapping[str, Any], step: int = 0) -> View:
+    """Of these objects and the global generators."""
+    return _view(roots, dict(reach(roots)), step)
+
+
+def _view(roots: Mapping[str, Any], objects: dict[str, Any], step: int) -> View:
+    values = {name: Value(found.digest, found.text, found.is_clock) for name, found in describe(roots).items()}
+    things = dict(_things(objects))
+    for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
+        values[name], things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
+    return View(step, values, things)
+
+
+def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any]) -> View:
+    """Of the running script. `iterator` is that of the loader which served the latest batch."""
+    frames = _frames()
+    found = {name: variable for name, variable in variables(frames).items() if variable.is_bound}
+    roots = _roots(found, optimizer)
+    objects = dict(reach(roots))
+    view = _view(roots, objects, step)
+    view.variables = {name: (variable.bare, variable.file) for name, variable in found.items()}
+    view.counts = {name: variable.value for name, variable in found.items() if type(variable.value) is int}
+    view.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+    modules = (namespace.get("__file__") for namespace in users_namespaces(frames, objects.values()))
+    view.files = list(dict.fromkeys([*(file for file, _ in view.stack), *filter(None, modules)]))
+    packages = (_package(frame) for frame in stack(sys._getframe()))  # noqa: SLF001
+    view.drivers = sorted({_DRIVERS[package] for package in packages if package in _DRIVERS})
+    if iterator is not None:
+        dataset = bookkeeping.dataset_served(iterator)
+        loaders = (name for name, value in objects.items() if _is(value, DataLoader) and value.dataset is dataset)
+        view.loader = next(loaders, None)
+    view.facts = {**facts, "live": list(roots)}
+    return view
+
+
+def _frames() -> list[FrameType]:
+    """The user's or, where the script is part of an installed package, that package's."""
+    main = (getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
+    return users_frames() or [frame for frame in stack(sys._getframe()) if _package(frame) in (main, "__main__")][::-1]  # noqa: SLF001
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _roots(found: dict[str, Variable], optimizer: object) -> dict[str, Any]:
+    """The live variables, and the trainers on the stack. Each object goes by the outermost variable that holds it.
+
+    After `trainer.fit(model)` the script may read neither of the two again, and yet both are in use.
+    """
+    trainers = _trainers()
+    in_trainers = {id(value) for _, value in reach(trainers) if not _is(value, _CONTAINERS)}
+    in_use = in_trainers | {id(v.value) for v in found.values() if v.is_live and not is_leaf(v.value)}
+    roots = {name: v.value for name, v in found.items() if v.is_live or id(v.value) in in_use}
+    outer = {name: value for name, value in roots.items() if ":" not in name}
+    if any(_is(value, nn.Module) for name, value in roots.items() if name not in outer):  # The walk names these first.
+        reached = {id(value) for _, value in reach(outer) if _is(value, nn.Module)}
+        roots = {name: value for name, value in roots.items() if name in outer or id(value) not in reached}
+    held = set(map(id, roots.values()))
+    unnamed = {**trainers, "the optimizer": optimizer}
+    return roots | {name: value for name, value in unnamed.items() if value is not None and id(value) not in held}
+
+
+def _trainers() -> dict[str, Any]:
+    """The outermost object whose method is running, for each trainer's package."""
+    found = {}
+    for frame in stack(sys._getframe()):  # noqa: SLF001
+        if _package(frame) in _DRIVERS and (owner := get_locals(frame).get("self")) is not None:
+            found[_DRIVERS[_package(frame)]] = owner
+    return {f"the {type(owner).__name__}": owner for owner in found.values()}
+
+
+def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
+    modules = [value for value in objects.values() if _is(value, nn.Module)]
+    optimizers = (value for value in objects.values() if _is(value, torch.optim.Optimizer))
+    parameters = [tensor for module in modules for tensor in nn.Module.parameters(module, recurse=False)]
+    parameters += (tensor for optimizer in optimizers for tensor in steps.parameters_of(optimizer))
+    buffers = (tensor for module in modules for tensor in nn.Module.buffers(module, recurse=False))
+    weights = {id(tensor) for tensor in (*parameters, *buffers)}
+    shapes = {tensor.shape for tensor in parameters if not nn.parameter.is_lazy(tensor) and tensor.dim() > 1}
+    for name, value in objects.items():
+        if id(value) in weights:
+            role = WEIGHT
+        elif _is(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_nested:
+            role = COPY if value.is_floating_point() and value.shape in shapes else ARRAY if value.numel() > 1 else OTHER
+        elif type(value) not in (dict, list, tuple):
+            role = _role(value)
+        elif len(value) > 16:
+            role = ARRAY
+        else:
+            continue
+        yield name, Thing(role, type(value).__name__, is_users(type(value)))
+
+
+def _role(value: object) -> str:
+    if is_generator(value):
+        return GENERATOR
+    for bases, role in (
+        (nn.Module, MODULE),
+        (torch.optim.Optimizer, OPTIMIZER),
+        (torch.optim.lr_scheduler.LRScheduler, SCHEDULER),
+        (torch.amp.GradScaler, SCALER),
+        ((DataLoader, Dataset, Sampler), DATA),
+        (np.ndarray, ARRAY),
+    ):
+        if _is(value, bases):
+            return role
+    return UNSEEN if form_of(value) in OPAQUE else OTHER
+
+
+def _is(value: object, classes: Any) -> bool:
+    """Unlike `isinstance`, it asks nothing of the value."""
+    return issubclass(type(value), classes)
+
+
+def name_of(target: object) -> str:
+    """By which the script's variables reach this object."""
+    found = {name: variable for name, variable in variables(_frames()).items() if variable.is_bound}
+    roots = {name: variable.value for name, variable in found.items()}
+    direct = (name for name, value in roots.items() if value is target)
+    deeper = (name for name, value in reach(roots | _trainers()) if value is target)
+    return next(direct, None) or next(deeper, type(target).__name__)
+
+
+def users_line() -> tuple[str, int] | None:
+    """The innermost."""
+    frames = users_frames()
+    return (frames[-1].f_code.co_filename, frames[-1].f_lineno) if frames else None
+
+
+def epoch_count() -> int | None:
+    """The value of a variable that is called `epoch` or the like, which tells how long to compare and no more."""
+    for frame in users_frames():
+        for name, value in get_locals(frame).items():
+            if type(value) is int and _EPOCH.fullmatch(name):
+                return value
+    return None
+
+
+def write(view: View, path: Path) -> None:
+    """Whole or not at all, since the process may be killed at any time."""
+    part = path.with_suffix(".part")
+    part.write_text(json.dumps(vars(view)))
+    os.replace(part, path)
+
+
+def read(path: Path) -> View | None:
+    if not path.exists():
+        return None
+    view = View(**json.loads(path.read_text()))
+    view.values = {name: Value(*fields) for name, fields in view.values.items()}
+    view.things = {name: Thing(*fields) for name, fields in view.things.items()}
+    return view
