@@ -20,6 +20,7 @@ from ..._storage import Location, locate
 from ..._version import __version__
 from ..weights.averaging import write_average
 from ..weights.choosing import UsageError, require_apart
+from . import rehearse
 from .convert import convert, written
 from .diff import differences
 from .inspect import render, summarize
@@ -30,7 +31,7 @@ from .verify import verify, verify_run
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parser().parse_args(rehearse.joined(sys.argv[1:] if argv is None else argv))
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
@@ -148,7 +149,7 @@ def _option(text: str) -> tuple[str, Any]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="resumable",
-        description="Inspect, check, compare, convert and average PyTorch checkpoints. No code in a file is ever run.",
+        description="Rehearse a resume. Inspect, check, compare, convert and average checkpoints, running no code from them.",
         epilog="Exits 0 when all is well, 1 for a bad file or a difference, 2 for a wrong call or an absent file.",
     )
     parser.add_argument("--version", action="version", version=f"resumable {__version__}")
@@ -170,6 +171,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         return sub
 
+    rehearse.add_to(commands)
     sub = command(_inspect, "show entries, sizes, progress and histories", path="PATH")
     sub.add_argument("--json", action="store_true", help="print JSON")
     sub.add_argument("--all", action="store_true", help="list every tensor, group and value, and use whole arrays")

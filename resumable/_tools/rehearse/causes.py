@@ -200,7 +200,7 @@ class _Inquiry:
     def _where_drawn(self, lead: Difference, identifier: Identifier) -> tuple[str, Place | None]:
         if lead.name not in GENERATORS:
             return "drawn from", self._source.used_at(identifier)
-        if line := self._evidence.resumed.facts.get("restored", {}).get(lead.name):
+        if line := self._evidence.restoring_line(lead.name):
             return "restored", Place(*line)
         return "drawn from", self._source.drawn_at(_DRAWS[lead.name])
 
@@ -242,7 +242,7 @@ class _Inquiry:
                 detail = "its first pass starts the persistent workers anew, with a seed from torch's generator"
                 fix = f"Build {name} without persistent_workers, so that each pass is like the first."
                 cause = _placed(Cause(name, detail, fix), self._source.made_at(self._identifier(event["loader"])), "made")
-                is_restored = TORCH in self._evidence.resumed.facts.get("restored", ())
+                is_restored = self._evidence.restoring_line(TORCH) is not None
                 yield Suspect(cause, _WORKERS if is_restored else Sort.DATA.value, is_certain=True)
 
     def _late(self, others: list[Suspect]) -> Iterator[Suspect]:
@@ -302,7 +302,7 @@ def _is_private(name: str) -> bool:
 
 def _is_text(found: Difference) -> bool:
     """Such as a path or a run's id, unless training changes it."""
-    is_text = any(value is not None and value.text.startswith(("'", '"', "a string")) for value in (found.expected, found.actual))
+    is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (found.expected, found.actual))
     return is_text and found.history is not History.LOST
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from . import views
 from .journal import Event
@@ -39,6 +40,14 @@ class Evidence:
     comparison: Comparison = field(default_factory=Comparison)
     restarted: list[Event] = field(default_factory=list)  # Passes for which only the resumed run started workers.
     rank: int = 0
+
+    def restoring_line(self, generator: str) -> Sequence[Any] | None:
+        """Where the script gave a global generator the state that it was saved in. Empty if a library did."""
+        states = (f"{generator} {view.values[generator].digest}" for view in (self.saved, self.unbroken) if view)
+        restored = self.resumed.facts["restored"]
+        if self.saved is None:  # This rank did not write the checkpoint, so its state at the save is unknown.
+            return None
+        return next((restored[state] or () for state in states if state in restored), None)
 
 
 @dataclass(frozen=True)
@@ -153,7 +162,7 @@ def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:
 
 def _history(name: str, evidence: Evidence) -> History:
     if name in GENERATORS:  # A step draws its batch before any view, so only the script's own call tells.
-        return History.MOVED if name in evidence.resumed.facts.get("restored", ()) else History.LOST
+        return History.LOST if evidence.restoring_line(name) is None else History.MOVED
     expected, actual = evidence.unbroken.values.get(name), evidence.resumed.values.get(name)
     saved = evidence.saved.values.get(name) if evidence.saved else expected
     loaded = evidence.loaded.values.get(name) if evidence.loaded else actual

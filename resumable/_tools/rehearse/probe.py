@@ -29,8 +29,6 @@ from ..._storage import LocalPath, OpenFile
 from .guard import Guard
 from .journal import Journal
 from .recorder import FirstRecorder, Recorder, ResumedRecorder
-from .steps import NUMPY, PYTHON, TORCH
-from .views import users_line
 
 # They step an optimizer only to make it build its state.
 _DUMMY_STEPPERS = ("torch.distributed.checkpoint", "resumable._kinds")
@@ -171,14 +169,15 @@ class Probe:
 
     def watch_generators(self) -> None:
         """To tell a generator that was not restored from one that was drawn from afterwards."""
-        setters = {TORCH: (torch, torch.random, "set_rng_state"), NUMPY: (np.random, "set_state"), PYTHON: (random, "setstate")}
-        for generator, (*owners, name) in setters.items() if self._plan.stop is not None else ():
-            for owner in owners:
-                _wrap(owner, str(name))(functools.partial(self._set_state, generator))
 
-    def _set_state(self, generator: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._recorder.restored.setdefault(generator, users_line())
-        return original(*args, **kwargs)
+        def set_state(original: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._recorder.set_generators()
+            return result
+
+        for owner, name in ((torch.random, "set_rng_state"), (np.random, "set_state"), (random, "setstate"), (Engine, "restore")):
+            _wrap(owner, name)(set_state)
+        torch.set_rng_state = torch.random.set_rng_state
 
     def _wait_for_writes(self) -> None:
         for engine in self._engines:

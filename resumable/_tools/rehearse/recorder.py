@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._compat import bookkeeping
+from ..._compat.loaders import SERVED_COUNT, SERVED_DATASET
 from ..._format.tree import children
 from . import steps, views
 from .journal import HALTED, Journal, Tail
@@ -52,13 +52,13 @@ class Passes:
         self.has_length = False  # Whether that pass is sure to end.
 
     def served(self, iterator: Any, count: int) -> None:
-        self.latest, self.position = weakref.ref(iterator), bookkeeping.batches_served(iterator)
+        self.latest, self.position = weakref.ref(iterator), SERVED_COUNT(iterator)
         if self.position == 1 or iterator not in self._running:
             self._running[iterator] = _Pass(count, count)
         current = self._running[iterator]
         if current.drawn != count:
             current.drawn, self.epoch_began = count, max(current.began, self.epoch_began or 0)
-            self.has_length = hasattr(bookkeeping.dataset_served(iterator), "__len__")
+            self.has_length = hasattr(SERVED_DATASET(iterator), "__len__")
 
 
 class Recorder:
@@ -68,7 +68,7 @@ class Recorder:
         self._journal, self._plan, self._wait_for_writes = journal, journal.plan, wait_for_writes
         self.count = self._plan.stop or 0  # Of the steps that the run has taken.
         self.passes = Passes()
-        self.restored: dict[str, object] = {}  # The global generators whose state was set, each with the line.
+        self._restored: dict[str, object] = {}  # By a global generator's name and state, the line that set it so.
         self.wants_calls = True
         self._rank = 0
         self._file: TextIO | None = None
@@ -84,6 +84,9 @@ class Recorder:
 
     def read(self, path: Path) -> None:
         """A file in the scratch folder is about to be read."""
+
+    def set_generators(self) -> None:
+        """The script has set the state of one of the global ones."""
 
     def asks_for_checkpoint(self) -> bool:
         return False
@@ -133,7 +136,7 @@ class Recorder:
 
     def _view(self, moment: str, optimizer: Optimizer | None = None, **facts: Any) -> None:
         if optimizer is not None:
-            facts |= {"weights": steps.checksum(steps.parameters_of(optimizer)), "restored": self.restored}
+            facts |= {"weights": steps.checksum(steps.parameters_of(optimizer)), "restored": self._restored}
         rank = self._rank if self._file else _rank()
         try:
             view = views.take(self.count, optimizer, self.passes.latest(), facts)
@@ -270,6 +273,11 @@ class ResumedRecorder(Recorder):
             self._read.add(path)
             self._is_resuming = self.wants_calls = True
             self._journal.note("read", path=path.relative_to(self._plan.out).as_posix())
+
+    def set_generators(self) -> None:
+        if self.count == self._first:
+            for name, state in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
+                self._restored.setdefault(f"{name} {state}", views.users_line())
 
     def called(self, arguments: tuple[Any, ...]) -> None:
         if self._is_resuming:

@@ -28,6 +28,10 @@ TIME_LIMIT = 600.0  # Seconds, for each start.
 Words = str | Sequence[str | os.PathLike[str]]
 
 
+class WrongCall(ValueError):
+    pass
+
+
 def rehearse(
     command: Words,
     *,
@@ -37,15 +41,15 @@ def rehearse(
     time_limit: float = TIME_LIMIT,
     progress: TextIO | None = None,
 ) -> Verdict:
-    """Raises `ValueError` for a wrong call. Whatever the script does ends in a verdict."""
+    """Whatever the script does ends in a verdict."""
     words, added = _split(command, "The command"), _split(resume, "resume")
     if not words:
-        raise ValueError("The command is empty. Give one that trains, as in: python train.py --out {dir}")
+        raise WrongCall("The command is empty. Give one that trains, as in: python train.py --out {dir}")
     for name, value, least in (("after", after, 0), ("steps", steps, 1)):
         if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < least):
-            raise ValueError(f"{name} counts optimizer steps, and must be {least} or more; got {value!r}.")
+            raise WrongCall(f"{name} counts optimizer steps, and must be {least} or more; got {value!r}.")
     if not time_limit > 0:
-        raise ValueError(f"The time limit must be a positive number of seconds; got {time_limit!r}.")
+        raise WrongCall(f"The time limit must be a positive number of seconds; got {time_limit!r}.")
     with deferred_signals() as signals:
         scratch = Path(tempfile.mkdtemp(prefix="rehearse-")).resolve()
         try:
@@ -128,7 +132,7 @@ def _split(words: Words, what: str) -> list[str]:
     try:
         return shlex.split(words) if isinstance(words, str) else [str(word) for word in words]
     except ValueError as error:
-        raise ValueError(f"{what} cannot be split into words: {error}.") from None
+        raise WrongCall(f"{what} cannot be split into words: {error}.") from None
 
 
 def _path_in(word: str) -> str:

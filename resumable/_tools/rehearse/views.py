@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ..._compat import bookkeeping
+from ..._compat.loaders import SERVED_DATASET
 from ..._frames import Variable, users_frames, users_namespaces, variables
 from ..._frames.interpreter import get_locals
 from ..._frames.variables import stack
 from ..._generators import is_generator
-from ..._graph import describe, is_users, reach
+from ..._graph import describe, is_clock, is_users, reach
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
 
@@ -62,13 +62,8 @@ class View:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def of_roots(roots: Mapping[str, Any], step: int = 0) -> View:
-    """Of these objects and the global generators."""
-    return _view(roots, dict(reach(roots)), step)
-
-
 def _view(roots: Mapping[str, Any], objects: dict[str, Any], step: int) -> View:
-    values = {name: Value(found.digest, found.text, found.is_clock) for name, found in describe(roots).items()}
+    values = {name: Value(found.digest, found.text, is_clock(name, found.value)) for name, found in describe(roots).items()}
     things = dict(_things(objects))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         values[name], things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
@@ -90,7 +85,7 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any]) 
     packages = (_package(frame) for frame in stack(sys._getframe()))  # noqa: SLF001
     view.drivers = sorted({_DRIVERS[package] for package in packages if package in _DRIVERS})
     if iterator is not None:
-        dataset = bookkeeping.dataset_served(iterator)
+        dataset = SERVED_DATASET(iterator)
         loaders = (name for name, value in objects.items() if _is(value, DataLoader) and value.dataset is dataset)
         view.loader = next(loaders, None)
     view.facts = {**facts, "live": list(roots)}
