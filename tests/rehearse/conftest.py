@@ -24,7 +24,9 @@ def python():
     """The words that stand for `python`."""
     with tempfile.TemporaryDirectory() as folder:
         address = os.path.join(folder, "socket")
-        with subprocess.Popen([sys.executable, *calling("serve", address)], env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE) as server:
+        with subprocess.Popen(
+            [sys.executable, *calling("serve", address)], env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE
+        ) as server:
             try:
                 assert server.stdout.readline() == b"ready\n"
                 yield [sys.executable, "-I", "-S", *calling("ask", address)]

@@ -453,7 +453,12 @@ EXACT = {
 }
 
 _PERSISTENT = "data[40:, 6:]), batch_size=8, num_workers=1, persistent_workers=True)"
-_SAVES_FIRST = ("        scheduler.step()\n", "", "        print(history", "        scheduler.step()\n        print(history")
+_SAVES_FIRST = (
+    "        scheduler.step()\n",
+    "",
+    "        print(history",
+    "        scheduler.step()\n        print(history",
+)
 
 # By the fault, the script and what the first cause's name must start with.
 FAULTS = {
@@ -488,7 +493,10 @@ FAULTS = {
     "no warm-up count": (STEPS.without('rest["warmed"]'), "warmed"),
     "no step": (STEPS.without("json.load"), "step"),
     "no prefetched batch": (STEPS.without('rest["batch"]'), ("X", "Y")),
-    "unseeded fixed noise": (STEPS.edited("Generator().manual_seed(3)", "Generator().manual_seed(os.getpid())"), "noise"),
+    "unseeded fixed noise": (
+        STEPS.edited("Generator().manual_seed(3)", "Generator().manual_seed(os.getpid())"),
+        "noise",
+    ),
     "no momentum": (STEPS.without("optimizer.load"), "optimizer.state"),
     "the epoch starts again": (MID_EPOCH.edited('saved["batches"]', "0"), "loader"),
     "the rest of the epoch is skipped": (MID_EPOCH.edited('["epoch"], saved["batches"]', '["epoch"] + 1, 0'), "epoch"),

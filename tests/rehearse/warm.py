@@ -65,7 +65,7 @@ def run(connection, files, arguments, environment, folder):
     os.environ.clear(), os.environ.update(environment), os.chdir(folder)
     torch.seed(), np.random.seed()
     tempfile.tempdir, sys.argv, status = None, arguments, 0
-    sys.path[:1] = [folder, environment["PYTHONPATH"].split(os.pathsep)[0]]
+    sys.path[:1] = [os.path.dirname(os.path.abspath(arguments[0])), environment["PYTHONPATH"].split(os.pathsep)[0]]
     try:
         runpy.run_path(os.path.join(sys.path[1], "sitecustomize.py"))
         runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")

@@ -7,13 +7,13 @@ differ, what the script does with it, and whether it explains the first step tha
 from __future__ import annotations
 
 import enum
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from . import views
-from .differences import Difference, Evidence, History, differences, is_gradient, late_differences
+from .differences import Difference, Evidence, History, differences, late_differences
+from .names import is_gradient, is_private, shown, shown_path
 from .source import Identifier, Place, Source
 from .steps import GENERATORS, NUMPY, PYTHON, TORCH, Parting
 from .verdict import Cause
@@ -126,12 +126,13 @@ class _Inquiry:
             self._score(sort, lead),
             is_decisive=any(self._is_decisive(sort, found) for found in group),
             is_certain=is_real and (self._is_drawn_from(lead) if sort is Sort.GENERATOR else lead.role == views.ARRAY),
-            is_lost=lead.history is History.LOST and (self._is_drawn_from(lead) if sort is Sort.GENERATOR else lead.is_users),
+            is_lost=lead.history is History.LOST
+            and (self._is_drawn_from(lead) if sort is Sort.GENERATOR else lead.is_users),
         )
 
     def _score(self, sort: Sort, found: Difference) -> float:
         score = sort.value + max((_EXPLAINS[symptom].get(sort, 0) for symptom in self._symptoms), default=0)
-        score += 4 * found.is_initial - 6 * _is_private(found.name)
+        score += 4 * found.is_initial - 6 * is_private(found.name)
         if sort is Sort.GENERATOR:
             return score - 20 * (found.history is History.MOVED) if self._is_drawn_from(found) else 0
         if found.history is History.MOVED:
@@ -139,7 +140,7 @@ class _Inquiry:
         if sort is Sort.WEIGHTS and self._has_other_weights and found.role == views.WEIGHT:
             return _OTHER_WEIGHTS
         if sort is Sort.SCHEDULER:
-            return score + 3 * found.name.endswith(("last_epoch", "best")) - 30 * _is_private(found.name) * found.heals
+            return score + 3 * found.name.endswith(("last_epoch", "best")) - 30 * is_private(found.name) * found.heals
         return score + self._by_its_use(found) if sort in (Sort.VALUE, Sort.DATA, Sort.ITERATOR) else score
 
     def _by_its_use(self, found: Difference) -> float:
@@ -164,9 +165,11 @@ class _Inquiry:
         if found.history is History.MOVED:
             return False
         if sort in (Sort.WEIGHTS, Sort.OPTIMIZER, Sort.SCALER):
-            return not found.heals and (found.role != views.COPY or found.history is not History.FRESH or sort is not Sort.WEIGHTS)
+            return not found.heals and (
+                found.role != views.COPY or found.history is not History.FRESH or sort is not Sort.WEIGHTS
+            )
         if sort is Sort.SCHEDULER:
-            return not found.heals and not _is_private(found.name)
+            return not found.heals and not is_private(found.name)
         if sort is Sort.GRADIENTS:
             return self._parting is not None
         if sort not in (Sort.VALUE, Sort.INTERNAL) or found.history is History.FRESH or not _is_number(found):
@@ -210,7 +213,9 @@ class _Inquiry:
         differing = {name for name, count in ours.counts.items() if theirs.counts.get(name, count) != count}
         spellings = {ours.variables[name][0] for name in differing}
         for counter in self._source.counters([Place(*line) for line in ours.stack]):
-            name = next((n for n in sorted(differing) if tuple(ours.variables[n]) == (counter.name, counter.place.file)), None)
+            name = next(
+                (n for n in sorted(differing) if tuple(ours.variables[n]) == (counter.name, counter.place.file)), None
+            )
             if name is not None and spellings.isdisjoint(counter.bounds):
                 expected, actual = ours.counts[name], theirs.counts[name]
                 effect = "repeats" if actual < expected else "skips"
@@ -230,18 +235,24 @@ class _Inquiry:
             detail = f"at batch {ours:,} of its epoch in the unbroken run, at batch {theirs:,} after the resume"
             fix = "Save at the end of an epoch, or go on in mid-epoch with the same order and the next batch."
             loops = self._source.loops_around([Place(*line) for line in self._evidence.unbroken.stack])
-            cause = _placed(Cause(f"{loader} (position in the data)", detail, fix), loops[-1][0] if loops else None, "read")
+            cause = _placed(
+                Cause(f"{loader} (position in the data)", detail, fix), loops[-1][0] if loops else None, "read"
+            )
             yield Suspect(cause, _POSITION - 1, is_certain=True)
 
     def _workers(self) -> Iterator[Suspect]:
         if (parting := self._own) is None:
             return
         for event in self._evidence.restarted:
-            if event["step"] < parting.actual.number and (parting.other_batch or TORCH in self._evidence.comparison.strayed):
+            if event["step"] < parting.actual.number and (
+                parting.other_batch or TORCH in self._evidence.comparison.strayed
+            ):
                 name = shown(event["loader"])
                 detail = "its first pass starts the persistent workers anew, with a seed from torch's generator"
                 fix = f"Build {name} without persistent_workers, so that each pass is like the first."
-                cause = _placed(Cause(name, detail, fix), self._source.made_at(self._identifier(event["loader"])), "made")
+                cause = _placed(
+                    Cause(name, detail, fix), self._source.made_at(self._identifier(event["loader"])), "made"
+                )
                 is_restored = self._evidence.restoring_line(TORCH) is not None
                 yield Suspect(cause, _WORKERS if is_restored else Sort.DATA.value, is_certain=True)
 
@@ -251,7 +262,12 @@ class _Inquiry:
             lost = [suspect for suspect in others if suspect.is_lost and suspect.score >= _LISTED - 6]
             yield from (replace(suspect, score=suspect.score + 11, is_decisive=True) for suspect in lost[:3])
             name = names[0].partition("/")[0]
-            cause = Cause(shown(name), "the same after the resume, but differs some steps later", "", names=list(map(shown, names[:50])))
+            cause = Cause(
+                shown(name),
+                "the same after the resume, but differs some steps later",
+                "",
+                names=list(map(shown, names[:50])),
+            )
             yield Suspect(cause, _LISTED - 7, is_decisive=True)
         for name in self._evidence.comparison.strayed if self._parting else ():
             if all(suspect.cause.name != name for suspect in others) and name in self._evidence.comparison.used:
@@ -275,7 +291,12 @@ def _sort(found: Difference) -> Sort:
         return Sort.OPTIMIZER if re.search(r"[./]state($|\.)", found.name) else Sort.SETTINGS
     if found.owner_role in (views.SCHEDULER, views.SCALER):
         return Sort.SCHEDULER if found.owner_role == views.SCHEDULER else Sort.SCALER
-    if found.role == views.COPY and found.history is not History.FRESH and "/" in found.name and found.owner_role != views.DATA:
+    if (
+        found.role == views.COPY
+        and found.history is not History.FRESH
+        and "/" in found.name
+        and found.owner_role != views.DATA
+    ):
         return Sort.WEIGHTS
     if found.role == views.UNSEEN:
         return Sort.ITERATOR
@@ -296,13 +317,11 @@ def _group(found: Difference, sort: Sort) -> str:
     return found.owner or found.holder
 
 
-def _is_private(name: str) -> bool:
-    return any(part.startswith("_") for part in re.split("[./]", name)[1:][-2:])
-
-
 def _is_text(found: Difference) -> bool:
     """Such as a path or a run's id, unless training changes it."""
-    is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (found.expected, found.actual))
+    is_text = any(
+        value is not None and value.text.endswith(("a str", "Path")) for value in (found.expected, found.actual)
+    )
     return is_text and found.history is not History.LOST
 
 
@@ -321,8 +340,14 @@ def _detail(sort: Sort, lead: Difference, count: int) -> str:
         if lead.history is History.FRESH:
             return f"not saved, and differs at each start{amount}"
         if lead.history is History.LOST:
-            return f"not restored{amount}" if lead.is_initial or lead.actual is None else f"not as it was before the stop{amount}"
-        return f"changes after the checkpoint is written{amount}" if lead.history is History.EARLY else f"differs{amount}"
+            return (
+                f"not restored{amount}"
+                if lead.is_initial or lead.actual is None
+                else f"not as it was before the stop{amount}"
+            )
+        return (
+            f"changes after the checkpoint is written{amount}" if lead.history is History.EARLY else f"differs{amount}"
+        )
     if lead.history is History.EARLY:
         return f"saved as {theirs}, and then changed to {ours}"
     return f"{ours} before the stop, {theirs} after"
@@ -359,14 +384,3 @@ def _fix(sort: Sort, lead: Difference, subject: str) -> str:
 
 def _placed(cause: Cause, place: Place | None, at: str = "changed") -> Cause:
     return cause if place is None else replace(cause, file=shown_path(place.file), line=place.line, at=at)
-
-
-def shown(name: str) -> str:
-    """As the script would spell it, without the function whose variable it is."""
-    root, slash, rest = name.partition("/")
-    return root.rpartition(":")[2] + "." * bool(slash) + rest
-
-
-def shown_path(file: str) -> str:
-    here = os.getcwd() + os.sep
-    return os.path.abspath(file).removeprefix(here)

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import views
 from .journal import Event
+from .names import holders_of, is_gradient
 from .steps import GENERATORS, Comparison
 from .views import Thing, Value, View
 
 _OWNERS = (views.MODULE, views.OPTIMIZER, views.SCHEDULER, views.SCALER, views.DATA)
-# A reading of a monotonic clock, or a duration, is a number like any other.
-_TIMING = re.compile(
-    r"(^|_)(time[rs]?|timestamp|elapsed|duration|eta|t\d|dt|tic|toc|sec(ond)?s?|speed|throughput|mfu|fps|sps|pid)($|_)"
-)
 
 
 class History(enum.Enum):
@@ -74,9 +70,9 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
     ours, theirs = evidence.unbroken, evidence.resumed
     for name, expected in ours.values.items():
         actual = theirs.values.get(name)
-        if _same(expected, actual) or _is_timing(name, expected) or not _is_comparable(name, evidence):
+        if _same(expected, actual) or expected.is_timing or not _is_comparable(name, evidence):
             continue
-        chain = [(above, ours.things[above]) for above in _above(name) if above in ours.things]
+        chain = [(above, ours.things[above]) for above in holders_of(name) if above in ours.things]
         owner = _owner(chain)
         role = chain[0][1].role if chain and chain[0][0] == name else views.OTHER
         if role != views.WEIGHT and owner is None and _is_scratch(name.partition("/")[0], evidence):
@@ -106,28 +102,21 @@ def late_differences(evidence: Evidence) -> list[str]:
         return []
     (ours, theirs), first = evidence.later, (evidence.unbroken, evidence.resumed)
     weights = (name for name, thing in ours.things.items() if thing.role in (views.WEIGHT, views.COPY))
-    differing = (name for name in weights if name in theirs.values and not _same(ours.values.get(name), theirs.values[name]))
+    differing = (
+        name for name in weights if name in theirs.values and not _same(ours.values.get(name), theirs.values[name])
+    )
     kept = (name for name in differing if not _is_scratch(name.partition("/")[0], evidence) and not is_gradient(name))
     return [name for name in kept if name in first[0].values and _same(*(view.values.get(name) for view in first))]
-
-
-def is_gradient(name: str) -> bool:
-    return re.search(r"[./]grad($|\.)", name) is not None
 
 
 def _same(one: Value | None, other: Value | None) -> bool:
     return (one and one.digest) == (other and other.digest)
 
 
-def _is_timing(name: str, value: Value) -> bool:
-    last = re.split("[./:]", name)[-2:]
-    return value.is_clock or (not value.text.isdigit() and any(_TIMING.search(part.lower()) for part in last))
-
-
 def _is_comparable(name: str, evidence: Evidence) -> bool:
     if is_gradient(name):  # Unless some were waiting for a step at the save, they are only an effect.
         return evidence.saved is not None and bool(evidence.saved.facts.get("pending"))
-    return True
+    return "_init_growth_tracker" not in name and "_init_scale" not in name  # A GradScaler's load changes these.
 
 
 def _is_scratch(root: str, evidence: Evidence) -> bool:
@@ -142,11 +131,6 @@ def _is_scratch(root: str, evidence: Evidence) -> bool:
 
 def _scope(variable: str) -> str:
     return variable.rpartition(":")[0]
-
-
-def _above(name: str) -> list[str]:
-    """The name itself, and then those of its holders."""
-    return [name, *(name[: separator.start()] for separator in reversed(list(re.finditer("[./]", name))))]
 
 
 def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:

@@ -132,7 +132,9 @@ class Guard:
 
     def _linked(self, source: Any, target: object, *folders: object) -> None:
         if new := _entry(target):
-            self._write(new, is_checkpoint=not self._is_cached(new) and _is_checkpoint(new.parent / os.fsdecode(source)))
+            self._write(
+                new, is_checkpoint=not self._is_cached(new) and _is_checkpoint(new.parent / os.fsdecode(source))
+            )
 
     def _removed(self, target: object, folder: int | None = None) -> None:
         is_part_of_tree = folder not in (None, -1)  # `rmtree` has announced the whole.

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from ..._report import abridge
-from .causes import Suspect, shown_path, suspects
+from .causes import Suspect, suspects
 from .differences import Evidence
+from .names import shown_path
 from .source import Place, Source
 from .starts import Start
 from .steps import Comparison, Parting, compare
@@ -63,12 +64,19 @@ def unusable(first: Start, seconds: float) -> Verdict | None:
         return _unknown(reason, *more_time, output=first.last_output())
     steps = f"{span}, at step {first.last_step:,}"
     if not first.written:
-        return _unknown(f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time)
+        return _unknown(
+            f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time
+        )
     latest = max(step for _, step in first.written.values())
     if latest < first.plan.after:
-        reason = f"no checkpoint was written from step {first.plan.after:,} on {steps}. The last was at step {latest:,}."
+        reason = (
+            f"no checkpoint was written from step {first.plan.after:,} on {steps}. The last was at step {latest:,}."
+        )
         return _unknown(reason, "Lower --after, or have the script save more often.", *more_time)
-    if any(step < first.last_step for step, _ in first.written.values() if step >= first.plan.after) and first.plan.needs:
+    if (
+        any(step < first.last_step for step, _ in first.written.values() if step >= first.plan.after)
+        and first.plan.needs
+    ):
         reason = f"no checkpoint was written to {{dir}}/{first.plan.needs[0]} in mid-run, only {abridge(list(first.written), 4)}."
         return _unknown(reason, "Name one of those in --resume. A * in it stands for the newest match.", *more_time)
     reason = f"no checkpoint was written that a step follows {steps}."
@@ -135,12 +143,16 @@ class Judge:
             causes = [s.cause for s in self._suspects if s.is_decisive] or [self._other_length(ending)]
             return self._differs(f"the resumed run {ending}.", causes)
         if not self._same:
-            return _unknown(f"the resumed script took no step within the time limit of {self._seconds:g} s.", "Raise --time-limit.")
+            return _unknown(
+                f"the resumed script took no step within the time limit of {self._seconds:g} s.", "Raise --time-limit."
+            )
         steps = f"steps {self._stop + 1:,} to {self._stop + self._same:,}"
         if any(suspect.is_decisive for suspect in self._suspects):
             causes = [suspect.cause for suspect in self._suspects if suspect.is_decisive]
             return self._differs(f"{steps} agree, but the resume loses state that matters later.", causes)
-        return Verdict("exact", f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit.", notes=self._limits())
+        return Verdict(
+            "exact", f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit.", notes=self._limits()
+        )
 
     def _parted(self, parting: Parting, control: Start | None) -> Verdict:
         step = parting.actual.number
@@ -148,7 +160,9 @@ class Judge:
         if control is not None and (noise := _earliest(_compare(self._resumed, control, self._stop))):
             if noise.is_rounding and parting.is_rounding:
                 reason = f"only rounding differs from step {step:,} on, as it does between two unbroken runs."
-                advice = "The kernels are not deterministic. Call torch.use_deterministic_algorithms(True), or use the CPU."
+                advice = (
+                    "The kernels are not deterministic. Call torch.use_deterministic_algorithms(True), or use the CPU."
+                )
                 return _unknown(reason, advice, step=step, notes=self._unrestored())
             if not noise.is_rounding and noise.actual.number <= step:
                 reason = (
@@ -183,14 +197,18 @@ class Judge:
         return Cause(what, detail, fix)
 
     def _other_length(self, ending: str) -> Cause:
-        return Cause("the position in the loop", ending, "Save the epoch and the step, and go on with the very next one.")
+        return Cause(
+            "the position in the loop", ending, "Save the epoch and the step, and go on with the very next one."
+        )
 
     def _from_nothing(self) -> Verdict:
         if self._resume:
             fix = f"Check that the script loads its checkpoint when it is given {shlex.join(self._resume)}."
         else:
             fix = 'Give the words that make it resume, as in --resume "--resume {dir}/last.pt".'
-        cause = Cause("the checkpoint", f"not loaded: no file of {abridge(sorted(self._first.at_stop), 3)} was read", fix)
+        cause = Cause(
+            "the checkpoint", f"not loaded: no file of {abridge(sorted(self._first.at_stop), 3)} was read", fix
+        )
         return replace(self._differs("the resumed run started from nothing.", [cause]), step=self._stop + 1)
 
     def _differs(self, reason: str, causes: list[Cause], notes: list[str] | None = None) -> Verdict:
@@ -214,7 +232,9 @@ class Judge:
     def _limits(self) -> list[str]:
         notes = [f"{note} These steps do not depend on that." for note in self._unrestored()]
         if self._first.timed_out or self._resumed.timed_out:
-            notes.append(f"The time limit of {self._seconds:g} s ended the comparison early. Raise --time-limit to see more.")
+            notes.append(
+                f"The time limit of {self._seconds:g} s ended the comparison early. Raise --time-limit to see more."
+            )
         if refused := self._first.first("refused"):
             notes.append(f"The script was then stopped, as it was about to {refused['deed']} {refused['path']}.")
         if blind := self._first.first("blind") or self._resumed.first("blind"):
@@ -228,7 +248,9 @@ def _evidence(first: Start, resumed: Start, rank: int, comparison: Comparison, s
         return None
     later, later_resumed = first.view(rank, "later"), resumed.view(rank, "later")
     reused = {(event["rank"], event["step"], event["loader"]) for event in first.events.get("reused", ())}
-    restarted = [e for e in resumed.events.get("workers", ()) if e["rank"] == rank and (rank, e["step"], e["loader"]) in reused]
+    restarted = [
+        e for e in resumed.events.get("workers", ()) if e["rank"] == rank and (rank, e["step"], e["loader"]) in reused
+    ]
     return Evidence(
         ours,
         theirs,

@@ -123,7 +123,9 @@ class Probe:
 
         @_wrap(Run, "__init__")
         def build(original: Any, run: Run, directory: Any, *args: Any, **options: Any) -> None:
-            if isinstance(directory, (str, os.PathLike)) and not Path(directory).resolve().is_relative_to(self._plan.out):
+            if isinstance(directory, (str, os.PathLike)) and not Path(directory).resolve().is_relative_to(
+                self._plan.out
+            ):
                 directory = self._plan.out / f"run-{xxh3_64_hexdigest(os.fsencode(directory))[:8]}"
                 options["storage_options"] = None
             original(run, directory, *args, **options)
@@ -175,7 +177,12 @@ class Probe:
             self._recorder.set_generators()
             return result
 
-        for owner, name in ((torch.random, "set_rng_state"), (np.random, "set_state"), (random, "setstate"), (Engine, "restore")):
+        for owner, name in (
+            (torch.random, "set_rng_state"),
+            (np.random, "set_state"),
+            (random, "setstate"),
+            (Engine, "restore"),
+        ):
             _wrap(owner, name)(set_state)
         torch.set_rng_state = torch.random.set_rng_state
 

@@ -73,7 +73,9 @@ class Start:
         self.written[glob] = (self.written.get(glob, (event["step"],))[0], event["step"])
 
 
-def run(command: Sequence[str], plan: Plan, seconds: float, progress: Progress, is_interrupted: Callable[[], bool]) -> Start:
+def run(
+    command: Sequence[str], plan: Plan, seconds: float, progress: Progress, is_interrupted: Callable[[], bool]
+) -> Start:
     """Returns once all the processes of this start have ended."""
     plan.records.mkdir()
     start, events, steps = Start(plan, last_step=plan.stop or 0), Tail(plan.events), Tail(plan.steps_of(0))
@@ -131,7 +133,9 @@ class Progress:
             self.say(f"Kept the checkpoint of step {stop:,}. The run goes on, unbroken.")
         if self._bar is None:
             shape = "  step {n:,} [{elapsed}]"
-            self._bar = tqdm(file=self._file or sys.stderr, disable=None if self._file else True, leave=False, bar_format=shape)
+            self._bar = tqdm(
+                file=self._file or sys.stderr, disable=None if self._file else True, leave=False, bar_format=shape
+            )
         self._bar.update(step - self._bar.n)
 
     def close(self) -> None:

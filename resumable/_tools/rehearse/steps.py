@@ -104,7 +104,10 @@ def sample(optimizer: torch.optim.Optimizer) -> tuple[list[float], list[float]]:
 def measure(step: Step, optimizer: torch.optim.Optimizer, before: list[float]) -> Step:
     """The full record of a step that has just been taken. `before` is the `sample` from before it."""
     after, precisions = sample(optimizer)
-    allowed = [_ROUNDING * abs(new - old) + 2 * eps * abs(new) for new, old, eps in zip(after, before, precisions, strict=False)]
+    allowed = [
+        _ROUNDING * abs(new - old) + 2 * eps * abs(new)
+        for new, old, eps in zip(after, before, precisions, strict=False)
+    ]
     return step._replace(
         weights=checksum(parameters_of(optimizer)),
         gradients=checksum(gradients_of(optimizer)),

@@ -46,7 +46,9 @@ class Verdict:
     def lines(self) -> list[str]:
         shown = self.causes[:_MOST_CAUSES]
         rows = [(cause.name, cause.detail, cause.where) for cause in shown]
-        widths = [max((len(row[column]) for row in rows if len(row[column]) <= _WIDEST), default=0) for column in (0, 1)]
+        widths = [
+            max((len(row[column]) for row in rows if len(row[column]) <= _WIDEST), default=0) for column in (0, 1)
+        ]
         lines = [self.reason]
         lines += [f"  {name:{widths[0]}}   {detail:{widths[1]}}   {where}" for name, detail, where in rows]
         if len(self.causes) > len(shown):
@@ -59,6 +61,11 @@ class Verdict:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+    def as_failure(self) -> str:
+        """With the likeliest cause in the first line, which is all that a summary of tests shows."""
+        leads = [f"{cause.name}: {cause.detail}" + f" ({cause.where})" * bool(cause.where) for cause in self.causes[:1]]
+        return "\n".join([*(printable(hide(lead)) for lead in leads), *self.lines()])
 
     def as_json(self) -> dict[str, Any]:
         return _without_secrets(asdict(self))

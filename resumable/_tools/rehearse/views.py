@@ -22,9 +22,10 @@ from ..._frames import Variable, users_frames, users_namespaces, variables
 from ..._frames.interpreter import get_locals
 from ..._frames.variables import stack
 from ..._generators import is_generator
-from ..._graph import describe, is_clock, is_users, reach
+from ..._graph import describe, is_users, reach
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
+from .names import is_timing
 
 # The roles of objects that own what lies below them.
 MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler", "scaler", "data"
@@ -39,7 +40,7 @@ _CONTAINERS = (dict, list, tuple, set, Tensor, np.ndarray)
 class Value(NamedTuple):
     digest: str
     text: str
-    is_clock: bool = False
+    is_timing: bool = False
 
 
 class Thing(NamedTuple):
@@ -63,7 +64,7 @@ class View:
 
 
 def _view(roots: Mapping[str, Any], objects: dict[str, Any], step: int) -> View:
-    values = {name: Value(found.digest, found.text, is_clock(name, found.value)) for name, found in describe(roots).items()}
+    values = {name: Value(found.digest, found.text, is_timing(name, found)) for name, found in describe(roots).items()}
     things = dict(_things(objects))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         values[name], things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
@@ -141,7 +142,9 @@ def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
         if id(value) in weights:
             role = WEIGHT
         elif _is(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_nested:
-            role = COPY if value.is_floating_point() and value.shape in shapes else ARRAY if value.numel() > 1 else OTHER
+            role = (
+                COPY if value.is_floating_point() and value.shape in shapes else ARRAY if value.numel() > 1 else OTHER
+            )
         elif type(value) not in (dict, list, tuple):
             role = _role(value)
         elif len(value) > 16:
