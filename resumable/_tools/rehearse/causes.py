@@ -6,35 +6,17 @@ differ, what the script does with it, and whether it explains the first step tha
 
 from __future__ import annotations
 
-import enum
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from . import views
-from .differences import Difference, Evidence, History, differences, late_differences
-from .names import is_gradient, is_private, shown, shown_path
-from .source import Identifier, Place, Source
-from .steps import GENERATORS, NUMPY, PYTHON, TORCH, Parting
+from .differences import Difference, Evidence, History, Sort, differences, late_differences
+from .names import is_private, shown
+from .source import Place, Source
+from .steps import GENERATORS, TORCH, Parting
 from .verdict import Cause
-from .views import Value
-
-
-class Sort(enum.Enum):
-    """Of state, each with its score when nothing else is known."""
-
-    WEIGHTS = 61
-    GRADIENTS = 55
-    OPTIMIZER = 51
-    GENERATOR = 50
-    SCHEDULER = 48
-    SCALER = 45
-    DATA = 42
-    SETTINGS = 41  # Of an optimizer's groups.
-    VALUE = 40  # In the user's own variables and objects.
-    ITERATOR = 38
-    INTERNAL = 10  # In a library's objects.
-
+from .wording import cause_of, placed
 
 # What each sort gains if the first step that differs has another batch, another rate, other gradients from the same
 # batch, or other weights from the same gradients.
@@ -47,12 +29,9 @@ _EXPLAINS = {
 _OTHER_WEIGHTS, _POSITION, _WORKERS = 110, 100, 95  # The scores of causes that leave no doubt.
 _LISTED = 36  # A lower score is shown only if there is no higher.
 _RECORD = re.compile(r"best|patience|bad_|stale|plateau|no_improve|(^|_)(wait|lowest|highest)|^(min|max)_\w*(loss|acc)")
+_SETTING = re.compile(r"weight|scale|coef|factor|ratio|lambda|alpha|beta")
+_READ_BY_TORCH = ("training", "requires_grad")
 _LOG = re.compile(r"loss|meter|hist(ory)?\b|metric|stat(s|istics)|log(s|ger)?\b|acc(uracy)?\b|correct")
-_CALLS = {
-    TORCH: ("torch.get_rng_state()", "torch.set_rng_state"),
-    NUMPY: ("np.random.get_state()", "np.random.set_state"),
-    PYTHON: ("random.getstate()", "random.setstate"),
-}
 
 
 @dataclass(frozen=True)
@@ -62,6 +41,7 @@ class Suspect:
     is_decisive: bool = False  # It makes a resume inexact, even if the steps that were compared agree.
     is_certain: bool = False  # It would make any steps differ that depend on it.
     is_lost: bool = False  # It is the user's, and worth a note if it does not matter here.
+    is_effect: bool = False  # It was restored, and differs by the first step.
     is_listed: bool = True
 
 
@@ -78,7 +58,12 @@ def suspects(ranks: Sequence[Evidence], parting: Parting | None, source: Source)
     found = sorted(by_name.values(), key=lambda suspect: -suspect.score)
     if found and found[0].score < _LISTED:
         return [replace(suspect, is_listed=place < 3 and suspect.score > 0) for place, suspect in enumerate(found)]
-    return [replace(suspect, is_listed=suspect.score >= _LISTED or suspect.is_decisive) for suspect in found]
+    return [
+        replace(
+            suspect, is_listed=suspect.is_decisive or (suspect.score >= _LISTED and not (suspect.is_effect and place))
+        )
+        for place, suspect in enumerate(found)
+    ]
 
 
 class _Inquiry:
@@ -94,17 +79,16 @@ class _Inquiry:
         yield from self._workers()
         groups: dict[tuple[Sort, str], list[Difference]] = {}
         for found in differences(self._evidence):
-            sort = _sort(found)
-            if not _is_text(found) and all(shown(found.name) != counter.cause.name for counter in counters):
-                groups.setdefault((sort, _group(found, sort)), []).append(found)
-        judged = {key: self._suspect(*key, group) for key, group in groups.items()}
-        has_scheduler = any(sort is Sort.SCHEDULER and suspect.is_decisive for (sort, _), suspect in judged.items())
-        is_explained = has_scheduler or any(counter.is_decisive for counter in counters)
+            if all(shown(found.name) != counter.cause.name for counter in counters):
+                groups.setdefault((found.sort, found.group), []).append(found)
+        judged = {key: self._suspect(group) for key, group in groups.items()}
+        decisive = {sort for (sort, _), suspect in judged.items() if suspect.is_decisive}
         for (sort, _), suspect in judged.items():
-            is_only_the_rate = sort is Sort.SETTINGS and suspect.cause.name.endswith(".lr")
-            if not (is_only_the_rate and is_explained):
+            follows_from_a_count = suspect.cause.name.endswith(".lr") and (Sort.SCHEDULER in decisive or counters)
+            if sort is not Sort.SETTINGS or not (follows_from_a_count or Sort.OPTIMIZER in decisive):
                 yield suspect
         yield from self._late(list(judged.values()))
+        yield from self._unseen()
 
     @property
     def _symptoms(self) -> list[str]:
@@ -115,26 +99,28 @@ class _Inquiry:
             return [*causes, "gradients"]
         return causes or ["update"]
 
-    def _suspect(self, sort: Sort, name: str, group: list[Difference]) -> Suspect:
-        lead = max(group, key=lambda found: self._score(sort, found))
-        alike = [found for found in group if found.history is lead.history]
-        is_bulk = len(alike) > 1 and sort in (Sort.WEIGHTS, Sort.GRADIENTS, Sort.OPTIMIZER)
-        cause = self._cause(sort, lead, name if is_bulk else lead.name, len(alike) if is_bulk else 1)
-        is_real = lead.history is not History.MOVED
+    def _suspect(self, group: list[Difference]) -> Suspect:
+        scores = {found.name: self._score(found) for found in group}
+        lead, *others = sorted(group, key=lambda found: -scores[found.name])
+        is_generator = lead.sort is Sort.GENERATOR
+        is_input = self._is_drawn_from(lead) if is_generator else lead.role in (views.ARRAY, views.COPY)
         return Suspect(
-            replace(cause, names=[shown(found.name) for found in alike[:50]]),
-            self._score(sort, lead),
-            is_decisive=any(self._is_decisive(sort, found) for found in group),
-            is_certain=is_real and (self._is_drawn_from(lead) if sort is Sort.GENERATOR else lead.role == views.ARRAY),
-            is_lost=lead.history is History.LOST
-            and (self._is_drawn_from(lead) if sort is Sort.GENERATOR else lead.is_users),
+            cause_of(
+                [lead, *(found for found in others if found.history is lead.history)], self._evidence, self._source
+            ),
+            scores[lead.name],
+            is_decisive=any(map(self._is_decisive, group)),
+            is_certain=is_input and lead.history is not History.MOVED and scores[lead.name] >= _LISTED,
+            is_lost=lead.history is History.LOST and (is_input if is_generator else lead.is_users),
+            is_effect=lead.history is History.MOVED,
         )
 
-    def _score(self, sort: Sort, found: Difference) -> float:
+    def _score(self, found: Difference) -> float:
+        sort = found.sort
         score = sort.value + max((_EXPLAINS[symptom].get(sort, 0) for symptom in self._symptoms), default=0)
         score += 4 * found.is_initial - 6 * is_private(found.name)
         if sort is Sort.GENERATOR:
-            return score - 20 * (found.history is History.MOVED) if self._is_drawn_from(found) else 0
+            return score + self._by_its_draws(found) if self._is_drawn_from(found) else 0
         if found.history is History.MOVED:
             return score / 4
         if sort is Sort.WEIGHTS and self._has_other_weights and found.role == views.WEIGHT:
@@ -143,85 +129,70 @@ class _Inquiry:
             return score + 3 * found.name.endswith(("last_epoch", "best")) - 30 * is_private(found.name) * found.heals
         return score + self._by_its_use(found) if sort in (Sort.VALUE, Sort.DATA, Sort.ITERATOR) else score
 
+    def _by_its_draws(self, found: Difference) -> float:
+        """A global generator that few steps draw from may shuffle the data, or only seed a loader's idle workers."""
+        is_rare = found.name in GENERATORS and found.name not in self._evidence.comparison.often_used
+        return -20 * (found.history is History.MOVED) - is_rare * (5 if "batch" in self._symptoms else 35)
+
     def _by_its_use(self, found: Difference) -> float:
-        identifier = self._identifier(found.name)
-        if found.history is History.FRESH and found.role != views.ARRAY:
+        identifier = self._evidence.identifier(found.name)
+        if found.history is History.FRESH and found.role not in (views.ARRAY, views.COPY):
             return -35  # Mostly the script's own notes on the resume, such as its first epoch.
-        if _RECORD.search(found.name.lower()) and self._source.compared_at(identifier):
+        if self._is_record(found):
             return 8 if "rate" in self._symptoms or self._parting is None else -4
-        if self._source.is_only_logged(identifier):
+        if found.is_users and identifier.text not in _READ_BY_TORCH and self._source.is_only_logged(identifier):
             return -40
-        return 3 * bool(self._source.changed_at(identifier)) - 26 * bool(_LOG.search(found.name.lower()))
+        is_named_like_a_log = _LOG.search(".".join(shown(found.name).lower().split(".")[-2:])) is not None
+        is_a_setting = _SETTING.search(identifier.text) is not None
+        return 3 * bool(self._source.changed_at(identifier)) - 26 * (is_named_like_a_log and not is_a_setting)
+
+    def _is_record(self, found: Difference) -> bool:
+        """A best value so far, or a count of the validations since."""
+        identifier = self._evidence.identifier(found.name)
+        return bool(_RECORD.search(found.name.lower()) and self._source.compared_at(identifier))
 
     def _is_drawn_from(self, found: Difference) -> bool:
         evidence = self._evidence
-        if found.name in GENERATORS:
-            views_ = (evidence.start, evidence.saved, evidence.unbroken)
-            has_moved = len({view.values[found.name].digest for view in views_ if view}) > 1
-            return has_moved or found.name in evidence.comparison.used
-        return found.history is not History.FRESH
+        if found.name not in GENERATORS:
+            return found.history is not History.FRESH or self._parting is not None
+        states = {
+            view.values[found.name].digest for view in (evidence.start, evidence.saved, evidence.unbroken) if view
+        }
+        return len(states) > 1 or found.name in evidence.comparison.used
 
-    def _is_decisive(self, sort: Sort, found: Difference) -> bool:
+    def _is_decisive(self, found: Difference) -> bool:
         if found.history is History.MOVED:
             return False
-        if sort in (Sort.WEIGHTS, Sort.OPTIMIZER, Sort.SCALER):
-            return not found.heals and (
-                found.role != views.COPY or found.history is not History.FRESH or sort is not Sort.WEIGHTS
-            )
-        if sort is Sort.SCHEDULER:
+        if found.sort in (Sort.WEIGHTS, Sort.OPTIMIZER, Sort.SCALER):
+            return not found.heals
+        if found.sort is Sort.SCHEDULER:
             return not found.heals and not is_private(found.name)
-        if sort is Sort.GRADIENTS:
+        if found.sort is Sort.GRADIENTS:
             return self._parting is not None
-        if sort not in (Sort.VALUE, Sort.INTERNAL) or found.history is History.FRESH or not _is_number(found):
+        if found.history is History.FRESH or found.role != views.OTHER:
             return False
-        identifier = self._identifier(found.name)
-        if sort is Sort.INTERNAL:
+        identifier = self._evidence.identifier(found.name)
+        if found.sort is Sort.INTERNAL:
             return "patience" in identifier.text
-        is_record = _RECORD.search(found.name.lower()) and self._source.compared_at(identifier)
-        return bool(is_record or (not found.heals and self._source.decides_at(identifier)))
-
-    def _identifier(self, name: str) -> Identifier:
-        """The last part of the name that the source would spell out."""
-        root, _, rest = name.partition("/")
-        spelled = [part for part in rest.split(".") if part.isidentifier()]
-        return Identifier(spelled[-1]) if spelled else Identifier(*self._evidence.unbroken.variables.get(root, (root,)))
-
-    def _cause(self, sort: Sort, lead: Difference, name: str, count: int) -> Cause:
-        is_librarys = lead.owner is not None and (count > 1 or not lead.is_users or sort is Sort.WEIGHTS)
-        subject = lead.owner if is_librarys and lead.owner else name
-        identifier = self._identifier(subject)
-        at, place = "changed", self._source.changed_at(identifier)
-        if lead.history is History.FRESH:
-            at, place = "made", self._source.made_at(identifier)
-        elif sort is Sort.GENERATOR:
-            at, place = self._where_drawn(lead, identifier)
-        elif place is None and (place := self._source.used_at(identifier)):
-            at = "used"
-        cause = Cause(shown(name), _detail(sort, lead, count), _fix(sort, lead, shown(subject)))
-        return _placed(cause, place, at)
-
-    def _where_drawn(self, lead: Difference, identifier: Identifier) -> tuple[str, Place | None]:
-        if lead.name not in GENERATORS:
-            return "drawn from", self._source.used_at(identifier)
-        if line := self._evidence.restoring_line(lead.name):
-            return "restored", Place(*line)
-        return "drawn from", self._source.drawn_at(_DRAWS[lead.name])
+        decides = not found.heals and self._source.decides_at(identifier) is not None
+        return found.sort is Sort.VALUE and found.is_users and (self._is_record(found) or decides)
 
     def _counters(self) -> Iterator[Suspect]:
         """The variables of the loops around the step are assigned anew each time, and yet say where the run is."""
         ours, theirs = self._evidence.unbroken, self._evidence.resumed
-        differing = {name for name, count in ours.counts.items() if theirs.counts.get(name, count) != count}
-        spellings = {ours.variables[name][0] for name in differing}
+        moved = {
+            tuple(ours.variables[n]): n for n, count in ours.counts.items() if theirs.counts.get(n, count) != count
+        }
+        roots = {name.partition("/")[0] for name, value in ours.values.items() if theirs.values.get(name) != value}
+        differing = {ours.variables[name][0] for name in (*moved.values(), *roots) if name in ours.variables}
         for counter in self._source.counters([Place(*line) for line in ours.stack]):
-            name = next(
-                (n for n in sorted(differing) if tuple(ours.variables[n]) == (counter.name, counter.place.file)), None
-            )
-            if name is not None and spellings.isdisjoint(counter.bounds):
+            name = moved.get((counter.name, counter.place.file))
+            if name is not None and differing.isdisjoint(counter.bounds):
                 expected, actual = ours.counts[name], theirs.counts[name]
-                effect = "repeats" if actual < expected else "skips"
-                detail = f"{expected} in the unbroken run, {actual} after the resume, which {effect} some"
+                effect = "repeats" if actual < expected else "is skipped"
+                detail = f"{expected} in the unbroken run, {actual} in the resumed: data {effect}"
                 fix = f"Go on with the very next value of {counter.name}, and save it if the checkpoint lacks it."
-                yield Suspect(_placed(Cause(shown(name), detail, fix), counter.place), _POSITION, is_decisive=True)
+                yield Suspect(placed(Cause(shown(name), detail, fix), counter.place), _POSITION, is_decisive=True)
                 return  # The inner ones follow from it.
 
     def _position(self) -> Iterator[Suspect]:
@@ -235,7 +206,7 @@ class _Inquiry:
             detail = f"at batch {ours:,} of its epoch in the unbroken run, at batch {theirs:,} after the resume"
             fix = "Save at the end of an epoch, or go on in mid-epoch with the same order and the next batch."
             loops = self._source.loops_around([Place(*line) for line in self._evidence.unbroken.stack])
-            cause = _placed(
+            cause = placed(
                 Cause(f"{loader} (position in the data)", detail, fix), loops[-1][0] if loops else None, "read"
             )
             yield Suspect(cause, _POSITION - 1, is_certain=True)
@@ -250,11 +221,21 @@ class _Inquiry:
                 name = shown(event["loader"])
                 detail = "its first pass starts the persistent workers anew, with a seed from torch's generator"
                 fix = f"Build {name} without persistent_workers, so that each pass is like the first."
-                cause = _placed(
-                    Cause(name, detail, fix), self._source.made_at(self._identifier(event["loader"])), "made"
+                cause = placed(
+                    Cause(name, detail, fix), self._source.made_at(self._evidence.identifier(event["loader"])), "made"
                 )
                 is_restored = self._evidence.restoring_line(TORCH) is not None
                 yield Suspect(cause, _WORKERS if is_restored else Sort.DATA.value, is_certain=True)
+
+    def _unseen(self) -> Iterator[Suspect]:
+        """What the walk cannot look into is left when nothing else explains a difference."""
+        view = self._evidence.unbroken
+        for name, thing in view.things.items() if self._parting else ():
+            if thing.role == views.UNSEEN and name.partition("/")[0] in view.variables and not is_private(name):
+                detail = f"{view.values[name].text}, whose state cannot be seen"
+                fix = f"Bring {shown(name)} to where it was at the stop, or keep its state in plain attributes."
+                place = self._source.made_at(self._evidence.identifier(name))
+                yield Suspect(placed(Cause(shown(name), detail, fix), place, "made"), _LISTED - 2 - name.count("."))
 
     def _late(self, others: list[Suspect]) -> Iterator[Suspect]:
         """What agrees straight after the resume, and parts later."""
@@ -273,114 +254,3 @@ class _Inquiry:
             if all(suspect.cause.name != name for suspect in others) and name in self._evidence.comparison.used:
                 fix = "Look for something that draws from it only the first time in each process."
                 yield Suspect(Cause(name, "the same after the resume, but in another state by then", fix), _LISTED - 1)
-
-
-_DRAWS = {
-    TORCH: r"^torch\.(rand\w*|bernoulli|multinomial|normal)$|dropout$|\.r?sample$",
-    NUMPY: r"^(np|numpy)\.random\.(?!seed|get_state|set_state|default_rng)",
-    PYTHON: r"^random\.(?!seed|getstate|setstate|Random)",
-}
-
-
-def _sort(found: Difference) -> Sort:
-    if is_gradient(found.name):
-        return Sort.GRADIENTS
-    if found.role in (views.GENERATOR, views.WEIGHT):
-        return Sort.GENERATOR if found.role == views.GENERATOR else Sort.WEIGHTS
-    if found.owner_role == views.OPTIMIZER and not (found.is_users and "state" not in found.name):
-        return Sort.OPTIMIZER if re.search(r"[./]state($|\.)", found.name) else Sort.SETTINGS
-    if found.owner_role in (views.SCHEDULER, views.SCALER):
-        return Sort.SCHEDULER if found.owner_role == views.SCHEDULER else Sort.SCALER
-    if (
-        found.role == views.COPY
-        and found.history is not History.FRESH
-        and "/" in found.name
-        and found.owner_role != views.DATA
-    ):
-        return Sort.WEIGHTS
-    if found.role == views.UNSEEN:
-        return Sort.ITERATOR
-    if found.owner_role == views.DATA:
-        return Sort.DATA
-    return Sort.VALUE if found.is_users or found.owner_role == views.MODULE else Sort.INTERNAL
-
-
-def _group(found: Difference, sort: Sort) -> str:
-    if sort is Sort.GENERATOR:
-        return found.name
-    if sort is Sort.OPTIMIZER:
-        return re.split(r"(?<=[./]state)\.", found.name)[0]
-    if sort is Sort.GRADIENTS:
-        return f"{found.owner or found.root}'s gradients"
-    if sort is Sort.VALUE:
-        return found.holder
-    return found.owner or found.holder
-
-
-def _is_text(found: Difference) -> bool:
-    """Such as a path or a run's id, unless training changes it."""
-    is_text = any(
-        value is not None and value.text.endswith(("a str", "Path")) for value in (found.expected, found.actual)
-    )
-    return is_text and found.history is not History.LOST
-
-
-def _is_number(found: Difference) -> bool:
-    return found.role == views.OTHER
-
-
-def _detail(sort: Sort, lead: Difference, count: int) -> str:
-    if sort is Sort.GENERATOR:
-        if lead.history is History.MOVED:
-            return "restored, but the two runs draw differently between the save and the next step"
-        return "saved before its last draws" if lead.history is History.EARLY else "not restored"
-    ours, theirs = _text(lead.expected), _text(lead.actual)
-    if count > 1 or ours == theirs or lead.role in (views.WEIGHT, views.COPY):
-        amount = f", in {count:,} values" * (count > 1)
-        if lead.history is History.FRESH:
-            return f"not saved, and differs at each start{amount}"
-        if lead.history is History.LOST:
-            return (
-                f"not restored{amount}"
-                if lead.is_initial or lead.actual is None
-                else f"not as it was before the stop{amount}"
-            )
-        return (
-            f"changes after the checkpoint is written{amount}" if lead.history is History.EARLY else f"differs{amount}"
-        )
-    if lead.history is History.EARLY:
-        return f"saved as {theirs}, and then changed to {ours}"
-    return f"{ours} before the stop, {theirs} after"
-
-
-def _text(value: Value | None) -> str:
-    return "absent" if value is None else value.text
-
-
-def _fix(sort: Sort, lead: Difference, subject: str) -> str:
-    if lead.name in GENERATORS:
-        get, put = _CALLS[lead.name]
-        if lead.history is History.MOVED:
-            return f"Call {get} after the last draw before the next step, and {put} after all of the set-up."
-        return f"Save {get} with the checkpoint, and pass it to {put} after all of the set-up."
-    if lead.history is History.EARLY:
-        return f"Write the checkpoint after {subject} has changed, not before."
-    if lead.history is History.MOVED:
-        return f"Check what changes {subject} between the load and the first step."
-    if sort is Sort.GENERATOR:
-        return f"Save the state of {subject} with the checkpoint, and set it at the resume."
-    if sort is Sort.GRADIENTS:
-        return "Write the checkpoint straight after an optimizer step, or save the gradients too."
-    if sort is Sort.ITERATOR:
-        return f"Save how far {subject} has come, and advance it that far at the resume."
-    if lead.history is History.FRESH:
-        return f"Make {subject} the same at each start, by a seed or from the checkpoint."
-    if sort is Sort.SETTINGS:
-        return f"Load {subject}.state_dict() after building any scheduler, and leave its settings as they were saved."
-    if sort in (Sort.WEIGHTS, Sort.OPTIMIZER, Sort.SCHEDULER, Sort.SCALER) and lead.owner is not None:
-        return f"Save {subject}.state_dict() with the checkpoint, and load it at the resume."
-    return f"Save {subject} with the checkpoint, and restore it at the resume."
-
-
-def _placed(cause: Cause, place: Place | None, at: str = "changed") -> Cause:
-    return cause if place is None else replace(cause, file=shown_path(place.file), line=place.line, at=at)

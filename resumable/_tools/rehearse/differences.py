@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,31 @@ from typing import Any
 from . import views
 from .journal import Event
 from .names import holders_of, is_gradient
+from .source import Identifier
 from .steps import GENERATORS, Comparison
 from .views import Thing, Value, View
 
+_PLAIN_CLASSES = {"Namespace", "SimpleNamespace", "defaultdict", "OrderedDict", "deque", "Counter", "function"}
 _OWNERS = (views.MODULE, views.OPTIMIZER, views.SCHEDULER, views.SCALER, views.DATA)
+
+
+class Sort(enum.Enum):
+    """Of state, each with its score when nothing else is known."""
+
+    WEIGHTS = 61
+    GRADIENTS = 55
+    OPTIMIZER = 51
+    GENERATOR = 50
+    SCHEDULER = 48
+    SCALER = 45
+    DATA = 42
+    SETTINGS = 41  # Of an optimizer's groups.
+    VALUE = 40  # In the user's own variables and objects.
+    ITERATOR = 38
+    INTERNAL = 10  # In a library's objects.
+
+
+_SORTS_OF_OWNERS = {views.SCHEDULER: Sort.SCHEDULER, views.SCALER: Sort.SCALER, views.DATA: Sort.DATA}
 
 
 class History(enum.Enum):
@@ -36,6 +58,12 @@ class Evidence:
     comparison: Comparison = field(default_factory=Comparison)
     restarted: list[Event] = field(default_factory=list)  # Passes for which only the resumed run started workers.
     rank: int = 0
+
+    def identifier(self, name: str) -> Identifier:
+        """The last part of a name that the source would spell out."""
+        root, _, rest = name.partition("/")
+        spelled = [part for part in rest.split(".") if part.isidentifier()]
+        return Identifier(spelled[-1]) if spelled else Identifier(*self.unbroken.variables.get(root, (root,)))
 
     def restoring_line(self, generator: str) -> Sequence[Any] | None:
         """Where the script gave a global generator the state that it was saved in. Empty if a library did."""
@@ -64,27 +92,51 @@ class Difference:
     def root(self) -> str:
         return self.name.partition("/")[0]
 
+    @property
+    def sort(self) -> Sort:
+        if is_gradient(self.name):
+            return Sort.GRADIENTS
+        if self.role in (views.GENERATOR, views.WEIGHT):
+            return Sort.GENERATOR if self.role == views.GENERATOR else Sort.WEIGHTS
+        if self.owner_role == views.OPTIMIZER and re.search(r"[./](state|param_groups)($|\.)", self.name):
+            return Sort.SETTINGS if "param_groups" in self.name else Sort.OPTIMIZER
+        if self.owner_role in _SORTS_OF_OWNERS:
+            return _SORTS_OF_OWNERS[self.owner_role]
+        if self.role == views.COPY and self.history is not History.FRESH and self.name != self.root:
+            return Sort.WEIGHTS  # As in an average that is kept in a dict.
+        if self.role == views.UNSEEN:
+            return Sort.ITERATOR
+        return Sort.VALUE if self.is_users or self.owner_role == views.MODULE else Sort.INTERNAL
+
+    @property
+    def group(self) -> str:
+        """The name under which it is told, with others of its sort."""
+        if self.sort is Sort.GENERATOR:
+            return self.name
+        if self.sort is Sort.OPTIMIZER:
+            return re.split(r"(?<=[./]state)\.", self.name)[0]
+        return f"{self.owner or self.root}'s gradients" if self.sort is Sort.GRADIENTS else self.owner or self.holder
+
 
 def differences(evidence: Evidence) -> Iterator[Difference]:
-    """Without clocks, and without the variables that each step assigns before it reads them."""
-    ours, theirs = evidence.unbroken, evidence.resumed
-    for name, expected in ours.values.items():
-        actual = theirs.values.get(name)
-        if _same(expected, actual) or expected.is_timing or not _is_comparable(name, evidence):
-            continue
+    """Without clocks, constant strings such as paths, and the variables that each step assigns before it reads them."""
+    for name, ours, theirs in _unequal(evidence):
+        expected, actual = ours.values[name], theirs.values.get(name)
         chain = [(above, ours.things[above]) for above in holders_of(name) if above in ours.things]
-        owner = _owner(chain)
+        root, owner, history = name.partition("/")[0], _owner(chain), _history(name, expected, actual, evidence)
         role = chain[0][1].role if chain and chain[0][0] == name else views.OTHER
-        if role != views.WEIGHT and owner is None and _is_scratch(name.partition("/")[0], evidence):
+        is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (expected, actual))
+        is_scratch = role != views.WEIGHT and owner is None and _is_scratch(root, evidence)
+        if is_scratch or expected.is_timing or (is_text and history is not History.LOST):
             continue
         holder = next(((n, thing) for n, thing in chain if n != name and thing.role in (*_OWNERS, views.OTHER)), None)
         yield Difference(
             name,
-            _history(name, evidence),
+            history,
             expected,
             actual,
             role,
-            holder[0] if holder else name.partition("/")[0],
+            holder[0] if holder else root,
             owner[0] if owner else None,
             owner[1].role if owner else None,
             is_users=holder is None or holder[1].is_users or holder[1].cls in _PLAIN_CLASSES,
@@ -93,7 +145,18 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
         )
 
 
-_PLAIN_CLASSES = {"Namespace", "SimpleNamespace", "defaultdict", "OrderedDict", "deque", "Counter", "function"}
+def _unequal(evidence: Evidence) -> Iterator[tuple[str, View, View]]:
+    """Each name, with the two views in which it differs."""
+    ours, theirs, saved, loaded = evidence.unbroken, evidence.resumed, evidence.saved, evidence.loaded
+    names = [name for name, value in ours.values.items() if not _same(value, theirs.values.get(name))]
+    yield from ((name, ours, theirs) for name in names if _is_comparable(name, evidence))
+    parting = evidence.comparison.parting
+    if saved and loaded and parting and parting.other_batch and parting.actual.number == ours.step + 1:
+        # A batch that was drawn ahead has been replaced by the time of the step.
+        arrays = {name for name, thing in saved.things.items() if thing.role in (views.ARRAY, views.COPY)}
+        for name in sorted(arrays.difference(names) & saved.values.keys() & loaded.values.keys()):
+            if not is_gradient(name) and not _same(saved.values[name], loaded.values[name]):
+                yield name, saved, loaded
 
 
 def late_differences(evidence: Evidence) -> list[str]:
@@ -120,13 +183,13 @@ def _is_comparable(name: str, evidence: Evidence) -> bool:
 
 
 def _is_scratch(root: str, evidence: Evidence) -> bool:
-    """A variable holds state only if it was live at the save, and still is after the resume."""
+    """A variable holds state only if it was live at the save, and the resumed script has assigned it before it trains."""
     if root not in evidence.unbroken.variables:
         return False
     saved, loaded = evidence.saved, evidence.loaded
     is_dead_at_save = saved is not None and root not in saved.facts["live"]
     is_in_scope = loaded is not None and (":" not in root or any(_scope(n) == _scope(root) for n in loaded.variables))
-    return is_dead_at_save or (loaded is not None and is_in_scope and root not in loaded.facts["live"])
+    return is_dead_at_save or (loaded is not None and is_in_scope and root not in loaded.variables)
 
 
 def _scope(variable: str) -> str:
@@ -144,10 +207,9 @@ def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:
     return owners[nested - 1]
 
 
-def _history(name: str, evidence: Evidence) -> History:
+def _history(name: str, expected: Value, actual: Value | None, evidence: Evidence) -> History:
     if name in GENERATORS:  # A step draws its batch before any view, so only the script's own call tells.
         return History.LOST if evidence.restoring_line(name) is None else History.MOVED
-    expected, actual = evidence.unbroken.values.get(name), evidence.resumed.values.get(name)
     saved = evidence.saved.values.get(name) if evidence.saved else expected
     loaded = evidence.loaded.values.get(name) if evidence.loaded else actual
     if _same(saved, loaded):

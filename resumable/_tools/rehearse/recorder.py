@@ -13,8 +13,8 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Any, TextIO
@@ -134,12 +134,12 @@ class Recorder:
         if not psutil.pid_exists(self._plan.driver):
             os._exit(HALTED)
 
-    def _view(self, moment: str, optimizer: Optimizer | None = None, **facts: Any) -> None:
+    def _view(self, moment: str, optimizer: Optimizer | None = None, also: Collection[str] = (), **facts: Any) -> None:
         if optimizer is not None:
             facts |= {"weights": steps.checksum(steps.parameters_of(optimizer)), "restored": self._restored}
         rank = self._rank if self._file else _rank()
         try:
-            view = views.take(self.count, optimizer, self.passes.latest(), facts)
+            view = views.take(self.count, optimizer, self.passes.latest(), facts, also)
         except Exception as error:  # A fault of ours must not pass for the script's.
             self._journal.note("blind", error=f"{type(error).__name__}: {error}")
         else:
@@ -173,7 +173,10 @@ class FirstRecorder(Recorder):
             return
         if self._viewed_at != (place := (self.count, views.users_line())):
             self._viewed_at = place
-            self._view("saved", pending=self._has_pending_gradients())
+            is_pending = self._has_pending_gradients()
+            self._view("saved", pending=is_pending)
+            if is_pending:  # A resumed run will see only the rest of this step's batches.
+                self._batch, self._position, self.wants_calls = None, None, True
 
     def _has_pending_gradients(self) -> bool:
         if self._stepped is None:
@@ -282,7 +285,8 @@ class ResumedRecorder(Recorder):
     def called(self, arguments: tuple[Any, ...]) -> None:
         if self._is_resuming:
             self._is_resuming = False
-            self._view("resumed")
+            saved = views.read(replace(self._plan, name=self._plan.reference).view_of(0, "saved"))
+            self._view("resumed", also=saved.facts["live"] if saved else ())
         super().called(arguments)
 
     def began_persistent_pass(self, loader: Any) -> None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 _LOGGING = re.compile(r"print|^log|_log$|^(info|debug|warn(ing)?|write\w*|format|dumps?)$|^add_|^set_(postfix|desc)")
 _ACTING = re.compile(r"save|checkpoint|step$|exit|stop|load|freeze|requires_grad|eval|valid|backward|^update_|[a-z]_$")
 _READING = re.compile(r"state_dict|^(item|items|keys|values|get\w*|parameters|named_\w+|to|cpu|cuda|clone|detach)$")
+_UPDATE = 3
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -84,6 +85,10 @@ class Source:
         ranked = [(rank, m.place) for m in self._of(identifier) if (rank := _how_it_changes(m)) and _is_repeated(m)]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
+    def updated_at(self, identifier: Identifier) -> Place | None:
+        """Where a method such as `step` is called on it."""
+        return next((m.place for m in self._of(identifier) if _how_it_changes(m) == _UPDATE and _is_repeated(m)), None)
+
     def made_at(self, identifier: Identifier) -> Place | None:
         return next((mention.place for mention in self._of(identifier) if not mention.is_read), None)
 
@@ -126,7 +131,7 @@ class Source:
                 calls = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call) and node.args)
                 if call := next((call for call in calls if _identifier_of(call.func) in ("range", "trange")), None):
                     end = call.args[min(1, len(call.args) - 1)]
-                    has_start = len(call.args) > 1
+                    has_start = len(call.args) > 1 and not isinstance(call.args[0], ast.Constant)
                     names = {node.id for node in ast.walk(end) if isinstance(node, ast.Name) and not has_start}
                     yield Counter(loop.target.id, place, frozenset(names))
 
@@ -176,13 +181,13 @@ def _how_it_changes(mention: _Mention) -> int:
     """0 if it does not, and the higher the more like an update."""
     parent, statement = mention.above[0], mention.statement
     if not mention.is_read:
-        return 3 if isinstance(statement, ast.AugAssign) or _updates_itself(mention) else 2
+        return _UPDATE if isinstance(statement, ast.AugAssign) or _updates_itself(mention) else 2
     if isinstance(parent, (ast.Attribute, ast.Subscript)) and not isinstance(parent.ctx, ast.Load):
         return 2
     method = _called(mention.above[1]) if isinstance(parent, ast.Attribute) else ""
     if not method or _READING.search(method):
         return 0
-    return 3 if method in ("step", "update", "append", "add") or method.endswith("_") else 1
+    return _UPDATE if method in ("step", "update", "append", "add") or method.endswith("_") else 1
 
 
 def _updates_itself(mention: _Mention) -> bool:
@@ -197,7 +202,8 @@ def _is_use(mention: _Mention) -> bool:
     within = mention.above[: mention.above.index(mention.statement)]
     is_logged = any(isinstance(node, ast.JoinedStr) or _LOGGING.search(_called(node)) for node in within)
     is_added_to = len(within) == 2 and _called(within[1]) in ("append", "extend")
-    return not is_logged and not is_added_to and not _updates_itself(mention)
+    is_saved = any("state" in (_identifier_of(node) or "") for node in within[:2])
+    return not is_logged and not is_saved and not is_added_to and not _updates_itself(mention)
 
 
 def _is_compared(mention: _Mention) -> bool:

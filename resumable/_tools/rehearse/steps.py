@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from .journal import Tail
 TORCH, NUMPY, PYTHON = GENERATORS = ("torch's generator", "numpy's generator", "Python's random generator")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}  # By an item's size. Wider items are read as several of 32 bits.
+_OFTEN = 0.45  # Of the steps. A GAN may draw for only one of its two.
 _SAMPLED_TENSORS, _SAMPLES_EACH = 4, 16
 # A gap counts as rounding if most sampled weights differ by at most their last bits and this part of the step's change.
 _ROUNDING, _MOST = 0.01, 0.75
@@ -54,13 +57,16 @@ def _dense(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """Each tensor's bits are summed on its own device, so that no step waits for a copy of the model."""
+    """Each tensor's bits are summed on its own device, so that no step waits for a copy of the model.
+
+    The order of the tensors does not count.
+    """
     sums: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         for part in _dense(tensor):
             bits = part.resolve_conj().reshape(-1).contiguous().view(_INTEGERS.get(part.element_size(), torch.int32))
             sums.setdefault(part.device, []).append(bits.sum(dtype=torch.int32))
-    return hash(tuple(total for some in sums.values() for total in torch.stack(some).tolist()))
+    return hash(tuple(sorted(total for some in sums.values() for total in torch.stack(some).tolist())))
 
 
 def batch_checksum(tensors: list[Tensor]) -> int:
@@ -111,7 +117,7 @@ def measure(step: Step, optimizer: torch.optim.Optimizer, before: list[float]) -
     return step._replace(
         weights=checksum(parameters_of(optimizer)),
         gradients=checksum(gradients_of(optimizer)),
-        rates=[float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None],
+        rates=sorted(float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None),
         generators=generator_checksums(),
         samples=after,
         allowed=allowed,
@@ -158,6 +164,7 @@ class Comparison:
     same: int = 0  # How many steps agree.
     parting: Parting | None = None
     used: frozenset[str] = frozenset()  # The global generators that the first run has drawn from between these steps.
+    often_used: frozenset[str] = frozenset()  # Those that it has drawn from for many of them.
     strayed: frozenset[str] = frozenset()  # Those that are in another state at the last step that was compared.
     served_at: int | None = None  # The step at which the first run had the batch that the second has at the parting.
 
@@ -173,10 +180,11 @@ def compare(expected: Path, actual: Path, stop: int) -> Comparison:
             result.parting = Parting(ours, theirs)
             break
         result.same += 1
-    first = None
-    for step in read_steps(expected, stop):
-        first = first if first and first.generators else step
-        result.used |= _other_generators(first, step)
+    draws, count = Counter[str](), 0
+    for count, pair in enumerate(pairwise(read_steps(expected, stop)), 1):  # noqa: B007
+        draws.update(_other_generators(*pair))
+    result.used = frozenset(draws)
+    result.often_used = frozenset(name for name in GENERATORS if draws[name] >= _OFTEN * count)
     if result.parting and result.parting.other_batch and (batch := result.parting.actual.batch) is not None:
         number = result.parting.actual.number
         matches = (step.number for step in read_steps(expected) if step.batch == batch)

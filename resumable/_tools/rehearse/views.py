@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -41,6 +42,7 @@ class Value(NamedTuple):
     digest: str
     text: str
     is_timing: bool = False
+    number: float | None = None  # If it is a float.
 
 
 class Thing(NamedTuple):
@@ -64,18 +66,28 @@ class View:
 
 
 def _view(roots: Mapping[str, Any], objects: dict[str, Any], step: int) -> View:
-    values = {name: Value(found.digest, found.text, is_timing(name, found)) for name, found in describe(roots).items()}
+    values = {
+        name: Value(found.digest, found.text, is_timing(name, found), _float(found.value))
+        for name, found in describe(roots).items()
+    }
     things = dict(_things(objects))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         values[name], things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
     return View(step, values, things)
 
 
-def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any]) -> View:
-    """Of the running script. `iterator` is that of the loader which served the latest batch."""
+def _float(value: object) -> float | None:
+    return float(value) if isinstance(value, float) else None
+
+
+def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], also: Collection[str] = ()) -> View:
+    """Of the running script. `iterator` is that of the loader which served the latest batch.
+
+    `also` names variables to describe even if they are dead by now.
+    """
     frames = _frames()
     found = {name: variable for name, variable in variables(frames).items() if variable.is_bound}
-    roots = _roots(found, optimizer)
+    roots = _roots(found, optimizer, also)
     objects = dict(reach(roots))
     view = _view(roots, objects, step)
     view.variables = {name: (variable.bare, variable.file) for name, variable in found.items()}
@@ -83,7 +95,7 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any]) 
     view.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
     modules = (namespace.get("__file__") for namespace in users_namespaces(frames, objects.values()))
     view.files = list(dict.fromkeys([*(file for file, _ in view.stack), *filter(None, modules)]))
-    packages = (_package(frame) for frame in stack(sys._getframe()))  # noqa: SLF001
+    packages = (_package(frame) for frame in _stack())
     view.drivers = sorted({_DRIVERS[package] for package in packages if package in _DRIVERS})
     if iterator is not None:
         dataset = SERVED_DATASET(iterator)
@@ -94,16 +106,22 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any]) 
 
 
 def _frames() -> list[FrameType]:
-    """The user's or, where the script is part of an installed package, that package's."""
-    main = (getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
-    return users_frames() or [frame for frame in stack(sys._getframe()) if _package(frame) in (main, "__main__")][::-1]  # noqa: SLF001
+    """The user's or, where the script is part of an installed package, that package's. Not those of a launcher."""
+    main = vars(sys.modules["__main__"])
+    package = (main.get("__package__") or "").partition(".")[0]
+    frames = users_frames() or [frame for frame in _stack() if _package(frame) in (package, "__main__")][::-1]
+    return frames[next((depth for depth, frame in enumerate(frames) if frame.f_globals is main), 0) :]
+
+
+def _stack() -> Iterator[FrameType]:
+    return stack(inspect.currentframe())
 
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _roots(found: dict[str, Variable], optimizer: object) -> dict[str, Any]:
+def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str]) -> dict[str, Any]:
     """The live variables, and the trainers on the stack. Each object goes by the outermost variable that holds it.
 
     After `trainer.fit(model)` the script may read neither of the two again, and yet both are in use.
@@ -111,7 +129,7 @@ def _roots(found: dict[str, Variable], optimizer: object) -> dict[str, Any]:
     trainers = _trainers()
     in_trainers = {id(value) for _, value in reach(trainers) if not _is(value, _CONTAINERS)}
     in_use = in_trainers | {id(v.value) for v in found.values() if v.is_live and not is_leaf(v.value)}
-    roots = {name: v.value for name, v in found.items() if v.is_live or id(v.value) in in_use}
+    roots = {name: v.value for name, v in found.items() if v.is_live or name in also or id(v.value) in in_use}
     outer = {name: value for name, value in roots.items() if ":" not in name}
     if any(_is(value, nn.Module) for name, value in roots.items() if name not in outer):  # The walk names these first.
         reached = {id(value) for _, value in reach(outer) if _is(value, nn.Module)}
@@ -124,7 +142,7 @@ def _roots(found: dict[str, Variable], optimizer: object) -> dict[str, Any]:
 def _trainers() -> dict[str, Any]:
     """The outermost object whose method is running, for each trainer's package."""
     found = {}
-    for frame in stack(sys._getframe()):  # noqa: SLF001
+    for frame in _stack():
         if _package(frame) in _DRIVERS and (owner := get_locals(frame).get("self")) is not None:
             found[_DRIVERS[_package(frame)]] = owner
     return {f"the {type(owner).__name__}": owner for owner in found.values()}
