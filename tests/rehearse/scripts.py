@@ -223,7 +223,8 @@ for epoch in range(first, 3):
             optimizer.step()
             optimizer.zero_grad()
         if i == 5:
-            torch.save(dict(model=model.state_dict(), optimizer=optimizer.state_dict(), epoch=epoch, batches=i + 1), path)
+            state = dict(model=model.state_dict(), optimizer=optimizer.state_dict())
+            torch.save({**state, "epoch": epoch, "batches": i + 1}, path)
 """
 )
 
@@ -271,7 +272,8 @@ for round in range(start, 24):
         obs = after
     epsilon *= 0.7
     s, a, r, s2 = torch.tensor(random.sample(list(buffer), 8)).T
-    loss = (policy(s[:, None]).gather(1, a.long()[:, None])[:, 0] - r - 0.9 * target(s2[:, None]).amax(1).detach()).square()
+    value = policy(s[:, None]).gather(1, a.long()[:, None])[:, 0]
+    loss = (value - r - 0.9 * target(s2[:, None]).amax(1).detach()).square()
     optimizer.zero_grad()
     loss.mean().backward()
     optimizer.step()
@@ -506,7 +508,7 @@ FAULTS = {
     "no environment": (REPLAY.without('saved["place"]'), "env.place"),
     "no target network": (REPLAY.without('saved["target"]'), "target"),
     "lightning: no generator": (LIGHTNING.without('checkpoint["rng"]'), "torch's generator"),
-    "lightning: no attribute": (LIGHTNING.without('checkpoint["noise"]'), "self.noise_level"),
+    "lightning: no attribute": (LIGHTNING.without('checkpoint["noise"]'), "Model.noise_level"),
     "lightning: no callback": (LIGHTNING.edited('state.get("calls")', "0"), "trainer.callbacks.0.calls"),
     "lightning: in mid-epoch": (LIGHTNING.edited("save_last=True", "save_last=True, every_n_train_steps=4"), "loader"),
     "trainer: no attribute": (TRAINER.edited("= 0.9 ** self.state.global_step", "*= 0.9"), "trainer.weight"),

@@ -23,6 +23,5 @@ def test_a_script_without_a_fault_is_called_exact(name, verdict_on, project):
 def test_a_planted_fault_comes_first(name, verdict_on):
     script, cause = FAULTS[name]
     verdict = verdict_on(script)
-    print(verdict)
     assert verdict.verdict == "differs", str(verdict)
     assert verdict.causes[0].name.startswith(cause), str(verdict)

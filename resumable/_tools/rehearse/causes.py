@@ -41,7 +41,8 @@ class Suspect:
     is_decisive: bool = False  # It makes a resume inexact, even if the steps that were compared agree.
     is_certain: bool = False  # It would make any steps differ that depend on it.
     is_lost: bool = False  # It is the user's, and worth a note if it does not matter here.
-    is_effect: bool = False  # It was restored, and differs by the first step.
+    is_effect: bool = False  # It may well follow from another cause, so it is listed only if it comes first.
+    is_counter: bool = False  # Of a loop around the step.
     is_listed: bool = True
 
 
@@ -74,8 +75,7 @@ class _Inquiry:
 
     def suspects(self) -> Iterator[Suspect]:
         counters = list(self._counters())
-        yield from counters
-        yield from self._position()
+        yield from counters or self._position()
         yield from self._workers()
         groups: dict[tuple[Sort, str], list[Difference]] = {}
         for found in differences(self._evidence):
@@ -102,6 +102,7 @@ class _Inquiry:
     def _suspect(self, group: list[Difference]) -> Suspect:
         scores = {found.name: self._score(found) for found in group}
         lead, *others = sorted(group, key=lambda found: -scores[found.name])
+        is_computed = lead.sort is Sort.SETTINGS and bool(self._source.changed_at(self._evidence.identifier(lead.name)))
         is_generator = lead.sort is Sort.GENERATOR
         is_input = self._is_drawn_from(lead) if is_generator else lead.role in (views.ARRAY, views.COPY)
         return Suspect(
@@ -112,7 +113,7 @@ class _Inquiry:
             is_decisive=any(map(self._is_decisive, group)),
             is_certain=is_input and lead.history is not History.MOVED and scores[lead.name] >= _LISTED,
             is_lost=lead.history is History.LOST and (is_input if is_generator else lead.is_users),
-            is_effect=lead.history is History.MOVED,
+            is_effect=lead.history is History.MOVED or is_computed,
         )
 
     def _score(self, found: Difference) -> float:
@@ -130,8 +131,9 @@ class _Inquiry:
         return score + self._by_its_use(found) if sort in (Sort.VALUE, Sort.DATA, Sort.ITERATOR) else score
 
     def _by_its_draws(self, found: Difference) -> float:
-        """A global generator that few steps draw from may shuffle the data, or only seed a loader's idle workers."""
+        """A generator that few steps draw from may shuffle the data, or only seed a loader's idle workers."""
         is_rare = found.name in GENERATORS and found.name not in self._evidence.comparison.often_used
+        is_rare |= found.role == views.SHUFFLER and "batch" not in self._symptoms
         return -20 * (found.history is History.MOVED) - is_rare * (5 if "batch" in self._symptoms else 35)
 
     def _by_its_use(self, found: Difference) -> float:
@@ -141,6 +143,8 @@ class _Inquiry:
         if self._is_record(found):
             return 8 if "rate" in self._symptoms or self._parting is None else -4
         if found.is_users and identifier.text not in _READ_BY_TORCH and self._source.is_only_logged(identifier):
+            return -40
+        if is_private(found.name) and not self._source.mentions(identifier):  # A base class in a library keeps it.
             return -40
         is_named_like_a_log = _LOG.search(".".join(shown(found.name).lower().split(".")[-2:])) is not None
         is_a_setting = _SETTING.search(identifier.text) is not None
@@ -192,24 +196,22 @@ class _Inquiry:
                 effect = "repeats" if actual < expected else "is skipped"
                 detail = f"{expected} in the unbroken run, {actual} in the resumed: data {effect}"
                 fix = f"Go on with the very next value of {counter.name}, and save it if the checkpoint lacks it."
-                yield Suspect(placed(Cause(shown(name), detail, fix), counter.place), _POSITION, is_decisive=True)
+                yield Suspect(
+                    placed(Cause(shown(name), detail, fix), counter.place), _POSITION, is_decisive=True, is_counter=True
+                )
                 return  # The inner ones follow from it.
 
     def _position(self) -> Iterator[Suspect]:
         parting = self._evidence.comparison.parting
-        if parting is None or not parting.other_batch or parting.actual.number != self._evidence.unbroken.step + 1:
+        if parting is None or parting.positions is None or parting.actual.number != self._evidence.unbroken.step + 1:
             return
-        ours, theirs = parting.expected.position, parting.actual.position
-        # A loader that skips by its sampler counts from 1 too, so the counts tell only together with another batch.
-        if ours and theirs and ours != theirs:
-            loader = shown(self._evidence.unbroken.loader or "loader")
-            detail = f"at batch {ours:,} of its epoch in the unbroken run, at batch {theirs:,} after the resume"
-            fix = "Save at the end of an epoch, or go on in mid-epoch with the same order and the next batch."
-            loops = self._source.loops_around([Place(*line) for line in self._evidence.unbroken.stack])
-            cause = placed(
-                Cause(f"{loader} (position in the data)", detail, fix), loops[-1][0] if loops else None, "read"
-            )
-            yield Suspect(cause, _POSITION - 1, is_certain=True)
+        view = self._evidence.unbroken
+        loader = shown(view.loader) if view.loader and view.loader.count(".") < 2 else "the loader"
+        detail = "batch {:,} of its epoch in the unbroken run, batch {:,} in the resumed".format(*parting.positions)
+        fix = "Save at the end of an epoch, or go on in mid-epoch with the same order and the next batch."
+        loops = self._source.loops_around([Place(*line) for line in view.stack])
+        cause = Cause(f"{loader} (position in the data)", detail, fix)
+        yield Suspect(placed(cause, loops[-1][0] if loops else None, "read"), _POSITION - 1, is_certain=True)
 
     def _workers(self) -> Iterator[Suspect]:
         if (parting := self._own) is None:

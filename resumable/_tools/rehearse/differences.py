@@ -96,8 +96,8 @@ class Difference:
     def sort(self) -> Sort:
         if is_gradient(self.name):
             return Sort.GRADIENTS
-        if self.role in (views.GENERATOR, views.WEIGHT):
-            return Sort.GENERATOR if self.role == views.GENERATOR else Sort.WEIGHTS
+        if self.role in (views.GENERATOR, views.SHUFFLER, views.WEIGHT):
+            return Sort.WEIGHTS if self.role == views.WEIGHT else Sort.GENERATOR
         if self.owner_role == views.OPTIMIZER and re.search(r"[./](state|param_groups)($|\.)", self.name):
             return Sort.SETTINGS if "param_groups" in self.name else Sort.OPTIMIZER
         if self.owner_role in _SORTS_OF_OWNERS:
@@ -106,7 +106,8 @@ class Difference:
             return Sort.WEIGHTS  # As in an average that is kept in a dict.
         if self.role == views.UNSEEN:
             return Sort.ITERATOR
-        return Sort.VALUE if self.is_users or self.owner_role == views.MODULE else Sort.INTERNAL
+        is_of_a_layer = self.owner_role == views.MODULE and not re.search(r"[./]_", self.name)
+        return Sort.VALUE if self.is_users or is_of_a_layer else Sort.INTERNAL
 
     @property
     def group(self) -> str:
@@ -125,11 +126,12 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
         chain = [(above, ours.things[above]) for above in holders_of(name) if above in ours.things]
         root, owner, history = name.partition("/")[0], _owner(chain), _history(name, expected, actual, evidence)
         role = chain[0][1].role if chain and chain[0][0] == name else views.OTHER
+        holder = next(((n, thing) for n, thing in chain if n != name and thing.role in (*_OWNERS, views.OTHER)), None)
+        is_users = holder is None or holder[1].is_users or holder[1].cls in _PLAIN_CLASSES
         is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (expected, actual))
         is_scratch = role != views.WEIGHT and owner is None and _is_scratch(root, evidence)
-        if is_scratch or expected.is_timing or (is_text and history is not History.LOST):
+        if is_scratch or expected.is_timing or (is_text and not (is_users and history is History.LOST)):
             continue
-        holder = next(((n, thing) for n, thing in chain if n != name and thing.role in (*_OWNERS, views.OTHER)), None)
         yield Difference(
             name,
             history,
@@ -139,7 +141,7 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
             holder[0] if holder else root,
             owner[0] if owner else None,
             owner[1].role if owner else None,
-            is_users=holder is None or holder[1].is_users or holder[1].cls in _PLAIN_CLASSES,
+            is_users,
             is_initial=evidence.start is not None and _same(evidence.start.values.get(name), actual),
             heals=evidence.later is not None and _same(*(view.values.get(name) for view in evidence.later)),
         )
@@ -183,7 +185,7 @@ def _is_comparable(name: str, evidence: Evidence) -> bool:
 
 
 def _is_scratch(root: str, evidence: Evidence) -> bool:
-    """A variable holds state only if it was live at the save, and the resumed script has assigned it before it trains."""
+    """A variable holds state only if it is live at the save, and the resumed script assigns it before it trains."""
     if root not in evidence.unbroken.variables:
         return False
     saved, loaded = evidence.saved, evidence.loaded

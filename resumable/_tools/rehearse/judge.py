@@ -77,7 +77,8 @@ def unusable(first: Start, seconds: float) -> Verdict | None:
         any(step < first.last_step for step, _ in first.written.values() if step >= first.plan.after)
         and first.plan.needs
     ):
-        reason = f"no checkpoint was written to {{dir}}/{first.plan.needs[0]} in mid-run, only {abridge(list(first.written), 4)}."
+        others = abridge(list(first.written), 4)
+        reason = f"no checkpoint was written to {{dir}}/{first.plan.needs[0]} in mid-run, only to {others}."
         return _unknown(reason, "Name one of those in --resume. A * in it stands for the newest match.", *more_time)
     reason = f"no checkpoint was written that a step follows {steps}."
     return _unknown(reason, "Have the script save more often, or train for longer.", *more_time)
@@ -180,13 +181,15 @@ class Judge:
     def _about_data(self, parting: Parting) -> list[str]:
         step = parting.actual.number
         served_at = next(found.served_at for found in self._comparisons.values() if found.parting is parting)
-        if served_at is not None:
-            verb = "repeats" if served_at < step else "is skipped"
-            return [f"The data {verb}: step {step:,} gets the batch that the unbroken run had at step {served_at:,}."]
-        ours, theirs = parting.expected.position, parting.actual.position
-        if parting.other_batch and ours and theirs and ours != theirs:
+        if any(suspect.is_counter for suspect in self._suspects):  # Its own line says so.
+            return []
+        if parting.positions is not None:
+            ours, theirs = parting.positions
             verb = "repeats" if theirs < ours else "is skipped"
             return [f"Data {verb}: step {step:,} gets batch {theirs:,} of its epoch, rather than batch {ours:,}."]
+        if served_at is not None:
+            verb = "repeats" if served_at < step else "is skipped"
+            return [f"Data {verb}: step {step:,} gets the batch that the unbroken run had at step {served_at:,}."]
         return [f"Step {step:,} gets another batch."] * parting.other_batch
 
     def _unseen(self, parting: Parting) -> Cause:

@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
@@ -39,6 +40,7 @@ _COPY_SECONDS = 120  # How long the other ranks wait for the first one's copy.
 class _Pass:
     began: int  # After how many steps.
     drawn: int  # After how many steps its latest batch was drawn.
+    length: int | None = None
 
 
 class Passes:
@@ -47,15 +49,18 @@ class Passes:
     def __init__(self) -> None:
         self._running: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self.latest: Callable[[], Any] = lambda: None  # The iterator that served the latest batch.
-        self.position: int | None = None  # Of that batch in its pass.
+        self.position: list[int] | None = None  # Of that batch in its pass, as a `Step` has it.
         self.epoch_began: int | None = None  # When the latest pass that feeds the training did.
         self.has_length = False  # Whether that pass is sure to end.
 
     def served(self, iterator: Any, count: int) -> None:
-        self.latest, self.position = weakref.ref(iterator), SERVED_COUNT(iterator)
-        if self.position == 1 or iterator not in self._running:
+        served = SERVED_COUNT(iterator)
+        if served == 1 or iterator not in self._running:
             self._running[iterator] = _Pass(count, count)
-        current = self._running[iterator]
+            with suppress(TypeError, NotImplementedError):
+                self._running[iterator].length = len(iterator)
+        current, self.latest = self._running[iterator], weakref.ref(iterator)
+        self.position = [served] if current.length is None else [served, current.length - served]
         if current.drawn != count:
             current.drawn, self.epoch_began = count, max(current.began, self.epoch_began or 0)
             self.has_length = hasattr(SERVED_DATASET(iterator), "__len__")
@@ -73,7 +78,7 @@ class Recorder:
         self._rank = 0
         self._file: TextIO | None = None
         self._batch: int | None = None
-        self._position: int | None = None
+        self._position: list[int] | None = None
         self._sample: list[float] | None = None  # From before the step, if it is to be recorded in full.
         self._persistent: weakref.WeakSet[Any] = weakref.WeakSet()  # The loaders that have started their workers.
         self._is_last_step = False
@@ -122,7 +127,7 @@ class Recorder:
 
     def _open_steps(self) -> TextIO:
         """Processes that train without being ranks are numbered as they come."""
-        for self._rank in itertools.count(_rank()):  # noqa: B020
+        for self._rank in itertools.count(_rank()):
             try:
                 return self._plan.steps_of(self._rank).open("x")
             except FileExistsError:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 _LOGGING = re.compile(r"print|^log|_log$|^(info|debug|warn(ing)?|write\w*|format|dumps?)$|^add_|^set_(postfix|desc)")
 _ACTING = re.compile(r"save|checkpoint|step$|exit|stop|load|freeze|requires_grad|eval|valid|backward|^update_|[a-z]_$")
 _READING = re.compile(r"state_dict|^(item|items|keys|values|get\w*|parameters|named_\w+|to|cpu|cuda|clone|detach)$")
+_SAVING = re.compile(r"(load_)?state_dict|[gs]et_?state|bit_generator")
 _UPDATE = 3
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -96,14 +97,19 @@ class Source:
         return next((m.place for m in self._of(identifier) if m.is_read and _is_repeated(m) and _is_use(m)), None)
 
     def drawn_at(self, calls: str) -> Place | None:
-        """The first call during training whose function matches this pattern, and that names no generator of its own."""
-        for mention in sorted((m for some in self._mentions.values() for m in some), key=lambda m: m.place):
-            call = mention.above[0]
-            if isinstance(call, ast.Call) and call.func is mention.node and _is_repeated(mention):
-                has_own = any(keyword.arg == "generator" for keyword in call.keywords)
-                if not has_own and re.search(calls, ast.unparse(call.func)):
-                    return mention.place
-        return None
+        """A call whose function matches this pattern, and that names no generator. One during training goes first."""
+        found = [
+            (not _is_repeated(mention), mention.place)
+            for mentions in self._mentions.values()
+            for mention in mentions
+            if isinstance(call := mention.above[0], ast.Call) and call.func is mention.node
+            if re.search(calls, ast.unparse(call.func)) and all(word.arg != "generator" for word in call.keywords)
+            if _is_repeated(mention) or _called(call)[:1].isupper()  # A layer or a loader draws later.
+        ]
+        return min(found)[1] if found else None
+
+    def mentions(self, identifier: Identifier) -> bool:
+        return bool(self._of(identifier))
 
     def is_only_logged(self, identifier: Identifier) -> bool:
         mentions = self._of(identifier)
@@ -202,7 +208,7 @@ def _is_use(mention: _Mention) -> bool:
     within = mention.above[: mention.above.index(mention.statement)]
     is_logged = any(isinstance(node, ast.JoinedStr) or _LOGGING.search(_called(node)) for node in within)
     is_added_to = len(within) == 2 and _called(within[1]) in ("append", "extend")
-    is_saved = any("state" in (_identifier_of(node) or "") for node in within[:2])
+    is_saved = any(_SAVING.fullmatch(_identifier_of(node) or "") for node in within[:2])
     return not is_logged and not is_saved and not is_added_to and not _updates_itself(mention)
 
 

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
     number: int
     batch: int | None  # A checksum of what the first layer was given since the step before.
-    position: int | None = None  # How many batches the training loader's pass has served.
+    position: list[int] | None = None  # How many batches the loader's pass has served, and has left if that is known.
     weights: int | None = None  # A checksum of the optimizer's parameters after the step.
     gradients: int | None = None
     rates: list[float] | None = None
@@ -140,6 +140,14 @@ class Parting:
         return self.expected.batch != self.actual.batch
 
     @property
+    def positions(self) -> tuple[int, int] | None:
+        """Each run's batch in its epoch, if that explains another batch. A loader that skips may count from 1 too."""
+        ours, theirs = self.expected.position, self.actual.position
+        if self.other_batch and ours and theirs and all(a != b for a, b in zip(ours, theirs, strict=False)):
+            return ours[0], theirs[0]
+        return None
+
+    @property
     def other_rate(self) -> bool:
         return self.expected.rates != self.actual.rates
 
@@ -188,7 +196,7 @@ def compare(expected: Path, actual: Path, stop: int) -> Comparison:
     if result.parting and result.parting.other_batch and (batch := result.parting.actual.batch) is not None:
         number = result.parting.actual.number
         matches = (step.number for step in read_steps(expected) if step.batch == batch)
-        result.served_at = min(matches, key=lambda found: abs(found - number), default=None)
+        result.served_at = min(matches, key=lambda found: (found > number, abs(found - number)), default=None)
     return result
 
 

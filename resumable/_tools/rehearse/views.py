@@ -32,6 +32,7 @@ from .names import is_timing
 MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler", "scaler", "data"
 # Those of single values. A weight is a parameter or a buffer, and a copy has the shape of a parameter.
 WEIGHT, COPY, ARRAY, GENERATOR, UNSEEN, OTHER = "weight", "copy", "array", "generator", "unseen", "other"
+SHUFFLER = "shuffler"  # A loader's generator.
 
 _EPOCH = re.compile(r"(cur(rent)?_|i_?)?(epoch|ep)(_?(i|id|idx|index|num))?")
 _DRIVERS = {"lightning": "lightning", "pytorch_lightning": "lightning", "transformers": "transformers"}
@@ -127,16 +128,21 @@ def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str])
     After `trainer.fit(model)` the script may read neither of the two again, and yet both are in use.
     """
     trainers = _trainers()
-    in_trainers = {id(value) for _, value in reach(trainers) if not _is(value, _CONTAINERS)}
-    in_use = in_trainers | {id(v.value) for v in found.values() if v.is_live and not is_leaf(v.value)}
+    in_trainers = [value for _, value in reach(trainers) if not _is(value, _CONTAINERS)]
+    in_use = set(map(id, in_trainers)) | {id(v.value) for v in found.values() if v.is_live and not is_leaf(v.value)}
     roots = {name: v.value for name, v in found.items() if v.is_live or name in also or id(v.value) in in_use}
     outer = {name: value for name, value in roots.items() if ":" not in name}
     if any(_is(value, nn.Module) for name, value in roots.items() if name not in outer):  # The walk names these first.
         reached = {id(value) for _, value in reach(outer) if _is(value, nn.Module)}
         roots = {name: value for name, value in roots.items() if name in outer or id(value) not in reached}
     held = set(map(id, roots.values()))
-    unnamed = {**trainers, "the optimizer": optimizer}
-    return roots | {name: value for name, value in unnamed.items() if value is not None and id(value) not in held}
+    model = next((value for value in in_trainers if _is(value, nn.Module)), None)
+    unnamed = {type(value).__name__: value for value in (model, *trainers.values(), optimizer)}
+    return roots | {
+        name: value
+        for name, value in unnamed.items()
+        if value is not None and id(value) not in held and name not in roots
+    }
 
 
 def _trainers() -> dict[str, Any]:
@@ -145,7 +151,7 @@ def _trainers() -> dict[str, Any]:
     for frame in _stack():
         if _package(frame) in _DRIVERS and (owner := get_locals(frame).get("self")) is not None:
             found[_DRIVERS[_package(frame)]] = owner
-    return {f"the {type(owner).__name__}": owner for owner in found.values()}
+    return {type(owner).__name__: owner for owner in found.values()}
 
 
 def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
@@ -155,10 +161,11 @@ def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
     parameters += (tensor for optimizer in optimizers for tensor in steps.parameters_of(optimizer))
     buffers = (tensor for module in modules for tensor in nn.Module.buffers(module, recurse=False))
     weights = {id(tensor) for tensor in (*parameters, *buffers)}
+    shufflers = {id(vars(value).get("generator")) for value in objects.values() if _is(value, (DataLoader, Sampler))}
     shapes = {tensor.shape for tensor in parameters if not nn.parameter.is_lazy(tensor) and tensor.dim() > 1}
     for name, value in objects.items():
-        if id(value) in weights:
-            role = WEIGHT
+        if id(value) in weights or id(value) in shufflers:
+            role = WEIGHT if id(value) in weights else SHUFFLER
         elif _is(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_nested:
             role = (
                 COPY if value.is_floating_point() and value.shape in shapes else ARRAY if value.numel() > 1 else OTHER

@@ -20,7 +20,7 @@ _CALLS = {
     TORCH: (
         "torch.get_rng_state()",
         "torch.set_rng_state",
-        r"^torch\.(rand\w*|bernoulli|multinomial|normal)$|dropout$",
+        r"^torch\.(rand\w*|bernoulli|multinomial|normal)$|[Dd]ropout(\dd)?$",
     ),
     NUMPY: ("np.random.get_state()", "np.random.set_state", r"^(np|numpy)\.random\.(?!seed|[gs]et_state|default_rng)"),
     PYTHON: ("random.getstate()", "random.setstate", r"^random\.(?!seed|[gs]etstate|Random)"),
@@ -103,7 +103,8 @@ def _fix(lead: Difference, subject: str) -> str:
     if lead.sort is Sort.ITERATOR:
         return f"Save how far {subject} has come, and advance it that far at the resume."
     if lead.history is History.FRESH:
-        return f"Make {shown(lead.group if lead.role == views.WEIGHT else lead.name)} the same at each start, by a seed or from the checkpoint."
+        made = shown(lead.group if lead.role == views.WEIGHT else lead.name)
+        return f"Make {made} the same at each start, by a seed or from the checkpoint."
     if lead.sort is Sort.SETTINGS:
         return f"Load {subject}.state_dict() after building any scheduler, and leave its settings as they were saved."
     if lead.sort in _OWNED and lead.owner is not None:
