@@ -1,9 +1,9 @@
 import random
+import time
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import nn
 
 from resumable import ResumableState
 from resumable.testing import assert_resumes
@@ -23,48 +23,83 @@ def test_a_sound_set_up_passes_after_real_interruptions():
     assert [state.step for state in built] == [6, 0, 2, 4, 6]
 
 
-def test_an_unregistered_scheduler_is_named():
-    schedulers = {}
+def test_a_scheduler_that_no_entry_holds_comes_first():
+    scheduler = None
 
     def forgetful():
+        nonlocal scheduler
         state = build()
-        schedulers[id(state)], state.scheduler = state.scheduler, None
-        return state
-
-    with pytest.raises(AssertionError, match=r"(?s)After step 3.*optimizer/groups/0/lr.*scheduler"):
-        assert_resumes(forgetful, lambda state: schedulers[id(train(state))].step())
-
-
-class Ema(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(3))
-        self.updates = 0
-
-
-def test_a_count_in_a_plain_attribute_is_named():
-    def with_ema():
-        state = build()
-        state.ema = Ema()
+        scheduler, state.scheduler = state.scheduler, None
         return state
 
     def step(state):
-        train(state).ema.updates += 1
-        state.ema.mean.lerp_(state.model.head.bias.detach(), 1 / state.ema.updates)
+        train(state)
+        scheduler.step()
 
-    with pytest.raises(AssertionError, match=r"(?s)After step 3.*ema/mean.*ema/updates \(2 unbroken, 0 resumed"):
-        assert_resumes(with_ema, step)
+    with pytest.raises(
+        AssertionError, match=r"(?s)^scheduler\.last_epoch: 2 before the stop, 0 after.*step 3"
+    ) as failure:
+        assert_resumes(forgetful, step)
+    assert "resumable/" not in str(failure.getrepr(style="long"))
 
 
-def test_a_private_generator_is_named():
+def test_attributes_and_plain_objects_resume():
+    def with_helpers():
+        model = Net()
+        model.drop.noise = torch.Generator().manual_seed(0)
+        model.drop.register_forward_hook(lambda module, _, out: out + torch.rand(6, generator=module.noise))
+        game = SimpleNamespace(dice=random.Random(0), score=0.0, started=0.0)
+        return ResumableState(model, torch.optim.AdamW(model.parameters()), game=game)
+
+    def step(state):
+        train(state).game.score += state.game.dice.random()
+        state.game.started = time.time()
+
+    assert_resumes(with_helpers, step)
+
+
+def test_a_variable_that_outlives_the_state_is_named():
+    calls = []
+
+    def step(state):
+        calls.append(None)
+        train(state).game.score += len(calls)
+
+    with pytest.raises(AssertionError, match=r"(?s)^The steps change calls.*neither was resumed.*game\.score"):
+        assert_resumes(
+            lambda: ResumableState(model := Net(), torch.optim.SGD(model.parameters()), game=SimpleNamespace(score=0)),
+            step,
+        )
+
+
+def test_a_generator_that_has_had_no_effect_yet_is_named():
+    outside = {}
+
     def noisy():
+        outside["dice"] = random.Random(0)
+        return build()
+
+    with pytest.raises(AssertionError, match=r"(?s)^outside\.dice: a random generator, not restored.*may part later"):
+        assert_resumes(noisy, lambda state: (train(state), outside["dice"].random()))
+
+
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
+def test_a_load_that_is_not_exact_fails_even_if_the_steps_agree():
+    def with_iterator():
         state = build()
-        state.model.drop.noise = torch.Generator().manual_seed(0)
-        state.model.drop.register_forward_hook(lambda module, _, out: out + torch.rand(6, generator=module.noise))
+        state.model.counts = (count for count in range(99))
         return state
 
-    with pytest.raises(AssertionError, match=r"(?s)model/fc1\.weight.*model/drop\.noise \(a generator"):
-        assert_resumes(noisy, train)
+    with pytest.raises(AssertionError, match=r"(?s)counts.*may part later"):
+        assert_resumes(with_iterator, lambda state: next(train(state).model.counts))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda state: None, lambda state: setattr(state, "step", state.step + torch.rand(1).numel())]
+)
+def test_steps_that_change_nothing_fail(step):
+    with pytest.raises(AssertionError, match="change nothing"):
+        assert_resumes(build, step)
 
 
 def test_a_check_that_could_not_fail_is_refused():
@@ -78,33 +113,3 @@ def test_a_check_that_could_not_fail_is_refused():
 def test_importing_needs_no_pytest_and_nothing_heavy():
     heavy = "{'pytest', 'fsspec', 'matplotlib', 'torch.distributed.checkpoint'}"
     assert run_python(f"import sys, resumable.testing; print({heavy} & set(sys.modules))").stdout == "set()\n"
-
-
-def test_a_mode_that_was_switched_mid_run_is_named():
-    def step(state):
-        if train(state).step == 1:
-            state.model.drop.eval()
-
-    with pytest.raises(AssertionError, match=r"model/drop\.training \(False unbroken, True resumed"):
-        assert_resumes(build, step)
-
-
-def test_a_generator_that_has_had_no_effect_yet_is_named():
-    def noisy():
-        state = build()
-        state.model.drop.helper = SimpleNamespace(generators=[random.Random(0)])
-        return state
-
-    with pytest.raises(AssertionError, match=r"may part later.*model/drop\.helper/generators/0 is a generator"):
-        assert_resumes(noisy, lambda state: train(state).model.drop.helper.generators[0].random())
-
-
-@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
-def test_a_load_that_is_not_exact_fails_even_if_the_steps_agree():
-    def build_frozen():
-        state = build()
-        state.model.spare = nn.Linear(1, 1).requires_grad_(False)
-        return state
-
-    with pytest.raises(AssertionError, match=r"(?s)may part later.*was trainable when saved"):
-        assert_resumes(build_frozen, lambda state: train(state).model.spare.requires_grad_())

@@ -11,10 +11,11 @@ from xxhash import xxh3_64_hexdigest
 
 from .._format.tensors import is_sharded
 from .._garbage import collection_postponed
+from .._generators import get_spawning, get_state
 from .._report import brief
 from . import contents
 from .differences import is_number
-from .forms import CONTENTS, ITERATOR, OPAQUE, MappingForm, SequenceForm, is_leaf, progress_of
+from .forms import CONTENTS, GENERATOR, ITERATOR, OPAQUE, MappingForm, SequenceForm, is_leaf, progress_of
 from .walk import Claims, Graph, Ignored, Node
 
 
@@ -50,11 +51,14 @@ def _of_leaf(value: Any) -> Description:
 
 def _of_node(node: Node) -> Description | None:
     value, form = node.value, node.form
+    if form is GENERATOR and not (get_spawning(value) or {}).get("n_children_spawned", 1):
+        # Until it spawns, its seed shows only in its position, which is all that most scripts restore.
+        return Description(xxh3_64_hexdigest(repr(get_state(value)).encode()), form.description)
     if form in CONTENTS:
         shape = contents.shape_of(value)
         text = form.description if shape is None else f"{form.description} of shape {list(shape)}"
         if shape == () and contents.is_storable(value, form) and not is_sharded(value):
-            text = brief(value.item())
+            return Description(contents.digest(value, form), brief(value.item()), value.item())
         return Description(contents.digest(value, form), text)
     if form in OPAQUE:
         progress = progress_of(value) if form is ITERATOR else None

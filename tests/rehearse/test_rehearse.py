@@ -249,7 +249,8 @@ TWO_RANKS = STEPS.edited(
     "logits = model(X)",
     "logits = ddp(X)",
     "        save_file(",
-    "        torch.save((X, Y, torch.get_rng_state()), f'{out}/{rank}.pt')\n    if step % 8 == 0 and not rank:\n        save_file(",
+    "        torch.save((X, Y, torch.get_rng_state()), f'{out}/{rank}.pt')\n"
+    "    if step % 8 == 0 and not rank:\n        save_file(",
     '    torch.set_rng_state(rest["rng"])\n',
     "    X, Y, rng = torch.load(f'{out}/{rank}.pt')\n    torch.set_rng_state(rng)\n",
 )

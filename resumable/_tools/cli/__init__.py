@@ -149,7 +149,7 @@ def _option(text: str) -> tuple[str, Any]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="resumable",
-        description="Rehearse a resume. Inspect, check, compare, convert and average checkpoints, without running them.",
+        description="Rehearse a script's resume, and inspect, check, compare, convert and average checkpoints.",
         epilog="Exits 0 when all is well, 1 for a bad file or a difference, 2 for a wrong call or an absent file.",
     )
     parser.add_argument("--version", action="version", version=f"resumable {__version__}")

@@ -105,8 +105,8 @@ def _observe(state: AnyState, step: Callable[..., object]) -> _Observation:
     entries = sorted(engine.live().entries.items(), key=lambda item: (item[0] == "rng", _ORDER.get(item[1].kind, 3)))
     saved = {name: realize(_content(snapshot.entries[name])) for name, _ in entries if name in snapshot.entries}
     objects = {name: entry.value for name, entry in entries}
-    outside = {name: value for name, value in _variables_of(step) if name not in objects}
-    ignore = getattr(engine, "ignore", ())
+    outside = {f"step:{name}": value for name, value in _variables_of(step)}
+    ignore = engine.ignore
     in_entries = describe(objects, ignore)
     others = {
         name: found for name, found in describe(objects | outside, ignore).items() if name.partition("/")[0] in outside
@@ -124,7 +124,7 @@ def _variables_of(step: object) -> Iterator[tuple[str, Any]]:
     """Those that the step reads, also through other functions of the user's."""
     functions, seen = [getattr(step, "func", getattr(step, "__func__", step))], set()
     if not isinstance(step, FunctionType):
-        yield "step()", step
+        yield "step", step
     for function in functions:
         if isinstance(function, FunctionType) and is_users(function.__code__) and function not in seen:
             seen.add(function)

@@ -16,7 +16,9 @@ from .starts import Start
 from .steps import Comparison, Parting, compare
 from .verdict import Cause, Verdict
 
-_USE_THE_FOLDER = "Pass {dir} as the script's folder for checkpoints, as in --out {dir}."
+_USE_THE_FOLDER = (
+    "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
+)
 _PLUG_INS = {
     "lightning": "Or add callbacks=[resumable.lightning.Resumable()] to the Trainer, which then keeps all of this.",
     "transformers": "Or use resumable.transformers.ResumableTrainer, which keeps all of this.",

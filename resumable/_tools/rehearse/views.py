@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -23,7 +23,7 @@ from ..._frames import Variable, users_frames, users_namespaces, variables
 from ..._frames.interpreter import get_locals
 from ..._frames.variables import stack
 from ..._generators import is_generator
-from ..._graph import describe, is_users, reach
+from ..._graph import Description, describe, is_users, reach
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
 from .names import is_timing
@@ -66,19 +66,12 @@ class View:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def _view(roots: Mapping[str, Any], objects: dict[str, Any], step: int) -> View:
-    values = {
-        name: Value(found.digest, found.text, is_timing(name, found), _float(found.value))
-        for name, found in describe(roots).items()
-    }
-    things = dict(_things(objects))
-    for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
-        values[name], things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
-    return View(step, values, things)
-
-
-def _float(value: object) -> float | None:
-    return float(value) if isinstance(value, float) else None
+def _value(name: str, found: Description) -> Value:
+    """A number counts by its value alone, since a script may restore a tensor's or an integer's as a float."""
+    number = found.value.item() if isinstance(found.value, np.generic) else found.value
+    is_whole = isinstance(number, float) and number.is_integer()
+    digest = repr(int(number) if is_whole else number) if isinstance(number, (int, float)) else found.digest
+    return Value(digest, found.text, is_timing(name, found), number if isinstance(number, float) else None)
 
 
 def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], also: Collection[str] = ()) -> View:
@@ -90,7 +83,9 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     found = {name: variable for name, variable in variables(frames).items() if variable.is_bound}
     roots = _roots(found, optimizer, also)
     objects = dict(reach(roots))
-    view = _view(roots, objects, step)
+    view = View(step, {name: _value(name, found) for name, found in describe(roots).items()}, dict(_things(objects)))
+    for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
+        view.values[name], view.things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
     view.variables = {name: (variable.bare, variable.file) for name, variable in found.items()}
     view.counts = {name: variable.value for name, variable in found.items() if type(variable.value) is int}
     view.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
