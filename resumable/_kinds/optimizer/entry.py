@@ -80,7 +80,7 @@ class OptimizerEntry(Entry):
                     f"Cannot store {self.name}: its state is spread over more ranks than process_group has. Pass the "
                     "optimizer's own group. Nothing was written."
                 )
-        references = References(self.part, live.parameters)
+        references = References(self.part, live.parameters, refuses=True)
         saved = self._capture(self.part, live.parameters, references)
         saved.own = references.to_saved(own_state(self.part))
         return saved

@@ -18,6 +18,10 @@ class _Accessors(NamedTuple):
 _REGISTERED: dict[type, _Accessors] = {}
 
 
+def accessors_of(cls: type) -> _Accessors | None:
+    return next((_REGISTERED[base] for base in cls.__mro__ if base in _REGISTERED), None)
+
+
 def register(cls: type[T], *, get_state: Callable[[T], object], set_state: Callable[[T, Any], object]) -> None:
     """Say how to save a class whose state is not in its attributes, such as a simulator written in C.
 
