@@ -5,13 +5,24 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ._report import printable
+from ._secrets import hide_in_urls
+
+
+def safe_to_show(message: str) -> str:
+    """Messages repeat names from files, and URLs. Neither may steer a terminal or give away a password."""
+    return "\n".join(map(printable, hide_in_urls(message).split("\n")))
+
 
 class CheckpointError(Exception):
     """Base of every error about a checkpoint's content. I/O faults stay `OSError`."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(safe_to_show(arg) if isinstance(arg, str) else arg for arg in args))
+
 
 class MismatchError(CheckpointError):
-    """The checkpoint is sound but does not fit the live objects. Nothing was changed."""
+    """The checkpoint is valid but does not fit the live objects. Nothing was changed."""
 
 
 class CorruptError(CheckpointError):
@@ -31,7 +42,7 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "resumable":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ResumeWarning, stacklevel=level)
+    warnings.warn(safe_to_show(message), ResumeWarning, stacklevel=level)
 
 
 class UserCodeError(Exception):

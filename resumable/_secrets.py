@@ -35,6 +35,8 @@ _KNOWN_FORMS = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _URL_PASSWORD = re.compile(r"(://[^\s/:]*:)(?!\d+/)[^\s]{1,256}@|(https?://)[^\s/:@]+@")
+_URL_QUERY = re.compile(r"""\?[\w.%-]+=[^\s'"]*""")
+_QUERY_VALUE = re.compile(r"=[^&]+")
 _ASSIGNED_NAME = re.compile(r"""(?<![\w-])(?:([\w-]+)["']?[ \t]*[=:][ \t]*|(--[\w-]+)[ \t]+(?!-))""")
 _ASSIGNED_VALUE = re.compile(r"""b?"([^"]*)"|b?'([^']*)'|((?:Bearer |Basic )?[^\s,;&)}"']+)""")
 
@@ -74,6 +76,12 @@ def _is_secret(name: str, value: str | int) -> bool:
     if last.endswith("token"):
         return _VOCABULARY.isdisjoint(before[-1:]) and not _SPECIAL_TOKEN.fullmatch(value)
     return last == "key" and not _FIELD_NAME.fullmatch(value)
+
+
+def hide_in_urls(text: str) -> str:
+    """Hide each URL's password, and every value in its query, where signatures go by many names."""
+    text = _URL_PASSWORD.sub(lambda match: f"{match[1] or match[2]}{HIDDEN}@", text)
+    return _URL_QUERY.sub(lambda query: _QUERY_VALUE.sub(f"={HIDDEN}", query[0]), text)
 
 
 def _hide_within(text: str) -> str:

@@ -6,7 +6,9 @@ import re
 from typing import IO, Any
 
 from .._errors import UnsupportedError
+from .._secrets import hide_in_urls
 from .base import Location, Source, Write
+from .faults import harmless
 from .local import LocalPath
 from .stream import OpenFile
 
@@ -15,6 +17,7 @@ __all__ = ["LocalPath", "Location", "OpenFile", "PathOrFile", "Source", "Write",
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 
 _URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
+_MANGLED_URL = re.compile(r"(^|[/\\])(\w+::)*(?P<protocol>[a-zA-Z][\w+.-]+):(?=[/\\]|$)")
 
 
 def locate(path: PathOrFile | Location, storage_options: dict[str, Any] | None = None) -> Location:
@@ -31,8 +34,24 @@ def locate(path: PathOrFile | Location, storage_options: dict[str, Any] | None =
     if not text:
         raise ValueError("The checkpoint's path is empty.")
     if not _URL.match(text):
+        _refuse_mangled_url(text)
         return LocalPath(text)
     return _locate_url(text, storage_options or {})
+
+
+def _refuse_mangled_url(path: str) -> None:
+    """`pathlib` and `os.path.abspath` turn `s3://bucket` into a local path with a folder called `s3:`."""
+    if (match := _MANGLED_URL.search(path)) is None:
+        return
+    from fsspec import available_protocols
+
+    is_meant = match.start() > 0 and os.path.isdir(path[: match.end()])
+    if match["protocol"].lower() in available_protocols() and not is_meant:
+        raise ValueError(
+            f"This path has a folder called {match['protocol']}:, so it was a URL until pathlib or os.path dropped a "
+            f'slash. Keep URLs as strings, as in f"{match["protocol"]}://bucket/runs/{{name}}". If there is such a '
+            "local folder, pass its absolute path."
+        )
 
 
 def _locate_url(url: str, options: dict[str, Any]) -> Location:
@@ -47,7 +66,9 @@ def _locate_url(url: str, options: dict[str, Any]) -> Location:
     except (ImportError, ValueError) as error:
         missing = isinstance(error, ImportError) or "Protocol not known" in str(error)
         cure = "Check the protocol, and install its fsspec package" if missing else "Check the URL and storage_options"
-        raise UnsupportedError(f"Cannot reach {url}: {error}. {cure}.") from error
+        if not missing and hide_in_urls(url) != url:  # A parser's complaint may quote any part of it.
+            raise UnsupportedError(f"Cannot reach {hide_in_urls(url)} ({type(error).__name__}). {cure}.") from None
+        raise UnsupportedError(f"Cannot reach {hide_in_urls(url)}: {error}. {cure}.") from harmless(error)
     while isinstance(fs, CachingFileSystem):  # A cache would go on serving a checkpoint that has been replaced.
         fs = fs.fs
     if isinstance(fs, LocalFileSystem):

@@ -52,7 +52,12 @@ class Source(ABC):
 
 
 class Location(ABC):
-    """A place that holds, or will hold, a file or a folder. `str()` gives what a user would pass as `path`."""
+    """A place that holds, or will hold, a file or a folder. `str()` is for messages, and shows no secret."""
+
+    @property
+    def address(self) -> str:
+        """What a user can pass as `path` to get here, from any working directory."""
+        return str(self)
 
     @abstractmethod
     def open(self) -> Source:

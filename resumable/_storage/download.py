@@ -19,8 +19,8 @@ PAGE = 256 << 10  # The least that a request fetches.
 _REQUEST_PAGES = 32
 
 
-@dataclass
-class _Request:
+@dataclass(eq=False)
+class Request:
     pages: range
     done: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -36,13 +36,13 @@ class Download(Source):
     def __init__(self, name: str, concurrency: int) -> None:
         self.name = name
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the source
-        self._requests: dict[int, _Request] = {}  # By page.
+        self._requests: dict[int, Request] = {}  # By page.
         self._lock = threading.Lock()
         self._ahead = ThreadPoolExecutor(concurrency, thread_name_prefix="resumable")
 
     @abstractmethod
     def _fetch(self, start: int, end: int) -> int:
-        """Pass these bytes to `_keep`, and return how many came. Raises if the file is no longer the one opened."""
+        """Pass these bytes to `_keep`, and return how many came."""
 
     def _keep(self, offset: int, data: bytes) -> None:
         try:
@@ -57,7 +57,7 @@ class Download(Source):
     def _has_kept(self, end: int) -> None:
         """Note that the bytes up to `end` came with the opening."""
         pages = range(end // PAGE + (end == self.size))
-        self._requests.update(dict.fromkeys(pages, _Request(pages, done=True)))
+        self._requests.update(dict.fromkeys(pages, Request(pages, done=True)))
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         for request in self._plan(ranges):
@@ -65,16 +65,16 @@ class Download(Source):
             with suppress(RuntimeError):
                 self._ahead.submit(self._complete, request)
 
-    def _plan(self, ranges: Iterable[tuple[int, int]]) -> list[_Request]:
+    def _plan(self, ranges: Iterable[tuple[int, int]]) -> list[Request]:
         """New requests for the pages that have none."""
         inside = ((offset, min(count, self.size - offset)) for offset, count in ranges if 0 <= offset < self.size)
         wanted = {page for offset, count in inside if count for page in _pages(offset, count)}
         with self._lock:
-            requests = [_Request(run) for run in _runs(sorted(page for page in wanted if page not in self._requests))]
+            requests = [Request(run) for run in _runs(sorted(page for page in wanted if page not in self._requests))]
             self._requests.update({page: request for request in requests for page in request.pages})
         return requests
 
-    def _complete(self, request: _Request) -> None:
+    def _complete(self, request: Request) -> None:
         start, end = request.pages.start * PAGE, min(request.pages.stop * PAGE, self.size)
         with request.lock:
             if request.done:
@@ -85,10 +85,19 @@ class Download(Source):
                 raise OSError(errno.EIO, f"Cannot read: {count:,} of {end - start:,} bytes came. Try again", self.name)
             request.done = True
 
+    def _planned(self) -> list[Request]:
+        """In the order in which they were announced."""
+        with self._lock:
+            return list(dict.fromkeys(self._requests.values()))
+
+    def _make_ready(self, request: Request) -> None:
+        """Return once the request's bytes may be used."""
+        self._complete(request)
+
     def _read_some(self, offset: int, buffer: memoryview) -> int:
         self._plan([(offset, len(buffer))])
         request = self._requests[offset // PAGE]
-        self._complete(request)
+        self._make_ready(request)
         buffer = buffer[: request.pages.stop * PAGE - offset]
         if hasattr(os, "preadv"):  # Needs no lock, and so does not hold up the download.
             return os.preadv(self._copy.fileno(), [buffer], offset)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from .._errors import CheckpointError, UnsupportedError
+from .._errors import CheckpointError, UnsupportedError, safe_to_show
+from .._secrets import hide_in_urls
 
 INTACT = "Any earlier checkpoint is intact"
 # A commit may have been carried out although its answer was lost.
@@ -28,8 +30,14 @@ def cannot_replace(name: object) -> CannotReplaceError:
 
 
 def replaced_while_read(name: object) -> OSError:
-    """Not a `CorruptError`: both versions may be sound."""
+    """Not a `CorruptError`: both versions may be valid."""
     return OSError(errno.ESTALE, "Cannot read: something is replacing the file. Try again", str(name))
+
+
+def harmless(error: Exception) -> Exception | None:
+    """The error as a cause, or None if a traceback of it would show a URL's secrets."""
+    shown = "".join(traceback.format_exception(type(error), error, None, limit=0))
+    return error if hide_in_urls(shown) == shown else None
 
 
 @contextmanager
@@ -40,12 +48,12 @@ def _as_os_error(name: object, action: str, advice: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.filename == str(name):
+        if isinstance(error, OSError) and error.filename == str(name) and harmless(error):
             raise
         code = next((code for cls, code in _ERRNOS.items() if isinstance(error, cls)), getattr(error, "errno", None))
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         message = f"Cannot {action} ({type(error).__name__}: {cause}). {advice}"
-        raise OSError(code or errno.EIO, message, str(name)) from error
+        raise OSError(code or errno.EIO, safe_to_show(message), str(name)) from harmless(error)
 
 
 def reading(name: object) -> AbstractContextManager[None]:

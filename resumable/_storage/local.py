@@ -11,10 +11,22 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from .base import Location, Source, Write
-from .durability import NOT_OFFERED, make_folders, sync_file, sync_folder
+from .disk import (
+    NO_ROOM,
+    NOT_OFFERED,
+    has_room,
+    has_trash,
+    make_folders,
+    open_unshared,
+    reserve,
+    sync_file,
+    sync_folder,
+    try_lock,
+)
 from .faults import EITHER, INTACT, cannot_replace
 from .stream import StreamSource, write_all
 from .temporary import Temporary
@@ -22,7 +34,7 @@ from .temporary import Temporary
 _WRITEBACK_BYTES = 32 << 20
 _STALE_SECONDS = 3600  # A temporary file that has not grown for this long has no writer.
 _CURES = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, or save to another disk"),
+    **dict.fromkeys((*NO_ROOM, errno.EFBIG), "Free some space, or save to another disk"),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Save to a file in a writable folder"),
 }
 
@@ -36,6 +48,10 @@ class LocalPath(Location):
 
     def __str__(self) -> str:
         return self._shown
+
+    @property
+    def address(self) -> str:
+        return self.path
 
     @property
     def identity(self) -> str:
@@ -77,6 +93,8 @@ class LocalPath(Location):
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
+            if has_trash(self.path) and not os.path.islink(self.path):
+                _empty(self.path)  # Nowhere else, since it would break a reader and a hard link.
             if self.is_dir() and not os.path.islink(self.path):
                 shutil.rmtree(self.path)
             else:
@@ -93,7 +111,7 @@ class LocalPath(Location):
         return True
 
     def open(self) -> Source:
-        file = open(self.path, "rb", buffering=0)  # noqa: SIM115 - the source closes it
+        file = open_unshared(self.path, "rb")
         if hasattr(os, "preadv") and file.seekable():
             return _FileSource(file, str(self))
         return StreamSource(file, str(self), owned=True)
@@ -164,10 +182,11 @@ class _Replacement:
         ours = Temporary.of(name)
         make_folders(folder)
         _sweep(folder, lambda temporary: temporary == ours, needs_lock=True)
+        _require_room(folder, size, ours.target)
         while True:
             self.path = os.path.join(folder, ours.new_name())
             cleanup.callback(_unlink, self.path)  # First, so that no interrupt can come between.
-            self._file = cleanup.enter_context(open(self.path, "xb", buffering=0))  # noqa: SIM115
+            self._file = cleanup.enter_context(open_unshared(self.path, "xb"))
             # Another writer may have swept it away in the moment before the lock.
             if try_lock(self._file.fileno()) is not False and os.path.exists(self.path):
                 break
@@ -177,7 +196,7 @@ class _Replacement:
                 os.chmod(self.path, stat.S_IMODE(os.stat(target).st_mode))
         # ext4 flushes a file that is renamed over another, but not a reserved one. Without fsync, keep that flush.
         if durable or not replaces:
-            _reserve(self._file.fileno(), size)
+            reserve(self._file.fileno(), size)
 
     def write(self, data: bytes | memoryview) -> None:
         write_all(self._file, data)
@@ -206,14 +225,19 @@ def _unlink(path: str) -> None:
         os.unlink(path)
 
 
-def _reserve(descriptor: int, size: int) -> None:
-    """Ask for the file's blocks at once, which makes the writes faster. A refusal is left for the writes to report.
+def _require_room(folder: str, size: int, target: str) -> None:
+    """A write that cannot fit would first take the last free bytes from every other program."""
+    if not has_room(folder, size):  # Perhaps another host was killed while it wrote the same file.
+        _sweep(folder, lambda temporary: temporary.target == target)
+    if not has_room(folder, size):
+        free = shutil.disk_usage(folder).free
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}. It needs {size:,} bytes, and {free:,} are free")
 
-    Not `os.posix_fallocate`: where a filesystem cannot reserve, that writes to every block instead.
-    """
-    if sys.platform == "linux":
-        keep_size = 1
-        ctypes.CDLL(None).fallocate(descriptor, keep_size, ctypes.c_int64(0), ctypes.c_int64(size))
+
+def _empty(path: str) -> None:
+    for file in [Path(path), *Path(path).rglob("*")]:
+        if file.is_file() and not file.is_symlink():
+            os.truncate(file, 0)
 
 
 def _sweep(folder: str, abandoned: Callable[[Temporary], bool], *, needs_lock: bool = False) -> None:
@@ -240,18 +264,3 @@ def _sweep_file(path: str, abandoned: bool, needs_lock: bool) -> None:
         may_go_unlocked = stale or not needs_lock
         if locked or (locked is None and may_go_unlocked):
             os.unlink(path)
-
-
-def try_lock(descriptor: int) -> bool | None:
-    """Take a lock that ends with the process. False if another holds it; None where there are no locks."""
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        return None
-    return True

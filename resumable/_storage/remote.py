@@ -9,13 +9,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 from fsspec import AbstractFileSystem
 
+from .._errors import safe_to_show
 from .base import Location, Source, Write
-from .download import Download
+from .download import Download, Request
 from .faults import EITHER, INTACT, cannot_replace, deleting, reading, replaced_while_read, saving
 from .stream import StreamSource
 from .temporary import Temporary
@@ -24,8 +26,9 @@ Info = dict[str, Any]
 
 _OBJECT_STORES = {"gs", "abfs"}  # Their folders are only prefixes, and go with the last file.
 # The fields of `info` that change when a file is replaced, and not when it is read.
-_VERSION_FIELDS = ("size", "generation", "etag", "ETag", "mtime", "modify", "created")
+_VERSION_FIELDS = ("size", "generation", "etag", "ETag", "mtime", "modify", "created", "blob_id", "xet_hash")
 _CONCURRENCY = 4
+_REQUESTS_PER_CHECK = 32
 _COPY_WAITS = (0, 0.1, 0.5, 2, 10, 60)  # In seconds.
 _END = 64  # A checkpoint's last bytes hold its digest.
 
@@ -36,6 +39,10 @@ class RemotePath(Location):
         self._protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
     def __str__(self) -> str:
+        return safe_to_show(self._url)
+
+    @property
+    def address(self) -> str:
         return self._url
 
     @property
@@ -53,9 +60,13 @@ class RemotePath(Location):
     def child(self, name: str, listed: Info | None = None) -> RemotePath:
         return type(self)(self.fs, f"{self.path}/{name}", f"{self._url}/{name}", listed)
 
+    def _forget(self) -> None:
+        """Without a path, the Hub's client would also forget the repository, and spend an API call to find it."""
+        self.fs.invalidate_cache(*[self.path] if "hf" in self._protocols else [])
+
     def _ask(self) -> Info:
-        self.fs.invalidate_cache()
         with reading(self):
+            self._forget()
             return self.fs.info(self.path)
 
     def version(self) -> list[object] | None:
@@ -82,9 +93,9 @@ class RemotePath(Location):
             return self.fs.du(self.path) if info["type"] == "directory" else info["size"]
 
     def children(self) -> list[Location]:
-        self.fs.invalidate_cache()
         try:
             with reading(self):
+                self._forget()
                 listing = {info["name"].rstrip("/"): info for info in self.fs.ls(self.path, detail=True)}
         except FileNotFoundError:
             return []
@@ -116,12 +127,16 @@ class RemotePath(Location):
         with reading(self):
             return self._open()
 
+    def read_range(self, start: int, end: int) -> bytes:
+        options = {"cache_type": "none"} if "hf" in self._protocols else {}  # Or it reads 5 MiB ahead each time.
+        return self.fs.cat_file(self.path, start=start, end=end, **options)
+
     def _open(self) -> Source:
         if "http" in self._protocols:  # Not every web server serves ranges.
             with self.fs.open(self.path, "rb", block_size=0) as file:
-                return StreamSource(SimpleNamespace(read=file.read, close=file.close), self._url, owned=True)
+                return StreamSource(SimpleNamespace(read=file.read, close=file.close), str(self), owned=True)
         if "memory" in self._protocols:  # All who open a file there share one cursor.
-            return StreamSource(io.BytesIO(self.fs.cat_file(self.path)), self._url, owned=True)
+            return StreamSource(io.BytesIO(self.fs.cat_file(self.path)), str(self), owned=True)
         return _RemoteDownload(self)
 
     def create(self, *, size: int, durable: bool) -> AbstractContextManager[Write]:
@@ -212,18 +227,38 @@ class RemotePath(Location):
 
 
 class _RemoteDownload(Download):
-    """Few stores can be asked for one version of a file, so after each request it checks that there is no other."""
+    """Few stores can be asked for one version of a file, so it checks that there is no other before bytes are used.
+
+    One check covers many requests, since a store may limit such calls.
+    """
 
     def __init__(self, location: RemotePath) -> None:
         self._location, self._version = location, location.version()
         self.size = location.fs.size(location.path)
         self._turn = nullcontext() if location.fs.async_impl else threading.Lock()  # Other clients serve one thread.
+        self._checked: set[Request] = set()
+        self._checking = threading.Lock()
         super().__init__(str(location), _CONCURRENCY)
 
     def _fetch(self, start: int, end: int) -> int:
         with self._turn:
-            data = self._location.fs.cat_file(self._location.path, start=start, end=end)
-            if self._location.version() != self._version:
-                raise replaced_while_read(self.name)
+            data = self._location.read_range(start, end)
         self._keep(start, data)
         return len(data)
+
+    def _make_ready(self, request: Request) -> None:
+        if request in self._checked:
+            return
+        with self._checking:
+            if request in self._checked:
+                return
+            unchecked = (other for other in self._planned() if other not in self._checked)
+            batch = [request, *islice(unchecked, _REQUESTS_PER_CHECK)]
+            try:
+                for member in batch:
+                    self._complete(member)
+            finally:  # A replaced file also makes requests fail.
+                with self._turn:
+                    if self._location.version() != self._version:
+                        raise replaced_while_read(self.name)
+            self._checked.update(batch)

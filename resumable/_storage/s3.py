@@ -23,7 +23,7 @@ _MAX_PARTS = 9_000  # S3 allows 10,000.
 _OPENING = 2 * PAGE  # Enough for most headers.
 _PIECE = 1 << 20
 _DOWNLOADS_AT_ONCE = 10  # As many as botocore has connections. Older releases of s3fs default to one.
-_UPLOADS_AT_ONCE = 6  # Each holds a part, and the HTTP client a copy of it. Together they stay under 64 MB.
+_UPLOADS_AT_ONCE = 5  # Each holds a part, and the HTTPS client a copy and buffers. Together they stay under 64 MB.
 
 
 class S3Path(RemotePath):
@@ -60,20 +60,20 @@ class S3Path(RemotePath):
     def _remove_empty_folder(self, path: str) -> None:
         """Some servers have real folders, and go on listing an empty one."""
         bucket, key, _ = self.fs.split_path(path)
-        self.fs.call_s3("delete_object", Bucket=bucket, Key=f"{key}/")
+        self.fs.call_s3("delete_object", Bucket=bucket, Key=f"{key}/", **self.fs.req_kw)
 
     def discard_unfinished(self, abandoned: Callable[[str], bool]) -> None:
         """No listing shows the parts that a killed writer sent, but they are billed."""
         bucket, key, _ = self.fs.split_path(self.path)
-        prefix = f"{key}/" if key else ""
+        prefix, payer = f"{key}/" if key else "", self.fs.req_kw
         markers: dict[str, str] = {}
         with suppress(OSError), deleting(self):  # This takes permissions that saving does not.
             while True:
-                page = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **markers)
+                page = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **markers, **payer)
                 for upload in page.get("Uploads", ()):
                     if abandoned(upload["Key"].removeprefix(prefix).partition("/")[0]):
                         names = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                        self.fs.call_s3("abort_multipart_upload", **names)
+                        self.fs.call_s3("abort_multipart_upload", **names, **payer)
                 if not page.get("IsTruncated"):
                     return
                 markers = {
@@ -100,8 +100,8 @@ class _Object:
         self.max_concurrency: int | None = fs.storage_options.get("max_concurrency")
 
     async def call(self, operation: str, **arguments: object) -> dict[str, Any]:
-        """s3fs adds the user's settings, and retries."""
-        return await call_s3(self.fs)(operation, Bucket=self.bucket, Key=self.key, **arguments)
+        """s3fs adds the user's settings, and retries. Before 2026.9 it leaves `requester_pays` to the caller."""
+        return await call_s3(self.fs)(operation, Bucket=self.bucket, Key=self.key, **self.fs.req_kw, **arguments)
 
 
 class _Upload:

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._errors import CorruptError
 from .base import Location, Source, Write
-from .durability import sync_file
+from .disk import sync_file
 
 
 def write_all(file: Any, data: bytes | memoryview) -> None:

@@ -9,6 +9,9 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -217,3 +220,36 @@ def test_blocks_are_reserved_unless_an_unsynced_file_replaces_another(durable, o
         write(b"less than announced")
     assert path.read_bytes() == b"less than announced"
     assert path.stat().st_blocks * 512 < size
+
+
+def test_a_forked_worker_holds_no_file_that_is_being_written_or_read(path):
+    def held_in_child():
+        if (child := os.fork()) == 0:
+            links = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+            os._exit(sum(link.startswith(str(path.parent)) for link in links))
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    with locate(path).create(size=2, durable=False) as write:
+        write(b"a")
+        assert held_in_child() == 0
+        write(b"b")
+    with closing(locate(path).open()) as source:
+        assert (held_in_child(), source.read(0, 2)) == (0, b"ab")
+
+
+@pytest.mark.parametrize("mangle", [Path, os.path.abspath, lambda url: Path(url).resolve() / "a", os.path.normpath])
+@pytest.mark.parametrize("url", ["memory://bucket/runs", "simplecache::memory://user:hunter2@bucket/a"])
+def test_a_url_that_became_a_local_path_is_refused(tmp_path, monkeypatch, mangle, url):
+    monkeypatch.chdir(tmp_path)
+    for call in ResumableState().save, partial(ResumableState().load, missing_ok=True):
+        with pytest.raises(ValueError, match="Keep URLs as strings") as caught:
+            call(mangle(url))
+        assert "hunter2" not in str(caught.value)
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("name", ["memory:/bucket/a", "12:30/a", "run:/a"])
+def test_a_local_folder_with_a_colon_can_be_reached(tmp_path, name):
+    (tmp_path / "memory:").mkdir()
+    ResumableState().save(tmp_path / name)
+    assert ResumableState().load(tmp_path / name).exact

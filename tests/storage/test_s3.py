@@ -21,6 +21,7 @@ from tests.run import job
 from tests.support import run_python
 
 from .states import MIB, holding, stored
+from .web import Proxy, Tls
 
 
 @pytest.fixture
@@ -137,21 +138,27 @@ def test_a_server_that_dies_mid_upload_raises_and_is_never_taken_for_an_empty_fo
             holding(0).load(f"{url}/c", missing_ok=True, storage_options=doomed.options)
 
 
-@pytest.mark.parametrize("stalls", [False, True])
-def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server, bucket, requests, stalls):
+@pytest.fixture
+def https(server, tmp_path):
+    with Tls(server, tmp_path) as front:
+        yield front
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server, https, bucket, requests, secure):
     def stall(method, arguments):
         """While the server reads nothing, the HTTP client holds a copy of every part that is on its way."""
         if arguments.get("PartNumber") == 1:
             server.process.send_signal(signal.SIGSTOP)
             threading.Timer(1, server.process.send_signal, [signal.SIGCONT]).start()
 
-    state = holding(3, 96)
-    holding(0).save(f"{bucket}/c", storage_options=server.options)  # The client is built here.
-    requests.hooks = [stall] if stalls else []
+    state, options = holding(3, 96), (https if secure else server).options
+    holding(0).save(f"{bucket}/c", storage_options=options)  # The client is built here.
+    requests.hooks = [stall]
     tracemalloc.start()
     try:
-        state.save(f"{bucket}/c", storage_options=server.options)
-        assert tracemalloc.get_traced_memory()[1] < 64 * MIB
+        state.save(f"{bucket}/c", storage_options=options)
+        assert tracemalloc.get_traced_memory()[1] < 64_000_000
     finally:
         tracemalloc.stop()
     assert stored(f"{bucket}/c", server, 96) == 3
@@ -257,3 +264,18 @@ def test_a_web_server_need_not_serve_ranges(tmp_path):
 def test_an_unknown_protocol_names_the_cure():
     with pytest.raises(UnsupportedError, match="install its fsspec package"):
         holding(0).save("s4://bucket/c")
+
+
+def test_requester_pays_reaches_every_request_also_where_s3fs_leaves_it_to_the_caller(server, bucket, monkeypatch):
+    def as_before_2026_9(self, method, *lists, **arguments):
+        merged = {key: value for some in (self.s3_additional_kwargs, *lists, arguments) for key, value in some.items()}
+        return self._filter_kwargs(method, merged)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_get_s3_method_kwargs", as_before_2026_9)
+    with Proxy(server) as proxy:
+        proxy.options["requester_pays"] = True
+        holding(1, 6).save(f"{bucket}/c", storage_options=proxy.options)
+        assert stored(f"{bucket}/c", proxy, 6) == 1
+    sent = {(r.method, r.headers["x-amz-request-payer"]) for r in proxy.requests if r.path.endswith("/c")}
+    transfers = {(method, payer) for method, payer in sent if method != "HEAD"}  # That one is s3fs's own.
+    assert transfers == {("PUT", "requester"), ("POST", "requester"), ("GET", "requester")}

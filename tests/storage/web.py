@@ -2,11 +2,18 @@
 
 import http.client
 import http.server
+import select
+import socket
+import socketserver
+import ssl
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from email.message import Message
 from urllib.parse import parse_qsl, urlsplit
+
+import trustme
 
 
 @dataclass
@@ -96,3 +103,35 @@ class Proxy(Web):
             return Answer(response.status, response.read(), kept)
         finally:
             connection.close()
+
+
+class Tls(socketserver.ThreadingTCPServer):
+    """Speaks HTTPS before a server that speaks HTTP. It holds next to nothing, so a stall reaches the client."""
+
+    daemon_threads = True
+
+    def __init__(self, server, folder):
+        super().__init__(("127.0.0.1", 0), None)
+        authority, self._port = trustme.CA(), server.port
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("127.0.0.1").configure_cert(self._context)
+        authority.cert_pem.write_to_path(trusted := str(folder / "authority.pem"))
+        url = f"https://127.0.0.1:{self.server_address[1]}"
+        self.options = {**server.options, "endpoint_url": url, "client_kwargs": {"verify": trusted}}
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def finish_request(self, request, address):
+        with (
+            suppress(OSError),
+            self._context.wrap_socket(request, server_side=True) as client,
+            socket.create_connection(("127.0.0.1", self._port)) as plain,
+        ):
+            while True:
+                source = client if client.pending() else select.select([client, plain], [], [])[0][0]
+                if not (data := source.recv(1 << 16)):
+                    return
+                (plain if source is client else client).sendall(data)
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()

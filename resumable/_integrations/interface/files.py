@@ -18,7 +18,7 @@ from ..._format import torchfile
 from ..._format.tensorfile import is_tensor_file
 from ..._format.tree import leaves
 from ..._storage import LocalPath, locate
-from ..._storage.durability import make_folders, sync_file, sync_folder
+from ..._storage.disk import make_folders, sync_file, sync_folder
 from .stored import memory_of
 
 T = TypeVar("T")
