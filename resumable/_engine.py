@@ -6,7 +6,7 @@ import errno
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.distributed import ProcessGroup
@@ -33,6 +33,15 @@ from ._save.saver import SaveOptions, Saver
 from ._storage import Location
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a state goes on from: the last one that gave it its step, or that a `Run` wrote of it."""
+
+    path: str
+    notes: Mapping[str, Any]  # Its run's, if a `Run` wrote it.
+    has_unused_entries: bool = False
+
+
 class Engine:
     """Saves and loads the entries of one registry. With a process group, every rank calls `save` and `load`."""
 
@@ -45,6 +54,7 @@ class Engine:
         self.loaded_step: int | None = None  # As the last of them left it.
         self.ignore: tuple[str, ...] = ()  # Globs, for every save and load.
         self._warned_of: set[str] = set()  # What cannot be stored.
+        self.origin: Origin | None = None
         self._partly_loaded = False
         self._unused: tuple[object, list[str]] | None = None  # The last loaded path, and the entries only it has.
 
@@ -176,6 +186,8 @@ class Engine:
             self.metrics.loaded(snapshot, histories, plan.restored)
             self.loaded_step = self.registry.values["step"]
             self.loads += 1
+            if "step" in plan.restored:
+                self.origin = Origin(snapshot.name, snapshot.info.get("run", {}), bool(plan.unused))
             self._unused = (source, plan.unused) if plan.unused else None
         return plan.report()
 

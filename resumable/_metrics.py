@@ -5,11 +5,12 @@ from __future__ import annotations
 import numbers
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ._format.catalog import as_count
 from ._format.snapshot import SavedHistory, Snapshot
 from ._kinds import Registry
 
@@ -67,11 +68,30 @@ def saved_steps(snapshot: Snapshot) -> dict[str, list[int | None]]:
     return {name: steps.expand() for name, steps in found.items() if steps is not None}
 
 
+class _Moment(NamedTuple):
+    step: float
+    epoch: float | None
+    updates: int | None  # How many steps the state's optimizers have taken. None if those cannot be counted.
+
+    def has_same_weights_as(self, earlier: _Moment) -> bool:
+        """A loss that is logged just before its own update still counts, as long as it is saved at the same step."""
+        if self.updates is None or earlier.updates is None:
+            return self.step in (earlier.step, earlier.step + 1)
+        return self.updates == earlier.updates or (self.step, self.epoch) == (earlier.step, earlier.epoch)
+
+
+class _Logged(NamedTuple):
+    value: int | float | complex
+    number: int  # Of the call of `log`.
+    moment: _Moment
+
+
 class MetricLog:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._steps: dict[str, _Steps] = defaultdict(_Steps)
-        self._latest: dict[str, tuple[Any, int | float | complex]] = {}  # By metric: its last step and value.
+        self._latest: dict[str, _Logged] = {}  # By metric.
+        self.count = 0  # Of the calls of `log`.
         self.created: set[str] = set()  # The entries that `log` or a load has made, rather than the user.
 
     @property
@@ -79,7 +99,8 @@ class MetricLog:
         return self._registry.values["metrics"]
 
     def log(self, values: Mapping[str, Any]) -> None:
-        step = self._registry.values["step"]
+        step, moment = self._registry.values["step"], self._now()
+        self.count += 1
         for name, value in {name: self._as_number(name, value) for name, value in values.items()}.items():
             if name not in self.histories:
                 self.created.add(f"metrics/{name}")
@@ -90,7 +111,7 @@ class MetricLog:
                 steps.append(int(step))
             if steps.count > len(history):  # A deque that is full.
                 steps.drop_first()
-            self._latest[name] = step, value
+            self._latest[name] = _Logged(value, self.count, moment)
 
     def _as_number(self, name: str, value: Any) -> int | float | complex:
         if not hasattr(self.histories.get(name, []), "append"):
@@ -109,15 +130,18 @@ class MetricLog:
         """The step of each record of a history, or None if `log` has never added to it."""
         return self._fitted(name).expand() if name in self._steps else None
 
-    def fresh(self) -> dict[str, float]:
-        """The real numbers that were logged for the weights as they are now."""
-        now = self._registry.values["step"]
-        return {
-            name: float(v) for name, (step, v) in self._latest.items() if step == now and not isinstance(v, complex)
-        }
+    def _now(self) -> _Moment:
+        values = self._registry.values
+        return _Moment(as_count(values["step"]) or 0, as_count(values["epoch"]), self._registry.optimizer_steps())
 
-    def forget_fresh(self) -> None:
-        self._latest.clear()
+    def current(self, *, after: int) -> dict[str, float]:
+        """The real numbers that were logged for the weights as they are now, after that many calls of `log`."""
+        now = self._now()
+        return {
+            name: float(value)
+            for name, (value, number, moment) in self._latest.items()
+            if number > after and not isinstance(value, complex) and now.has_same_weights_as(moment)
+        }
 
     def info(self) -> dict[str, Any]:
         """What a checkpoint holds about the histories, beside their records."""
@@ -132,7 +156,7 @@ class MetricLog:
             restored: For each entry that it wrote, the name under which that was saved.
         """
         self.created.update(f"metrics/{name}" for name in self.histories if name not in before)
-        self.forget_fresh()
+        self._latest.clear()
         for name, history in self.histories.items():
             if (saved_name := (restored or {}).get(f"metrics/{name}")) is None:
                 continue

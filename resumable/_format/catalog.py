@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._errors import CorruptError
-from .._storage import LocalPath, Location
+from .._storage import Location
 from . import folder as sharded_folder
 from . import native
 from .snapshot import SavedValue, Snapshot
@@ -55,7 +55,23 @@ class Checkpoint:
 
     @property
     def finite(self) -> bool:
+        """Whether its parameters and the running statistics of its norm layers are."""
         return self.notes.get("finite") is not False
+
+    @property
+    def nan_buffers(self) -> bool:
+        """Whether any buffer holds a NaN, which may be harmless."""
+        return bool(self.notes.get("nan_buffers"))
+
+    @property
+    def history(self) -> str | None:
+        """Shared by a run that started from nothing and all that resumed it. None if damage hides it."""
+        return self.notes.get("history", "") if self.notes or not self.damaged else None
+
+    @property
+    def progress(self) -> tuple[int, float]:
+        """How far training had come. The epoch decides in a loop that counts no steps."""
+        return self.name.step, self.epoch or 0
 
 
 def is_run_folder(location: Location) -> bool:
@@ -77,15 +93,15 @@ class Catalog:
     def __init__(self, location: Location) -> None:
         self.location = location
         self._known: dict[Name, Checkpoint] = {}
-        self._damaged: set[str] = set()
+        # By name: what a full read has found here, or else what a later checkpoint has noted.
+        self._is_damaged: dict[str, bool] = {}
 
     def child(self, name: Name) -> Location:
         return self.location.child(str(name))
 
     def path(self, name: Name) -> str:
         """What a user can pass to `load`, from any working directory."""
-        location = self.child(name)
-        return location.path if isinstance(location, LocalPath) else str(location)
+        return self.child(name).address
 
     def listing(self) -> dict[Name, Location]:
         """All that has a checkpoint's name, committed or not."""
@@ -101,8 +117,9 @@ class Catalog:
             name = queue.pop()
             if checkpoint := self._known.get(name) or self._read(name, listing[name]):
                 given.add(name)
-                self._damaged.update(checkpoint.notes.get("damaged", ()))
-                yield replace(checkpoint, damaged=True) if str(name) in self._damaged else checkpoint
+                for noted in checkpoint.notes.get("damaged", ()):
+                    self._is_damaged.setdefault(noted, True)
+                yield replace(checkpoint, damaged=True) if self._is_damaged.get(str(name)) else checkpoint
             elif name not in missed:  # If it has just been pruned, there is a newer one than any that was listed.
                 missed.add(name)
                 listing = self.listing()
@@ -116,8 +133,28 @@ class Catalog:
         """Spares its writer from reading it back."""
         self._known[checkpoint.name] = checkpoint
 
-    def mark_damaged(self, name: Name) -> None:
-        self._damaged.add(str(name))
+    def mark(self, name: Name, *, damaged: bool) -> None:
+        self._is_damaged[str(name)] = damaged
+
+    def verify(self, name: Name) -> None:
+        """Read all of a checkpoint, and raise `CorruptError` if it is damaged."""
+        with ExitStack() as resources:
+            open_checkpoint(self.child(name), resources).verify()
+        self.mark(name, damaged=False)
+
+    def recheck(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Verify those that count as damaged, since they may have been copied again."""
+        for name in [checkpoint.name for checkpoint in checkpoints if checkpoint.damaged]:
+            try:
+                self.verify(name)
+            except (CorruptError, OSError) as error:
+                if isinstance(error, OSError) and not self.has_lost(name):
+                    raise
+
+    def scan_rechecked(self, listing: dict[Name, Location] | None = None) -> list[Checkpoint]:
+        listing = self.listing() if listing is None else listing
+        self.recheck(self.scan(listing))
+        return self.scan(listing)
 
     def has_lost(self, name: Name) -> bool:
         """Whether a checkpoint that could not be read has been pruned, rather than being unreadable."""
@@ -129,20 +166,24 @@ class Catalog:
                 return None
             with ExitStack() as resources:
                 snapshot = open_checkpoint(location, resources)
-                checkpoint = Checkpoint(name, snapshot.info.get("run", {}), epoch=_epoch(snapshot))
+                checkpoint = Checkpoint(name, snapshot.info.get("run", {}), epoch=_saved_epoch(snapshot))
         except (CorruptError, OSError) as error:
             if self.has_lost(name):
                 return None
             if isinstance(error, OSError):
                 raise
-            checkpoint = Checkpoint(name, damaged=True)
+            return Checkpoint(name, damaged=True)  # Not remembered, as it may be copied again.
         self.remember(checkpoint)
         return checkpoint
 
 
-def _epoch(snapshot: Snapshot) -> float | None:
+def _saved_epoch(snapshot: Snapshot) -> float | None:
     saved = snapshot.entries.get("epoch")
-    value = saved.value if isinstance(saved, SavedValue) else None
+    return as_count(saved.value) if isinstance(saved, SavedValue) else None
+
+
+def as_count(value: object) -> float | None:
+    """A `step` or `epoch` entry as a Python number, or None if it is something else."""
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else None

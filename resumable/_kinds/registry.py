@@ -139,6 +139,13 @@ class Registry:
         self.set(name, None)
         self.set(name, value)
 
+    def optimizer_steps(self) -> int | None:
+        """How many steps the optimizers have taken. None if there is none, or one whose steps cannot be seen."""
+        watched = [entry.watches for entry in self._entries.values() if isinstance(entry, OptimizerEntry)]
+        watches = [watch for some in watched for watch in some]
+        all_are_seen = watched and all(watched) and all(watch.steps_wait for watch in watches)
+        return sum(watch.steps for watch in watches) if all_are_seen else None
+
     def entries(self, split: Collection[str] = ()) -> dict[str, Entry]:
         """Every entry as it is now. `split` names containers to be taken item by item whatever they hold."""
         self.containers = {}

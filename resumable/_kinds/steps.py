@@ -31,6 +31,7 @@ class Watch:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = _hooked[id(optimizer)] = optimizer
         torch.compiler.assume_constant_result(_note_recorded)  # Not a decorator, as it imports the compiler.
+        self.steps = 0  # Those that have run the hooks.
         begin_marking(optimizer)
         add_step_hooks(optimizer, _before_step, _after_step)
         weakref.finalize(self, _unhook, id(optimizer)).atexit = False
@@ -74,6 +75,7 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     # A compiled step leaves its gradients unmarked. They are then stored, which costs only room.
     if not torch.compiler.is_compiling() and id(optimizer) in _watches:
+        _watches[id(optimizer)].steps += 1
         mark_used(optimizer)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice, repeat
@@ -12,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from .._compat.loaders import PERSISTENT_ITERATOR
+from .._shield import shielded_workers
 
 _SETTINGS = (
     "num_workers",
@@ -92,10 +92,14 @@ class Workers:
         device = torch.get_default_device()
         if device.type == "cpu":
             self._feed.tasks = tasks
-            return iter(self._loader)
+            return self._start()
         # torch draws the workers' seed into a tensor on the default device, which our generator is not on.
         self._feed.tasks = _under_default_device(device, tasks)
         with torch.device("cpu"):
+            return self._start()
+
+    def _start(self) -> Iterator[Any]:
+        with shielded_workers():  # They may be started before a Run is open.
             return iter(self._loader)
 
 
@@ -124,6 +128,4 @@ def _start_worker(worker_id: int) -> None:
     info: Any = get_worker_info()
     maker = info.dataset
     object.__setattr__(info, "dataset", maker.dataset)  # Users' code expects to find its own dataset there.
-    if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A scheduler's notice to the whole job is for the trainer.
     maker.start_worker(worker_id)

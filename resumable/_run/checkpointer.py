@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
-from .._engine import Engine
+from .._engine import Engine, Origin
 from .._errors import CheckpointError, CorruptError, warn
-from .._format.catalog import Checkpoint, Name
+from .._format.catalog import Checkpoint, Name, as_count, parse
 from .._format.search import newest_valid
-from .._opening import open_snapshot
 from .._plan.options import Options
 from .._report import Change, LoadReport
 from .._save.saver import SaveOptions
 from .._storage import Location
 from . import retention
 from .folder import Folder, Writers
-from .retention import Best, Rule, surplus, valid_ones
+from .retention import Best, Policy, Rule, Spared, of_history, valid_ones
 from .verifier import Verifier, is_comparable
 
 
@@ -56,9 +56,13 @@ class Checkpointer:
         self.folder = self._group.agree(lambda: Folder(location))
         self.verifier: Verifier | None = None
         self._writers = Writers(location) if self._group.process_group is None else None
-        self._stale_loads = 0  # Loads before a resume say nothing about this folder, should the resume fail.
+        self._history: str | None = None  # The one that the state goes on with, once that is known.
+        self._followed: Origin | None = None  # The engine's origin, as last taken into account.
+        self._last_copies: set[Name] = set()  # The checkpoints that hold an entry which the state lacks.
+        self._last_save: tuple[Name, int] | None = None  # With how many values had been logged by then.
+        self._scored = 0  # How many logged values a committed checkpoint has taken.
         self._unmet: Best | None = None  # The rule asked for, if the last save pruned while none competed for it.
-        self._warned_of_best = False
+        self._warned_of_best = self._warned_of_pruning = False
         newest = self._group.on_first_rank(self.folder.adopt)
         self._applied = Applied.of(newest.notes if newest else {})
 
@@ -66,17 +70,24 @@ class Checkpointer:
         if self._writers is not None:
             self._writers.announce()
 
+    def require_writable(self) -> None:
+        def has_surplus(present: Sequence[Checkpoint]) -> bool:
+            histories = {c.history for c in present if c.history is not None}
+            return any(self._policy(history, present).surplus(present) for history in histories)
+
+        self._group.on_first_rank(partial(self.folder.require_writable, has_surplus))
+
     def valid(self) -> list[Checkpoint]:
         self._engine.wait()
-        return valid_ones(self.folder.catalog.scan())
+        return valid_ones(self.folder.catalog.scan_rechecked())
 
     def best(self) -> Checkpoint | None:
         self._engine.wait()
-        return retention.best(self.folder.catalog.scan(), self._rules)
+        return retention.best(self.folder.catalog.scan_rechecked(), self._rules)
 
     def resume(self, asked: Options, init: Callable[[], Location] | None) -> LoadReport:
-        if not asked.dry_run:
-            self._stale_loads = self._engine.loads
+        if not asked.dry_run:  # Should it fail, no earlier load permits a save.
+            self._history, self._followed = None, self._engine.origin
         self._group.agree(self._engine.wait)
         self._group.on_first_rank(self.folder.adopt)
         applied = Applied()
@@ -91,6 +102,7 @@ class Checkpointer:
             start = [Change("init", "weights", "", f"taken from {location}")] * weights.found
             report = LoadReport(found=False, exact=False, changes=[*start, *weights.changes])
         else:
+            self._engine.settle()
             report = LoadReport(found=False, exact=False)
         if not asked.dry_run:
             self._applied = applied.including(asked)
@@ -118,65 +130,138 @@ class Checkpointer:
         catalog, group = self.folder.catalog, self._group
 
         def newest_first() -> Iterator[Checkpoint]:
-            listed = catalog.newest_first()  # Only the first rank takes from it, so that all see one folder.
+            """Only the first rank lists, so that all see one folder. A rollback stays in its own history."""
+            own_only = finite_only and self._history is not None
+            listed = (c for c in catalog.newest_first() if not own_only or c.history in (self._history, None))
             return iter(lambda: group.on_first_rank(partial(next, listed, None)), None)
 
-        def load(checkpoint: Checkpoint, warning: str | None) -> tuple[LoadReport, Checkpoint]:
-            location = catalog.child(checkpoint.name)
+        def load(checkpoint: Checkpoint, passed_over: str | None) -> tuple[LoadReport, Checkpoint]:
+            asked = replace(options(checkpoint), missing_ok=False)
+            further = None if finite_only else group.on_first_rank(partial(self._further_history, checkpoint))
             try:
-                if warning:  # Before anything changes, and only if this one is valid.
-                    group.on_first_rank(partial(_verify, location))
-                    group.agree(partial(warn, warning))
-                return self._engine.load(location, replace(options(checkpoint), missing_ok=False)), checkpoint
+                if warning := "\n".join(filter(None, [passed_over, further])):
+                    group.on_first_rank(partial(catalog.verify, checkpoint.name))  # It may not be the one either.
+                    group.agree(partial(warn, warning))  # Before anything changes.
+                report = self._engine.load(catalog.child(checkpoint.name), asked)
             except CorruptError:
-                catalog.mark_damaged(checkpoint.name)
+                catalog.mark(checkpoint.name, damaged=True)
                 raise
+            catalog.mark(checkpoint.name, damaged=False)
+            if not asked.dry_run:
+                self._history = checkpoint.history
+                self._follow_origin()
+            return report, checkpoint
 
         def was_pruned(checkpoint: Checkpoint) -> bool:
             return group.on_first_rank(partial(catalog.has_lost, checkpoint.name))
 
         return newest_valid(catalog.location, newest_first, load, was_pruned=was_pruned, finite_only=finite_only)
 
+    def _further_history(self, chosen: Checkpoint) -> str | None:
+        """A warning, if another run's checkpoints have been copied in and that run had come further."""
+        others = [c for c in valid_ones(self.folder.catalog.scan()) if c.history != chosen.history and c.finite]
+        furthest = max(others, key=lambda c: (c.progress, c), default=chosen)
+        if furthest.progress <= chosen.progress:
+            return None
+        return (
+            f"Resuming from {chosen}, the newest in {self.folder.location}. {furthest} is from another run, which had "
+            "come further, and is kept. To go on from that one, pass it to state.load() or move the others away."
+        )
+
+    def _follow_origin(self) -> None:
+        """Go on with the history of the checkpoint that the state was loaded from, if that is one of this folder's."""
+        origin = self._engine.origin
+        if origin is None or origin is self._followed:
+            return
+        self._followed, name = origin, _name_of(origin)
+        history = origin.notes.get("history", "")
+
+        def is_of_this_folder() -> bool:  # A checkpoint that was copied to another name still has its history.
+            return any(c.name == name or (history and c.history == history) for c in self.folder.catalog.scan())
+
+        if self._group.on_first_rank(is_of_this_folder):
+            self._history = history
+            if any(self._group.all_gather(origin.has_unused_entries)) and name is not None:
+                self._last_copies.add(name)
+            else:
+                self._last_copies.discard(name)
+
     def save(self, options: SaveOptions, *, lock: bool) -> str | None:
         """Gives the path, or None on a rank that leaves the writing to rank 0."""
         engine, group, folder = self._engine, self._group, self.folder
         if self._writers is not None and not self._writers.includes_this_rank():
             return None
-        name, present = group.on_first_rank(partial(self._claim, lock))
-        in_force = retention.in_force(present, self._rules)
-        logged = group.all_gather(engine.metrics.fresh())
+        history = self._require_history()
+        name, present, policy = group.on_first_rank(partial(self._claim, history, lock))
         notes: dict[str, Any] = {
-            # Where ranks have logged different values, the lowest rank's counts.
-            "metrics": {key: value for metrics in reversed(logged) for key, value in metrics.items()},
-            "finite": None,  # The save fills it in, so that training need not wait for a pass over all weights.
+            "history": history,
+            "metrics": self._scores(present),
+            "finite": None,  # The save fills in these two, so that training need not wait for a pass over all weights.
+            "nan_buffers": None,
             "damaged": [str(checkpoint.name) for checkpoint in present if checkpoint.damaged],
-            "rules": retention.as_notes(in_force),
+            "rules": retention.as_notes(policy.rules),
             **self._applied.as_notes(),
         }
-        newest = Checkpoint(name, notes)
-        prune = partial(folder.prune, newest, self._keep_last, in_force)
-        engine.save(folder.catalog.child(name), options, notes=notes, committed=prune)
-        engine.metrics.forget_fresh()
+        newest = Checkpoint(name, notes, epoch=as_count(engine.registry.values["epoch"]))
+        engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, newest, policy))
+        engine.origin = self._followed = Origin(str(name), notes)
+        self._last_save = name, engine.metrics.count
         if self.verifier:
             self.verifier.saved(name)
-        self._unmet = self._unmet_rule([*present, newest], in_force)
+        self._unmet = self._unmet_rule([*present, newest], policy)
         return folder.catalog.path(name)
 
-    def _claim(self, lock: bool) -> tuple[Name, list[Checkpoint]]:
-        if self.folder.inherited and self._engine.loads == self._stale_loads:
+    def _require_history(self) -> str:
+        self._follow_origin()
+        if self._history is None and self._group.broadcast(self.folder.inherited):
             raise CheckpointError(
-                f"{self.folder.location} already holds checkpoints and none has been loaded, so saving would bury them "
-                "under a run that started from nothing. Call run.resume() first, or use a new folder."
+                f"{self.folder.location} already holds checkpoints and the state does not go on from one of them, so "
+                "saving would bury that run under a new one. Call run.resume() first, or use a new folder. For "
+                "pretrained weights, call run.resume(init=path)."
             )
+        if self._history is None:
+            self._history = self._group.broadcast(self.folder.writer)
+        return self._history
+
+    def _policy(self, history: str, present: Sequence[Checkpoint]) -> Policy:
+        own = of_history(history, present)
+        spared = [Spared(c.name.sequence) for c in own if c.name in self._last_copies]
+        return Policy(history, self._keep_last, retention.in_force(own, [*self._rules, *spared]))
+
+    def _claim(self, history: str, lock: bool) -> tuple[Name, list[Checkpoint], Policy]:
         if lock:
             self.folder.lock()
-        return self.folder.claim(int(self._engine.registry.values["step"]))
+        name, present = self.folder.claim(int(self._engine.registry.values["step"]))
+        policy = self._policy(history, present)
+        # Until the new one is whole, the checkpoint that the state came from may be the only one known to be valid.
+        loaded = self._engine.origin and _name_of(self._engine.origin)
+        spared = [Spared(loaded.sequence)] if loaded else []
+        self.folder.make_room(name, replace(policy, rules=[*policy.rules, *spared]))
+        return name, present, policy
 
-    def _unmet_rule(self, checkpoints: list[Checkpoint], in_force: list[Rule]) -> Best | None:
+    def _scores(self, present: Sequence[Checkpoint]) -> dict[str, float]:
+        """A value counts for one checkpoint, and a failed save uses up none. The lowest rank's value decides."""
+        if self._last_save is not None and any(c.name == self._last_save[0] for c in present):
+            self._scored = self._last_save[1]
+        logged = self._group.all_gather(self._engine.metrics.current(after=self._scored))
+        return {key: value for metrics in reversed(logged) for key, value in metrics.items()}
+
+    def _unmet_rule(self, checkpoints: list[Checkpoint], policy: Policy) -> Best | None:
         rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)
         if rule is None or rule.keeps(valid_ones(checkpoints)):
             return None
-        return rule if surplus(checkpoints, self._keep_last, in_force) else None
+        return rule if policy.surplus(checkpoints) else None
+
+    def warn_if_not_pruned(self) -> None:
+        if self._warned_of_pruning or not self._group.all_present:
+            return
+        if fault := self._group.broadcast(self.folder.pruning_fault):
+            self._warned_of_pruning = True
+            text = (
+                f"An old checkpoint in {self.folder.location} could not be deleted: {fault}. The run goes on, and each "
+                "save tries again. To keep every checkpoint, pass keep_last=None."
+            )
+            self._group.agree(partial(warn, text))
 
     def warn_if_none_competes(self, *, only_once_logged: bool) -> None:
         """`only_once_logged` suits a periodic save, as many of those may come before the first validation."""
@@ -188,11 +273,10 @@ class Checkpointer:
         self._warned_of_best = True
         text = (
             f"Checkpoints are being pruned, but none has competed for keep_best={metric!r}. Call "
-            f"state.log({metric}=...) with a finite value and then run.save(), with no run.step() between."
+            f"state.log({metric}=...) with a finite value before the save, with no optimizer step between."
         )
         self._group.agree(partial(warn, text))
 
 
-def _verify(location: Location) -> None:
-    with open_snapshot(location) as snapshot:
-        snapshot.verify()
+def _name_of(origin: Origin) -> Name | None:
+    return parse(PurePath(origin.path).name)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import socket
-import sys
+import tempfile
 import time
-import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -18,90 +18,141 @@ from .._errors import CheckpointError, warn
 from .._format import folder as sharded_folder
 from .._format.catalog import Catalog, Checkpoint, Name, is_run_folder, parse
 from .._storage import LocalPath, Location
-from .._storage.local import make_folders, try_lock
-from .._storage.temporary import Temporary
-from .retention import Rule, surplus
+from .._storage.disk import FolderLock, has_room
+from .._storage.temporary import Temporary, is_temporary
+from .retention import Policy
 from .verifier import prune_fingerprints
 
 _PROBE = ".resumable-0000000000000000-probe.tmp"  # Named like a temporary file, so that readers overlook it.
+_QUIET_SECONDS = 300  # Files that have not changed for this long have no writer.
 _PATIENCE = 30  # Seconds for which a rank that is about to save waits to hear of rank 0's folder.
 _SAVES_UNTIL_VISIBLE = 3  # By then rank 0's first checkpoint has been committed.
-_locked: weakref.WeakSet[Folder] = weakref.WeakSet()
 
 
 class Folder:
-    _descriptor: int | None = None
-
     def __init__(self, location: Location) -> None:
         if location.exists() and not location.is_dir():
             raise NotADirectoryError(f"{location} is a file, and a Run needs a folder. state.load() takes a file.")
         self.location, self.catalog = location, Catalog(location)
+        self.writer = os.urandom(4).hex()
         self.inherited = False  # Whether it came with checkpoints that this object did not write.
-        self._writer = os.urandom(4).hex()
+        self.pruning_fault: str | None = None  # What last kept a file that is no longer needed from being deleted.
         self._accounted: set[Name] = set()
-        self._commits, self._swept = 0, False
+        self._saves, self._swept = 0, False
+        self._lock = FolderLock()
 
     def adopt(self) -> Checkpoint | None:
         """Take what is there as this run's past, and give the newest. Whatever else appears is another writer's."""
         listing = self.catalog.listing()
         self._accounted = set(listing)
-        self.inherited = any(c.name.writer != self._writer for c in self.catalog.newest_first(listing))
+        self.inherited = any(c.name.writer != self.writer for c in self.catalog.newest_first(listing))
         return next(self.catalog.newest_first(listing), None)
 
-    def require_writable(self) -> None:
+    def require_writable(self, has_surplus: Callable[[list[Checkpoint]], bool]) -> None:
         """Only a write can tell: permissions say nothing of quotas, read-only mounts or a bucket's policy."""
-        probe = self.location.child(_PROBE)
         try:
-            with probe.create(size=1, durable=False) as write:
-                write(b"\n")
+            if isinstance(self.location, LocalPath) and (self._has_unfinished() or has_surplus(self.catalog.scan())):
+                tempfile.TemporaryFile(dir=self.location.path).close()  # There may be no room before the first save.
+            else:
+                self._write_probe()
         except OSError as error:
             error.filename = str(self.location)
             raise
+
+    def _write_probe(self) -> None:
+        probe = self.location.child(_PROBE)
+        with probe.create(size=1, durable=False) as write:
+            write(b"\n")
         with suppress(OSError):  # With keep_last=None a run needs no right to delete.
             probe.remove()
+
+    def _has_unfinished(self) -> bool:
+        return len(self.catalog.listing()) > len(self.catalog.scan()) or any(map(is_temporary, self.location.names()))
 
     def claim(self, step: int) -> tuple[Name, list[Checkpoint]]:
         """A name for the next checkpoint, and the present ones. Raises if another process is writing here."""
         listing = self.catalog.listing()
         self._require_no_stranger(listing)
         sequence = max((name.sequence for name in listing), default=0) + 1
-        return Name(sequence, step, self._writer), self.catalog.scan(listing)
+        return Name(sequence, step, self.writer), self.catalog.scan(listing)
 
-    def prune(self, newest: Checkpoint, keep_last: int | None, rules: Sequence[Rule]) -> None:
-        """Call once `newest` is whole."""
-        listing = {newest.name: self.catalog.child(newest.name), **self.catalog.listing()}
+    def make_room(self, upcoming: Name, policy: Policy) -> None:
+        """Before a write, finish the clearing up that a kill or a fault cut short. Or a tight disk would stay full."""
+        self._saves += 1
+        if isinstance(self.location, LocalPath):  # An object store has room, and no lock to show that we are alone.
+            with self._noting_faults():
+                self._clear_up(self.catalog.listing(), upcoming, policy)
+
+    def prune(self, newest: Checkpoint, policy: Policy) -> None:
+        """Call once `newest` is whole. What cannot be deleted is left for the next save."""
+        with self._noting_faults():
+            listing = {newest.name: self.catalog.child(newest.name), **self.catalog.listing()}
+            self.catalog.remember(newest)
+            kept = self._clear_up(listing, newest.name, policy)
+            prune_fingerprints(self.location, lambda name: name < newest.name and name not in kept)
+
+    def _clear_up(self, listing: dict[Name, Location], newest: Name, policy: Policy) -> set[Name]:
+        """Delete the needless checkpoints and what killed writers have left. Returns the checkpoints that stay."""
         self._require_no_stranger(listing)
-        self.catalog.remember(newest)
-        present = self.catalog.scan(listing)
-        pruned = [checkpoint.name for checkpoint in surplus(present, keep_last, rules)]
-        for name in pruned:
-            sharded_folder.remove(self.catalog.child(name))
-        committed = {checkpoint.name for checkpoint in present}
-        prune_fingerprints(self.location, lambda name: name in pruned or (name < newest.name and name not in committed))
-        self._sweep(newest.name, listing.keys() - committed)
+        needless = self._needless(listing, policy)
+        committed = {checkpoint.name for checkpoint in self.catalog.scan(listing)}
+        self._delete(needless)
+        unfinished = listing.keys() - committed
+        # Our lock may mean nothing on another host. But a writer there stops once it sees our first checkpoint.
+        if self._saves > 1 or not self._must_spare_another_host(unfinished, committed.difference(needless)):
+            self._delete(unfinished)
+            self._discard_temporaries(newest)
+        return committed.difference(needless)
 
-    def _sweep(self, newest: Name, unfinished: Iterable[Name]) -> None:
-        """Remove what killed writers have left.
+    def _needless(self, listing: dict[Name, Location], policy: Policy) -> list[Name]:
+        """None counts as damaged unless it has been read just now."""
+        rechecked: set[Checkpoint] = set()
+        while True:
+            surplus = policy.surplus(self.catalog.scan(listing))
+            if not (suspects := {checkpoint for checkpoint in surplus if checkpoint.damaged} - rechecked):
+                return [checkpoint.name for checkpoint in surplus]
+            self.catalog.recheck(suspects)
+            rechecked |= suspects
 
-        Files that another host was writing wait for the second commit. Our lock may mean nothing there, but by then a
-        writer that is alive has seen the first, and has stopped.
-        """
+    def _delete(self, names: Iterable[Name]) -> None:
+        for name in names:
+            with self._noting_faults():
+                sharded_folder.remove(self.catalog.child(name))
 
+    def _discard_temporaries(self, newest: Name) -> None:
         def is_overtaken(text: str) -> bool:
             return (name := parse(text)) is not None and name.sequence <= newest.sequence
 
-        self._commits += 1
-        if self._commits == 1 and isinstance(self.location, LocalPath) and _another_host_was_writing(self.location):
-            return
-        for name in unfinished:
-            sharded_folder.remove(self.catalog.child(name))
-        if not self._swept:
+        if isinstance(self.location, LocalPath) or not self._swept:  # On an object store it takes requests.
             self.location.discard_unfinished(is_overtaken)
             self._swept = True
 
+    def _must_spare_another_host(self, unfinished: Iterable[Name], committed: set[Name]) -> bool:
+        """Whether another host may still be writing here, and there is room for a checkpoint beside its files."""
+        if not isinstance(self.location, LocalPath):
+            return False
+        folder = Path(self.location.path)
+        files = [path for path in folder.glob(".resumable-*") if path.name != _PROBE]
+        files += [path for name in unfinished for path in (folder / str(name)).rglob("*")]
+        hosts = {temporary.host for path in files if (temporary := Temporary.parse(path.name))}
+        if hosts <= {Temporary.of("").host}:
+            return False
+        details = [path.stat() for path in files]
+        is_quiet = time.time() - max(detail.st_mtime for detail in details) > _QUIET_SECONDS
+        taken = sum(max(detail.st_size, 512 * getattr(detail, "st_blocks", 0)) for detail in details)
+        last_size = self.catalog.child(max(committed)).size() if committed else 0
+        return not is_quiet and has_room(str(folder), max(taken, last_size))
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.pruning_fault = str(error)
+
     def _require_no_stranger(self, names: Iterable[Name]) -> None:
         for name in names:
-            if name not in self._accounted and name.writer != self._writer:
+            if name not in self._accounted and name.writer != self.writer:
                 raise self._second_writer(f"{name} has appeared since this one began")
 
     def _second_writer(self, evidence: str) -> CheckpointError:
@@ -115,36 +166,11 @@ class Folder:
 
         On some cluster filesystems the lock holds on this host only, so having it proves nothing about others.
         """
-        if not isinstance(self.location, LocalPath) or sys.platform == "win32":
-            return
-        _locked.add(self)
-        if self._descriptor is None:  # Kept before it is locked, so that no interrupt can lose a lock.
-            make_folders(os.path.realpath(self.location.path))
-            self._descriptor = os.open(self.location.path, os.O_RDONLY)
-        if try_lock(self._descriptor) is False:
+        if isinstance(self.location, LocalPath) and self._lock.take(self.location.path) is False:
             raise self._second_writer("it holds the folder's lock")
 
     def unlock(self) -> None:
-        if self._descriptor is not None:
-            os.close(vars(self).pop("_descriptor"))  # One statement, which an interrupt cannot split.
-
-    def __del__(self) -> None:
-        self.unlock()
-
-
-def _another_host_was_writing(folder: LocalPath) -> bool:
-    temporaries = (Temporary.parse(name) for _, _, names in os.walk(folder.path) for name in names if name != _PROBE)
-    return any(temporary.host != Temporary.of("").host for temporary in temporaries if temporary)
-
-
-def _drop_inherited_locks() -> None:
-    """Data workers outlive a killed trainer by some seconds, and must not keep its successor out."""
-    for folder in list(_locked):
-        folder.unlock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_inherited_locks)
+        self._lock.close()
 
 
 class Writers:

@@ -31,7 +31,7 @@ class CheckpointRecord:
         path: Its path or URL.
         step: `state.step` when it was saved.
         epoch: `state.epoch` when it was saved, or None if that was no plain number.
-        metrics: The values that were logged at its step, by name.
+        metrics: The values that were logged for its weights, by name.
         finite: Whether its weights are finite.
         best: Whether it has the best value of the run's `keep_best`.
         size: In bytes.
@@ -96,8 +96,8 @@ class CheckpointTable(list[CheckpointRecord]):
 def checkpoints(folder: str | PathLike[str], *, storage_options: dict[str, Any] | None = None) -> CheckpointTable:
     """The checkpoints in a run's folder, oldest first, as a list of records that prints as a table.
 
-    It takes no lock and writes nothing, so a trainer may be at work. It reads only headers, and leaves out the
-    checkpoints that are known to be damaged.
+    It takes no lock and writes nothing, so a trainer may be at work. It reads only headers, apart from a checkpoint
+    that was once found damaged: that one is verified, and left out if it still is.
 
     Args:
         folder: A local folder or an fsspec URL.
@@ -117,7 +117,7 @@ def checkpoints(folder: str | PathLike[str], *, storage_options: dict[str, Any] 
 def _tabulate(catalog: Catalog) -> CheckpointTable | None:
     """None if a trainer has pruned a checkpoint meanwhile, as then there is a newer one."""
     listing = catalog.listing()
-    found = catalog.scan(listing)
+    found = catalog.scan_rechecked(listing)
     best, table = retention.best(found), CheckpointTable()
     for c in valid_ones(found):
         try:
@@ -142,7 +142,7 @@ def history(
 ) -> dict[str, list[tuple[int | None, Any]]]:
     """Each metric's values as `(step, value)` pairs, where the step is `state.step` at the call of `state.log`.
 
-    The step is None for a value that was put into a history by other means, or by a release that kept no steps.
+    The step is None for a value that was put into a history by other means, or stored without its step.
 
     Args:
         source: A state, a checkpoint or a run's folder.

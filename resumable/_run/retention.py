@@ -1,11 +1,14 @@
-"""Which checkpoints to keep: small rules, each a pure function of what the checkpoints recorded."""
+"""Which checkpoints to keep. A run deletes only one that a newer one of the same history has made needless.
+
+All is a pure function of what the checkpoints recorded.
+"""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 from .._errors import UnsupportedError
@@ -28,19 +31,41 @@ class Best:
         return sorted(rivals, key=lambda c: (not c.finite, sign * c.metrics[self.metric], c))[: self.count]
 
 
+_RISING = re.compile(
+    r"\b(acc|accuracy|au[cr]\w*|roc|m?ap|f ?(1|beta|score|measure)|precision|recall|m?iou|jaccard|dice|(sacre)?bleu"
+    r"|rouge\w*|meteor|cider|chrf|psnr|ssim|rewards?|returns?|r 2|ndcg|mrr|top \d+|exact match|mcc|matthews"
+    r"|pearsonr?|spearmanr?|corr|correlation|kappa|win ?rate|success|hits?|pass (at )?\d+|sensitivity|specificity)\b"
+)
+_FALLING = re.compile(r"loss|\b(err|errors?|neg|negative|cost|penalty|gap|drop|distance|mse|mae|rmse|nll|std)\b")
+
+
+def plainly_rises(metric: str) -> bool:
+    """Whether the name says that more is better, as `val_acc` and `eval/mIoU` do, and `dice_loss` does not."""
+    plain = " ".join(re.findall(r"[a-z]+|\d+", metric.lower()))
+    split_at_capitals = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", metric)).lower()
+    words = f"{plain}, {split_at_capitals}"
+    return _RISING.search(words) is not None and _FALLING.search(words) is None
+
+
 @dataclass(frozen=True)
 class Milestones:
     every: int
     until: int | None = None  # The last sequence number that it holds for, once another interval has taken over.
 
     def keeps(self, valid: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """A loop that counts no steps goes by its epochs. Of many saves at one count, the first and the last stay."""
         until = math.inf if self.until is None else self.until
-        return [c for c in valid if c.name.step % self.every == 0 and c.name.sequence <= until]
+        by_count: dict[float, list[Checkpoint]] = {}
+        for c in valid:
+            count = c.name.step or c.epoch or 0
+            if count % self.every == 0 and c.name.sequence <= until:
+                by_count.setdefault(count, []).append(c)
+        return [saves[end] for saves in by_count.values() for end in (0, -1)]
 
 
 @dataclass(frozen=True)
 class Spared:
-    """One checkpoint that may have been the best by a rule that nobody recorded."""
+    """One checkpoint that is kept for good, as when it holds the last copy of an entry."""
 
     sequence: int
 
@@ -56,17 +81,35 @@ def valid_ones(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     return sorted(c for c in checkpoints if not c.damaged)
 
 
-def surplus(checkpoints: Sequence[Checkpoint], keep_last: int | None, rules: Iterable[Rule] = ()) -> list[Checkpoint]:
-    """What may be deleted, oldest first. The last finite checkpoint never may.
+@dataclass(frozen=True)
+class Policy:
+    """What one run keeps. It never deletes a checkpoint of another history."""
 
-    A damaged checkpoint takes no valid one's place, and stays for inspection until `keep_last` newer ones exist.
-    """
-    valid = valid_ones(checkpoints)
-    if keep_last is None or len(valid) < keep_last:
-        return []
-    last_finite = [c for c in valid if c.finite][-1:]
-    kept = {*last_finite, *(c for rule in rules for c in rule.keeps(valid))}
-    return sorted(c for c in checkpoints if c < valid[-keep_last] and c not in kept)
+    history: str
+    keep_last: int | None
+    rules: Sequence[Rule] = ()
+
+    def surplus(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+        """What may be deleted, oldest first. A damaged checkpoint takes no valid one's place."""
+        own = of_history(self.history, checkpoints)
+        valid = valid_ones(own)
+        if self.keep_last is None or len(valid) < self.keep_last:
+            return []
+        kept = {c for rule in self.rules for c in rule.keeps(valid)}
+        kept.update(c for c in valid if c.metrics and "rules" not in c.notes)  # Any may be the best by some rule.
+        old = [c for c in own if c < valid[-self.keep_last] and c not in kept]
+        return [c for c in old if any(_makes_needless(newer, c) for newer in reversed(valid))]
+
+
+def of_history(history: str, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """Oldest first, with those whose history cannot be read."""
+    return sorted(c for c in checkpoints if c.history in (history, None))
+
+
+def _makes_needless(newer: Checkpoint, older: Checkpoint) -> bool:
+    """So the furthest checkpoint always stays, as do the last that is finite and the last without any NaN."""
+    is_as_healthy = (newer.finite, not newer.nan_buffers) >= (older.finite, not older.nan_buffers) or not older.finite
+    return newer > older and newer.progress >= older.progress and is_as_healthy
 
 
 _RULES: dict[str, type[Rule]] = {"best": Best, "milestones": Milestones, "spared": Spared}
@@ -85,11 +128,8 @@ def _from_notes(rule: str, **fields: Any) -> Rule:
 
 def in_force(checkpoints: Sequence[Checkpoint], asked: Sequence[Rule] = ()) -> list[Rule]:
     """The rules that a `Run` asks for, and then those that the folder remembers, the latest first."""
-    valid = valid_ones(checkpoints)
     recorded = [c.notes["rules"] for c in sorted(checkpoints) if "rules" in c.notes]
     remembered = [_from_notes(**rule) for rule in recorded[-1]] if recorded else []
-    if valid and "rules" not in valid[-1].notes:
-        remembered += _inferred(checkpoints, asked)
     last = max((c.name.sequence for c in checkpoints), default=0)
     return list(dict.fromkeys([*asked, *(_making_way(rule, asked, last) for rule in remembered)]))
 
@@ -104,25 +144,3 @@ def best(checkpoints: Sequence[Checkpoint], asked: Sequence[Rule] = ()) -> Check
     """By the latest `keep_best` that was asked for."""
     rule = next((rule for rule in in_force(checkpoints, asked) if isinstance(rule, Best)), None)
     return next(iter(rule.keeps(valid_ones(checkpoints))), None) if rule else None
-
-
-def _inferred(checkpoints: Sequence[Checkpoint], asked: Sequence[Rule]) -> list[Rule]:
-    """Release 0.1 recorded metrics but no rules, so any metric's least or greatest may have been its best."""
-    valid = valid_ones(checkpoints)
-    metrics = sorted({metric for c in valid for metric in c.metrics})
-    possible = [Best(metric, mode) for metric in metrics for mode in ("min", "max")]
-    if explaining := [rule for rule in possible if _explains_survivor(rule, checkpoints)]:
-        if len(explaining) == 1:
-            return [*explaining]
-        unsettled = explaining
-    else:
-        named = {rule.metric for rule in asked if isinstance(rule, Best)}
-        unsettled = [rule for rule in possible if rule.metric not in named]
-    return [Spared(c.name.sequence) for rule in unsettled for c in rule.keeps(valid)]
-
-
-def _explains_survivor(rule: Best, checkpoints: Sequence[Checkpoint]) -> bool:
-    """Whether the oldest checkpoint alone has outlived its successors, and is the best by this rule."""
-    ordered = sorted(checkpoints)
-    gaps = [old for old, new in pairwise(ordered) if new.name.sequence > old.name.sequence + 1]
-    return gaps == ordered[:1] == rule.keeps(valid_ones(ordered)) and any(c.finite for c in ordered[1:])

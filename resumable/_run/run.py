@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -14,13 +15,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .._errors import warn
 from .._loader import ResumableLoader, cursor_of
-from .._plan.options import LoadOptions, Options
+from .._plan.options import LoadOptions, Options, parse_globs
 from .._report import LoadReport
 from .._save.saver import Background, SaveOptions
 from .._state import AnyState, ResumableState, engine_of
 from .._storage import Location, PathOrFile, locate
 from .checkpointer import Checkpointer
-from .retention import Best, Milestones, Rule
+from .retention import Best, Milestones, Rule, plainly_rises
 from .signals import Signals
 from .verifier import Verdict, Verifier, describe
 
@@ -51,18 +52,22 @@ class Run:
         state: What to save and restore.
         keep_last: How many of the newest checkpoints to keep; None keeps all.
         keep_best: A metric given to `state.log`. The checkpoint with its best value is kept too.
-        mode: Whether the best value is the smallest or the largest.
+        mode: Whether the best value is the smallest, as by default, or the largest. A metric whose name says that it
+            rises, such as `val_accuracy`, needs it.
         every_steps: `step` saves when `state.step` is a multiple of this.
         every_seconds: `step` saves when this long has passed since the last save or the resume.
         background: Whether training goes on while a checkpoint is written, as for `state.save`.
         grads: Whether to store gradients. By default they are stored if no optimizer step has used them yet.
         storage_options: For the fsspec filesystem of `directory`.
         best_k: How many of the best checkpoints to keep.
-        keep_every: Keep for good the checkpoints whose step is a multiple of this. It causes no save of its own.
-        save_on_exit: Save when the block ends normally, if steps were counted since the last save or load. Ctrl-C
-            then finishes the step, saves and raises `KeyboardInterrupt`; a second Ctrl-C raises at once.
+        keep_every: Keep for good the checkpoints whose step is a multiple of this, or whose epoch is if no steps are
+            counted. It causes no save of its own.
+        save_on_exit: Save when the block ends normally, if steps were counted since the last save or load. That is
+            the default with `every_steps` or `every_seconds`. With True, Ctrl-C also finishes the step, saves and
+            raises `KeyboardInterrupt`; a second Ctrl-C raises at once.
         verify: Record small fingerprints of a few steps after each checkpoint, and compare them when a resumed
             run repeats those steps. See `verified`.
+        ignore: Globs over the names that reports print. What they match is neither saved nor compared.
 
     Raises:
         OSError: On entering the block, if the folder cannot be written.
@@ -75,7 +80,7 @@ class Run:
         *,
         keep_last: int | None = 3,
         keep_best: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         every_steps: int | None = None,
         every_seconds: float | None = None,
         background: Background = True,
@@ -83,8 +88,9 @@ class Run:
         storage_options: dict[str, Any] | None = None,
         best_k: int = 1,
         keep_every: int | None = None,
-        save_on_exit: bool = False,
+        save_on_exit: bool | None = None,
         verify: bool = False,
+        ignore: Iterable[str] = (),
     ) -> None:
         if not isinstance(state, ResumableState):
             raise TypeError(f"Run takes a folder and then a ResumableState, not a {type(state).__name__}.")
@@ -93,10 +99,13 @@ class Run:
         _require_positive("every_seconds", every_seconds, numbers.Real, "not to save by time")
         rules = _rules(keep_best, mode, best_k, keep_every)
         self.state, self._engine = state, engine_of(state)
+        self._engine.ignore = parse_globs("ignore", ignore) or self._engine.ignore
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._options = SaveOptions(background, grads=grads)
-        self._storage_options, self._save_on_exit, self._verify = storage_options, save_on_exit, verify
-        self._signals = Signals(ctrl_c=save_on_exit)
+        self._storage_options, self._verify = storage_options, verify
+        is_periodic = every_steps is not None or every_seconds is not None
+        self._save_on_exit = is_periodic if save_on_exit is None else save_on_exit
+        self._signals = Signals(ctrl_c=bool(save_on_exit))
         self._checkpointer = Checkpointer(self._engine, locate(directory, storage_options), keep_last, rules)
         self._folder = self._checkpointer.folder
         self._entered = False
@@ -108,7 +117,7 @@ class Run:
         if self._entered:
             raise RuntimeError("This Run is already open. Enter its `with` block once.")
         self._checkpointer.begin_training()
-        self._engine.group.on_first_rank(self._folder.require_writable)
+        self._checkpointer.require_writable()
         try:
             self._entered = True
             self._signals.catch()
@@ -121,9 +130,7 @@ class Run:
         try:
             try:
                 if error is None:
-                    if self._save_on_exit and self._has_unsaved_steps():
-                        self._owe_last_save()
-                    self._meet(_Call.EXIT)
+                    self._finish()
                 self._engine.wait()
             except BaseException as failure:
                 error = failure
@@ -133,6 +140,15 @@ class Run:
         finally:
             self._close()  # Again, in case an interrupt cut the first call short.
             self._signals.pass_on(error)
+
+    def _finish(self) -> None:
+        self._engine.saver.wait(quietly=True)
+        last_save_failed = self._engine.saver.background.has_failed and self._engine.loads == self._saved_loads
+        if self._save_on_exit and (last_save_failed or self._has_unsaved_steps()):
+            self._owe_last_save()
+        self._meet(_Call.EXIT)
+        self._engine.wait()
+        self._checkpointer.warn_if_not_pruned()
 
     def _owe_last_save(self) -> None:
         self._owed = True
@@ -203,16 +219,24 @@ class Run:
         return self._checkpointer.roll_back(Options.parse(**options))
 
     def step(self) -> None:
-        """Add 1 to `state.step`, and save if it is time. After a signal: save, wait and raise `SystemExit`."""
+        """Add 1 to `state.step`, and save if it is time. After a signal: save, wait and raise `SystemExit`.
+
+        Raises:
+            OSError: A background save has failed. This step has been saved in its place, if that was possible.
+        """
         self.state.step += 1
-        self._checkpointer.begin_training()
         if self._checkpointer.verifier:
             self._checkpointer.verifier.stepped(int(self.state.step))
         group = self._engine.group
         by_steps = self._every_steps is not None and self.state.step % self._every_steps == 0
-        by_time = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         # After uneven batches the ranks count differently, and one count is enough to go by.
-        self._owed |= bool(by_time or (by_steps and (group.rank == 0 or not group.all_present)))
+        self._between_steps(save=bool(by_steps and (group.rank == 0 or not group.all_present)))
+
+    def _between_steps(self, *, save: bool = False) -> None:
+        """A point from which the training can go on: `step` without the count. Saves if a save is due."""
+        self._checkpointer.begin_training()
+        by_time = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
+        self._owed |= save or by_time or self._engine.saver.background.has_failed
         self._meet(_Call.STEP)
 
     def save(self) -> str | None:
@@ -243,23 +267,26 @@ class Run:
 
     def _save(self) -> str | None:
         group, signals = self._engine.group, self._signals
-        self._owed, failure, path = False, None, None
+        self._owed = False
         try:
             group.agree(self._engine.wait)
-        except Exception as error:
-            failure = error
-        (signal,) = group.highest(signals.pending)
-        if failure is None or signal:  # The last chance to save is taken even after a failed write.
-            signals.answered = bool(signal)
-            options = replace(self._options, background=False) if signal else self._options
-            path = self._checkpointer.save(options, lock=self._entered)
-            self._mark_saved()
-        if failure is not None:
-            raise failure
-        if signal := signal or group.highest(signals.pending)[0]:  # One that came meanwhile needs no second save.
+        except Exception:
+            self._write(background=False)  # The error ends the training, so its work is saved first.
+            raise
+        path = self._write(background=self._options.background)
+        while signal := group.highest(signals.pending)[0]:  # One that came meanwhile needs no second save.
             signals.answered = True
             group.agree(self._engine.wait)
-            signals.obey(signal)
+            signals.obey(signal, group)
+        self._checkpointer.warn_if_not_pruned()
+        return path
+
+    def _write(self, *, background: Background) -> str | None:
+        (signal,) = self._engine.group.highest(self._signals.pending)
+        self._signals.answered = bool(signal)
+        options = replace(self._options, background=False if signal else background)
+        path = self._checkpointer.save(options, lock=self._entered)
+        self._mark_saved()
         return path
 
     def _mark_saved(self) -> None:
@@ -284,16 +311,24 @@ class Run:
         return locate(init, self._storage_options if storage_options is None and same_store else storage_options)
 
 
-def _rules(keep_best: str | None, mode: str, best_k: int, keep_every: int | None) -> list[Rule]:
+between_steps = Run._between_steps  # noqa: SLF001 - for `loop`, and no part of Run's public face
+
+
+def _rules(keep_best: str | None, mode: str | None, best_k: int, keep_every: int | None) -> list[Rule]:
     if keep_best is not None and not isinstance(keep_best, str):
         raise TypeError(f'keep_best names a logged metric, as in keep_best="val_loss"; got {keep_best!r}.')
-    if mode not in ("min", "max"):
+    if mode not in ("min", "max", None):
         raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+    if mode is None and keep_best is not None and plainly_rises(keep_best):
+        raise ValueError(
+            f'keep_best={keep_best!r} would keep the smallest value. Pass mode="max" to keep the largest, or '
+            'mode="min" if the smallest is the best.'
+        )
     _require_positive("best_k", best_k, numbers.Integral)
     _require_positive("keep_every", keep_every, numbers.Integral, "to keep no milestones")
     if keep_best is None and best_k != 1:
         raise ValueError(f'best_k={best_k} needs a metric to rank by, as in keep_best="val_loss".')
-    rules: list[Rule] = [] if keep_best is None else [Best(keep_best, mode, int(best_k))]
+    rules: list[Rule] = [] if keep_best is None else [Best(keep_best, mode or "min", int(best_k))]
     return rules if keep_every is None else [*rules, Milestones(int(keep_every))]
 
 

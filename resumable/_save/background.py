@@ -95,6 +95,11 @@ class BackgroundWriter:
     def __reduce__(self) -> tuple[Any, ...]:
         return BackgroundWriter, ()
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether `wait` has an error to raise."""
+        return any(write.error is not None and write.pid == os.getpid() for write in self._pending)
+
     def wait(self, *, quietly: bool = False) -> None:
         """Wait for the write in flight and raise its error, once. `quietly` leaves the error for a later call."""
         for write in self._pending[:]:

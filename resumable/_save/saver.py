@@ -143,10 +143,12 @@ class Saver:
 
 
 def _note_whether_finite(prepared: _Prepared, weights: dict[str, bool], group: Group) -> None:
-    finite = all(group.all_gather(group.agree(lambda: are_finite(prepared.encoded.tensors, weights))))
+    faults = group.all_gather(group.agree(lambda: find_faults(prepared.encoded.tensors, weights)))
+    found = {"finite": not any(ruined for ruined, _ in faults), "nan_buffers": any(nan for _, nan in faults)}
     info = prepared.encoded.manifest["info"]
     notes = info[_position(info, "run")]
-    prepared.notes["finite"] = notes[_position(notes, "finite")] = finite
+    for name, value in found.items():
+        prepared.notes[name] = notes[_position(notes, name)] = value
 
 
 def _position(encoded_dict: list[Any], key: str) -> int:
@@ -187,27 +189,36 @@ def _renormalised_in_forward(value: object) -> Iterator[Tensor]:
 
 
 def weight_keys(entries: Mapping[str, Entry], encoded: Encoded) -> dict[str, bool]:
-    """The keys of parameters and buffers, each with whether it is trained."""
+    """The keys of parameters and buffers, each with whether the model is ruined unless it is finite."""
     by_name = {name: tensor for entry in entries.values() for name, tensor in entry.tensors()}
-    trained, found = set(map(id, by_name.values())), dict[str, bool]()
+    statistics = (buffer for entry in entries.values() for buffer in _running_statistics(entry.value))
+    vital, found = set(map(id, [*by_name.values(), *statistics])), dict[str, bool]()
     for name, node in encoded.manifest["entries"].items():
         if name in by_name:  # A loose parameter.
             found |= dict.fromkeys(tensor_keys(node["value"]), True)
         elif node["kind"] == "module":
             keys = (key for key in tensor_keys(node["weights"]) if "_extra_state" not in key)
-            found |= {key: id(encoded.tensors[key]) in trained for key in keys}
+            found |= {key: id(encoded.tensors[key]) in vital for key in keys}
     return found
 
 
-def are_finite(tensors: Mapping[str, Any], weights: Mapping[str, bool]) -> bool:
-    """Buffers may be infinite, as masks and observers' bounds are, but not NaN."""
-    faults: dict[torch.device, list[Tensor]] = {}
-    for key, is_trained in weights.items():
+def _running_statistics(value: object) -> Iterator[Tensor]:
+    for module in value.modules() if isinstance(value, nn.Module) else ():
+        if vars(module).get("track_running_stats"):  # torch's norm layers, which evaluate with these buffers.
+            yield from (buffer for name, buffer in module.named_buffers() if name in ("running_mean", "running_var"))
+
+
+def find_faults(tensors: Mapping[str, Any], weights: Mapping[str, bool]) -> tuple[bool, bool]:
+    """Whether a vital tensor is not finite, and whether another holds a NaN. Masks and bounds may be infinite."""
+    faults: dict[tuple[bool, torch.device], list[Tensor]] = {}
+    for key, is_vital in weights.items():
         tensor = tensors[key]
         if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
             bounds = _bounds(tensor.detach())
-            faults.setdefault(bounds.device, []).append((~bounds.isfinite() if is_trained else bounds.isnan()).any())
-    return not any(torch.stack(some).any() for some in faults.values())  # One wait for each device.
+            fault = ~bounds.isfinite() if is_vital else bounds.isnan()
+            faults.setdefault((is_vital, bounds.device), []).append(fault.any())
+    found = {is_vital for (is_vital, _), some in faults.items() if torch.stack(some).any()}  # One wait for each.
+    return True in found, False in found
 
 
 def _bounds(values: Tensor) -> Tensor:

@@ -1,9 +1,16 @@
 import multiprocessing
+import multiprocessing.forkserver
+import signal
 
 import pytest
 from torch.utils.data import DataLoader, Dataset
 
-from resumable._compat.workers import process_runs, worker_loop_name
+from resumable import ResumableState, Run
+from resumable._compat.workers import FORK_SERVER, PRELOADED, START_METHOD
+
+
+def is_shielded():
+    return signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 class Asking(Dataset):
@@ -11,17 +18,25 @@ class Asking(Dataset):
         return 1
 
     def __getitem__(self, index):
-        return process_runs(worker_loop_name())
+        return is_shielded()
 
 
 @pytest.mark.parametrize("package", ["torch", "torchdata"])
-def test_a_data_worker_knows_itself(package):
-    loader = DataLoader
+def test_a_data_worker_is_known_and_shielded_only_inside_a_run(tmp_path, package):
+    cls = DataLoader
     if package == "torchdata":
-        loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    assert list(loader(Asking(), batch_size=None, num_workers=1, multiprocessing_context="fork")) == [True]
+        cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    loader = cls(Asking(), batch_size=None, num_workers=1, multiprocessing_context="fork")
+    with Run(tmp_path, ResumableState()):
+        assert (list(loader), is_shielded()) == ([True], False)
+    assert list(loader) == [False]
 
 
-def test_another_child_process_is_no_data_worker():
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert not pool.apply(process_runs, (worker_loop_name(),))
+def test_another_child_process_is_no_data_worker(tmp_path):
+    with Run(tmp_path, ResumableState()), multiprocessing.get_context("fork").Pool(1) as pool:
+        assert not pool.apply(is_shielded)
+
+
+def test_multiprocessing_still_tells_a_start_method_and_what_its_server_preloads():
+    assert START_METHOD(multiprocessing.get_context("forkserver").Process()) == "forkserver"
+    assert isinstance(PRELOADED(FORK_SERVER(multiprocessing.forkserver)), list)

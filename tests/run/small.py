@@ -1,8 +1,11 @@
 """A small state to keep in a run, and ways to look at and to harm its checkpoints."""
 
+import errno
+import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -58,3 +61,18 @@ def handled(number):
         yield received
     finally:
         signal.signal(number, previous)
+
+
+def full_disk():
+    """Every write to a local file fails."""
+    return mock.patch("resumable._storage.local.write_all", side_effect=OSError(errno.ENOSPC, "No space left"))
+
+
+def killed(work):
+    """Run `work` in a forked child, which is to end by calling its argument."""
+    if (child := os.fork()) == 0:
+        try:
+            work(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL

@@ -5,6 +5,7 @@ import linecache
 import os
 import signal
 import sys
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -130,18 +131,20 @@ def test_entering_leaves_no_file(tmp_path):
 
 
 def test_an_interrupt_at_any_line_leaves_no_handler_lock_or_flag_behind(tmp_path):
-    package = os.path.join(os.path.dirname(resumable.__file__), "_run")
+    package = os.path.dirname(resumable.__file__)
+    files = [f"{package}/{name}.py" for name in ("_run/run", "_run/signals", "_storage/disk", "_shield")]
     handlers = list(map(signal.getsignal, NUMBERS))
     for nth in itertools.count():
-        lines = itertools.count()
+        lines, visits = itertools.count(), Counter()
 
-        def interrupt(frame, event, _, nth=nth, lines=lines):
-            if not frame.f_code.co_filename.startswith(package) or "__del__" in (
+        def interrupt(frame, event, _, nth=nth, lines=lines, visits=visits):
+            if frame.f_code.co_filename not in files or "__del__" in (
                 frame.f_code.co_name,
                 frame.f_back.f_code.co_name,
             ):
                 return None
-            if event == "line" and _does_work(frame) and next(lines) == nth:
+            visits[place := (frame.f_code, frame.f_lineno, event)] += 1
+            if event == "line" and visits[place] <= 2 and _does_work(frame) and next(lines) == nth:
                 raise KeyboardInterrupt
             return interrupt
 

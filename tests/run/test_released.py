@@ -6,9 +6,6 @@ from contextlib import nullcontext
 import pytest
 
 import resumable
-from resumable._format.catalog import Checkpoint, Name
-from resumable._run import retention as rules
-from resumable._run.retention import Spared
 from tests.support import ROOT, assert_same, contents
 
 from . import released
@@ -30,28 +27,13 @@ def test_it_goes_on_bit_for_bit_and_keeps_its_best(folder, tmp_path):
     assert_same(contents(run.state), contents(unbroken.state))
     assert run.state.metrics == unbroken.state.metrics
     assert steps([run.best]) == [2]
-    assert steps(run.checkpoints) == [2, 11, 12]
+    assert steps(run.checkpoints) == [2, 6, 7, 11, 12]  # Those that recorded no rules stay.
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_every": 4}, {"keep_best": "val", "mode": "max"}])
 def test_its_best_is_kept_whatever_a_later_run_passes(folder, options):
     released.train(folder, 9, **options)
     assert 2 in steps(released.train(folder, 12).checkpoints)
-
-
-def test_a_survivor_that_one_rule_explains_gives_the_folder_that_rule(folder):
-    assert [record.best for record in resumable.checkpoints(folder)] == [True, False, False]
-    assert steps(released.train(folder, 12).checkpoints) == [2, 11, 12]
-
-
-def test_a_survivor_that_two_rules_explain_is_kept_but_not_called_the_best():
-    found = [Checkpoint(Name(n, n, "0123abcd"), {"metrics": {"val": n, "accuracy": -n}}) for n in (2, 6, 7)]
-    assert (rules.in_force(found), rules.best(found)) == ([Spared(2)], None)
-
-
-def test_without_an_old_survivor_any_checkpoint_that_may_be_the_best_is_kept(folder):
-    next(folder.glob("*-step2-*")).unlink()
-    assert steps(released.train(folder, 12).checkpoints) == [6, 7, 11, 12]
 
 
 def test_its_histories_have_no_steps_and_new_records_do(folder):

@@ -7,7 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resumable._format.catalog import Checkpoint, Name
-from resumable._run.retention import Best, Milestones, surplus, valid_ones
+from resumable._run import retention
+from resumable._run.retention import Best, Milestones, valid_ones
+
+
+def surplus(checkpoints, keep_last, rules):
+    return retention.Policy("", keep_last, rules).surplus(checkpoints)
 
 
 @dataclass
@@ -36,11 +41,11 @@ def histories(draw, damage=False):
     saves = draw(st.lists(st.tuples(scores, st.booleans(), st.booleans(), st.integers(0, 12)), max_size=20))
     return [
         Checkpoint(
-            Name(sequence, step, "0123abcd"),
-            {"metrics": {} if score is None else {"loss": score}, "finite": finite},
+            Name(sequence, sum(save[-1] for save in saves[: sequence + 1]), "0123abcd"),
+            {"metrics": {} if score is None else {"loss": score}, "finite": finite, "rules": []},
             damage and damaged,
         )
-        for sequence, (score, finite, damaged, step) in enumerate(saves)
+        for sequence, (score, finite, damaged, _) in enumerate(saves)
     ]
 
 

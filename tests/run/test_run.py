@@ -19,7 +19,7 @@ from resumable import CheckpointError, CorruptError, MismatchError, ResumableSta
 from tests.support import run_python
 
 from . import job
-from .small import damage, filled, handled, learn, small, step_of, steps, weights
+from .small import damage, filled, full_disk, handled, learn, small, step_of, steps, weights
 
 
 @pytest.mark.parametrize("background", [True, False])
@@ -31,7 +31,7 @@ def test_it_saves_at_multiples_of_every_steps_and_keeps_the_last(tmp_path, backg
             run.step()
         assert steps(run) == [6, 9]
         assert step_of(run.latest) == 9
-    assert len(os.listdir(tmp_path / "new")) == 2
+    assert (len(os.listdir(tmp_path / "new")), steps(run)) == (2, [9, 10])
 
 
 def test_it_saves_when_every_seconds_have_passed_since_the_last_save(tmp_path, monkeypatch):
@@ -93,10 +93,10 @@ def test_a_copied_run_prunes_only_its_own_files_in_its_own_folder(tmp_path):
 def test_a_save_that_fails_prunes_nothing(tmp_path):
     with Run(tmp_path, small(), keep_last=1) as run:
         run.save()
-        run.state.note = [1]
-        run.state.note.append(threading.Lock())
-        with pytest.raises(CheckpointError, match="note"):
+        run.state.wait()
+        with full_disk(), pytest.raises(OSError, match="No space"):
             run.save()
+            run.state.wait()
         assert steps(run) == [0]
 
 
@@ -110,19 +110,6 @@ def test_the_best_survives_restarts_and_is_never_nan(tmp_path, mode, best):
             run.save()
     assert step_of(run.best) == best
     assert steps(run) == [best, 7]
-
-
-def test_a_score_counts_only_for_the_save_that_follows_it_at_the_same_step(tmp_path):
-    with Run(tmp_path, small(), keep_last=None, keep_best="loss") as run:
-        run.state.log(loss=1.0)
-        run.save()
-        run.save()
-        run.state.log(loss=0.0)
-        run.step()
-        run.save()
-        assert run.best == run.checkpoints[0]
-        os.remove(run.best)
-        assert run.best is None
 
 
 def test_pruning_warns_once_when_nothing_has_competed(tmp_path):
@@ -148,6 +135,7 @@ def test_periodic_saves_that_never_compete_warn_once_that_is_clear(tmp_path, log
     with pytest.raises(ResumeWarning, match="none has competed"), run:  # The suite makes warnings errors.
         for _ in range(3):
             run.state.log(**{logged: 1.0})
+            learn(run.state)
             run.step()
     assert run.state.step == warns_at
 
@@ -395,3 +383,18 @@ def test_a_signal_that_was_answered_is_not_passed_on_when_its_exit_is_caught(tmp
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert not passed_on and run.latest
+
+
+@pytest.mark.parametrize(("ignore", "calls"), [((), 5), ("model/body.calls", 0), (["*.calls"], 0)])
+def test_what_is_ignored_is_neither_saved_nor_compared(tmp_path, ignore, calls):
+    def build():
+        model = nn.ModuleDict({"body": nn.Linear(1, 1)})
+        model.body.calls = 0
+        return ResumableState(model)
+
+    with Run(tmp_path, state := build(), ignore=ignore) as run:
+        state.model.body.calls = 5
+        run.save()
+    state = build()
+    assert Run(tmp_path, state, ignore=ignore).resume().exact
+    assert state.model.body.calls == calls

@@ -56,7 +56,7 @@ class Script:
         self.count += 1
 
     def train(self, folder, until, **options):
-        with Run(folder, self.state, every_steps=self.every_steps, verify=True) as run:
+        with Run(folder, self.state, every_steps=self.every_steps, save_on_exit=False, verify=True) as run:
             self.report = run.resume(**options)
             assert run.verified is None
             while self.state.step < until:
