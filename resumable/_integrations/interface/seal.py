@@ -35,7 +35,7 @@ from ..._format.tree import leaves
 from ..._load.conversion import live_names
 from ..._report import abridge
 from ..._storage import locate
-from ..._storage.durability import sync_file, sync_folder
+from ..._storage.disk import sync_file, sync_folder
 from .stored import Opened
 
 # Not *.safetensors, although it is such a file: inference servers take all of those in a folder for weights.
