@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from ._compat.modules import versions_of, with_versions
 from ._errors import MismatchError
-from ._foreign.natural import natural
+from ._foreign.natural import natural, unfolded
 from ._foreign.recognize import Path, is_tensor_dict, kind_of, spell
 from ._format.damage import parsing
 from ._format.lazy import realize
-from ._format.snapshot import SavedModule, SavedObject, Snapshot
+from ._format.snapshot import SavedChanges, SavedInstance, SavedModule, SavedObject, Snapshot
 from ._format.tree import children, is_flat
 from ._load.stages import join_stages
 from ._opening import open_snapshot
@@ -29,8 +30,10 @@ def read(path: PathOrFile, *, only: Iterable[str] | None = None, storage_options
 
     Another tool's file comes back in its own nesting: a pickled module or optimizer as its state dict, and any other
     unknown object as a dict of its fields. In a file from this library each entry is a key, modules and optimizers
-    are in torch's layout, and the histories are under "metrics". Pipeline stages come back as one model. A module
-    that was saved through `trainable` comes back without its frozen base.
+    are in torch's layout, and the histories are under "metrics". Pipeline stages come back as one model. A variable of
+    `loop` is a key too. A plain object is a dict of its stored values, under names such as `"stats.mean"`, and what
+    training changed inside any other entry has a key such as `"model/block.calls"`. A module that was saved
+    through `trainable` comes back without its frozen base.
 
     Args:
         path: A file or a folder, as a path or an fsspec URL, or a binary file object. A run's folder stands for its
@@ -54,20 +57,31 @@ def read(path: PathOrFile, *, only: Iterable[str] | None = None, storage_options
 
 
 def _chosen(snapshot: Snapshot, only: tuple[str, ...]) -> Any:
+    """To look into plain data is to read its arrays, so what the walk has stored is opened only if it may be meant."""
+    walked = (SavedChanges, SavedInstance)
+    others = {name: saved for name, saved in snapshot.entries.items() if not isinstance(saved, walked)}
+    data, idle = _select(replace(snapshot, entries=others), only)
+    if idle or any(re.fullmatch(r"[^./]*[*?\[][^./]*", glob) for glob in only):
+        snapshot = unfolded(snapshot)
+        data, idle = _select(snapshot, only)
+    if idle:
+        raise MismatchError(
+            printable(f"only={idle} matches nothing in {snapshot.name}{_what_is_there(snapshot, idle)}.")
+        )
+    return {} if data is _NOTHING else data
+
+
+def _select(snapshot: Snapshot, only: tuple[str, ...]) -> tuple[Any, list[str]]:
+    """The data that the globs name, and the globs that name none."""
     globs = Globs(only)
 
     def may_match(name: str) -> bool:
         has_weights = isinstance(snapshot.entries[name], (SavedModule, SavedObject))
         return has_weights or globs.entry(name) or any(glob.startswith(f"{name}/") for glob in only)
 
-    # To look into an entry of plain data is to read its arrays.
     entries = {name: saved for name, saved in snapshot.entries.items() if snapshot.foreign or may_match(name)}
     data = _matching(natural(replace(snapshot, entries=entries)), (), globs)
-    if idle := [glob for glob in only if glob not in globs.used]:
-        raise MismatchError(
-            printable(f"only={idle} matches nothing in {snapshot.name}{_what_is_there(snapshot, idle)}.")
-        )
-    return {} if data is _NOTHING else data
+    return data, [glob for glob in only if glob not in globs.used]
 
 
 def _what_is_there(snapshot: Snapshot, idle: list[str]) -> str:

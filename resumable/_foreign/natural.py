@@ -2,22 +2,77 @@
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import fields, replace
 from typing import Any
 
 from .._compat.modules import with_versions
 from .._format.damage import parsing
-from .._format.snapshot import Node, Saved, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler, Snapshot
+from .._format.snapshot import (
+    CHANGES,
+    Node,
+    Saved,
+    SavedChanges,
+    SavedHistory,
+    SavedInstance,
+    SavedModule,
+    SavedOptimizer,
+    SavedScheduler,
+    SavedValue,
+    Snapshot,
+)
 from .._format.tree import ParameterName, children, map_children
+from .._garbage import collection_postponed
+from .._graph import Changes
+from .._graph.reading import stored_values
+from .._plan.names import prefixes
 from .found import join
 
 
+class SavedAttribute(SavedValue):
+    """A value inside an entry or a variable, which the walk has stored. It is never an entry of a file."""
+
+    kind = "attribute"
+
+
+def unfolded(snapshot: Snapshot, *, with_unchanged: bool = True) -> Snapshot:
+    """The snapshot with an entry of plain data for each value in `CHANGES`, under the name that reports give it.
+
+    Of the values that training has not changed, only those of variables and plain objects can be among them.
+    """
+    entries = dict(snapshot.entries)
+    if not isinstance(saved := entries.pop(CHANGES, None), SavedChanges):
+        return snapshot
+    with parsing(snapshot.name), collection_postponed():
+        changes = Changes.parse(saved.changes)
+        owners = {name for name, saved in entries.items() if not isinstance(saved, SavedInstance)}
+        wholes = set()
+        for name, value, has_changed in stored_values(changes):
+            has_owner = not owners.isdisjoint(prefixes(name, "/"))
+            if has_owner and name.endswith(".requires_grad"):
+                continue  # A module's entry lists its frozen weights.
+            if has_changed or (with_unchanged and not has_owner and wholes.isdisjoint(_holders(name))):
+                cls = SavedValue if name in changes.roots else SavedAttribute
+                entries[f"{name} (variable)" if name in owners else name] = cls(value)
+                wholes.add(name)
+    return replace(snapshot, entries=entries)
+
+
+def _holders(name: str) -> Iterator[str]:
+    return (name[: separator.start()] for separator in re.finditer(r"[./]|$", name))
+
+
 def natural(snapshot: Snapshot) -> Any:
+    snapshot = unfolded(snapshot)
     with parsing(snapshot.name):
         values = {name: content(saved) for name, saved in snapshot.entries.items()}
         if "nesting" in snapshot.info:
             return join(values, snapshot.info["nesting"])
+        for name in sorted(values, key=lambda name: name.count("/")):  # What lies inside an entry comes after it.
+            if not values.keys().isdisjoint(prefixes(name.rpartition("/")[0], "/")):
+                values[name] = values.pop(name)
         data = _Branch()
         for name, value in values.items():
             # A history's own name may have slashes, as in "metrics/val/loss".
@@ -33,14 +88,14 @@ def natural(snapshot: Snapshot) -> Any:
 
 
 class _Branch(dict[str, Any]):
-    """The items of a list or dict of live objects."""
+    """The items of a list or dict of live objects, or the attributes of a plain object."""
 
 
 def _settle(node: Any) -> Any:
     if type(node) is not _Branch:
         return node
     items = {key: _settle(value) for key, value in node.items()}
-    return list(items.values()) if list(items) == list(map(str, range(len(items)))) else items
+    return list(items.values()) if items and list(items) == list(map(str, range(len(items)))) else items
 
 
 def content(saved: Saved) -> Any:
@@ -49,6 +104,8 @@ def content(saved: Saved) -> Any:
         # Without a version, a module's load hook takes its weights for an old layout.
         owners = {key.rpartition(".")[0]: {"version": 1} for key in saved.weights}
         return with_versions(saved.weights, OrderedDict({**owners, **saved.metadata}))
+    if isinstance(saved, SavedInstance):
+        return _Branch()
     if isinstance(saved, SavedOptimizer):
         return _optimizer(saved)
     if isinstance(saved, SavedScheduler):

@@ -76,7 +76,7 @@ def unpacked(indices: Any) -> list[int]:
 
 
 @dataclass
-class _Column:
+class StoredColumn:
     stored: Mapping[str, Any]
 
     def __post_init__(self) -> None:
@@ -110,7 +110,7 @@ class Maker:
         self, stored: Mapping[str, Any], graph: Graph, built: Built, find: Callable[[str], Node | None], device: str
     ) -> None:
         self._graph, self._built, self._find, self._saved_device = graph, built, find, device
-        self._columns = list(map(_Column, stored.values()))
+        self._columns = list(map(StoredColumn, stored.values()))
         count = sum(len(column.at) for column in self._columns)
         self._column_of, self._row_of = np.zeros(count, np.int32), np.full(count, -1, np.int64)
         for number, column in enumerate(self._columns):
@@ -127,10 +127,10 @@ class Maker:
         self._fill("leaf", "named", "factory", "known", "member", "item")
         self._taken.update(id(self.values[index]) for column in self._of("known") for index in column.at)
 
-    def _of(self, *sorts: str) -> Iterator[_Column]:
+    def _of(self, *sorts: str) -> Iterator[StoredColumn]:
         return (column for sort in sorts for column in self._columns if column.sort == sort)
 
-    def _place(self, index: int) -> tuple[_Column, int]:
+    def _place(self, index: int) -> tuple[StoredColumn, int]:
         if self._row_of[index] < 0:
             raise ValueError("a value is referred to and not stored")
         return self._columns[self._column_of[index]], int(self._row_of[index])
@@ -158,7 +158,7 @@ class Maker:
                         pairs.append((value, slots.fields.get(self.values[key])))
                 pairs += zip(items, slots.items, strict=False) if len(items) < contents.LONG else ()
 
-    def _may_reuse(self, column: _Column, live: Any, form: Form, is_made_by_code: bool) -> bool:
+    def _may_reuse(self, column: StoredColumn, live: Any, form: Form, is_made_by_code: bool) -> bool:
         if column.sort in ("remade", "weight", "hooks") or type(form) is ModuleForm:
             return True
         if column.sort == "tensor" and (is_made_by_code or isinstance(live, nn.Parameter)):
@@ -204,12 +204,12 @@ class Maker:
                 else:
                     values[index] = value
 
-    def _leaf_values(self, column: _Column) -> list[Any]:
+    def _leaf_values(self, column: StoredColumn) -> list[Any]:
         if not all(map(is_leaf, {type(row): row for row in column.rows}.values())):
             raise TypeError("a leaf is no leaf")
         return column.rows
 
-    def _named_values(self, column: _Column) -> Iterator[Any]:
+    def _named_values(self, column: StoredColumn) -> Iterator[Any]:
         name = column.stored["class"]
         cls = None if name in _NAMED else self._class(name)
         for row in column.rows:
@@ -221,33 +221,33 @@ class Maker:
                 member = enum_member(cls, row)
                 yield Failure(f"{cls.__name__} has no member {row['name']}") if member is None else member
 
-    def _factory_values(self, column: _Column) -> list[Any]:
+    def _factory_values(self, column: StoredColumn) -> list[Any]:
         return [FACTORIES[row] for row in column.rows]
 
-    def _known_values(self, column: _Column) -> Iterator[Any]:
+    def _known_values(self, column: StoredColumn) -> Iterator[Any]:
         for name in column.rows:
             node = self._find(name)
             yield Failure(f"it refers to {name}, which is not here") if node in (None, self._graph.top) else node.value
 
-    def _member_values(self, column: _Column) -> Iterator[Any]:
+    def _member_values(self, column: StoredColumn) -> Iterator[Any]:
         for name, label in column.rows:
             node = self._find(name)
             parts = self._graph.parts(node, node.slots) if node is not None and node.slots is not None else ()
             absent = Failure(f"it holds the text of {name}.{label}, which is not here")
             yield next((item for at, _, item in parts if at == label and is_leaf(item)), absent)
 
-    def _item_values(self, column: _Column) -> Iterator[Any]:
+    def _item_values(self, column: StoredColumn) -> Iterator[Any]:
         node = self._find(column.stored["of"])
         held = node.value if node is not None and node.is_long else ()
         items = list(held.values()) if isinstance(held, dict) else held
         for position in unpacked(column.rows):
             yield items[position] if position < len(items) else _UNMADE
 
-    def _remade_values(self, column: _Column) -> Iterator[Failure]:
+    def _remade_values(self, column: StoredColumn) -> Iterator[Failure]:
         for row in column.rows:
             yield Failure(f"{row['what']} cannot be stored", str(row["name"]), bool(row["is_handle"]))
 
-    def _generator_values(self, column: _Column) -> Iterator[Any]:
+    def _generator_values(self, column: StoredColumn) -> Iterator[Any]:
         cls = self._class(column.stored["class"])
         for index, (state, detail) in zip(column.at, column.rows, strict=True):
             if index in self._reused and contents.fits(self._reused[index], GENERATOR, state):
@@ -263,13 +263,13 @@ class Maker:
                 set_whole_state(generator, realize(state))
                 yield generator
 
-    def _buffer_values(self, column: _Column) -> list[Any]:
+    def _buffer_values(self, column: StoredColumn) -> list[Any]:
         return [
             array.array(code, bytes(memoryview(data))) if code else bytearray(memoryview(data))
             for code, data in column.rows
         ]
 
-    def _array_values(self, column: _Column) -> list[Any]:
+    def _array_values(self, column: StoredColumn) -> list[Any]:
         stacks = column.stored.get("stacks")
         if not all(type(part) is np.ndarray and (part.size or not stacks) for part in stacks or column.rows):
             raise TypeError("an array is no array")
@@ -282,11 +282,11 @@ class Maker:
         self._overwrite_reused(column, arrays)
         return arrays
 
-    def _weight_values(self, column: _Column) -> Iterator[Any]:
+    def _weight_values(self, column: StoredColumn) -> Iterator[Any]:
         for index, axes in zip(column.at, column.rows, strict=True):
             yield None if index in self._reused else self._dressed(column, self._empty(column, axes))
 
-    def _tensor_values(self, column: _Column) -> list[Any]:
+    def _tensor_values(self, column: StoredColumn) -> list[Any]:
         if stacks := column.stored.get("stacks"):
             if not all(isinstance(stack, LazyTensor) and stack.nbytes for stack in stacks):
                 raise TypeError("a stack is no tensor")
@@ -305,14 +305,14 @@ class Maker:
         fill(transfers)
         return [self._dressed(column, tensor) for tensor in made]
 
-    def _overwrite_reused(self, column: _Column, saved: list[Any]) -> None:
+    def _overwrite_reused(self, column: StoredColumn, saved: list[Any]) -> None:
         for index, content in zip(column.at, saved, strict=True) if self._reused else ():
             if index in self._reused:
                 if contents.shape_of(content) != contents.shape_of(live := self._reused[index]):
                     raise ValueError("a row has another shape than its column")
                 self.overwrites.append((live, form_of(live), content))
 
-    def _empty(self, column: _Column, axes: Any, saved: LazyTensor | None = None) -> Tensor | Failure:
+    def _empty(self, column: StoredColumn, axes: Any, saved: LazyTensor | None = None) -> Tensor | Failure:
         shape, dtype = tuple(column.stored["shape"]), DTYPES[column.stored["dtype"]]
         if saved is not None and (tuple(saved.shape), saved.dtype) != (shape, dtype):
             raise ValueError("a row has another shape than its column")
@@ -323,14 +323,14 @@ class Maker:
             return Failure("it is a sharded tensor, and none of its shape is here to show how")
         return torch.empty_permuted(shape, axes or tuple(range(len(shape))), dtype=dtype, device=self._device(column))
 
-    def _device(self, column: _Column) -> torch.device:
+    def _device(self, column: StoredColumn) -> torch.device:
         """What was beside the weights is beside them again."""
         saved, home = str(column.stored["device"]), self._built.device()
         if saved in (self._saved_device, home.type):
             return home
         return torch.device("cuda" if saved == "cuda" and torch.cuda.is_available() else "cpu")
 
-    def _dressed(self, column: _Column, tensor: Any, name: str | None = None) -> Any:
+    def _dressed(self, column: StoredColumn, tensor: Any, name: str | None = None) -> Any:
         """The tensor with its class."""
         name = column.stored["class"] if name is None else name
         if not name or not isinstance(tensor, Tensor):
@@ -339,7 +339,7 @@ class Maker:
             return _unknown_class(name)
         return nn.Parameter(tensor, requires_grad=False) if cls is nn.Parameter else tensor.as_subclass(cls)
 
-    def _view_values(self, column: _Column) -> Iterator[Any]:
+    def _view_values(self, column: StoredColumn) -> Iterator[Any]:
         for owner, cls, *geometry in column.rows:
             (owner,) = unpacked([owner])
             if not isinstance(self.values[owner], (Tensor, np.ndarray)):
@@ -350,10 +350,10 @@ class Maker:
             except (RuntimeError, TypeError, ValueError):
                 yield Failure("it is a view of a tensor or array that is smaller here")
 
-    def _hooks_values(self, column: _Column) -> list[Any]:
+    def _hooks_values(self, column: StoredColumn) -> list[Any]:
         return [HOOKS.make(None, []) for _ in column.at]
 
-    def _object_values(self, column: _Column) -> Iterator[Any]:
+    def _object_values(self, column: StoredColumn) -> Iterator[Any]:
         form = self._form(column)
         for row, detail in enumerate(column.rows):
             if form is None:
@@ -365,7 +365,7 @@ class Maker:
             else:
                 yield form.make(detail, [])
 
-    def _form(self, column: _Column) -> Any:
+    def _form(self, column: StoredColumn) -> Any:
         """None for a class that is not here, or whose objects are never stored."""
         if column.sort != "object":
             return {"attributes": TENSOR, "remade": FUNCTION, "hooks": HOOKS}[column.sort]
@@ -397,7 +397,7 @@ class Maker:
                     self.failures[index] = self.failures[part]._replace(is_handle=False)
                     failed.append(index)
 
-    def _make_frozen(self, column: _Column) -> None:
+    def _make_frozen(self, column: StoredColumn) -> None:
         """Tuples and the like are made after their items, which may be tuples too."""
         values, form = self.values, self._form(column)
         for row, index in enumerate(column.at):
@@ -423,7 +423,7 @@ class Maker:
             if not waiting and self.values[path.pop()] is _UNMADE:
                 self.values[index] = self._form(column).make(column.rows[row], [self.values[item] for item in items])
 
-    def _write(self, column: _Column, form: Holder, *, early: bool = False) -> None:
+    def _write(self, column: StoredColumn, form: Holder, *, early: bool = False) -> None:
         values = self.values
         for row, index in enumerate(column.at):
             if index in self.failures or (early and (index in self._reused or form.native is not object)):
@@ -469,7 +469,7 @@ def _unknown_class(name: str) -> Failure:
     return Failure(f"it is a {name}, and no such class that can be rebuilt has been imported here")
 
 
-def _is_same_sort(column: _Column, row: int, live: Any, form: Form) -> bool:
+def _is_same_sort(column: StoredColumn, row: int, live: Any, form: Form) -> bool:
     stored, cls = column.stored, type_name(type(live))
     if column.sort == "remade":
         saved = column.rows[row]

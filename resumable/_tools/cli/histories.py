@@ -52,7 +52,7 @@ def histories(
     for part in found:
         if part.kind == "history":
             candidates = [(part.name.removeprefix("metrics/"), part.value)]
-        elif part.kind == "value" and not _SETTINGS.search(part.name):
+        elif _may_hold_histories(part):
             candidates = list(_unmarked(part.name, part.value))
         else:
             continue
@@ -67,6 +67,12 @@ def histories(
                     one.steps = np.array(logged)
                 series.append(one)
     return series
+
+
+def _may_hold_histories(part: Part) -> bool:
+    """Inside an object, a vector is far more likely a weight than a history."""
+    is_plain_data = part.kind == "value" or (part.kind == "attribute" and isinstance(part.value, list))
+    return is_plain_data and not _SETTINGS.search(part.name)
 
 
 def _unmarked(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..._foreign.natural import unfolded
 from ..._foreign.recognize import spell
 from ..._format import arrays
 from ..._format.damage import parsing
 from ..._format.lazy import LazyTensor
-from ..._format.snapshot import Snapshot
+from ..._format.snapshot import CHANGES, Snapshot
 from ..._format.tree import leaves, without_secrets
+from ..._graph import Changes
 from ..._load.stages import join_stages
 from ..._report import abridge
 from ..weights.parts import Part, has_torch_layout, parts
@@ -30,8 +32,11 @@ def summarize(snapshot: Snapshot, *, everything: bool = False) -> dict[str, Any]
     info = snapshot.info
     with parsing(snapshot.name):
         joined = join_stages(snapshot)
+        changes = snapshot.entries.get(CHANGES)
+        opaque = Changes.parse(changes.content).opaque if changes else {}
+        lost = {name: str(what) for name, what in opaque.items()}
         versions = {str(name): str(version) for name, version in info.get("versions", {}).items()}
-    found = parts(snapshot)
+    found = parts(unfolded(snapshot, with_unchanged=everything))
     stored = {id(tensor): tensor for part in found for tensor in _tensors(part.value).values()}
     return {
         "path": snapshot.name,
@@ -44,6 +49,7 @@ def summarize(snapshot: Snapshot, *, everything: bool = False) -> dict[str, Any]
         "stages_joined": joined,
         **{"epoch": None, "step": None, **{name: jsonable(value) for name, value in progress_of(found).items()}},
         "entries": {part.name: _entry(part, everything) for part in found},
+        "not_stored": lost,
         "histories": {one.name: _history(one) for one in histories(found, everything=everything)},
     }
 
@@ -77,7 +83,7 @@ def _entry(part: Part, everything: bool) -> dict[str, Any]:
         entry["last_lr"] = jsonable(part.value.get("_last_lr"))
     elif part.kind == "random":
         entry["generators"] = list(map(str, part.value))
-    elif part.kind != "module":
+    elif part.kind not in ("module", "instance"):
         shown = without_secrets(part.value, tuple(part.name.split("/")))
         entry["value"], entry["summary"] = jsonable(shown), describe(shown)
     if part.base:
@@ -126,14 +132,16 @@ def render(summary: dict[str, Any], *, everything: bool = False) -> list[str]:
     plotted = {history["entry"] for history in summary["histories"].values()}
     objects, values = [], []
     for name, entry in summary["entries"].items():
-        if entry["kind"] not in ("value", "history", "config"):
+        if entry["kind"] not in ("value", "history", "config", "attribute"):
             objects += _object_rows(name, entry, everything)
         elif name not in ("epoch", "step") and name not in plotted:
             values.append((name, entry["summary"]))
+    values.sort(key=lambda row: summary["entries"][row[0]]["kind"] == "attribute")
     if len(values) > _MOST_VALUES + 1 and not everything:
         values[_MOST_VALUES:] = [("...", f"{len(values) - _MOST_VALUES:,} more; --all lists them")]
     series = [_history_row(name, history) for name, history in summary["histories"].items()]
-    for title, rows in (("Entries", objects), ("Histories", series), ("Values", values)):
+    lost = list(summary["not_stored"].items())
+    for title, rows in (("Entries", objects), ("Histories", series), ("Values", values), ("Not stored", lost)):
         lines += ["", title, *table(rows)] if rows else []
     return lines
 
@@ -165,7 +173,7 @@ def _object_rows(name: str, entry: dict[str, Any], everything: bool) -> list[tup
         known = (("at step", entry["last_epoch"]), ("lr", entry["last_lr"]))
         what = ", ".join(f"{label} {_shown(value)}" for label, value in known if value is not None)
     else:
-        what = ", ".join(entry["generators"]) if kind == "random" else entry["summary"]
+        what = ", ".join(entry["generators"]) if kind == "random" else entry.get("summary", "")
     details += [f"{key} {shape}" for key, shape in entry.get("shapes", {}).items()]
     label = (entry["type"] or "").rpartition(".")[2] or {"module": "weights", "random": "generators"}.get(kind, kind)
     return [(name, label, size(entry["bytes"]) if entry["bytes"] else "", what), *(("", "", "", x) for x in details)]

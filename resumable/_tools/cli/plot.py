@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._foreign.natural import unfolded
 from ..._format.snapshot import Snapshot
 from ..._metrics import saved_steps
 from ..._report import abridge, printable
@@ -28,7 +29,9 @@ def plot(snapshot: Snapshot, target: Location, *, everything: bool) -> str:
     kind = target.name.rpartition(".")[2].lower()
     if kind not in _FORMATS:
         raise UsageError(f"Cannot tell the kind of picture from {target}. End its name in .png, .svg or .pdf.")
-    series = histories(parts(snapshot), everything=everything, steps=saved_steps(snapshot))
+    series = histories(
+        parts(unfolded(snapshot, with_unchanged=False)), everything=everything, steps=saved_steps(snapshot)
+    )
     if not series:
         raise UsageError(f"{snapshot.name} holds no history to draw. Record one with state.log(loss=...).")
     try:

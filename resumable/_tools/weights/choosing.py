@@ -11,13 +11,16 @@ from typing import Any
 
 from ..._compat.modules import versions_of, with_versions
 from ..._errors import MismatchError, UnsupportedError
+from ..._foreign.natural import unfolded
 from ..._foreign.recognize import is_tensor_dict
 from ..._format.catalog import parse
 from ..._format.damage import parsing
-from ..._format.snapshot import SavedModule, Snapshot
+from ..._format.lazy import LazyTensor
+from ..._format.snapshot import SavedModule, SavedValue, Snapshot
 from ..._format.tree import Record
+from ..._graph.reading import AS_BUILT
 from ..._load.stages import join_stages
-from ..._plan.names import bare
+from ..._plan.names import bare, dotted
 from ..._report import abridge, common_segments, printable
 from ..._storage import Location
 from .parts import Part, parts
@@ -74,7 +77,9 @@ def weights_of(snapshot: Snapshot, entry: str | None) -> Weights:
             if key in weights.values:
                 raise UsageError(printable(f"Two modules would both give the name {key}. Choose one entry."))
             weights.values[key] = _plain_weight(key, value)
-        weights.base |= _moved(part.base, inner, outer)
+        weights.base |= (base := _moved(part.base, inner, outer))
+        if unchanged := [key for key, fingerprint in base.items() if fingerprint is AS_BUILT]:
+            weights.doubts.append(f"the result lacks {abridge(unchanged)}, which training did not change")
         versions = {f"{key}.".lstrip("."): version for key, version in (versions_of(part.value) or {}).items()}
         weights.versions |= {key.removesuffix("."): version for key, version in _moved(versions, inner, outer).items()}
     if len(chosen) > 1:
@@ -85,21 +90,47 @@ def weights_of(snapshot: Snapshot, entry: str | None) -> Weights:
 
 def _choose(snapshot: Snapshot, entry: str | None) -> list[tuple[Part, str]]:
     """Each module to take, with the prefix of the names to take from it."""
-    candidates = [part for part in parts(snapshot) if part.kind == "module" or is_tensor_dict(part.value)]
-    modules = [part for part in candidates if part.kind == "module" and (part.value or part.base)]
+    found = parts(snapshot)
+    modules = [part for part in found if part.kind == "module" and (part.value or part.base)]
     if entry is None and modules:
         return [(part, "") for part in modules]
-    for part in candidates:
-        if entry == part.name:
-            return [(part, "")]
-        if entry and entry.startswith(f"{part.name}/"):
-            submodule = entry.removeprefix(f"{part.name}/") + "."
-            if any(key.startswith(submodule) for key in (*part.value, *part.base)):
-                return [(part, submodule)]
-    if not modules:
+    if entry and (named := _named(found, entry) or _named(_walked_parts(snapshot), entry)):
+        return [named]
+    names = [part.name for part in modules or _walked_parts(snapshot)]
+    if not names:
         raise UsageError(f"{snapshot.name} holds no weights. `resumable inspect` shows what it has.")
-    names = abridge([part.name for part in modules], 12)
-    raise UsageError(printable(f"{snapshot.name} has no module {entry}. It has {names}."))
+    wanted = f"module {entry}" if entry else "module as an entry"
+    cure = "" if modules else ' Name the weights in one of these, as in entry="agent/actor".'
+    raise UsageError(printable(f"{snapshot.name} has no {wanted}. It has {abridge(names, 12)}.{cure}"))
+
+
+def _named(found: list[Part], entry: str) -> tuple[Part, str] | None:
+    for part in (part for part in found if part.kind == "module" or is_tensor_dict(part.value)):
+        if entry == part.name:
+            return part, ""
+        inner = entry.removeprefix(f"{part.name}/") + "."
+        if entry.startswith(f"{part.name}/") and any(key.startswith(inner) for key in (*part.value, *part.base)):
+            return part, inner
+    return None
+
+
+def _walked_parts(snapshot: Snapshot) -> list[Part]:
+    """The tensors in each variable and plain object, as if that were a module."""
+    weights: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for name, saved in unfolded(snapshot).entries.items():
+        if isinstance(saved, SavedValue) and saved is not snapshot.entries.get(name):
+            root, _, inner = name.rpartition("/")
+            whole = saved.value if is_tensor_dict(saved.value) else {"": saved.value}
+            for key, value in whole.items():
+                if (isinstance(value, LazyTensor) or value is AS_BUILT) and (root or key):
+                    weights[root or name][dotted(inner if root else "", key)] = value
+    found = []
+    for root, values in weights.items():
+        is_stored = {key: value is not AS_BUILT for key, value in values.items() if not key.endswith(".grad")}
+        stored = with_versions({key: values[key] for key in is_stored if is_stored[key]}, {})
+        if stored and not isinstance(snapshot.entries.get(root), SavedModule):
+            found.append(Part(root, "module", stored, base={key: AS_BUILT for key in is_stored if not is_stored[key]}))
+    return found
 
 
 def _plain_weight(key: str, value: Any) -> Any:

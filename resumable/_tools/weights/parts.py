@@ -10,7 +10,7 @@ from ..._foreign.natural import content
 from ..._foreign.recognize import is_optimizer, is_tensor_dict, kind_of, places, spell
 from ..._format.damage import parsing
 from ..._format.native import is_native_dict
-from ..._format.snapshot import SavedConfig, SavedModule, SavedScheduler, SavedValue, Snapshot
+from ..._format.snapshot import SavedChanges, SavedConfig, SavedModule, SavedScheduler, SavedValue, Snapshot
 from ..._format.tree import is_flat, without_secrets
 
 
@@ -23,9 +23,14 @@ class Part(NamedTuple):
 
 
 def parts(snapshot: Snapshot) -> list[Part]:
-    """A container that holds weights, optimizers or schedulers is listed as those and its other items."""
+    """A container that holds weights, optimizers or schedulers is listed as those and its other items.
+
+    What the walk has stored is listed only if the snapshot is `unfolded`.
+    """
     found: list[Part] = []
     for name, saved in snapshot.entries.items():
+        if isinstance(saved, SavedChanges):
+            continue
         if snapshot.foreign and isinstance(saved, SavedValue):
             found += _foreign_parts(name, saved.value)
             continue
