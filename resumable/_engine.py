@@ -74,8 +74,8 @@ class Engine:
         if self._partly_loaded:
             raise CheckpointError("A load failed midway and left this state partly loaded. Load again before saving.")
         self.registry.tracker.has_begun = True
-        live = replace(self.live(), grads=grads, trims_base=trims_base)
-        snapshot, lost = capture(live, self.registry, self.group, notes, Ignored([*self.ignore, *ignore]))
+        live = replace(self.live(), grads=grads, trims_base=trims_base, ignore=(*self.ignore, *ignore))
+        snapshot, lost = capture(live, self.registry, self.group, notes, Ignored(live.ignore))
         self._warn_of_unstorable(lost)
         snapshot.info |= self.metrics.info()
         return snapshot

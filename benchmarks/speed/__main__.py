@@ -55,6 +55,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "import": importing.measure,
     "schedule": schedules.measure,
     "loader": loader.measure,
+    "reread": loader.measure_rereading,
     "verify": verifying.measure,
 }
 _PACKAGES = ("torch", "safetensors", "accelerate", "torch-checkpointing")

@@ -1,4 +1,4 @@
-"""An epoch of batches that cost next to nothing to make, so that all of the loader's own work shows."""
+"""The loader's own work on batches that cost next to nothing, and the rows that a resumed stream reads again."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from resumable import ResumableLoader, ResumableState
 
-from .results import OURS, Result
+from .results import OURS, Result, Target
 from .timing import interleave, seconds
 from .workload import Setup
 
 _BATCH = 32
+_READS: list[int] = []
 
 
 class _Rows(IterableDataset[Any]):
@@ -60,3 +62,38 @@ def measure(setup: Setup) -> Iterator[Result]:
         samples = interleave(trials, setup.rounds)
         result = Result(f"loader: {name}", f"An epoch of {count:,} samples in batches of {_BATCH}: {name}", samples)
         yield result.compare(f"An epoch of {name}, against a bare `DataLoader`", "DataLoader", 1.5)
+
+
+def _shard_rows(shards: list[range]) -> Iterator[dict[str, int]]:
+    for shard in shards:
+        for row in shard:
+            _READS.append(row)
+            yield {"row": row}
+
+
+def measure_rereading(setup: Setup) -> Iterator[Result]:
+    import datasets
+
+    rows = min(setup.size.records, 100_000)
+    buffer, shards = rows // 100, 100
+    parts = [range(shard, rows, shards) for shard in range(shards)]
+
+    def build() -> ResumableLoader[Any]:
+        source = datasets.IterableDataset.from_generator(_shard_rows, gen_kwargs={"shards": parts})
+        return ResumableLoader(DataLoader(source.shuffle(seed=0, buffer_size=buffer), _BATCH))
+
+    loader, samples = build(), dict[str, list[float]]()
+    batches = iter(loader)
+    for percent in (10, 50, 90):
+        deque(islice(batches, rows * percent // 100 // _BATCH - loader.position), maxlen=0)
+        resumed = build()
+        resumed.load_state_dict(loader.state_dict())
+        _READS.clear()
+        next(iter(resumed))
+        samples[f"After {loader.position * _BATCH:,} rows"] = [len(_READS)]
+    title = (
+        f"Rows read again when a `datasets` stream resumes: {rows:,} rows in {shards} shards, a buffer of {buffer:,}"
+    )
+    most = max(count for (count,) in samples.values()) / (buffer + 10 * rows / shards)
+    work = "Rows that a shuffled stream reads again, against its buffer and the ten shards in use"
+    yield Result("reread", title, samples, "rows", [Target(work, most, 2, "x")])

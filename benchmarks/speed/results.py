@@ -42,7 +42,9 @@ class Result:
     def markdown(self) -> str:
         def show(value: float) -> str:
             return (
-                f"{value:,.0f}" if self.unit in ("MB", "kB", "requests") else f"{value:.{3 if value >= 0.02 else 4}f}"
+                f"{value:,.0f}"
+                if self.unit in ("MB", "kB", "requests", "rows")
+                else f"{value:.{3 if value >= 0.02 else 4}f}"
             )
 
         if all(len(values) == 1 for values in self.samples.values()):

@@ -22,7 +22,11 @@ _SNAPSHOT = Private("torchdata", "_snapshot")
 NODES_ITERATOR = Private("torchdata", "_it")
 NODES_PENDING_POSITION = Private("torchdata", "_next_iter_state_dict")
 NODES_REUSES_ITERATOR = Private("torchdata", "_iter_for_state_dict")
+HUB_MODULE = "datasets.iterable_dataset"
 SHUFFLE_BUFFER = Private("datasets", "BufferShuffledExamplesIterable")
+HUB_CHAIN = Private("datasets", "_ex_iterable")
+HUB_POSITION = Private("datasets", "_state_dict")
+INIT_POSITION = Private("datasets", "_init_state_dict")
 
 CUSTOM_OBJECTS = Private("accelerate", "_custom_objects")
 NON_BLOCKING = Private("accelerate", "_non_blocking")
@@ -39,6 +43,11 @@ FABRIC_SET_UP = Private("lightning", "_setup_dataloader")
 def is_instance(value: object, module: str, name: str) -> bool:
     """Imports nothing: no instance can exist before its module is imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_hub_stream(value: object) -> bool:
+    """Whether it is a stream of the `datasets` library."""
+    return is_instance(value, HUB_MODULE, "IterableDataset")
 
 
 def fabric_of(loader: object) -> str | None:

@@ -35,6 +35,10 @@ class Baseline:
         return self._graph.by_name.keys()
 
     @property
+    def nodes(self) -> Collection[Node]:
+        return self._graph.nodes.values()
+
+    @property
     def device(self) -> torch.device:
         """Where the weights are."""
         return self._built.device()

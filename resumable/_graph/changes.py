@@ -45,6 +45,7 @@ class Changes:
     def __post_init__(self) -> None:
         self.names: list[str] = []  # Of all that has changed. Not stored.
         self.lost: dict[str, str] = {}  # `opaque`, and what only the code can make and is not known to. Not stored.
+        self.unstored: dict[str, Any] = {}  # The objects that cannot be stored, whoever made them. Not stored.
 
     def stored(self) -> dict[str, Any]:
         """For the codec. Tensors and arrays share memory with the live ones."""

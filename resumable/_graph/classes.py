@@ -28,7 +28,8 @@ def is_in(module: object, packages: Collection[str]) -> bool:
 
 
 def is_standard(cls: type) -> bool:
-    return is_in(cls.__module__, sys.stdlib_module_names) and not is_users(cls)
+    # A class that `type()` makes from an abstract one says that it is of the module abc, so its bases are asked too.
+    return all(is_in(base.__module__, sys.stdlib_module_names) for base in cls.__mro__) and not is_users(cls)
 
 
 def is_users(code: ModuleType | type | CodeType) -> bool:

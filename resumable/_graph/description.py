@@ -32,9 +32,10 @@ def describe(
     roots: Mapping[str, Any], ignore: Iterable[str] = (), claims: Claims | None = None
 ) -> dict[str, Description]:
     """Of every leaf, content, container and opaque object. Each name is, or starts with, one that `reach` gives."""
-    graph, ignored, found = Graph(), Ignored(ignore), dict[str, Description]()
-    for node in (graph.top, *graph.add(roots, claims or Claims())):
-        if node is not graph.top and not ignored(node.name) and (description := _of_node(node)) is not None:
+    graph, ignored, found, claims = Graph(), Ignored(ignore), dict[str, Description](), claims or Claims()
+    for node in (graph.top, *graph.add(roots, claims)):
+        is_left_out = node is graph.top or ignored(node.name) or claims.is_closed(node.value)
+        if not is_left_out and (description := _of_node(node)) is not None:
             found[node.name] = description
         for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
             if label is not None and is_leaf(item) and not ignored(node.prefix + label):

@@ -51,6 +51,7 @@ class _Pass:
         self._keep_small()
         changes.values = self.table.finish(node for _, node in self._unchanged if node.is_long)
         changes.opaque |= self.table.opaque
+        changes.unstored |= self.table.unstored
         changes.lost = changes.opaque | self.table.unsettled
         return changes
 
@@ -69,7 +70,7 @@ class _Pass:
         if not isinstance(form, Holder) or old is None:
             self._reach(node.children or ())
             if form in OPAQUE and not self._has_stood_still(node):
-                self.changes.opaque[node.name] = form.description
+                self.changes.opaque[node.name], self.changes.unstored[node.name] = form.description, value
             return
         if node.is_long:
             self._visit_long(node, form)

@@ -84,6 +84,7 @@ class Table:
         self._sharing: list[tuple[int, str]] = []  # Tensors and views of arrays, placed once all else is known.
         self.opaque: dict[str, str] = {}
         self.unsettled: dict[str, str] = {}
+        self.unstored: dict[str, Any] = {}
 
     def add(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
         """The value's index. `prefix` is what the names of its own slots start with, if not its name."""
@@ -183,6 +184,7 @@ class Table:
             what = self.opaque[name] = form.description
         elif id(value) not in self._built.settled:
             self.unsettled[name] = what
+        self.unstored[name] = value
         row = {"name": name, "what": what, "class": type_name(cls), "is_handle": form is HANDLE}
         if form is FUNCTION:
             row["function"] = value.__code__.co_name

@@ -296,11 +296,14 @@ def without(slots: Slots, hidden: Collection[Any]) -> Slots:
 
 
 def reach(
-    roots: Mapping[str, Any], closed: Iterable[object] = (), closed_classes: Collection[type] = ()
+    roots: Mapping[str, Any],
+    closed: Iterable[object] = (),
+    closed_classes: Collection[type] = (),
+    claims: Claims | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """The name and the object of all that the roots reach, but for leaves and the items of long plain containers."""
     graph = Graph()
-    graph.add(roots, Claims(closed, closed_classes))
+    graph.add(roots, claims or Claims(closed, closed_classes))
     return ((name, node.value) for name, node in graph.by_name.items() if node is not graph.top)
 
 

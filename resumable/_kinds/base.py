@@ -141,6 +141,7 @@ class Live:
     entries: Mapping[str, Entry]
     grads: bool | None = None  # The argument of `save`.
     trims_base: bool = True  # Whether a module's unchanged base is found, by reading all of it, and left out.
+    ignore: tuple[str, ...] = ()  # The globs of a save.
     rank: int = 0
     group: ProcessGroup | None = None
     values: Mapping[str, Any] = field(default_factory=dict)  # The state's own table, by which it can be recognised.

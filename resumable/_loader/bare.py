@@ -48,7 +48,7 @@ class Bare(ABC):
 class HubStream(Bare):
     """Its state is the stream's own, with None for the position before an epoch has begun."""
 
-    accepts = staticmethod(hub.is_hub_stream)
+    accepts = staticmethod(compat.is_hub_stream)
     _pending: hub.ReadOnce | None = None
 
     def capture(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -13,15 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._compat.loaders import PERSISTENT_ITERATOR, around_next_iterator
 from .._errors import MismatchError, UnsupportedError
 from .._format.tree import detached_copy
+from .._graph import Note, Terms
+from . import released
 from .frameworks import delivery_of
 from .indexed import Indexed
 from .randomness import draw_seed
-from .source import Cause, Epoch, Owner, Source
+from .source import VERSION, Epoch, Owner, Source
 from .streamed import Streamed
 from .trial import trial_of
 from .workers import has_started_workers, is_persistent, seed_drawn_aside
 
-VERSION = 2
 _FIELDS = {"seed", "origin", "next_epoch", "layout", "position"}
 
 
@@ -46,9 +47,18 @@ class Cursor:
 
     def wrap(self, dataloader: DataLoader[Any]) -> None:
         self.delivery, self.dataloader = delivery_of(dataloader), dataloader
-        read = self.delivery.read
-        is_stream = isinstance(read.dataset, IterableDataset)
-        self.source: Source = Streamed(self.delivery, self.owner) if is_stream else Indexed(read, self.owner)
+        self.owner.is_prepared = dataloader is not self.delivery.stock
+        self.source = self._new_source()
+
+    def _new_source(self) -> Source:
+        is_stream = isinstance(self.delivery.read.dataset, IterableDataset)
+        return Streamed(self.delivery, self.owner) if is_stream else Indexed(self.delivery.read, self.owner)
+
+    @cached_property
+    def source(self) -> Source:
+        """Of a copy, which takes a baseline of its own once it is whole."""
+        self.owner.is_prepared = self.dataloader is not self.delivery.stock
+        return self._new_source()
 
     def join(self, entries: Callable[[], Mapping[str, Any]]) -> None:
         """Become an entry of the state whose entries this method gives."""
@@ -57,7 +67,8 @@ class Cursor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Like a copy of a DataLoader, a copy has no iterator under way."""
-        return vars(self) | dict.fromkeys(["_current", "_last_used", "_interrupted"])
+        kept = {name: value for name, value in vars(self).items() if name != "source"}
+        return kept | dict.fromkeys(["_current", "_last_used", "_interrupted"])
 
     def __iter__(self) -> EpochIterator:
         return EpochIterator(self)
@@ -108,10 +119,10 @@ class Cursor:
             "next_epoch": self._next_epoch,
             "bare_workers": self._owes_bare_workers or has_started_workers(self.delivery.stock),
             **self.source.capture(epoch),
-            "position": detached_copy(epoch.state_dict()) if epoch else None,
         }
 
-    def require_own_state(self, state: object) -> None:
+    def parse(self, state: object) -> dict[str, Any]:
+        """A state of this kind of loader, in the present version."""
         version = state.get(self.source.format) if isinstance(state, Mapping) else None
         if isinstance(version, int) and version > VERSION:
             raise UnsupportedError(f"This loader state has format version {version}. Upgrade torch-resumable.")
@@ -120,22 +131,24 @@ class Cursor:
                 f"This is not the state of a ResumableLoader over {self.source.kind}. Pass what its state_dict() "
                 "returned."
             )
+        return released.upgraded(state) | {self.source.format: VERSION} if version == 1 else dict(state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.require_own_state(state)
-        saved = detached_copy(dict(state))
-        self._seed, self._next_epoch = self.source.restore(saved), saved["next_epoch"]
+    def load_state_dict(self, state: Mapping[str, Any], terms: Terms | None = None) -> None:
+        saved = detached_copy(self.parse(state))
+        self._seed, self._next_epoch = self.source.restore(saved, terms or Terms()), saved["next_epoch"]
         self._current, self._loaded = None, saved if saved["position"] else None
         self._interrupted, self._steps_fed, self.left_a_batch = None, (), False
         self.loads += 1
-        self._owe_bare_workers(saved.get("bare_workers", False))
+        self._owe_bare_workers(saved["bare_workers"])
 
-    def changes(self, saved: Mapping[str, Any]) -> list[Cause]:
-        """Why a resume from this state would not be exact."""
-        causes, stock = self.source.changes(saved), self.delivery.stock
-        if saved.get("bare_workers") and (flaw := trial_of(stock, mid_epoch=False, looks_ahead=False).run()):
-            causes.append(Cause(f"{flaw} for the DataLoader's own persistent workers. Iterate over the wrapper"))
-        return causes
+    def notes(self, saved: Mapping[str, Any], terms: Terms) -> list[Note]:
+        """What a resume from this parsed state would find to differ."""
+        notes, stock = [*self.source.notes(saved, terms), *self.source.lost(saved)], self.delivery.stock
+        if saved["bare_workers"] and (flaw := trial_of(stock, mid_epoch=False, looks_ahead=False).run()):
+            notes.append(
+                Note("loader", "", f"{flaw} for the DataLoader's own persistent workers. Iterate over the wrapper")
+            )
+        return notes
 
     def _owe_bare_workers(self, had_started: bool) -> None:
         """A script may iterate the `DataLoader` itself, as to validate. Persistent workers draw one seed in all."""

@@ -1,29 +1,80 @@
-"""Streams of the `datasets` library, whose `state_dict` leaves out the samples in a shuffle buffer."""
+"""Streams of the `datasets` library. Each is a chain of iterables, which the walk does not look into."""
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
-from .._compat.loaders import SHUFFLE_BUFFER, is_instance
+from .._compat.loaders import HUB_CHAIN, HUB_MODULE, SHUFFLE_BUFFER, is_hub_stream
 from .._format.tree import leaves, map_children
-from .holdings import holdings
+from .._generators import get_state
+from .digest import digest
+from .scope import DataScope, held
+from .shuffle_buffer import MarkedBuffer
 
 POSITION = "examples_iterable"
-_MODULE = "datasets.iterable_dataset"
 
 
-def is_hub_stream(value: object) -> bool:
-    return is_instance(value, _MODULE, "IterableDataset")
+def streams_in(value: object, scope: DataScope | None = None) -> dict[str, Any]:
+    """By name, those that this is or holds."""
+    return held({"dataset": value}, is_hub_stream, scope) if HUB_MODULE in sys.modules else {}
+
+
+def _links(stream: Any) -> list[Any]:
+    """Outermost first."""
+    links = [HUB_CHAIN(stream)]
+    for link in links:
+        links += [vars(link)["ex_iterable"]] if "ex_iterable" in vars(link) else vars(link).get("ex_iterables", ())
+    return links
+
+
+def _is_buffer(link: object) -> bool:
+    return isinstance(link, SHUFFLE_BUFFER(sys.modules[HUB_MODULE]))
 
 
 def has_shuffle_buffer(value: object) -> bool:
     """Whether this is such a stream, or holds one, on which `shuffle` has been called."""
-    if _MODULE not in sys.modules:
-        return False
-    buffer = SHUFFLE_BUFFER(sys.modules[_MODULE])
-    return any(isinstance(item, buffer) for item in holdings({"": value}).values())
+    return any(_is_buffer(link) for stream in streams_in(value).values() for link in _links(stream))
+
+
+def functions_of(streams: Iterable[Any]) -> list[Any]:
+    """What the user has given to `map` and `filter`, which may have a state."""
+    links = (vars(link) for stream in streams for link in _links(stream))
+    return [link[name] for link in links for name in ("function", "fn_kwargs") if link.get(name)]
+
+
+def shuffle_seeds(streams: Iterable[Any]) -> int:
+    """A hash of each one's seed. They have shuffled their files with it before we could see them."""
+    seeded = ((link.generator for link in _links(stream) if "generator" in vars(link)) for stream in streams)
+    return digest([list(map(get_state, islice(generators, 1))) for generators in seeded])
+
+
+def marked_chain(link: Any) -> Any:
+    """A copy of a chain, in which each shuffle buffer keeps a position."""
+    link = copy.copy(link)
+    if "ex_iterable" in vars(link):
+        link.ex_iterable = marked_chain(link.ex_iterable)
+    elif "ex_iterables" in vars(link):
+        link.ex_iterables = list(map(marked_chain, link.ex_iterables))
+    return MarkedBuffer(link) if _is_buffer(link) else link
+
+
+@contextmanager
+def reading_from(chains: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Each stream has another chain for the length of the block. An iterator keeps the one that it began with."""
+    originals = [(stream, HUB_CHAIN(stream), chain) for stream, chain in chains]
+    for stream, _, chain in originals:
+        HUB_CHAIN.set(stream, chain)
+    try:
+        yield
+    finally:
+        for stream, original, chain in originals:
+            if HUB_CHAIN(stream) is chain:
+                HUB_CHAIN.set(stream, original)
 
 
 def is_position(state: Mapping[str, Any]) -> bool:

@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice, starmap
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from .._generators import global_generators, preserved
-from .digest import digest
-from .holdings import find_generators, holdings
-from .memory import portable, unsaved_in
-from .order import BatchTask, IndexEpoch
-from .randomness import mix, seed_all
-from .samplers import SamplerMemory
-from .sampling import Sampling, differences, length_of
-from .source import Cause, Owner, Surprises
-from .workers import Maker, Workers, is_persistent
+from .._errors import UserCodeError, user_code
+from .._format.tree import is_flat
+from .._graph import Ignored, Note, Terms
+from .maker import BatchMaker
+from .order import IndexEpoch
+from .randomness import mix
+from .sampling import Sampling, differences, is_seedable, length_of, released_sampler_roots, sampler_roots
+from .scope import DataScope
+from .source import VERSION, Owner, Surprises
+from .tracked import Fit, Replay, Tracked, lost_in
+from .workers import Workers, WorkersCopy, is_persistent, notes_of_missed
+
+State = Mapping[str, Any]
+_IN_WORKERS = "in each worker's copy, which no save can see; create a generator in __init__, and count in the loop"
+_OTHER_SUBSET = "its Subset has other samples than before. Give random_split a generator with a fixed seed"
+
+
+def data_roots(dataloader: DataLoader[Any]) -> dict[str, Any]:
+    return {"dataset": dataloader.dataset, "collate_fn": dataloader.collate_fn}
+
+
+def track_samplers(dataloader: DataLoader[Any], owner: Owner, data: Tracked | None = None) -> Tracked:
+    """Without the dataset. If that is tracked as `data`, also without the datasets that it wraps."""
+    closed = [value for value in (data.objects.values() if data else ()) if isinstance(value, Dataset)]
+    roots = sampler_roots(dataloader).values()
+    scope = DataScope(value for value in (dataloader.dataset, *closed) if not any(value is root for root in roots))
+    for sampler in filter(is_seedable, roots):
+        scope.hide(sampler, "initial_seed")
+    released_roots = partial(released_sampler_roots, dataloader)
+    return Tracked(partial(sampler_roots, dataloader), scope, owner, released_roots=released_roots)
 
 
 class Indexed:
@@ -25,72 +48,114 @@ class Indexed:
 
     def __init__(self, dataloader: DataLoader[Any], owner: Owner) -> None:
         self._dataloader, self._owner = dataloader, owner
-        self._memory = SamplerMemory(dataloader)
-        layout = Sampling(dataloader)
-        self._built_batch_size, self._built_length = layout.batch_size, layout.length
-        self._subsets = _hash_of_subsets(dataloader.dataset)
-        self._late_generators: set[str] = set()  # Made while a batch was, and so not seeded for it.
-        self.surprises = Surprises()
+        self._data = Tracked(partial(data_roots, dataloader), DataScope(), owner, replays=False)
+        self._samplers = track_samplers(dataloader, owner, self._data)
+        self._built = Sampling(dataloader).describe()
+        self._first_version = VERSION
         self._crew: tuple[BatchMaker, Workers] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_crew": None}
+        self._workers_copy: WorkersCopy | None = None
+        self._in_workers: dict[str, str] | None = None  # What moves on in a worker's copy. None before a probe.
+        self._was_read_here = False  # Whether the loaded state is of a loader without workers.
+        self._last_indices: Any = None
+        self.surprises = Surprises()
 
     def capture(self, epoch: IndexEpoch | None) -> dict[str, Any]:
-        sampling = epoch.sampling if epoch else Sampling(self._dataloader)
-        layout = self._describe(sampling)
-        resized = layout["length"] != self._built_length and self._restores_length()
+        sampling, samplers = epoch.sampling if epoch else Sampling(self._dataloader), self._samplers.capture()
+        layout, ignored, position = self._describe(sampling), Ignored(self._owner.ignore), epoch and epoch.state_dict()
+        has_workers = self._dataloader.num_workers > 0
+        workers_go_on = has_workers and (epoch is not None or is_persistent(self._dataloader))
+        in_workers = self._in_workers or {} if workers_go_on else {}
+        missed = self._workers_copy.missed() if self._workers_copy and workers_go_on else []
+        if position:
+            position["sampler"] = self._samplers.start_to_store(position["sampler"], samplers)
         return {
-            "origin": self._memory.origin,
+            "first_version": self._first_version,
+            "origin": self._samplers.origin,
             "layout": layout,
+            "built_length": self._built["length"],
+            "workers": self._dataloader.num_workers,
             "global_batch": sampling.global_batch,
             "sees_all": sampling.sees_all,
             "accumulation": self._owner.accumulation,
             "shuffle": {"seed": epoch.shuffle_seed, "kept": epoch.keeps_shuffle} if epoch else None,
-            "sampler": self._memory.capture(),
-            **({"built_length": self._built_length} if resized else {}),
-            **({"subsets": self._subsets} if self._subsets is not None else {}),
-            **({"late_generators": sorted(self._late_generators)} if self._late_generators else {}),
+            "sampler": samplers,
+            "sampler_seeds": [sampler.initial_seed for sampler in sampling.samplers if is_seedable(sampler)],
+            "data": self._data.capture(),
+            "seeded": self._crew[0].seeded_names() if self._crew and epoch and not has_workers else None,
+            "last_indices": _storable(self._last_indices),
+            "in_workers": {name: why for name, why in in_workers.items() if not ignored(name)},
+            "uncopied": [name for name in dict.fromkeys(missed) if not ignored(name)],
+            "position": position,
         }
 
-    def restore(self, saved: Mapping[str, Any]) -> int | None:
-        self.surprises = Surprises()
-        self._memory.restore(self._fitted(saved, saved["sampler"]))
-        return self._memory.seed_from(saved, self._describe()["rank"])
+    def restore(self, saved: State, terms: Terms) -> int | None:
+        self.surprises, self._first_version = Surprises(), saved["first_version"]
+        self._was_read_here, self._last_indices = saved["workers"] == 0, saved["last_indices"]
+        data_fit, sampler_fit = self._fits(saved)
+        if is_persistent(self._dataloader):  # Their copy of the dataset is of another moment.
+            self._crew = self._workers_copy = None
+        if saved["data"] is not None:
+            if saved["data"]["has_opened"] and data_fit.tables:
+                self._reopen()
+            subsets = self._subset_indices().difference(saved["data"]["names"])
+            roots = self._data.restore(saved["data"], data_fit, replace(terms, skips=subsets.__contains__))
+            self._dataloader.collate_fn = roots["collate_fn"]
+        self._samplers.restore(saved["sampler"], sampler_fit, terms)
+        self._restore_sampler_seeds(saved)
+        if saved["seed"] is None or sampler_fit.generators:
+            return saved["seed"]
+        return mix(saved["seed"], self._samplers.origin)
 
-    def changes(self, saved: Mapping[str, Any]) -> list[Cause]:
-        position, layout_changes = saved["position"], self._layout_changes(saved)
-        changes: list[str] = []
-        has_other_subsets = self._subsets is not None and saved.get("subsets", self._subsets) != self._subsets
-        if has_other_subsets and not layout_changes and not self._owner.holds(self._dataloader.dataset):
-            changes.append("its Subset has other samples than before. Give random_split a generator with a fixed seed")
-        workers_start_anew = position is None and self._dataloader.num_workers and not is_persistent(self._dataloader)
-        if not workers_start_anew:
-            changes += [
-                f"{path} is a generator that is created on first use, so its draws start over. Create it in __init__"
-                for path in saved.get("late_generators", ())
-            ]
-        return [*layout_changes, *map(Cause, changes + unsaved_in([(position or saved)["sampler"]]))]
+    def _reopen(self) -> None:
+        """Make the last batch again, so that the dataset has the files open that its saved attributes speak of."""
+        if self._last_indices is not None:
+            with suppress(UserCodeError, OSError), user_code():  # The epoch's own batches will show what is wrong.
+                self._new_maker(0).make(self._last_indices, 0)
 
-    def _layout_changes(self, saved: Mapping[str, Any]) -> list[Cause]:
+    def _restore_sampler_seeds(self, saved: State) -> None:
+        """accelerate's sampler takes its seed from the process, so that is not the code's to decide."""
+        if seeds := saved.get("sampler_seeds"):
+            for sampler, seed in zip(filter(is_seedable, Sampling(self._dataloader).samplers), seeds, strict=False):
+                sampler.initial_seed = seed
+
+    def _subset_indices(self) -> set[str]:
+        """By name. They are not restored, since the other part of a random split would then overlap with them."""
+        lists = {id(value.indices) for value in self._data.objects.values() if type(value) is Subset}
+        return {name for name, value in self._data.objects.items() if id(value) in lists}
+
+    def notes(self, saved: State, terms: Terms) -> list[Note]:
+        data_fit, sampler_fit = self._fits(saved)
+        notes = self._samplers.notes(saved["sampler"], sampler_fit, terms)
+        notes += self._data.notes(saved["data"], data_fit, terms) if saved["data"] is not None else ()
+        subsets = self._subset_indices()
+        notes = [Note("loader", note.name, _OTHER_SUBSET) if note.name in subsets else note for note in notes]
+        return self._layout_notes(saved) or notes
+
+    def lost(self, saved: State) -> list[Note]:
+        return [
+            *lost_in([saved["data"], (saved["position"] or saved)["sampler"]]),
+            *(Note("unsaved", name, f"{why} {_IN_WORKERS}") for name, why in saved["in_workers"].items()),
+            *notes_of_missed(saved["uncopied"]),
+        ]
+
+    def _layout_notes(self, saved: State) -> list[Note]:
         changed, position = differences(saved["layout"], self._foreseen(saved)), saved["position"]
         if not changed:
             rank = f"it was saved by rank {saved['layout']['rank']}, so this rank's random draws will differ"
-            return [] if self._seeded_like(saved) else [Cause(rank)]
+            return [] if self._is_seeded_like(saved) else [Note("loader", "", rank)]
         causes, sampling = " and ".join(changed.values()), Sampling(self._dataloader)
         step_is_same = "length" not in changed and self._owner.takes_same_step(saved, sampling.global_batch)
         if position is None:
-            return [Cause(causes, warns=not step_is_same)]
-        saw_all = saved.get("sees_all", False) or saved["layout"]["replicas"] == 1
-        same_order = sampling.recuts and (
-            changed.keys() == {"batch_size"} or (step_is_same and saw_all and sampling.sees_all)
-        )
-        if same_order or (position["seen"] is not None and sampling.sees_all):
-            return [Cause(f"{causes}; the epoch goes on with the samples that it has not had", warns=not step_is_same)]
-        return [Cause(f"{causes}; with this sampler, the rest of the epoch may repeat or miss samples")]
+            return [Note("loader", "", causes, warn=not step_is_same)]
+        is_shared_anew = step_is_same and saved["sees_all"] and sampling.sees_all
+        keeps_order = sampling.recuts and (changed.keys() == {"batch_size"} or is_shared_anew)
+        if keeps_order or (position["seen"] is not None and sampling.sees_all):
+            outcome = "the epoch goes on with the samples that it has not had"
+            return [Note("loader", "", f"{causes}; {outcome}", warn=not step_is_same)]
+        return [Note("loader", "", f"{causes}; with this sampler, the rest of the epoch may repeat or miss samples")]
 
-    def batches_served(self, saved: Mapping[str, Any]) -> int:
-        batches, before, sampling = saved["position"]["batches"], saved.get("global_batch"), Sampling(self._dataloader)
+    def batches_served(self, saved: State) -> int:
+        batches, before, sampling = saved["position"]["batches"], saved["global_batch"], Sampling(self._dataloader)
         is_cut_anew = before not in (None, sampling.global_batch) and sampling.recuts and sampling.sees_all
         if not is_cut_anew or length_of(sampling.source) is None:
             return batches
@@ -98,65 +163,81 @@ class Indexed:
 
     def start(self, seed: int, number: int) -> IndexEpoch:
         self._begin(seed, number)
-        start = self._memory.capture()
-        self._memory.begin_epoch()
-        return IndexEpoch(Sampling(self._dataloader), seed, number, start, sets_epoch=self._owner.sets_epoch)
+        start = self._samplers.begin_pass()
+        return IndexEpoch(Sampling(self._dataloader), seed, number, start, sets_epoch=self._owner.tells_epoch)
 
-    def resume(self, seed: int, saved: Mapping[str, Any]) -> IndexEpoch:
-        position, batches = saved["position"], self.batches_served(saved)
-        self._begin(seed, position["epoch"])
-        start, shuffle = self._fitted(saved, position["sampler"]), self._shuffle_to_keep(saved)
+    def resume(self, seed: int, saved: State) -> IndexEpoch:
+        position, (data_fit, sampler_fit) = saved["position"], self._fits(saved)
+        batches, shuffle = self.batches_served(saved), self._shuffle_to_keep(saved)
+        # The dataset has been told this epoch before, and a sampler may edit it.
+        data = saved["data"] and Replay(self._data, saved["data"], None, data_fit)
+        maker = self._begin(seed, position["epoch"])
 
-        def restart(omitted: bytes | None) -> IndexEpoch:
-            self._memory.restore(start)
-            self._memory.begin_epoch()
-            options = {"sets_epoch": self._owner.sets_epoch, "omitted": omitted, "kept_shuffle": shuffle}
+        def restart(omitted: bytes | None) -> tuple[IndexEpoch, Replay]:
+            replay = Replay(self._samplers, saved["sampler"], position["sampler"], sampler_fit)
+            start = self._samplers.begin_pass()
+            options = {"sets_epoch": self._owner.tells_epoch, "omitted": omitted, "kept_shuffle": shuffle}
             epoch = IndexEpoch(Sampling(self._dataloader), seed, position["epoch"], start, **options)
             epoch.batches = batches
-            return epoch
+            return epoch, replay
 
-        epoch = restart(position["omitted"])
+        if data:
+            self.surprises.warn_of(data.finish())
+        epoch, replay = restart(position["omitted"])
         live = self._describe(epoch.sampling)
-        unforeseen = [] if self._layout_changes(saved) else list(differences(saved["layout"], live).values())
         has_other_indices = live["rank"] != saved["layout"]["rank"] and not epoch.sampling.sees_all
-        if _skip_served(epoch, saved) or has_other_indices:
-            if saved["layout"] == live:
-                # Once it has been drawn as far as before, the sampler can take what changed in it meanwhile.
-                epoch.draw(position["drawn_ahead"])
-                self._memory.restore(self._fitted(saved, saved["sampler"]))
-            elif unforeseen:
-                self.surprises.warn(f"The resume is not exact: {' and '.join(unforeseen)}.")
-            return epoch
-        outcome = "The rest of this epoch may repeat or miss samples"
-        if position["seen"] is not None and epoch.sampling.sees_all:
-            epoch, outcome = restart(position["seen"]), "The epoch goes on with the samples that it has not had"
-        if unforeseen:
-            self.surprises.warn(f"The resume is not exact: {' and '.join(unforeseen)}. {outcome}.")
-        elif not self._was_foretold(saved, recovered=position["seen"] is not None and epoch.sampling.sees_all):
-            self.surprises.warn(
-                f"The sampler does not repeat the order that it gave before the stop, so the resume is not exact. "
-                f"{outcome}. Build the sampler as before, and let it draw only from the global generators or from "
-                "ones that it keeps as attributes."
-            )
+        has_repeated = _skip_served(epoch, saved) or has_other_indices
+        can_recover = position["seen"] is not None and epoch.sampling.sees_all
+        if has_repeated and saved["layout"] == live:
+            epoch.draw(position["drawn_ahead"])  # As far as before, so that it can take what has changed meanwhile.
+            self.surprises.warn_of(replay.finish())
+        elif not has_repeated and can_recover:
+            epoch, replay = restart(position["seen"])
+        if data:
+            self.surprises.warn_of(data.finish())
+        if saved["seeded"] is not None:
+            maker.seed_only(saved["seeded"])
+        self._warn_of_order(saved, live, has_repeated=has_repeated, has_recovered=can_recover)
         return epoch
 
-    def _was_foretold(self, saved: Mapping[str, Any], *, recovered: bool) -> bool:
-        """Whether the load's report has said what a sampler with another order does to the epoch."""
-        return any(recovered or cause.warns for cause in self.changes(saved))
+    def _warn_of_order(self, saved: State, live: dict[str, Any], *, has_repeated: bool, has_recovered: bool) -> None:
+        """Say what the load's report could not know."""
+        foretold = [*self._layout_notes(saved), *self.lost(saved)]
+        outcome = "" if has_repeated else " The rest of this epoch may repeat or miss samples."
+        if has_recovered and not has_repeated:
+            outcome = " The epoch goes on with the samples that it has not had."
+        if not foretold and (changed := differences(saved["layout"], live)):
+            self.surprises.warn(f"The resume is not exact: {' and '.join(changed.values())}.{outcome}")
+        elif not has_repeated and not any(has_recovered or note.warn for note in foretold):
+            self.surprises.warn(
+                f"The sampler does not repeat the order that it gave before the stop, so the resume is not exact."
+                f"{outcome} Build the sampler as before, and let it draw only from the global generators or from "
+                "ones that it holds."
+            )
 
-    def _shuffle_to_keep(self, saved: Mapping[str, Any]) -> Any:
+    def _shuffle_to_keep(self, saved: State) -> Any:
         """Frameworks choose the sampler by the number of ranks. An epoch keeps the order with which it began."""
-        shuffle, changed = saved.get("shuffle"), differences(saved["layout"], self._describe())
+        shuffle, changed = saved["shuffle"], differences(saved["layout"], self._describe())
         keeps = shuffle and "length" not in changed and (shuffle["kept"] or "replicas" in changed)
-        return shuffle["seed"] if shuffle and keeps else None
+        return shuffle["seed"] if keeps else None
 
     def run(self, epoch: IndexEpoch) -> Iterator[tuple[int, Any]]:
         assert self._crew is not None
         maker, workers = self._crew
-        return starmap(self._take, workers.run(epoch.tasks(), mix(maker.seed, epoch.number, "workers")))
+        if self._dataloader.num_workers and not (workers.persistent and self._workers_copy):
+            self._workers_copy = WorkersCopy(self._data.roots)
+        maker.probes = self._in_workers is None
+        made = workers.run(epoch.tasks(), mix(maker.seed, epoch.number, "workers"))
+        return starmap(partial(self._take, epoch), made)
 
-    def _take(self, number: int, batch: Any, late_generators: list[str]) -> tuple[int, Any]:
-        self._late_generators.update(late_generators)
+    def _take(self, epoch: IndexEpoch, number: int, batch: Any, probed: dict[str, str] | None) -> tuple[int, Any]:
+        self._data.note_first_batch()
+        self._samplers.note_first_batch()
+        self._last_indices = None if self._dataloader.num_workers else epoch.indices_of(number)
+        if probed is not None:
+            self._in_workers, ignored = probed, Ignored(self._owner.ignore)
+            surprising = [name for name in probed if self._was_read_here and not ignored(name)]
+            self.surprises.warn_of(Note("unsaved", name, f"{probed[name]} {_IN_WORKERS}") for name in surprising)
         return number, batch
 
     def flag_last(self, epoch: IndexEpoch, made: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any, bool]]:
@@ -172,103 +253,67 @@ class Indexed:
         maker.begin(epoch.number)
         return workers.persistent
 
-    def _begin(self, seed: int, number: int) -> None:
+    def _begin(self, seed: int, number: int) -> BatchMaker:
         maker, workers = self._crew or (None, None)
+        if maker is None or hasattr(self._dataloader.dataset, "set_epoch"):
+            self._data.begin_pass(with_state=False)
         if maker is None or workers is None or not workers.persistent or maker.seed != seed:
-            maker = BatchMaker(self._dataloader, seed, sets_epoch=self._owner.sets_epoch)
-            self._crew = maker, Workers(self._dataloader, maker)
-        maker.begin(number)
+            maker = self._new_maker(seed)
+            self._crew, self._workers_copy = (maker, Workers(self._dataloader, maker)), None
+        tells_workers = self._owner.tells_epoch and hasattr(self._dataloader.dataset, "set_epoch")
+        with self._workers_copy.telling_epoch(number) if self._workers_copy and tells_workers else nullcontext():
+            maker.begin(number)
+        return maker
 
-    def _describe(self, layout: Sampling | None = None) -> dict[str, Any]:
+    def _new_maker(self, seed: int) -> BatchMaker:
+        plain, tells_epoch = list(self._data.plain.values()), self._owner.tells_epoch
+        return BatchMaker(self._dataloader, seed, plain, tells_epoch=tells_epoch, first_version=self._first_version)
+
+    def _describe(self, sampling: Sampling | None = None) -> dict[str, Any]:
         # A batch size that the run itself has changed comes back with the sampler's state.
-        return (layout or Sampling(self._dataloader)).describe() | {"batch_size": self._built_batch_size}
+        return (sampling or Sampling(self._dataloader)).describe() | {"batch_size": self._built["batch_size"]}
 
-    def _restores_length(self) -> bool:
-        """Whether a length that the run itself has changed comes back, with the dataset's epoch or its own entry."""
-        dataset = self._dataloader.dataset
-        return hasattr(dataset, "set_epoch") or self._owner.holds(dataset)
-
-    def _foreseen(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """The description as it will be when the first iterator is made."""
-        comes_back = saved.get("built_length", -1) == self._built_length and self._restores_length()
+    def _foreseen(self, saved: State) -> dict[str, Any]:
+        """The description as it will be after the load. A length that the run itself has changed comes back."""
+        comes_back = saved.get("built_length", -1) == self._built["length"]
         return self._describe() | ({"length": saved["layout"]["length"]} if comes_back else {})
 
-    def _seeded_like(self, saved: Mapping[str, Any]) -> bool:
-        return self._memory.seeded_like(saved, self._describe()["rank"])
+    def _is_seeded_like(self, saved: State) -> bool:
+        """False for the state of another rank that had other seeds, whose shuffles this one must not copy."""
+        is_same_rank = saved["layout"]["rank"] == self._built["rank"]
+        return is_same_rank or self._samplers.is_seeded_like(saved["origin"], saved["sampler"])
 
-    def _fitted(self, saved: Mapping[str, Any], sampler: dict[str, Any]) -> dict[str, Any]:
-        live = self._foreseen(saved)
-        keys = ["length", "replicas", "rank", *([] if Sampling(self._dataloader).recuts else ["batch_size"])]
-        same_data = all(saved["layout"][key] == live[key] for key in keys)
-        return portable(sampler, keep_generators=self._seeded_like(saved), keep_tables=same_data)
+    def _fits(self, saved: State) -> tuple[Fit, Fit]:
+        """Which parts hold here of the saved data, and of the saved samplers."""
+        sampling, layout, live = Sampling(self._dataloader), saved["layout"], self._foreseen(saved)
+        changed = {key for key in live if layout[key] != live[key]}
+        is_seeded_like, other_share = self._is_seeded_like(saved), changed & {"length", "replicas", "rank"}
+        # Where all ranks draw one order, each has the same samplers as any other.
+        draws_one_order = bool(saved["sees_all"] and sampling.sees_all)
+        takes_over = draws_one_order and "replicas" in changed and sampling.shard is not None
+        breaks_tables = {"length"} if draws_one_order else {"length", "replicas", "rank"}
+        breaks_tables |= set() if sampling.recuts else {"batch_size"}
+        return (
+            Fit(is_seeded_like, not other_share, not changed),
+            Fit(is_seeded_like or takes_over, changed.isdisjoint(breaks_tables), not changed),
+        )
 
 
-def _skip_served(epoch: IndexEpoch, saved: Mapping[str, Any]) -> bool:
+def _skip_served(epoch: IndexEpoch, saved: State) -> bool:
     """Pass over the indices that were served before the stop. False if they are not the same ones."""
-    position, sampling = saved["position"], epoch.sampling
-    # Release 0.2 counted and hashed only one rank's indices, except with torch's own DistributedSampler.
-    is_one_ranks = "sees_all" not in saved and saved["layout"]["replicas"] > 1 and position["seen"] is None
-    if (
-        is_one_ranks
-        and sampling.sees_all
-        and saved["layout"]["replicas"] == sampling.replicas
-        and sampling.global_batch
-    ):
-        same_size = saved["layout"]["batch_size"] == sampling.batch_size
-        epoch.skip(position["batches"] * sampling.global_batch if same_size else position["samples"])
+    position, layout, sampling = saved["position"], saved["layout"], epoch.sampling
+    # Version 1 counted and hashed only one rank's indices, except with torch's own DistributedSampler.
+    is_one_ranks = saved["sees_all"] is None and position["seen"] is None and layout["replicas"] > 1
+    if is_one_ranks and sampling.sees_all and sampling.global_batch and not differences(layout, sampling.describe()):
+        epoch.skip(position["batches"] * sampling.global_batch)
         return True
     return epoch.skip(position["samples"]) == position["digest"]
 
 
-def _hash_of_subsets(dataset: object) -> int | None:
-    """Of the indices of each `Subset` in the dataset. `random_split` draws new ones in a run that is not seeded."""
-    held = holdings({"": dataset}, closed=lambda value: not isinstance(value, Dataset)).values()
-    indices = [subset.indices for subset in held if type(subset) is Subset]
-    return digest(indices) if indices else None
-
-
-class BatchMaker(Maker):
-    def __init__(self, dataloader: DataLoader[Any], seed: int, *, sets_epoch: bool) -> None:
-        super().__init__(dataloader)
-        self.seed, self._sets_epoch = seed, sets_epoch
-        self._batched = dataloader.batch_sampler is not None
-        self._epoch: int | None = None
-        self._own: dict[str, Any] | None = None  # The generators that the dataset holds, once they are looked for.
-        self._in_worker = False
-
-    def start_worker(self, worker_id: int) -> None:
-        super().start_worker(worker_id)
-        self._own, self._in_worker = None, True
-
-    def begin(self, epoch: int) -> None:
-        """Tell the dataset its epoch, before a sampler looks at it."""
-        self._epoch, self._own = epoch, None
-        if self._sets_epoch and callable(getattr(self.dataset, "set_epoch", None)):
-            self._seeded(mix(self.seed, epoch, "dataset"), self.dataset.set_epoch, epoch)
-            self._own = None
-
-    def __getitem__(self, task: BatchTask) -> tuple[int, Any, list[str]]:
-        """The batch's number, the batch, and the generators that the dataset created as it made the batch."""
-        if task.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
-            self.begin(task.epoch)
-        is_first = self._own is None
-        batch = self._seeded(task.seed, self._make, task.indices)
-        held = find_generators(self.dataset, self.collate) if is_first else {}
-        return task.number, batch, [path for path in held if path not in (self._own or {})]
-
-    def _seeded(self, seed: int, work: Callable[[Any], Any], argument: Any) -> Any:
-        if self._own is None:
-            self._own = find_generators(self.dataset, self.collate)
-        own = list(self._own.values())
-        # In a worker, no training loop draws from the same generators.
-        with preserved([] if self._in_worker else [*global_generators(), *own]):
-            seed_all(seed, own)
-            return work(argument)
-
-    def _make(self, indices: Any) -> Any:
-        dataset = self.dataset
-        if not self._batched:
-            return self.collate(dataset[indices])
-        if getattr(dataset, "__getitems__", None):
-            return self.collate(dataset.__getitems__(indices))
-        return self.collate([dataset[index] for index in indices])
+def _storable(indices: Any) -> Any:
+    """One index or a batch of them as plain data, or None."""
+    items = indices if isinstance(indices, (list, tuple)) else [indices]
+    plain = [item.tolist() if hasattr(item, "tolist") else item for item in items]
+    if not all(is_flat(item if isinstance(item, list) else [item]) for item in plain):
+        return None
+    return plain if items is indices else plain[0]

@@ -117,13 +117,17 @@ class IndexEpoch:
         self.draw(number - self.batches + 1)
         return number - self.batches < len(self._queue)
 
+    def indices_of(self, number: int) -> Any:
+        """Of a batch that has been drawn and not served."""
+        return self._queue[number - self.batches].indices
+
     def tasks(self) -> Iterator[BatchTask]:
         """The batches not yet served. Taking one does not count as serving it."""
         number = self.batches
         self._draw_ahead()
         while self.has_batch(number):
             seed = mix(self._seed, self.number, self.sampling.rank, number)
-            yield BatchTask(number, self._queue[number - self.batches].indices, seed, self.number)
+            yield BatchTask(number, self.indices_of(number), seed, self.number)
             number += 1
 
     def _draw_ahead(self) -> None:

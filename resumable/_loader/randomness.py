@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from .._format.tree import leaves
 from .._generators import get_state, global_generators, preserved, seed, set_state
 
 
@@ -25,7 +26,15 @@ def seed_all(value: int, own: Sequence[Any] = ()) -> None:
     random.seed(mix(value, 1))
     np.random.seed(mix(value, 2) % 2**32)
     for index, generator in enumerate(own, 3):
-        seed(generator, mix(value, index))
+        if generator is not None:
+            seed(generator, mix(value, index))
+
+
+def origin_of(initial_seed: int, states: Iterable[Any]) -> int:
+    """A hash of torch's seed and of the states with which some generators were built."""
+    numbers = (leaf for _, leaf in leaves(list(states)))
+    plain = (leaf.tolist() if isinstance(leaf, (torch.Tensor, np.ndarray)) else leaf for leaf in numbers)
+    return mix(initial_seed, *map(repr, plain))
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

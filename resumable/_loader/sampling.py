@@ -13,7 +13,7 @@ from .._compat.loaders import FABRICS, is_instance
 from .._distributed.group import world
 from .._generators import preserved
 from .randomness import draw_seed
-from .samplers import samplers
+from .scope import DataScope, held
 
 _STOCK = (
     data.SequentialSampler,
@@ -39,16 +39,14 @@ class Sampling:
     """
 
     def __init__(self, dataloader: data.DataLoader[Any]) -> None:
-        self.samplers = list(samplers(dataloader).values())
-        outer = self.samplers[0]
-        is_shard = _is_shard(outer) and iterates_like(outer.batch_sampler, data.BatchSampler)
+        outer, batcher, self.source = _layers(dataloader)
+        is_shard, stock_batches = outer is not batcher, batcher is not self.source
         self.shard = outer if is_shard else None
-        batcher = outer.batch_sampler if is_shard else outer
-        # A BatchSampler may also be the loader's `sampler`, for a dataset that takes a list of indices.
-        stock_batches = iterates_like(batcher, data.BatchSampler)
         self.batched = stock_batches or dataloader.batch_sampler is not None
         self.custom_batches = self.batched and not stock_batches
-        self.source = batcher.sampler if stock_batches else batcher
+        scope = DataScope([dataloader.dataset], lambda value: isinstance(value, (data.Dataset, data.DataLoader)))
+        inner = held({"sampler": outer}, lambda value: _is_iterable_object(value) and not scope.is_closed(value), scope)
+        self.samplers = [outer, *(sampler for sampler in inner.values() if sampler is not outer)]
         self.batch_size = _integer(outer, "batch_size")
         self.recuts = stock_batches or (not self.batched and self.batch_size is None)  # Any size, in one order.
         self.drop_last = stock_batches and batcher.drop_last
@@ -98,6 +96,31 @@ class Sampling:
 
     def describe(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size, "length": self.length, "replicas": self.replicas, "rank": self.rank}
+
+
+def _layers(dataloader: data.DataLoader[Any]) -> tuple[Any, Any, Any]:
+    """What the loader iterates, that without accelerate's shard, and that without torch's `BatchSampler`."""
+    # A BatchSampler may also be the loader's `sampler`, for a dataset that takes a list of indices.
+    outer: Any = dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler
+    is_stock_shard = _is_shard(outer) and iterates_like(outer.batch_sampler, data.BatchSampler)
+    batcher = outer.batch_sampler if is_stock_shard else outer
+    return outer, batcher, batcher.sampler if iterates_like(batcher, data.BatchSampler) else batcher
+
+
+def sampler_roots(dataloader: data.DataLoader[Any]) -> dict[str, Any]:
+    """By the names that reports use. The innermost goes first, so that its name does not depend on the wrappers."""
+    outer, _, source = _layers(dataloader)
+    is_whole_batches = source is dataloader.batch_sampler
+    roots = {"batch_sampler": outer} if is_whole_batches else {"sampler": source, "batch_sampler": outer}
+    return roots | {"generator": dataloader.generator}
+
+
+def released_sampler_roots(dataloader: data.DataLoader[Any]) -> dict[str, Any]:
+    return {"sampler": _layers(dataloader)[0], "generator": dataloader.generator}
+
+
+def _is_iterable_object(value: object) -> bool:
+    return hasattr(type(value), "__iter__") and hasattr(value, "__dict__")
 
 
 def shuffled(length: int, seed: int | torch.Tensor) -> list[int]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 from .._errors import warn
+from .._graph import Note, Terms
+
+VERSION = 2  # Of a loader's state.
 
 
 class Owner:
@@ -17,6 +20,8 @@ class Owner:
         self._entries: weakref.WeakMethod[Callable[[], Mapping[str, Any]]] | None = None
         self.sets_epoch = True  # Whether the loader tells the samplers and the dataset each epoch's number.
         self.reads_ahead = False  # Whether the loop asks for a batch before it has trained on the one before.
+        self.is_prepared = False  # Whether by accelerate or Fabric, whose loaders always tell the number.
+        self.ignore: tuple[str, ...] = ()  # Globs over the names in the loader.
         self.accumulation = 1  # Batches for each optimizer step.
 
     def __reduce__(self) -> tuple[type[Owner], tuple[()]]:
@@ -30,8 +35,9 @@ class Owner:
     def exists(self) -> bool:
         return self._entries is not None
 
-    def holds(self, value: object) -> bool:
-        return any(entry is value for entry in self._values().values())
+    @property
+    def tells_epoch(self) -> bool:
+        return self.sets_epoch or self.is_prepared
 
     def count(self, name: str) -> int:
         """`state.step` or `state.epoch`, and 0 without a state."""
@@ -40,19 +46,12 @@ class Owner:
 
     def takes_same_step(self, saved: Mapping[str, Any], global_batch: int | None) -> bool:
         """Whether an optimizer step takes as many samples, over all ranks, as it did when this state was saved."""
-        before = saved.get("global_batch")
+        before = saved["global_batch"]
         return bool(before and global_batch and before * saved["accumulation"] == global_batch * self.accumulation)
 
     def _values(self) -> Mapping[str, Any]:
         entries = None if self._entries is None else self._entries()
         return {} if entries is None else entries()
-
-
-class Cause(NamedTuple):
-    """Why a resume is not exact."""
-
-    text: str
-    warns: bool = True
 
 
 class Surprises(list[str]):
@@ -62,6 +61,10 @@ class Surprises(list[str]):
         self.append(text)
         warn(text)
 
+    def warn_of(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self.warn(f"The resume is not exact: the loader's {note.name.replace('/', '.')}: {note.detail}.")
+
 
 class Epoch(Protocol):
     number: int
@@ -69,8 +72,6 @@ class Epoch(Protocol):
 
     def served(self, note: Any, /) -> None:
         """Count the batch that came with this note."""
-
-    def state_dict(self) -> dict[str, Any]: ...
 
 
 class Source(Protocol):
@@ -81,13 +82,16 @@ class Source(Protocol):
     surprises: Surprises
 
     def capture(self, epoch: Any) -> dict[str, Any]:
-        """Its part of the loader's state, in this epoch or between two."""
+        """Its part of the loader's state, with the `position` in this epoch. That is None between two."""
 
-    def restore(self, saved: Mapping[str, Any]) -> int | None:
+    def restore(self, saved: Mapping[str, Any], terms: Terms) -> int | None:
         """Put that part back, and return the seed to go on with."""
 
-    def changes(self, saved: Mapping[str, Any]) -> list[Cause]:
-        """Why a resume from this state would not be exact."""
+    def notes(self, saved: Mapping[str, Any], terms: Terms) -> list[Note]:
+        """What a resume from this state would find to differ."""
+
+    def lost(self, saved: Mapping[str, Any]) -> list[Note]:
+        """Those of the notes that were certain when the state was saved."""
 
     def batches_served(self, saved: Mapping[str, Any]) -> int:
         """How far a state's epoch has come, in the batches that the loader makes now."""

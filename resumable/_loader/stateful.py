@@ -10,14 +10,14 @@ from torch.utils import data
 
 from .._compat import loaders as compat
 from .._format.tree import detached_copy
-from .._generators import preserved
+from .._generators import get_state, preserved, set_state
+from . import released
 from .bare import CURE, Bare
 from .frameworks import is_accelerates, is_dispatcher
-from .holdings import find_generators
 from .hub import epochs_in, for_one_pass, has_shuffle_buffer, with_unread_positions
-from .memory import restore_states, states_of
-from .samplers import generators, samplers
-from .sampling import Sampling, differences, is_seedable, length_of
+from .indexed import data_roots
+from .sampling import Sampling, differences, is_seedable, length_of, released_sampler_roots, sampler_roots
+from .scope import DataScope, held_generators
 from .trial import trial_of
 from .workers import is_persistent
 
@@ -39,12 +39,24 @@ class Stateful(Bare):
     def _generators(self) -> dict[str, Any]:
         inner = self.inner
         read_here = not inner.num_workers and not isinstance(inner.dataset, data.IterableDataset)
-        return generators(inner) | (find_generators(inner.dataset, inner.collate_fn) if read_here else {})
+        of_samplers = held_generators(sampler_roots(inner), DataScope([inner.dataset]))
+        return of_samplers | (held_generators(data_roots(inner)) if read_here else {})
+
+    def _restore_generators(self, saved: Mapping[str, Any]) -> None:
+        if saved.get("version", 1) == 1:
+            released.restore_generators(
+                released_sampler_roots(self.inner) | data_roots(self.inner), saved["generators"]
+            )
+            return
+        for name, generator in self._generators().items():
+            if name in saved["generators"] and type(saved["generators"][name]) is type(get_state(generator)):
+                set_state(generator, saved["generators"][name])
 
     def capture(self) -> dict[str, Any]:
         return {
             "position": self._position(),
-            "generators": states_of(self._generators()),
+            "version": 2,
+            "generators": {name: get_state(generator) for name, generator in self._generators().items()},
             "layout": Sampling(self.inner).describe(),
         }
 
@@ -101,13 +113,11 @@ class Stateful(Bare):
         # An epoch above 0 shows that the loop calls set_epoch(), which makes the stream drop a loaded position.
         if mid_epoch and is_persistent(inner) and 0 in epochs_in(saved["position"]):
             return "its persistent workers will start every epoch at this position, unless the loop calls set_epoch()"
-        if saved["generators"].keys() < self._generators().keys() and saved["layout"]:
+        if len(saved["generators"]) < len(self._generators()) and saved["layout"]:
             return "the checkpoint lacks the generators that its dataset holds"
         return trial_of(inner, mid_epoch=mid_epoch, looks_ahead=self.looks_ahead).run(inner.multiprocessing_context)
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        held, states = self._generators(), saved["generators"]
-
         # The iterator that takes up the position draws a seed and replays a shuffle, where the unbroken run drew
         # nothing. It cannot be made now: the loop may still have to call set_epoch().
         def without_drawing(make: Callable[[], Any]) -> Any:
@@ -118,12 +128,12 @@ class Stateful(Bare):
                 iterator = make()
             self._resumed = weakref.ref(iterator), saved["position"]
             compat.correct_count(iterator, saved["position"])
-            restore_states(held, states)
+            self._restore_generators(saved)
             return iterator
 
         self.inner.load_state_dict({})
         compat.PENDING_POSITION.set(self.inner, detached_copy(saved["position"]))
-        restore_states(held, states)
+        self._restore_generators(saved)
         compat.around_next_iterator(self.inner, None if saved["position"] is None else without_drawing)
 
 
@@ -141,7 +151,7 @@ class Prepared(Stateful):
         return self.loader.base_dataloader
 
     def _seedable(self) -> list[Any]:
-        return list(filter(is_seedable, samplers(self.inner).values()))
+        return list(filter(is_seedable, Sampling(self.inner).samplers))
 
     def capture(self) -> dict[str, Any]:
         loader = self.loader

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from itertools import chain, cycle, islice, repeat, takewhile
 from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
+
 from .._distributed.group import world
 from .._format.tree import detached_copy
+from .._graph import Ignored, Note, Terms
+from . import hub
 from .frameworks import Delivery
-from .memory import portable, unsaved_in
 from .randomness import mix
-from .reader import Open, Progress, Reading, StreamReader, set_epoch
-from .sampling import differences, length_of
-from .source import Cause, Owner, Surprises
-from .stream_memory import StreamMemory
-from .workers import Workers, is_persistent
+from .reader import Open, Progress, Reading, StreamReader, TrackedStream, set_epoch
+from .sampling import differences, length_of, sampler_roots
+from .scope import has_state
+from .source import VERSION, Owner, Surprises
+from .tracked import Fit, Replay, lost_in
+from .workers import Workers, WorkersCopy, is_persistent, notes_of_missed
 
 Carried = list[dict[str, Any] | None]  # For each worker, what it has last told of its memory.
 
 
-class _Return(NamedTuple):
-    """From the start of a resumed epoch to the moment of the stop."""
+class _Resumption(NamedTuple):
+    """What is left to do, once the workers of a resumed epoch have started."""
 
-    memory: dict[str, Any]  # With what the loop has changed in the stream meanwhile.
+    replay: Replay
     drawn_ahead: int | None  # None if the stream is cut or shared out in another way now.
     passed_over: int = 0  # Batches to read and count as served, where the saved progress is of no use.
 
@@ -35,43 +40,53 @@ class Streamed:
     def __init__(self, delivery: Delivery, owner: Owner) -> None:
         # The loader that cuts the batches is the one that we read, unless one rank reads for all.
         self._delivery, self._owner = delivery, owner
-        self._dataloader, self._cut_by = dataloader, cut_by = delivery.read, delivery.stock
-        self._memory = StreamMemory(dataloader.dataset, dataloader.collate_fn)
-        self._shuffle_seeds, self._built_length = self._memory.shuffle_seeds(), length_of(cut_by.dataset)
+        self._dataloader, self._cut_by = read, stock = delivery.read, delivery.stock
+        samplers = None if isinstance(stock.dataset, IterableDataset) else sampler_roots(stock)
+        self._tracked = TrackedStream(delivery.stream, stock.collate_fn, owner, samplers, released_dataset=read.dataset)
+        self._shuffle_seeds = hub.shuffle_seeds(self._tracked.hub_streams.values())
+        self._built_length = length_of(stock.dataset)
         self._carried: Carried = []
         self._persistent: tuple[int, Workers] | None = None  # With the seed that they were started from.
-        self._return: _Return | None = None
-        self.surprises = Surprises()
+        self._workers_copy: WorkersCopy | None = None  # Of persistent workers. A replay covers the others.
+        self._resumption: _Resumption | None = None
         self._has_resumed = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_persistent": None}
+        self.surprises = Surprises()
 
     def capture(self, epoch: StreamEpoch | None) -> dict[str, Any]:
+        memory, position, ignored = self._tracked.capture(), epoch and epoch.state_dict(), Ignored(self._owner.ignore)
+        missed = self._workers_copy.missed() if self._workers_copy else []
+        if position:
+            position["memory"] = self._tracked.start_to_store(position["memory"], memory)
         return {
-            "origin": self._memory.origin,
+            "first_version": epoch.first_version if epoch else VERSION,
+            "origin": self._tracked.origin,
             "layout": self._describe(),
             "global_batch": self._delivery.global_batch,
             "turn_size": self._delivery.turn_size,
             "accumulation": self._owner.accumulation,
-            "memory": self._memory.capture(),
+            "memory": memory,
             "carried": detached_copy(self._carried),
+            "uncopied": [name for name in dict.fromkeys(missed) if not ignored(name)],
+            "position": position,
         }
 
-    def restore(self, saved: Mapping[str, Any]) -> int | None:
-        self.surprises = Surprises()
-        self._memory.restore(self._fitted(saved, saved["memory"]))
+    def restore(self, saved: Mapping[str, Any], terms: Terms) -> int | None:
+        self.surprises, self._persistent, self._workers_copy, fit = Surprises(), None, None, self._fit(saved)
+        self._tracked.restore_whole(saved["memory"], fit, terms)
         self._carried = list(saved["carried"]) if self._same_shares(saved) else []
-        return self._memory.seed_from(saved, world()[0])
+        return saved["seed"] if saved["seed"] is None or fit.generators else mix(saved["seed"], self._tracked.origin)
 
-    def changes(self, saved: Mapping[str, Any]) -> list[Cause]:
+    def notes(self, saved: Mapping[str, Any], terms: Terms) -> list[Note]:
+        return self._layout_notes(saved) or self._tracked.notes(saved["memory"], self._fit(saved), terms)
+
+    def lost(self, saved: Mapping[str, Any]) -> list[Note]:
         if (position := saved["position"]) is None:
             at_epoch_start = [saved["memory"], *saved["carried"]]
         else:
             at_epoch_start = [position["memory"], *(share["memory"] for share in position["shares"])]
-        return [*self._layout_changes(saved), *map(Cause, unsaved_in(at_epoch_start))]
+        return [*lost_in(at_epoch_start), *notes_of_missed(saved["uncopied"])]
 
-    def _layout_changes(self, saved: Mapping[str, Any]) -> list[Cause]:
+    def _layout_notes(self, saved: Mapping[str, Any]) -> list[Note]:
         live = self._describe()
         causes = list(differences(saved["layout"], live).values())
         if not causes and saved["layout"]["rank"] != live["rank"]:
@@ -82,20 +97,29 @@ class Streamed:
             return []
         if self._shares_one_order_anew(saved):
             step_is_same = self._owner.takes_same_step(saved, self._delivery.global_batch)
-            return [Cause(f"{' and '.join(causes)}; the stream goes on with its next samples", warns=not step_is_same)]
+            return [
+                Note(
+                    "loader",
+                    "",
+                    f"{' and '.join(causes)}; the stream goes on with its next samples",
+                    warn=not step_is_same,
+                )
+            ]
         if saved["position"] is None:
             outcome = "the stream's batches may differ from here on"
         elif saved["layout"] | {"batch_size": live["batch_size"]} == live and self._cut_by is self._dataloader:
             outcome = "the stream goes on with the samples that it has not had"
         else:
             outcome = "the rest of the stream's epoch may repeat or miss samples"
-        return [Cause(f"{' and '.join(causes)}; {outcome}")]
+        return [Note("loader", "", f"{' and '.join(causes)}; {outcome}")]
 
     def _shares_one_order_anew(self, saved: Mapping[str, Any]) -> bool:
         """Whether another number of ranks takes its batches from the same order, which the stop has cut cleanly."""
         layout, live = saved["layout"], self._describe()
-        before, now = saved.get("global_batch"), self._delivery.global_batch
-        same_stream = all(layout[key] == live[key] for key in ("workers", "shuffle_seeds"))
+        before, now = saved["global_batch"], self._delivery.global_batch
+        same_stream = all(layout[key] == live[key] for key in ("workers", "shuffle_seeds")) and not any(
+            saved["carried"]
+        )
         if not (before and now and same_stream) or layout["replicas"] == live["replicas"]:
             return False
         served = saved["position"]["batches"] * before if saved["position"] else 0
@@ -103,32 +127,37 @@ class Streamed:
         return served % now == 0 and merges_alike
 
     def batches_served(self, saved: Mapping[str, Any]) -> int:
-        batches, before, now = saved["position"]["batches"], saved.get("global_batch"), self._delivery.global_batch
+        batches, before, now = saved["position"]["batches"], saved["global_batch"], self._delivery.global_batch
         return batches * before // now if before and now else batches
 
     def start(self, seed: int, number: int) -> StreamEpoch:
         if self._has_resumed:
-            self._memory.forget_positions()
-        start = self._memory.capture()
-        if self._owner.sets_epoch:
-            set_epoch(self._dataloader.dataset, seed, number)
+            self._tracked.forget_positions()
+        start = self._tracked.begin_pass()
+        self._tracked.has_run |= not self._cut_by.num_workers
+        self._tell_epoch(seed, number)
         if len(self._carried) != (workers := self._dataloader.num_workers or 1):
             self._carried = [None] * workers
         return StreamEpoch(seed, number, start, self._carried)
 
+    def _tell_epoch(self, seed: int, number: int) -> None:
+        if self._owner.tells_epoch and hasattr(self._dataloader.dataset, "set_epoch"):
+            with self._workers_copy.telling_epoch(number) if self._workers_copy else nullcontext():
+                set_epoch(self._dataloader.dataset, seed, number)
+
     def resume(self, seed: int, saved: Mapping[str, Any]) -> StreamEpoch:
-        position, at_stop = saved["position"], self._memory.capture()
-        self._memory.restore(self._fitted(saved, position["memory"]))
+        position, fit = saved["position"], self._fit(saved)
+        replay = Replay(self._tracked, saved["memory"], position["memory"], fit)
         epoch, self._has_resumed = self.start(seed, position["epoch"]), True
-        if not self._layout_changes(saved):
-            epoch.skip_to(position)
-            self._return = _Return(at_stop, position["drawn_ahead"])
+        if not self._layout_notes(saved):
+            epoch.skip_to(position, saved["first_version"])
+            self._resumption = _Resumption(replay, position["drawn_ahead"])
             return epoch
         batches = self.batches_served(saved)
         if self._shares_one_order_anew(saved):
-            self._return = _Return(at_stop, None, passed_over=batches)
+            self._resumption = _Resumption(replay, None, passed_over=batches)
             return epoch
-        self._return = _Return(at_stop, None)
+        self._resumption = _Resumption(replay, None)
         samples = [share["progress"]["skipped"] + share["progress"]["samples"] for share in position["shares"]]
         if not self._same_shares(saved):
             each = sum(samples) * saved["layout"]["replicas"] // (world()[1] * epoch.workers)
@@ -140,25 +169,30 @@ class Streamed:
         workers = self._workers_for(epoch.seed)
         answers = workers.run(epoch.tasks(), mix(epoch.seed, 0 if workers.persistent else epoch.number, "workers"))
         repeated = all(list(islice(answers, epoch.workers)))
-        batches, back, self._return = filter(epoch.takes, answers), self._return, None
+        batches, resumption, self._resumption = filter(epoch.takes, answers), self._resumption, None
         if not repeated:
             self.surprises.warn(
                 "The stream does not serve the data that it served before the stop, so the resume is not exact. The "
                 "rest of this epoch may repeat or miss samples. Build the stream as before, over the same data, and "
-                "let it draw only from the global generators or from ones that it seeds or keeps as attributes."
+                "let it draw only from the global generators or from ones that it seeds or holds."
             )
-        if back is None:
-            return batches
-        for reading, _ in islice(batches, back.passed_over):
-            epoch.served(reading)
-        # A stream that runs in this process and goes on from a bookmark has put its own attributes right.
-        has_sought = epoch.has_bookmarks and not self._dataloader.num_workers
-        if has_sought or not repeated or back.drawn_ahead is None:
-            self._memory.counts.restore(back.memory["counts"])  # The training may count with the same helper.
-            return batches
-        ahead = list(islice(batches, back.drawn_ahead))
-        self._memory.restore_attributes(back.memory)
-        return chain(ahead, batches)
+        if resumption is not None:
+            for reading, _ in islice(batches, resumption.passed_over):
+                epoch.served(reading)
+            is_at_stop = repeated and resumption.drawn_ahead is not None
+            batches = chain(list(islice(batches, resumption.drawn_ahead if is_at_stop else 0)), batches)  # type: ignore[assignment]
+            has_sought = epoch.has_bookmarks and not self._dataloader.num_workers
+
+            def keeps(name: str) -> bool:
+                """A stream that has gone on from a bookmark has put its own attributes right."""
+                return not is_at_stop or (has_sought and has_state(self._tracked.holder_of(name)))
+
+            self.surprises.warn_of(resumption.replay.finish(keeps))
+        return map(self._take, batches)
+
+    def _take(self, made: tuple[Reading, Any]) -> tuple[Reading, Any]:
+        self._tracked.note_first_batch()
+        return made
 
     def flag_last(self, epoch: StreamEpoch, made: Iterator[tuple[Reading, Any]]) -> Iterator[tuple[Reading, Any, bool]]:
         ahead = next(made, None)
@@ -171,17 +205,16 @@ class Streamed:
             epoch.served(reading)
 
     def reclaim(self, epoch: StreamEpoch) -> bool:
-        if self._owner.sets_epoch:
-            set_epoch(self._dataloader.dataset, epoch.seed, epoch.number)
+        self._tell_epoch(epoch.seed, epoch.number)
         return is_persistent(self._dataloader)
 
     def _workers_for(self, seed: int) -> Workers:
         if self._persistent is not None and self._persistent[0] == seed:
             return self._persistent[1]
-        workers = Workers(
-            self._dataloader, StreamReader(self._dataloader, self._memory, seed, sets_epoch=self._owner.sets_epoch)
-        )
-        self._persistent = (seed, workers) if workers.persistent else None
+        reader = StreamReader(self._dataloader, seed, list(self._tracked.plain.values()), self._owner)
+        workers = Workers(self._dataloader, reader)
+        if workers.persistent:
+            self._persistent, self._workers_copy = (seed, workers), WorkersCopy(self._tracked.roots)
         return workers
 
     def _describe(self) -> dict[str, Any]:
@@ -201,12 +234,16 @@ class Streamed:
         live = self._describe()
         return all(saved["layout"][key] == live[key] for key in ("replicas", "rank", "workers"))
 
-    def _fitted(self, saved: Mapping[str, Any], memory: dict[str, Any]) -> dict[str, Any]:
-        live = self._describe()
-        if all(saved["layout"][key] == live[key] for key in ("length", "replicas", "rank")):
-            return memory
-        seeded_like = self._memory.seeded_like(saved, live["rank"])
-        return portable(memory, keep_generators=seeded_like, keep_tables=False) | {"own": None}
+    def _fit(self, saved: Mapping[str, Any]) -> Fit:
+        layout, live = saved["layout"], self._describe()
+        if all(layout[key] == live[key] for key in ("length", "replicas", "rank")):
+            return Fit()
+        if self._shares_one_order_anew(saved):
+            return Fit(is_same=False)
+        is_seeded_like = layout["rank"] == live["rank"] or self._tracked.is_seeded_like(
+            saved["origin"], saved["memory"]
+        )
+        return Fit(is_seeded_like, tables=False, is_same=False)
 
 
 class StreamEpoch:
@@ -214,6 +251,7 @@ class StreamEpoch:
 
     def __init__(self, seed: int, number: int, start: dict[str, Any], carried: Carried) -> None:
         self.seed, self.number, self.batches = seed, number, 0
+        self.first_version = VERSION  # Of the loader's state when the epoch began.
         self._start, self._carried, self._carried_at_start = start, carried, list(carried)
         self._progress = [Progress() for _ in carried]
         self._bookmarks: list[bytes | None] = [None for _ in carried]
@@ -230,7 +268,8 @@ class StreamEpoch:
     def has_bookmarks(self) -> bool:
         return any(self._bookmarks)
 
-    def skip_to(self, saved: Mapping[str, Any]) -> None:
+    def skip_to(self, saved: Mapping[str, Any], first_version: int) -> None:
+        self.first_version = first_version
         self.batches, self._turn, shares = saved["batches"], saved["turn"], saved["shares"]
         self._progress = [Progress(**share["progress"]) for share in shares]
         self._bookmarks = [share["bookmark"] and pickle.dumps(share["bookmark"]) for share in shares]
@@ -244,7 +283,7 @@ class StreamEpoch:
         """For workers that take them in turn: an `Open` each, then their numbers until all have ended."""
         self._ended, self._taken = set(), self.batches
         shares = zip(self._carried_at_start, self._progress, self._bookmarks, strict=True)
-        opening: list[Open | None] = [Open(self.number, *share) for share in shares]
+        opening: list[Open | None] = [Open(self.number, self.first_version, *share) for share in shares]
         turns = cycle([(self._turn + offset) % self.workers for offset in range(self.workers)])
         return chain(opening, repeat(None, self._turn), takewhile(lambda _: len(self._ended) < self.workers, turns))
 

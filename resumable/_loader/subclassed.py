@@ -18,10 +18,12 @@ from torch.utils.data import DataLoader
 from .._compat import loaders as compat
 from .._format.tree import detached_copy
 from .._generators import preserved
+from .._graph import Terms
 from .bare import Bare
+from .indexed import track_samplers
 from .randomness import global_states, set_global_states
-from .samplers import SamplerMemory
 from .source import Owner
+from .tracked import Fit, Tracked
 from .trial import BEFORE, Trial
 from .workers import has_started_workers, seed_drawn_aside
 
@@ -35,7 +37,8 @@ _hooked: weakref.WeakSet[type] = weakref.WeakSet()
 class Subclassed(Bare):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._passes = _watched.setdefault(loader, _Passes(SamplerMemory(loader)))
+        self._passes = _watched.get(loader) or _Passes(track_samplers(weakref.proxy(loader), Owner()))
+        _watched[loader] = self._passes
         self._passes.owner = self.owner
         _hook(type(loader))
 
@@ -60,13 +63,19 @@ class Subclassed(Bare):
         if saved["sampler"] is None:
             return ["its own state alone was saved, so a resume inside an epoch shifts the random numbers"]
         served, in_workers = saved["pass"]["batches"] if saved["pass"] else 0, self.loader.num_workers > 0
-        trial = Trial(_WithoutWorkers(self), in_workers=in_workers, mid_epoch=served > 0, stop=min(served, BEFORE))
+        trial = Trial(
+            _WithoutWorkers(self),
+            in_workers=in_workers,
+            mid_epoch=served > 0,
+            stop=min(served, BEFORE),
+            more={"loader": self.loader},
+        )
         return list(filter(None, [trial.run(self.loader.multiprocessing_context)]))
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         passes = self._passes
         if saved["sampler"] is not None:
-            passes.samplers.restore(saved["sampler"])
+            passes.samplers.restore(saved["sampler"], Fit(), Terms())
         self.loader.load_state_dict(detached_copy(saved["own"]))
         passes.current = saved["pass"] and _Pass(saved["sampler"], **detached_copy(saved["pass"]), is_loaded=True)
         passes.owes_workers, passes.counted_epochs = saved["has_workers"], None
@@ -93,7 +102,7 @@ class _Pass:
 class _Passes:
     """Follows the passes over one loader."""
 
-    def __init__(self, samplers: SamplerMemory) -> None:
+    def __init__(self, samplers: Tracked) -> None:
         self.samplers, self.owner = samplers, Owner()
         self.current: _Pass | None = None
         self.owes_workers = False  # The saved run had started its persistent workers, and this one has not yet.
@@ -165,7 +174,13 @@ class _WithoutWorkers:
     """The loader as a stream of batches, for a trial. That runs in a worker, which can have none of its own."""
 
     def __init__(self, entry: Subclassed) -> None:
-        self.loader, self.state_dict, self.load_state_dict = entry.loader, entry.capture, entry.restore
+        self.loader, self._entry = entry.loader, entry
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._entry.capture()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._entry.restore(state)
 
     def __iter__(self) -> Iterator[Any]:
         self.loader.num_workers = self.loader.timeout = 0

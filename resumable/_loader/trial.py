@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -19,7 +20,9 @@ from torch.utils.data import DataLoader, Dataset
 from .._errors import UserCodeError, user_code
 from .digest import digest
 from .randomness import global_states, seed_all, set_global_states
-from .stream_memory import StreamMemory, has_state, iterate_from, own_states
+from .reader import TrackedStream, iterate_from, own_states
+from .scope import has_state
+from .source import Owner
 from .workers import items_of, unchanged
 
 BEFORE, _AFTER = 5, 12  # Samples on either side of the stop.
@@ -39,6 +42,7 @@ class Trial(Dataset[str | None]):
     mid_epoch: bool = True
     remembers: bool = False  # The same copy of the dataset serves one epoch after another.
     stop: int = BEFORE
+    more: Mapping[str, Any] | None = None  # Objects that reading changes, and that the walk does not reach from these.
 
     def run(self, context: Any = None) -> str | None:
         if not (self.mid_epoch or self.remembers):
@@ -61,9 +65,9 @@ class Trial(Dataset[str | None]):
             return _FAILED.format(error)
 
     def _flaw(self) -> str | None:
-        self._memory = StreamMemory(self.dataset, self.collate_fn)
+        self._tracked = TrackedStream(self.dataset, self.collate_fn, Owner(), self.more, in_worker=True)
         self._keys = None if self.indices is None else list(islice(items_of(iter(self.indices)), BEFORE + _AFTER))
-        self._built, self._seeds = self._memory.capture(), global_states()
+        self._built, self._seeds = self._tracked.begin_pass(), global_states()
         if self.remembers and not has_state(self.dataset) and not self._epochs_are_alike():
             return "its dataset carries random state or a count from one epoch to the next, which is not saved"
         if self.mid_epoch and not self._goes_on_alike():
@@ -78,7 +82,7 @@ class Trial(Dataset[str | None]):
         return digest(list(map(self.collate_fn or unchanged, islice(items_of(samples), count))))
 
     def _start_over(self) -> None:
-        self._memory.restore(self._built)
+        self._tracked.start_over(self._built)
         set_global_states(self._seeds)
 
     def _epochs_are_alike(self) -> bool:
@@ -128,7 +132,7 @@ def trial_of(loader: Any, *, mid_epoch: bool, looks_ahead: bool) -> Trial:
     in_workers = loader.num_workers > 0
     return Trial(
         loader.dataset,
-        _Singly(loader.collate_fn) if batched else loader.collate_fn,
+        partial(_singly, loader.collate_fn) if batched else loader.collate_fn,
         None if is_stream else _Flat(loader.batch_sampler) if batched else loader.sampler,
         in_workers=in_workers,
         looks_ahead=looks_ahead,
@@ -137,12 +141,8 @@ def trial_of(loader: Any, *, mid_epoch: bool, looks_ahead: bool) -> Trial:
     )
 
 
-@dataclass
-class _Singly:
-    collate_fn: Any
-
-    def __call__(self, sample: Any) -> Any:
-        return self.collate_fn([sample])
+def _singly(collate_fn: Any, sample: Any) -> Any:
+    return collate_fn([sample])
 
 
 @dataclass

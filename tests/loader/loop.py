@@ -29,12 +29,12 @@ def train(make, stops=(), epochs=3, reports=None, before_epoch=lambda state: Non
         if next(chances) not in stops:
             return False
         file = io.BytesIO()
-        state.save(file)
-        file.seek(0)
-        seed(len(log) + 1)
-        state = ResumableState(loader=make())
         with warnings.catch_warnings():
             warnings.simplefilter("error" if reports is None else "ignore", ResumeWarning)
+            state.save(file)
+            file.seek(0)
+            seed(len(log) + 1)
+            state = ResumableState(loader=make())
             report = state.load(file)
         assert report.exact or reports is not None
         (reports if reports is not None else []).append(report)

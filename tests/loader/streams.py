@@ -3,13 +3,13 @@
 import random
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 N = 19
+READS = []  # No attribute of a stream, which a load would put back.
 
 
 def share(items):
@@ -100,8 +100,6 @@ class Opening(IterableDataset):
 class Seeking(IterableDataset):
     """Has a position of its own, which it takes up once."""
 
-    reads: ClassVar[list] = []
-
     def __init__(self, length=N):
         self.length, self.next, self.loaded = length, 0, None
 
@@ -109,7 +107,7 @@ class Seeking(IterableDataset):
         self.next, self.loaded = self.loaded or 0, None
         for index in share(range(self.length))[self.next :]:
             self.next += 1
-            self.reads.append(index)
+            READS.append(index)
             yield index
 
     def __iter__(self):

@@ -292,14 +292,23 @@ def test_a_length_that_the_run_itself_changed_is_no_change(cls, served, tmp_path
     assert listed(resumed.loader) == listed(batches)
 
 
+class Listed(Growing):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return len(list(self.folder.iterdir()))
+
+
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_a_length_that_does_not_come_back_is_named_by_the_first_iterator(shuffle):
-    seed_everything(0)
-    state = ResumableState(loader=shuffled(Curriculum(), shuffle=shuffle), epoch=2)
+def test_a_length_that_changes_after_the_load_is_named_by_the_first_iterator(shuffle, tmp_path):
+    for name in "abcd":
+        (tmp_path / name).touch()
+    state = ResumableState(loader=shuffled(Listed(tmp_path), shuffle=shuffle))
     next(iter(state.loader))
-    resumed, _ = reloaded(state, shuffled(Curriculum(), shuffle=shuffle))
-    resumed.loader.dataset.growth = 8
-    with pytest.warns(ResumeWarning, match="length was 12 and is 20"):
+    resumed, _ = reloaded(state, shuffled(Listed(tmp_path), shuffle=shuffle))
+    (tmp_path / "e").touch()
+    with pytest.warns(ResumeWarning, match="length was 4 and is 5"):
         iter(resumed.loader)
 
 

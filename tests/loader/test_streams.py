@@ -14,7 +14,7 @@ from tests.support import seed
 
 from .data import Noisy
 from .loop import reloaded, train
-from .streams import STREAMS, N, Plain, Remembering, Seeking, Shuffling, hub, listed
+from .streams import READS, STREAMS, N, Plain, Remembering, Seeking, Shuffling, hub, listed
 
 WORKERS = {"none": {}, "two": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
 
@@ -98,9 +98,9 @@ def test_a_stream_with_a_position_is_not_read_again_from_its_start():
     list(islice(batches, 200))
     resumed, _ = reloaded(state, wrap(Seeking(1000)))
     expected = rest(batches)
-    Seeking.reads.clear()
+    READS.clear()
     assert rest(resumed.loader) == expected
-    assert Seeking.reads == list(range(796, 1000))
+    assert list(range(796, 1000)) == READS
 
 
 class Scaled(IterableDataset):

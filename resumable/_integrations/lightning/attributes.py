@@ -16,7 +16,7 @@ from ..._compat.modules import write_count
 from ..._format.codec import Decoder, Encoder
 from ..._format.lazy import as_lazy, realize
 from ..._format.tree import is_flat, leaves
-from ..._loader.memory import is_plain
+from ..._loader.reader import is_plain
 from ..._report import Change
 from ..interface import copy_to_cpu as on_cpu
 from .feed import courses_of

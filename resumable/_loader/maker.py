@@ -1,0 +1,138 @@
+"""Making a batch from its indices, under a seed that belongs to the batch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from .._generators import get_spawning, get_whole_state, preserved, set_spawning, set_whole_state
+from .._graph import Description, back_up, describe, is_clock
+from .._graph.forms import GENERATOR
+from . import released
+from .order import BatchTask
+from .randomness import mix, seed_all
+from .scope import DataScope, held, held_generators, is_shared
+from .workers import Maker
+
+
+class BatchMaker(Maker):
+    """The seed goes to the global generators, and to those that the dataset and the collator hold.
+
+    Args:
+        plain: Long containers in the dataset that hold only data, and so need no search.
+        first_version: That of the loader's state when the run began, which decides how generators are seeded.
+    """
+
+    def __init__(
+        self, dataloader: DataLoader[Any], seed: int, plain: Sequence[Any], *, tells_epoch: bool, first_version: int
+    ) -> None:
+        super().__init__(dataloader)
+        self.seed, self.first_version, self._plain, self._tells_epoch = seed, first_version, plain, tells_epoch
+        self._batched = dataloader.batch_sampler is not None
+        self._epoch: int | None = None
+        self._own: list[Any] | None = None  # The generators to seed, once they are looked for.
+        self._in_worker = False
+        self.probes = False  # Whether the first worker is to report what its first batch changes in its copy.
+
+    def start_worker(self, worker_id: int) -> None:
+        super().start_worker(worker_id)
+        self._own, self._in_worker, self.probes = None, True, self.probes and worker_id == 0
+
+    def begin(self, epoch: int) -> None:
+        """Tell the dataset its epoch, before a sampler looks at it."""
+        self._epoch, self._own = epoch, None
+        if self._tells_epoch and callable(getattr(self.dataset, "set_epoch", None)):
+            with self._seeded(mix(self.seed, epoch, "dataset")):
+                self.dataset.set_epoch(epoch)
+            self._own = None
+
+    def __getitem__(self, task: BatchTask) -> tuple[int, Any, dict[str, str] | None]:
+        """The batch's number, the batch, and the result of a probe."""
+        if task.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
+            self.begin(task.epoch)
+        if self.probes and self._in_worker:
+            self.probes = False
+            return task.number, *self._probe(lambda: self.make(task.indices, task.seed))
+        return task.number, self.make(task.indices, task.seed), None
+
+    def make(self, indices: Any, seed: int) -> Any:
+        dataset = self.dataset
+        with self._seeded(seed):
+            if not self._batched:
+                return self.collate(dataset[indices])
+            if getattr(dataset, "__getitems__", None):
+                return self.collate(dataset.__getitems__(indices))
+            return self.collate([dataset[index] for index in indices])
+
+    def seeded_names(self) -> list[str | None] | None:
+        """Of the generators that this epoch seeds, if the dataset has gained or lost one since it began."""
+        now = self._generators()
+        if self._own is None or list(map(id, self._own)) == list(map(id, now.values())):
+            return None
+        names = {id(generator): name for name, generator in now.items()}
+        return [names.get(id(generator)) for generator in self._own]
+
+    def seed_only(self, names: Sequence[str | None]) -> None:
+        """For the rest of this epoch. The other generators go on from their saved state."""
+        now = self._generators()
+        self._own = [now.get(name or "") for name in names]
+
+    def _roots(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate_fn": self.collate}
+
+    def _generators(self) -> dict[str, Any]:
+        if self.first_version == 1:
+            return released.seeded_generators(self.dataset, self.collate)
+        return held_generators(self._roots(), DataScope(self._plain))
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        if self._own is None:
+            self._own = list(self._generators().values())
+        own = [generator for generator in self._own if generator is not None]
+        # In a worker, no training loop draws from the same generators.
+        states = [] if self._in_worker else [(generator, get_whole_state(generator)) for generator in own]
+        with preserved([] if self._in_worker else None):
+            seed_all(seed, self._own)
+            for index, generator in enumerate(own if self.first_version > 1 else ()):
+                if get_spawning(generator) is not None:
+                    set_spawning(generator, np.random.SeedSequence(mix(seed, index, "spawning")).state)
+            try:
+                yield
+            finally:
+                for generator, state in states:
+                    set_whole_state(generator, state)
+
+    def _probe(self, make: Callable[[], Any]) -> tuple[Any, dict[str, str]]:
+        """The batch, and by name the counts and generators that move on in a worker, where no save can see them."""
+        roots, scope = self._roots(), DataScope(self._plain, is_shared)
+        own = set(map(id, self._generators().values()))
+        seeded = held(roots, lambda value: id(value) in own, scope)
+        before = describe(roots, claims=scope)
+        batch = make()
+        after = describe(roots, claims=scope)
+        changed = [name for name in after if before.get(name) != after[name]]
+        generators = [name for name in changed if after[name].text == GENERATOR.description and name not in seeded]
+        counts = [name for name in changed if _has_counted(name, before, after)]
+        has_edited_contents = any(" of shape " in after[name].text for name in changed if name in before)
+        if counts and not has_edited_contents:
+            # A number that the same batch leaves alone the second time only notes what is open or cached.
+            undo = back_up(roots.values(), closed=self._plain)
+            make()
+            again = describe(roots, claims=scope)
+            undo()
+            counts = [name for name in counts if again.get(name) != after[name]]
+        return batch, dict.fromkeys(generators, "is a generator that is not seeded for each batch") | dict.fromkeys(
+            counts, "changes as batches are made"
+        )
+
+
+def _has_counted(name: str, before: Mapping[str, Description], after: Mapping[str, Description]) -> bool:
+    numbers = [found[name].value for found in (before, after) if name in found]
+    is_number = len(numbers) == 2 and not any(number is None or isinstance(number, bool) for number in numbers)
+    return is_number and numbers[1] != os.getpid() and not is_clock(name, numbers[1])

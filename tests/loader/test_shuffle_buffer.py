@@ -1,0 +1,121 @@
+"""A shuffled stream of the `datasets` library resumes without reading its epoch again."""
+
+import random
+from itertools import islice
+
+import datasets
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from resumable import ResumableLoader, ResumableState, ResumeWarning
+
+from .loop import reloaded
+from .streams import AroundHub, hub, listed
+
+ROWS, SHARDS, BUFFER = 1200, 120, 8
+READ = []
+
+
+def rows_of(shards):
+    for shard in shards:
+        for row in range(shard, ROWS, SHARDS):
+            READ.append(row)
+            yield {"i": row}
+
+
+def generated(**options):
+    return datasets.IterableDataset.from_generator(rows_of, gen_kwargs={"shards": list(range(SHARDS))}, **options)
+
+
+def counted(table):
+    READ.extend(table["i"].to_pylist())
+    return table
+
+
+def tables():
+    return hub(length=ROWS).with_format("arrow").map(counted, batched=True, batch_size=4).with_format(None)
+
+
+def shuffled(stream, seed=0):
+    return stream.shuffle(seed=seed, buffer_size=BUFFER, max_buffer_input_shards=2)
+
+
+def noisy(row):
+    return {"i": row["i"] + ROWS * random.randrange(9)}
+
+
+PIPELINES = {
+    "rows": lambda: shuffled(generated()),
+    "tables": lambda: shuffled(tables()),
+    "a random map": lambda: shuffled(tables()).map(noisy),
+    "a batched map": lambda: shuffled(generated()).map(lambda rows: {"i": rows["i"][::-1]}, batched=True, batch_size=7),
+    "filtered": lambda: shuffled(tables().filter(lambda row: row["i"] % 7)).with_format("torch"),
+    "twice": lambda: shuffled(shuffled(generated()), seed=1),
+    "interleaved": lambda: datasets.interleave_datasets([shuffled(generated().shard(2, part)) for part in range(2)]),
+}
+
+
+def wrap(stream, **options):
+    return ResumableLoader(DataLoader(stream, 10, **options))
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_the_rows_that_are_read_again_do_not_grow_with_the_position(name):
+    state, expected = ResumableState(loader=wrap(PIPELINES[name]())), None
+    state.loader.set_epoch(1)
+    batches, resumed = iter(state.loader), None
+    for count in (2, 50, 30):
+        expected = list(map(listed, islice(batches, count)))
+        assert resumed is None or list(map(listed, islice(resumed, count))) == expected
+        state, report = reloaded(state, wrap(PIPELINES[name]()))
+        READ.clear()
+        resumed = iter(state.loader)
+        assert report.exact
+        assert len(READ) < 250
+    assert list(map(listed, resumed)) == list(map(listed, batches))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", ["rows", "tables"])
+def test_the_batches_are_those_of_the_bare_loader(name, workers):
+    loader = wrap(PIPELINES[name]().take(90) if not workers else PIPELINES[name](), num_workers=workers)
+    loader.set_epoch(2)
+    assert list(map(listed, islice(loader, 9))) == list(map(listed, islice(loader.dataloader, 9)))
+
+
+def test_a_random_map_before_the_buffer_is_read_again_from_the_start():
+    def build():
+        return wrap(generated().map(noisy).shuffle(seed=0, buffer_size=BUFFER, max_buffer_input_shards=1))
+
+    state = ResumableState(loader=build())
+    batches = iter(state.loader)
+    list(islice(batches, 10))
+    assert list(map(listed, islice(reloaded(state, build())[0].loader, 5))) == list(map(listed, islice(batches, 5)))
+
+
+def test_other_rows_in_the_buffer_are_noticed():
+    def build(changed):
+        source = hub(length=200).map(lambda row: {"i": -1 if changed and row["i"] > 150 else row["i"]})
+        return wrap(source.shuffle(seed=0, buffer_size=40))
+
+    state = ResumableState(loader=build(changed=False))
+    list(islice(state.loader, 10))
+    resumed, _ = reloaded(state, build(changed=True))
+    with pytest.warns(ResumeWarning, match="does not serve the data"):
+        iter(resumed.loader)
+
+
+class Endless(AroundHub):
+    def __iter__(self):
+        while True:
+            yield from super().__iter__()
+
+
+@pytest.mark.parametrize("buffer", [0, 6])
+def test_a_stream_that_is_iterated_again_within_an_epoch_starts_from_its_top(buffer):
+    state = ResumableState(loader=ResumableLoader(DataLoader(Endless(buffer), 2)))
+    batches = iter(state.loader)
+    list(islice(batches, 7))
+    resumed, _ = reloaded(state, ResumableLoader(DataLoader(Endless(buffer), 2)))
+    assert torch.equal(torch.cat(list(islice(resumed.loader, 30))), torch.cat(list(islice(batches, 30))))
