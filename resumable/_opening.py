@@ -46,7 +46,7 @@ def holds_nothing(location: Location) -> bool:
 def open_snapshot(location: Location, *, verify: bool = True) -> Snapshot:
     """Tell the format from the content. Raises `FileNotFoundError` if nothing is there.
 
-    A run's folder stands for its newest sound checkpoint. With `verify` that one is read whole, to know that it is.
+    A run's folder stands for its newest valid checkpoint. With `verify` that one is read whole, to know that it is.
     """
     with ExitStack() as resources:
         opened = _open_folder(location, resources, verify) if location.is_dir() else _open_file(location, resources)

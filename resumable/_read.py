@@ -37,7 +37,7 @@ def read(path: PathOrFile, *, only: Iterable[str] | None = None, storage_options
 
     Args:
         path: A file or a folder, as a path or an fsspec URL, or a binary file object. A run's folder stands for its
-            newest sound checkpoint, which is checked whole.
+            newest valid checkpoint, which is checked whole.
         only: Globs for the entries and weights to return, as `skip` takes them: `"optimizer"`, `"head.*"` or
             `"ema/head.*"`. No other tensor is read or checked. A list that loses items becomes a dict by index.
         storage_options: Passed to fsspec for a URL.

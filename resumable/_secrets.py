@@ -80,13 +80,16 @@ def _is_secret(name: str, value: str | int) -> bool:
 
 def hide_in_urls(text: str) -> str:
     """Hide each URL's password, and every value in its query, where signatures go by many names."""
-    text = _URL_PASSWORD.sub(lambda match: f"{match[1] or match[2]}{HIDDEN}@", text)
-    return _URL_QUERY.sub(lambda query: _QUERY_VALUE.sub(f"={HIDDEN}", query[0]), text)
+    return _URL_QUERY.sub(lambda query: _QUERY_VALUE.sub(f"={HIDDEN}", query[0]), _hide_url_passwords(text))
+
+
+def _hide_url_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(lambda match: f"{match[1] or match[2]}{HIDDEN}@", text)
 
 
 def _hide_within(text: str) -> str:
     """For URLs, command lines and objects' `repr`, in which a secret is one part."""
-    text = _URL_PASSWORD.sub(lambda match: f"{match[1] or match[2]}{HIDDEN}@", _KNOWN_FORMS.sub(HIDDEN, text))
+    text = _hide_url_passwords(_KNOWN_FORMS.sub(HIDDEN, text))
     pieces, done = [], 0
     for name in _ASSIGNED_NAME.finditer(text):
         may_be_secret = name.start() >= done and _is_secret(name[1] or name[2], "Any text!")

@@ -23,7 +23,7 @@ class Found:
     data: Any
     format: str
     checks: list[Callable[[], None]] = field(default_factory=list)
-    # For `Snapshot.info`. "checksums" is False where damage cannot be seen; "notes" are doubts to warn of on loading.
+    # For `Snapshot.info`. "checksums" is False where damage cannot be seen; "notes" are warnings for a load.
     info: dict[str, Any] = field(default_factory=dict)
 
     def include(self, part: Found) -> Any:

@@ -49,7 +49,7 @@ def test_verify_checks_every_checkpoint(cli, paths):
 
 def test_verify_passes_over_what_is_pruned_meanwhile(cli, paths, monkeypatch):
     monkeypatch.setattr(
-        import_module("resumable._tools.cli.verify"),
+        import_module("resumable._tools.cli.commands"),
         "say",
         lambda line: (print(line), paths[0].unlink(missing_ok=True)),
     )
@@ -68,8 +68,8 @@ def test_the_other_commands_take_the_newest_sound_checkpoint(cli, paths):
 def test_plot_draws_logged_values_at_their_steps(cli, paths, monkeypatch):
     pytest.importorskip("matplotlib")
     plot = import_module("resumable._tools.cli.plot")
-    drawn, draw = [], plot._draw
-    monkeypatch.setattr(plot, "_draw", lambda axes, series: (draw(axes, series), drawn.append(axes)))
+    drawn, draw = [], plot._draw_panel
+    monkeypatch.setattr(plot, "_draw_panel", lambda axes, series: (draw(axes, series), drawn.append(axes)))
     assert cli("plot", "run", "-o", "p.svg").status == 0
     assert drawn[0].get_xlabel() == "step"
     assert drawn[0].lines[0].get_xydata().tolist() == [[10, 2], [20, 1], [30, 3]]

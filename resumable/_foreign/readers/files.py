@@ -164,7 +164,7 @@ def read_json(source: Source) -> dict[str, Any]:
 def open_part(folder: Location, name: Any, named_by: object, resources: ExitStack) -> Source:
     """A file that another file names. It must be in the same folder, and its absence is damage."""
     if not isinstance(name, str) or not name.isprintable() or re.search(r"[/\\:]|^\.*$|.{250}", name):
-        raise CorruptError(f"{named_by} names {name!r}, and may name only files in its own folder. Get a sound copy.")
+        raise CorruptError(f"{named_by} names {name!r}, and may name only files in its own folder. Get a valid copy.")
     if name not in folder.names() or folder.child(name).is_dir():
         raise CorruptError(f"{named_by} needs {name}, which is not in its folder. Copy the whole folder again.")
     try:

@@ -61,9 +61,9 @@ def translate(location: Location, data: dict[str, Any], resources: ExitStack) ->
     with parsing(location):
         model = _Model(_arrays(data), data.get(_NAMES, {}))
         found.data[WEIGHTS] = model.weights
-    if model.doubts:
+    if model.ambiguous:
         found.info["notes"] = [
-            f"the file does not tell whether {abridge(model.doubts)} belong to Linear layers, which Paddle stores "
+            f"the file does not tell whether {abridge(model.ambiguous)} belong to Linear layers, which Paddle stores "
             "transposed; they were left as they are"
         ]
     if location.name.endswith(".pdparams"):
@@ -104,7 +104,7 @@ class _Model:
         self.weights: dict[str, LazyTensor] = {}
         self.names: dict[str, str] = {}  # By internal name; buffers are left out.
         self.transposed: set[str] = set()
-        self.doubts: list[str] = []
+        self.ambiguous: list[str] = []
         self.buffers: set[str] = set()
         for key, value in values.items():
             prefix, dot, last = key.rpartition(".")
@@ -118,7 +118,7 @@ class _Model:
                 if fits_bias or (layer and layer[1].endswith("linear") and layer[1] != "bilinear"):
                     self.transposed.add(theirs)
                 elif rows == columns and "emb" not in theirs.lower():  # Any other shape is seen not to fit.
-                    self.doubts.append(name)
+                    self.ambiguous.append(name)
             self.weights[name] = _tensor(value, theirs in self.transposed)
             if last in _BUFFERS:
                 self.buffers.add(theirs)

@@ -214,9 +214,9 @@ def _by_position(
     if not fitting:
         return None
     (whose, order), *rivals = fitting
-    doubt = _doubt(states, order, as_saved, live) or _rival(states, order, rivals)
-    detail = f"its state has no names and is taken to be in {whose} order{doubt}"
-    plan.note("assumed", entry, "", f"{detail}; if it is not, pass order=[...]", warn=bool(doubt))
+    objection = _objection(states, order, as_saved, live) or _rival(states, order, rivals)
+    detail = f"its state has no names and is taken to be in {whose} order{objection}"
+    plan.note("assumed", entry, "", f"{detail}; if it is not, pass order=[...]", warn=bool(objection))
     return list(order)
 
 
@@ -224,12 +224,12 @@ def _rival(states: Sequence[object], order: list[str], rivals: list[tuple[str, l
     """Another order that fits as well and would move some state, if there is one."""
     for whose, other in rivals:
         moved = [name for state, name, instead in zip(states, order, other, strict=True) if state and name != instead]
-        if moved and whose != _SAVED_MODELS:  # That one is for `_doubt`, as its file may have sorted it.
+        if moved and whose != _SAVED_MODELS:  # That one is for `_objection`, as its file may have sorted it.
             return f", though {whose} fits too and would give other state to {abridge(moved)}"
     return ""
 
 
-def _doubt(states: Sequence[object], order: list[str], as_saved: list[str], live: Candidates) -> str:
+def _objection(states: Sequence[object], order: list[str], as_saved: list[str], live: Candidates) -> str:
     """What the saved weights say against an order whose shapes agree, if anything."""
     known = {live.labels.get(name, name) for name in (*live.weights.saved, *live.weights.skipped)}
     owners = {name.rpartition("/")[0] for name in live.weights.saved} - {""}

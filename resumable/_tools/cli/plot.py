@@ -25,7 +25,7 @@ _SMOOTH_FROM = 300
 _LINE, _MARK = "#1f6fb2", "#c8372d"
 
 
-def plot(snapshot: Snapshot, target: Location, *, everything: bool) -> str:
+def draw(snapshot: Snapshot, target: Location, *, everything: bool) -> str:
     kind = target.name.rpartition(".")[2].lower()
     if kind not in _FORMATS:
         raise UsageError(f"Cannot tell the kind of picture from {target}. End its name in .png, .svg or .pdf.")
@@ -47,7 +47,7 @@ def plot(snapshot: Snapshot, target: Location, *, everything: bool) -> str:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A glyph that the font lacks.
         for index, one in enumerate(drawn, 1):
-            _draw(figure.add_subplot(rows, columns, index), one)
+            _draw_panel(figure.add_subplot(rows, columns, index), one)
         figure.savefig(picture, format=kind, dpi=120)
     with target.create(size=picture.tell(), durable=False) as write:
         write(picture.getvalue())
@@ -55,7 +55,7 @@ def plot(snapshot: Snapshot, target: Location, *, everything: bool) -> str:
     return f"Drew {abridge([one.name for one in drawn])} in {target}.{left}"
 
 
-def _draw(axes: Any, series: Series) -> None:
+def _draw_panel(axes: Any, series: Series) -> None:
     x = np.arange(len(series.values)) if series.steps is None else series.steps
     finite = np.abs(series.values) < 1e300  # Beyond that, matplotlib's ticks overflow.
     y, long = np.where(finite, series.values, np.nan), len(x) >= _SMOOTH_FROM

@@ -64,8 +64,8 @@ def write_average(sources: Sequence[Location], target: Location, entry: str | No
             models.append(weights_of(snapshot, entry))
             _require_one_model(models[0], models[-1])
             snapshot.verify()  # At once, since a trainer may be about to prune it.
-        for doubt in dict.fromkeys(doubt for model in models for doubt in model.doubts):
-            warn(printable(f"Averaging into {target}: {doubt}."))
+        for warning in dict.fromkeys(warning for model in models for warning in model.warnings):
+            warn(printable(f"Averaging into {target}: {warning}."))
         last, means = models[-1], {}
         columns = {key: [model.values[key] for model in models] for key in last.values}
         tied: dict[tuple[int, ...], Any] = {}

@@ -57,7 +57,7 @@ class Weights:
     versions: dict[str, Any] = field(default_factory=OrderedDict)  # By submodule.
     base: dict[str, Any] = field(default_factory=dict)  # Fingerprints of the frozen tensors that were not saved.
     remarks: list[str] = field(default_factory=list)  # On how the names were made.
-    doubts: list[str] = field(default_factory=list)  # Ways in which these may not be the weights that were meant.
+    warnings: list[str] = field(default_factory=list)  # Ways in which these may not be the weights that were meant.
 
     def state_dict(self, values: Mapping[str, Any] | None = None) -> OrderedDict[str, Any]:
         return with_versions(self.values if values is None else values, self.versions)
@@ -65,11 +65,11 @@ class Weights:
 
 def weights_of(snapshot: Snapshot, entry: str | None) -> Weights:
     """Those of every module, or of the one that `entry` names. `ema/module` names a submodule of `ema`."""
-    doubts = make_whole(snapshot)
+    warnings = make_whole(snapshot)
     chosen = _choose(snapshot, entry)
-    weights = Weights(snapshot.name, doubts=doubts[None])
+    weights = Weights(snapshot.name, warnings=warnings[None])
     for part, inner in chosen:
-        weights.doubts += doubts[part.name]
+        weights.warnings += warnings[part.name]
         if snapshot.foreign and not inner and (inner := _wrappers(part.value)):
             weights.remarks.append(f"The prefix {inner!r} was taken off the names in {part.name}.")
         outer = f"{part.name.replace('/', '.')}." if len(chosen) > 1 else ""
@@ -79,7 +79,7 @@ def weights_of(snapshot: Snapshot, entry: str | None) -> Weights:
             weights.values[key] = _plain_weight(key, value)
         weights.base |= (base := _moved(part.base, inner, outer))
         if unchanged := [key for key, fingerprint in base.items() if fingerprint is AS_BUILT]:
-            weights.doubts.append(f"the result lacks {abridge(unchanged)}, which training did not change")
+            weights.warnings.append(f"the result lacks {abridge(unchanged)}, which training did not change")
         versions = {f"{key}.".lstrip("."): version for key, version in (versions_of(part.value) or {}).items()}
         weights.versions |= {key.removesuffix("."): version for key, version in _moved(versions, inner, outer).items()}
     if len(chosen) > 1:
@@ -158,15 +158,15 @@ def _wrappers(names: Collection[str]) -> str:
 
 def make_whole(snapshot: Snapshot) -> defaultdict[str | None, list[str]]:
     """Join pipeline stages. Returns what to tell somebody who takes an entry out, or under None any entry."""
-    doubts: defaultdict[str | None, list[str]] = defaultdict(list)
+    warnings: defaultdict[str | None, list[str]] = defaultdict(list)
     with parsing(snapshot.name):
-        doubts[None] += map(str, snapshot.info.get("notes", ()))
+        warnings[None] += map(str, snapshot.info.get("notes", ()))
         for name in () if join_stages(snapshot) else snapshot.unshared_weights():
-            doubts[name].append(f"the weights of {name} differ by rank, and only rank 0's were written")
+            warnings[name].append(f"the weights of {name} differ by rank, and only rank 0's were written")
         for name, saved in snapshot.entries.items():
             if isinstance(saved, SavedModule) and saved.base:
-                doubts[name].append(
+                warnings[name].append(
                     f"{name} was saved without its frozen base, so the result lacks {abridge(list(saved.base))}. "
                     "Load it over that base with strict=False"
                 )
-    return doubts
+    return warnings

@@ -50,8 +50,8 @@ def export(
         require_apart(location, snapshot, target)
         weights = weights_of(snapshot, entry)
         snapshot.verify()
-        for doubt in weights.doubts:
-            warn(printable(f"Exporting {snapshot.name}: {doubt}."))
+        for warning in weights.warnings:
+            warn(printable(f"Exporting {snapshot.name}: {warning}."))
         write_weights(target, weights.state_dict(None if dtype is None else _cast(weights.values, dtype)))
 
 
