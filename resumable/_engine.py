@@ -39,7 +39,6 @@ class Origin:
 
     path: str
     notes: Mapping[str, Any]  # Its run's, if a `Run` wrote it.
-    has_unused_entries: bool = False
 
 
 class Engine:
@@ -187,7 +186,7 @@ class Engine:
             self.loaded_step = self.registry.values["step"]
             self.loads += 1
             if "step" in plan.restored:
-                self.origin = Origin(snapshot.name, snapshot.info.get("run", {}), bool(plan.unused))
+                self.origin = Origin(snapshot.name, snapshot.info.get("run", {}))
             self._unused = (source, plan.unused) if plan.unused else None
         return plan.report()
 

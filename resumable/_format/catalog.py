@@ -44,6 +44,7 @@ class Checkpoint:
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # What its run recorded in it.
     damaged: bool = field(default=False, compare=False)
     epoch: float | None = field(default=None, compare=False)
+    objects: frozenset[str] = field(default=frozenset(), compare=False)  # Its entries that are more than plain data.
 
     def __str__(self) -> str:
         return str(self.name)
@@ -129,10 +130,6 @@ class Catalog:
         """The committed checkpoints, oldest first."""
         return sorted(self.newest_first(listing))
 
-    def remember(self, checkpoint: Checkpoint) -> None:
-        """Spares its writer from reading it back."""
-        self._known[checkpoint.name] = checkpoint
-
     def mark(self, name: Name, *, damaged: bool) -> None:
         self._is_damaged[str(name)] = damaged
 
@@ -166,15 +163,22 @@ class Catalog:
                 return None
             with ExitStack() as resources:
                 snapshot = open_checkpoint(location, resources)
-                checkpoint = Checkpoint(name, snapshot.info.get("run", {}), epoch=_saved_epoch(snapshot))
+                notes = snapshot.info.get("run", {})
+                checkpoint = Checkpoint(name, notes, epoch=_saved_epoch(snapshot), objects=_objects(snapshot))
         except (CorruptError, OSError) as error:
             if self.has_lost(name):
                 return None
             if isinstance(error, OSError):
                 raise
             return Checkpoint(name, damaged=True)  # Not remembered, as it may be copied again.
-        self.remember(checkpoint)
+        self._known[name] = checkpoint
         return checkpoint
+
+
+def _objects(snapshot: Snapshot) -> frozenset[str]:
+    """Plain data and histories are never lost, since a load makes them entries."""
+    plain = {name for name, saved in snapshot.entries.items() if saved.kind in ("value", "history", "config")}
+    return frozenset({*snapshot.entries, *snapshot.per_rank} - plain)
 
 
 def _saved_epoch(snapshot: Snapshot) -> float | None:

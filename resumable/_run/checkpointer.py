@@ -10,7 +10,7 @@ from typing import Any
 
 from .._engine import Engine, Origin
 from .._errors import CheckpointError, CorruptError, warn
-from .._format.catalog import Checkpoint, Name, as_count, parse
+from .._format.catalog import Checkpoint, Name, parse
 from .._format.search import newest_valid
 from .._plan.options import Options
 from .._report import Change, LoadReport
@@ -58,7 +58,6 @@ class Checkpointer:
         self._writers = Writers(location) if self._group.process_group is None else None
         self._history: str | None = None  # The one that the state goes on with, once that is known.
         self._followed: Origin | None = None  # The engine's origin, as last taken into account.
-        self._last_copies: set[Name] = set()  # The checkpoints that hold an entry which the state lacks.
         self._last_save: tuple[Name, int] | None = None  # With how many values had been logged by then.
         self._scored = 0  # How many logged values a committed checkpoint has taken.
         self._unmet: Best | None = None  # The rule asked for, if the last save pruned while none competed for it.
@@ -159,7 +158,9 @@ class Checkpointer:
 
     def _further_history(self, chosen: Checkpoint) -> str | None:
         """A warning, if another run's checkpoints have been copied in and that run had come further."""
-        others = [c for c in valid_ones(self.folder.catalog.scan()) if c.history != chosen.history and c.finite]
+        catalog = self.folder.catalog
+        as_far = catalog.scan({name: at for name, at in catalog.listing().items() if name.step >= chosen.name.step})
+        others = [c for c in valid_ones(as_far) if c.history != chosen.history and c.finite]
         furthest = max(others, key=lambda c: (c.progress, c), default=chosen)
         if furthest.progress <= chosen.progress:
             return None
@@ -177,14 +178,11 @@ class Checkpointer:
         history = origin.notes.get("history", "")
 
         def is_of_this_folder() -> bool:  # A checkpoint that was copied to another name still has its history.
-            return any(c.name == name or (history and c.history == history) for c in self.folder.catalog.scan())
+            present = self.folder.catalog.newest_first()
+            return any(c.name == name or (history and c.history == history) for c in present)
 
         if self._group.on_first_rank(is_of_this_folder):
             self._history = history
-            if any(self._group.all_gather(origin.has_unused_entries)) and name is not None:
-                self._last_copies.add(name)
-            else:
-                self._last_copies.discard(name)
 
     def save(self, options: SaveOptions, *, lock: bool) -> str | None:
         """Gives the path, or None on a rank that leaves the writing to rank 0."""
@@ -202,13 +200,12 @@ class Checkpointer:
             "rules": retention.as_notes(policy.rules),
             **self._applied.as_notes(),
         }
-        newest = Checkpoint(name, notes, epoch=as_count(engine.registry.values["epoch"]))
-        engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, newest, policy))
+        engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, name, policy))
         engine.origin = self._followed = Origin(str(name), notes)
         self._last_save = name, engine.metrics.count
         if self.verifier:
             self.verifier.saved(name)
-        self._unmet = self._unmet_rule([*present, newest], policy)
+        self._unmet = self._unmet_rule(valid_ones(of_history(history, [*present, Checkpoint(name, notes)])))
         return folder.catalog.path(name)
 
     def _require_history(self) -> str:
@@ -224,9 +221,7 @@ class Checkpointer:
         return self._history
 
     def _policy(self, history: str, present: Sequence[Checkpoint]) -> Policy:
-        own = of_history(history, present)
-        spared = [Spared(c.name.sequence) for c in own if c.name in self._last_copies]
-        return Policy(history, self._keep_last, retention.in_force(own, [*self._rules, *spared]))
+        return Policy(history, self._keep_last, retention.in_force(of_history(history, present), self._rules))
 
     def _claim(self, history: str, lock: bool) -> tuple[Name, list[Checkpoint], Policy]:
         if lock:
@@ -246,11 +241,10 @@ class Checkpointer:
         logged = self._group.all_gather(self._engine.metrics.current(after=self._scored))
         return {key: value for metrics in reversed(logged) for key, value in metrics.items()}
 
-    def _unmet_rule(self, checkpoints: list[Checkpoint], policy: Policy) -> Best | None:
+    def _unmet_rule(self, valid: list[Checkpoint]) -> Best | None:
         rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)
-        if rule is None or rule.keeps(valid_ones(checkpoints)):
-            return None
-        return rule if policy.surplus(checkpoints) else None
+        prunes = self._keep_last is not None and len(valid) > self._keep_last
+        return rule if rule is not None and prunes and not rule.keeps(valid) else None
 
     def warn_if_not_pruned(self) -> None:
         if self._warned_of_pruning or not self._group.all_present:

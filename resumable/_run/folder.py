@@ -83,13 +83,11 @@ class Folder:
             with self._noting_faults():
                 self._clear_up(self.catalog.listing(), upcoming, policy)
 
-    def prune(self, newest: Checkpoint, policy: Policy) -> None:
-        """Call once `newest` is whole. What cannot be deleted is left for the next save."""
+    def prune(self, newest: Name, policy: Policy) -> None:
+        """Call once `newest` is whole. It is read back like any other. What cannot be deleted is left for later."""
         with self._noting_faults():
-            listing = {newest.name: self.catalog.child(newest.name), **self.catalog.listing()}
-            self.catalog.remember(newest)
-            kept = self._clear_up(listing, newest.name, policy)
-            prune_fingerprints(self.location, lambda name: name < newest.name and name not in kept)
+            kept = self._clear_up({newest: self.catalog.child(newest), **self.catalog.listing()}, newest, policy)
+            prune_fingerprints(self.location, lambda name: name < newest and name not in kept)
 
     def _clear_up(self, listing: dict[Name, Location], newest: Name, policy: Policy) -> set[Name]:
         """Delete the needless checkpoints and what killed writers have left. Returns the checkpoints that stay."""
@@ -97,7 +95,7 @@ class Folder:
         needless = self._needless(listing, policy)
         committed = {checkpoint.name for checkpoint in self.catalog.scan(listing)}
         self._delete(needless)
-        unfinished = listing.keys() - committed
+        unfinished = listing.keys() - committed - {newest}
         # Our lock may mean nothing on another host. But a writer there stops once it sees our first checkpoint.
         if self._saves > 1 or not self._must_spare_another_host(unfinished, committed.difference(needless)):
             self._delete(unfinished)

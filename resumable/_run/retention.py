@@ -65,7 +65,7 @@ class Milestones:
 
 @dataclass(frozen=True)
 class Spared:
-    """One checkpoint that is kept for good, as when it holds the last copy of an entry."""
+    """One checkpoint, by its number."""
 
     sequence: int
 
@@ -107,9 +107,21 @@ def of_history(history: str, checkpoints: Iterable[Checkpoint]) -> list[Checkpoi
 
 
 def _makes_needless(newer: Checkpoint, older: Checkpoint) -> bool:
-    """So the furthest checkpoint always stays, as do the last that is finite and the last without any NaN."""
+    """So these always stay: the furthest, the last finite one, the last without a NaN, and the last with each entry."""
     is_as_healthy = (newer.finite, not newer.nan_buffers) >= (older.finite, not older.nan_buffers) or not older.finite
-    return newer > older and newer.progress >= older.progress and is_as_healthy
+    return newer > older and newer.progress >= older.progress and is_as_healthy and _has_entries_of(newer, older)
+
+
+def _has_entries_of(newer: Checkpoint, older: Checkpoint) -> bool:
+    """The numbered items of a container count as one entry, or a pool of past models would keep every checkpoint."""
+
+    def unnumbered(entry: str) -> str:
+        container, _, item = entry.partition("/")
+        return f"{container}/#" if any(map(str.isdigit, item)) else entry
+
+    renamed = tuple(f"{old}/" for old, _ in newer.notes.get("rename", ()))
+    lacking = {entry for entry in older.objects - newer.objects if not f"{entry}/".startswith(renamed)}
+    return not lacking or set(map(unnumbered, lacking)) <= set(map(unnumbered, newer.objects))
 
 
 _RULES: dict[str, type[Rule]] = {"best": Best, "milestones": Milestones, "spared": Spared}

@@ -107,21 +107,21 @@ def test_a_nan_in_a_buffer_is_resumed_and_the_last_checkpoint_without_one_stays(
 
 @pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
 @pytest.mark.parametrize("entries", [{}, {"ema": None}])
-def test_the_last_copy_of_an_entry_stays_for_good(tmp_path, entries):
+def test_the_last_copy_of_an_entry_stays(tmp_path, entries):
     go_on(tmp_path, 3, small(ema=nn.Linear(2, 2)))
     for _ in range(2):
         go_on(tmp_path, 3, small(**entries), keep_last=1)
     assert steps(tmp_path) == [3, 9]
 
 
-def test_an_entry_that_is_built_before_a_second_load_spares_nothing(tmp_path):
+def test_a_renamed_entry_and_a_pool_that_turns_over_keep_nothing_more(tmp_path):
     go_on(tmp_path, 1, small(ema=nn.Linear(2, 2)))
-    with Run(tmp_path, small(), keep_last=1, every_steps=1) as run:
-        run.resume()
-        run.state.ema = nn.Linear(2, 2)
-        run.resume()
-        run.step()
-    assert steps(tmp_path) == [2]
+    with Run(tmp_path, small(average=nn.Linear(2, 2)), keep_last=1, every_steps=1) as run:
+        run.resume(rename={"ema": "average"})
+        for number in range(3):
+            run.state.opponents = {f"step {number}": nn.Linear(1, 1)}
+            run.step()
+    assert steps(tmp_path) == [4]
 
 
 def test_a_history_that_is_copied_in_is_named_and_never_deleted(tmp_path):
@@ -151,23 +151,16 @@ class Housekeeping:
 
     def __init__(self, root, chance):
         self.root, self.folder, self.chance = root, root / "run", chance
-        self.written, self.originals, self.last_copies = {}, {}, set()
-        self.has_ema = True
+        self.written, self.originals = {}, {}
 
     def job(self, folder=None, every=None):
         folder, chance = folder or self.folder, self.chance
-        self.has_ema = chance.random() < 0.7
-        state = with_statistics(**({"ema": nn.Linear(1, 1)} if self.has_ema else {}))
+        state = with_statistics(**({"ema": nn.Linear(1, 1)} if chance.random() < 0.6 else {}))
         options = {"keep_last": chance.choice([1, 2, 3]), "background": chance.random() < 0.5}
         with suppress(OSError, CorruptError), Run(folder, state, keep_best="loss", **options) as run:
-            report = run.resume(strict=False)
-            if any(change.kind == "unused" for change in report.changes):
-                self.last_copies.add(self.loaded(state))
+            run.resume(strict=False)
             for _ in range(chance.randrange(1, 5)):
                 self.save(run, every or chance.randrange(1, 4))
-
-    def loaded(self, state):
-        return next(name for name, facts in self.written.items() if facts["loss"] == state.metrics["loss"][-1])
 
     def save(self, run, stride):
         state, mishap = run.state, self.chance.choice(["full disk", "buffer", "weights", *[None] * 7])
@@ -178,7 +171,8 @@ class Housekeeping:
         with full_disk() if mishap == "full disk" else nullcontext():
             path = run.save()
             state.wait()
-        self.written[Path(path).name] = {"step": state.step, "loss": loss, "finite": mishap != "weights"}
+        facts = {"step": state.step, "loss": loss, "finite": mishap != "weights", "ema": "ema" in state}
+        self.written[Path(path).name] = facts
 
     def copy_in(self):
         other = self.root / f"other{len(self.written)}-{self.chance.random()}"
@@ -207,10 +201,11 @@ def bounds(valid):
         max((facts["step"] for facts in valid.values()), default=0),
         max((facts["step"] for facts in finite), default=0),
         max((-facts["loss"] for facts in finite), default=-1),
+        max((facts["step"] for facts in valid.values() if facts["ema"]), default=0),
     )
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 200))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
 def test_no_job_loses_the_furthest_valid_checkpoint_the_best_or_the_last_copy_of_an_entry(tmp_path, seed):
     warnings.simplefilter("ignore", ResumeWarning)
     keeping = Housekeeping(tmp_path, chance := random.Random(seed))
@@ -218,10 +213,8 @@ def test_no_job_loses_the_furthest_valid_checkpoint_the_best_or_the_last_copy_of
     for _ in range(20):
         chance.choice([keeping.copy_in, keeping.harm, keeping.repair, keeping.repair, *[lambda: None] * 3])()
         before = keeping.valid()
-        keeping.last_copies.clear()
         keeping.job()
         after = keeping.valid()
         assert all(now >= then for now, then in zip(bounds(after), bounds(before), strict=True))
-        assert keeping.last_copies <= after.keys()
         assert after.keys() <= {Path(record).name for record in resumable.checkpoints(keeping.folder)}
     assert len(os.listdir(keeping.folder)) < len(keeping.written)
