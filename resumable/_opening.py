@@ -18,7 +18,7 @@ from ._format.snapshot import Snapshot
 from ._format.tensorfile import is_tensor_file
 from ._report import abridge, printable
 from ._storage import Location
-from ._storage.temporary import is_temporary
+from ._storage.base import is_temporary
 
 # Each is given a folder, the names in it and a stack for the files it opens, and returns None if it is not its kind.
 _FOLDER_READERS: list[Callable[[Location, list[str], ExitStack], Found | Snapshot | None]] = [

@@ -16,8 +16,8 @@ from typing import Any
 
 from .._errors import CheckpointError, CorruptError
 from .._storage import Location, Source
+from .._storage.base import Temporary, is_temporary
 from .._storage.faults import replaced_while_read
-from .._storage.temporary import Temporary, is_temporary
 from . import native
 from .damage import parsing
 from .lazy import LazyTensor, ShardedTensor

@@ -18,8 +18,8 @@ from .._errors import CheckpointError, warn
 from .._format import folder as sharded_folder
 from .._format.catalog import Catalog, Checkpoint, Name, is_run_folder, parse
 from .._storage import LocalPath, Location
+from .._storage.base import Temporary, is_temporary
 from .._storage.disk import FolderLock, has_room
-from .._storage.temporary import Temporary, is_temporary
 from .retention import Policy
 from .verifier import prune_fingerprints
 

@@ -1,14 +1,22 @@
-"""The interface that every kind of storage offers."""
+"""What every kind of storage shares: its interface, and the name that a file has while it is written."""
 
 from __future__ import annotations
 
+import os
+import re
+import socket
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from .._errors import CorruptError, UnsupportedError
 
 Write = Callable[[bytes | memoryview], object]
+
+_TEMPORARY_NAME = re.compile(r"\.resumable-(?P<host>[0-9a-f]{8})[0-9a-f]{8}(-(?P<target>.*))?\.tmp", re.DOTALL)
+_TARGET_BYTES = 100  # Leaves room within the longest name that filesystems take.
 
 
 class Source(ABC):
@@ -114,3 +122,29 @@ class Location(ABC):
 
     def _not_a_path(self) -> UnsupportedError:
         return UnsupportedError(f"This needs a folder, and {self} is an open file. Pass a path or a URL.")
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Tells which host is writing a file, and what it will become."""
+
+    host: str
+    target: str  # It may be empty.
+
+    @classmethod
+    def of(cls, target: str) -> Temporary:
+        """This host's, for the file of this name."""
+        host = zlib.crc32(os.fsencode(socket.gethostname()))
+        return cls(f"{host:08x}", os.fsencode(target)[:_TARGET_BYTES].decode(errors="ignore"))
+
+    @classmethod
+    def parse(cls, name: str) -> Temporary | None:
+        match = _TEMPORARY_NAME.fullmatch(name)
+        return cls(match["host"], match["target"] or "") if match else None
+
+    def new_name(self) -> str:
+        return f".resumable-{self.host}{os.urandom(4).hex()}-{self.target}.tmp"
+
+
+def is_temporary(name: str) -> bool:
+    return Temporary.parse(name) is not None

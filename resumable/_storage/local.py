@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from .base import Location, Source, Write
+from .base import Location, Source, Temporary, Write
 from .disk import (
     NO_ROOM,
     NOT_OFFERED,
@@ -29,7 +29,6 @@ from .disk import (
 )
 from .faults import EITHER, INTACT, cannot_replace
 from .stream import StreamSource, write_all
-from .temporary import Temporary
 
 _WRITEBACK_BYTES = 32 << 20
 _STALE_SECONDS = 3600  # A temporary file that has not grown for this long has no writer.

@@ -16,11 +16,10 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from .._errors import safe_to_show
-from .base import Location, Source, Write
+from .base import Location, Source, Temporary, Write
 from .download import Download, Request
 from .faults import EITHER, INTACT, cannot_replace, deleting, reading, replaced_while_read, saving
 from .stream import StreamSource
-from .temporary import Temporary
 
 Info = dict[str, Any]
 

@@ -12,7 +12,7 @@ import pytest
 
 import resumable
 from resumable import ResumableState, Run
-from resumable._storage.temporary import Temporary
+from resumable._storage.base import Temporary
 
 
 def score(folder, values, **options):

@@ -11,7 +11,7 @@ import pytest
 
 from resumable import ResumableState, UnsupportedError
 from resumable._storage import locate
-from resumable._storage.temporary import Temporary
+from resumable._storage.base import Temporary
 
 
 def failing(code):
