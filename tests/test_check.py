@@ -1,6 +1,5 @@
-import random
+import itertools
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -70,7 +69,7 @@ def test_a_cast_after_training_leaves_state_behind():
 
 
 def test_a_scheduler_on_another_optimizer_and_an_unstorable_value():
-    state = with_adam(Net(), extra={"f": print})
+    state = with_adam(Net(), extra={"f": torch.empty(1, device="meta")})
     state.scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.Adam(state.model.parameters()), 1)
     assert found(state) == [("detached-scheduler", "scheduler"), ("unsupported-value", "extra")]
 
@@ -93,27 +92,7 @@ def test_a_tensor_in_extra_state_raises_no_alarm():
     assert found(ResumableState(model)) == []
 
 
-class Sampler:
-    def __init__(self, generator):
-        self.tools = {"draw": [generator]}
-
-
-@pytest.mark.parametrize("make", [torch.Generator, np.random.default_rng, np.random.RandomState, random.Random])
-@pytest.mark.parametrize("hold", [lambda g: g, lambda g: [[g]], Sampler, lambda g: lambda: g])
-def test_a_generator_is_found_at_any_depth_until_it_is_registered(make, hold):
-    generator, state = make(), ResumableState(nn.Sequential(nn.Sequential(Net())))
-    state.model[0][0].noise = hold(generator)
-    (finding,) = state.check()
-    assert finding.kind == "unregistered-generator" and finding.name.startswith("model/0.0.noise")
-    state.noise = generator
-    assert state.check() == []
-
-
-def test_a_generator_that_extra_state_saves_is_no_finding():
-    class Noisy(nn.Module):
-        def get_extra_state(self):
-            return {"noise": self.noise.get_state()}
-
-    model = Noisy()
-    model.noise, model.default = torch.Generator(), torch.default_generator
-    assert ResumableState(model).check() == []
+def test_a_running_iterator_is_named_and_a_generator_is_not():
+    model = Net()
+    model.head.noise, model.head.draws = torch.Generator(), itertools.cycle([1, 2])
+    assert found(ResumableState(model)) == [("unsaved", "model/head.draws")]

@@ -27,7 +27,7 @@ SIGNATURES = {
     ),
     "ResumableState.load_state_dict": "(state_dict, **options)",
     "ResumableState.log": "(**values)",
-    "ResumableState.save": "(path, *, background=False, durable=True, grads=None, storage_options=None)",
+    "ResumableState.save": "(path, *, background=False, durable=True, grads=None, ignore=(), storage_options=None)",
     "ResumableState.state_dict": "()",
     "ResumableState.wait": "()",
     "Run": (

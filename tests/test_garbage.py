@@ -31,7 +31,7 @@ def test_the_collector_is_left_as_it_was_whether_or_not_the_work_succeeds(enable
     with pytest.raises(MismatchError):
         ResumableState(nn.Linear(2, 3)).load(io.BytesIO(file.getvalue()))
     with pytest.raises(UnsupportedError):
-        ResumableState(odd=object()).save(io.BytesIO())
+        ResumableState(odd=torch.empty(1, device="meta")).save(io.BytesIO())
     assert gc.isenabled() == enabled
 
 

@@ -115,7 +115,8 @@ def test_a_state_can_be_deep_copied(path):
 def test_the_report_gives_the_verdict_then_what_differs_then_the_cure(path):
     ResumableState(Net(), config={"width": 1}).save(path)
     state = ResumableState(Net(), config={"width": 2})
-    assert str(state.load(path)).splitlines()[:2] == ["Resumed exactly.", "Also noted:"]
+    assert str(state.load(path)).splitlines()[:2] == ["Resumed, but the code has changed config/width.", "Also noted:"]
+    state = ResumableState(Net(), config={"width": 2})
     state.model.head.requires_grad_(False)
     with pytest.warns(ResumeWarning):
         lines = str(state.load(path)).splitlines()

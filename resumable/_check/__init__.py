@@ -27,6 +27,8 @@ def check(registry: Registry, device: torch.device | str | int | None, ignore: C
         module.weights()  # Makes FSDP put back the parameters that the optimizer knows.
     findings = [*stray_tensors(live), *miswired_optimizers(live), *miswired_schedulers(live)]
     foreign = {finding.name.rpartition("/")[0] for finding in findings if finding.kind == "foreign-parameter"}
+    if not registry.has_trained():
+        registry.tracker.settle(live.entries)
     captured: dict[str, Saved] = {}
     for name, entry in live.entries.items():
         if name not in foreign and (not isinstance(entry, StatefulEntry) or entry.can_be_asked):

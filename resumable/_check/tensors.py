@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from .._format.tree import leaves
 from .._graph import Claims
 from .._graph.contents import place_of
 from .._graph.walk import Graph, Node
@@ -20,6 +22,7 @@ def stray_tensors(live: Live) -> Iterator[Finding]:
     inside = {id(layer) for module in modules.values() for layer in module.modules()}
     known = {place_of(tensor) for module in modules.values() for tensor in (*module.parameters(), *module.buffers())}
     known.update(map(place_of, live.parameters.by_name.values()))
+    known.update(place_of(leaf) for entry in live.of(ModuleEntry) for _, leaf in leaves(entry.weights()[0]))
     graph, strays = Graph(), list[str]()
     for node in graph.add(modules, Claims()):
         if isinstance(node.value, nn.Module) and node.model is not None and id(node.model.value) in inside:
@@ -27,9 +30,14 @@ def stray_tensors(live: Live) -> Iterator[Finding]:
         else:
             is_stray = _is_held_by_a_users_layer(node) and node.value.is_leaf and place_of(node.value) not in known
         if is_stray and not node.name.startswith(tuple(f"{name}." for name in strays)):
-            strays.append(node.name)
+            strays.append(_attribute(node))
     detail = "is a plain attribute, which .to() and DataParallel miss; use register_buffer, a Parameter or a ModuleList"
-    return (Finding("unregistered-tensor", name, detail) for name in strays)
+    return (Finding("unregistered-tensor", name, detail) for name in sorted(set(strays)))
+
+
+def _attribute(node: Node) -> str:
+    """The name of the attribute that holds it, without its place in a list there."""
+    return re.sub(r"(\.\d+)+$", "", node.name)
 
 
 def _is_held_by_a_users_layer(node: Node) -> bool:

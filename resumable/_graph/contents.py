@@ -5,9 +5,10 @@ from __future__ import annotations
 import marshal
 import mmap
 import random
+from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, compress, count, islice
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from .forms import ARRAY, ATOMS, BYTES, GENERATOR, LEAF, TENSOR, Form, Holder, M
 LONG = 1_000  # From this many items on, a container of plain data is compared and stored whole.
 _MANY_NUMBERS = 32  # A list of so many numbers is data, as an array is, rather than a setting.
 _ITEMS_AT_ONCE = 1024
+_MOST_AT_ONCE = 1 << 25
 _PLAIN_DEPTH = 8
 
 
@@ -61,7 +63,7 @@ def digest(value: Any, form: Form) -> str:
         return "file" if _is_read_only_file(value) else _tensor_digest(from_numpy(value))
     if form is BYTES:
         return xxh3_64_hexdigest(memoryview(value).cast("B"))
-    return xxh3_64_hexdigest(_marshalled([get_whole_state(value)], _PLAIN_DEPTH))
+    return xxh3_64_hexdigest(_as_bytes([get_whole_state(value)], {}))
 
 
 def _tensor_digest(tensor: Tensor) -> str:
@@ -77,12 +79,12 @@ def _tensor_digest(tensor: Tensor) -> str:
     return fingerprints({"": tensor}).get("", "opaque")
 
 
-def _is_read_only_file(array: Any) -> bool:
+def _is_read_only_file(value: Any) -> bool:
     """Such as a mapped corpus, which would take minutes to read and which training cannot change."""
-    owner = array
+    owner = value
     while isinstance(owner, np.ndarray) and owner.base is not None:
         owner = owner.base
-    return isinstance(owner, mmap.mmap) and not array.flags.writeable
+    return isinstance(owner, mmap.mmap) and not value.flags.writeable
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
@@ -255,47 +257,59 @@ def is_long(value: Any, form: Holder) -> bool:
 def long_digest(container: Any) -> str | None:
     """None if it holds more than plain data, simple objects, arrays and constant tensors."""
     items = iter(dict.items(container) if isinstance(container, dict) else container)
-    whole, unordered = xxh3_64(), []
+    whole, unordered, seen = xxh3_64(), [], {id(container): -1}
     try:
         while some := list(islice(items, _ITEMS_AT_ONCE)):
             if isinstance(container, (set, frozenset)):
-                unordered += [_marshalled([item], _PLAIN_DEPTH) for item in some]
+                unordered += [_as_bytes([item], {}) for item in some]
             else:
-                whole.update(_marshalled(some, _PLAIN_DEPTH))
+                whole.update(_as_bytes(some, seen))
     except ValueError:
         return None
     whole.update(b"".join(sorted(unordered)))
     return whole.hexdigest()
 
 
-def _marshalled(values: list[Any], depth: int) -> bytes:
-    """Only ever hashed, as the quickest way to see all of the data. Version 2 does not depend on what is shared."""
-    with suppress(ValueError):
-        return marshal.dumps(values, 2)
-    if not depth:
+def _as_bytes(values: list[Any], seen: dict[int, int], depth: int = 0) -> bytes:
+    """To be hashed. It goes level by level, so that the loops run in C. `seen` numbers the mutable objects by id."""
+    classes = set(map(type, values))
+    if classes <= ATOMS:
+        return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
+    if depth == _PLAIN_DEPTH:
         raise ValueError("not plain data")
+    if len(classes) == 1:
+        return _as_bytes(_parts(values, seen), seen, depth + 1)
     by_class: dict[type, list[Any]] = {}
     for value in values:
         by_class.setdefault(type(value), []).append(value)
     order = bytes(map({cls: number % 256 for number, cls in enumerate(by_class)}.__getitem__, map(type, values)))
-    return order + b"".join(_marshalled(_parts(alike), depth - 1) for alike in by_class.values())
+    return order + b"".join(_as_bytes(alike, seen, depth) for alike in by_class.values())
 
 
-def _parts(alike: list[Any]) -> list[Any]:
+def _parts(alike: list[Any], seen: dict[int, int]) -> list[Any]:
     """Simpler values that stand for these, which are all of one class."""
     cls, form = type(alike[0]), form_of(alike[0])
-    if cls in ATOMS:
-        return alike
     if form is LEAF:
         return list(map(str, alike))
     if cls is np.ndarray and not any(value.dtype.hasobject for value in alike):
         return [xxh3_64_hexdigest(value.tobytes()) for value in alike]
     if cls is Tensor and all(is_raw(value) and not value.requires_grad for value in alike):
         return [xxh3_64_hexdigest(memory(value)) for value in alike]
-    if not isinstance(form, Holder) or not form.is_data or cls is np.ndarray:
+    if cls in (set, frozenset) and None not in (unordered := list(map(long_digest, alike))):
+        return unordered
+    if not isinstance(form, Holder) or not form.is_data or cls in (np.ndarray, set, frozenset):
         raise ValueError("not plain data")
-    if cls is tuple or cls is list:
-        return [*map(len, alike), *chain.from_iterable(alike)]
+    numbers: list[int] = []
+    if form.is_mutable:  # One that has been met before stands for itself by its number, which also ends a cycle.
+        first = len(seen) * _MOST_AT_ONCE
+        numbers = list(map(seen.setdefault, map(id, alike), count(first)))
+        alike = list(compress(alike, map(eq, numbers, count(first))))
     if form.has_only_a_dict:
-        return list(map(vars, alike))
-    return [part for fields, items in map(form.read, alike) for part in (len(items), *fields, *fields.values(), *items)]
+        alike, cls = list(map(vars, alike)), dict
+    if cls not in (tuple, list, dict) and not (form.native is tuple and not form.cls.__dictoffset__):
+        alike, cls = [(*fields, *fields.values(), *items) for fields, items in map(form.read, alike)], tuple
+    sizes = array("q", chain(numbers, map(len, alike)))
+    if sum(sizes[len(numbers) :]) > _MOST_AT_ONCE:
+        raise ValueError("too much data")
+    values = chain.from_iterable(map(dict.values, alike)) if cls is dict else ()
+    return [sizes.tobytes(), *chain.from_iterable(alike), *values]

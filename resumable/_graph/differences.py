@@ -14,7 +14,19 @@ from typing import Any
 import numpy as np
 
 from .classes import is_users
-from .forms import HANDLE, TENSOR, Holder, MappingForm, ModuleForm, Slots, form_of, is_handle, is_leaf, same_leaf
+from .forms import (
+    HANDLE,
+    TENSOR,
+    Holder,
+    MappingForm,
+    ModuleForm,
+    Slots,
+    form_of,
+    is_address,
+    is_handle,
+    is_leaf,
+    same_leaf,
+)
 from .walk import Graph, Node, without
 from .wrappers import unwrapped
 
@@ -140,20 +152,26 @@ def is_number(value: object) -> bool:
 
 def is_setting(node: Node, key: Any, value: object) -> bool:
     """Whether another value in the next process would mean that the code has changed."""
-    label = str(key) if is_leaf(key) else "_"
+    label = str(key) if is_leaf(key) and not is_address(key) else "_"
     if node.form is TENSOR or not (is_number(value) or value is None):
         return False
     if label == MODE and type(node.form) is ModuleForm:
         return False
     if label.startswith("_") and (value is None or not is_users(type(node.value))):
         return False
-    return not is_process_id(value) and not is_clock(label, value)
+    return not is_process_id(value) and not is_address(value) and not is_clock(label, value)
 
 
 def constants_of(node: Node, slots: Slots, keys: Collection[Any], *, with_items: bool) -> dict[str, Any]:
     """By label, the settings among these unchanged slots. A short list of numbers is one, under the empty label."""
     constants = {str(key): slots.fields[key] for key in keys if is_setting(node, key, slots.fields[key])}
     is_sequence = isinstance(node.form, Holder) and isinstance(node.value, (list, tuple))
-    if with_items and is_sequence and slots.items and all(map(is_number, slots.items)):
+    if (
+        with_items
+        and is_sequence
+        and slots.items
+        and all(map(is_number, slots.items))
+        and not is_address(slots.items[0])
+    ):
         constants[""] = tuple(slots.items)
     return constants

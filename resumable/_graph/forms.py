@@ -478,6 +478,11 @@ def is_leaf(value: object) -> bool:
     return type(value) in ATOMS or form_of(value) is LEAF
 
 
+def is_address(value: object) -> bool:
+    """Whether it could be the `id` of an object, which means nothing in another process."""
+    return type(value) is int and value % 16 == 0 and 1 << 32 <= value < 1 << 48
+
+
 def same_leaf(a: Any, b: Any) -> bool:
     """Bit for bit, so NaN is the same as itself, and 0.0 not the same as -0.0."""
     if type(a) is not type(b) or not is_leaf(a) or not is_leaf(b):

@@ -124,7 +124,7 @@ class Maker:
         self._reused: dict[int, Any] = {}
         self._taken: set[object] = set()
         self._classes: dict[str, type | None] = {}
-        self._fill("leaf", "named", "factory", "known", "member", "item")
+        self._fill("leaf", "named", "factory", "known", "id", "member", "item")
         self._taken.update(id(self.values[index]) for column in self._of("known") for index in column.at)
 
     def _of(self, *sorts: str) -> Iterator[StoredColumn]:
@@ -229,6 +229,9 @@ class Maker:
             node = self._find(name)
             yield Failure(f"it refers to {name}, which is not here") if node in (None, self._graph.top) else node.value
 
+    def _id_values(self, column: StoredColumn) -> list[Any]:
+        return [value if type(value) is Failure else id(value) for value in self._known_values(column)]
+
     def _member_values(self, column: StoredColumn) -> Iterator[Any]:
         for name, label in column.rows:
             node = self._find(name)
@@ -284,7 +287,9 @@ class Maker:
 
     def _weight_values(self, column: StoredColumn) -> Iterator[Any]:
         for index, axes in zip(column.at, column.rows, strict=True):
-            yield None if index in self._reused else self._dressed(column, self._empty(column, axes))
+            weight = None if index in self._reused else self._empty(column, axes)
+            # Its owner fills it, unless the load skips it.
+            yield self._dressed(column, weight.zero_() if isinstance(weight, Tensor) else weight)
 
     def _tensor_values(self, column: StoredColumn) -> list[Any]:
         if stacks := column.stored.get("stacks"):

@@ -93,9 +93,9 @@ class Restoration:
             self.undo()
             raise
 
-    def finish(self) -> None:
-        """Fill the contents, and write the slots again, in case an owner's own load code has reset any."""
-        for write in self._writes:
+    def finish(self, *, rewrites: bool = True) -> None:
+        """Fill the contents. `rewrites` writes the slots again, in case an owner's own load code has reset any."""
+        for write in self._writes if rewrites else ():
             if write.node is not self._graph.top and not self._weights.intersection(map(id, write.fields.values())):
                 self._form(write.node).write(write.node.value, write.onto(self._read(write.node)))
         for step in self._last:

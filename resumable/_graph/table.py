@@ -93,6 +93,9 @@ class Table:
             return known
         index = len(self._values)
         self._values.append(value)
+        if cls is int and value in self._graph.nodes:  # As in `shadow[id(parameter)]`.
+            self._referred_to.append(self._graph.nodes[value])
+            return self._put(index, self._graph.nodes[value].name, "id", sort="id")
         if cls is float or cls is int:
             return self._put(index, value, cls, sort="leaf")
         self._indices[id(value)] = index

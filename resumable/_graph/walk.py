@@ -27,6 +27,7 @@ from .forms import (
     SequenceForm,
     Slots,
     form_of,
+    is_address,
     is_leaf,
 )
 from .wrappers import unwrapped
@@ -41,7 +42,7 @@ class Claims:
     """What the owners of objects store and restore themselves, and the walk therefore leaves to them."""
 
     def __init__(self, closed: Iterable[object] = (), closed_classes: Collection[type] = ()) -> None:
-        self._closed = {id(value): value for value in closed}
+        self._closed = {id(value): value for value in closed if not is_leaf(value)}
         self._closed_classes = tuple(closed_classes)
         self._hidden: dict[int, tuple[object, set[Any]]] = {}
         self._covered: list[object] = []
@@ -56,7 +57,8 @@ class Claims:
 
     def close(self, value: object) -> None:
         """Do not look into this object."""
-        self._closed[id(value)] = value
+        if not is_leaf(value):
+            self._closed[id(value)] = value
 
     def hide(self, value: object, *keys: Any) -> None:
         """Pass over these attributes of an object, or keys of a dict."""
@@ -236,9 +238,9 @@ class Graph:
     def label(self, key: Any, position: int) -> str:
         if type(key) is str:
             return key
-        if type(key) is Attribute or is_leaf(key):
+        if not is_address(key) and (type(key) is Attribute or is_leaf(key)):
             return str(key)
-        known = self.nodes.get(id(key))  # As with an optimizer's state, which goes by parameter.
+        known = self.nodes.get(key if is_address(key) else id(key))  # As where a table goes by parameter.
         return known.name.rpartition("/")[2] if known is not None and known.layer is not None else str(position)
 
     def held(self, node: Node, hidden: Collection[Any] = ()) -> list[Node]:

@@ -18,11 +18,13 @@ from .._plan.plan import Plan, Step
 from .._plan.problems import Problem, argument
 
 
-def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, undo: Undo, *, compares: bool) -> Plan:
-    """Writes slots at once, and tells `undo` how to take that back. The plan's one step fills the contents."""
+def restore_changes(
+    registry: Registry, snapshot: Snapshot, options: Options, undo: Undo, *, compares: bool
+) -> tuple[Plan, Restoration | None]:
+    """Writes slots at once, and tells `undo` how to take that back. The restoration is still to be finished."""
     plan, saved = Plan(options), snapshot.entries.get(CHANGES)
     if not isinstance(saved, SavedChanges):  # Another tool's file, or one of format version 1.
-        return plan
+        return plan, None
     with parsing(snapshot.name):
         changes = Changes.parse(saved.changes)
     changes.ignore = [*changes.ignore, *options.ignore]
@@ -49,7 +51,15 @@ def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, un
         undo.add(partial(tracker.variables.write, {name: roots[name] for name in variables if name in roots}))
         tracker.variables.write(variables)
     _tell(plan, restoration, names)
-    plan.steps.append(Step(CHANGES, restoration.finish))
+    return plan, restoration
+
+
+def finishing(restoration: Restoration | None, earlier: Plan) -> Plan:
+    """Where parameters have moved, what an owner's load code has made of its state is better than what was saved."""
+    plan = Plan(earlier.options)
+    have_moved = any(change.kind in ("reordered", "regrouped", "resized", "fresh") for change in earlier.changes)
+    if restoration is not None:
+        plan.steps.append(Step(CHANGES, partial(restoration.finish, rewrites=not have_moved)))
     return plan
 
 
@@ -116,9 +126,10 @@ class _Names:
         is_on_both_sides = entry is not None and source is not None and not SavedValue.is_none(source)
         if not is_on_both_sides and not (self._has_variables and (source is None or entry is not None)):
             return True  # The later stages tell of an entry that only one side has.
-        if plan.skip.entry(root) or any(plan.skip.weight(root, prefix) for prefix in prefixes(inner)):
+        spellings = [*prefixes(inner), f"{inner}.*"] if inner else []  # "head.*" names the layer too.
+        if plan.skip.entry(root) or any(plan.skip.weight(root, name) for name in spellings):
             return True
-        is_chosen = plan.only.entry(root) or any(plan.only.weight(root, n) for n in (*prefixes(inner), f"{inner}.*"))
+        is_chosen = plan.only.entry(root) or any(plan.only.weight(root, name) for name in spellings)
         return plan.options.only is not None and not is_chosen
 
     def is_resized(self, name: str) -> bool:

@@ -127,6 +127,11 @@ def test_a_large_tensor_in_another_layout_keeps_its_values_and_its_layout(path):
     assert torch.equal(safetensors.torch.load_file(path)["value"], tensor)
 
 
+class Holder:
+    def __init__(self, value):
+        self.state_dict, self.load_state_dict = lambda: {"deep": [0, value]}, print
+
+
 def cycle():
     value = []
     value.append(value)
@@ -143,11 +148,11 @@ def cycle():
         (cycle(), "contains itself"),
     ],
 )
-def test_a_value_that_cannot_be_stored_is_refused_with_its_path(value, cause, path):
+def test_a_state_dict_that_cannot_be_stored_is_refused_with_its_path(value, cause, path):
     ResumableState().save(path)
     before = path.read_bytes()
     with pytest.raises(UnsupportedError, match=f"extra/deep/1.*{cause}"):
-        ResumableState(extra={"deep": [0, value]}).save(path)
+        ResumableState(extra=Holder(value)).save(path)
     assert path.read_bytes() == before
 
 

@@ -87,9 +87,9 @@ def test_trailing_bytes_are_refused(path):
 
 def test_a_newer_format_version_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(tensorfile, "VERSION", 2)
+        patch.setattr(tensorfile, "VERSION", 3)
         build().save(path)
-    with pytest.raises(UnsupportedError, match=r"version 2.*Upgrade"):
+    with pytest.raises(UnsupportedError, match=r"version 3.*Upgrade"):
         build().load(path)
 
 

@@ -59,12 +59,12 @@ def with_table(values):
     return ResumableState(model)
 
 
-def test_a_constant_buffer_is_compared_and_not_stored(path):
-    with_table(torch.arange(10_000.0)).save(path)
+def test_a_large_constant_buffer_is_compared_and_not_stored(path):
+    with_table(torch.arange(100_000.0)).save(path)
     assert path.stat().st_size < 30_000
-    assert with_table(torch.arange(10_000.0)).load(path).exact
-    with pytest.warns(ResumeWarning, match="model/table: is not persistent"):
-        assert not with_table(torch.rand(10_000)).load(path).exact
+    assert with_table(torch.arange(100_000.0)).load(path).exact
+    with pytest.warns(ResumeWarning, match="model/table: differs"):
+        assert not with_table(torch.rand(100_000)).load(path).exact
 
 
 def test_a_cast_of_the_whole_model_is_not_taken_for_training(path):

@@ -88,7 +88,7 @@ def test_a_peft_lora_checkpoint_is_about_as_large_as_what_is_trained(path):
 
 
 @pytest.mark.parametrize("register", [resumable.trainable, lambda model: model])
-def test_a_save_while_an_adapter_is_merged_is_not_exact(register, path):
+def test_a_save_while_an_adapter_is_merged_resumes_merged(register, path):
     peft = pytest.importorskip("peft")
 
     def lora():
@@ -99,10 +99,8 @@ def test_a_save_while_an_adapter_is_merged_is_not_exact(register, path):
     state = lora()
     state.model.merge_adapter()
     state.save(path)
-    with pytest.warns(ResumeWarning, match="fc1: had its adapter merged"):
-        assert not lora().load(path).exact
-    state.model.unmerge_adapter()
-    state.save(path)
     resumed = lora()
     assert resumed.load(path).exact
+    for model in state.model, resumed.model:
+        model.unmerge_adapter()
     assert_same(resumed.model.state_dict(), state.model.state_dict())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations
 
 from resumable import MismatchError, ResumableState, ResumeWarning
 
@@ -27,8 +27,8 @@ def test_optimizers_in_a_dict_by_parameter_that_step_in_the_backward_pass(path):
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
-@pytest.mark.parametrize("wrap", [lambda layer: prune.l1_unstructured(layer, "weight", 2), parametrizations.orthogonal])
-def test_a_weight_that_was_pruned_or_reparametrized_in_mid_run_is_offered_no_rename(wrap, path):
+def test_a_weight_that_was_reparametrized_in_mid_run_is_offered_no_rename(path):
+    wrap = parametrizations.orthogonal
     before, after = (ResumableState(nn.Sequential(nn.Linear(2, 2))) for _ in range(2))
     wrap(before.model[0])
     before.save(path)
@@ -41,19 +41,18 @@ def test_a_weight_that_was_pruned_or_reparametrized_in_mid_run_is_offered_no_ren
 
 
 @pytest.mark.parametrize("in_collection", [False, True])
-def test_a_metric_whose_updates_are_not_saved_spoils_exact(in_collection, path):
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_metric_goes_on_from_its_updates(in_collection, persistent, path):
     torchmetrics = pytest.importorskip("torchmetrics")
-    metric = torchmetrics.MetricCollection([torchmetrics.MeanMetric()]) if in_collection else torchmetrics.MeanMetric()
-    state = ResumableState(mean=metric)
-    metric.update(1.0)
-    state.save(path)
-    with pytest.warns(ResumeWarning, match=r"persistent\(True\)"):
-        assert not state.load(path).exact
-    metric.reset()
-    assert state.load_state_dict(state.state_dict()).exact
-    metric.persistent(True)
-    metric.update(1.0)
-    assert state.load_state_dict(state.state_dict()).exact
+
+    def build():
+        parts = [torchmetrics.MeanMetric(), torchmetrics.CatMetric()]
+        metric = torchmetrics.MetricCollection(parts) if in_collection else parts[0]
+        metric.persistent(persistent)
+        return ResumableState(mean=metric)
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=lambda state: state.mean.update(torch.rand(2)))
+    assert_same(resumed.mean.compute(), unbroken.mean.compute())
 
 
 def test_a_save_inside_the_window_of_an_accelerator_that_is_no_entry_spoils_exact(path):

@@ -131,6 +131,7 @@ def test_extra_state_comes_back(path):
     assert_same(dict(live.state_dict()), dict(saved.state_dict()))
 
 
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
 def test_a_hook_that_raises_leaves_every_layer_as_it_was(path):
     ResumableState(nn.Sequential(nn.Linear(2, 2), Extra(), Extra()), step=3).save(path)
     state = ResumableState(nn.Sequential(nn.Linear(2, 2), Extra(), Extra(fail=True)))

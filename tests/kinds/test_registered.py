@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import resumable
-from resumable import MismatchError, ResumableState, UnsupportedError
+from resumable import MismatchError, ResumableState
 
 from ..support import assert_same
 
@@ -23,10 +23,8 @@ def teach(cls, set_state=lambda obj, data: setattr(obj, "items", data)):
     resumable.register(cls, get_state=lambda obj: obj.items, set_state=set_state)
 
 
-def test_the_refusal_names_register_and_registering_afterwards_cures_it(replay, path):
+def test_a_class_may_be_registered_after_the_state_was_built(replay, path):
     state = ResumableState(replay=replay(1))
-    with pytest.raises(UnsupportedError, match=r"resumable.register\(Replay, get_state="):
-        state.save(path)
     teach(replay)
     state.save(path)
     assert resumable.read(path)["replay"] == [1]

@@ -217,7 +217,7 @@ def test_a_glob_may_name_one_module(path):
 def test_one_error_lists_every_mismatch_and_its_cure_works_when_pasted(path):
     saved = simple()
     saved.model.aux = nn.Conv1d(1, 1, 1)
-    train(saved).save(path)
+    train(ResumableState(saved.model, saved.optimizer, saved.scheduler)).save(path)
     state = simple(classes=12, second="body")
     state.model.extra = nn.ModuleList([nn.Embedding(2, 2)])
     with pytest.raises(MismatchError) as caught:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
-from itertools import count
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,6 +15,8 @@ from ..._graph.classes import is_in
 from ..base import from_torch
 from . import nodes
 
+_WORDS, _CLASS = re.compile(r"[^\W\d]\w*"), re.compile(r"<.*?>")
+
 
 def functions_of(scheduler: Any) -> list[Any]:
     """Those of one scheduler, unless its class computes rates in a way of its own."""
@@ -25,23 +27,26 @@ def functions_of(scheduler: Any) -> list[Any]:
 
 
 def reads_state(scheduler: Any, held: Collection[int]) -> bool:
-    """Whether a function can see the state, or one of the objects with these ids, which a load has yet to restore."""
+    """Whether a function names its way to the state, or to an object with one of these ids, yet to be restored."""
     roots = [function for inner in nodes.walk(scheduler) for function in functions_of(inner)]
-    seen: dict[int, Any] = {}
-    while new := [root for root in roots if id(root) not in seen]:
-        seen |= {id(root): root for root in new}
-        reached = [value for _, value in reach(dict(zip(map(str, count()), new, strict=False)), [scheduler])]
-        if any(id(value) in held or is_in(type(value).__module__, ["resumable"]) for value in reached):
+    words, size = {"__call__"}, 0
+    while size < (size := len(roots) + len(words)):
+        reached = reach({str(position): root for position, root in enumerate(roots)}, closed=[scheduler])
+        named = [value for name, value in reached if words.issuperset(_WORDS.findall(_CLASS.sub("", name)))]
+        if any(id(value) in held or is_in(type(value).__module__, ["resumable"]) for value in named):
             return True
-        roots = [used for value in reached for used in _used_by(value) if not is_leaf(used)]
+        for function in (value for value in named if isinstance(value, FunctionType)):
+            words.update(function.__code__.co_names, function.__code__.co_freevars)
+        used = (item for value in named for item in _used_by(value, words) if not is_leaf(item))
+        roots = list({id(root): root for root in (*roots, *used)}.values())
     return False
 
 
-def _used_by(value: Any) -> Iterable[Any]:
-    """What code can see beside what it holds: a function's globals, and the methods of the user's own classes."""
-    if isinstance(value, FunctionType) and is_users(value.__code__):
+def _used_by(value: Any, words: Collection[str]) -> Iterable[Any]:
+    """What code can name beside what it holds: a function's globals, and the methods of the user's own classes."""
+    if isinstance(value, FunctionType):
         return [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
     if isinstance(value, MethodType):
         return [value.__func__]
-    is_users_class = isinstance(value, type) and is_users(value)
-    return [item for item in vars(value).values() if isinstance(item, FunctionType)] if is_users_class else []
+    members = vars(value).items() if isinstance(value, type) and is_users(value) else ()
+    return [getattr(member, "fget", member) for name, member in members if name in words]

@@ -1,0 +1,92 @@
+"""Seeded properties of the walk, and a fuzz target for the reader of what it stores."""
+
+import json
+import random
+import warnings
+
+import pytest
+
+from resumable import CheckpointError, MismatchError, ResumableState, ResumeWarning
+
+from .graphs import build, change, picture
+
+
+def trained(seed):
+    state = ResumableState(graph=build(seed), width=Width(1))
+    change(state.graph, seed + 1)
+    return state
+
+
+class Width:
+    """It refuses a state of another width, which fails a load after the slots have been written."""
+
+    def __init__(self, width):
+        self.width = width
+
+    def state_dict(self):
+        return {"width": self.width}
+
+    def load_state_dict(self, data):
+        if data["width"] != self.width:
+            raise ValueError("another width")
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)])
+def test_a_restored_graph_goes_on_like_the_original_with_the_same_sharing(seeds):
+    for seed in seeds:
+        original = trained(seed)
+        saved, expected = original.state_dict(), picture(original.graph)
+        resumed = ResumableState(graph=build(seed), width=Width(1))
+        assert str(resumed.load_state_dict(saved)) == "Resumed exactly.", seed
+        assert picture(resumed.graph) == expected, seed
+        for state in original, resumed:
+            change(state.graph, seed + 2)
+        again = ResumableState(graph=build(seed), width=Width(1))
+        again.load_state_dict(resumed.state_dict())
+        assert picture(again.graph) == picture(resumed.graph) == picture(original.graph), seed
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResumeWarning)
+            rolled_back = original.load_state_dict(saved)
+        assert picture(original.graph) == expected or not rolled_back.exact, seed
+
+
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
+def test_a_load_that_fails_or_is_a_dry_run_changes_nothing():
+    for seed in range(60):
+        saved, live = trained(seed).state_dict(), trained(seed)
+        change(live.graph, seed + 2)
+        before = picture(live.graph)
+        live.load_state_dict(saved, dry_run=True)
+        live.width = Width(2)
+        with pytest.raises(MismatchError):
+            live.load_state_dict(saved)
+        assert picture(live.graph) == before, seed
+
+
+def places(node):
+    for index, item in enumerate(node):
+        yield node, index
+        if isinstance(item, list):
+            yield from places(item)
+
+
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
+@pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 30_000), marks=pytest.mark.slow)])
+def test_changes_of_any_form_are_loaded_or_refused_with_nothing_changed(seeds):
+    junk = [None, -1, 0, 1, 7, 10**6, 0.5, "", "graph", "os.system", "subprocess.Popen", ["list"], ["dict"], True]
+    originals = {}
+    for seed in seeds:
+        draw, graph = random.Random(seed), seed // 20
+        saved = originals.get(graph) or originals.setdefault(graph, trained(graph).state_dict())
+        manifest = json.loads(saved["manifest"])
+        (stored,) = [entry["changes"] for entry in manifest["entries"].values() if entry["kind"] == "changes"]
+        everywhere = list(places(stored))
+        node, index = draw.choice(everywhere)
+        other, at = draw.choice(everywhere)
+        node[index] = draw.choice([draw.choice(junk), json.loads(json.dumps(other[at]))])
+        live = ResumableState(graph=build(graph), width=Width(1))
+        before = picture(live.graph)
+        try:
+            live.load_state_dict(saved | {"manifest": json.dumps(manifest)})
+        except CheckpointError:
+            assert picture(live.graph) == before, seed
