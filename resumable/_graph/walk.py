@@ -177,7 +177,7 @@ class Graph:
             node.prefix = node.name + ("/" if holder is self.top else ".")
         if type(form) is ModuleForm:
             node.layer, node.model = node, holder.layer.model if holder.layer else node
-        elif type(value) in (dict, list, tuple) or transparent:
+        elif type(value) in (dict, list, tuple) or form is TENSOR or transparent:
             node.layer = holder.layer
         return [node]
 
