@@ -42,6 +42,13 @@ FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, s
 _PATHS = {cls.__name__: cls for cls in (pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 
 
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
 def _is_json(value: Any) -> bool:
     """Whether it stands for itself in JSON."""
     cls = type(value)
@@ -60,6 +67,8 @@ class Encoder:
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         cls = type(value)
+        if cls in _PLAIN_TENSORS and _is_dense(value):
+            return self._live(value, path)
         if cls in (dict, list, tuple) and depth < MAX_DEPTH:  # By far the most frequent, so they come first.
             return [_TAGS[cls], *(self._pairs if cls is dict else self._items)(value, path, depth + 1)]
         if _is_json(value):
@@ -89,7 +98,10 @@ class Encoder:
             if (type(key) is str or _is_json(key)) and _is_json(item):
                 flat += key, item
                 continue
-            if type(key) is not str and isinstance(key, (Tensor, LazyTensor)):
+            if type(key) is str:
+                flat += key, self.encode(item, f"{path}/{key}", depth)
+                continue
+            if isinstance(key, (Tensor, LazyTensor)):
                 raise refusal(path, "it has a tensor as a key", "Use names as keys")
             inner = f"{path}/{key.name if isinstance(key, ParameterName) else key}"
             flat += self.encode(key, inner, depth), self.encode(item, inner, depth)
@@ -180,11 +192,16 @@ class Encoder:
             return ["special", form, *nodes]
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             tensor = tensor.as_subclass(Tensor)
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
+        return self._live(tensor, path)
+
+    def _live(self, tensor: Tensor, path: str) -> list[Any]:
+        """A dense tensor in memory. Two that show the same values in the same memory are stored as one."""
+        if not tensor.numel():
+            return self._dense(tensor, id(tensor), axis_order(tensor), path)
+        if not tensor.untyped_storage().nbytes():
             raise refusal(path, "its memory has been freed", "Save where the tensor holds its values")
-        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        identity = (*place, tensor.is_conj(), tensor.is_neg()) if tensor.numel() else id(tensor)
-        return self._dense(tensor, identity, axis_order(tensor), path)
+        form = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        return self._dense(tensor, (tensor.device, tensor.data_ptr(), form), axis_order(tensor), path)
 
     def _private(self, tensor: Tensor, path: str) -> list[Any]:
         """A tensor that is part of one value, and so is never tied to another."""
@@ -204,12 +221,15 @@ class Encoder:
 
 def tensor_keys(node: Any) -> Iterator[str]:
     """The tensors that an encoded value, or a dict of them, refers to."""
-    if isinstance(node, list) and node[:1] == ["tensor"]:
-        yield node[1]
-    elif isinstance(node, (list, dict)):
-        for item in node.values() if isinstance(node, dict) else node:
-            if isinstance(item, (list, dict)):
-                yield from tensor_keys(item)
+    stack = [node]
+    while stack:
+        node = stack.pop()
+        if type(node) is dict:
+            stack += reversed(node.values())
+        elif type(node) is list and node and node[0] == "tensor":
+            yield node[1]
+        elif type(node) is list:
+            stack += reversed(node)
 
 
 def refusal(path: str, cause: str, cure: str) -> UnsupportedError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +20,16 @@ if TYPE_CHECKING:
 
 SMALL = 256 << 10  # An unchanged content of up to this many bytes is stored, in case the next start makes another.
 ALL_SMALL = 4 << 20  # So many bytes of those are, the smallest first.
+_TABLES = (dict, OrderedDict, set)
 _LEAST_SIZE = 1 << 10  # What one costs, however small.
 
 
 def find_changes(graph: Graph, built: Built, roots: Mapping[str, Any], claims: Claims, ignored: Ignored) -> Changes:
     return _Pass(graph, built, claims, ignored).run(roots)
+
+
+def _was_empty(node: Node) -> bool:
+    return node.slots is not None and not node.slots.fields and not node.slots.items and not node.is_long
 
 
 class _Pass:
@@ -63,6 +69,8 @@ class _Pass:
 
     def _visit(self, node: Node) -> None:
         value, form, old = node.value, node.form, node.slots
+        if type(value) in _TABLES and not value and _was_empty(node) and not self.claims.hidden(value):
+            return  # Most nodes of a model are its layers' empty tables.
         if (self.ignored and self.ignored(node.name)) or self.claims.is_closed(value):
             return
         if form in CONTENTS:

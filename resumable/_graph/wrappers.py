@@ -10,28 +10,40 @@ from .._compat.modules import FABRIC_ORIGINAL, FABRIC_WRAPPER, children_of, para
 from .._plan.names import WRAPPER_SEGMENTS, dotted
 
 
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
 def wrapped_attribute(module: nn.Module) -> str | None:
     """The child that a wrapper wraps; None for an ordinary module."""
-    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+    if isinstance(module, _PARALLEL):
         return "module"
     if type(module).__name__ == FABRIC_WRAPPER:
         return FABRIC_ORIGINAL
-    return next((name for name in WRAPPER_SEGMENTS if name in children_of(module)), None)
+    children = children_of(module)
+    return next((name for name in WRAPPER_SEGMENTS if name in children), None) if children else None
 
 
 def submodules(module: nn.Module, name: str = "", path: str = "") -> Iterator[tuple[str, str, nn.Module]]:
     """Every submodule, parents first, with its name without wrappers' segments and its real path."""
-    yield name, path, module
-    wrapped = wrapped_attribute(module)
-    for key, child in children_of(module).items():
-        if child is not None and wrapped in (None, key):
-            yield from submodules(child, name if wrapped else dotted(name, key), dotted(path, key))
+    stack = [(name, path, module)]
+    while stack:
+        name, path, module = found = stack.pop()
+        yield found
+        if children := children_of(module):
+            wrapped, names, paths = wrapped_attribute(module), name and f"{name}.", path and f"{path}."
+            stack += [
+                (name if wrapped else names + key, paths + key, child)
+                for key, child in reversed(list(children.items()))
+                if child is not None and wrapped in (None, key)
+            ]
 
 
 def clean_parameters(root: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Every parameter under each of its names, without wrappers' segments."""
     for name, _, module in submodules(root):
-        yield from ((dotted(name, key), tensor) for key, tensor in parameters_of(module).items() if tensor is not None)
+        for key, tensor in parameters_of(module).items():
+            if tensor is not None:
+                yield f"{name}.{key}" if name else key, tensor
 
 
 def key_cleaner(root: nn.Module) -> Callable[[str], str]:

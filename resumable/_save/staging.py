@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,8 @@ from .background import Fence
 from .cuda import DeviceCopy, pinned_bytes
 
 _ALIGNMENT = 64
+_PIECE = 32 << 20
+_QUICK = 1 << 20  # Copying so many bytes takes less time than starting a thread.
 
 
 class Arena:
@@ -38,10 +39,13 @@ class Arena:
 
     def places(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For each tensor, a row-major one like it in this memory. Training waits, so the last save's are reused."""
-        starts = accumulate(map(_room_for, tensors.values()), initial=0)
-        spots = [(start, tensor.dtype, tensor.shape) for tensor, start in zip(tensors.values(), starts, strict=False)]
-        self._views = {spot: self._views[spot] if spot in self._views else self._view(*spot) for spot in spots}
-        return {key: self._views[spot] for key, spot in zip(tensors, spots, strict=True)}
+        earlier, self._views, places, start = self._views, {}, {}, 0
+        for key, tensor in tensors.items():
+            spot = start, tensor.dtype, tensor.shape
+            view = earlier.get(spot)
+            places[key] = self._views[spot] = self._view(*spot) if view is None else view
+            start += _room_for(tensor)
+        return places
 
     def _view(self, start: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:
         return self.memory.narrow(0, start, shape.numel() * dtype.itemsize).view(dtype).view(shape)
@@ -55,26 +59,25 @@ def _room_for(tensor: Tensor) -> int:
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-_PIECE = 32 << 20
-
-
 class _HostCopy:
     """One tensor's copy on the CPU. It reads the address at once, as a copy-on-write clone cannot be asked later."""
 
+    __slots__ = ("_target", "address", "source")
+
     def __init__(self, source: Tensor, target: Tensor) -> None:
         self.source, self._target = source, target
-        self._address = source.data_ptr() if is_raw(source) else None
+        self.address = source.data_ptr() if is_raw(source) else None
 
     def pieces(self) -> Iterator[_Piece]:
         size = self._target.nbytes
-        step = size if self._address is None else _PIECE
+        step = size if self.address is None else _PIECE
         return (_Piece(self, start, min(step, size - start)) for start in range(0, size, step))
 
     def move(self, start: int, size: int) -> None:
-        if self._address is None:
+        if self.address is None:
             self._target.copy_(self.source)
         else:
-            ctypes.memmove(self._target.data_ptr() + start, self._address + start, size)
+            ctypes.memmove(self._target.data_ptr() + start, self.address + start, size)
 
 
 class _Piece(NamedTuple):
@@ -88,8 +91,9 @@ def _run(copies: Iterable[_HostCopy]) -> None:
         for copy, start, size in batch:
             copy.move(start, size)
 
-    pieces = (piece for copy in copies for piece in copy.pieces())
-    for _ in ordered_map(move, batched(pieces, lambda piece: piece.size, _PIECE)):
+    pieces = [piece for copy in copies for piece in copy.pieces()]
+    is_quick = sum(piece.size for piece in pieces) <= _QUICK and all(piece.copy.address for piece in pieces)
+    for _ in (map if is_quick else ordered_map)(move, batched(pieces, lambda piece: piece.size, _PIECE)):
         pass
 
 
@@ -99,30 +103,42 @@ class Staged:
     def __init__(self, live: Mapping[str, Tensor], arena: Arena, late: Mapping[str, Tensor]) -> None:
         """`late` has the keys that need not be copied yet, each with the tensor on which torch counts its writes."""
         self.tensors, self.copies_late = arena.places(live), bool(late)
-        sources = {key: tensor.detach() for key, tensor in live.items() if tensor.numel()}
-        on_host = {key: _HostCopy(tensor, self.tensors[key]) for key, tensor in sources.items() if tensor.is_cpu}
-        on_gpus: dict[torch.device, dict[str, Tensor]] = {t.device: {} for t in sources.values() if t.is_cuda}
-        self._late_on_host: dict[str, _HostCopy] = {}
-        for key, source in sources.items():
-            if source.is_cuda and key in late:
-                on_gpus[source.device][key] = source
-            elif not source.is_cpu:  # In this thread, whose stream orders the copy after the work that is queued.
+        now_on_host: list[_HostCopy] = []
+        self._late_on_host: list[_HostCopy] = []
+        late_on_gpus: dict[torch.device, dict[str, Tensor]] = {}
+        on_devices, cloned, watched = [], [], []
+        for key, tensor in live.items():
+            if not tensor.numel():
+                continue
+            source = tensor.detach()
+            if source.is_cpu:
+                copy = _HostCopy(source, self.tensors[key])
+                if key not in late or (clone := copy_on_write(source)) is None:
+                    now_on_host.append(copy)
+                    continue
+                copy.source = clone
+                self._late_on_host.append(copy)
+                cloned.append((source, clone))
+                watched.append(key)
+                continue
+            on_devices.append(source)
+            late_here = late_on_gpus.setdefault(source.device, {}) if source.is_cuda else None
+            if late_here is not None and key in late:
+                late_here[key] = source
+                watched.append(key)
+            else:  # In this thread, whose stream orders the copy after the work that is queued.
                 self.tensors[key].copy_(source, non_blocking=source.is_cuda)
-            elif key in late and (clone := copy_on_write(source)) is not None:
-                self._late_on_host[key] = on_host.pop(key)
-                self._late_on_host[key].source = clone
-        _run(on_host.values())
+        _run(now_on_host)
         if not late:
-            synchronize(sources.values())
-        self._on_gpus = [DeviceCopy(device, some) for device, some in on_gpus.items()]
-        watched = [*self._late_on_host, *(key for some in on_gpus.values() for key in some)]
+            synchronize(on_devices)
+        self._on_gpus = [DeviceCopy(device, some) for device, some in late_on_gpus.items()]
         self._write_counts = {key: (late[key], write_count(late[key])) for key in watched}
-        self.fence = Fence([(sources[key], copy.source) for key, copy in self._late_on_host.items()])
+        self.fence = Fence(cloned)
 
     def finish(self) -> None:
         """On the writer's thread. Raises if training has written to something before it was copied."""
         try:
-            _run(self._late_on_host.values())
+            _run(self._late_on_host)
             for copy in self._on_gpus:
                 copy.run(self.tensors)
             written = [key for key, (tensor, count) in self._write_counts.items() if write_count(tensor) != count]

@@ -42,11 +42,12 @@ class ModuleEntry(WeightsEntry):
         return isinstance(value, nn.Module)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from ((f"{self.name}/{name}", parameter) for name, parameter in clean_parameters(self.value))
+        buffers = []
         for name, _, module in submodules(self.value):
-            for key, buffer in buffers_of(module).items():
-                if buffer is not None and buffer.requires_grad and buffer.is_leaf:
-                    yield f"{self.name}/{dotted(name, key)}", buffer
+            prefix = f"{self.name}/{name}." if name else f"{self.name}/"
+            yield from [(prefix + key, tensor) for key, tensor in parameters_of(module).items() if tensor is not None]
+            buffers += [(prefix + key, tensor) for key, tensor in buffers_of(module).items() if tensor is not None]
+        yield from ((name, buffer) for name, buffer in buffers if buffer.requires_grad and buffer.is_leaf)
 
     def owned(self) -> Iterable[Any]:
         return self.weights()[0].values()

@@ -46,8 +46,9 @@ class OptimizerEntry(Entry):
         self.watches = list(filter(None, map(watch, optimizers.values())))
 
     def observe(self, *, again: bool = False) -> None:
-        anonymous = Parameters((str(index), parameter) for index, parameter in enumerate(self.part.parameters()))
-        self.origins.observe(self.part, References(self.part, anonymous).to_saved, again=again)
+        if again or not self.origins.knows_all_groups(self.part):
+            anonymous = Parameters((str(index), parameter) for index, parameter in enumerate(self.part.parameters()))
+            self.origins.observe(self.part, References(self.part, anonymous).to_saved, again=again)
 
     def shapes(self, live: Live) -> Shapes:
         return {s.name: live_shape(s.tensor) for p in self.part.parameters() for s in live.parameters.slots(p)}

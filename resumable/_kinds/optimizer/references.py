@@ -51,7 +51,7 @@ class References:
         if isinstance(value, Tensor):
             if id(value) in self._names:
                 return ParameterName(self._names[id(value)])
-            decorated = has_own_class(value) or (type(value) is Tensor and attributes_of(value))
+            decorated = (vars(value) and attributes_of(value)) if type(value) is Tensor else has_own_class(value)
             if not decorated:
                 return value
             value = _tensor_record(value)

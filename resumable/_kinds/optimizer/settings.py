@@ -33,12 +33,13 @@ class Origins:
         # Not the dict's identity, which torch's own load_state_dict changes.
         return type(part.stepper), id(group["params"][0]) if group["params"] else index
 
+    def knows_all_groups(self, outer: Part) -> bool:
+        return all(self._key(p, group, i) in self._code for p in outer.walk() for i, group in enumerate(p.groups))
+
     def observe(self, outer: Part, to_saved: Callable[[Any], Any], *, again: bool = False) -> None:
         """With `again`, groups that have not been used yet are taken as they are now: a scheduler has been added."""
         for part in outer.walk():
             keys = [self._key(part, group, index) for index, group in enumerate(part.groups)]
-            if not again and all(key in self._code for key in keys):
-                continue
             stepped = part.has_stepped()
             for key, group in zip(keys, part.groups, strict=True):
                 if key not in self._code or (again and not stepped and key not in self._loaded):
