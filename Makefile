@@ -12,7 +12,7 @@ SEAWEEDFS_IF_AT_HAND := $(if $(wildcard $(SEAWEEDFS))$(shell command -v $(MICROM
 # The tests and the demo start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-network test-slow test-versions test-hosts test-s3 lint docs bench bench-s3 soak
+.PHONY: demo test test-network test-slow test-versions test-gpu test-hosts test-s3 lint docs bench bench-s3 soak
 
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
@@ -25,6 +25,11 @@ test-network: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# With the torch that $(PYTHON) has, if it has the library's dependencies too.
+test-gpu:
+	if $(PYTHON) -c "from resumable import Run" 2>/dev/null; then $(PYTHON) -m tests.gpu; \
+	else $(MAKE) $(DEMO_READY) && $(BIN)/python -m tests.gpu; fi
 
 test-hosts: $(READY)
 	$(BIN)/python -m pytest -q -s -m hosts tests/hosts

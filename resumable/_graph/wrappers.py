@@ -9,7 +9,6 @@ from torch import nn
 from .._compat.modules import FABRIC_ORIGINAL, FABRIC_WRAPPER, children_of, parameters_of
 from .._plan.names import WRAPPER_SEGMENTS, dotted
 
-
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 

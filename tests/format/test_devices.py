@@ -1,4 +1,4 @@
-"""Reading to and writing from accelerators: the order of things against stand-ins, and the result on a real GPU."""
+"""Reading to and writing from accelerators, against stand-ins."""
 
 import contextlib
 import io
@@ -165,16 +165,3 @@ def test_no_float64_reaches_mps(path):
     target = torch.zeros(3).as_subclass(OnMps)
     read_into(written({"total": saved.total}), {"total": target})
     assert target.sum() == 3
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_load_to_a_gpu_is_whole_on_return_and_takes_no_room_there(dtype, path):
-    saved, live = nn.Linear(4000, 3000), nn.Linear(4000, 3000, device="cuda", dtype=dtype)
-    ResumableState(saved).save(path)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    with torch.cuda.stream(torch.cuda.Stream()), open_snapshot(locate(path)) as snapshot:
-        fill([(snapshot.entries["model"].weights["weight"], live.weight)])
-        assert torch.cuda.max_memory_allocated() - before <= 4 * CHUNK
-        assert torch.equal(live.weight.cpu(), saved.weight.to(dtype))

@@ -141,7 +141,7 @@ def test_buffers_follow_entries_that_change_shape_or_go(tmp_path):
 
 def test_a_value_that_cannot_be_stored_raises_at_once(tmp_path):
     state = ResumableState(notes=[])
-    state.notes.append(threading.Lock())
+    state.notes.append(torch.empty(1, device="meta"))
     with pytest.raises(UnsupportedError, match="notes"):
         state.save(tmp_path / "c", background=True)
 

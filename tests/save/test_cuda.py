@@ -1,4 +1,4 @@
-"""The order of copies from a GPU: against a stand-in everywhere, and on a real one where there is one."""
+"""The order of copies from a GPU: against a stand-in. `make test-gpu` has the checks for a real one."""
 
 import gc
 import threading
@@ -12,11 +12,7 @@ from resumable import CheckpointError, ResumableState
 from resumable._save import cuda as cuda_path
 from resumable._save.staging import Stager
 
-from ..support import Net, loss_of, train
 from . import fake_cuda
-from .test_overlap import overlapped, soon
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture
@@ -110,42 +106,3 @@ def test_a_save_works_where_memory_cannot_be_pinned_and_training_goes_on(overlap
         staged = stager.stage(live, late if overlap else {})
         live["buffer"].add_(1)
         assert finish(staged) == {key: [1] for key in live}
-
-
-def gpu_state(**options):
-    model = Net().cuda()
-    return train(ResumableState(model, torch.optim.AdamW(model.parameters(), **options)), 2)
-
-
-@needs_gpu
-@pytest.mark.parametrize("options", [{}, {"fused": True}])
-def test_on_a_gpu_training_goes_on_beside_the_copy(options):
-    state = gpu_state(**options)
-    for _ in range(5):
-        check = overlapped(state)
-        train(state, 2)
-        check()
-    assert state._engine.saver.stager.arena.memory.is_pinned()
-
-
-@needs_gpu
-def test_on_a_gpu_the_copy_follows_a_step_that_is_still_queued(path, copy_may_start):
-    state = gpu_state()
-    copy_may_start.set()
-    loss_of(state.model).backward()
-    torch.cuda._sleep(1 << 30)
-    state.optimizer.step()
-    state.save(path, background="overlap").result()
-    resumed = gpu_state()
-    resumed.load(path)
-    assert torch.equal(resumed.model.fc1.weight, state.model.fc1.weight)
-
-
-@needs_gpu
-def test_on_a_gpu_a_write_through_data_fails_the_save(path, copy_may_start):
-    state = gpu_state()
-    future = state.save(path, background="overlap")
-    state.model.fc1.weight.data[0, 0] += 1
-    torch.cuda.synchronize()
-    soon(copy_may_start)
-    assert isinstance(future.exception(), CheckpointError) and not path.exists()
