@@ -17,7 +17,7 @@ from ._integrations.lightning.files import CheckpointIO, finish_writing
 from ._integrations.lightning.fit import Fit
 from ._integrations.lightning.hooks import callbacks_of, replaced
 from ._integrations.lightning.packages import Callback, classes, require_supported
-from ._integrations.lightning.save import save
+from ._integrations.lightning.save import remember, save
 from ._integrations.lightning.slurm import postpone_requeue
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ __all__ = ["CheckpointIO", "Resumable"]
 class Resumable(Callback):
     """A callback that makes `trainer.fit(..., ckpt_path=...)` go on bit for bit, or say by name what differs.
 
-    Checkpoints stay Lightning's own, with one more key. The entries are `model`, `optimizer`, `scheduler`, `loader`
-    and `rng`. A second optimizer, scheduler or loader is `optimizer_1` and so on.
+    Checkpoints stay Lightning's own, with one more key. The entries are `model`, `optimizer`, `scheduler`, `loader`,
+    `rng`, `datamodule` and `callbacks/<class>`. A second optimizer, scheduler or loader is `optimizer_1` and so on.
 
     Args:
         ignore: Globs over the names that reports print. What they match is neither saved nor compared.
@@ -69,6 +69,7 @@ class Resumable(Callback):
         self._during_fit.close()
         self._fit = Fit(trainer, self._options, self._ignore)
         self._fit.follow(self._during_fit)
+        self._fit.loop.before_stop = partial(remember, self._fit)
         resume.expect(self._fit, self._during_fit)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -77,8 +78,7 @@ class Resumable(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
-            self._fit.loop.batch_end_arguments = (None, None)
-            self._fit.note_surprises()
+            self._fit.go_on_training()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -25,6 +25,7 @@ HANDLE_PACKAGES = frozenset(
         *("torch.autograd", "torch.amp.autocast_mode", "torch.cuda.graphs", "torch.cuda.streams", "torch.profiler"),
         *("torch.distributed", "torch.utils.hooks", "torch.utils.tensorboard", "torch.utils.weak", "triton"),
         *("accelerate.hooks", "accelerate.state", "accelerate.tracking", "transformers.utils.output_capturing"),
+        *(f"{package}.loggers" for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")),
         "resumable",
     }
 )

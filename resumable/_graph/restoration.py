@@ -32,6 +32,7 @@ class Terms:
 
     prefer: Prefer = "auto"
     rewinds: bool = True  # Whether what has changed here, and had not in the saved run, is taken back.
+    keeps_new: bool = False  # Whether that spares the slots that were absent or None, and have been filled here.
     compares: bool = True  # Whether what had not changed is compared with what is here.
     skips: Callable[[str], bool] = lambda name: False  # By live name.
     resizes: Callable[[str], bool] = lambda name: False
@@ -198,13 +199,17 @@ class Restoration:
             write.removed = [key for key in self._read(node).fields if key not in write.fields]
             write.order, write.items = list(write.fields), [maker[item] for item in items]
             return write
+        live, lacks_a_part = self._read(node).fields, False
         for label, key, value in zip(edit.get("labels", ()), keys, values, strict=True):
             if self._is_left(name := self._slot_name(node, label)):
                 continue
             if failure := failures.get(key) or failures.get(value):
                 self._note_failure(name, failure)
-            elif self._saved_wins(node, name, key := self._key(node, maker[key]), edit["was"].get(label)):
+                lacks_a_part |= node is not self._graph.top and not failure.is_handle and live.get(label) is None
+            elif self._saved_wins(node, name, key := self._key(node, maker[key]), edit["was"].get(label), maker[value]):
                 write.fields[key] = maker[value]
+        if lacks_a_part:  # A flag may say that it has been made, and would keep the owner from making it again.
+            write.fields = {key: value for key, value in write.fields.items() if type(value) is not bool or key == MODE}
         removed = (key for label, key in edit.get("removed", {}).items() if not self._is_left(node.prefix + label))
         write.removed = [maker[key] for key in unpacked(list(removed)) if key not in failures]
         if "order" in edit:
@@ -218,13 +223,13 @@ class Restoration:
                 self.notes.append(Note("truncated", node.name, f"{len(items)} items saved, room for {maxlen} here"))
         return write
 
-    def _saved_wins(self, node: Node, name: str, key: Any, was: Any) -> bool:
+    def _saved_wins(self, node: Node, name: str, key: Any, was: Any, saved: Any) -> bool:
         """Of a value that training has changed. The code may have changed it too."""
         assert node.slots is not None
         built, prefer = node.slots.fields.get(key), self._terms.prefer
         if was is None or not self._terms.compares or not is_number(built) or _is_same_number(was, built):
             return True
-        if not is_setting(node, key, built):
+        if not is_setting(node, key, built) or _is_same_number(saved, built):
             return True
         outcome = "the one here is used" if prefer == "code" else 'the saved one is used; prefer="code" takes the other'
         detail = f"began as {brief(was)} when saved, and begins as {brief(built)} here; {outcome}"
@@ -246,7 +251,8 @@ class Restoration:
         graph, changes = self._graph, self._changes
         claimed = {node: changes.claimed[name] for name, node in self._found(changes.claimed, noting=False)}
         resized = {node for _, node in self._found(changes.shapes, noting=False)}
-        queue, reached = [graph.top], {graph.top}
+        unknown = graph.top.value.keys() - set(map(self._terms.translate, changes.roots))  # To the saved run.
+        queue, reached = [graph.top], {graph.top, *filter(None, map(graph.by_name.get, unknown))}
         for node in queue:
             if self._is_left(node.name) or self._claims.is_closed(node.value):
                 continue
@@ -270,6 +276,8 @@ class Restoration:
             return
         write = _Write(node, {key: old.fields[key] for key in (*found.changed, *found.removed) if key in old.fields})
         write.removed = [key for key in found.changed if key not in old.fields]
+        if self._terms.keeps_new:
+            write.fields, write.removed = {key: it for key, it in write.fields.items() if it is not None}, []
         write.order, write.items = list(old.fields), old.items if found.has_other_items else None
         self._write(node, write.onto(now))
 

@@ -38,7 +38,7 @@ def restore_changes(
         if isinstance(entry, ValueEntry) and isinstance(names.sources.get(name), SavedValue):
             claims.close(entry.value)
     compares &= not options.weights_only
-    terms = Terms(options.prefer, rewinds, compares, names.is_skipped, names.is_resized, names.translate, snapshot.name)
+    terms = Terms(options.prefer, rewinds, options.keeps_new, compares, names.is_skipped, names.is_resized, names.translate, snapshot.name)
     roots = tracker.roots(entries)
     roots |= {name: entries[name].value for name in names.instances if name in entries}
     restoration = tracker.baseline.restore(changes, roots, claims, terms)
@@ -68,6 +68,8 @@ def _tell(plan: Plan, restoration: Restoration, names: _Names) -> None:
     expects_other_code = bool(options.rename or options.resize or options.skip or options.only) or not options.strict
     for note in restoration.notes if not options.weights_only else ():
         if note.kind == "code" and names.is_resized(note.name):
+            continue
+        if note.kind in ("code", "setting") and note.name in options.preloaded:
             continue
         warn = note.warn and not (note.kind == "code" and expects_other_code)
         plan.note(note.kind, *names.split(note.name), note.detail, exact=note.exact, warn=warn)

@@ -37,6 +37,8 @@ class Options:
     dry_run: bool = False
     weights_only: bool = False  # For `Run.resume(init=...)`; not an argument of `load`.
     ignore: tuple[str, ...] = ()  # The engine's; not an argument of `load`.
+    keeps_new: bool = False  # For a trainer, whose first hooks may make objects that the saved run did not have.
+    preloaded: frozenset[str] = frozenset()  # The names that a trainer's own load has set, so that the code has not.
 
     @classmethod
     def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), only: Any = None, **others: Any) -> Options:

@@ -31,6 +31,7 @@ def test_every_name_is_where_it_is_looked_for():
         (module, "CURRENT_HOOK"),
         (private.RESULTS(epochs)["training_step.train_loss"], "LOG_ARGUMENTS WAS_RESET STEP_VALUE TOTAL WEIGHT"),
         (pl.strategies.ModelParallelStrategy(), "SAVES_SHARDS"),
+        (pl.callbacks.ModelPruning("l1_unstructured"), "ORIGINAL_LAYERS"),
         (module.mean, "UPDATE_COUNT"),
     ]
     found = {name: getattr(private, name)(owner) for owner, some in names for name in some.split()}

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import MeanMetric
 
+from resumable import ResumeWarning
 from resumable.lightning import Resumable
 
 from ..support import Net, seed
@@ -193,7 +194,12 @@ def plain_job():
     return Learner(), {"train_dataloaders": loader(), "val_dataloaders": validation()}, {}
 
 
-def fit(job=plain_job, *callbacks, resume=None, start=0, resumable=Resumable, **settings):
+def ours(**options):
+    """`batches` lists what this one call of `fit` has trained on."""
+    return Resumable(ignore=["model/batches"], **options)
+
+
+def fit(job=plain_job, *callbacks, resume=None, start=0, resumable=ours, **settings):
     """Run a job, which gives a module, the data and the trainer's settings, and return the trainer."""
     seed(start)
     module, data, own = job()
@@ -231,3 +237,4 @@ def silence():
         logging.getLogger(package).setLevel(logging.WARNING)
     for category in (UserWarning, RuntimeWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category, module="lightning|pytorch_lightning|torch")
+    warnings.simplefilter("error", ResumeWarning)

@@ -8,7 +8,6 @@ import pickle
 import signal
 import tempfile
 import traceback
-import warnings
 from pathlib import Path
 
 import torch
@@ -17,8 +16,6 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-
-from resumable import ResumeWarning
 
 from .jobs import fit, outcome, report_of, silence
 
@@ -43,7 +40,6 @@ def _main(rank, size, folder, function, arguments):
     os.chdir(folder)
     torch.set_num_threads(1)
     silence()
-    warnings.simplefilter("error", ResumeWarning)
     if size > 1:
         os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
         store = dist.FileStore(str(folder / "store"), size)

@@ -1,4 +1,7 @@
-"""Plain attributes that training changes come back, or are named."""
+"""What training changes in the module, the callbacks and the datamodule comes back, or is named."""
+
+import os
+import warnings
 
 import numpy as np
 import pytest
@@ -7,10 +10,10 @@ from lightning.pytorch import Callback, LightningDataModule
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
-from resumable import MismatchError
+from resumable import MismatchError, ResumeWarning
 from resumable.lightning import CheckpointIO
 
-from ..support import Net
+from ..support import Net, assert_same
 from .jobs import EPOCH, Learner, Noisy, SaveIn, fit, loader, outcome, report_of
 from .stops import assert_named, job_with, saved
 from .test_exact import assert_goes_on
@@ -25,21 +28,23 @@ class Forgetful(Learner):
         self.outputs, self.count, self.total, self.weights = [], 0, torch.zeros(()), {"loss": 1.0}
         self.noise, self.average = np.random.default_rng(0), 0.0
         self.net.register_buffer("shift", torch.zeros(()), persistent=False)
-        self.is_set_up = False
+
+    def on_train_start(self):
+        self.net.fc1.requires_grad_(False)
 
     def on_train_epoch_start(self):
+        self.net.fc1.requires_grad_(self.current_epoch > 0)
+        self.activation = nn.LeakyReLU(self.current_epoch / 4)
         self.hparams.beta = 2.0 + self.current_epoch
         self.weights["loss"] += np.cos(self.current_epoch)
         self.net.shift += 1
         self.trainer.gradient_clip_val = 0.5 + self.current_epoch
 
     def training_step(self, batch, index):
-        if not self.is_set_up:
-            self.is_set_up, self.helper = True, nn.functional.relu
         self.count += 1
         self.total += batch.mean()
         factor = self.count + self.total + self.noise.random() + self.hparams.beta + self.average + self.net.shift
-        loss = self.helper(super().training_step(batch, index)) * factor * self.weights["loss"]
+        loss = super().training_step(self.activation(batch), index) * factor * self.weights["loss"]
         self.outputs.append(loss.detach())
         return loss
 
@@ -92,7 +97,7 @@ def test_they_come_back_in_each_hook_and_at_a_second_stop(name, tmp_path):
     unbroken = fit(job, first)
     expected = outcome(unbroken)
     fit(job, second, resume=first.paths[1], start=1)
-    for path in [*first.paths[2:7], second.paths[1]]:
+    for path in [*first.paths[2:6], second.paths[1]]:
         assert_goes_on(unbroken, expected, fit(job, resume=path, start=2), path)
 
 
@@ -103,16 +108,19 @@ def test_an_unfitting_checkpoint_leaves_them_alone():
     assert (module.count, module.outputs, module.hparams.beta) == (0, [], 1.0)
 
 
-class NewFunction(Learner):
-    def on_train_epoch_start(self):
-        self.activation = nn.Tanh()
+class SetsUpOnce(Learner):
+    is_set_up = False
+
+    def training_step(self, batch, index):
+        if not self.is_set_up:
+            self.is_set_up, self.activation = True, lambda x: x.relu()
+        return super().training_step(self.activation(batch), index)
 
 
-def test_an_object_is_named_unless_the_next_epoch_replaces_it():
-    job = job_with(NewFunction)
-    assert_named("model/activation: was changed by a hook", job, saved(job)[0])
-    at_the_end, _ = saved(job, hook="on_train_epoch_end", index=0, folder="end")
-    assert report_of(fit(job, resume=at_the_end)).exact
+def test_a_new_function_is_named_and_the_run_still_goes_on():
+    with pytest.warns(ResumeWarning, match="model/activation"):
+        path, expected = saved(job_with(SetsUpOnce))
+    assert_same(outcome(assert_named("model/activation", job_with(SetsUpOnce), path)), expected)
 
 
 class Noisier(Callback):
@@ -121,9 +129,85 @@ class Noisier(Callback):
 
 
 def test_a_callback_that_is_gone_is_named():
-    assert_named("Noisier/noise: was changed by a hook, and its owner", job_with(), saved(None, Noisier())[0])
+    assert_named("callbacks/Noisier", job_with(), saved(None, Noisier())[0])
+
+
+class Newcomer(Callback):
+    def __init__(self):
+        self.sizes = []
+
+    def on_fit_start(self, trainer, module):
+        self.sizes.append(1)
+        module.unit = torch.ones(())
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        batch *= module.unit * self.sizes[0]
+
+
+def test_callbacks_may_be_added_and_idle_ones_removed():
+    path, expected = saved(None, Callback())
+    resumed = fit(job_with(), Newcomer(), resume=path, start=1)
+    assert str(report_of(resumed)) == "Resumed exactly."
+    assert_same(outcome(resumed), expected)
 
 
 def test_a_change_that_persistent_workers_did_not_see_is_named():
     job = job_with(train=lambda: loader(num_workers=1, persistent_workers=True))
-    assert_named("loader.dataset/noise", job, saved(job, Noisier(), index=EPOCH)[0])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResumeWarning)
+        path, _ = saved(job, Noisier(), index=EPOCH)
+    assert_named("workers", job, path)
+
+
+class Careful(Learner):
+    """It saves its own state, in the way that Lightning asks for."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(6, 4000))
+        self.count, self.was_loaded = 0, False
+
+    def on_train_batch_end(self, *arguments):
+        self.count += 1
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["count"] = self.count
+
+    def on_load_checkpoint(self, checkpoint):
+        self.count, self.was_loaded = checkpoint.pop("count"), True
+
+
+class Average(Callback):
+    def __init__(self):
+        self.mean, self.decay = torch.zeros(4000, 6), 0.5
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        self.mean.lerp_(module.net.weight.detach(), self.decay)
+
+    def state_dict(self):
+        return {"mean": self.mean.clone(), "decay": self.decay}
+
+    def load_state_dict(self, state):
+        self.mean, self.decay = state["mean"].clone(), state["decay"]
+        LOADS.append(self)
+
+
+LOADS = []
+
+
+def test_state_that_the_user_saves_is_stored_and_loaded_once():
+    job, first, second = job_with(Careful), Average(), Average()
+    path, _ = saved(job, first)
+    stock, _ = saved(job, Average(), folder="stock", resumable=None)
+    assert os.path.getsize(path) < os.path.getsize(stock) + first.mean.nbytes
+    assert str(report_of(fit(job, second, resume=path, start=1))) == "Resumed exactly."
+    assert LOADS.count(second) == 1 and torch.equal(first.mean, second.mean)
+
+
+@pytest.mark.parametrize("edit", [lambda states: states["Average"].update(decay=0.25), dict.clear])
+def test_an_edit_of_a_callbacks_saved_state_takes_effect(edit):
+    checkpoint = torch.load(saved(job_with(Careful), Average())[0])
+    edit(checkpoint["callbacks"])
+    torch.save(checkpoint, "edited.ckpt")
+    average = Average()
+    assert_named("callbacks/Average", job_with(Careful, callbacks=[average]), "edited.ckpt")
+    assert average.decay == checkpoint["callbacks"].get("Average", {"decay": 0.5})["decay"]

@@ -20,7 +20,7 @@ from resumable import CorruptError, MismatchError, UnsupportedError
 from resumable.lightning import Resumable
 
 from ..support import Net, assert_same, kinds
-from .jobs import QUIET, Learner, Noisy, fit, outcome, report_of
+from .jobs import QUIET, Learner, Noisy, fit, ours, outcome, report_of
 from .stops import assert_named, job_with, saved, swapped
 
 
@@ -36,7 +36,7 @@ def test_a_rename_is_asked_for_and_applies_once():
     renamed = job_with(lambda: Learner(Net(second="body")))
     with pytest.raises(MismatchError, match="rename"):
         fit(renamed, resume=path)
-    callback = partial(Resumable, rename={"net.fc2": "net.body"})
+    callback = partial(ours, rename={"net.fc2": "net.body"})
     later, _ = saved(renamed, folder="later", resume=path, resumable=callback)
     resumed = fit(renamed, resume=later, resumable=callback, start=1)
     assert report_of(resumed).exact and not report_of(resumed).changes
@@ -45,7 +45,7 @@ def test_a_rename_is_asked_for_and_applies_once():
 
 def test_a_skip_applies_once():
     path, _ = saved()
-    callback = partial(Resumable, skip=["net.head.*"])
+    callback = partial(ours, skip=["net.head.*"])
     skipping = fit(job_with(), resume=path, resumable=callback, max_steps=2, start=1)
     torch.manual_seed(1)
     assert_same(skipping.lightning_module.net.head.weight, Net().head.weight)
@@ -55,7 +55,7 @@ def test_a_skip_applies_once():
 
 def test_only_leaves_the_other_weights_alone():
     path, _ = saved()
-    resumed = fit(job_with(), resume=path, resumable=partial(Resumable, only=["net.fc1.*"]), max_steps=2, start=1)
+    resumed = fit(job_with(), resume=path, resumable=partial(ours, only=["net.fc1.*"]), max_steps=2, start=1)
     torch.manual_seed(1)
     assert_same(resumed.lightning_module.net.head.weight, Net().head.weight)
 
@@ -63,7 +63,7 @@ def test_only_leaves_the_other_weights_alone():
 def test_a_head_is_resized():
     path, _ = saved()
     wider = job_with(lambda: Learner(Net(classes=5)))
-    resumed = fit(wider, resume=path, resumable=partial(Resumable, resize=["net.head.*"]), max_steps=2)
+    resumed = fit(wider, resume=path, resumable=partial(ours, resize=["net.head.*"]), max_steps=2)
     assert "resized" in kinds(report_of(resumed)) and not report_of(resumed).exact
     old = torch.load(path)["state_dict"]["net.head.weight"]
     assert_same(resumed.lightning_module.net.head.weight.detach()[:3], old)

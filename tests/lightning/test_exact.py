@@ -186,6 +186,25 @@ def test_a_finished_run_is_extended(tmp_path):
     assert_goes_on(unbroken, expected, fit(job, resume="finished.ckpt", max_epochs=3), "")
 
 
+class Tally(Learner):
+    """The hooks that a stop sets off change what later steps go by."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.losses, self.validations, self.scale = [], 0, 1.0
+
+    def training_step(self, batch, index):
+        self.losses.append(super().training_step(batch, index))
+        return self.losses[-1] * (self.scale + self.validations)
+
+    def on_validation_epoch_end(self):
+        self.validations += 1
+
+    def on_train_epoch_end(self):
+        self.scale = torch.stack(self.losses).mean().item() + torch.rand(()).item()
+        self.losses.clear()
+
+
 class StopAt(Callback):
     def __init__(self, step):
         self.step = step
@@ -197,7 +216,7 @@ class StopAt(Callback):
 @pytest.mark.parametrize("how", ["max_steps", "should_stop"])
 def test_an_epoch_that_a_stop_has_cut_short_goes_on(how, tmp_path):
     def job():
-        return Learner(monitor="train_loss"), data(), {}
+        return Tally(monitor="train_loss", plateau_interval="step"), data(), {}
 
     unbroken = fit(job)
     expected = outcome(unbroken)
@@ -205,7 +224,8 @@ def test_an_epoch_that_a_stop_has_cut_short_goes_on(how, tmp_path):
         saver = ModelCheckpoint(tmp_path / str(step), save_last=True)
         stopped = fit(job, saver, max_steps=step) if how == "max_steps" else fit(job, saver, StopAt(step))
         torch.rand(1)
-        stopped.validate(stopped.lightning_module, validation(), verbose=False)
+        if step % EPOCH:
+            stopped.validate(stopped.lightning_module, validation(), verbose=False)
         stopped.save_checkpoint(afterwards := tmp_path / "afterwards.ckpt")
         for path in (saver.last_model_path, afterwards):
             resumed = fit(job, ModelCheckpoint(saver.dirpath, save_top_k=0), resume=path, start=1)
@@ -244,6 +264,18 @@ def test_augmentation_in_persistent_validation_workers(tmp_path):
     resumed = fit(job, resume=saver.paths[0], start=1)
     assert resumed.callback_metrics["val_loss"] == unbroken.callback_metrics["val_loss"]
     assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_validation_loader_with_a_generator_of_its_own(every, tmp_path):
+    def job():
+        shuffled = loader(generator=torch.Generator().manual_seed(1))
+        data = {"train_dataloaders": loader(4), "val_dataloaders": shuffled}
+        return Learner(), data, {"check_val_every_n_epoch": every, "max_epochs": 4, "limit_val_batches": 1}
+
+    unbroken = fit(job, saver := SaveIn(tmp_path, ["on_train_batch_end"]))
+    resumed = fit(job, resume=saver.paths[2], start=1)
+    assert report_of(resumed).exact and resumed.callback_metrics["val_loss"] == unbroken.callback_metrics["val_loss"]
 
 
 def test_a_look_at_the_data_does_not_move_the_position(tmp_path):

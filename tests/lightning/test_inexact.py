@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ..support import assert_same
-from .jobs import EPOCH, Hooked, Learner, Noisy, Opaque, Stream, fit, loader, outcome, plain_job
+from .jobs import EPOCH, Hooked, Learner, Noisy, Opaque, Stream, fit, outcome, plain_job
 from .stops import assert_named, job_with, saved
 
 
@@ -41,11 +41,6 @@ INEXACT = {
     "A Batches is no DataLoader": job_with(train=Batches),
     "OwnIteration iterates in its own way": job_with(train=lambda: OwnIteration(Noisy(), batch_size=4)),
     "fetched a batch early": job_with(train=lambda: StatefulDataLoader(Stream(), batch_size=4)),
-    "validation: is shuffled": lambda: (
-        Learner(),
-        {"train_dataloaders": loader(), "val_dataloaders": loader(generator=torch.Generator())},
-        {},
-    ),
     "dataloader_iter": job_with(TakesIterator),
     "optimizer: was changed in the checkpoint": job_with(NewRate),
 }

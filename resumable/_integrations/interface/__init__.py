@@ -7,23 +7,27 @@ hold already. A `PluginLoader` resumes the trainer's data.
 from ..._distributed.group import Group as Ranks
 from ..._errors import warn
 from ..._format.lazy import realize
-from ..._format.tree import detached_copy, is_flat, leaves
+from ..._format.tree import detached_copy, is_flat, leaves, map_leaves
+from ..._generators import is_generator
 from ..._report import brief
 from ..._storage.faults import CannotReplaceError
 from .data import PluginLoader
+from .earlier import Earlier
 from .files import copy_to_cpu, is_native_file, replacing_folder, require_intact, save_atomically
 from .models import clean_parameters, fingerprints, has_adapters, is_sharded, trusting, unwrapped
 from .seal import PROGRESS, SEAL, Seal, Sealer
 from .sharded import load_weights, open_shards
 from .state import LoadOptions, PluginState, RandomState, drawing_from, random_state, set_random_state
-from .stored import OTHER_SHARDS, Captured, Opened
+from .stored import OTHER_SHARDS, REST, Captured, Opened, decode_value, stripped_entries
 
 __all__ = [
     "OTHER_SHARDS",
     "PROGRESS",
+    "REST",
     "SEAL",
     "CannotReplaceError",
     "Captured",
+    "Earlier",
     "LoadOptions",
     "Opened",
     "PluginLoader",
@@ -35,15 +39,18 @@ __all__ = [
     "brief",
     "clean_parameters",
     "copy_to_cpu",
+    "decode_value",
     "detached_copy",
     "drawing_from",
     "fingerprints",
     "has_adapters",
     "is_flat",
+    "is_generator",
     "is_native_file",
     "is_sharded",
     "leaves",
     "load_weights",
+    "map_leaves",
     "open_shards",
     "random_state",
     "realize",
@@ -51,6 +58,7 @@ __all__ = [
     "require_intact",
     "save_atomically",
     "set_random_state",
+    "stripped_entries",
     "trusting",
     "unwrapped",
     "warn",

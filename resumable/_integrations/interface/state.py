@@ -16,13 +16,15 @@ from ..._distributed.shares import divide
 from ..._engine import Engine
 from ..._errors import UnsupportedError, warn
 from ..._format.native import Encoded, encode, open_dict
-from ..._format.snapshot import SavedModule, SavedObject, Snapshot
+from ..._format.snapshot import SavedModule, Snapshot
 from ..._format.tensors import is_sharded
-from ..._loader import ResumableLoader
+from ..._graph import Claims
+from ..._kinds.tracker import Variables
 from ..._plan.options import LoadOptions as LoadOptions
 from ..._plan.options import Options, parse_globs
 from ..._report import Change, LoadReport, summarize
 from ..._run.checkpointer import Applied
+from .earlier import Earlier, changed_attributes, restore_attributes
 from .sharded import links_to_gathered, links_to_shards
 from .stored import OTHER_SHARDS, Captured, Opened, links_to_aliases
 
@@ -34,15 +36,18 @@ class PluginState:
 
     Attributes:
         ranks: For work on which the ranks must agree: `rank`, `size`, `agree`, `on_first_rank` and the gathers.
+        claims: For what is the trainer's own: `close(object)` and `hide(object, *attributes)` keep the walk out.
         options: The user's options of `load`, less what the run has been through.
     """
 
     def __init__(self, options: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
         self.check(options, ignore)
         self._engine = Engine(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+        self._engine.ignore = parse_globs("ignore", ignore)
         self._asked = self.options = Options.parse(**options)
         self._applied = Applied().including(self._asked)
         self.ranks: Group = self._engine.group
+        self.claims: Claims = self._engine.registry.tracker.claims
 
     @staticmethod
     def check(options: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
@@ -56,9 +61,27 @@ class PluginState:
         registry, entries = self._engine.registry, {"step": 0, **entries}
         for name in registry.values.keys() - {*entries, "metrics", "config"}:
             del registry.values[name]
-        for name, value in entries.items():
-            if name not in registry.values or registry.values[name] is not value:
-                registry.set(name, value)
+        registry.update({name: it for name, it in entries.items() if registry.values.get(name, registry) is not it})
+
+    def watch(self, objects: Mapping[str, Any]) -> None:
+        """Save what training changes in these objects too. Unlike entries, they may come and go without a word."""
+        self._engine.registry.watch(Variables(lambda: objects, lambda _: None))
+
+    def settle(self) -> None:
+        """Take all that is new by now as made by the code, and so as there again at the next start."""
+        self._engine.settle()
+
+    def changed_attributes(self, ignore: Collection[str]) -> dict[str, Any]:
+        """What training has changed so far on this rank, apart from weights and state dicts, as plain data."""
+        return changed_attributes(self._engine, ignore)
+
+    def restore_attributes(self, changed: dict[str, Any]) -> Callable[[], object]:
+        """Put back what `changed_attributes` gave, ahead of a `restore`. Returns what undoes that."""
+        return restore_attributes(self._engine, changed)
+
+    def earlier(self) -> Earlier:
+        """This rank's state as it is now, for a later `capture`."""
+        return Earlier(self._engine.capture())
 
     def __getitem__(self, name: str) -> Any:
         return self._engine.registry.values[name]
@@ -85,7 +108,7 @@ class PluginState:
         grads: bool | None = None,
         without: Collection[str] = (),
         weights: Collection[str] | None = None,
-        positions: Mapping[str, Any] | None = None,
+        earlier: Earlier | None = None,
         alone: bool = False,
     ) -> Captured | None:
         """Every rank's state on rank 0, and None on the others. Rank 0's tensors are still the live ones.
@@ -94,14 +117,14 @@ class PluginState:
             grads: As for `save`.
             without: Entries to leave out.
             weights: The names of the model's weights, if the trainer stores only some.
-            positions: By entry, a loader's earlier `state_dict`, to be stored in place of its present one.
+            earlier: What to store in place of the present state.
             alone: Capture this rank's state, and ask nothing of the others.
         """
         engine = self._engine
         if alone:
             engine = Engine()
-            engine.registry = self._engine.registry
-        group, encoded = engine.group, self._encode(engine, grads, without, weights, positions)
+            engine.registry, engine.ignore = self._engine.registry, self._engine.ignore
+        group, encoded = engine.group, self._encode(engine, grads, without, weights, earlier)
         share = divide(encoded, group.agree(lambda: keep_local_parts(encoded)), group, keep_one_file=True)
         if share.shard is not None:
             raise UnsupportedError(
@@ -118,7 +141,7 @@ class PluginState:
         grads: bool | None = None,
         without: Collection[str] = (),
         weights: Collection[str] | None = None,
-        positions: Mapping[str, Any] | None = None,
+        earlier: Earlier | None = None,
     ) -> tuple[Captured | None, dict[str, Any]]:
         """Like `capture`, for a trainer that stores shards. No rank gets another's.
 
@@ -130,7 +153,7 @@ class PluginState:
             The capture, and the sharded tensors that `stock` lacks, such as gradients. Store those with
             `torch.distributed.checkpoint`, and give them to `Opened.beside` as the entry `OTHER_SHARDS` of `stock`.
         """
-        encoded = self._encode(self._engine, grads, without, weights, positions)
+        encoded = self._encode(self._engine, grads, without, weights, earlier)
         shards = {key: tensor for key, tensor in encoded.tensors.items() if is_sharded(tensor)}
         if gathered:
             links, whole = links_to_gathered(shards, stock, self.ranks)
@@ -162,12 +185,11 @@ class PluginState:
         grads: bool | None,
         without: Collection[str],
         weights: Collection[str] | None,
-        positions: Mapping[str, Any] | None,
+        earlier: Earlier | None,
     ) -> Encoded:
         def snapshot() -> Snapshot:
-            captured = engine.capture(grads=grads)
+            captured = engine.capture(grads=grads) if earlier is None else earlier.snapshot
             entries = {name: saved for name, saved in captured.entries.items() if name not in without}
-            entries |= {name: SavedObject(at, ResumableLoader.__name__) for name, at in (positions or {}).items()}
             model = entries.get("model")
             if weights is not None and isinstance(model, SavedModule) and set(weights) < model.weights.keys():
                 entries["model"] = replace(model, weights={name: model.weights[name] for name in weights})

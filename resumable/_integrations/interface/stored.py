@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,18 @@ import torch
 from torch import Tensor
 
 from ..._format import native
-from ..._format.lazy import as_lazy
+from ..._format.codec import Decoder, tensor_keys
+from ..._format.lazy import as_lazy, realize
 from ..._format.snapshot import Saved, SavedValue, Snapshot
+from ..._format.tensorfile import digests
 from ..._format.tree import leaves
 from ..._opening import open_snapshot
 from ..._storage import locate
 
-OTHER_SHARDS = "other shards"  # Where, among the trainer's state dicts, a load finds the shards that those lack.
+# Beside the trainer's state dicts by entry, `stock` may have these two.
+OTHER_SHARDS = "other shards"  # The sharded tensors that those lack.
+REST = "rest"  # Whatever else its checkpoint holds, such as a callback's copy of the weights.
+_WORTH_A_LINK = 4096  # Bytes. A link into the rest breaks if the user strips that from the file.
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Captured:
         """As plain data, to be stored with the trainer's own state dicts, which `stock` holds by entry."""
         tensors = self.encoded.tensors
         links = links_to_aliases(tensors, stock) if self.links is None else self.links
+        links = links | _links_to_rest({key: it for key, it in tensors.items() if key not in links}, stock)
         own = native.to_dict(
             native.Encoded(self.encoded.manifest, {k: t for k, t in tensors.items() if k not in links})
         )
@@ -66,7 +73,7 @@ class Opened:
     def beside(cls, stock: Mapping[str, Any], part: Mapping[str, Any], name: str, edited: Collection[str]) -> Opened:
         """`part` is from `Captured.beside`. The entries that it lacks, or that were `edited`, come from `stock`."""
         found = dict(leaves(stock))
-        linked = {key: torch.empty(0) if path[0] in edited else found.get(path) for key, path in part["links"].items()}
+        linked = {key: _linked(found, path, edited) for key, path in part["links"].items()}
         version, manifest, own = part["state"]
         snapshot = native.open_dict({"resumable": version, "manifest": manifest, "tensors": linked | dict(own)}, name)
 
@@ -74,11 +81,47 @@ class Opened:
             return {entry: saved for entry, saved in entries().items() if entry not in edited}
 
         named = current(lambda: snapshot.entries)
-        snapshot.entries = named | _unnamed({entry: state for entry, state in stock.items() if entry not in named})
-        snapshot.entries.pop(OTHER_SHARDS, None)
+        snapshot.entries = named | _unnamed({entry: stock[entry] for entry in _entries_of(stock) if entry not in named})
         snapshot.per_rank = [entry for entry in snapshot.per_rank if entry not in edited]
         snapshot.other_ranks = [partial(current, entries) for entries in snapshot.other_ranks]
         return cls(snapshot)
+
+
+def decode_value(text: str, tensors: Mapping[str, Tensor]) -> Any:
+    """A value from the codec's JSON and the tensors that it refers to."""
+    return realize(Decoder(as_lazy(dict(tensors)).__getitem__).decode(json.loads(text)))
+
+
+def stripped_entries(stock: Mapping[str, Any], part: Mapping[str, Any]) -> list[str]:
+    """The entries that refer to a tensor which has since been taken out of the rest. Pass them as `edited`."""
+    found = dict(leaves({REST: stock.get(REST)}))
+    keys = [key for key, path in part["links"].items() if path[0] == REST and not memory_of(found.get(path))]
+    entries = json.loads(part["state"][1])["entries"] if keys else {}
+    return [entry for entry, node in entries.items() if not set(keys).isdisjoint(tensor_keys(node))]
+
+
+def _linked(found: Mapping[tuple[Any, ...], Any], path: tuple[Any, ...], edited: Collection[str]) -> Any:
+    if path[0] == REST:  # Detached, since tensors that are only equal must not be taken for tied.
+        return found[path].detach() if memory_of(found.get(path)) else torch.empty(0)
+    return torch.empty(0) if path[0] in edited else found.get(path)
+
+
+def _entries_of(stock: Mapping[str, Any]) -> list[str]:
+    return [entry for entry in stock if entry not in (OTHER_SHARDS, REST)]
+
+
+def _links_to_rest(tensors: Mapping[str, Any], stock: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """By content, since a callback's `state_dict` may have copied its tensors."""
+
+    def large(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Tensor]:
+        return {key: it for key, it in pairs if memory_of(it) and it.nbytes >= _WORTH_A_LINK}
+
+    ours, theirs = large(tensors.items()), large(leaves({REST: stock.get(REST)}))
+    shapes = {it.shape for it in ours.values()} & {it.shape for it in theirs.values()}
+    paths = {repr(path): path for path in theirs if theirs[path].shape in shapes}
+    offered = {digest: paths[name] for name, digest in digests({n: theirs[path] for n, path in paths.items()}).items()}
+    wanted = digests({key: it for key, it in ours.items() if it.shape in shapes and not key.startswith("rank")})
+    return {key: offered[digest] for key, digest in wanted.items() if digest in offered}
 
 
 def _unnamed(stock: Mapping[str, Any]) -> dict[str, Saved]:
@@ -87,7 +130,9 @@ def _unnamed(stock: Mapping[str, Any]) -> dict[str, Saved]:
 
 def links_to_aliases(tensors: Mapping[str, Any], stock: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
     """By key, the path in `stock` of a tensor with the same memory."""
-    paths = {memory_of(leaf): path for path, leaf in leaves(stock) if memory_of(leaf)}
+    paths = {
+        memory_of(leaf): path for path, leaf in leaves({e: stock[e] for e in _entries_of(stock)}) if memory_of(leaf)
+    }
     return {key: paths[memory_of(tensor)] for key, tensor in tensors.items() if memory_of(tensor) in paths}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from resumable import Change, ResumableLoader, UnsupportedError
@@ -76,6 +77,13 @@ def loaders_of(loop: object) -> list[Any]:
 
 def courses_of(loop: object) -> list[Any]:
     return [loader.course for loader in loaders_of(loop) if isinstance(loader, Feed)]
+
+
+def generators_of(loop: object) -> list[torch.Generator]:
+    """Those that a loop's loaders shuffle by, and seed their workers from."""
+    owners = (owner for loader in loaders_of(loop) for owner in (loader, getattr(loader, "sampler", None)))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
 
 
 def hide_feeds(loop: object) -> None:

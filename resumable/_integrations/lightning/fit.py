@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
-
-from torch import nn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resumable import LoadReport
 
-from ..._generators import global_generators, is_generator
-from ..interface import PluginState
-from . import files
+from ..interface import Earlier, PluginState, RandomState, random_state
+from . import feed, files, objects, private
 from .feed import Course, courses_of
 from .hooks import replaced
 from .loop import Loop
-from .owners import attributes_of, owners
-from .packages import classes
 from .stored import numbered
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
-_HOLDERS = (nn.Module, *classes("Callback"))
+
+
+class BeforeStop(NamedTuple):
+    """The run as it was before the validation or the epoch's end that a stop has added."""
+
+    state: Earlier
+    shared: dict[str, Any]  # What our part says of all ranks.
+    own: dict[str, Any]  # What it says of this one.
 
 
 class Fit:
@@ -38,21 +39,67 @@ class Fit:
         self.settings["gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
         self.unloaded: dict[str, Any] | None = None  # The checkpoint, from when Lightning reads it until it is loaded.
         self.accident: str | None = None  # What would be causing a save now, at a moment that nobody chose.
+        self.before_stop: BeforeStop | None = None
+        # What `train_dataloader` may have gone by when it was last called: the generators, and changed attributes.
+        self.loaders_origin: tuple[RandomState, Any] | None = None
+        self.objects: dict[str, Any] = {}  # The callbacks and the datamodule.
         self._courses: dict[str, Course] = {}
-        self._is_set_up = False
+        self._settings_at_start: dict[str, Any] | None = None  # None until the strategy has been set up.
 
     def follow(self, patches: ExitStack) -> None:
         """Patch the trainer's parts until `patches` is closed."""
-        set_up = self.trainer.strategy.setup
+        strategy, loop = self.trainer.strategy, self.loop.fit
+        set_up, set_up_data, start = strategy.setup, private.SETUP_DATA(loop), private.ON_RUN_START(loop)
 
         def setup(trainer: Trainer) -> None:
             set_up(trainer)
-            self._is_set_up = True
+            self._take_baseline()
+
+        def on_run_start() -> None:
+            start()
+            self.state.settle()
+
+        patches.enter_context(replaced(strategy, "setup", setup))
+        patches.enter_context(replaced(loop, private.SETUP_DATA.name, lambda: self._build_loaders(set_up_data)))
+        patches.enter_context(replaced(loop, private.ON_RUN_START.name, on_run_start))
+        self.loop.follow(patches)
+        files.follow(self.trainer, self.loop.turns, patches)
+
+    def _take_baseline(self) -> None:
+        """The code has built all by now. The sanity check and `on_train_start` count as training."""
+        self.objects = objects.users_objects(self.trainer)
+        self._settings_at_start = objects.trainer_settings(self.trainer)
+        objects.claim(self.state, self.trainer, self.objects)
+        self.register(loaders=False)
+        self.state.watch(self.objects)
+
+    def changed_settings(self) -> dict[str, Any]:
+        """Those of the trainer that a hook has assigned."""
+        return objects.differing(self._settings_at_start or {}, objects.trainer_settings(self.trainer))
+
+    def _build_loaders(self, set_up_data: Callable[[], None]) -> None:
+        trainer, loop = self.trainer, self.loop.fit
+        may_build = not feed.loaders_of(loop) or trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        origin = (random_state(), self._data_attributes()) if may_build else None
+        fetcher, process = private.FETCHER(loop), trainer.strategy.process_dataloader
+        with replaced(trainer.strategy, "process_dataloader", lambda each: feed.for_training(process(each), trainer)):
+            set_up_data()
+        if private.FETCHER(loop) is not fetcher:
+            self.loaders_origin = origin
+            feed.hide_feeds(loop)
             self.register()
 
-        patches.enter_context(replaced(self.trainer.strategy, "setup", setup))
-        self.loop.follow(patches, self.register)
-        files.follow(self.trainer, self.loop.turns, patches)
+    def _data_attributes(self) -> dict[str, Any] | None:
+        """What has changed in the datamodule, and in the module apart from its layers."""
+        if self._settings_at_start is None:
+            return None
+        layers = (f"model/{name}" for name, _ in self.trainer.lightning_module.named_children())
+        return self.state.changed_attributes(["callbacks", "optimizer*", "scheduler*", *layers])
+
+    def go_on_training(self) -> None:
+        """A batch begins, so no stop is under way."""
+        self.before_stop, self.loop.extra_hooks, self.loop.batch_end_arguments = None, [], (None, None)
+        self._note_surprises()
 
     def courses(self) -> dict[str, Course]:
         """By entry name. They are kept after the fit, when the loop has the user's loaders back."""
@@ -67,7 +114,7 @@ class Fit:
         replicas = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
         return sum(filter(None, sizes)) * replicas * self.settings["accumulate_grad_batches"]
 
-    def note_surprises(self) -> None:
+    def _note_surprises(self) -> None:
         """Whether the data repeats its order shows only once batches are read."""
         found = [change for name, course in self._courses.items() for change in course.surprises(name)]
         if new := [change for change in found if change not in self.report.changes]:
@@ -79,9 +126,9 @@ class Fit:
         self.loop.end()
         self.register()
 
-    def register(self, *, loaders: bool = True) -> None:
+    def register(self, *, loaders: bool = True, **others: Any) -> None:
         """Callbacks add optimizers and replace schedulers, and loaders are built anew, so this is repeated."""
-        if not self._is_set_up:  # `configure_optimizers` has asked for the loaders.
+        if self._settings_at_start is None:  # `configure_optimizers` has asked for the loaders.
             return
         trainer = self.trainer
         in_module = {id(parameter) for parameter in trainer.lightning_module.parameters()}
@@ -92,17 +139,7 @@ class Fit:
             **numbered("parameter", [parameter for parameter in trained if id(parameter) not in in_module]),
             **numbered("optimizer", trainer.optimizers),
             **numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]),
-            **_generators(trainer),
+            **others,
             **{name: course.loader for name, course in self.courses().items() if loaders and not course.obstacle},
         }
         self.state.hold(entries)
-
-
-def _generators(trainer: Trainer) -> dict[str, Any]:
-    """Those that the model or a callback holds. The loaders keep the generators of their data."""
-    found = {}
-    for path, owner in owners(trainer).items():
-        for name, value in attributes_of(owner).items() if isinstance(owner, _HOLDERS) else ():
-            if is_generator(value) and value not in global_generators():
-                found[re.sub(r"\W+", "_", f"rng_{path}_{name}")] = value
-    return found

@@ -5,17 +5,16 @@ Lightning's own restart passes over what was left of the step or epoch: validati
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from resumable import Change
+from torch import nn
 
-from ..interface import drawing_from, random_state
-from . import attributes, feed, hooks, metrics, private
+from ..interface import RandomState, drawing_from, random_state
+from . import feed, hooks, metrics, private
 from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END, Turns, nothing, replaced
-from .owners import MODEL
 from .packages import classes
 
 if TYPE_CHECKING:
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 # A stage is one of these, or the name of the hook that is running.
 IN_STEP, IN_VALIDATION, BETWEEN_BATCHES, BETWEEN_EPOCHS = "step", "validation", "between batches", "between epochs"
 _VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", VALIDATION_END)
-
-RandomState = dict[str, Any]
 
 
 class Place(TypedDict):
@@ -37,6 +34,19 @@ class Place(TypedDict):
     stop_is_pending: bool  # It was asked for, and waits for `min_epochs` or `min_steps`.
 
 
+def _modes_of(model: nn.Module) -> list[tuple[nn.Module, bool]]:
+    return [(module, module.training) for module in model.modules()]
+
+
+@contextmanager
+def _in_modes(modes: Sequence[tuple[nn.Module, bool]]) -> Iterator[None]:
+    with ExitStack() as afterwards:
+        for module, mode in modes:
+            afterwards.callback(setattr, module, "training", module.training)
+            module.training = mode
+        yield
+
+
 class Loop:
     """Follows one trainer's fit loop."""
 
@@ -45,31 +55,18 @@ class Loop:
         self.epochs = private.EPOCH_LOOP(self.fit)
         self.validation = private.VALIDATION_LOOP(self.epochs)
         self.training_random: RandomState | None = None  # While something other than training is drawing.
-        self.loaders_origin: tuple[RandomState, Any] | None = None  # Draws and attributes, when last built anew.
         self.turns = Turns(trainer)
-        self.attributes = attributes.Attributes(trainer)
-        self.extra_hooks: list[str] = []  # They ran only because the run was being stopped.
         self.batch_end_arguments: Sequence[Any] = (None, None)  # The outputs and the batch of the latest step.
+        # A stop makes Lightning validate and end the epoch, which an unbroken run would not do there.
+        self.before_stop: Callable[[Place], None] = nothing  # Called ahead of that, with where to go on from.
+        self.extra_hooks: list[str] = []  # The user's hooks that this has run.
         self._stage, self._epoch, self._cut_short = BETWEEN_EPOCHS, 0, False
-        self._modes: dict[attributes.Key, bool] = {}  # As training had them, during validation.
-        self._metrics_at_cut: dict[str, Any] | None = None
+        self._modes: list[tuple[nn.Module, bool]] = []  # As training had them, during validation.
 
-    def follow(self, patches: ExitStack, loaders_are_built: Callable[[], None]) -> None:
-        trainer, strategy = self.trainer, self.trainer.strategy
-        process, set_up_data = strategy.process_dataloader, private.SETUP_DATA(self.fit)
+    def follow(self, patches: ExitStack) -> None:
+        trainer = self.trainer
         start_epoch, end_epoch = private.ON_ADVANCE_START(self.fit), private.ON_ADVANCE_END(self.fit)
         validate, prepare_validation = private.RUN(self.validation), private.RESET(self.validation)
-
-        def setup_data() -> None:
-            may_build = not feed.loaders_of(self.fit) or trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-            origin = (random_state(), self.saved_attributes()[0]) if may_build else None
-            fetcher = private.FETCHER(self.fit)
-            with replaced(strategy, "process_dataloader", lambda loader: feed.for_training(process(loader), trainer)):
-                set_up_data()
-            if private.FETCHER(self.fit) is not fetcher:
-                self.loaders_origin = origin
-                feed.hide_feeds(self.fit)
-                loaders_are_built()
 
         def run_validation() -> Any:
             with self._validating():
@@ -84,7 +81,6 @@ class Loop:
 
         self.turns.follow(patches)
         for loop, name, method in [
-            (self.fit, private.SETUP_DATA, setup_data),
             (self.fit, private.ON_ADVANCE_START, partial(self._start_epoch, start_epoch)),
             (self.fit, private.ON_ADVANCE_END, partial(self._end_epoch, end_epoch)),
             (self.validation, private.RUN, run_validation),
@@ -99,16 +95,8 @@ class Loop:
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         self._epoch = self.trainer.current_epoch
-        self._cut_short, self._metrics_at_cut, self.training_random = False, None, None
-        private.SETUP_DATA(self.fit)()
-        with self._in_epoch_start():
-            start()
-
-    @contextmanager
-    def _in_epoch_start(self) -> Iterator[None]:
-        self._stage = EPOCH_START
-        with self.attributes.watching(EPOCH_START):
-            yield
+        self._stage, self._cut_short, self.training_random = EPOCH_START, False, None
+        start()
         self._stage = BETWEEN_BATCHES
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
@@ -116,11 +104,11 @@ class Loop:
         stopped = trainer.should_stop or self._is_at_max_steps()
         self._stage, self._cut_short = EPOCH_END, stopped and not private.BATCHES_ARE_DONE(self.epochs)()
         if self._cut_short:
-            self.training_random, self._metrics_at_cut = random_state(), metrics.capture_metrics(trainer)
+            self.before_stop(self.place())
+            self.training_random = random_state()
             self._note_extra([EPOCH_END])
         try:
-            with self.attributes.watching(EPOCH_END):
-                end()
+            end()
         finally:  # A SIGTERM is raised after the epoch has been counted.
             self._stage = BETWEEN_EPOCHS if trainer.current_epoch > self._epoch else EPOCH_END
 
@@ -133,16 +121,24 @@ class Loop:
         if self.trainer.sanity_checking:
             yield
             return
-        if self.trainer.should_stop:
-            with replaced(self.trainer, "should_stop", False):
-                if not private.VALIDATION_IS_DUE(self.epochs)(private.FETCHER(self.fit)):
-                    self._note_extra(_VALIDATION_HOOKS)
-        modules = self.trainer.lightning_module.named_modules(prefix=MODEL)
-        self._modes = {(path, "training"): module.training for path, module in modules}
+        if self.trainer.should_stop and not self._is_validation_due():
+            self.before_stop(self.place() | {"stage": VALIDATION_END})
+            self._note_extra(_VALIDATION_HOOKS)
+        self._modes = _modes_of(self.trainer.lightning_module)
         self._stage, self.training_random = IN_VALIDATION, random_state()
         with drawing_from(self.training_random):
             yield
-        self._stage, self.training_random, self._modes = BETWEEN_BATCHES, None, {}
+        self._stage, self.training_random, self._modes = BETWEEN_BATCHES, None, []
+
+    def _is_validation_due(self) -> bool:
+        with replaced(self.trainer, "should_stop", False):
+            return private.VALIDATION_IS_DUE(self.epochs)(private.FETCHER(self.fit))
+
+    @contextmanager
+    def as_training_left_it(self) -> Iterator[None]:
+        """The global generators and the layers' modes are training's in the block, also during a validation."""
+        with drawing_from(self.training_random), _in_modes(self._modes):
+            yield
 
     def _note_extra(self, ran: Sequence[str]) -> None:
         for hook in ran:
@@ -173,15 +169,6 @@ class Loop:
             stop_is_pending=bool(self.trainer.should_stop) and not private.MAY_STOP(self.fit),
         )
 
-    def logged(self) -> dict[str, Any]:
-        return self._metrics_at_cut or metrics.capture_metrics(self.trainer)
-
-    def saved_attributes(self) -> tuple[Any, list[Change]]:
-        """They are packed, and come with the doubts about those that cannot be."""
-        epoch_is_over = self._stage in (EPOCH_END, BETWEEN_EPOCHS) and not self._cut_short
-        values, doubts = self.attributes.current(epoch_is_over=epoch_is_over)
-        return attributes.pack({key: self._modes.get(key, value) for key, value in values.items()}), doubts
-
     def batches_before_restart(self) -> int:
         """How far into an epoch Lightning's own restart goes on."""
         in_mid_epoch = private.RESTARTING(self.epochs) and not private.BATCHES_ARE_DONE(self.epochs)()
@@ -200,17 +187,11 @@ class Loop:
             progress.current.processed -= 1
             self._count_epochs(place["epoch"])
 
-    def build_loaders(self, place: Place, origin: tuple[RandomState, Any] | None) -> None:
-        """Ask for the training loaders as they were last asked for, since the answer may depend on the epoch."""
+    def build_loaders(self, place: Place) -> None:
+        """Ask for the training loaders in the epoch in which they were last asked for."""
         private.END_RESTART(self.validation)()
-        random = None
-        if origin:
-            random, packed = origin
-            attributes.assign(self.trainer, attributes.unpack(packed, self.trainer))
-        epochs = private.EPOCH_PROGRESS(self.fit).current
-        with replaced(epochs, "completed", place["loaders_epoch"]), drawing_from(random):
+        with replaced(private.EPOCH_PROGRESS(self.fit).current, "completed", place["loaders_epoch"]):
             private.SETUP_DATA(self.fit)()
-        self.loaders_origin = origin
 
     def _count_batches_like_loaders(self) -> None:
         """With another number of devices or batch size, the samples served so far make another number of batches."""
@@ -227,8 +208,8 @@ class Loop:
         progress = private.EPOCH_PROGRESS(self.fit)
         progress.total.completed = progress.current.completed = completed
 
-    def go_on(self, place: Place, batch_end_arguments: Sequence[Any], validation_random: RandomState | None) -> None:
-        """Run what is left of the epoch in which the checkpoint was taken."""
+    def go_on(self, place: Place, batch_end_arguments: Sequence[Any], own: Mapping[str, Any]) -> None:
+        """Run what is left of the epoch in which the checkpoint was taken. `own` is what this rank saved."""
         stage, names = place["stage"], place["still_to_run"]
         self._stage, self._epoch, self.batch_end_arguments = stage, place["epoch"], batch_end_arguments
         self._count_epochs(self._epoch)
@@ -239,12 +220,12 @@ class Loop:
         elif stage == EPOCH_END:
             self._finish_epoch_end(names)
         elif stage == EPOCH_START:
-            with self._in_epoch_start():
-                self.turns.call(EPOCH_START, names)
+            self.turns.call(EPOCH_START, names)
+            self._stage = BETWEEN_BATCHES
             private.EPOCH_PROGRESS(self.fit).increment_started()
             self._train_and_end_epoch()
         else:
-            self._finish_batch(stage, names, validation_random)
+            self._finish_batch(stage, names, own)
             if private.BATCHES_ARE_DONE(self.epochs)():
                 private.ON_ADVANCE_END(self.fit)()
             else:
@@ -261,7 +242,7 @@ class Loop:
         private.ADVANCE(self.fit)()
         private.ON_ADVANCE_END(self.fit)()
 
-    def _finish_batch(self, stage: str, names: list[str], validation_random: RandomState | None) -> None:
+    def _finish_batch(self, stage: str, names: list[str], own: Mapping[str, Any]) -> None:
         connector, batches = private.LOGGER_CONNECTOR(self.trainer), private.BATCH_PROGRESS(self.epochs)
         self._stage = BETWEEN_BATCHES
         if batches.current.ready:  # Or the next `self.log` would start the epoch's totals anew.
@@ -275,18 +256,22 @@ class Loop:
             private.LOG_STEP(connector)()
         with ExitStack() as patches:
             if stage == VALIDATION_END:
-                self.trainer.validating = True
-                with self._validating(), drawing_from(validation_random):
-                    self.turns.call(VALIDATION_END, names)
-                self.trainer.training = True
+                self._finish_validation(names, own)
                 patches.enter_context(replaced(self.validation, private.RUN.name, nothing))
+            metrics.reset_validated(self.trainer, own["metrics"])
             if stage != BETWEEN_BATCHES:
                 private.ON_ADVANCE_END(self.epochs)(private.FETCHER(self.fit))
 
+    def _finish_validation(self, names: list[str], own: Mapping[str, Any]) -> None:
+        self.trainer.validating = True
+        evaluating = [(module, False) for module in self.trainer.lightning_module.modules()]
+        with self._validating(), _in_modes(evaluating), drawing_from(own["validation_random"]):
+            self.turns.call(VALIDATION_END, names)
+        self.trainer.training = True
+
     def _finish_epoch_end(self, names: list[str]) -> None:
         connector = private.LOGGER_CONNECTOR(self.trainer)
-        with self.attributes.watching(EPOCH_END):
-            self.turns.call(EPOCH_END, names)
+        self.turns.call(EPOCH_END, names)
         private.ON_EPOCH_END(connector)()
         if private.BATCHES_ARE_DONE(self.epochs)():
             private.UPDATE_SCHEDULERS(self.epochs)("epoch", update_plateau_schedulers=True)

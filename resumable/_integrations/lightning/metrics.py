@@ -12,7 +12,6 @@ from torchmetrics import Metric
 from ..interface import copy_to_cpu
 from . import private
 from .packages import package_of
-from .stored import is_plain
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,33 +20,32 @@ _LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enab
 
 
 def capture_metrics(trainer: Trainer) -> dict[str, Any]:
-    """The epoch's running totals, in `self.log` and in torchmetrics, and the values that callbacks monitor."""
+    """The epoch's running totals in `self.log`, and the values that callbacks monitor."""
     epoch_loop = private.EPOCH_LOOP(trainer.fit_loop)
-    # Lightning resets these right after `on_validation_end`.
-    spent = {id(private.TOTAL(logged)) for logged in _unreset(private.RESULTS(private.VALIDATION_LOOP(epoch_loop)))}
-    counters = {
-        path: (private.UPDATE_COUNT(metric), metric.metric_state)
-        for path, metric in trainer.lightning_module.named_modules()
-        if isinstance(metric, Metric) and metric.update_called and id(metric) not in spent
-    }
+    validated = {id(private.TOTAL(each)) for each in _unreset(private.RESULTS(private.VALIDATION_LOOP(epoch_loop)))}
     return copy_to_cpu(
         {
             "logged": [_describe(logged) for logged in _unreset(private.RESULTS(epoch_loop))],
-            "counters": {path: counter for path, counter in counters.items() if is_plain(counter)},
+            "validated": [path for path, metric in _metrics(trainer).items() if id(metric) in validated],
             "monitored": dict(private.CALLBACK_METRICS(private.LOGGER_CONNECTOR(trainer))),
         }
     )
 
 
+def reset_validated(trainer: Trainer, saved: Mapping[str, Any]) -> None:
+    """Lightning resets the torchmetrics that a validation has logged, right after `on_validation_end`."""
+    for path, metric in _metrics(trainer).items():
+        if path in saved.get("validated", ()):
+            metric.reset()
+
+
+def _metrics(trainer: Trainer) -> dict[str, Metric]:
+    return {path: each for path, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
+
+
 def restore_metrics(trainer: Trainer, saved: Mapping[str, Any]) -> None:
     saved = package_of(trainer).utilities.move_data_to_device(saved, trainer.strategy.root_device)
-    metrics = {path: each for path, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
-    for path in saved["counters"].keys() & metrics.keys():
-        count, states = saved["counters"][path]
-        metrics[path].reset()
-        private.UPDATE_COUNT.set(metrics[path], count)
-        for name, value in states.items():
-            setattr(metrics[path], name, value)
+    metrics = _metrics(trainer)
     results = private.RESULTS(private.EPOCH_LOOP(trainer.fit_loop))
     for options, total, weight, step_value in saved["logged"]:
         value = metrics.get(options["metric_attribute"]) if total is None else total

@@ -14,7 +14,6 @@ _private = partial(Private, "lightning")
 # Of `trainer.fit_loop`.
 EPOCH_LOOP = _private("epoch_loop")
 EPOCH_PROGRESS = _private("epoch_progress")
-SETUP_DATA = _private("setup_data")
 LOAD_STATE = _private("load_state_dict")
 FETCHER = _private("_data_fetcher")
 LOADERS_EPOCH = _private("_last_train_dl_reload_epoch")
@@ -31,6 +30,7 @@ VALIDATION_IS_DUE = _private("_should_check_val_fx")
 UPDATE_SCHEDULERS = _private("update_lr_schedulers")
 
 # Of more than one loop.
+SETUP_DATA = _private("setup_data")
 RUN = _private("run")
 RESET = _private("reset")
 ON_RUN_START = _private("on_run_start")
@@ -55,6 +55,12 @@ LOG_EPOCH = _private("update_train_epoch_metrics")
 # Of a `LightningModule`: the hook under whose name `self.log` files a value.
 CURRENT_HOOK = _private("_current_fx_name")
 
+# What it notes on a module, a metric or a datamodule, and no run depends on. A name that has moved does no harm here.
+MODULE_NOTES = (
+    *(CURRENT_HOOK.name, "_metric_attributes", "_param_requires_grad_state", "_compiler_ctx", "_example_input_array"),
+    *("_device", "_dtype", "_device_mesh", "_hparams_initial"),
+)
+
 # Of a logged value.
 LOG_ARGUMENTS = _private("meta")
 WAS_RESET = _private("has_reset")
@@ -64,4 +70,5 @@ WEIGHT = _private("cumulated_batch_size")
 
 UPDATE_COUNT = Private("torchmetrics", "_update_count")
 
+ORIGINAL_LAYERS = _private("_original_layers")  # Of a `ModelPruning`.
 SAVES_SHARDS = _private("_save_distributed_checkpoint")  # Of a `ModelParallelStrategy`.

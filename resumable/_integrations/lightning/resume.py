@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,20 @@ from torch.nn.parameter import is_lazy
 
 from resumable import Change, MismatchError, ResumeWarning, read
 
-from ..interface import detached_copy, is_native_file, load_weights, realize, require_intact
-from . import attributes, files, metrics, private, sharded, stored
+from ..interface import (
+    REST,
+    detached_copy,
+    drawing_from,
+    is_native_file,
+    load_weights,
+    random_state,
+    realize,
+    require_intact,
+)
+from . import callbacks, feed, files, metrics, migration, objects, private, sharded, stored
 from .fit import Fit
 from .hooks import callbacks_of, nothing, replaced
 from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS
-from .owners import TRAINABLE, owners, stateful
 from .packages import is_sharded, package_of
 
 _BEFORE_ADOPTION = "saved without Resumable, so"
@@ -70,10 +78,13 @@ class Resume:
     """Lightning restores its counters, the callbacks, the datamodule and the precision plug-in. This does the rest."""
 
     def __init__(self, fit: Fit, checkpoint: dict[str, Any], withheld: dict[str, Any]) -> None:
-        self._fit, self._checkpoint, self._withheld = fit, checkpoint, withheld
+        self._fit, self._checkpoint = fit, checkpoint
+        self._withheld = withheld | {REST: stored.rest_of(checkpoint)}
+        self._attributes_before = objects.plain_attributes(fit.trainer)  # Lightning and the hooks are about to load.
+        self._preloaded: frozenset[str] = frozenset()  # The names of those that they have set.
+        self._undo = ExitStack()  # For what is done ahead of the load, in case the checkpoint does not fit.
         self._part = stored.our_part(checkpoint)
         fit.state.continue_from(self._part["applied"] if self._part else {})
-        self._weights_before: dict[str, Any] | None = None
         fit.unloaded = dict(checkpoint)
 
     def attach(self, patches: ExitStack, until_loaded: ExitStack, stock_load: Callable[..., None]) -> None:
@@ -85,7 +96,7 @@ class Resume:
             self._load_weights_early(partial(stock_load, checkpoint, strict))
 
         def load_state_dict(counters: dict[str, Any]) -> None:
-            load_counters(counters)
+            load_counters((self._part or {}).get("counters", counters))
             self._take_over(patches, until_loaded)
 
         until_loaded.enter_context(replaced(trainer.strategy, "load_model_state_dict", load_model_state_dict))
@@ -101,7 +112,8 @@ class Resume:
         saved = (self._checkpoint | self._withheld)["state_dict"]
         if options.rename or options.skip or options.resize or options.only or _shapes(live) != _shapes(saved):
             return
-        self._weights_before = detached_copy(trainer.lightning_module.state_dict())
+        module = trainer.lightning_module
+        self._undo.callback(module.load_state_dict, detached_copy(module.state_dict()), strict=False)
         if is_sharded(trainer.strategy):
             load_weights(live, saved)
         else:
@@ -113,6 +125,8 @@ class Resume:
         self._fit.unloaded, self._checkpoint = dict(lightnings), lightnings | self._withheld
         for key in lightnings.keys() & {"optimizer_states", "lr_schedulers"}:
             lightnings[key] = []  # Lightning loads these next, by position.
+        now = objects.plain_attributes(self._fit.trainer)
+        self._preloaded = frozenset(name for name, was in self._attributes_before.items() if now.get(name, now) != was)
         if self._part:
             loop.take_over_restart(self._part["place"])
         run, start = private.RUN(loop.fit), private.ON_RUN_START(loop.fit)
@@ -130,7 +144,7 @@ class Resume:
         def run_from_checkpoint() -> None:
             only_once.close()
             if self._part:
-                loop.build_loaders(self._part["place"], self._own(self._part)["loaders_origin"])
+                self._build_loaders(self._part)
                 until_loaded.enter_context(replaced(loop.fit, private.SETUP_DATA.name, nothing))
             until_loaded.enter_context(replaced(loop.fit, private.ON_RUN_START.name, on_run_start))
             run()
@@ -151,42 +165,78 @@ class Resume:
         rank = self._fit.state.ranks.rank
         return part["ranks"][rank if rank < len(part["ranks"]) else 0]
 
-    def _load(self) -> None:
-        before, self._weights_before = self._weights_before, None
-        try:
-            self._load_entries()
-        except (MismatchError, ResumeWarning):
-            if before is not None:
-                self._fit.trainer.lightning_module.load_state_dict(before, strict=False)
-            raise
+    def _build_loaders(self, part: Mapping[str, Any]) -> None:
+        """`train_dataloader` finds the generators and the attributes as it did when the saved run last called it."""
+        fit, origin = self._fit, self._own(part)["loaders_origin"]
+        random, attributes = origin or (None, None)
+        if attributes is not None and part["lightning"] == 1:
+            migration.restore_attributes(fit, attributes, self._undo)
+        elif attributes is not None:
+            self._undo.callback(fit.state.restore_attributes(attributes))
+        with drawing_from(random):
+            fit.loop.build_loaders(part["place"])
+        if part["lightning"] == stored.VERSION:
+            fit.loaders_origin = origin
 
-    def _load_entries(self) -> None:
-        fit, source = self._fit, str(self._fit.trainer.ckpt_path)
-        fit.register(loaders=self._part is not None)  # Or Lightning has restored those that it can.
-        overrides = {} if fit.trainer.lightning_module.strict_loading else {"strict": False}
-        values = attributes.unpack(self._own(self._part)["attributes"], fit.trainer) if self._part else {}
-        doubts = list(dict.fromkeys(self._doubts(self._part, values) if self._part else self._lacks()))
-        with fit.loop.attributes.restoring(values):
-            fit.report = fit.state.restore(
-                lambda: stored.unpack(self._checkpoint, source), differences=doubts, **overrides
-            )
-        if self._part:
-            self._restore_volatile(self._own(self._part))
-        elif batches := fit.loop.batches_before_restart():
-            for course in fit.courses().values():
-                course.seek(batches)
+    def _load(self) -> None:
+        fit = self._fit
+        try:
+            if self._part:
+                self._load_ours(self._part)
+            else:
+                self._load_stock()
+        except (MismatchError, ResumeWarning):
+            self._undo.close()
+            raise
+        self._undo.pop_all()
         fit.unloaded, self._checkpoint, self._withheld = None, {}, {}
         package_of(fit.trainer).utilities.rank_zero_info(str(fit.report))
 
-    def _restore_volatile(self, own: Mapping[str, Any]) -> None:
+    def _restore(self, differences: Iterable[Change], edited: Collection[str] = ()) -> None:
         fit = self._fit
+        overrides = {} if fit.trainer.lightning_module.strict_loading else {"strict": False}
+        fit.report = fit.state.restore(
+            partial(stored.unpack, self._checkpoint, str(fit.trainer.ckpt_path), edited),
+            differences=list(dict.fromkeys(differences)),
+            keeps_new=True,
+            preloaded=self._preloaded,
+            **overrides,
+        )
+
+    def _load_stock(self) -> None:
+        fit = self._fit
+        fit.register(loaders=False)  # Lightning has restored those that it can.
+        self._restore(self._lacks())
+        if batches := fit.loop.batches_before_restart():
+            for course in fit.courses().values():
+                course.seek(batches)
+
+    def _load_ours(self, part: Mapping[str, Any]) -> None:
+        fit, own, is_first_version = self._fit, self._own(part), part["lightning"] == 1
+        edited = stored.edited(part, self._checkpoint, fit.objects)
+        differences = list(self._doubts(part, edited))
+        callbacks.catch_up(fit.trainer, self._checkpoint, part)
+        if is_first_version:
+            differences += migration.restore_attributes(fit, own["attributes"], self._undo)
+        fit.register(**migration.generators(fit, part) if is_first_version else {})
+        fit.state.settle()
+        self._restore(differences, edited)
+        if is_first_version:
+            migration.restore_rest(fit, own)
+        vars(fit.trainer).update(part.get("changed_settings", {}))
         for name, course in fit.courses().items():
             if name in own["courses"]:
                 course.resume(own["courses"][name])
-        for name, owner in stateful(fit.trainer).items():
-            if name in own["states"]:
-                owner.load_state_dict(own["states"][name])
         metrics.restore_metrics(fit.trainer, own["metrics"])
+        self._restore_validation_generators(own.get("validation_generators", []))
+
+    def _restore_validation_generators(self, states: list[torch.Tensor]) -> None:
+        trainer, validation = self._fit.trainer, self._fit.loop.validation
+        if states and not feed.loaders_of(validation):  # Lightning asks for them in the first epoch that validates.
+            with replaced(trainer.state, "stage", type(trainer.state.stage).VALIDATING), drawing_from(random_state()):
+                private.SETUP_DATA(validation)()
+        for generator, state in zip(feed.generators_of(validation), states, strict=False):
+            generator.set_state(state)
 
     def _go_on(self, part: Mapping[str, Any]) -> None:
         own, device = self._own(part), self._fit.trainer.strategy.root_device
@@ -194,15 +244,11 @@ class Resume:
         if arguments is None:  # They could not be stored, and the report says so.
             place, arguments = place | {"still_to_run": []}, [None, None]
         arguments = package_of(self._fit.trainer).utilities.move_data_to_device(arguments, device)
-        self._fit.loop.go_on(place, arguments, own["validation_random"])
+        self._fit.loop.go_on(place, arguments, own)
 
-    def _doubts(self, part: Mapping[str, Any], values: Mapping[attributes.Key, Any]) -> Iterator[Change]:
+    def _doubts(self, part: Mapping[str, Any], edited: Iterable[str]) -> Iterator[Change]:
         yield from (Change(**doubt) for rank in part["ranks"] for doubt in rank["doubts"])
-        here = owners(self._fit.trainer)
-        for owner, name in values:
-            if owner not in here and name != TRAINABLE:
-                yield Change("attribute", owner, name, "was changed by a hook, and its owner is not here")
-        for name in stored.edited(part, self._checkpoint):
+        for name in edited:
             yield Change("edited", name, "", "was changed in the checkpoint after the save, and is taken as it is now")
         # Fewer devices or smaller batches may make up for it. The load names those.
         is_made_up_for = part.get("global_batch_size") == (self._fit.global_batch_size() or 0)

@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import RandomSampler
-
 from resumable import Change
 
-from ..._format.tree import identical
-from ..interface import Captured, copy_to_cpu, drawing_from, leaves, random_state
-from . import feed, hooks, metrics, sharded, stored
-from .fit import Fit
-from .hooks import BATCH_END, VALIDATION_END
+from ..interface import Captured, Earlier, copy_to_cpu, random_state
+from . import callbacks, feed, hooks, metrics, sharded, stored
+from .fit import BeforeStop, Fit
+from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END
 from .loop import IN_STEP, IN_VALIDATION, Place
-from .owners import stateful
 from .packages import classes, is_sharded
-
-_SMALL = 100_000  # Elements.
 
 
 def save(fit: Fit, checkpoint: dict[str, Any], path: Any, write: Callable[[dict[str, Any], Any], None]) -> None:
@@ -31,7 +25,7 @@ def save(fit: Fit, checkpoint: dict[str, Any], path: Any, write: Callable[[dict[
     if fit.unloaded is not None:
         _save_again(fit, fit.unloaded, path, write)
         return
-    other_shards = _add_our_part(fit, checkpoint, fit.accident)
+    other_shards = _add_our_part(fit, checkpoint)
     if sharded.writes_folders(fit.trainer):
         sharded.write(path, fit.state, partial(write, checkpoint), other_shards)
     else:
@@ -47,74 +41,78 @@ def _save_again(fit: Fit, unloaded: dict[str, Any], path: Any, write: Callable[[
         fit.trainer.strategy.checkpoint_io.save_checkpoint(unloaded, path)
 
 
-def _add_our_part(fit: Fit, checkpoint: dict[str, Any], accident: str | None) -> dict[str, Any]:
+def remember(fit: Fit, place: Place) -> None:
+    """A stop is about to add a validation or an epoch's end. The saves that follow store the run as it is now."""
+    if fit.before_stop is not None:
+        return
+    fit.register()
+    # By the time of the save, Lightning may have counted the step that it is validating as finished.
+    counters = {} if place["cut_short"] else {"counters": deepcopy(fit.loop.fit.state_dict())}
+    fit.before_stop = BeforeStop(fit.state.earlier(), _shared(fit, place) | counters, _own(fit, place))
+
+
+def _add_our_part(fit: Fit, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Only rank 0's checkpoint gains it. Returns the sharded tensors that have to be stored beside it."""
     fit.register()
-    place, group = fit.loop.place(), fit.state.ranks
+    group, earlier = fit.state.ranks, fit.before_stop
     # In an accident the other ranks may be anywhere, so nothing is asked of them, unless Lightning does that too.
-    alone = accident is not None and not is_sharded(fit.trainer.strategy)
-    with drawing_from(fit.loop.training_random):
-        captured, other_shards = _capture(fit, checkpoint, alone=alone)
-    own = partial(_rank_state, fit, place, accident)
+    alone = fit.accident is not None and not is_sharded(fit.trainer.strategy)
+    if earlier is None or fit.accident or not all(group.all_gather(group.agree(earlier.state.is_intact))):
+        earlier = None
+    with fit.loop.as_training_left_it():
+        captured, other_shards = _capture(fit, checkpoint, earlier and earlier.state, alone=alone)
+    place = fit.loop.place()
+
+    def own() -> dict[str, Any]:
+        return earlier.own if earlier else _own(fit, place)
+
     ranks = [own()] if alone else group.gather(group.agree(own))
     if captured is not None:
-        first = ranks[0]["states"]
-        for rank in ranks:
-            rank["states"] = {name: own for name, own in rank["states"].items() if not identical(own, first.get(name))}
-        checkpoint[stored.KEY] = stored.pack(captured, checkpoint, in_folder=sharded.writes_folders(fit.trainer)) | {
-            "place": place,
-            "ranks": ranks,
-            "settings": fit.settings,
-            "global_batch_size": fit.global_batch_size(),
-            "applied": fit.state.notes,
-        }
+        part = stored.pack(captured, checkpoint, fit.objects, in_folder=sharded.writes_folders(fit.trainer))
+        checkpoint[stored.KEY] = part | (earlier.shared if earlier else _shared(fit, place)) | {"ranks": ranks}
     return other_shards
 
 
-def _capture(fit: Fit, checkpoint: Mapping[str, Any], *, alone: bool) -> tuple[Captured | None, dict[str, Any]]:
+def _capture(
+    fit: Fit, checkpoint: Mapping[str, Any], earlier: Earlier | None, *, alone: bool
+) -> tuple[Captured | None, dict[str, Any]]:
     optimizers, stock = stored.numbered("optimizer", fit.trainer.optimizers), stored.stock_entries(checkpoint)
     weights = list(stock["model"])  # A hook may have left some out, as a frozen base.
     # Lightning has gathered the shards of these already.
     without = [name for name, optimizer in optimizers.items() if hasattr(optimizer, "consolidate_state_dict")]
     if not is_sharded(fit.trainer.strategy):
-        return fit.state.capture(alone=alone, weights=weights, without=without), {}
-    gathered = not sharded.writes_folders(fit.trainer)
-    return fit.state.capture_sharded(
-        stock, gathered=gathered, weights=fit.state.ranks.broadcast(weights), without=without
-    )
+        return fit.state.capture(alone=alone, weights=weights, without=without, earlier=earlier), {}
+    gathered, weights = not sharded.writes_folders(fit.trainer), fit.state.ranks.broadcast(weights)
+    return fit.state.capture_sharded(stock, gathered=gathered, weights=weights, without=without, earlier=earlier)
 
 
-def _rank_state(fit: Fit, place: Place, accident: str | None) -> dict[str, Any]:
-    doubts = [*_doubts_about_place(fit, place, accident), *_doubts_about_data(fit), *_doubts_about_validation(fit)]
-    attributes, lost = fit.loop.saved_attributes()
-    doubts += lost
+def _shared(fit: Fit, place: Place) -> dict[str, Any]:
+    return {
+        "place": place,
+        "settings": fit.settings,
+        "changed_settings": fit.changed_settings(),
+        "global_batch_size": fit.global_batch_size(),
+        "has_drawn_ticket": callbacks.has_drawn_ticket(fit.trainer),
+        "applied": fit.state.notes,
+    }
+
+
+def _own(fit: Fit, place: Place) -> dict[str, Any]:
+    doubts = [*_doubts_about_place(fit, place), *_doubts_about_data(fit)]
     arguments = _batch_end_arguments(fit, place)
     if not stored.is_plain(arguments):
-        detail = (
-            f"its {BATCH_END} had yet to run, and is left out, since only tensors and plain data can be kept for it"
-        )
+        detail = f"its {BATCH_END} had yet to run, and is left out, since the batch or the outputs are not plain data"
         doubts += [Change("hook", "trainer", name, detail) for name in place["still_to_run"]]
         arguments = None
     return {
         "doubts": [asdict(doubt) for doubt in doubts],
-        "batch_end_arguments": None if arguments is None else copy_to_cpu(arguments),
-        "metrics": fit.loop.logged(),
-        "attributes": attributes,
-        "states": _small_states(fit.trainer) if fit.trainer.world_size > 1 else {},
+        "batch_end_arguments": copy_to_cpu(arguments),
+        "metrics": metrics.capture_metrics(fit.trainer),
         "courses": {name: course.place() for name, course in fit.courses().items()},
         "validation_random": random_state() if place["stage"] == VALIDATION_END else None,
-        "loaders_origin": fit.loop.loaders_origin,
+        "validation_generators": [each.get_state() for each in feed.generators_of(fit.loop.validation)],
+        "loaders_origin": fit.loaders_origin,
     }
-
-
-def _small_states(trainer: Any) -> dict[str, Any]:
-    """Those that may differ by rank. A large one is taken for a copy of the weights, which all ranks share."""
-
-    def is_small(state: object) -> bool:
-        return sum(leaf.numel() for _, leaf in leaves(state) if isinstance(leaf, Tensor)) <= _SMALL
-
-    states = {name: owner.state_dict() for name, owner in stateful(trainer).items()}
-    return {name: copy_to_cpu(state) for name, state in states.items() if is_small(state) and stored.is_plain(state)}
 
 
 def _batch_end_arguments(fit: Fit, place: Place) -> list[Any] | None:
@@ -125,10 +123,10 @@ def _batch_end_arguments(fit: Fit, place: Place) -> list[Any] | None:
     return list(fit.loop.batch_end_arguments) if needed else [None, None]
 
 
-def _doubts_about_place(fit: Fit, place: Place, accident: str | None) -> Iterator[Change]:
-    if accident:
-        yield Change("place", "trainer", "", f"saved on {accident}, which may have cut a step or a hook short")
-    elif place["stage"] in hooks.RESUMABLE_HOOKS and fit.loop.turns.still_to_run(place["stage"]) is None:
+def _doubts_about_place(fit: Fit, place: Place) -> Iterator[Change]:
+    if fit.accident:
+        yield Change("place", "trainer", "", f"saved on {fit.accident}, which may have cut a step or a hook short")
+    elif place["stage"] in (EPOCH_START, BATCH_END, EPOCH_END) and fit.loop.turns.still_to_run(place["stage"]) is None:
         yield Change("hook", "trainer", place["stage"], "saved by none of its callbacks, so some may not have run yet")
     if place["stage"] == IN_STEP:
         yield Change("place", "trainer", "", "saved inside a training step, whose rest is left out")
@@ -159,10 +157,3 @@ def _doubts_about_data(fit: Fit) -> Iterator[Change]:
             )
         elif course.has_lost_batch:
             yield Change("loader", name, "", "has no length, so Lightning had fetched a batch early, which is lost")
-
-
-def _doubts_about_validation(fit: Fit) -> Iterator[Change]:
-    kept = [None, *(getattr(course.loader, "generator", None) for course in fit.courses().values())]
-    for loader in feed.loaders_of(fit.loop.validation):
-        if isinstance(sampler := getattr(loader, "sampler", None), RandomSampler) and sampler.generator not in kept:
-            yield Change("loader", "trainer", "validation", "is shuffled by a generator of its own, which is not kept")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +11,10 @@ from xxhash import xxh3_64_hexdigest
 
 from resumable import UnsupportedError
 
-from ..interface import OTHER_SHARDS, Captured, Opened, is_flat, leaves
+from ..interface import OTHER_SHARDS, REST, Captured, Opened, is_flat, leaves, map_leaves, stripped_entries
 
 KEY = "resumable"
-VERSION = 1
+VERSION = 2
 
 
 def numbered(kind: str, items: Iterable[Any]) -> dict[str, Any]:
@@ -33,10 +33,27 @@ def is_plain(value: Any) -> bool:
 
 def stock_entries(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The state dicts that Lightning wrote, by the names of our entries."""
-    # WeightAveraging puts its average under "state_dict".
-    weights = checkpoint.get("current_model_state", checkpoint["state_dict"])
     optimizers, schedulers = checkpoint.get("optimizer_states", ()), checkpoint.get("lr_schedulers", ())
+    weights = checkpoint[_weights_key(checkpoint)]
     return {"model": weights, **numbered("optimizer", optimizers), **numbered("scheduler", schedulers)}
+
+
+def _weights_key(checkpoint: Mapping[str, Any]) -> str:
+    """`WeightAveraging` puts its average under "state_dict"."""
+    return "current_model_state" if "current_model_state" in checkpoint else "state_dict"
+
+
+def rest_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """What callbacks and hooks have put there, in containers of its own, since hooks may take it out at a load."""
+    others = (KEY, _weights_key(checkpoint), "optimizer_states", "lr_schedulers", "loops", "hyper_parameters")
+    return map_leaves({key: value for key, value in checkpoint.items() if key not in others}, lambda leaf: leaf)
+
+
+def own_states(checkpoint: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dicts of the callbacks and the datamodule, which Lightning has written and loads."""
+    by_key = {**checkpoint, **checkpoint.get("callbacks", {})}
+    keys = {name: getattr(it, "state_key", type(it).__qualname__) for name, it in objects.items()}
+    return {name: by_key.get(key) for name, key in keys.items()}
 
 
 def our_part(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -48,29 +65,29 @@ def our_part(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     return part
 
 
-def pack(captured: Captured, checkpoint: Mapping[str, Any], *, in_folder: bool) -> dict[str, Any]:
+def pack(
+    captured: Captured, checkpoint: Mapping[str, Any], objects: Mapping[str, Any], *, in_folder: bool
+) -> dict[str, Any]:
     stock = stock_entries(checkpoint)
     # A folder does not give back the shape of what it holds in shards, and hooks do not see that at a load.
-    editable = [name for name in stock if not in_folder or name.startswith("scheduler")]
-    return {
-        "lightning": VERSION,
-        **captured.beside(stock),
-        "outlines": {name: _outline(stock[name]) for name in editable},
-    }
+    editable = {name: state for name, state in stock.items() if not in_folder or name.startswith("scheduler")}
+    outlines = {name: _outline(state) for name, state in (editable | own_states(checkpoint, objects)).items()}
+    return {"lightning": VERSION, **captured.beside(stock | {REST: rest_of(checkpoint)}), "outlines": outlines}
 
 
-def edited(part: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> list[str]:
+def edited(part: Mapping[str, Any], checkpoint: Mapping[str, Any], objects: Mapping[str, Any]) -> list[str]:
     """The entries in which a hook or a script has changed keys or settings since the save."""
-    stock = stock_entries(checkpoint)
-    return [name for name, was in part["outlines"].items() if name not in stock or _outline(stock[name]) != was]
+    now = stock_entries(checkpoint) | own_states(checkpoint, objects)
+    gone = {name for name in part["outlines"].keys() - now.keys() if name.startswith(("callbacks/", "datamodule"))}
+    changed = [name for name, was in part["outlines"].items() if name not in gone and _outline(now.get(name)) != was]
+    return [*changed, *stripped_entries(checkpoint, part)]
 
 
-def unpack(checkpoint: Mapping[str, Any], name: str) -> Opened:
+def unpack(checkpoint: Mapping[str, Any], name: str, edited: Collection[str]) -> Opened:
     stock, part = stock_entries(checkpoint), our_part(checkpoint)
     if part is None:
         return Opened.stock(stock | {"step": checkpoint["global_step"]}, name)
-    stock[OTHER_SHARDS] = checkpoint.get(OTHER_SHARDS, {})
-    return Opened.beside(stock, part, name, edited(part, checkpoint))
+    return Opened.beside(stock | {key: checkpoint.get(key) for key in (OTHER_SHARDS, REST)}, part, name, edited)
 
 
 def _outline(state: object) -> str:

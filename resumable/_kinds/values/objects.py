@@ -71,7 +71,7 @@ class StatefulEntry(IndependentEntry):
             return plan.note("unused" if state else "missing", self.name, "", detail, warn=True)
         copies = Copies(plan, load, self.name)
         rebuild = Rebuild(plan, self.name, copies.follow(state, current), current, guides=copies.guides)
-        return plan.steps.append(Step(self.name, lambda: self._load(rebuild()), backup=self._back_up))
+        return plan.steps.append(Step(self.name, lambda: self._load_unless_loaded(rebuild()), backup=self._back_up))
 
     def _get_state(self) -> Any:
         return self.value.state_dict()
@@ -98,6 +98,11 @@ class StatefulEntry(IndependentEntry):
             return None
         finally:
             undo()
+
+    def _load_unless_loaded(self, state: Any) -> None:
+        """An object inside an entry may have been loaded by its holder, or by a trainer, and expect no second call."""
+        if not (self.is_optional and self.can_be_asked and identical(self._present_state(), state)):
+            self._load(state)
 
     def _load(self, state: Any) -> None:
         with user_code():
