@@ -127,3 +127,11 @@ def test_the_report_gives_the_verdict_then_what_differs_then_the_cure(path):
         "Also noted:",
     ]
     assert "model/head.weight" in lines[2] and "freeze" in lines[4] and "width" in lines[6]
+
+
+def test_an_attribute_that_training_sets_to_none_comes_back(path):
+    saved, layer = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    state = ResumableState(saved)
+    saved.momentum = None
+    state.save(path)
+    assert ResumableState(layer).load(path).exact and layer.momentum is None

@@ -57,7 +57,7 @@ class Claims:
 
     def close(self, value: object) -> None:
         """Do not look into this object."""
-        if not is_leaf(value):
+        if not is_leaf(value):  # An entry that holds None or 0 shares that object with every other slot that does.
             self._closed[id(value)] = value
 
     def hide(self, value: object, *keys: Any) -> None:

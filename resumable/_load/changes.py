@@ -38,7 +38,16 @@ def restore_changes(
         if isinstance(entry, ValueEntry) and isinstance(names.sources.get(name), SavedValue):
             claims.close(entry.value)
     compares &= not options.weights_only
-    terms = Terms(options.prefer, rewinds, options.keeps_new, compares, names.is_skipped, names.is_resized, names.translate, snapshot.name)
+    terms = Terms(
+        options.prefer,
+        rewinds,
+        options.keeps_new,
+        compares,
+        names.is_skipped,
+        names.is_resized,
+        names.translate,
+        snapshot.name,
+    )
     roots = tracker.roots(entries)
     roots |= {name: entries[name].value for name in names.instances if name in entries}
     restoration = tracker.baseline.restore(changes, roots, claims, terms)

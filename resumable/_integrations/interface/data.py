@@ -32,7 +32,7 @@ class PluginLoader:
         """What the first batch after a load has shown to differ. The loader has warned of it."""
         return [Change("loader", entry, "", text) for text in cursor_of(self.loader).source.surprises]
 
-    def seeded_iterator(self, epoch: int, *seed: object) -> Iterator[Any]:
+    def seeded_iterator(self, epoch: int, *seed: int | str) -> Iterator[Any]:
         """A pass whose draws depend only on the arguments, and which leaves the global generators alone."""
         self.loader.set_epoch(epoch)
         with Draws(mix(*seed)).active():

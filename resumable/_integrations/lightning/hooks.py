@@ -56,8 +56,8 @@ def listeners(trainer: Trainer, hook: str) -> dict[str, Any]:
     """The callbacks and the module, by name and in the order in which they get this hook."""
     module, late = trainer.lightning_module, classes(*_AFTER_MODULE.get(hook, ()))
     callbacks = [callback for callback in callbacks_of(trainer) if callable(getattr(callback, hook))]
-    named, counts = {}, Counter[str]()
-    for listener in sorted([*callbacks, module], key=lambda each: isinstance(each, late)):
+    named, counts, everyone = {}, Counter[str](), list[Any]([*callbacks, module])
+    for listener in sorted(everyone, key=lambda each: isinstance(each, late)):
         key = MODULE if listener is module else listener.state_key
         counts[key] += 1
         named[_numbered(key, counts[key])] = listener

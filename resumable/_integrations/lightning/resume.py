@@ -194,7 +194,7 @@ class Resume:
 
     def _restore(self, differences: Iterable[Change], edited: Collection[str] = ()) -> None:
         fit = self._fit
-        overrides = {} if fit.trainer.lightning_module.strict_loading else {"strict": False}
+        overrides: dict[str, Any] = {} if fit.trainer.lightning_module.strict_loading else {"strict": False}
         fit.report = fit.state.restore(
             partial(stored.unpack, self._checkpoint, str(fit.trainer.ckpt_path), edited),
             differences=list(dict.fromkeys(differences)),
@@ -233,8 +233,10 @@ class Resume:
     def _restore_validation_generators(self, states: list[torch.Tensor]) -> None:
         trainer, validation = self._fit.trainer, self._fit.loop.validation
         if states and not feed.loaders_of(validation):  # Lightning asks for them in the first epoch that validates.
-            with replaced(trainer.state, "stage", type(trainer.state.stage).VALIDATING), drawing_from(random_state()):
+            trainer.validating = True
+            with drawing_from(random_state()):
                 private.SETUP_DATA(validation)()
+            trainer.training = True
         for generator, state in zip(feed.generators_of(validation), states, strict=False):
             generator.set_state(state)
 
