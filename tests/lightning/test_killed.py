@@ -76,6 +76,23 @@ def tolerating_warnings(function, *arguments):
     return function(*arguments)
 
 
+def without_callback(folder):
+    ranks = {"strategy": "ddp", "devices": 2}
+    fit(for_two_ranks, LastRank(), saver := SaveIn(folder, ["on_train_batch_end"]), max_steps=1, **ranks)
+    return report_of(fit(for_two_ranks, resume=saver.paths[0], max_steps=1, **ranks))
+
+
+class LastRank(Callback):
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_rank:
+            self.count = 1
+
+
+def test_the_first_ranks_report_names_what_differs_on_another(processes, tmp_path):
+    report = processes(2, tolerating_warnings, without_callback, tmp_path)[0]
+    assert not report.exact and "callbacks/LastRank: on rank 1" in str(report)
+
+
 def from_every_hook(job, folder):
     saver, ranks = SaveIn(folder), {"strategy": "ddp", "devices": 2}
     expected = outcome(fit(job, saver, start=dist.get_rank(), **ranks))
@@ -150,7 +167,7 @@ def requeued(hook):
     calls, ranks = [], {"strategy": "ddp", "devices": size} if size > 1 else {}
     signal_connector.call = lambda command: calls.append(command) or 0
     unbroken = outcome(fit(for_two_ranks, Notice(hook), start=rank, **ranks))
-    resumed = fit(for_two_ranks, start=5, **ranks)
+    resumed = fit(for_two_ranks, Notice(hook), start=5, **ranks)
     return unbroken, outcome(resumed), report_of(resumed), calls
 
 

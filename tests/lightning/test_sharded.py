@@ -25,6 +25,8 @@ from ..support import Net, assert_same, kinds
 from .jobs import EPOCH, Learner, SaveIn, fit, loader, outcome, report_of, validation
 from .processes import KillAfter
 
+AT_START = []
+
 
 class Sharded(Learner):
     def configure_model(self):
@@ -33,7 +35,7 @@ class Sharded(Learner):
                 fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
     def on_train_start(self):
-        self.weight_at_start = whole(self.net.fc1.weight.detach().clone())
+        AT_START.append(whole(self.net.fc1.weight.detach().clone()))
 
 
 def whole(tree):
@@ -81,7 +83,7 @@ def from_some_hooks(folder, folders):
         resumed = run(resume=path, folders=folders, start=1)
         assert report_of(resumed).exact, str(report_of(resumed))
         assert_same(whole(outcome(resumed)), expected, path)
-    return saver.paths, resumed.lightning_module.weight_at_start
+    return saver.paths, AT_START[-1]
 
 
 @pytest.fixture(scope="module")

@@ -220,7 +220,16 @@ class PluginState:
             )
             report = self._engine.restore(snapshot, options)
         changes = [change for change in report.changes if change.entry.partition("/")[0] not in skip]
-        return LoadReport(True, all(self.ranks.all_gather(report.exact and own.exact)), [*changes, *own.changes])
+        return self._of_all_ranks(LoadReport(True, report.exact and own.exact, [*changes, *own.changes]))
+
+    def _of_all_ranks(self, report: LoadReport) -> LoadReport:
+        """Only rank 0 logs its report, so one that is exact here names what differs on the first rank where not."""
+        inexact = self.ranks.all_gather(None if report.exact else [c for c in report.changes if not c.is_harmless])
+        rank = next((rank for rank, changes in enumerate(inexact) if changes is not None), None)
+        if rank is None or not report.exact:
+            return report
+        theirs = [replace(change, detail=f"on rank {rank}: {change.detail}") for change in inexact[rank] or ()]
+        return LoadReport(True, False, [*report.changes, *theirs])
 
     @staticmethod
     def spoiled(report: LoadReport, differences: Sequence[Change], source: object) -> LoadReport:

@@ -57,6 +57,7 @@ class Fit:
 
         def on_run_start() -> None:
             start()
+            self._register_unless_tuning()
             self.state.settle()
 
         patches.enter_context(replaced(strategy, "setup", setup))
@@ -87,6 +88,15 @@ class Fit:
         if private.FETCHER(loop) is not fetcher:
             self.loaders_origin = origin
             feed.hide_feeds(loop)
+            self._register_unless_tuning()
+
+    @property
+    def is_tuning(self) -> bool:
+        """Whether the loop is running inside a hook, as the tuner has it do, with a scheduler of its own."""
+        return self.loop.turns.running is not None
+
+    def _register_unless_tuning(self) -> None:
+        if not self.is_tuning:
             self.register()
 
     def _data_attributes(self) -> dict[str, Any] | None:

@@ -39,7 +39,7 @@ def expect(fit: Fit, patches: ExitStack) -> None:
     stock_read, stock_load = strategy.load_checkpoint, strategy.load_model_state_dict
 
     def load_checkpoint(path: Any, **options: Any) -> dict[str, Any]:
-        if fit.loop.turns.running:  # The tuner goes back to where it began.
+        if fit.is_tuning:  # The tuner goes back to where it began.
             return stock_read(path, **options)
         until_loaded = patches.enter_context(ExitStack())
         checkpoint, withheld = _read(fit, path, stock_read, until_loaded, **options)

@@ -43,7 +43,7 @@ def _save_again(fit: Fit, unloaded: dict[str, Any], path: Any, write: Callable[[
 
 def remember(fit: Fit, place: Place) -> None:
     """A stop is about to add a validation or an epoch's end. The saves that follow store the run as it is now."""
-    if fit.before_stop is not None:
+    if fit.before_stop is not None or fit.is_tuning:
         return
     fit.register()
     # By the time of the save, Lightning may have counted the step that it is validating as finished.
