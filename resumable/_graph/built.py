@@ -24,6 +24,7 @@ class Built:
         self.shapes: dict[Node, tuple[int, ...] | None] = {}
         self.settled: dict[int, Any] = {}  # By id, the objects that the code has made since the baseline.
         self.texts: dict[int, tuple[Node, str]] = {}  # By id, the holder and the label of a string.
+        self.left_by_load: dict[Node, dict[Any, Any]] = {}  # By key, what an owner's own load code has written.
         self._weights: dict[str, Node] = {}
         self._constants: dict[Node, dict[str, Any]] = {}
 
@@ -49,6 +50,7 @@ class Built:
         self.shapes = {node: shape for node, shape in self.shapes.items() if node in kept}
         self.texts = {key: place for key, place in self.texts.items() if place[0] in kept}
         self._weights = {name: node for name, node in self._weights.items() if node in kept}
+        self.left_by_load = {node: left for node, left in self.left_by_load.items() if node in kept}
         self._constants = {}
 
     def follow_replaced_weights(self, claims: Claims) -> None:

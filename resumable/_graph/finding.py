@@ -86,11 +86,14 @@ class _Pass:
         if form.has_other_class(value):
             self.changes.classes[node.name] = type_name(type(value))
         hidden = ("grad",) if id(value) in self.weights else self.claims.hidden(value)
+        now = form.read(value)
+        if left := self.built.left_by_load.get(node):
+            hidden = {*hidden, *(key for key, item in left.items() if now.fields.get(key, left) is item)}
         if hidden and form is not TENSOR:
             self.changes.claimed[node.name] = sorted(key for key in hidden if type(key) is str)
         if type(form) is ModuleForm and not self.built.watches_modes:
             self._visit_mode(node)
-        now = without(form.read(value), hidden)
+        now = without(now, hidden)
         if is_untouched(node, now) and not self.ignored:
             self._reach(node.children or ())
             if constants := self.built.constants(node):

@@ -455,7 +455,8 @@ def _classify(cls: type) -> Form:
         return ITERATOR
     if is_standard(native):
         return HANDLE
-    return FIXED if is_in(native.__module__, bookkeeping.NUMERIC_PACKAGES) or _is_function(cls) else NATIVE
+    is_numeric = any(is_in(some.__module__, bookkeeping.NUMERIC_PACKAGES) for some in (cls, native))
+    return FIXED if is_numeric or _is_function(cls) else NATIVE
 
 
 def _is_function(cls: type) -> bool:

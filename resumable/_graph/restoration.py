@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._format.damage import parsing
 from .._format.tree import type_name
@@ -17,9 +17,11 @@ from .._report import Kind, brief
 from . import contents
 from .built import Built
 from .changes import Changes, Edit
+from .classes import is_users
 from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched
 from .forms import CONTENTS, TENSOR, Form, Holder, ModuleForm, Slots, is_handle, is_leaf, same_leaf
 from .making import Failure, Maker, unpacked
+from .owners import Written
 from .undo import Undo
 from .walk import Claims, Graph, Ignored, Node, without
 
@@ -83,7 +85,6 @@ class Restoration:
         self._weights = set(map(id, claims.weights.values()))
         self._ignored = Ignored(changes.ignore)
         self._blocked: list[str] = []  # The prefixes of objects that are of another class.
-        self._writes: list[_Write] = []
         self._last: list[Callable[[], object]] = []
         self.roots, self.notes, self.misfits = dict(roots), list[Note](), dict[str, str]()
         self.undo = Undo()
@@ -94,11 +95,9 @@ class Restoration:
             self.undo()
             raise
 
-    def finish(self, *, rewrites: bool = True) -> None:
-        """Fill the contents. `rewrites` writes the slots again, in case an owner's own load code has reset any."""
-        for write in self._writes if rewrites else ():
-            if write.node is not self._graph.top and not self._weights.intersection(map(id, write.fields.values())):
-                self._form(write.node).write(write.node.value, write.onto(self._read(write.node)))
+    def finish(self) -> None:
+        """Call it after the owners' own load code. It fills the contents."""
+        self._written.reconcile()
         for step in self._last:
             step()
 
@@ -112,12 +111,12 @@ class Restoration:
         maker.make()
         for name, node in self._found(changes.shapes):
             self._resize(node, *map(tuple, changes.shapes[name]))
+        claimed = {node: changes.claimed[name] for name, node in self._found(changes.claimed, noting=False)}
         if terms.rewinds:
-            self._rewind()
+            self._rewind(claimed)
         for form, value, slots in maker.refills:
             self.undo.write(form, value, slots)
-        self._writes = [self._planned(maker, node, edit) for node, edit in edits]
-        for write in self._writes:
+        for write in [self._planned(maker, node, edit) for node, edit in edits]:
             self._write(write.node, write.onto(self._read(write.node)))
         self._last += (partial(contents.overwrite, *overwrite) for overwrite in maker.overwrites)
         for name, node in self._found(changes.contents):
@@ -130,6 +129,10 @@ class Restoration:
             self._note_failure(terms.translate(name), Failure(f"{what} cannot be stored"))
         if terms.compares:
             self._compare()
+        owners = (node for node in self._graph.nodes.values() if _has_load_code(node))
+        watched = (node for node in (*owners, *(node for node, _ in edits)) if node is not self._graph.top)
+        hidden = {node: self._hidden(node, claimed) for node in watched if not self._claims.is_closed(node.value)}
+        self._written = Written(self._graph, self._built, hidden)
         self.notes = list(dict.fromkeys(self.notes))
 
     def _find(self, name: str) -> Node | None:
@@ -247,17 +250,20 @@ class Restoration:
         if is_ordinary and self._built.shapes.get(node) in (built, saved) and node.value.shape != saved:
             self.undo.resize(node.value, saved)
 
-    def _rewind(self) -> None:
+    def _hidden(self, node: Node, claimed: Mapping[Node, Collection[str]]) -> Collection[Any]:
+        """What its owner stores, here or in the saved run."""
+        gradient = ["grad"] if id(node.value) in self._weights else []
+        return {*claimed.get(node, ()), *self._claims.hidden(node.value), *gradient}
+
+    def _rewind(self, claimed: Mapping[Node, Collection[str]]) -> None:
         graph, changes = self._graph, self._changes
-        claimed = {node: changes.claimed[name] for name, node in self._found(changes.claimed, noting=False)}
         resized = {node for _, node in self._found(changes.shapes, noting=False)}
         unknown = graph.top.value.keys() - set(map(self._terms.translate, changes.roots))  # To the saved run.
         queue, reached = [graph.top], {graph.top, *filter(None, map(graph.by_name.get, unknown))}
         for node in queue:
             if self._is_left(node.name) or self._claims.is_closed(node.value):
                 continue
-            hidden = {*claimed.get(node, ()), *self._claims.hidden(node.value)}
-            hidden |= {"grad"} if id(node.value) in self._weights else set()
+            hidden = self._hidden(node, claimed)
             if (built := self._built.shapes.get(node)) is not None and node not in resized:
                 self._resize(node, built, built)
             if node.slots is not None and not node.is_long:
@@ -347,6 +353,13 @@ class Restoration:
             detail = f"{brief(was)} saved, {brief(now) if is_number(now) or now is None else 'something else'} here"
             is_on_a_layer = node.layer is not None
             self.notes.append(Note("code", name, detail, exact=not is_on_a_layer, warn=is_on_a_layer))
+
+
+def _has_load_code(node: Node) -> bool:
+    """Torch's own code for a module writes only to its weights."""
+    method = getattr(type(node.value), "load_state_dict", None)
+    is_plain_module = method is nn.Module.load_state_dict and not is_users(type(node.value))
+    return method is not None and not is_plain_module and node.slots is not None
 
 
 def _is_same_number(a: Any, b: Any) -> bool:

@@ -178,7 +178,7 @@ class Graph:
         if type(form) is ModuleForm:
             node.layer, node.model = node, holder.layer.model if holder.layer else node
         elif type(value) in (dict, list, tuple) or form is TENSOR or transparent:
-            node.layer = holder.layer
+            node.layer = None if holder.form is TENSOR else holder.layer
         return [node]
 
     def _register(self, node: Node) -> Node:

@@ -18,13 +18,11 @@ from .._plan.plan import Plan, Step
 from .._plan.problems import Problem, argument
 
 
-def restore_changes(
-    registry: Registry, snapshot: Snapshot, options: Options, undo: Undo, *, compares: bool
-) -> tuple[Plan, Restoration | None]:
-    """Writes slots at once, and tells `undo` how to take that back. The restoration is still to be finished."""
+def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, undo: Undo, *, compares: bool) -> Plan:
+    """Writes slots at once, and tells `undo` how to take that back. The plan's one step fills the contents."""
     plan, saved = Plan(options), snapshot.entries.get(CHANGES)
     if not isinstance(saved, SavedChanges):  # Another tool's file, or one of format version 1.
-        return plan, None
+        return plan
     with parsing(snapshot.name):
         changes = Changes.parse(saved.changes)
     changes.ignore = [*changes.ignore, *options.ignore]
@@ -60,15 +58,7 @@ def restore_changes(
         undo.add(partial(tracker.variables.write, {name: roots[name] for name in variables if name in roots}))
         tracker.variables.write(variables)
     _tell(plan, restoration, names)
-    return plan, restoration
-
-
-def finishing(restoration: Restoration | None, earlier: Plan) -> Plan:
-    """Where parameters have moved, what an owner's load code has made of its state is better than what was saved."""
-    plan = Plan(earlier.options)
-    have_moved = any(change.kind in ("reordered", "regrouped", "resized", "fresh") for change in earlier.changes)
-    if restoration is not None:
-        plan.steps.append(Step(CHANGES, partial(restoration.finish, rewrites=not have_moved)))
+    plan.steps.append(Step(CHANGES, restoration.finish))
     return plan
 
 

@@ -25,7 +25,7 @@ from .._plan.plan import Plan, Step
 from .._plan.problems import mismatch_error
 from .advice import refuse_idle_options, suggest_entry_renames
 from .binding import bind
-from .changes import finishing, restore_changes
+from .changes import restore_changes
 from .drift import note_surroundings, note_versions
 from .leftovers import adopted_entries
 from .ranks import RankView
@@ -43,7 +43,7 @@ def make_plan(
     snapshot = view.snapshot
     with parsing(snapshot.name):
         ignored = Ignored([*snapshot.info.get("ignore", ()), *options.ignore])
-    changes_plan, restoration = restore_changes(registry, snapshot, options, undo, compares=view.is_as_saved)
+    changes_plan = restore_changes(registry, snapshot, options, undo, compares=view.is_as_saved)
     snapshot = replace(snapshot, entries=without_ignored(snapshot.entries, ignored))
     snapshot.entries.pop(CHANGES, None)
     entries = registry.entries()
@@ -70,8 +70,7 @@ def make_plan(
 
     if group.process_group is None and any(entry.is_sharded() for entry in live.entries.values()):
         raise needs_group("load(path)")
-    plan = Plan.join(view.plan, binding_plan, selection_plan, weights_plan, training_plan, changes_plan)
-    plan = Plan.join(plan, finishing(restoration, plan), rest_plan)
+    plan = Plan.join(view.plan, binding_plan, selection_plan, weights_plan, training_plan, changes_plan, rest_plan)
     suggest_entry_renames(plan, load)
     refuse_idle_options(plan, load, known)
     return fitting(plan, snapshot.name)

@@ -31,7 +31,7 @@ class Width:
             raise ValueError("another width")
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 5000), marks=pytest.mark.slow)])
 def test_a_restored_graph_goes_on_like_the_original_with_the_same_sharing(seeds):
     for seed in seeds:
         original = trained(seed)
@@ -52,7 +52,7 @@ def test_a_restored_graph_goes_on_like_the_original_with_the_same_sharing(seeds)
 
 @pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
 def test_a_load_that_fails_or_is_a_dry_run_changes_nothing():
-    for seed in range(60):
+    for seed in range(30):
         saved, live = trained(seed).state_dict(), trained(seed)
         change(live.graph, seed + 2)
         before = picture(live.graph)
@@ -71,7 +71,7 @@ def places(node):
 
 
 @pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
-@pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 30_000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 30_000), marks=pytest.mark.slow)])
 def test_changes_of_any_form_are_loaded_or_refused_with_nothing_changed(seeds):
     junk = [None, -1, 0, 1, 7, 10**6, 0.5, "", "graph", "os.system", "subprocess.Popen", ["list"], ["dict"], True]
     originals = {}

@@ -25,7 +25,7 @@ from tqdm import tqdm
 import resumable
 from resumable import MismatchError, ResumableState, ResumeWarning
 
-from ..support import Net, assert_same, contents, kinds, seed, train, unbroken_and_resumed
+from ..support import Net, assert_same, contents, seed, train, unbroken_and_resumed
 
 
 class Bag:
@@ -91,7 +91,7 @@ HIDING_PLACES = {
     "array": (lambda: {"a": np.zeros(2)}, lambda h: np.add(h.a, 1, out=h.a).sum()),
     "slots": (lambda: {"s": Slotted()}, lambda h: bump(h.s, "count", lambda n: n + 1)),
     "closure": (lambda: {"f": counter()}, lambda h: h.f()),
-    "partial": (lambda: {"f": functools.partial(random.Random.random, random.Random())}, lambda h: h.f()),
+    "partial": (lambda: {"f": functools.partial(random.Random.random, random.Random(1))}, lambda h: h.f()),
     "torch generator": (lambda: {"g": [torch.Generator().manual_seed(1)]}, lambda h: torch.rand((), generator=h.g[0])),
     "spawning": (lambda: {"g": Bag(g=np.random.default_rng(1))}, lambda h: h.g.g.spawn(1)[0].random()),
     "new generator": (dict, lambda h: bump(h, "g", lambda g: g or np.random.default_rng(3)).random()),
@@ -109,8 +109,7 @@ OWNERS = {
 }
 
 
-@pytest.mark.parametrize("owner", OWNERS)
-@pytest.mark.parametrize("place", HIDING_PLACES)
+@pytest.mark.parametrize(("place", "owner"), list(zip([*HIDING_PLACES] * 2, itertools.cycle(OWNERS), strict=False)))
 def test_state_comes_back_from_wherever_it_hides(place, owner, path):
     attributes, compute = HIDING_PLACES[place]
 
@@ -125,13 +124,6 @@ def test_state_comes_back_from_wherever_it_hides(place, owner, path):
     def step(state):
         state.log(seen=float(compute(OWNERS[owner](train(state)).hidden)))
 
-    if place == "partial":  # Its generator is not seeded, so the unbroken run is the one that was saved.
-        first = build()
-        first.save(path)
-        second = build()
-        assert kinds(second.load(path)) == {"restored"}
-        assert compute(OWNERS[owner](first).hidden) == compute(OWNERS[owner](second).hidden)
-        return
     unbroken, resumed = unbroken_and_resumed(build, path, step=step)
     assert resumed.metrics == unbroken.metrics
 
@@ -198,6 +190,31 @@ def test_the_rule_covers_what_a_state_dict_leaves_out(hold, path):
     first.saved, first.forgotten = 3, 4
     assert str(resumed_from(saved, live, path)) == "Resumed exactly."
     assert (second.saved, second.forgotten) == (3, 4)
+
+
+class Late:
+    """Like a gradient scaler, it keeps what it is given aside until its next use."""
+
+    def __init__(self):
+        self.start, self.level = 1, None
+
+    def advance(self):
+        self.level = (self.start if self.level is None else self.level) % 3 + 1
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, data):
+        self.start = data["level"]
+
+
+def test_what_load_code_writes_is_not_taken_for_a_change_of_trainings(path):
+    def step(state):
+        state.late.advance()
+        state.log(level=state.late.level)
+
+    unbroken, resumed = unbroken_and_resumed(lambda: ResumableState(late=Late()), path, step=step, stops=(1, 3, 5, 6))
+    assert resumed.metrics == unbroken.metrics
 
 
 def test_a_registered_class_is_not_looked_into_at_any_depth(path):

@@ -28,7 +28,7 @@ def functions_of(scheduler: Any) -> list[Any]:
 
 def reads_state(scheduler: Any, held: Collection[int]) -> bool:
     """Whether a function names its way to the state, or to an object with one of these ids, yet to be restored."""
-    roots = [function for inner in nodes.walk(scheduler) for function in functions_of(inner)]
+    roots = list({id(each): each for inner in nodes.walk(scheduler) for each in functions_of(inner)}.values())
     words, size = {"__call__"}, 0
     while size < (size := len(roots) + len(words)):
         reached = reach({str(position): root for position, root in enumerate(roots)}, closed=[scheduler])
