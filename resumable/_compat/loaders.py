@@ -88,6 +88,11 @@ def is_finished(position: Mapping[str, Any]) -> bool:
     return bool(position.get("_iterator_finished"))
 
 
+def finished(position: Mapping[str, Any]) -> dict[str, Any]:
+    """The position, from which the next iterator starts a new epoch."""
+    return {**position, "_iterator_finished": True}
+
+
 def has_stream_ended(position: Mapping[str, Any]) -> bool:
     """Without workers, a short last batch ends the stream before it ends the iterator."""
     return is_finished(position) or bool((position.get("fetcher_state") or {}).get("fetcher_ended"))

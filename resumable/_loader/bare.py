@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from .._compat import loaders as compat
 from .._format.tree import detached_copy
+from .._generators import preserved
 from . import hub
+from .passes import Passes
 from .source import Owner
 from .trial import Trial
 
+_IS_OVER = "pass_is_over"
 CURE = "For an exact resume, register ResumableLoader(DataLoader(dataset, ...)) instead, and iterate over that"
 
 
@@ -20,6 +24,7 @@ class Bare(ABC):
 
     def __init__(self, loader: Any) -> None:
         self.loader, self.owner = loader, Owner()
+        self.passes = Passes(loader, self.owner)
 
     @staticmethod
     @abstractmethod
@@ -54,7 +59,8 @@ class HubStream(Bare):
     def capture(self) -> dict[str, Any]:
         pending = self._pending
         state = pending.copy() if pending and pending["epoch"] == self.loader.epoch else self.loader.state_dict()
-        return state if state["epoch"] == self.loader.epoch else {"epoch": self.loader.epoch, hub.POSITION: None}
+        is_under_way = state["epoch"] == self.loader.epoch and not self.passes.is_over
+        return state if is_under_way else {"epoch": self.loader.epoch, hub.POSITION: None}
 
     def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
         return state if hub.is_position(state) else None
@@ -68,12 +74,13 @@ class HubStream(Bare):
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._pending = hub.ReadOnce(detached_copy(dict(saved)), taken=saved[hub.POSITION] is None)
+        self.passes.reset()
         self.loader.set_epoch(saved["epoch"])
         self.loader.load_state_dict(self._pending)
 
 
 class Nodes(Bare):
-    """`torchdata.nodes.Loader`. Its state is the loader's own, or empty before the first iterator.
+    """`torchdata.nodes.Loader`. Its state is the loader's own with one more key, or empty before the first iterator.
 
     Its `state_dict` would start an iterator, which then ignores a loaded position.
     """
@@ -85,7 +92,8 @@ class Nodes(Bare):
     def capture(self) -> dict[str, Any]:
         pending = compat.NODES_PENDING_POSITION(self.loader)
         started = compat.NODES_ITERATOR(self.loader) is not None
-        return pending or (self.loader.state_dict() if started else {})
+        position = pending or (self.loader.state_dict() if started else {})
+        return {**position, _IS_OVER: self.passes.is_over} if position else {}
 
     def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
         return state if not state or state.keys() >= {"root", "num_yielded"} else None
@@ -100,7 +108,22 @@ class Nodes(Bare):
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         compat.NODES_REUSES_ITERATOR.set(self.loader, False)
-        self.loader.load_state_dict(detached_copy(dict(saved)) or None)
+        self.loader.load_state_dict({k: v for k, v in detached_copy(dict(saved)).items() if k != _IS_OVER} or None)
+        self.passes.reset(has_ended=saved.get(_IS_OVER, False))
+        if _IS_OVER in saved:
+            self.passes.around_next = partial(_resume_nodes, is_over=saved[_IS_OVER])
+
+
+def _resume_nodes(loader: Any, make: Callable[[], Any], *, is_over: bool) -> Any:
+    """By itself the loader would take a stop on the last batch and one after the epoch for the same."""
+    restarts, loader.restart_on_stop_iteration = loader.restart_on_stop_iteration, False
+    try:
+        if is_over:
+            with preserved():
+                next(make(), None)  # Some nodes count an epoch only once it has been read from.
+        return make()
+    finally:
+        loader.restart_on_stop_iteration = restarts
 
 
 class _AsStream:

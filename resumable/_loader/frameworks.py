@@ -7,6 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from functools import wraps
+from inspect import unwrap
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -15,7 +16,7 @@ from .._compat import Private
 from .._compat import loaders as compat
 from .._distributed.group import world
 from .._errors import UnsupportedError, warn
-from .sampling import Sampling, iterates_like
+from .sampling import Sampling
 from .workers import unchanged
 
 Made = Iterator[tuple[Any, Any]]  # Each batch after a note for its epoch.
@@ -161,8 +162,8 @@ def _stock(loader: object) -> DataLoader[Any]:
             "ResumableLoader would bypass the shuffling and sharding that a DataLoader arranges for a DataPipe. Write "
             "it as an IterableDataset."
         )
-    own_iterator = compat.GET_ITERATOR(type(loader)) is not compat.GET_ITERATOR(DataLoader)
-    if own_iterator or not iterates_like(loader, DataLoader):
+    methods = ("__iter__", compat.GET_ITERATOR.name)
+    if any(unwrap(getattr(type(loader), name)) is not unwrap(getattr(DataLoader, name)) for name in methods):
         raise UnsupportedError(
             f"{name} iterates in its own way, which ResumableLoader would bypass. Wrap a stock DataLoader, or, if it "
             "has state_dict() and load_state_dict(), register it as the entry without a wrapper."

@@ -17,11 +17,12 @@ from .._graph import Ignored, Note, Terms
 from .maker import BatchMaker
 from .order import IndexEpoch
 from .randomness import mix
+from .replay import Replay, WorkersCopy, notes_of_missed
 from .sampling import Sampling, differences, is_seedable, length_of, released_sampler_roots, sampler_roots
 from .scope import DataScope
 from .source import VERSION, Owner, Surprises
-from .tracked import Fit, Replay, Tracked, lost_in
-from .workers import Workers, WorkersCopy, is_persistent, notes_of_missed
+from .tracked import Fit, Tracked, lost_in
+from .workers import Workers, is_persistent
 
 State = Mapping[str, Any]
 _IN_WORKERS = "in each worker's copy, which no save can see; create a generator in __init__, and count in the loop"
@@ -65,7 +66,8 @@ class Indexed:
         has_workers = self._dataloader.num_workers > 0
         workers_go_on = has_workers and (epoch is not None or is_persistent(self._dataloader))
         in_workers = self._in_workers or {} if workers_go_on else {}
-        missed = self._workers_copy.missed() if self._workers_copy and workers_go_on else []
+        data = self._data.capture()
+        missed = self._workers_copy.missed(data["names"]) if self._workers_copy and workers_go_on else []
         if position:
             position["sampler"] = self._samplers.start_to_store(position["sampler"], samplers)
         return {
@@ -80,11 +82,11 @@ class Indexed:
             "shuffle": {"seed": epoch.shuffle_seed, "kept": epoch.keeps_shuffle} if epoch else None,
             "sampler": samplers,
             "sampler_seeds": [sampler.initial_seed for sampler in sampling.samplers if is_seedable(sampler)],
-            "data": self._data.capture(),
+            "data": data,
             "seeded": self._crew[0].seeded_names() if self._crew and epoch and not has_workers else None,
             "last_indices": _storable(self._last_indices),
             "in_workers": {name: why for name, why in in_workers.items() if not ignored(name)},
-            "uncopied": [name for name in dict.fromkeys(missed) if not ignored(name)],
+            "uncopied": [name for name in missed if not ignored(name)],
             "position": position,
         }
 
@@ -225,7 +227,7 @@ class Indexed:
         assert self._crew is not None
         maker, workers = self._crew
         if self._dataloader.num_workers and not (workers.persistent and self._workers_copy):
-            self._workers_copy = WorkersCopy(self._data.roots)
+            self._workers_copy = WorkersCopy(self._data)
         maker.probes = self._in_workers is None
         made = workers.run(epoch.tasks(), mix(maker.seed, epoch.number, "workers"))
         return starmap(partial(self._take, epoch), made)

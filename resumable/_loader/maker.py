@@ -101,7 +101,7 @@ class BatchMaker(Maker):
             seed_all(seed, self._own)
             for index, generator in enumerate(own if self.first_version > 1 else ()):
                 if get_spawning(generator) is not None:
-                    set_spawning(generator, np.random.SeedSequence(mix(seed, index, "spawning")).state)
+                    set_spawning(generator, dict(np.random.SeedSequence(mix(seed, index, "spawning")).state))
             try:
                 yield
             finally:

@@ -76,7 +76,7 @@ class IndexEpoch:
                     sampler.set_epoch(number)
             own_shuffle = sampling.shuffle_seed()
             self.keeps_shuffle = kept_shuffle is not None and own_shuffle is not None
-            self.shuffle_seed = kept_shuffle if self.keeps_shuffle else own_shuffle
+            self.shuffle_seed: Any = kept_shuffle if self.keeps_shuffle else own_shuffle
             self._source = self._open()
 
     def _open(self) -> Iterator[_Batch]:

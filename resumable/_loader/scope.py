@@ -33,17 +33,21 @@ class DataScope(Claims):
         self._also = also
 
     def is_left(self, value: object) -> bool:
-        return _trains(type(value)) or super().is_left(value)
+        return _trains(value) or super().is_left(value)
 
     def is_closed(self, value: object) -> bool:
         if isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None:
             return True
         is_file = isinstance(value, np.ndarray) and isinstance(_memory_of(value), mmap.mmap)
-        return is_file or _trains(type(value)) or is_hub_stream(value) or super().is_closed(value) or self._also(value)
+        return is_file or _trains(value) or is_hub_stream(value) or super().is_closed(value) or self._also(value)
+
+
+def _trains(value: Any) -> bool:
+    return _is_training_class(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
-def _trains(cls: type) -> bool:
+def _is_training_class(cls: type) -> bool:
     frameworks = (base for base in cls.__mro__ if str(base.__module__).partition(".")[0] in _TRAINER_PACKAGES)
     return issubclass(cls, torch.optim.Optimizer) or any(base.__name__ in _TRAINERS for base in frameworks)
 

@@ -65,6 +65,8 @@ class Stateful(Bare):
         if iterator is None:  # state_dict() would make one, which draws a seed and starts workers.
             return compat.PENDING_POSITION(self.inner)
         position = self.loader.state_dict()
+        if self.passes.is_abandoned:
+            position = compat.finished(position)
         if self._resumed is None or self._resumed[0]() is not iterator:
             return position
         loaded = self._resumed[1]
@@ -131,6 +133,7 @@ class Stateful(Bare):
             self._restore_generators(saved)
             return iterator
 
+        self.passes.reset()
         self.inner.load_state_dict({})
         compat.PENDING_POSITION.set(self.inner, detached_copy(saved["position"]))
         self._restore_generators(saved)
@@ -155,7 +158,8 @@ class Prepared(Stateful):
 
     def capture(self) -> dict[str, Any]:
         loader = self.loader
-        in_loop = any(active is loader for active in loader.gradient_state.dataloader_references)
+        is_active = any(active is loader for active in loader.gradient_state.dataloader_references)
+        in_loop = is_active and not self.passes.is_abandoned
         return super().capture() | {
             "epoch": loader.iteration + (in_loop and loader.end_of_dataloader),
             "on_last_batch": (in_loop and loader.end_of_dataloader) or compat.has_empty_pass(self.inner),

@@ -17,11 +17,12 @@ from . import hub
 from .frameworks import Delivery
 from .randomness import mix
 from .reader import Open, Progress, Reading, StreamReader, TrackedStream, set_epoch
+from .replay import Replay, WorkersCopy, notes_of_missed
 from .sampling import differences, length_of, sampler_roots
 from .scope import has_state
 from .source import VERSION, Owner, Surprises
-from .tracked import Fit, Replay, lost_in
-from .workers import Workers, WorkersCopy, is_persistent, notes_of_missed
+from .tracked import Fit, lost_in
+from .workers import Workers, is_persistent
 
 Carried = list[dict[str, Any] | None]  # For each worker, what it has last told of its memory.
 
@@ -54,7 +55,7 @@ class Streamed:
 
     def capture(self, epoch: StreamEpoch | None) -> dict[str, Any]:
         memory, position, ignored = self._tracked.capture(), epoch and epoch.state_dict(), Ignored(self._owner.ignore)
-        missed = self._workers_copy.missed() if self._workers_copy else []
+        missed = self._workers_copy.missed(memory["names"]) if self._workers_copy else []
         if position:
             position["memory"] = self._tracked.start_to_store(position["memory"], memory)
         return {
@@ -66,7 +67,7 @@ class Streamed:
             "accumulation": self._owner.accumulation,
             "memory": memory,
             "carried": detached_copy(self._carried),
-            "uncopied": [name for name in dict.fromkeys(missed) if not ignored(name)],
+            "uncopied": [name for name in missed if not ignored(name)],
             "position": position,
         }
 
@@ -214,7 +215,7 @@ class Streamed:
         reader = StreamReader(self._dataloader, seed, list(self._tracked.plain.values()), self._owner)
         workers = Workers(self._dataloader, reader)
         if workers.persistent:
-            self._persistent, self._workers_copy = (seed, workers), WorkersCopy(self._tracked.roots)
+            self._persistent, self._workers_copy = (seed, workers), WorkersCopy(self._tracked)
         return workers
 
     def _describe(self) -> dict[str, Any]:

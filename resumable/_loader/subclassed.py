@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import wraps
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -21,6 +20,7 @@ from .._generators import preserved
 from .._graph import Terms
 from .bare import Bare
 from .indexed import track_samplers
+from .passes import IteratorProxy, intercept
 from .randomness import global_states, set_global_states
 from .source import Owner
 from .tracked import Fit, Tracked
@@ -30,29 +30,26 @@ from .workers import has_started_workers, seed_drawn_aside
 T = TypeVar("T")
 _FORMAT = "resumable_own_position"
 
-_watched: weakref.WeakKeyDictionary[DataLoader[Any], _Passes] = weakref.WeakKeyDictionary()
-_hooked: weakref.WeakSet[type] = weakref.WeakSet()
-
 
 class Subclassed(Bare):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._passes = _watched.get(loader) or _Passes(track_samplers(weakref.proxy(loader), Owner()))
-        _watched[loader] = self._passes
-        self._passes.owner = self.owner
-        _hook(type(loader))
+        proxy: Any = weakref.proxy(loader)
+        self._starts = _Starts(track_samplers(proxy, self.owner), self.owner)
+        intercept(loader, compat.GET_ITERATOR.name, self._starts.make_iterator)
 
     @staticmethod
     def accepts(value: object) -> bool:
         return isinstance(value, DataLoader) and hasattr(value.__class__, "load_state_dict")
 
     def capture(self) -> dict[str, Any]:
-        passes, under_way = self._passes, self._passes.under_way()
+        starts, under_way = self._starts, None if self.passes.is_over else self._starts.current
         return {
             _FORMAT: 1,
             "own": self.loader.state_dict(),
-            "has_workers": passes.owes_workers or has_started_workers(self.loader),
-            "sampler": under_way.sampler if under_way else passes.samplers.capture(),
+            "epoch": self.owner.count("epoch"),
+            "has_workers": starts.owes_workers or has_started_workers(self.loader),
+            "sampler": under_way.sampler if under_way else starts.samplers.capture(),
             "pass": under_way and {key: getattr(under_way, key) for key in ("batches", "draws_seed", "rng")},
         }
 
@@ -73,16 +70,19 @@ class Subclassed(Bare):
         return list(filter(None, [trial.run(self.loader.multiprocessing_context)]))
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        passes = self._passes
+        starts = self._starts
         if saved["sampler"] is not None:
-            passes.samplers.restore(saved["sampler"], Fit(), Terms())
+            starts.samplers.restore(saved["sampler"], Fit(), Terms())
         self.loader.load_state_dict(detached_copy(saved["own"]))
-        passes.current = saved["pass"] and _Pass(saved["sampler"], **detached_copy(saved["pass"]), is_loaded=True)
-        passes.owes_workers, passes.counted_epochs = saved["has_workers"], None
+        starts.current = saved["pass"] and _Start(saved["sampler"], **detached_copy(saved["pass"]), is_loaded=True)
+        starts.owes_workers, starts.loaded_epoch = saved["has_workers"], saved.get("epoch", 0)
+        self.passes.reset()
 
 
 @dataclass
-class _Pass:
+class _Start:
+    """How a pass began."""
+
     sampler: dict[str, Any]  # The samplers' state when it began.
     draws_seed: bool  # False if it took over the persistent workers of an earlier pass.
     batches: int = 0
@@ -99,75 +99,45 @@ class _Pass:
             return work()
 
 
-class _Passes:
-    """Follows the passes over one loader."""
+class _Starts:
+    """Makes the iterators of one loader, which it does not keep alive."""
 
-    def __init__(self, samplers: Tracked) -> None:
-        self.samplers, self.owner = samplers, Owner()
-        self.current: _Pass | None = None
+    def __init__(self, samplers: Tracked, owner: Owner) -> None:
+        self.samplers, self._owner = samplers, owner
+        self.loaded_epoch = 0  # `state.epoch` in the loaded checkpoint.
+        self.current: _Start | None = None
         self.owes_workers = False  # The saved run had started its persistent workers, and this one has not yet.
-        self.counted_epochs: int | None = None  # `state.epoch` at the last batch. None after a load.
 
-    def under_way(self) -> _Pass | None:
-        """A pass that has not ended is over all the same, once the loop has counted the epoch."""
-        is_counted = self.counted_epochs is not None and self.owner.count("epoch") > self.counted_epochs
-        return None if is_counted else self.current
+    def make_iterator(self, loader: DataLoader[Any], make: Callable[[], Any]) -> _TorchIterator:
+        return _TorchIterator(self.begin(loader, make), self)
 
     def begin(self, loader: DataLoader[Any], start: Callable[[], T]) -> T:
-        current = self.under_way()
-        if current is None or not current.is_loaded:
-            current = _Pass(self.samplers.capture(), not (self.owes_workers or has_started_workers(loader)))
-        self.current, current.is_loaded, self.owes_workers = current, False, False
-        self.counted_epochs = self.owner.count("epoch")
-        with nullcontext() if current.draws_seed else seed_drawn_aside(loader):
-            return current.draw(0, start)
+        is_same_epoch = self._owner.count("epoch") <= self.loaded_epoch
+        if self.current is None or not (self.current.is_loaded and is_same_epoch):
+            self.current = _Start(self.samplers.capture(), not (self.owes_workers or has_started_workers(loader)))
+        self.current.is_loaded = self.owes_workers = False
+        with nullcontext() if self.current.draws_seed else seed_drawn_aside(loader):
+            return self.current.draw(0, start)
 
 
-class _WatchedIterator(Iterator[Any]):
-    """Stands in for torch's iterator."""
-
-    def __init__(self, iterator: Any, passes: _Passes) -> None:
-        self._iterator, self._passes, self._pass, self._has_order = iterator, passes, passes.current, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
-
-    def __len__(self) -> int:
-        return len(self._iterator)
+class _TorchIterator(IteratorProxy):
+    def __init__(self, iterator: Any, starts: _Starts) -> None:
+        super().__init__(iterator)
+        self._starts, self._start, self._has_order = starts, starts.current, False
 
     def _reset(self, loader: DataLoader[Any], *args: Any, **options: Any) -> None:
         """torch begins another pass with persistent workers."""
-        self._passes.begin(loader, lambda: compat.RESET_ITERATOR(self._iterator)(loader, *args, **options))
-        self._pass, self._has_order = self._passes.current, False
+        self._starts.begin(loader, lambda: compat.RESET_ITERATOR(self._iterator)(loader, *args, **options))
+        self._start, self._has_order = self._starts.current, False
 
     def __next__(self) -> Any:
-        passes, this_pass = self._passes, self._pass
-        assert this_pass is not None
+        assert self._start is not None
         if not self._has_order:
             self._has_order = True
-            this_pass.draw(1, lambda: compat.draw_first_indices(self._iterator))
-        passes.current = None
+            self._start.draw(1, lambda: compat.draw_first_indices(self._iterator))
         batch = next(self._iterator)
-        passes.current, passes.counted_epochs = this_pass, passes.owner.count("epoch")
-        this_pass.batches += 1
+        self._start.batches += 1
         return batch
-
-
-def _hook(cls: type) -> None:
-    """On the class, since an attribute of the loader would go into its copies. Other instances work as before."""
-    if cls in _hooked:
-        return
-    original = compat.GET_ITERATOR(cls)
-
-    @wraps(original)
-    def get_iterator(loader: DataLoader[Any]) -> Any:
-        passes = _watched.get(loader) if type(loader) is cls else None
-        if passes is None:
-            return original(loader)
-        return _WatchedIterator(passes.begin(loader, lambda: original(loader)), passes)
-
-    compat.GET_ITERATOR.set(cls, get_iterator)
-    _hooked.add(cls)
 
 
 class _WithoutWorkers:

@@ -1,7 +1,7 @@
 """What training changes in a loader's dataset, samplers and collator: the walk's rule, applied along an epoch.
 
 A loader differs from other owners in two ways. A running iterator cannot be stored, so a resumed epoch is run again
-from the state at its start (see `Replay`). And what a pass makes for itself need not be stored, since the next pass
+from the state at its start (see `replay.py`). And what a pass makes for itself need not be stored, since the next pass
 makes it again.
 """
 
@@ -25,7 +25,7 @@ from .._graph.forms import CONTENTS, GENERATOR, ITERATOR, form_of, progress_of
 from .._graph.undo import refill
 from . import released
 from .randomness import origin_of
-from .scope import DataScope, differing, digests, has_state
+from .scope import DataScope, digests, has_state, is_shared
 from .source import Owner
 
 _COPIED_UP_TO = 32 << 20  # Bytes of one array of which a copy is kept, so that a load can take its changes back.
@@ -109,18 +109,31 @@ class Tracked:
         new = {name for name in new if not self.knows(after.unstored[name])}
         self._first_iterators = {name for name in new - before.unstored.keys() if _is_iterator(after.unstored[name])}
         self._remade |= new - self._first_iterators
-        holders = {_holder(name) for name in new if not _is_iterator(after.unstored[name])}
-        flags = (name for name in set(after.names).difference(before.names) if _holder(name) in holders)
-        self._remade.update(name for name in flags if type(self._attribute(name)) is bool)
+        holders = {holder_name(name) for name in new if not _is_iterator(after.unstored[name])}
+        flags = (name for name in set(after.names).difference(before.names) if holder_name(name) in holders)
+        self._remade.update(name for name in flags if type(self.attribute(name)) is bool)
 
     def capture(self) -> dict[str, Any]:
         return self._state(self._changes())
+
+    def worker_digests(self, changed: Collection[str] | None = None) -> dict[str, str]:
+        """By name, of what a worker has its own copy of. `changed` are the `names` of a state that was just captured.
+
+        Contents that are as they were built are left out, so that large data is not read a second time.
+        """
+        changed = set(self._changes().names if changed is None else changed)
+        is_large = (name for name, value in self.objects.items() if name in self.plain or form_of(value) in CONTENTS)
+        scope = DataScope((self.objects[name] for name in is_large if name not in changed), is_shared)
+        held = {name: self.attribute(name) for name in changed}
+        swapped = {name: str(id(value)) for name, value in held.items() if self.knows(value) and not is_shared(value)}
+        return swapped | digests(self.roots(), scope)
 
     def start_to_store(self, start: State, now: State) -> dict[str, Any]:
         """What `begin_pass` gave, with what has been learned since, and without what `now` has too."""
         if released.is_released(start):
             return dict(start)
-        ignored, changes = Ignored(self._owner.ignore), dict(start["changes"], ignore=list(self._owner.ignore))
+        ignored = Ignored(self._owner.ignore)
+        changes: dict[str, Any] = {**start["changes"], "ignore": list(ignored.globs)}
         for part in {"kept", "digests", "contents"} & changes.keys():
             unchanged = () if part == "contents" else now["changes"].get("digests", ())
             changes[part] = {n: value for n, value in changes[part].items() if n not in unchanged and not ignored(n)}
@@ -135,7 +148,7 @@ class Tracked:
         stateful = {name: value for name, value in self._stateful.items() if not ignored(name)}
         finished = {name for name in self._first_iterators if _may_have_ended(changes.unstored.get(name))}
         by_code = _made_by_code(changes) if self._by_code is None else self._by_code
-        harmless, is_own = self._remade | finished | by_code, _is_within(stateful)
+        harmless, is_own = self._remade | finished | by_code, is_within_any(stateful)
         lost = {name: why for name, why in changes.lost.items() if name not in harmless and not is_own(name)}
         holders = (self.objects.get(name) for name in changes.edits)
         attributes = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
@@ -151,9 +164,9 @@ class Tracked:
 
     def holder_of(self, name: str) -> Any:
         """The object of the baseline that has this attribute, or None."""
-        return self.objects.get(_holder(name))
+        return self.objects.get(holder_name(name))
 
-    def _attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> Any:
         return getattr(self.holder_of(name), "__dict__", {}).get(_label(name))
 
     def notes(self, state: State, fit: Fit, terms: Terms) -> list[Note]:
@@ -224,7 +237,7 @@ class Tracked:
 
         def is_unfit(name: str) -> bool:
             if name not in self.objects:
-                return not fit.tables and (_holder(name), _label(name)) in filled
+                return not fit.tables and (holder_name(name), _label(name)) in filled
             form = form_of(value := self.objects[name])
             is_table = form in CONTENTS or isinstance(value, (list, tuple, dict, set, deque))
             return not fit.generators if form is GENERATOR else is_table and not fit.tables
@@ -265,40 +278,6 @@ class Tracked:
         return origin == origin_of(self._initial_seed, seeds)
 
 
-class Replay:
-    """Takes loaded objects back to the start of their epoch. Once it has been run again, `finish` takes them on.
-
-    Only what differs from the stop is then written, since a running iterator holds these objects.
-    """
-
-    def __init__(self, tracked: Tracked, stop: State, start: State | None, fit: Fit) -> None:
-        self._tracked, self._stop, self._fit = tracked, stop, fit
-        self._at_stop = self._at_start = self._digests()
-        if start is not None:
-            # What neither state has as changed stays, so that a script may still change it after the load.
-            names = [*stop.get("names", ()), *start.get("names", ())]
-            has_own = start.get("stream") is not None  # Loading that may change any attribute.
-            tracked.restore_whole(start, fit, Terms() if has_own else Terms(skips=_is_unrelated_to(names)))
-            self._at_start = self._digests()
-
-    def _digests(self) -> dict[str, str]:
-        return digests(self._tracked.roots(), self._tracked.scope)
-
-    def finish(self, keeps: Callable[[str], bool] = lambda name: False) -> list[Note]:
-        """`keeps` says which values stay as they are if the replay has changed them. Returns what is amiss."""
-        tracked, now = self._tracked, self._digests()
-        kept = set(filter(keeps, differing(self._at_start, now)))
-        names = [name for name in differing(self._at_stop, now) if name not in kept]
-        if not names:
-            return []
-        if released.is_released(self._stop):
-            released.catch_up(tracked.released_roots(), self._stop, whole=not kept and self._fit.is_same)
-            return []
-        is_unrelated = _is_unrelated_to(names)
-        tracked.restore(self._stop, self._fit, Terms(skips=lambda name: name in kept or is_unrelated(name)))
-        return [note for note in tracked.unrestored if not note.exact]
-
-
 def lost_in(states: Iterable[State | None]) -> list[Note]:
     """What these states were known to lack when they were saved."""
     lost: dict[str, str] = {}
@@ -327,29 +306,18 @@ def _may_have_ended(iterator: object) -> bool:
     return isinstance(iterator, _COMBINATORS) or progress_of(iterator) in ("GEN_CLOSED", "0 items left")
 
 
-def _holder(name: str) -> str:
+def holder_name(name: str) -> str:
     return name[: max(name.rfind("."), name.rfind("/"), 0)]
 
 
 def _label(name: str) -> str:
-    return name[len(_holder(name)) + 1 :]
+    return name[len(holder_name(name)) + 1 :]
 
 
-def _with_holders(name: str) -> Iterator[str]:
+def with_holders(name: str) -> Iterator[str]:
     yield from (name[: separator.start()] for separator in re.finditer("[./]", name))
     yield name
 
 
-def _is_within(names: Collection[str]) -> Callable[[str], bool]:
-    return lambda name: any(part in names for part in _with_holders(name))
-
-
-def _is_unrelated_to(names: Collection[str]) -> Callable[[str], bool]:
-    """Says of a name that it is none of these, and neither holds one nor lies in one."""
-    holders, is_within = {part for name in names for part in _with_holders(name)}, _is_within(set(names))
-
-    def is_unrelated(name: str) -> bool:
-        # A closure's cell or a module's table is named in angle brackets, and what it holds is named without it.
-        return (_holder(name) if name.endswith(">") else name) not in holders and not is_within(name)
-
-    return is_unrelated
+def is_within_any(names: Collection[str]) -> Callable[[str], bool]:
+    return lambda name: any(part in names for part in with_holders(name))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice, repeat
 from typing import Any
@@ -11,9 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from .._compat.loaders import PERSISTENT_ITERATOR
-from .._graph import Note, describe
 from .._shield import shielded_workers
-from .scope import DataScope, differing, digests, is_shared
 
 _SETTINGS = (
     "num_workers",
@@ -61,35 +59,6 @@ def seed_drawn_aside(dataloader: DataLoader[Any]) -> Iterator[None]:
         yield
     finally:
         dataloader.generator = generator
-
-
-class WorkersCopy:
-    """Follows how objects in the training process come to differ from the copies that workers have of them."""
-
-    def __init__(self, roots: Callable[[], Mapping[str, Any]]) -> None:
-        self._roots, self._scope = roots, DataScope(also=is_shared)
-        self._copied = digests(roots(), self._scope)
-        self._missed: list[str] = []
-
-    def missed(self) -> list[str]:
-        """The names of what has changed here since the workers copied it."""
-        return [*self._missed, *differing(self._copied, digests(self._roots(), self._scope))]
-
-    @contextmanager
-    def telling_epoch(self, number: int) -> Iterator[None]:
-        """The block calls `set_epoch`, which the workers do too. The script may have called it already."""
-        now = describe(self._roots(), claims=self._scope)
-        self._missed = [name for name in self.missed() if name not in now or now[name].value != number]
-        yield
-        self._copied = digests(self._roots(), self._scope)
-
-
-def notes_of_missed(names: Iterable[str]) -> list[Note]:
-    detail = (
-        "changed after the workers had copied it, so they have not seen the change and new workers would; change it "
-        "in set_epoch, or between epochs with workers that are not persistent"
-    )
-    return [Note("unsaved", name, detail) for name in names]
 
 
 class Workers:

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from itertools import islice
 
 import torch
 
@@ -19,7 +20,7 @@ def reloaded(state, loader, **entries):
     return new, new.load(file)
 
 
-def train(make, stops=(), epochs=3, reports=None, before_epoch=lambda state: None):
+def train(make, stops=(), epochs=3, reports=None, before_epoch=lambda state: None, limit=None):
     """Each batch with its epoch and a draw in place of dropout. Without `reports`, every load must be exact."""
     seed(0)
     state, log, chances = ResumableState(loader=make()), [], iter(range(10**6))
@@ -42,7 +43,7 @@ def train(make, stops=(), epochs=3, reports=None, before_epoch=lambda state: Non
 
     while state.epoch < epochs:
         before_epoch(state)
-        for batch in state.loader:
+        for batch in islice(state.loader, limit and limit - sum(entry[0] == state.epoch for entry in log)):
             log.append((state.epoch, listed(batch), torch.rand(()).item()))
             if stopped():
                 break

@@ -42,6 +42,7 @@ EXACT = {
     "hub stream": lambda: hub(),
     "a hub stream inside": lambda: StatefulDataLoader(hub(), 4),
     "nodes": lambda: loader_of(range(19)),
+    "sampled nodes": lambda: nodes.Loader(nodes.SamplerWrapper(data.DistributedSampler(range(5), 1, 0))),
     "nodes that draw": lambda: loader_of(range(19), lambda index: index + random.random()),
     "prepared": lambda: prepared(range(19)),
     "prepared stream": lambda: prepared(Plain()),
@@ -77,10 +78,21 @@ def test_one_that_goes_on_differently_is_not_called_exact_and_the_cure_is_named(
     assert "ResumableLoader" in reports[0].changes[0].detail
 
 
-@pytest.mark.parametrize("kind", ["prepared", "prepared and seedable", "a hub stream inside"])
+@pytest.mark.parametrize(
+    "kind",
+    ["random without workers", "workers that draw nothing", "prepared and seedable", "hub stream", "sampled nodes"],
+)
+def test_a_pass_that_the_loop_has_left_and_counted_is_not_resumed(kind):
+    assert train(EXACT[kind], {0, 2, 5}, limit=2) == train(EXACT[kind], limit=2)
+
+
+@pytest.mark.parametrize(
+    "kind", ["prepared", "prepared and seedable", "a hub stream inside", "hub stream", "nodes", "sampled nodes"]
+)
 def test_a_loader_resumes_on_the_last_batch_and_between_epochs(kind):
     unbroken = train(EXACT[kind])
-    for stops in {4}, {5}, {4, 5, 10}:
+    last = len(unbroken) // 3 - 1
+    for stops in {last}, {last + 1}, {last, last + 1, 2 * last + 2}:
         assert train(EXACT[kind], stops) == unbroken, stops
 
 
