@@ -1,6 +1,8 @@
 """Training under accelerate and Fabric, in one process or in each of two."""
 
 import os
+import warnings
+from itertools import islice
 
 import torch
 import torch.distributed as dist
@@ -42,6 +44,7 @@ DATA = {
     "dispatched stream": (lambda: DataLoader(PointStream(), 2), {}),
     "dispatched indices": (lambda: DataLoader(Points(), 2, shuffle=True), {"dispatch_batches": True}),
 }
+ELASTIC = ["shuffled", "seedable", "stream", "dispatched stream"]
 
 
 def wrapped(prepare, dataloader, handed):
@@ -158,6 +161,37 @@ def check_ranks_share_one_shuffle(handed):
     assert sorted(gathered[:, 0].tolist()) == list(range(N))
 
 
+def numbered(data, size):
+    """A loader of whole numbers, under accelerate."""
+    dataset, options = PointStream() if "stream" in data else Points(), {"shuffle": "stream" not in data}
+    dataloader = DataLoader(dataset, size, collate_fn=lambda points: torch.stack(points)[:, 0].long(), **options)
+    accelerator = accelerator_for(data)
+    return accelerator, ResumableLoader(accelerator.prepare(dataloader))
+
+
+def save_for_one_process(data, folder):
+    """A checkpoint after two batches, and beside it the global batches that follow."""
+    seed(0)
+    accelerator, loader = numbered(data, 2)
+    state, batches = ResumableState(loader=loader, process_group=dist.group.WORLD), iter(loader)
+    list(islice(batches, 2))
+    state.save(folder / data, durable=False)
+    torch.save([accelerator.gather(batch).tolist() for batch in batches], folder / f"{data}.{RANK}")
+
+
+def check_goes_on_in_one_process(data, folder):
+    seed(0)
+    state = ResumableState(loader=numbered(data, 4)[1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*world-size")
+        warnings.filterwarnings("error", "(?s).*loader")
+        state.load(folder / data)
+    assert state.loader.position == 2, data
+    expected, served = torch.load(folder / f"{data}.0"), [batch.tolist() for batch in state.loader]
+    assert served[:-1] == expected[:-1], data
+    assert len(set(served[-1]) & set(expected[-1])) == N % 4, data  # Two ranks pad the last batch.
+
+
 def run_rank(rank, port, folder, names, fabric_ways):
     """One of two processes. It is forked, since its imports would take longer than its work."""
     global RANK, WORLD
@@ -169,6 +203,8 @@ def run_rank(rank, port, folder, names, fabric_ways):
     for index, data in enumerate(names):
         check_like_stock_accelerate(data, handed=index % 2)
         check_resumes(under_accelerate, data, index % 2, folder / "accelerate")
+    for data in ELASTIC:
+        save_for_one_process(data, folder)
     for handed in fabric_ways:
         check_ranks_share_one_shuffle(handed)
         check_like_stock_fabric(handed)

@@ -245,11 +245,34 @@ LOADERS = {
 }
 
 
+def shard(rank):
+    from accelerate.data_loader import BatchSamplerShard
+
+    batches = data.BatchSampler(data.RandomSampler(range(2 * N - 1), generator=seeded()), 2, drop_last=False)
+    return wrapped(range(2 * N - 1), 1, batch_sampler=BatchSamplerShard(batches, 2, rank))
+
+
+def lightnings(rank):
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    return wrapped(range(2 * N), sampler=DistributedSamplerWrapper(data.RandomSampler(range(2 * N)), 2, rank))
+
+
+def distributed(rank):
+    return wrapped(Nested(), 1, sampler=data.DistributedSampler(range(N), 2, rank), generator=seeded())
+
+
+# In tests/data/v0.2/loader-shares.tar.xz.
+SHARES = {
+    f"{make.__name__}_{rank}": partial(make, rank) for make in (shard, lightnings, distributed) for rank in (0, 1)
+}
+
+
 def build(name, seed):
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    return ResumableState(loader=LOADERS[name]())
+    return ResumableState(loader=(LOADERS | SHARES)[name]())
 
 
 def train(state):
@@ -269,9 +292,9 @@ def items_before(stop, expected):
     return first_end + 4 if stop == "inside" else expected.index(None, first_end + 1) + 1
 
 
-def freeze(archive):
-    files, expected = {}, {name: list(train(build(name, seed=0))) for name in LOADERS}
-    for name in LOADERS:
+def freeze(archive, names=LOADERS):
+    files, expected = {}, {name: list(train(build(name, seed=0))) for name in names}
+    for name in names:
         for stop in STOPS:
             state, file = build(name, seed=0), io.BytesIO()
             items = train(state)

@@ -51,6 +51,8 @@ def test_two_processes(names, fabric_ways, tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+    for data in frameworks.ELASTIC:
+        frameworks.check_goes_on_in_one_process(data, tmp_path)
 
 
 @either_way
