@@ -34,6 +34,7 @@ from . import (
     schedules,
     sharded,
     verifying,
+    walk,
 )
 from .results import Result, targets_markdown
 from .workload import SIZES, Gpt, Setup
@@ -50,6 +51,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "s3": remote.measure,
     "frozen": frozen.measure,
     "plain": plain_data.measure,
+    "walk": walk.measure,
     "replay": replay.measure,
     "million": replay.measure_million,
     "import": importing.measure,

@@ -273,7 +273,7 @@ def long_digest(container: Any) -> str | None:
 def _as_bytes(values: list[Any], seen: dict[int, int], depth: int = 0) -> bytes:
     """To be hashed. It goes level by level, so that the loops run in C. `seen` numbers the mutable objects by id."""
     classes = set(map(type, values))
-    if classes <= ATOMS:
+    if classes <= ATOMS or (classes == {tuple} and ATOMS.issuperset(map(type, chain.from_iterable(values)))):
         return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
     if depth == _PLAIN_DEPTH:
         raise ValueError("not plain data")
