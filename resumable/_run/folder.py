@@ -119,7 +119,8 @@ class Folder:
 
     def _discard_temporaries(self, newest: Name) -> None:
         def is_overtaken(text: str) -> bool:
-            return (name := parse(text)) is not None and name.sequence <= newest.sequence
+            name = parse(text)
+            return text in (_PROBE, "probe") if name is None else name.sequence <= newest.sequence
 
         if isinstance(self.location, LocalPath) or not self._swept:  # On an object store it takes requests.
             self.location.discard_unfinished(is_overtaken)
