@@ -1,6 +1,7 @@
 """The exceptions and the warning that users catch."""
 
 import inspect
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,12 @@ from ._secrets import hide_in_urls
 def safe_to_show(message: str) -> str:
     """Messages repeat names from files, and URLs. Neither may steer a terminal or give away a password."""
     return "\n".join(map(printable, hide_in_urls(message).split("\n")))
+
+
+def harmless(error: Exception) -> Exception | None:
+    """The error, to be given as a cause. None if a traceback would show something of it that is not safe."""
+    shown = "".join(traceback.format_exception(type(error), error, None, limit=0))
+    return error if safe_to_show(shown) == shown else None
 
 
 class CheckpointError(Exception):

@@ -13,7 +13,7 @@ from ._check import Finding, check
 from ._engine import Engine
 from ._kinds.module.frozen import Trainable
 from ._plan.options import LoadOptions, Options, Order, Prefer, parse_globs
-from ._report import LoadReport, abridge
+from ._report import LoadReport, abridge, printable
 from ._save.saver import Background, SaveOptions
 from ._storage import PathOrFile, locate
 
@@ -99,7 +99,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         try:
             return self[name]
         except KeyError as error:
-            raise AttributeError(*error.args) from None
+            raise AttributeError(printable(error.args[0])) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in RESERVED or name.startswith("_"):

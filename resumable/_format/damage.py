@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._errors import CorruptError
+from .._errors import CorruptError, harmless
 from .._report import printable
 
 _MALFORMED = (
@@ -30,4 +30,4 @@ def parsing(name: object, *others: type[Exception]) -> Iterator[None]:
     except EOFError:
         raise damaged(name, "it is cut short") from None
     except malformed as error:
-        raise damaged(name, f"it cannot be parsed ({type(error).__name__}: {str(error)[:200]})") from error
+        raise damaged(name, f"it cannot be parsed ({type(error).__name__}: {str(error)[:200]})") from harmless(error)

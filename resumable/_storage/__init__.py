@@ -5,10 +5,9 @@ import os
 import re
 from typing import IO, Any
 
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, harmless
 from .._secrets import hide_in_urls
 from .base import Location, Source, Write
-from .faults import harmless
 from .local import LocalPath
 from .stream import OpenFile
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import errno
-import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from .._errors import CheckpointError, UnsupportedError, safe_to_show
-from .._secrets import hide_in_urls
+from .._errors import CheckpointError, UnsupportedError, harmless, safe_to_show
 
 INTACT = "Any earlier checkpoint is intact"
 # A commit may have been carried out although its answer was lost.
@@ -32,12 +30,6 @@ def cannot_replace(name: object) -> CannotReplaceError:
 def replaced_while_read(name: object) -> OSError:
     """Not a `CorruptError`: both versions may be valid."""
     return OSError(errno.ESTALE, "Cannot read: something is replacing the file. Try again", str(name))
-
-
-def harmless(error: Exception) -> Exception | None:
-    """The error as a cause, or None if a traceback of it would show a URL's secrets."""
-    shown = "".join(traceback.format_exception(type(error), error, None, limit=0))
-    return error if hide_in_urls(shown) == shown else None
 
 
 @contextmanager

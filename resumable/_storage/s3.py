@@ -20,7 +20,7 @@ from .remote import RemotePath
 
 _LEAST_PART = 5 << 20  # S3 allows no less.
 _MAX_PARTS = 9_000  # S3 allows 10,000.
-_OPENING = 2 * PAGE  # Enough for most headers.
+_OPENING = PAGE  # Enough for most headers.
 _PIECE = 1 << 20
 _DOWNLOADS_AT_ONCE = 10  # As many as botocore has connections. Older releases of s3fs default to one.
 _UPLOADS_AT_ONCE = 5  # Each holds a part, and the HTTPS client a copy and buffers. Together they stay under 64 MB.

@@ -67,4 +67,8 @@ def test_a_name_from_a_file_cannot_steer_the_terminal(tmp_path, control):
     (state := ResumableState()).load(path)
     with pytest.warns(ResumeWarning, match="loses.*ema") as warned:
         state.save(path)
-    assert control not in str(caught.value) + str(warned[0].message)
+    ResumableState(**{name: 1}).save(path)
+    state.load(path)
+    with pytest.raises(AttributeError, match="ema") as absent:
+        state.typo  # noqa: B018
+    assert control not in shown(caught.value) + str(warned[0].message) + shown(absent.value)
