@@ -3,6 +3,7 @@
 Each can `save` a step, `load` and tell which step that gave, and list the `litter` that no checkpoint needs.
 """
 
+import warnings
 from contextlib import suppress
 
 import torch
@@ -60,7 +61,8 @@ class Runs:
 
     @staticmethod
     def save(root, step):
-        with Run(root / "run", state_at(0), keep_last=1) as run:
+        with warnings.catch_warnings(), Run(root / "run", state_at(0), keep_last=1) as run:
+            warnings.filterwarnings("ignore", "An old checkpoint .* could not be deleted")
             run.resume()
             run.state.data.fill_(step)
             run.state.step = step
