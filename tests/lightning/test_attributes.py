@@ -1,5 +1,6 @@
 """What training changes in the module, the callbacks and the datamodule comes back, or is named."""
 
+import copy
 import os
 import warnings
 
@@ -53,6 +54,35 @@ class Forgetful(Learner):
         self.outputs.clear()
 
 
+class Distilled(Learner):
+    """It makes helpers when training starts, and keeps Lightning's own objects at hand."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def on_train_start(self):
+        self.teachers = [copy.deepcopy(self.net).eval()]
+        self.activation = lambda x: x.tanh()
+        self.net.fc1.register_forward_hook(self.note)
+
+    def note(self, layer, inputs, output):
+        self.features = output
+
+    def training_step(self, batch, index):
+        self.optimizer = self.optimizers()
+        self.toggle_optimizer(self.optimizer)
+        self.optimizer.zero_grad()
+        self.manual_backward(
+            self.loss(batch) + (self.net(batch) - self.activation(self.teachers[0](batch))).square().sum()
+        )
+        self.optimizer.step()
+        self.untoggle_optimizer(self.optimizer)
+
+    def on_train_epoch_end(self):
+        self.teachers.insert(0, copy.deepcopy(self.teachers[0]))
+
+
 class Scale:
     factor = 1
 
@@ -83,6 +113,7 @@ class Curriculum(Callback):
 
 JOBS = {
     "module": job_with(Forgetful, lambda: loader(8)),
+    "helpers": job_with(Distilled, lambda: loader(8)),
     "data": lambda: (
         Learner(monitor="train_loss"),
         {"datamodule": Growing()},

@@ -87,6 +87,14 @@ class FineTuned(Learner):
         return torch.optim.Adam(parameter for parameter in self.parameters() if parameter.requires_grad)
 
 
+class Compiled(Learner):
+    def training_step(self, batch, index):
+        return self.net(batch).square().mean()
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.net(batch).square().mean())
+
+
 def stock(name):
     return getattr(pl.callbacks, name, None) or pytest.skip(f"This version of Lightning has no {name}.")
 
@@ -139,6 +147,7 @@ SLOW_JOBS = {
     "accumulation by hand": lambda: (AccumulatesByHand(), {"train_dataloaders": loader()}, {}),
     "stream with workers": lambda: (Learner(), data(DataLoader(Stream(), batch_size=8, num_workers=2)), {}),
     "reloaded stream": lambda: (OwnStream(), {}, {"reload_dataloaders_every_n_epochs": 1}),
+    "compiled": lambda: (torch.compile(Compiled(), backend="eager"), data(), {}),
     "bf16": lambda: (Learner(), data(), {"precision": "bf16-mixed", "gradient_clip_val": 0.5}),
     "weight averaging": lambda: (Learner(), data(), {"callbacks": [stock("WeightAveraging")()]}),
     "growing accumulation": lambda: (Learner(), data(), {"callbacks": [GradientAccumulationScheduler({1: 3})]}),

@@ -4,13 +4,13 @@ import os
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ..support import assert_same
-from .jobs import EPOCH, Hooked, Learner, Noisy, Opaque, Stream, fit, outcome, plain_job
+from .jobs import EPOCH, QUIET, Hooked, Learner, Noisy, Opaque, SaveIn, Stream, fit, outcome, plain_job
 from .stops import assert_named, job_with, saved
 
 
@@ -66,6 +66,24 @@ def test_data_that_does_not_repeat_is_named():
 def test_a_hooks_edit_takes_effect():
     resumed = assert_named("was changed", job_with(NewRate), saved()[0])
     assert resumed.optimizers[0].param_groups[0]["eps"] == 0.5
+
+
+def remove_counters(checkpoint):
+    del checkpoint["loops"]
+
+
+def reset_counters(checkpoint):
+    checkpoint["loops"]["fit_loop"] = Trainer(**QUIET).fit_loop.state_dict()
+
+
+@pytest.mark.parametrize("edit", [remove_counters, reset_counters])
+def test_edited_counters_take_effect(edit):
+    checkpoint = torch.load(saved(index=EPOCH + 1)[0])
+    edit(checkpoint)
+    torch.save(checkpoint, "edited.ckpt")
+    saver = SaveIn("later", ["on_train_epoch_end"])
+    resumed = assert_named("its counters were changed", job_with(callbacks=[saver]), "edited.ckpt")
+    assert len(resumed.lightning_module.batches) == torch.load(saver.paths[-1])["global_step"] == 2 * EPOCH
 
 
 def test_a_changed_setting_is_named():

@@ -15,7 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils._pytree import tree_map_only
 
 import resumable
@@ -99,6 +100,27 @@ def test_hooks_before_training_see_the_loaded_weights(saved):
 def test_a_file_that_the_strategy_gathers(processes, tmp_path):
     paths, _ = processes(2, from_some_hooks, tmp_path, False)[0]
     assert not any("net.fc1.weight" in key for key, _ in torch.load(paths[1])["resumable"]["state"][2])
+
+
+class Split(Learner):
+    def configure_model(self):
+        plan = {"fc1": ColwiseParallel(output_layouts=Replicate()), "fc2": ColwiseParallel(output_layouts=Replicate())}
+        parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+
+def in_tensor_parallel(folder):
+    def job():
+        return Split(), {"train_dataloaders": loader()}, {"strategy": ModelParallelStrategy(1, 2), "devices": 2}
+
+    expected = whole(outcome(fit(job, saver := SaveIn(folder, ["on_train_batch_end"]))))
+    resumed = fit(job, resume=saver.paths[1], start=1)
+    assert_same(whole(outcome(resumed)), expected)
+    return report_of(resumed)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism(processes, tmp_path):
+    assert all(report.exact for report in processes(2, in_tensor_parallel, tmp_path))
 
 
 def test_weights_and_moments_are_only_in_lightnings_shards(saved):

@@ -113,7 +113,8 @@ class ValidationCourse:
         self._loader = PluginLoader(original)
 
     def batches(self) -> Iterator[Any]:
-        return self._loader.seeded_iterator(self._trainer.global_step, "validation", self._trainer.global_rank)
+        share = (self._trainer.distributed_sampler_kwargs or {}).get("rank", 0)  # Tensor-parallel ranks have one.
+        return self._loader.seeded_iterator(self._trainer.global_step, "validation", share)
 
 
 class Course:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from resumable import read
@@ -86,9 +87,13 @@ class CheckpointIO(TorchCheckpointIO):
 
 
 def _save(checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-    if os.path.islink(path):  # From `save_last="link"`. What it points to is another checkpoint.
-        os.unlink(path)
-    save_atomically(checkpoint, path, storage_options)
+    if not os.path.islink(path):
+        save_atomically(checkpoint, path, storage_options)
+        return
+    # From `save_last="link"`. The link is replaced, since what it points to is another checkpoint.
+    beside = Path(path).with_name(f".{Path(path).name}.saving")
+    save_atomically(checkpoint, beside)
+    beside.replace(path)
 
 
 def is_stock(plugin: object) -> bool:

@@ -40,9 +40,9 @@ def claim(state: PluginState, trainer: Any, objects: Mapping[str, Any]) -> None:
     for part in [*machinery, *(callback for callback in callbacks_of(trainer) if id(callback) not in users)]:
         state.claims.close(part)
     for callback in callbacks_of(trainer):
-        state.claims.hide(
-            callback, "log", "log_dict", *[BATCH_END] * isinstance(callback, classes("callbacks.Checkpoint"))
-        )
+        state.claims.hide(callback, "log", "log_dict")
+    for saver in callbacks_of(trainer, "Checkpoint"):
+        state.claims.hide(saver, BATCH_END)  # `Turns` may have replaced it.
     for module in trainer.lightning_module.modules():
         if isinstance(module, (Metric, *classes("LightningModule"))):
             state.claims.hide(module, *private.MODULE_NOTES)

@@ -29,7 +29,6 @@ from .hooks import callbacks_of, nothing, replaced
 from .loop import BETWEEN_BATCHES, BETWEEN_EPOCHS
 from .packages import is_sharded, package_of
 
-_BEFORE_ADOPTION = "saved without Resumable, so"
 _SEARCHES = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
 
 
@@ -84,21 +83,32 @@ class Resume:
         self._preloaded: frozenset[str] = frozenset()  # The names of those that they have set.
         self._undo = ExitStack()  # For what is done ahead of the load, in case the checkpoint does not fit.
         self._part = stored.our_part(checkpoint)
+        self._why_stock = "saved without Resumable"  # Why it is loaded as a stock one, if it is.
         fit.state.continue_from(self._part["applied"] if self._part else {})
         fit.unloaded = dict(checkpoint)
 
     def attach(self, patches: ExitStack, until_loaded: ExitStack, stock_load: Callable[..., None]) -> None:
         trainer, fit_loop = self._fit.trainer, self._fit.loop.fit
-        load_counters = private.LOAD_STATE(fit_loop)
+        load_counters, load_precision = private.LOAD_STATE(fit_loop), trainer.precision_plugin.on_load_checkpoint
 
         def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
             self._checkpoint = checkpoint  # Lightning may have migrated it.
             self._load_weights_early(partial(stock_load, checkpoint, strict))
 
+        def on_load_checkpoint(checkpoint: dict[str, Any]) -> None:
+            load_precision(checkpoint)
+            if self._part and stored.has_other_counters(self._part, checkpoint):
+                self._part, self._why_stock = None, "its counters were changed after the save"
+                checkpoint.pop(stored.KEY, None)
+            if "loops" not in checkpoint:
+                checkpoint["loops"] = {"fit_loop": fit_loop.state_dict()}
+
         def load_state_dict(counters: dict[str, Any]) -> None:
             load_counters((self._part or {}).get("counters", counters))
             self._take_over(patches, until_loaded)
 
+        # The precision plug-in's hook comes after all of the user's, and right before the counters are loaded.
+        until_loaded.enter_context(replaced(trainer.precision_plugin, "on_load_checkpoint", on_load_checkpoint))
         until_loaded.enter_context(replaced(trainer.strategy, "load_model_state_dict", load_model_state_dict))
         until_loaded.enter_context(replaced(fit_loop, private.LOAD_STATE.name, load_state_dict))
         for kind, search in _SEARCHES.items():  # What they found is in the checkpoint.
@@ -261,8 +271,8 @@ class Resume:
     def _lacks(self) -> Iterator[Change]:
         for name, course in self._fit.courses().items():
             if not course.is_kept_by_lightning:
-                yield Change("missing", name, "", f"{_BEFORE_ADOPTION} a shuffled epoch may repeat or miss samples")
-        yield Change("missing", "trainer", "", f"{_BEFORE_ADOPTION} the rest of its step or epoch may be left out")
+                yield Change("missing", name, "", f"{self._why_stock}, so a shuffled epoch may repeat or miss samples")
+        yield Change("missing", "trainer", "", f"{self._why_stock}, so the rest of its step or epoch may be left out")
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, object]:

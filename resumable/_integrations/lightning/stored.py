@@ -72,7 +72,18 @@ def pack(
     # A folder does not give back the shape of what it holds in shards, and hooks do not see that at a load.
     editable = {name: state for name, state in stock.items() if not in_folder or name.startswith("scheduler")}
     outlines = {name: _outline(state) for name, state in (editable | own_states(checkpoint, objects)).items()}
-    return {"lightning": VERSION, **captured.beside(stock | {REST: rest_of(checkpoint)}), "outlines": outlines}
+    part = captured.beside(stock | {REST: rest_of(checkpoint)})
+    return {"lightning": VERSION, **part, "outlines": outlines, "counted": _counted(checkpoint)}
+
+
+def has_other_counters(part: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> bool:
+    """Whether a hook or a script has reset or removed Lightning's counters, so that our place is void."""
+    return "loops" not in checkpoint or _counted(checkpoint) != part.get("counted", _counted(checkpoint))
+
+
+def _counted(checkpoint: Mapping[str, Any]) -> str:
+    fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    return _outline({name: counters for name, counters in fit_loop.items() if name.endswith("progress")})
 
 
 def edited(part: Mapping[str, Any], checkpoint: Mapping[str, Any], objects: Mapping[str, Any]) -> list[str]:
@@ -86,7 +97,7 @@ def edited(part: Mapping[str, Any], checkpoint: Mapping[str, Any], objects: Mapp
 def unpack(checkpoint: Mapping[str, Any], name: str, edited: Collection[str]) -> Opened:
     stock, part = stock_entries(checkpoint), our_part(checkpoint)
     if part is None:
-        return Opened.stock(stock | {"step": checkpoint["global_step"]}, name)
+        return Opened.stock(stock | {"step": checkpoint.get("global_step", 0)}, name)
     return Opened.beside(stock | {key: checkpoint.get(key) for key in (OTHER_SHARDS, REST)}, part, name, edited)
 
 
