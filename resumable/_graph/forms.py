@@ -301,13 +301,17 @@ class FunctionForm(Holder):
     is_data = False
 
     def read(self, value: Any) -> Slots:
+        if "__wrapped__" in vars(value) and is_in(value.__globals__.get("__name__"), bookkeeping.HANDLE_PACKAGES):
+            return Slots({Attribute("__wrapped__"): value.__wrapped__}, [])  # The rest is the runtime's.
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         cells.pop("__class__", None)
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         return Slots(cells | {Attribute(name): item for name, item in vars(value).items()}, defaults)
 
     def write(self, value: Any, slots: Slots) -> None:
-        vars(value).clear()
+        for key in self.read(value).fields.keys() - slots.fields.keys():
+            if type(key) is Attribute:
+                del vars(value)[key.name]
         vars(value).update({key.name: item for key, item in slots.fields.items() if type(key) is Attribute})
 
 

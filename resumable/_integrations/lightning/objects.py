@@ -37,6 +37,8 @@ def claim(state: PluginState, trainer: Any, objects: Mapping[str, Any]) -> None:
     """Keep the walk out of the trainer, and out of what Lightning notes on the user's objects."""
     users = set(map(id, objects.values()))
     machinery = [trainer, trainer.strategy, trainer.fit_loop, trainer.profiler, trainer.precision_plugin]
+    wrappers = trainer.lightning_module.optimizers()  # Lightning's own, around the user's optimizers.
+    machinery += wrappers if isinstance(wrappers, list) else [wrappers]
     for part in [*machinery, *(callback for callback in callbacks_of(trainer) if id(callback) not in users)]:
         state.claims.close(part)
     for callback in callbacks_of(trainer):
