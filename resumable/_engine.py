@@ -1,4 +1,7 @@
-"""The engine behind a `ResumableState`. `Run`, `testing` and the trainers' plug-ins use it and nothing deeper."""
+"""The engine behind a `ResumableState`. `Run`, `testing` and the trainers' plug-ins use it and nothing deeper.
+
+The code that only loads need is imported by the first load, so that a script that only saves does not wait for it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,6 @@ from torch.distributed import ProcessGroup
 from ._distributed.group import Group
 from ._distributed.parts import needs_group, sharded_keys
 from ._errors import CheckpointError, MismatchError, warn
-from ._foreign.readers.memory import open_dict
 from ._format import native
 from ._format.snapshot import CHANGES, SavedValue, Snapshot
 from ._graph import Ignored, Undo
@@ -22,9 +24,7 @@ from ._kinds import Live, Registry
 from ._kinds.aliases import storage_of
 from ._kinds.module.entry import ModuleEntry
 from ._kinds.module.frozen import changed_shards
-from ._load import carry_out, make_plan, view_for_rank
 from ._metrics import MetricLog
-from ._opening import holds_nothing, open_snapshot
 from ._plan.options import Options
 from ._plan.problems import argument
 from ._report import Change, LoadReport, abridge, summarize
@@ -141,6 +141,8 @@ class Engine:
             return self._load(location, options)
 
     def _load(self, location: Location, options: Options) -> LoadReport:
+        from ._opening import holds_nothing, open_snapshot
+
         self.saver.wait(quietly=True)  # It may be writing this very file.
         absent = self.group.all_gather(self.group.agree(lambda: options.missing_ok and holds_nothing(location)))
         if all(absent):
@@ -159,6 +161,8 @@ class Engine:
 
     def load_dict(self, data: Mapping[Any, Any], options: Options) -> LoadReport:
         """Load a dict in memory as the file of that dict."""
+        from ._foreign.readers.memory import open_dict
+
         live = set(map(storage_of, self.live().restored()))
         with self.group.uninterrupted():
             snapshot = self.group.agree(lambda: open_dict(data, lambda tensor: storage_of(tensor) in live))
@@ -166,6 +170,8 @@ class Engine:
 
     def restore(self, snapshot: Snapshot, options: Options, source: object = None) -> LoadReport:
         """Load an opened snapshot. `source` is the identity of its location, if it has one."""
+        from ._load import carry_out, make_plan, view_for_rank
+
         self.saver.wait(quietly=True)  # It may still be copying the tensors.
         histories = set(self.metrics.histories)
         view = view_for_rank(snapshot, self.registry, options, self.group)

@@ -23,7 +23,7 @@ before = surroundings()
 import resumable
 assert not [name for name in sys.modules if name.startswith("resumable._kinds")]
 resumable.ResumableState
-assert not [name for name in sys.modules if name.startswith(("resumable._tools", "resumable._run"))]
+assert not [name for name in sys.modules if name.startswith(("resumable._tools", "resumable._foreign"))]
 from resumable import *
 assert surroundings() == before
 """

@@ -30,6 +30,12 @@ class Encoded:
     manifest: dict[str, Any]
     tensors: dict[str, Tensor | LazyTensor]
 
+    def add_info(self, info: Mapping[str, Any]) -> None:
+        """For a snapshot that was encoded without any."""
+        encoder = Encoder()
+        encoder.tensors = self.tensors
+        self.manifest["info"] = encoder.encode(info, "info")
+
     def write(self, location: Location, *, durable: bool) -> str:
         return write_tensors(location, self.tensors, {"manifest": _dumps(self.manifest)}, durable=durable)
 

@@ -21,6 +21,7 @@ CONTEXT.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "resumable._run",
+        "resumable._load",
         "pytest",
     ]
 )

@@ -83,7 +83,7 @@ def failed_save(kind, path, fault, victim, background=False):
 
     if dist.get_rank() == victim:
         if fault == "value":
-            state.bad = object()
+            state.bad = torch.empty(1, device="meta")
         else:
             local.write_all = write_all
     state.save(path, background=background)
