@@ -28,7 +28,10 @@ from benchmarks.robustness.trainers import CASES, judge_fit
 from benchmarks.speed import memory
 from benchmarks.speed.__main__ import SECTIONS
 from benchmarks.speed.__main__ import main as speed
+from benchmarks.speed.results import Target, with_rows
 from benchmarks.speed.workload import SIZES, Gpt, Setup
+
+from .support import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +62,14 @@ def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path
     chart.main([str(samples), str(picture)])
     assert "safetensors" in picture.read_text()
     assert sorted(tmp_path.iterdir()) == [samples, picture]
+
+
+def test_measured_rows_replace_those_of_the_page_or_join_them():
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    targets = [Target("Staging memory, against the state's size", 7, 1, "x")]
+    updated = with_rows(page, [*targets, Target("New work", 1, 2, "x")], "9 cores")
+    added = set(updated.splitlines()) - set(page.splitlines())
+    assert len(added) == 3 and len(updated.splitlines()) == len(page.splitlines()) + 1
 
 
 def test_memory_is_measured_in_a_new_process(tmp_path):

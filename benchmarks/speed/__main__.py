@@ -36,7 +36,7 @@ from . import (
     verifying,
     walk,
 )
-from .results import Result, targets_markdown
+from .results import Result, targets_markdown, with_rows
 from .workload import SIZES, Gpt, Setup
 
 SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
@@ -92,6 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure; needs 8 GB; default: here")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample to this file")
+    parser.add_argument("--page", type=Path, metavar="FILE", help="also update the table of targets in this page")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]}; choose from {', '.join(SECTIONS)}")
@@ -99,6 +100,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--rounds must be at least 1")
     if not options.folder.is_dir():
         parser.error(f"{options.folder} is not a folder")
+    if options.page and not options.page.is_file():
+        parser.error(f"{options.page} is not a file")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("this torch sees no CUDA device")
 
@@ -120,6 +123,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.json:
         options.json.write_text(json.dumps({**about, "results": [asdict(result) for result in results]}, indent=1))
     targets = [target for result in results for target in result.targets]
+    if options.page:
+        machine = f"{about['machine']}, with {about['software']}"
+        options.page.write_text(with_rows(options.page.read_text(), targets, machine))
     blocks = [targets_markdown(targets)] if targets else []
     print(".\n".join(about.values()) + ".", *blocks, *(result.markdown() for result in results), sep="\n\n")
 

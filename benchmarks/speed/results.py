@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median
@@ -66,3 +67,13 @@ def targets_markdown(targets: Iterable[Target]) -> str:
         return [target.work, show(target.value) + target.unit, spread, f"{target.limit:g}{target.unit}", verdict]
 
     return f"### Against the targets\n\n{table(['Work', 'Measured', 'Spread', 'At most', 'Met'], map(row, targets))}"
+
+
+def with_rows(page: str, targets: Iterable[Target], machine: str) -> str:
+    """The page with these targets in its table, each in the place of the row of the same work or else at the end."""
+    header, rule, *rows = targets_markdown(targets).split("\n\n")[1].splitlines()
+    lines = [f"Measured on {machine}." if re.match(r"Measured on \d", line) else line for line in page.splitlines()]
+    start = lines.index(header)
+    end = lines.index("", start)
+    by_work = {row.split("|")[1]: row for row in (*lines[start + 2 : end], *rows)}
+    return "\n".join([*lines[:start], header, rule, *by_work.values(), *lines[end:]]) + "\n"

@@ -11,10 +11,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from resumable import CheckpointError, ResumableState
-from resumable._opening import open_snapshot
-from resumable._save.saver import SaveOptions
-from resumable._storage import locate
+from resumable import CheckpointError, ResumableState, Run, checkpoints
 
 from ..support import Net, assert_same, contents, loss_of, seed, train
 from .test_background import in_forked_child
@@ -292,18 +289,14 @@ def test_another_word_for_background_is_refused(path):
 
 
 @pytest.mark.parametrize("background", [False, True, "overlap"])
-@pytest.mark.parametrize(
-    ("name", "value", "finite"),
-    [("weight", torch.inf, False), ("running_var", torch.inf, True), ("running_var", torch.nan, False)],
-)
-def test_a_runs_note_of_finite_weights_is_filled_in(name, value, finite, background, path):
-    state, notes, seen = build(), {"metrics": {}, "finite": None}, []
-    getattr(state.model.norm, name).data[1] = value
-    engine = state._engine
-    engine.save(locate(path, None), SaveOptions(background), notes=notes, committed=lambda: seen.append(dict(notes)))
-    state.wait()
-    with open_snapshot(locate(path, None)) as snapshot:
-        assert [snapshot.info["run"]] == seen == [{"metrics": {}, "finite": finite}]
+@pytest.mark.parametrize(("value", "finite"), [(1.0, True), (torch.inf, False), (torch.nan, False)])
+def test_a_run_notes_whether_the_weights_were_finite_at_the_call(value, finite, background, tmp_path):
+    state = build()
+    state.model.norm.weight.data[1] = value
+    with Run(tmp_path, state, background=background) as run:
+        run.save()
+        state.model.norm.weight.data[1] = torch.nan if finite else 1.0
+    assert [record.finite for record in checkpoints(tmp_path)] == [finite]
 
 
 def test_staging_takes_little_more_than_the_state(path):
