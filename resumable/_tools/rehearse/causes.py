@@ -184,11 +184,9 @@ class _Inquiry:
     def _counters(self) -> Iterator[Suspect]:
         """The variables of the loops around the step are assigned anew each time, and yet say where the run is."""
         ours, theirs = self._evidence.unbroken, self._evidence.resumed
-        moved = {
-            tuple(ours.variables[n]): n for n, count in ours.counts.items() if theirs.counts.get(n, count) != count
-        }
-        roots = {name.partition("/")[0] for name, value in ours.values.items() if theirs.values.get(name) != value}
-        differing = {ours.variables[name][0] for name in (*moved.values(), *roots) if name in ours.variables}
+        moved = {ours.variables[n][:2]: n for n, count in ours.counts.items() if theirs.counts.get(n, count) != count}
+        unequal = (name for name, value in ours.values.items() if theirs.values.get(name) != value)
+        differing = {self._evidence.identifier(name).text for name in (*moved.values(), *unequal)}
         for counter in self._source.counters([Place(*line) for line in ours.stack]):
             name = moved.get((counter.name, counter.place.file))
             if name is not None and differing.isdisjoint(counter.bounds):

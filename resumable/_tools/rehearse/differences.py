@@ -63,7 +63,7 @@ class Evidence:
         """The last part of a name that the source would spell out."""
         root, _, rest = name.partition("/")
         spelled = [part for part in rest.split(".") if part.isidentifier()]
-        return Identifier(spelled[-1]) if spelled else Identifier(*self.unbroken.variables.get(root, (root,)))
+        return Identifier(spelled[-1]) if spelled else self.unbroken.variables.get(root, Identifier(root))
 
     def restoring_line(self, generator: str) -> Sequence[Any] | None:
         """Where the script gave a global generator the state that it was saved in. Empty if a library did."""

@@ -78,7 +78,6 @@ class Recorder:
         self._rank = 0
         self._file: TextIO | None = None
         self._batch: int | None = None
-        self._position: list[int] | None = None
         self._sample: list[float] | None = None  # From before the step, if it is to be recorded in full.
         self._persistent: weakref.WeakSet[Any] = weakref.WeakSet()  # The loaders that have started their workers.
         self._is_last_step = False
@@ -99,8 +98,7 @@ class Recorder:
     def called(self, arguments: tuple[Any, ...]) -> None:
         """A module is. The first tensors that one gets for training stand for the step's batch."""
         if torch.is_grad_enabled() and (tensors := list(_tensors(arguments))):
-            self._batch, self._position = steps.batch_checksum(tensors), self.passes.position
-            self.wants_calls = False
+            self._batch, self.wants_calls = steps.batch_checksum(tensors), False
 
     def began_persistent_pass(self, loader: Any) -> None:
         self._persistent.add(loader)
@@ -113,11 +111,11 @@ class Recorder:
 
     def after_step(self, optimizer: Optimizer) -> Step:
         self.count += 1
-        step = Step(self.count, self._batch, self._position)
+        step = Step(self.count, self._batch, self.passes.position)
         if self._sample is not None:
             step = steps.measure(step, optimizer, self._sample)
         print(json.dumps(step), file=self._file, flush=True)
-        self._batch, self._position, self.wants_calls = None, None, True
+        self._batch, self.wants_calls = None, True
         if self._is_last_step and self._rank == 0:
             self._journal.note("done")
             while True:  # Until the kill. An exit would make a launcher start it again, or orphan its children.
@@ -181,7 +179,7 @@ class FirstRecorder(Recorder):
             is_pending = self._has_pending_gradients()
             self._view("saved", pending=is_pending)
             if is_pending:  # A resumed run will see only the rest of this step's batches.
-                self._batch, self._position, self.wants_calls = None, None, True
+                self._batch, self.wants_calls = None, True
 
     def _has_pending_gradients(self) -> bool:
         if self._stepped is None:

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _LOGGING = re.compile(r"print|^log|_log$|^(info|debug|warn(ing)?|write\w*|format|dumps?)$|^add_|^set_(postfix|desc)")
-_ACTING = re.compile(r"save|checkpoint|step$|exit|stop|load|freeze|requires_grad|eval|valid|backward|^update_|[a-z]_$")
+_ACTING = re.compile(r"step$|exit|stop|load_state|freeze|requires_grad|backward|^update_|[a-z]_$")
 _READING = re.compile(r"state_dict|^(item|items|keys|values|get\w*|parameters|named_\w+|to|cpu|cuda|clone|detach)$")
 _SAVING = re.compile(r"(load_)?state_dict|[gs]et_?state|bit_generator")
+_STATISTIC = re.compile(r"mfu|time|speed|throughput|elapsed|running|avg|^eta$")
 _UPDATE = 3
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -31,6 +32,7 @@ class Identifier(NamedTuple):
 
     text: str
     file: str | None = None
+    lines: Sequence[int] = ()  # Those that assign the variable, and not another function's of the same name.
 
 
 class Counter(NamedTuple):
@@ -79,7 +81,8 @@ class Source:
         found = self._mentions.get(identifier.text, [])
         if identifier.file is None:
             return [mention for mention in found if not isinstance(mention.node, ast.Name)]
-        return [mention for mention in found if mention.file == identifier.file and isinstance(mention.node, ast.Name)]
+        named = (mention for mention in found if mention.file == identifier.file and isinstance(mention.node, ast.Name))
+        return [mention for mention in named if mention.is_read or mention.place.line in identifier.lines]
 
     def changed_at(self, identifier: Identifier) -> Place | None:
         """The likeliest line: one in a loop or a method, that updates the value rather than replaces it."""
@@ -96,17 +99,17 @@ class Source:
     def used_at(self, identifier: Identifier) -> Place | None:
         return next((m.place for m in self._of(identifier) if m.is_read and _is_repeated(m) and _is_use(m)), None)
 
-    def drawn_at(self, calls: str) -> Place | None:
-        """A call whose function matches this pattern, and that names no generator. One during training goes first."""
+    def drawn_at(self, calls: str, files: Sequence[str]) -> Place | None:
+        """A call that matches this pattern, and that names no generator. One during training goes first."""
         found = [
-            (not _is_repeated(mention), mention.place)
+            (not _is_repeated(mention), files.index(mention.file), mention.place)
             for mentions in self._mentions.values()
             for mention in mentions
-            if isinstance(call := mention.above[0], ast.Call) and call.func is mention.node
-            if re.search(calls, ast.unparse(call.func)) and all(word.arg != "generator" for word in call.keywords)
+            if mention.file in files and isinstance(call := mention.above[0], ast.Call) and call.func is mention.node
+            if re.search(calls, ast.unparse(call)) and all(word.arg != "generator" for word in call.keywords)
             if _is_repeated(mention) or _called(call)[:1].isupper()  # A layer or a loader draws later.
         ]
-        return min(found)[1] if found else None
+        return min(found)[2] if found else None
 
     def mentions(self, identifier: Identifier) -> bool:
         return bool(self._of(identifier))
@@ -138,8 +141,9 @@ class Source:
                 if call := next((call for call in calls if _identifier_of(call.func) in ("range", "trange")), None):
                     end = call.args[min(1, len(call.args) - 1)]
                     has_start = len(call.args) > 1 and not isinstance(call.args[0], ast.Constant)
-                    names = {node.id for node in ast.walk(end) if isinstance(node, ast.Name) and not has_start}
-                    yield Counter(loop.target.id, place, frozenset(names))
+                    bases = [node.value for node in ast.walk(end) if isinstance(node, ast.Attribute)]
+                    names = (_identifier_of(node) for node in ast.walk(end) if node not in bases and not has_start)
+                    yield Counter(loop.target.id, place, frozenset(filter(None, names)))
 
     def wrapped_loops(self, stack: Sequence[Place]) -> list[tuple[Place, str]]:
         """The heads of the outermost and the innermost loop, as they read with `resumable.loop`."""
@@ -209,7 +213,16 @@ def _is_use(mention: _Mention) -> bool:
     is_logged = any(isinstance(node, ast.JoinedStr) or _LOGGING.search(_called(node)) for node in within)
     is_added_to = len(within) == 2 and _called(within[1]) in ("append", "extend")
     is_saved = any(_SAVING.fullmatch(_identifier_of(node) or "") for node in within[:2])
+    is_logged |= isinstance(mention.statement, ast.If) and all(
+        map(_only_reports, mention.statement.body + mention.statement.orelse)
+    )
     return not is_logged and not is_saved and not is_added_to and not _updates_itself(mention)
+
+
+def _only_reports(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Assign):
+        return all(_STATISTIC.search(_identifier_of(target) or "") for target in statement.targets)
+    return isinstance(statement, ast.Expr) and _LOGGING.search(_called(statement.value)) is not None
 
 
 def _is_compared(mention: _Mention) -> bool:

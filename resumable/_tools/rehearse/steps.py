@@ -148,6 +148,12 @@ class Parting:
         return None
 
     @property
+    def is_another_order(self) -> bool:
+        """Whether the runs are at the same place in mid-epoch, and yet have other batches."""
+        position = self.expected.position
+        return self.other_batch and self.positions is None and position is not None and position[0] > 1
+
+    @property
     def other_rate(self) -> bool:
         return self.expected.rates != self.actual.rates
 

@@ -27,6 +27,7 @@ from ..._graph import Description, describe, is_users, reach
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
 from .names import is_timing
+from .source import Identifier
 
 # The roles of objects that own what lies below them.
 MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler", "scaler", "data"
@@ -57,10 +58,11 @@ class View:
     step: int  # How many had been taken.
     values: dict[str, Value]
     things: dict[str, Thing]  # All objects but plain containers.
-    variables: dict[str, tuple[str, str]] = field(default_factory=dict)  # Each root's spelling and file.
+    variables: dict[str, Identifier] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # Every variable that holds an integer, live or not.
     stack: list[tuple[str, int]] = field(default_factory=list)  # The user's lines, outermost first.
-    files: list[str] = field(default_factory=list)
+    running: list[str] = field(default_factory=list)  # The user's files that are on the stack, or define an object.
+    files: list[str] = field(default_factory=list)  # Those and all that they use.
     drivers: list[str] = field(default_factory=list)  # The packages of the trainers that run the loop.
     loader: str | None = None  # The one that served the latest batch.
     facts: dict[str, Any] = field(default_factory=dict)
@@ -86,11 +88,16 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     view = View(step, {name: _value(name, found) for name, found in describe(roots).items()}, dict(_things(objects)))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         view.values[name], view.things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
-    view.variables = {name: (variable.bare, variable.file) for name, variable in found.items()}
+    view.variables = {
+        name: Identifier(variable.bare, variable.file, variable.lines) for name, variable in found.items()
+    }
     view.counts = {name: variable.value for name, variable in found.items() if type(variable.value) is int}
     view.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
     modules = (namespace.get("__file__") for namespace in users_namespaces(frames, objects.values()))
-    view.files = list(dict.fromkeys([*(file for file, _ in view.stack), *filter(None, modules)]))
+    classes = (cls for cls in dict.fromkeys(map(type, objects.values())) if is_users(cls))
+    defining = (getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in classes)
+    view.running = list(dict.fromkeys([*(file for file, _ in view.stack), *filter(None, defining)]))
+    view.files = list(dict.fromkeys([*view.running, *filter(None, modules)]))
     packages = (_package(frame) for frame in _stack())
     view.drivers = sorted({_DRIVERS[package] for package in packages if package in _DRIVERS})
     if iterator is not None:
@@ -231,5 +238,6 @@ def read(path: Path) -> View | None:
         return None
     view = View(**json.loads(path.read_text()))
     view.values = {name: Value(*fields) for name, fields in view.values.items()}
+    view.variables = {name: Identifier(*fields) for name, fields in view.variables.items()}
     view.things = {name: Thing(*fields) for name, fields in view.things.items()}
     return view

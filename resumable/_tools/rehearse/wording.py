@@ -15,12 +15,12 @@ from .views import Value
 
 _MOST_NAMES = 50
 _OWNED = (Sort.WEIGHTS, Sort.GRADIENTS, Sort.OPTIMIZER, Sort.SETTINGS, Sort.SCHEDULER, Sort.SCALER)
-# For each global generator: what gives its state, what sets it, and a pattern of the functions that draw from it.
+# For each global generator: what gives its state, what sets it, and a pattern of the calls that draw from it.
 _CALLS = {
     TORCH: (
         "torch.get_rng_state()",
         "torch.set_rng_state",
-        r"^torch\.(rand\w*|bernoulli|multinomial|normal)$|[Dd]ropout(\dd)?$",
+        r"^torch\.(rand\w*|bernoulli|multinomial|normal)\(|^[\w.]*([Dd]ropout(\dd)?\(|DataLoader\(.*shuffle=(?!False))",
     ),
     NUMPY: ("np.random.get_state()", "np.random.set_state", r"^(np|numpy)\.random\.(?!seed|[gs]et_state|default_rng)"),
     PYTHON: ("random.getstate()", "random.setstate", r"^random\.(?!seed|[gs]etstate|Random)"),
@@ -36,7 +36,9 @@ def cause_of(group: Sequence[Difference], evidence: Evidence, source: Source) ->
     if is_bulk and lead.sort is Sort.WEIGHTS:
         detail += f": {lead.name.removeprefix(lead.group)[1:]} and {len(group) - 1:,} more"
     names = [shown(found.name) for found in group[:_MOST_NAMES]]
-    cause = Cause(shown(lead.group if is_bulk else lead.name), detail, _fix(lead, shown(subject)), names=names)
+    cause = Cause(
+        shown(lead.group if is_bulk else lead.name), detail, _fix(lead, shown(subject), evidence), names=names
+    )
     return placed(cause, *_line(lead, subject, evidence, source))
 
 
@@ -47,7 +49,11 @@ def placed(cause: Cause, place: Place | None, at: str = "changed") -> Cause:
 def _line(lead: Difference, subject: str, evidence: Evidence, source: Source) -> tuple[Place | None, str]:
     if lead.name in GENERATORS:
         line = evidence.restoring_line(lead.name)
-        return (Place(*line), "restored") if line else (source.drawn_at(_CALLS[lead.name][2]), "drawn from")
+        return (
+            (Place(*line), "restored")
+            if line
+            else (source.drawn_at(_CALLS[lead.name][2], evidence.unbroken.running), "drawn from")
+        )
     identifier = evidence.identifier(subject)
     if lead.history is not History.FRESH:
         if lead.sort is Sort.GENERATOR and (place := source.used_at(identifier)):
@@ -86,7 +92,10 @@ def _texts(*values: Value | None) -> list[str]:
     return short if len(set(short)) == len(set(texts)) else texts
 
 
-def _fix(lead: Difference, subject: str) -> str:
+def _fix(lead: Difference, subject: str, evidence: Evidence) -> str:
+    parting = evidence.comparison.parting
+    if lead.sort is Sort.GENERATOR and lead.history is not History.LOST and parting and parting.is_another_order:
+        return "Save at the end of an epoch, or shuffle by a seed of the epoch's own: a new pass draws a new order."
     if lead.name in GENERATORS:
         get, put, _ = _CALLS[lead.name]
         if lead.history is History.MOVED:
