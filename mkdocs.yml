@@ -65,7 +65,7 @@ nav:
       - Recovering from divergence: recipes/divergence.md
       - Averaging and exporting: recipes/averaging.md
       - TensorBoard and other loggers: recipes/loggers.md
-      - Proving a resume: recipes/proving.md
+      - Testing somebody else's resume: recipes/proving.md
   - Topics:
       - What is saved: api.md
       - Runs: runs.md

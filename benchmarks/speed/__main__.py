@@ -27,6 +27,7 @@ from . import (
     loading,
     memory,
     plain_data,
+    rehearsing,
     remote,
     replay,
     saving,
@@ -59,6 +60,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "loader": loader.measure,
     "reread": loader.measure_rereading,
     "verify": verifying.measure,
+    "rehearse": rehearsing.measure,
 }
 _PACKAGES = ("torch", "safetensors", "accelerate", "torch-checkpointing")
 

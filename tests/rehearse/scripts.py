@@ -443,7 +443,44 @@ with Run("runs/a", state, every_seconds=600) as run:
 """
 )
 
+# A loaded checkpoint that stays in use, and a schedule that is given an offset.
+OFFSET = MID_EPOCH.edited(
+    "torch.manual_seed(0)\n",
+    "saved = None\ntorch.manual_seed(0)\n",
+    "for epoch in",
+    "offset = first * 6 + done // 2\n"
+    "schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9 ** (step + offset))\nfor epoch in",
+    "if epoch == first and",
+    "if saved and epoch == first and",
+    "            optimizer.zero_grad()\n",
+    "            optimizer.zero_grad()\n            schedule.step()\n",
+)
+
+LOOP = Script(
+    """\
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import resumable
+
+data = torch.randn(24, 5)
+model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters())
+loader = DataLoader(TensorDataset(data[:, :4], data[:, 4:]), batch_size=4, shuffle=True)
+strength = 1.0
+for epoch in resumable.loop(range(4), "runs/a"):
+    for i, (x, y) in enumerate(resumable.loop(loader)):
+        strength *= 0.9
+        optimizer.zero_grad()
+        (model(x) - y * strength).square().mean().backward()
+        optimizer.step()
+"""
+)
+
 EXACT = {
+    "offset": OFFSET,
+    "loop": LOOP,
     "epochs": EPOCHS,
     "steps": STEPS,
     "mid-epoch": MID_EPOCH,
@@ -499,6 +536,22 @@ FAULTS = {
         STEPS.edited("Generator().manual_seed(3)", "Generator().manual_seed(os.getpid())"),
         "noise",
     ),
+    "unseeded data": (MID_EPOCH.without("manual_seed"), "loader.dataset.tensors"),
+    "no record, which only picks the file to keep": (
+        STEPS.edited(
+            "running = 0, 0, 0.0",
+            "running, top = 0, 0, 0.0, 0.0",
+            "    dt, t0",
+            "    if step > top:\n        top = step\n    dt, t0",
+        ),
+        "top",
+    ),
+    "no count that seeds the generator": (
+        STEPS.edited("    lr = 0.1 * min(1.0, warmed / 20)", "    lr = 0.1\n    torch.manual_seed(warmed)").without(
+            'rest["warmed"]', 'rest["rng"]'
+        ),
+        "warmed",
+    ),
     "no momentum": (STEPS.without("optimizer.load"), "optimizer.state"),
     "the epoch starts again": (MID_EPOCH.edited('saved["batches"]', "0"), "loader"),
     "the rest of the epoch is skipped": (MID_EPOCH.edited('["epoch"], saved["batches"]', '["epoch"] + 1, 0'), "epoch"),
@@ -518,5 +571,6 @@ FAULTS = {
     ),
     "trainer: weights only": (TRAINER.edited("use_cpu=True", "use_cpu=True, save_only_model=True"), "trainer."),
     "accelerate: no scheduler": (ACCELERATE.without("register_for"), "schedule.last_epoch"),
+    "loop: an ignored variable": (LOOP.edited('"runs/a"', '"runs/a", ignore=["strength"]'), "strength"),
     "run: an unlisted variable": (RUN.edited("strength = 0.9**state.step", "strength *= 0.9"), "strength"),
 }

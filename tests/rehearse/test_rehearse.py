@@ -16,6 +16,7 @@ import pytest
 from resumable._tools.cli import main
 from resumable.testing import assert_command_resumes
 
+from ..manual.pages import DOCS, blocks
 from .scripts import EPOCHS, FAULTS, MID_EPOCH, RUN, STEPS, Script
 
 SAVE = 'save_file(model.state_dict(), f"{out}/model.safetensors")'
@@ -45,6 +46,7 @@ def test_the_text_names_the_variable_its_line_and_the_fix(python, project, capsy
         f'  train.py:{script.line_of("for epoch")}   for epoch in resumable.loop(range(first, 6), "runs/a"):',
         f"  train.py:{script.line_of('for i,')}   for i, (x, y) in resumable.loop(enumerate(batches)):",
     ]
+    assert printed.out in blocks(DOCS / "checking.md", "console")[0]
     assert "time limit of 600 s" in printed.err and "step 10" in printed.err
 
 
@@ -75,6 +77,29 @@ def test_it_compares_past_another_checkpoint_and_an_epoch_and_no_further(verdict
     assert 6 < verdict.compared < 12
 
 
+def test_it_does_not_wait_for_ever_for_another_checkpoint(verdict_on):
+    verdict = verdict_on(MID_EPOCH.edited("range(first, 3)", "range(first, 10**9)", "i == 5", "i == 5 and not epoch"))
+    assert verdict.verdict == "exact" and verdict.compared < 110
+
+
+def test_the_recipe_passes_and_fails_as_it_says(python, project):
+    page = DOCS / "recipes" / "proving.md"
+    exec(blocks(page, "python")[0].replace("sys.executable", "*python"), names := {"python": python})
+    options = ("sys.argv) > 2", "sys.argv) > 3", "sys.argv[2]", "sys.argv[4]", "sys.argv[1]", "sys.argv[2]")
+    (project / "train.py").write_text(EPOCHS.edited(*options).text)
+    names["test_the_resume_is_exact"]()
+    (project / "train.py").write_text(FAULTS["no scheduler"][0].edited(*options).text)
+    with pytest.raises(AssertionError) as failure:
+        names["test_the_resume_is_exact"]()
+    assert blocks(page, "text")[0] == f"AssertionError: {str(failure.value).splitlines()[0]}\n"
+
+
+def test_a_compiled_step_is_seen(verdict_on):
+    compiled = "step_of = torch.compile(lambda x: model(x), backend='eager', fullgraph=True)\nt0 = "
+    script = STEPS.edited("\nt0 = ", f"\n{compiled}", "logits = model(X)", "logits = step_of(X)")
+    assert verdict_on(script.without('rest["warmed"]'), steps=2).causes[0].name == "warmed"
+
+
 def test_a_failure_in_a_test_leads_with_the_cause_and_shows_none_of_our_frames(python, project):
     (project / "train.py").write_text(FAULTS["no warm-up count"][0].text)
     with pytest.raises(AssertionError, match=r"^warmed: ") as failure:
@@ -95,6 +120,10 @@ UNKNOWN = {
     "is not deterministic": (
         STEPS.edited("    loss.backward", "    (loss * (1 + os.urandom(1)[0])).backward"),
         "two unbroken runs differ",
+    ),
+    "seeds by the clock": (
+        STEPS.edited("    warmed += 1", "    warmed += 1\n    torch.seed()").without('rest["rng"]'),
+        "not deterministic",
     ),
     "rounds at random": (
         STEPS.edited(
@@ -159,6 +188,9 @@ ELSEWHERE = {
     "a trainer's folder": 'os.makedirs("mine/checkpoint-8")',
     "a removal": 'os.remove("mine/last.pt")',
     "a removal of the folder": '__import__("shutil").rmtree("mine")',
+    "a shell's removal": 'os.system("true && rm -rf mine/*.pt")',
+    "a program's copy": f'{SAVE}; __import__("subprocess").run(["cp", f"{{out}}/model.safetensors", "mine"])',
+    "TorchScript": 'torch.jit.script(nn.Identity()).save("mine/last.pt")',
     "this library": '__import__("resumable").ResumableState(model).save("mine/state")',
     "a bucket": '__import__("fsspec").filesystem("memory").pipe("/bucket/last.ckpt", b"")',
 }
@@ -185,7 +217,10 @@ def test_logs_and_a_cache_of_data_may_be_written_anywhere(verdict_on, project):
 def test_a_runs_own_folder_is_neither_read_nor_written(verdict_on, project):
     (project / "runs" / "a").mkdir(parents=True)
     (project / "runs" / "a" / "ckpt-000001-step-9.safetensors").write_text("damaged")
-    assert verdict_on(RUN).verdict == "exact"
+    assert (
+        verdict_on(Script(RUN.text + "assert __import__('resumable').read('runs/a')['step']"), steps=99).verdict
+        == "exact"
+    )
     assert [path.read_text() for path in (project / "runs" / "a").iterdir()] == ["damaged"]
 
 

@@ -14,7 +14,7 @@ from . import views
 from .differences import Difference, Evidence, History, Sort, differences, late_differences
 from .names import is_private, shown
 from .source import Place, Source
-from .steps import GENERATORS, TORCH, Parting
+from .steps import GENERATORS, NUMPY, PYTHON, TORCH, Parting
 from .verdict import Cause
 from .wording import cause_of, placed
 
@@ -29,6 +29,7 @@ _EXPLAINS = {
 _OTHER_WEIGHTS, _POSITION, _WORKERS = 110, 100, 95  # The scores of causes that leave no doubt.
 _LISTED = 36  # A lower score is shown only if there is no higher.
 _RECORD = re.compile(r"best|patience|bad_|stale|plateau|no_improve|(^|_)(wait|lowest|highest)|^(min|max)_\w*(loss|acc)")
+_SEEDS = {TORCH: r"^torch\.(manual_)?seed$", NUMPY: r"^(np|numpy)\.random\.seed$", PYTHON: r"^random\.seed$"}
 _SETTING = re.compile(r"weight|scale|coef|factor|ratio|lambda|alpha|beta")
 _READ_BY_TORCH = ("training", "requires_grad")
 _LOG = re.compile(r"loss|meter|hist(ory)?\b|metric|stat(s|istics)|log(s|ger)?\b|acc(uracy)?\b|correct")
@@ -44,6 +45,10 @@ class Suspect:
     is_effect: bool = False  # It may well follow from another cause, so it is listed only if it comes first.
     is_counter: bool = False  # Of a loop around the step.
     is_listed: bool = True
+
+    @property
+    def is_likely(self) -> bool:
+        return self.score >= _LISTED
 
 
 def suspects(ranks: Sequence[Evidence], parting: Parting | None, source: Source) -> list[Suspect]:
@@ -85,7 +90,9 @@ class _Inquiry:
         decisive = {sort for (sort, _), suspect in judged.items() if suspect.is_decisive}
         for (sort, _), suspect in judged.items():
             follows_from_a_count = suspect.cause.name.endswith(".lr") and (Sort.SCHEDULER in decisive or counters)
-            if sort is not Sort.SETTINGS or not (follows_from_a_count or Sort.OPTIMIZER in decisive):
+            is_samplers_epoch = sort is Sort.DATA and suspect.cause.name.endswith("epoch") and bool(counters)
+            is_effect = sort is Sort.SETTINGS and (follows_from_a_count or Sort.OPTIMIZER in decisive)
+            if not is_effect and not is_samplers_epoch:
                 yield suspect
         yield from self._late(list(judged.values()))
         yield from self._unseen()
@@ -102,7 +109,6 @@ class _Inquiry:
     def _suspect(self, group: list[Difference]) -> Suspect:
         scores = {found.name: self._score(found) for found in group}
         lead, *others = sorted(group, key=lambda found: -scores[found.name])
-        is_computed = lead.sort is Sort.SETTINGS and bool(self._source.changed_at(self._evidence.identifier(lead.name)))
         is_generator = lead.sort is Sort.GENERATOR
         is_input = self._is_drawn_from(lead) if is_generator else lead.role in (views.ARRAY, views.COPY)
         return Suspect(
@@ -111,10 +117,17 @@ class _Inquiry:
             ),
             scores[lead.name],
             is_decisive=any(map(self._is_decisive, group)),
-            is_certain=is_input and lead.history is not History.MOVED and scores[lead.name] >= _LISTED,
+            is_certain=is_input and not self._is_effect(lead) and scores[lead.name] >= _LISTED,
             is_lost=lead.history is History.LOST and (is_input if is_generator else lead.is_users),
-            is_effect=lead.history is History.MOVED or is_computed,
+            is_effect=self._is_effect(lead),
         )
+
+    def _is_effect(self, found: Difference) -> bool:
+        """Also a rate that the script computes, and a generator that it seeds again as it goes."""
+        if found.sort is Sort.SETTINGS and self._source.changed_at(self._evidence.identifier(found.name)):
+            return True
+        is_reseeded = found.name in _SEEDS and self._source.is_called_in_training(_SEEDS[found.name])
+        return is_reseeded or found.history is History.MOVED
 
     def _score(self, found: Difference) -> float:
         sort = found.sort
@@ -134,7 +147,7 @@ class _Inquiry:
         """A generator that few steps draw from may shuffle the data, or only seed a loader's idle workers."""
         is_rare = found.name in GENERATORS and found.name not in self._evidence.comparison.often_used
         is_rare |= found.role == views.SHUFFLER and "batch" not in self._symptoms
-        return -20 * (found.history is History.MOVED) - is_rare * (5 if "batch" in self._symptoms else 35)
+        return -20 * self._is_effect(found) - is_rare * (5 if "batch" in self._symptoms else 35)
 
     def _by_its_use(self, found: Difference) -> float:
         identifier = self._evidence.identifier(found.name)
@@ -153,7 +166,8 @@ class _Inquiry:
     def _is_record(self, found: Difference) -> bool:
         """A best value so far, or a count of the validations since."""
         identifier = self._evidence.identifier(found.name)
-        return bool(_RECORD.search(found.name.lower()) and self._source.compared_at(identifier))
+        is_named_so = _RECORD.search(found.name.lower()) is not None
+        return (is_named_so and bool(self._source.compared_at(identifier))) or self._source.keeps_a_record(identifier)
 
     def _is_drawn_from(self, found: Difference) -> bool:
         evidence = self._evidence
@@ -167,10 +181,15 @@ class _Inquiry:
     def _is_decisive(self, found: Difference) -> bool:
         if found.history is History.MOVED:
             return False
-        if found.sort in (Sort.WEIGHTS, Sort.OPTIMIZER, Sort.SCALER):
+        if found.sort is Sort.OPTIMIZER:  # Steps that agree have shown the state of their own optimizer to be right.
+            return self._parting is not None or (found.name == found.group and not found.heals)
+        if found.sort in (Sort.WEIGHTS, Sort.SCALER):
             return not found.heals
         if found.sort is Sort.SCHEDULER:
-            return not found.heals and not is_private(found.name)
+            # A function of the step may be given an offset at a resume, and then the scheduler counts from 0.
+            is_function = any(f"{found.owner}{end}lr_lambdas" in self._evidence.unbroken.values for end in "./")
+            has_offset = is_function and self._parting is None and self._evidence.comparison.rates_vary
+            return not found.heals and not is_private(found.name) and not has_offset
         if found.sort is Sort.GRADIENTS:
             return self._parting is not None
         if found.history is History.FRESH or found.role != views.OTHER:

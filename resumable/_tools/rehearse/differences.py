@@ -130,7 +130,12 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
         is_users = holder is None or holder[1].is_users or holder[1].cls in _PLAIN_CLASSES
         is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (expected, actual))
         is_scratch = role != views.WEIGHT and owner is None and _is_scratch(root, evidence)
-        if is_scratch or expected.is_timing or (is_text and not (is_users and history is History.LOST)):
+        if (
+            is_scratch
+            or role == views.ALIAS
+            or expected.is_timing
+            or (is_text and not (is_users and history is History.LOST))
+        ):
             continue
         yield Difference(
             name,
@@ -204,7 +209,7 @@ def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:
     if not owners:
         return None
     nested = 1
-    while nested < len(owners) and owners[nested][1].role == owners[0][1].role:
+    while nested < len(owners) and owners[nested][1].role == owners[0][1].role != views.DATA:
         nested += 1
     return owners[nested - 1]
 

@@ -6,6 +6,7 @@ It is in place before the script's first line, so it imports only the standard l
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import re
 import threading
@@ -41,7 +42,10 @@ class Guard:
             "shutil.rmtree": self._removed,
             "os.truncate": self._truncated,
             "os.mkdir": self._made_folder,
+            "os.system": self._ran,
+            "subprocess.Popen": lambda program, words, folder, environment: self._ran(words, folder),
         }
+        self._has_filled_buffer = False  # With a checkpoint, which the next file is then taken to get.
         self.has_optimizer = False  # Until then, a new file is taken for a cache of data.
         self.writers = 0  # How many calls are writing a checkpoint now.
         self.on_write: Callable[[Path], object] = lambda path: None
@@ -72,6 +76,7 @@ class Guard:
                     path.unlink()  # The script has opened it for this call.
                     self.refuse("write", path)
                 self._write(path, is_checkpoint=True)
+        self._has_filled_buffer = path is None
         self.writers += 1
         try:
             yield
@@ -133,7 +138,7 @@ class Guard:
     def _linked(self, source: Any, target: object, *folders: object) -> None:
         if new := _entry(target):
             self._write(
-                new, is_checkpoint=not self._is_cached(new) and _is_checkpoint(new.parent / os.fsdecode(source))
+                new, is_checkpoint=not self._is_cached(new) and _holds_checkpoint(new.parent / os.fsdecode(source))
             )
 
     def _removed(self, target: object, folder: int | None = None) -> None:
@@ -149,12 +154,34 @@ class Guard:
         if (path := _entry(target)) and _CHECKPOINT_FOLDER.fullmatch(path.name) and not path.exists():
             self._write(path, is_checkpoint=False)
 
+    def _ran(self, command: Any, folder: Any = None) -> None:
+        """Of other programs, only the usual ones for files are understood."""
+        words = [os.fsdecode(word) for word in ([command] if isinstance(command, (str, bytes)) else command)]
+        if len(words) == 1 or words[1:2] == ["-c"]:
+            commands = [part.split() for part in re.split(r"[;&|\n]", re.sub("[\"']", "", words[-1]))]
+        else:
+            commands = [words]
+        for program, *arguments in filter(None, commands):
+            if (name := os.path.basename(program)) not in ("rm", "mv", "cp", "ln", "rsync"):
+                continue
+            patterns = [os.path.join(folder or "", os.path.expanduser(word)) for word in arguments if word[:1] != "-"]
+            paths = [Path(found) for pattern in patterns for found in glob.glob(pattern) or [pattern]]
+            for path in paths if name == "rm" else paths[:-1]:
+                if name in ("rm", "mv"):
+                    self._removed(path)
+                if name != "rm":
+                    self._linked(path.absolute(), paths[-1] / path.name if paths[-1].is_dir() else paths[-1])
+
     def _write(self, path: Path, *, is_checkpoint: bool) -> None:
         """`is_checkpoint` says that it is known to be one, and not only by its name."""
         if self._is_ours(path):
-            if path.is_relative_to(self._plan.out) and (is_checkpoint or _CHECKPOINT_FILE.search(path.name)):
-                self.on_write(path)
+            if path.is_relative_to(self._plan.out):
+                is_named = path.relative_to(self._plan.out).as_posix() in self._plan.needs
+                if is_checkpoint or is_named or self._has_filled_buffer or _CHECKPOINT_FILE.search(path.name):
+                    self._has_filled_buffer = False
+                    self.on_write(path)
             return
+        self._has_filled_buffer = False
         if (self._is_cached(path) and not is_checkpoint) or path.is_char_device():
             return
         if is_checkpoint or _is_checkpoint(path) or (self.has_optimizer and _is_sidecar(path)):

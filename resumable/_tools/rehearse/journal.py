@@ -7,7 +7,8 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
 PLAN_VARIABLE = "RESUMABLE_REHEARSAL"
@@ -58,6 +59,11 @@ class Plan:
 
     def as_text(self) -> str:
         return json.dumps(asdict(self))
+
+
+def is_part_of(path: str, glob: str) -> bool:
+    """Whether the file, or a folder that holds it, matches."""
+    return any(fnmatchcase(part.as_posix(), glob) for part in (PurePath(path), *PurePath(path).parents))
 
 
 class Journal:

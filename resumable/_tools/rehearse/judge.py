@@ -10,6 +10,7 @@ from typing import Any
 from ..._report import abridge
 from .causes import Suspect, suspects
 from .differences import Evidence
+from .journal import is_part_of
 from .names import shown_path
 from .source import Place, Source
 from .starts import Start
@@ -19,6 +20,7 @@ from .verdict import Cause, Verdict
 _USE_THE_FOLDER = (
     "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
 )
+_DETERMINISM = "Some kernels are not deterministic. Call torch.use_deterministic_algorithms(True), or use the CPU."
 _PLUG_INS = {
     "lightning": "Or add callbacks=[resumable.lightning.Resumable()] to the Trainer, which then keeps all of this.",
     "transformers": "Or use resumable.transformers.ResumableTrainer, which keeps all of this.",
@@ -114,8 +116,18 @@ class Judge:
 
     @property
     def _started_from_nothing(self) -> bool:
-        has_other_weights = any(e.unbroken.facts["weights"] != e.resumed.facts["weights"] for e in self._evidence)
-        return "read" not in self._resumed.events and has_other_weights
+        if all(ranks.unbroken.facts["weights"] == ranks.resumed.facts["weights"] for ranks in self._evidence):
+            return False
+        read = (event["path"] for event in self._resumed.events.get("read", ()))
+        start, resumed = self._evidence[0].start, self._evidence[0].resumed
+        is_like_new = start is not None and (start.facts["weights"], start.counts) == (
+            resumed.facts["weights"],
+            resumed.counts,
+        )
+        has_counts = start is not None and start.counts != self._evidence[0].unbroken.counts
+        return (is_like_new and has_counts) or not any(
+            is_part_of(path, found) for path in read for found in self._first.written
+        )
 
     @property
     def agrees(self) -> bool:
@@ -163,11 +175,8 @@ class Judge:
         if control is not None and (noise := _earliest(_compare(self._resumed, control, self._stop))):
             if noise.is_rounding and parting.is_rounding:
                 reason = f"only rounding differs from step {step:,} on, as it does between two unbroken runs."
-                advice = (
-                    "The kernels are not deterministic. Call torch.use_deterministic_algorithms(True), or use the CPU."
-                )
-                return _unknown(reason, advice, step=step, notes=self._unrestored())
-            if not noise.is_rounding and noise.actual.number <= step:
+                return _unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
+            if not noise.is_rounding:
                 reason = (
                     f"the script is not deterministic, so two unbroken runs differ too. Two starts from one "
                     f"checkpoint part at step {noise.actual.number:,}."
@@ -175,6 +184,9 @@ class Judge:
                 what = "batches" if noise.other_batch else "rates" if noise.other_rate else "steps"
                 advice = f"Look for what its {what} take from a clock, from the system's entropy or from a race."
                 return _unknown(reason, advice, step=step, notes=self._unrestored())
+        if parting.is_rounding and not any(s.is_decisive or s.is_likely for s in self._suspects):
+            reason = f"only rounding differs from step {step:,} on, and no lost state explains it."
+            return _unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
         notes = ["The difference is no larger than rounding."] * parting.is_rounding + self._about_data(parting)
         if not causes:
             causes = [self._unseen(parting)]
@@ -211,9 +223,7 @@ class Judge:
             fix = f"Check that the script loads its checkpoint when it is given {shlex.join(self._resume)}."
         else:
             fix = 'Give the words that make it resume, as in --resume "--resume {dir}/last.pt".'
-        cause = Cause(
-            "the checkpoint", f"not loaded: no file of {abridge(sorted(self._first.at_stop), 3)} was read", fix
-        )
+        cause = Cause("the checkpoint", f"not loaded from {abridge(sorted(self._first.at_stop), 3)}", fix)
         return replace(self._differs("the resumed run started from nothing.", [cause]), step=self._stop + 1)
 
     def _differs(self, reason: str, causes: list[Cause], notes: list[str] | None = None) -> Verdict:

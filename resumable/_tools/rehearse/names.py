@@ -34,7 +34,7 @@ def holders_of(name: str) -> list[str]:
 def shown(name: str) -> str:
     """As the script would spell it, without the function whose variable it is."""
     root, slash, rest = name.partition("/")
-    return root.rpartition(":")[2].removeprefix("__main__.") + "." * bool(slash) + rest
+    return root.rpartition(":")[2].removeprefix("__main__.").removeprefix("__mp_main__.") + "." * bool(slash) + rest
 
 
 def shown_path(file: str) -> str:

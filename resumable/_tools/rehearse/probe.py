@@ -105,6 +105,11 @@ class Probe:
 
         torch.save = torch.serialization.save
 
+        @_wrap(torch.jit.RecursiveScriptModule, "save")
+        def save_script(original: Any, module: object, f: object, **options: Any) -> Any:
+            with self._guard.saving(f):
+                return original(module, f, **options)
+
         @_wrap(Engine, "save")
         def save_state(original: Any, engine: Engine, location: object, *args: Any, **kwargs: Any) -> Any:
             if isinstance(location, OpenFile):  # Whoever opened it has been seen doing so.
@@ -114,19 +119,29 @@ class Probe:
             if not self._engines:
                 self._journal.note("adopted")
             self._engines.add(engine)
-            with self._guard.saving(str(location)):
+            with self._guard.saving(location.path):
                 return original(engine, location, *args, **kwargs)
 
     def watch_runs(self) -> None:
         """A run's folder moves into the scratch folder. One that saves by the clock is made to save early."""
         timed: set[int] = set()
+        moved: dict[Path, Path] = {}
+
+        @_wrap(LocalPath, "__init__")
+        def locate(original: Any, location: LocalPath, path: str, *args: Any, **kwargs: Any) -> None:
+            """For a script that reads its own run, as to export it."""
+            whole = Path(path).expanduser().absolute()
+            inside = (new / whole.relative_to(old) for old, new in moved.items() if whole.is_relative_to(old))
+            original(location, str(next(inside, path)), *args, **kwargs)
 
         @_wrap(Run, "__init__")
         def build(original: Any, run: Run, directory: Any, *args: Any, **options: Any) -> None:
             if isinstance(directory, (str, os.PathLike)) and not Path(directory).resolve().is_relative_to(
                 self._plan.out
             ):
-                directory = self._plan.out / f"run-{xxh3_64_hexdigest(os.fsencode(directory))[:8]}"
+                old = Path(directory).expanduser().absolute()
+                known = (new / old.relative_to(above) for above, new in moved.items() if old.is_relative_to(above))
+                moved[old] = directory = next(known, self._plan.out / f"run-{xxh3_64_hexdigest(os.fsencode(old))[:8]}")
                 options["storage_options"] = None
             original(run, directory, *args, **options)
             if options.get("every_seconds") and not options.get("every_steps"):

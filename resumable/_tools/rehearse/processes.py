@@ -96,13 +96,14 @@ def caches() -> list[str]:
     torch_home = Path(os.environ.get("TORCH_HOME") or home / "torch")
     usual = [*(hugging_face / name for name in ("hub", "datasets", "xet")), torch_home / "hub", Path.home() / ".triton"]
     moved = (os.environ.get(name) for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR"))
-    return [*map(str, usual), *filter(None, moved), _compiler_cache()]
+    return [*map(str, usual), *filter(None, moved), *_compiler_cache()]
 
 
-def _compiler_cache() -> str:
-    """torch's default lies in the folder for temporary files, which the script is given another of."""
-    user = os.environ.get("USER") or os.environ.get("USERNAME") or "user"
-    return os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+def _compiler_cache() -> list[str]:
+    """If there is one. torch's default lies in the folder for temporary files, which the script is given another of."""
+    named = [os.environ["TORCHINDUCTOR_CACHE_DIR"]] if "TORCHINDUCTOR_CACHE_DIR" in os.environ else []
+    usual = os.path.join(tempfile.gettempdir(), f"torchinductor_{psutil.Process().username()}")
+    return named or [usual] * os.path.isdir(usual)
 
 
 def _environment(plan: Plan) -> dict[str, str]:
@@ -114,7 +115,7 @@ def _environment(plan: Plan) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(temporary),
-        "TORCHINDUCTOR_CACHE_DIR": _compiler_cache(),
+        **{"TORCHINDUCTOR_CACHE_DIR": folder for folder in _compiler_cache()},
         PLAN_VARIABLE: plan.as_text(),
     }
 

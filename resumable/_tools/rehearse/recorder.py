@@ -16,8 +16,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, TextIO
 
 import psutil
@@ -28,7 +27,7 @@ from torch.optim import Optimizer
 from ..._compat.loaders import SERVED_COUNT, SERVED_DATASET
 from ..._format.tree import children
 from . import steps, views
-from .journal import HALTED, Journal, Tail
+from .journal import HALTED, Journal, Tail, is_part_of
 from .steps import Step
 
 _MARGIN = 3  # Steps to go on for, after the last thing that the comparison must cross.
@@ -258,10 +257,12 @@ class FirstRecorder(Recorder):
         counts_epochs = self._epoch is not None and not self._epoch_ended
         if (began is not None and began > stop) or (counts_epochs and views.epoch_count() != self._epoch):
             self._epoch_ended = True
-        if self._awaited or not self._checkpoints:
+        # A script that saves only its best may never save again, and one loader may have been for a single pass.
+        is_overdue = self.count - stop >= max(_WITHOUT_EPOCHS, 3 * stop)
+        if (self._awaited or not self._checkpoints) and not is_overdue:
             return False
         has_epochs = self._epoch is not None or self.passes.has_length
-        is_long_enough = len(self._checkpoints) == 2 and self.count - stop >= _WITHOUT_EPOCHS
+        is_long_enough = is_overdue or (len(self._checkpoints) == 2 and self.count - stop >= _WITHOUT_EPOCHS)
         return self._epoch_ended or (not has_epochs and is_long_enough)
 
 
@@ -312,11 +313,6 @@ class ResumedRecorder(Recorder):
         if expected is not None and expected.weights != step.weights:
             self._last = min(self._last, self.count + 1)  # One more, for the other ranks to record this one.
         return step
-
-
-def is_part_of(path: str, glob: str) -> bool:
-    """Whether the file, or a folder that holds it, matches."""
-    return any(fnmatchcase(part.as_posix(), glob) for part in (PurePath(path), *PurePath(path).parents))
 
 
 def copy_folder(source: Path, target: Path) -> None:

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from . import starts
-from .journal import Plan
+from .journal import Plan, is_part_of
 from .judge import Judge, unusable
 from .processes import caches, deferred_signals
-from .recorder import copy_folder, is_part_of
+from .recorder import copy_folder
 from .starts import Progress, Start
 from .verdict import Verdict
 

@@ -121,6 +121,26 @@ class Source:
     def compared_at(self, identifier: Identifier) -> Place | None:
         return next((mention.place for mention in self._of(identifier) if _is_compared(mention)), None)
 
+    def keeps_a_record(self, identifier: Identifier) -> bool:
+        """As in `if loss < top: top = loss`."""
+        for mention in self._of(identifier):
+            test, statement = mention.above[0], mention.statement
+            if isinstance(test, ast.Compare) and isinstance(statement, ast.If) and mention.is_read:
+                rivals = {
+                    ast.unparse(side) for side in (test.left, *test.comparators) if not isinstance(side, ast.Constant)
+                }
+                for node in statement.body:
+                    is_update = isinstance(node, ast.Assign) and _identifier_of(node.targets[0]) == identifier.text
+                    if is_update and ast.unparse(node.value) in rivals:  # type: ignore[attr-defined]
+                        return True
+        return False
+
+    def is_called_in_training(self, calls: str) -> bool:
+        functions = (
+            m for mentions in self._mentions.values() for m in mentions if _called(m.above[0]) and _is_in_loop(m)
+        )
+        return any(re.search(calls, ast.unparse(mention.node)) for mention in functions)
+
     def decides_at(self, identifier: Identifier) -> Place | None:
         """A condition on it, which guards more than a log."""
         return next((m.place for m in self._of(identifier) if _is_compared(m) and _guards_an_act(m)), None)
@@ -183,6 +203,10 @@ def _is_repeated(mention: _Mention) -> bool:
     return False
 
 
+def _is_in_loop(mention: _Mention) -> bool:
+    return any(isinstance(node, (ast.For, ast.While)) for node in mention.above)
+
+
 def _shares_names(function: ast.AST) -> bool:
     return any(isinstance(node, (ast.Global, ast.Nonlocal)) for node in ast.walk(function))
 
@@ -238,6 +262,7 @@ def _guards_an_act(mention: _Mention) -> bool:
         return isinstance(statement, ast.While)
     for node in (node for branch in (*statement.body, *statement.orelse) for node in ast.walk(branch)):
         sets_rate = isinstance(node, ast.Subscript) and _identifier_of(node) == "lr" and isinstance(node.ctx, ast.Store)
-        if sets_rate or isinstance(node, (ast.Break, ast.Return)) or _ACTING.search(_called(node)):
+        sets_stop = isinstance(node, ast.Assign) and "stop" in (_identifier_of(node.targets[0]) or "")
+        if sets_rate or sets_stop or isinstance(node, (ast.Break, ast.Return)) or _ACTING.search(_called(node)):
             return True
     return False

@@ -179,6 +179,7 @@ class Comparison:
     parting: Parting | None = None
     used: frozenset[str] = frozenset()  # The global generators that the first run has drawn from between these steps.
     often_used: frozenset[str] = frozenset()  # Those that it has drawn from for many of them.
+    rates_vary: bool = False  # Over these steps.
     strayed: frozenset[str] = frozenset()  # Those that are in another state at the last step that was compared.
     served_at: int | None = None  # The step at which the first run had the batch that the second has at the parting.
 
@@ -197,6 +198,7 @@ def compare(expected: Path, actual: Path, stop: int) -> Comparison:
     draws, count = Counter[str](), 0
     for count, pair in enumerate(pairwise(read_steps(expected, stop)), 1):  # noqa: B007
         draws.update(_other_generators(*pair))
+        result.rates_vary |= pair[0].rates != pair[1].rates
     result.used = frozenset(draws)
     result.often_used = frozenset(name for name in GENERATORS if draws[name] >= _OFTEN * count)
     if result.parting and result.parting.other_batch and (batch := result.parting.actual.batch) is not None:

@@ -24,6 +24,7 @@ from ..._frames.interpreter import get_locals
 from ..._frames.variables import stack
 from ..._generators import is_generator
 from ..._graph import Description, describe, is_users, reach
+from ..._graph.contents import place_of
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
 from .names import is_timing
@@ -33,6 +34,7 @@ from .source import Identifier
 MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler", "scaler", "data"
 # Those of single values. A weight is a parameter or a buffer, and a copy has the shape of a parameter.
 WEIGHT, COPY, ARRAY, GENERATOR, UNSEEN, OTHER = "weight", "copy", "array", "generator", "unseen", "other"
+ALIAS = "alias"  # Another tensor for a weight's memory, as in a state dict.
 SHUFFLER = "shuffler"  # A loader's generator.
 
 _EPOCH = re.compile(r"(cur(rent)?_|i_?)?(epoch|ep)(_?(i|id|idx|index|num))?")
@@ -113,6 +115,8 @@ def _frames() -> list[FrameType]:
     main = vars(sys.modules["__main__"])
     package = (main.get("__package__") or "").partition(".")[0]
     frames = users_frames() or [frame for frame in _stack() if _package(frame) in (package, "__main__")][::-1]
+    if len(frames) > 1 and frames[0].f_code.co_filename == "<string>" and "spawn_main" in frames[0].f_globals:
+        return frames[1:]
     return frames[next((depth for depth, frame in enumerate(frames) if frame.f_globals is main), 0) :]
 
 
@@ -133,6 +137,8 @@ def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str])
     in_trainers = [value for _, value in reach(trainers) if not _is(value, _CONTAINERS)]
     in_use = set(map(id, in_trainers)) | {id(v.value) for v in found.values() if v.is_live and not is_leaf(v.value)}
     roots = {name: v.value for name, v in found.items() if v.is_live or name in also or id(v.value) in in_use}
+    # A checkpoint that is still in a variable shares the optimizer's tensors, and must not be what names them.
+    roots = dict(sorted(roots.items(), key=lambda root: _is(root[1], dict)))
     outer = {name: value for name, value in roots.items() if ":" not in name}
     if any(_is(value, nn.Module) for name, value in roots.items() if name not in outer):  # The walk names these first.
         reached = {id(value) for _, value in reach(outer) if _is(value, nn.Module)}
@@ -163,11 +169,14 @@ def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
     parameters += (tensor for optimizer in optimizers for tensor in steps.parameters_of(optimizer))
     buffers = (tensor for module in modules for tensor in nn.Module.buffers(module, recurse=False))
     weights = {id(tensor) for tensor in (*parameters, *buffers)}
+    addresses = set(map(place_of, parameters))
     shufflers = {id(vars(value).get("generator")) for value in objects.values() if _is(value, (DataLoader, Sampler))}
     shapes = {tensor.shape for tensor in parameters if not nn.parameter.is_lazy(tensor) and tensor.dim() > 1}
     for name, value in objects.items():
         if id(value) in weights or id(value) in shufflers:
             role = WEIGHT if id(value) in weights else SHUFFLER
+        elif _is(value, Tensor) and place_of(value) in addresses:
+            role = ALIAS
         elif _is(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_nested:
             role = (
                 COPY if value.is_floating_point() and value.shape in shapes else ARRAY if value.numel() > 1 else OTHER

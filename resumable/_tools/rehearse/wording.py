@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,14 +32,14 @@ def cause_of(group: Sequence[Difference], evidence: Evidence, source: Source) ->
     """Of differences that belong together. The first is the one that says most."""
     lead = group[0]
     is_bulk = len(group) > 1 and lead.sort in (Sort.WEIGHTS, Sort.GRADIENTS, Sort.OPTIMIZER)
-    subject = lead.owner if lead.sort in _OWNED and lead.owner else lead.group if is_bulk else lead.name
+    is_item = len(group) > 1 and lead.sort in (Sort.VALUE, Sort.DATA) and lead.role in (views.ARRAY, views.COPY)
+    name = lead.group if is_bulk else re.sub(r"([./]\d+)+$", "", lead.name) if is_item else lead.name
+    subject = lead.owner if lead.sort in _OWNED and lead.owner else name
     detail = _detail(lead, evidence)
     if is_bulk and lead.sort is Sort.WEIGHTS:
         detail += f": {lead.name.removeprefix(lead.group)[1:]} and {len(group) - 1:,} more"
     names = [shown(found.name) for found in group[:_MOST_NAMES]]
-    cause = Cause(
-        shown(lead.group if is_bulk else lead.name), detail, _fix(lead, shown(subject), evidence), names=names
-    )
+    cause = Cause(shown(name), detail, _fix(lead, shown(subject), evidence), names=names)
     return placed(cause, *_line(lead, subject, evidence, source))
 
 
@@ -95,7 +96,9 @@ def _texts(*values: Value | None) -> list[str]:
 def _fix(lead: Difference, subject: str, evidence: Evidence) -> str:
     parting = evidence.comparison.parting
     if lead.sort is Sort.GENERATOR and lead.history is not History.LOST and parting and parting.is_another_order:
-        return "Save at the end of an epoch, or shuffle by a seed of the epoch's own: a new pass draws a new order."
+        return (
+            "Save at the end of an epoch, or give the first pass after the resume the draws that its epoch began with."
+        )
     if lead.name in GENERATORS:
         get, put, _ = _CALLS[lead.name]
         if lead.history is History.MOVED:
@@ -112,7 +115,7 @@ def _fix(lead: Difference, subject: str, evidence: Evidence) -> str:
     if lead.sort is Sort.ITERATOR:
         return f"Save how far {subject} has come, and advance it that far at the resume."
     if lead.history is History.FRESH:
-        made = shown(lead.group if lead.role == views.WEIGHT else lead.name)
+        made = shown(lead.name) if lead.sort in _OWNED and lead.role != views.WEIGHT else subject
         return f"Make {made} the same at each start, by a seed or from the checkpoint."
     if lead.sort is Sort.SETTINGS:
         return f"Load {subject}.state_dict() after building any scheduler, and leave its settings as they were saved."
