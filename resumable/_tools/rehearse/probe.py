@@ -111,7 +111,7 @@ class Probe:
                 return original(module, f, **options)
 
         @_wrap(Engine, "save")
-        def save_state(original: Any, engine: Engine, location: object, *args: Any, **kwargs: Any) -> Any:
+        def save_state(original: Any, engine: Engine, location: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(location, OpenFile):  # Whoever opened it has been seen doing so.
                 return original(engine, location, *args, **kwargs)
             if not isinstance(location, LocalPath):

@@ -115,7 +115,7 @@ def _environment(plan: Plan) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(temporary),
-        **{"TORCHINDUCTOR_CACHE_DIR": folder for folder in _compiler_cache()},
+        "TORCHINDUCTOR_CACHE_DIR": next(iter(_compiler_cache()), str(temporary / "torchinductor")),
         PLAN_VARIABLE: plan.as_text(),
     }
 

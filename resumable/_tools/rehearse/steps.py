@@ -77,7 +77,7 @@ def batch_checksum(tensors: list[Tensor]) -> int:
 
 def generator_checksums() -> list[int]:
     on_device = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    numpy_state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+    numpy_state: Any = np.random.get_state(legacy=False)["state"]
     numpy_parts = (np.asarray(part).tobytes() if np.ndim(part) else str(part).encode() for part in numpy_state.values())
     return [
         batch_checksum([torch.get_rng_state(), *on_device]),

@@ -165,7 +165,7 @@ def _trainers() -> dict[str, Any]:
 def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
     modules = [value for value in objects.values() if _is(value, nn.Module)]
     optimizers = (value for value in objects.values() if _is(value, torch.optim.Optimizer))
-    parameters = [tensor for module in modules for tensor in nn.Module.parameters(module, recurse=False)]
+    parameters: list[Tensor] = [tensor for module in modules for tensor in nn.Module.parameters(module, recurse=False)]
     parameters += (tensor for optimizer in optimizers for tensor in steps.parameters_of(optimizer))
     buffers = (tensor for module in modules for tensor in nn.Module.buffers(module, recurse=False))
     weights = {id(tensor) for tensor in (*parameters, *buffers)}

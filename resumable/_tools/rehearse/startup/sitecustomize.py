@@ -47,7 +47,7 @@ class _AfterImport:
                 execute(module)
                 self._waiting.pop(name, lambda module: None)(module)
 
-            spec.loader.exec_module = execute_and_call
+            spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec
 
 
