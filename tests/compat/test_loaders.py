@@ -17,6 +17,12 @@ def test_a_subclass_with_its_own_iterator_is_told_from_the_stock_loader():
     assert loaders.GET_ITERATOR(StatefulDataLoader) is not loaders.GET_ITERATOR(DataLoader)
 
 
+def test_an_iterator_tells_its_dataset_and_how_many_batches_it_has_served():
+    iterator = iter(DataLoader(rows := [1, 2, 3]))
+    next(iterator), next(iterator)
+    assert loaders.SERVED_DATASET(iterator) is rows and loaders.SERVED_COUNT(iterator) == 2
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stateful_loaders_iterator_and_position(workers):
     loader = StatefulDataLoader(range(2), num_workers=workers)

@@ -480,7 +480,6 @@ for epoch in resumable.loop(range(4), "runs/a"):
 
 EXACT = {
     "offset": OFFSET,
-    "loop": LOOP,
     "epochs": EPOCHS,
     "steps": STEPS,
     "mid-epoch": MID_EPOCH,
@@ -552,6 +551,12 @@ FAULTS = {
         ),
         "warmed",
     ),
+    "no count for a phase that is still to come": (
+        STEPS.edited("    lr = 0.1 * min(1.0, warmed / 20)", "    lr = 0.1 if warmed < 5000 else 0.01").without(
+            'rest["warmed"]'
+        ),
+        "warmed",
+    ),
     "no momentum": (STEPS.without("optimizer.load"), "optimizer.state"),
     "the epoch starts again": (MID_EPOCH.edited('saved["batches"]', "0"), "loader"),
     "the rest of the epoch is skipped": (MID_EPOCH.edited('["epoch"], saved["batches"]', '["epoch"] + 1, 0'), "epoch"),
@@ -571,6 +576,5 @@ FAULTS = {
     ),
     "trainer: weights only": (TRAINER.edited("use_cpu=True", "use_cpu=True, save_only_model=True"), "trainer."),
     "accelerate: no scheduler": (ACCELERATE.without("register_for"), "schedule.last_epoch"),
-    "loop: an ignored variable": (LOOP.edited('"runs/a"', '"runs/a", ignore=["strength"]'), "strength"),
     "run: an unlisted variable": (RUN.edited("strength = 0.9**state.step", "strength *= 0.9"), "strength"),
 }

@@ -3,7 +3,9 @@
 | File | Runs in | Job |
 |---|---|---|
 | `rehearsal`, `starts`, `processes` | The rehearsal | Start, watch and kill the script |
-| `judge`, `causes`, `source`, `verdict` | The rehearsal | Turn the records into a verdict |
+| `obstacles`, `judge`, `verdict` | The rehearsal | Turn the records into a verdict |
+| `differences`, `causes`, `source`, `wording`, `names` | The rehearsal | Find, rank and tell what is lost |
 | `startup`, `guard`, `probe`, `recorder` | The script | See its files, steps and loaders, and record them |
 | `journal`, `steps`, `views` | Both | The records: events, steps, and the state at a few moments |
+| `in_process` | A test | `assert_resumes` |
 """

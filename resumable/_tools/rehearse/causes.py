@@ -28,6 +28,13 @@ _EXPLAINS = {
 }
 _OTHER_WEIGHTS, _POSITION, _WORKERS = 110, 100, 95  # The scores of causes that leave no doubt.
 _LISTED = 36  # A lower score is shown only if there is no higher.
+# What a score gains or loses.
+_HINT = 4  # Enough to settle a tie: the value is that of a new run, or the script has a line that changes it.
+_PRIVATE = -6
+_RARELY_DRAWN = -5  # For a generator, if the batch differs. Otherwise it is `_UNLIKELY`.
+_EFFECT = -20
+_LIKE_A_LOG = -26
+_UNLIKELY = -40
 _RECORD = re.compile(r"best|patience|bad_|stale|plateau|no_improve|(^|_)(wait|lowest|highest)|^(min|max)_\w*(loss|acc)")
 _SEEDS = {TORCH: r"^torch\.(manual_)?seed$", NUMPY: r"^(np|numpy)\.random\.seed$", PYTHON: r"^random\.seed$"}
 _SETTING = re.compile(r"weight|scale|coef|factor|ratio|lambda|alpha|beta")
@@ -59,7 +66,8 @@ def suspects(ranks: Sequence[Evidence], parting: Parting | None, source: Source)
                 detail = f"{suspect.cause.detail}, on rank {evidence.rank}"
                 fix = f"{suspect.cause.fix} Each rank needs its own." if suspect.cause.fix else ""
                 suspect = replace(suspect, cause=replace(suspect.cause, detail=detail, fix=fix))
-            if suspect.cause.name not in by_name or by_name[suspect.cause.name].score + 10 < suspect.score:
+            known = by_name.get(suspect.cause.name)
+            if known is None or suspect.is_decisive > known.is_decisive or suspect.score > known.score + 3 * _HINT:
                 by_name[suspect.cause.name] = suspect
     found = sorted(by_name.values(), key=lambda suspect: -suspect.score)
     if found and found[0].score < _LISTED:
@@ -132,7 +140,7 @@ class _Inquiry:
     def _score(self, found: Difference) -> float:
         sort = found.sort
         score = sort.value + max((_EXPLAINS[symptom].get(sort, 0) for symptom in self._symptoms), default=0)
-        score += 4 * found.is_initial - 6 * is_private(found.name)
+        score += _HINT * found.is_initial + _PRIVATE * is_private(found.name)
         if sort is Sort.GENERATOR:
             return score + self._by_its_draws(found) if self._is_drawn_from(found) else 0
         if found.history is History.MOVED:
@@ -140,28 +148,31 @@ class _Inquiry:
         if sort is Sort.WEIGHTS and self._has_other_weights and found.role == views.WEIGHT:
             return _OTHER_WEIGHTS
         if sort is Sort.SCHEDULER:
-            return score + 3 * found.name.endswith(("last_epoch", "best")) - 30 * is_private(found.name) * found.heals
+            is_progress = found.name.endswith(("last_epoch", "best"))
+            return score + _HINT * is_progress + _UNLIKELY * (is_private(found.name) and found.heals)
         return score + self._by_its_use(found) if sort in (Sort.VALUE, Sort.DATA, Sort.ITERATOR) else score
 
     def _by_its_draws(self, found: Difference) -> float:
         """A generator that few steps draw from may shuffle the data, or only seed a loader's idle workers."""
         is_rare = found.name in GENERATORS and found.name not in self._evidence.comparison.often_used
         is_rare |= found.role == views.SHUFFLER and "batch" not in self._symptoms
-        return -20 * self._is_effect(found) - is_rare * (5 if "batch" in self._symptoms else 35)
+        return _EFFECT * self._is_effect(found) + is_rare * (_RARELY_DRAWN if "batch" in self._symptoms else _UNLIKELY)
 
     def _by_its_use(self, found: Difference) -> float:
         identifier = self._evidence.identifier(found.name)
         if found.history is History.FRESH and found.role not in (views.ARRAY, views.COPY):
-            return -35  # Mostly the script's own notes on the resume, such as its first epoch.
+            return _UNLIKELY  # Mostly the script's own notes on the resume, such as its first epoch.
         if self._is_record(found):
-            return 8 if "rate" in self._symptoms or self._parting is None else -4
+            return 2 * _HINT if "rate" in self._symptoms or self._parting is None else -_HINT
         if found.is_users and identifier.text not in _READ_BY_TORCH and self._source.is_only_logged(identifier):
-            return -40
+            return _UNLIKELY
         if is_private(found.name) and not self._source.mentions(identifier):  # A base class in a library keeps it.
-            return -40
+            return _UNLIKELY
         is_named_like_a_log = _LOG.search(".".join(shown(found.name).lower().split(".")[-2:])) is not None
         is_a_setting = _SETTING.search(identifier.text) is not None
-        return 3 * bool(self._source.changed_at(identifier)) - 26 * (is_named_like_a_log and not is_a_setting)
+        return _HINT * bool(self._source.changed_at(identifier)) + _LIKE_A_LOG * (
+            is_named_like_a_log and not is_a_setting
+        )
 
     def _is_record(self, found: Difference) -> bool:
         """A best value so far, or a count of the validations since."""
@@ -259,8 +270,8 @@ class _Inquiry:
     def _late(self, others: list[Suspect]) -> Iterator[Suspect]:
         """What agrees straight after the resume, and parts later."""
         if self._parting is None and (names := late_differences(self._evidence)):
-            lost = [suspect for suspect in others if suspect.is_lost and suspect.score >= _LISTED - 6]
-            yield from (replace(suspect, score=suspect.score + 11, is_decisive=True) for suspect in lost[:3])
+            lost = [suspect for suspect in others if suspect.is_lost and suspect.is_likely]
+            yield from (replace(suspect, is_decisive=True) for suspect in lost[:3])
             name = names[0].partition("/")[0]
             cause = Cause(
                 shown(name),
@@ -268,7 +279,7 @@ class _Inquiry:
                 "",
                 names=list(map(shown, names[:50])),
             )
-            yield Suspect(cause, _LISTED - 7, is_decisive=True)
+            yield Suspect(cause, _LISTED - 1, is_decisive=True)
         for name in self._evidence.comparison.strayed if self._parting else ():
             if all(suspect.cause.name != name for suspect in others) and name in self._evidence.comparison.used:
                 fix = "Look for something that draws from it only the first time in each process."

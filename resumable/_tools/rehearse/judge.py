@@ -5,87 +5,23 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from ..._report import abridge
 from .causes import Suspect, suspects
 from .differences import Evidence
 from .journal import is_part_of
 from .names import shown_path
+from .obstacles import halted, unknown, was_refused_at_its_end
 from .source import Place, Source
 from .starts import Start
 from .steps import Comparison, Parting, compare
 from .verdict import Cause, Verdict
 
-_USE_THE_FOLDER = (
-    "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
-)
 _DETERMINISM = "Some kernels are not deterministic. Call torch.use_deterministic_algorithms(True), or use the CPU."
 _PLUG_INS = {
     "lightning": "Or add callbacks=[resumable.lightning.Resumable()] to the Trainer, which then keeps all of this.",
     "transformers": "Or use resumable.transformers.ResumableTrainer, which keeps all of this.",
 }
-
-
-def _unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
-    return Verdict("unknown", f"Could not tell: {reason}", advice=list(advice), **fields)
-
-
-def _halted(start: Start, which: str) -> Verdict | None:
-    if event := start.first("refused"):
-        reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
-        return _unknown(reason, _USE_THE_FOLDER)
-    if event := start.first("unusable"):
-        reason = f"{event['python']} cannot import this package: {event['error']}."
-        return _unknown(reason, "Install torch-resumable in the script's environment.")
-    if start.has_failed:
-        how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
-        return _unknown(f"{which} failed, with {how}.", output=start.last_output())
-    return None
-
-
-def _was_refused_at_its_end(start: Start) -> bool:
-    """As a script is that exports its weights last. It had gone past a second checkpoint by then."""
-    stop = start.first("stop")
-    went_far = stop is not None and any(latest > stop["step"] for _, latest in start.written.values())
-    return went_far and "refused" in start.events
-
-
-def unusable(first: Start, seconds: float) -> Verdict | None:
-    """The verdict, if the first start leaves nothing to compare."""
-    if not _was_refused_at_its_end(first) and (verdict := _halted(first, "the script")):
-        return verdict
-    stop = first.first("stop")
-    if stop and first.last_step > stop["step"]:
-        return None
-    span = f"within the time limit of {seconds:g} s" if first.timed_out else "before the script ended"
-    more_time = ["Raise --time-limit, or give the script less to do."] * first.timed_out
-    if "attached" not in first.events:
-        advice = "The command must run Python with torch, without -I, -E or -S, and leave PYTHONPATH in place."
-        return _unknown(f"no process was seen to import torch {span}.", advice, *more_time, output=first.last_output())
-    if not first.last_step:
-        reason = f"no optimizer of torch.optim took a step {span}, and no checkpoint was written after one."
-        return _unknown(reason, *more_time, output=first.last_output())
-    steps = f"{span}, at step {first.last_step:,}"
-    if not first.written:
-        return _unknown(
-            f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time
-        )
-    latest = max(step for _, step in first.written.values())
-    if latest < first.plan.after:
-        reason = (
-            f"no checkpoint was written from step {first.plan.after:,} on {steps}. The last was at step {latest:,}."
-        )
-        return _unknown(reason, "Lower --after, or have the script save more often.", *more_time)
-    if (
-        any(step < first.last_step for step, _ in first.written.values() if step >= first.plan.after)
-        and first.plan.needs
-    ):
-        others = abridge(list(first.written), 4)
-        reason = f"no checkpoint was written to {{dir}}/{first.plan.needs[0]} in mid-run, only to {others}."
-        return _unknown(reason, "Name one of those in --resume. A * in it stands for the newest match.", *more_time)
-    reason = f"no checkpoint was written that a step follows {steps}."
-    return _unknown(reason, "Have the script save more often, or train for longer.", *more_time)
 
 
 class Judge:
@@ -119,15 +55,11 @@ class Judge:
         if all(ranks.unbroken.facts["weights"] == ranks.resumed.facts["weights"] for ranks in self._evidence):
             return False
         read = (event["path"] for event in self._resumed.events.get("read", ()))
-        start, resumed = self._evidence[0].start, self._evidence[0].resumed
-        is_like_new = start is not None and (start.facts["weights"], start.counts) == (
-            resumed.facts["weights"],
-            resumed.counts,
-        )
-        has_counts = start is not None and start.counts != self._evidence[0].unbroken.counts
-        return (is_like_new and has_counts) or not any(
-            is_part_of(path, found) for path in read for found in self._first.written
-        )
+        if not any(is_part_of(path, found) for path in read for found in self._first.written):
+            return True
+        start, unbroken, resumed = self._evidence[0].start, self._evidence[0].unbroken, self._evidence[0].resumed
+        has_first_weights = start is not None and start.facts["weights"] == resumed.facts["weights"]
+        return start is not None and has_first_weights and resumed.counts == start.counts != unbroken.counts
 
     @property
     def agrees(self) -> bool:
@@ -136,7 +68,7 @@ class Judge:
     @property
     def wants_control(self) -> bool:
         """Whether the difference could be one that any two runs of this script have."""
-        if self._parting is None or self._started_from_nothing or _halted(self._resumed, ""):
+        if self._parting is None or self._started_from_nothing or halted(self._resumed, ""):
             return False
         return not any(s.is_decisive or (s.is_certain and not self._parting.is_rounding) for s in self._suspects)
 
@@ -145,8 +77,8 @@ class Judge:
         return replace(verdict, stop=self._stop, compared=self._same + (self._parting is not None))
 
     def _decide(self, control: Start | None) -> Verdict:
-        cut_alike = _was_refused_at_its_end(self._first) and self._resumed.last_step >= self._first.last_step
-        if self._parting is None and not cut_alike and (verdict := _halted(self._resumed, "the resumed script")):
+        cut_alike = was_refused_at_its_end(self._first) and self._resumed.last_step >= self._first.last_step
+        if self._parting is None and not cut_alike and (verdict := halted(self._resumed, "the resumed script")):
             return verdict
         if self._started_from_nothing:
             return self._from_nothing()
@@ -158,7 +90,7 @@ class Judge:
             causes = [s.cause for s in self._suspects if s.is_decisive] or [self._other_length(ending)]
             return self._differs(f"the resumed run {ending}.", causes)
         if not self._same:
-            return _unknown(
+            return unknown(
                 f"the resumed script took no step within the time limit of {self._seconds:g} s.", "Raise --time-limit."
             )
         steps = f"steps {self._stop + 1:,} to {self._stop + self._same:,}"
@@ -175,7 +107,7 @@ class Judge:
         if control is not None and (noise := _earliest(_compare(self._resumed, control, self._stop))):
             if noise.is_rounding and parting.is_rounding:
                 reason = f"only rounding differs from step {step:,} on, as it does between two unbroken runs."
-                return _unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
+                return unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
             if not noise.is_rounding:
                 reason = (
                     f"the script is not deterministic, so two unbroken runs differ too. Two starts from one "
@@ -183,10 +115,10 @@ class Judge:
                 )
                 what = "batches" if noise.other_batch else "rates" if noise.other_rate else "steps"
                 advice = f"Look for what its {what} take from a clock, from the system's entropy or from a race."
-                return _unknown(reason, advice, step=step, notes=self._unrestored())
+                return unknown(reason, advice, step=step, notes=self._unrestored())
         if parting.is_rounding and not any(s.is_decisive or s.is_likely for s in self._suspects):
             reason = f"only rounding differs from step {step:,} on, and no lost state explains it."
-            return _unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
+            return unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
         notes = ["The difference is no larger than rounding."] * parting.is_rounding + self._about_data(parting)
         if not causes:
             causes = [self._unseen(parting)]

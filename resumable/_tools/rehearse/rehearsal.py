@@ -16,7 +16,8 @@ from typing import Any, TextIO
 
 from . import starts
 from .journal import Plan, is_part_of
-from .judge import Judge, unusable
+from .judge import Judge
+from .obstacles import unknown, unusable
 from .processes import caches, deferred_signals
 from .recorder import copy_folder
 from .starts import Progress, Start
@@ -73,7 +74,7 @@ class _Rehearsal:
         try:
             return self._attempt(replace(plan, needs=named), may_retry=True)
         except _CannotStart as error:
-            return Verdict("unknown", f"Could not tell: {error}")
+            return unknown(str(error))
 
     def _attempt(self, plan: Plan, *, may_retry: bool) -> Verdict:
         for folder in (plan.out, plan.kept):

@@ -256,10 +256,21 @@ def _is_compared(mention: _Mention) -> bool:
     return mention.is_read and (is_condition or is_bound or any(isinstance(node, ast.Compare) for node in within))
 
 
+def _is_threshold(mention: _Mention) -> bool:
+    """As in `step > 500`, which begins a phase. Not `count > 0`, nor `step % 500 == 0`."""
+    test = mention.above[0]
+    if not isinstance(test, ast.Compare) or isinstance(test.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
+        return False
+    return not any(isinstance(side, ast.Constant) and side.value in (0, 1) for side in (test.left, *test.comparators))
+
+
 def _guards_an_act(mention: _Mention) -> bool:
     statement = mention.statement
     if not isinstance(statement, ast.If):
-        return isinstance(statement, ast.While)
+        is_choice = any(isinstance(node, ast.IfExp) for node in mention.above[1:2]) and _is_use(mention)
+        return isinstance(statement, ast.While) or (is_choice and _is_threshold(mention))
+    if _is_threshold(mention) and not all(map(_only_reports, (*statement.body, *statement.orelse))):
+        return True
     for node in (node for branch in (*statement.body, *statement.orelse) for node in ast.walk(branch)):
         sets_rate = isinstance(node, ast.Subscript) and _identifier_of(node) == "lr" and isinstance(node.ctx, ast.Store)
         sets_stop = isinstance(node, ast.Assign) and "stop" in (_identifier_of(node.targets[0]) or "")

@@ -1,0 +1,73 @@
+"""Why a rehearsal could not get as far as a comparison."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._report import abridge
+from .starts import Start
+from .verdict import Verdict
+
+_USE_THE_FOLDER = (
+    "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
+)
+
+
+def unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
+    return Verdict("unknown", f"Could not tell: {reason}", advice=list(advice), **fields)
+
+
+def halted(start: Start, which: str) -> Verdict | None:
+    """The verdict, if this start has failed or had to be stopped."""
+    if event := start.first("refused"):
+        reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
+        return unknown(reason, _USE_THE_FOLDER)
+    if event := start.first("unusable"):
+        reason = f"{event['python']} cannot import this package: {event['error']}."
+        return unknown(reason, "Install torch-resumable in the script's environment.")
+    if start.has_failed:
+        how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
+        return unknown(f"{which} failed, with {how}.", output=start.last_output())
+    return None
+
+
+def was_refused_at_its_end(start: Start) -> bool:
+    """As a script is that exports its weights last. It had gone past a second checkpoint by then."""
+    stop = start.first("stop")
+    went_far = stop is not None and any(latest > stop["step"] for _, latest in start.written.values())
+    return went_far and "refused" in start.events
+
+
+def unusable(first: Start, seconds: float) -> Verdict | None:
+    """The verdict, if the first start leaves nothing to compare."""
+    if not was_refused_at_its_end(first) and (verdict := halted(first, "the script")):
+        return verdict
+    stop = first.first("stop")
+    if stop and first.last_step > stop["step"]:
+        return None
+    span = f"within the time limit of {seconds:g} s" if first.timed_out else "before the script ended"
+    more_time = ["Raise --time-limit, or give the script less to do."] * first.timed_out
+    if "attached" not in first.events:
+        advice = "The command must run Python with torch, without -I, -E or -S, and leave PYTHONPATH in place."
+        return unknown(f"no process was seen to import torch {span}.", advice, *more_time, output=first.last_output())
+    if not first.last_step:
+        reason = f"no optimizer of torch.optim took a step {span}, and no checkpoint was written after one."
+        return unknown(reason, *more_time, output=first.last_output())
+    steps = f"{span}, at step {first.last_step:,}"
+    if not first.written:
+        return unknown(
+            f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time
+        )
+    latest = max(step for _, step in first.written.values())
+    if latest < first.plan.after:
+        reason = (
+            f"no checkpoint was written from step {first.plan.after:,} on {steps}. The last was at step {latest:,}."
+        )
+        return unknown(reason, "Lower --after, or have the script save more often.", *more_time)
+    saved_in_mid_run = any(first.plan.after <= step < first.last_step for step, _ in first.written.values())
+    if saved_in_mid_run and first.plan.needs:
+        others = abridge(list(first.written), 4)
+        reason = f"no checkpoint was written to {{dir}}/{first.plan.needs[0]} in mid-run, only to {others}."
+        return unknown(reason, "Name one of those in --resume. A * in it stands for the newest match.", *more_time)
+    reason = f"no checkpoint was written that a step follows {steps}."
+    return unknown(reason, "Have the script save more often, or train for longer.", *more_time)
