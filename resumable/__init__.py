@@ -12,7 +12,7 @@ if _typing.TYPE_CHECKING:
     from ._check import Finding
     from ._errors import CheckpointError, CorruptError, MismatchError, ResumeWarning, UnsupportedError
     from ._kinds.module.frozen import trainable
-    from ._kinds.values.registered import register
+    from ._kinds.values.objects import register
     from ._loader import ResumableLoader
     from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
     from ._read import read
@@ -51,7 +51,7 @@ _NAMES_BY_MODULE = {
     "._check": ("Finding",),
     "._errors": ("CheckpointError", "CorruptError", "MismatchError", "ResumeWarning", "UnsupportedError"),
     "._kinds.module.frozen": ("trainable",),
-    "._kinds.values.registered": ("register",),
+    "._kinds.values.objects": ("register",),
     "._loader": ("ResumableLoader",),
     "._optimizer_dicts": ("load_optimizer_state_dict", "optimizer_state_dict"),
     "._read": ("read",),

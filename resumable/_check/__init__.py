@@ -13,10 +13,8 @@ from .._kinds import Entry, Live, Registry
 from .._kinds.module.entry import ModuleEntry
 from .._kinds.values.objects import StatefulEntry
 from .._report import join_name
-from .finding import Finding
+from .faults import Finding, miswired_optimizers, miswired_schedulers, stray_tensors
 from .memory import lack_of_memory
-from .optimizers import miswired_optimizers, miswired_schedulers
-from .tensors import stray_tensors
 
 __all__ = ["Finding", "check"]
 

@@ -15,7 +15,7 @@ from .._kinds import Live
 from .._kinds.module.entry import ModuleEntry
 from .._kinds.optimizer.entry import OptimizerEntry
 from .._kinds.parameters import live_shape
-from .finding import Finding
+from .faults import Finding
 
 
 def lack_of_memory(live: Live, device: torch.device) -> Iterator[Finding]:

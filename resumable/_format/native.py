@@ -111,7 +111,7 @@ def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any], source: st
 
     def decode_field(field: Field[Any]) -> Any:
         with parsing(source), collection_postponed():
-            value, allowed = decoder.decode(node[field.name]), _containers(cls)[field.name]
+            value, allowed = decoder.decode(node[field.name]), _containers(node["kind"])[field.name]
             if allowed and type(value) not in allowed:
                 raise TypeError(f"{entry}'s {field.name} is no {allowed[0].__name__}")
             return value
@@ -123,10 +123,10 @@ def _decode_entry(decoder: Decoder, entry: str, node: dict[str, Any], source: st
 
 
 @cache
-def _containers(cls: type[Saved]) -> dict[str, tuple[type, ...]]:
+def _containers(kind: str) -> dict[str, tuple[type, ...]]:
     """By field, the types that it may have, where it is declared as a dict or a list."""
     found = {}
-    for name, hint in get_type_hints(cls).items():
+    for name, hint in get_type_hints(KINDS[kind]).items():
         options = get_args(hint) if isinstance(hint, UnionType) or get_origin(hint) is Union else (hint,)
         types = tuple(dict if is_typeddict(option) else get_origin(option) or option for option in options)
         found[name] = types if types[0] in (dict, list) else ()

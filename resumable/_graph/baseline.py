@@ -12,7 +12,7 @@ from .built import Built
 from .changes import Changes
 from .differences import is_untouched
 from .finding import find_changes
-from .forms import Holder
+from .holders import Holder
 from .restoration import Restoration, Terms
 from .walk import Claims, Graph, Ignored, Node, new_objects
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._format.tensors import is_sharded
 from . import contents
 from .differences import MODE, constants_of
-from .forms import CONTENTS, ITERATOR, TENSOR, ModuleForm, progress_of
+from .forms import CONTENTS, DATA_FRAME, ITERATOR, TENSOR, progress_of
+from .holders import ModuleForm
 from .walk import Claims, Graph, Node
 
 _SECRET_LENGTH = 8  # A shorter string is stored when training puts it somewhere else.
@@ -38,6 +39,8 @@ class Built:
                     node.digest = contents.digest(value, form)
             elif form is ITERATOR:
                 node.digest = progress_of(value)
+            elif form is DATA_FRAME:
+                node.digest = contents.data_frame_digest(value)
             for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
                 if label is not None and _holds_long_text(item):
                     self.texts.setdefault(id(item), (node, label))

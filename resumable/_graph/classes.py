@@ -39,18 +39,19 @@ def is_users(code: ModuleType | type | CodeType) -> bool:
     name = code.__module__ if isinstance(code, type) else vars(code).get("__name__")
     if name in ("__main__", "__mp_main__"):
         return True
-    module = sys.modules.get(name) if isinstance(code, type) else code
+    module = sys.modules.get(str(name)) if isinstance(code, type) else code
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and _is_users_file(file)
 
 
 def users_classes(value: object) -> Sequence[type]:
     """The user's own among the classes of an object. They may hold counters too."""
-    return _users_classes(type(value))
+    cls: Any = type(value)
+    return _users_classes(cls)
 
 
 @functools.lru_cache(maxsize=4096)
-def _users_classes(cls: type) -> Sequence[type]:
+def _users_classes(cls: Any) -> Sequence[type]:
     return [] if issubclass(cls, type) else [base for base in cls.__mro__ if is_users(base)]
 
 
@@ -59,7 +60,7 @@ def _is_users_file(file: str) -> bool:
     path = Path(file)
     if file.startswith("<frozen") or not _LIBRARY_FOLDERS.isdisjoint(path.parts):
         return False
-    return not any(map(path.is_relative_to, (sysconfig.get_path("stdlib"), Path(__file__).parents[1])))
+    return not path.is_relative_to(sysconfig.get_path("stdlib")) and not path.is_relative_to(Path(__file__).parents[1])
 
 
 def native_base(cls: type) -> type:
@@ -90,10 +91,11 @@ def defined_class(name: str) -> type | None:
     """Like `loaded_class`, and also finds one that a function defines. Of several with that name, the latest."""
     if found := loaded_class(name):
         return found
-    short, seen, classes = name.rpartition(".")[2], set(), list[type]([object])
+    short, seen, classes = name.rpartition(".")[2], set[int](), list[type]([object])
     for cls in classes:
-        classes += [sub for sub in type.__subclasses__(cls) if id(sub) not in seen]
-        seen.update(map(id, type.__subclasses__(cls)))
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += [subclass for subclass in subclasses if id(subclass) not in seen]
+        seen.update(map(id, subclasses))
     return next((cls for cls in reversed(classes) if cls.__name__ == short and type_name(cls) == name), None)
 
 

@@ -1,36 +1,28 @@
-"""What the walk takes whole: tensors, arrays, generators, buffers of bytes, and long containers of plain data."""
+"""What the walk takes whole: tensors, arrays, generators and buffers of bytes."""
 
 from __future__ import annotations
 
-import marshal
 import mmap
 import random
-from array import array
 from collections.abc import Iterator, Mapping
-from itertools import chain, compress, count, islice
-from operator import eq
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from .._compat.modules import storage_id
 from .._format.arrays import describe, from_numpy, parse_dtype
 from .._format.lazy import LazyTensor, fill, realize
 from .._format.subclasses import inner_tensors, is_wrapper, plain_tensor
 from .._format.tensorfile import digests
-from .._format.tensors import DTYPES, axis_order, copy_overlap, dtype_name, is_raw, is_sharded, local_part, memory
+from .._format.tensors import DTYPES, axis_order, copy_overlap, dtype_name, is_sharded, local_part
 from .._generators import blank, get_state, get_whole_state, set_whole_state
-from .forms import ARRAY, ATOMS, BYTES, GENERATOR, LEAF, TENSOR, Form, Holder, MappingForm, SequenceForm, form_of
-
-LONG = 1_000  # From this many items on, a container of plain data is compared and stored whole.
-_MANY_NUMBERS = 32  # A list of so many numbers is data, as an array is, rather than a setting.
-_ITEMS_AT_ONCE = 1024
-_MOST_AT_ONCE = 1 << 25
-_PLAIN_DEPTH = 8
+from .forms import ARRAY, BYTES, GENERATOR, TENSOR
+from .holders import Form
+from .long import as_bytes
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
@@ -63,7 +55,14 @@ def digest(value: Any, form: Form) -> str:
         return "file" if _is_read_only_file(value) else _tensor_digest(from_numpy(value))
     if form is BYTES:
         return xxh3_64_hexdigest(memoryview(value).cast("B"))
-    return xxh3_64_hexdigest(_as_bytes([get_whole_state(value)], {}))
+    return xxh3_64_hexdigest(as_bytes([get_whole_state(value)], {}))
+
+
+def data_frame_digest(frame: Any) -> str:
+    """Of its shape and its columns of numbers."""
+    columns = [column for _, column in frame.items()] if frame.ndim == 2 else [frame]
+    arrays = [np.asarray(column) for column in columns if getattr(column.dtype, "kind", "") in "biufc"]
+    return xxh3_64_hexdigest(as_bytes([frame.shape, *(some for some in arrays if not some.dtype.hasobject)], {}))
 
 
 def _tensor_digest(tensor: Tensor) -> str:
@@ -241,75 +240,5 @@ def view_of(owner: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> An
     if isinstance(owner, np.ndarray) and not owner.dtype.hasobject:
         return np.ndarray(shape, parse_dtype(dtype), owner, offset, strides)
     size = owner.untyped_storage().nbytes() // DTYPES[dtype].itemsize
-    whole = torch.empty(0, dtype=DTYPES[dtype], device=owner.device).set_(owner.untyped_storage(), 0, (size,))
+    whole = torch.empty(0, dtype=DTYPES[dtype], device=owner.device).set_(owner.untyped_storage(), 0, (size,), (1,))
     return whole.as_strided(shape, strides, offset).detach()
-
-
-def is_long(value: Any, form: Holder) -> bool:
-    """Whether this container, if it holds only plain data, is compared and stored whole."""
-    if not isinstance(form, (MappingForm, SequenceForm)) or (size := form.native.__len__(value)) < _MANY_NUMBERS:
-        return False
-    if form.attributes(value).keys() - {"default_factory"}:
-        return False
-    return size >= LONG or (type(value) is list and {int, float}.issuperset(map(type, value)))
-
-
-def long_digest(container: Any) -> str | None:
-    """None if it holds more than plain data, simple objects, arrays and constant tensors."""
-    items = iter(dict.items(container) if isinstance(container, dict) else container)
-    whole, unordered, seen = xxh3_64(), [], {id(container): -1}
-    try:
-        while some := list(islice(items, _ITEMS_AT_ONCE)):
-            if isinstance(container, (set, frozenset)):
-                unordered += [_as_bytes([item], {}) for item in some]
-            else:
-                whole.update(_as_bytes(some, seen))
-    except ValueError:
-        return None
-    whole.update(b"".join(sorted(unordered)))
-    return whole.hexdigest()
-
-
-def _as_bytes(values: list[Any], seen: dict[int, int], depth: int = 0) -> bytes:
-    """To be hashed. It goes level by level, so that the loops run in C. `seen` numbers the mutable objects by id."""
-    classes = set(map(type, values))
-    if classes <= ATOMS or (classes == {tuple} and ATOMS.issuperset(map(type, chain.from_iterable(values)))):
-        return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
-    if depth == _PLAIN_DEPTH:
-        raise ValueError("not plain data")
-    if len(classes) == 1:
-        return _as_bytes(_parts(values, seen), seen, depth + 1)
-    by_class: dict[type, list[Any]] = {}
-    for value in values:
-        by_class.setdefault(type(value), []).append(value)
-    order = bytes(map({cls: number % 256 for number, cls in enumerate(by_class)}.__getitem__, map(type, values)))
-    return order + b"".join(_as_bytes(alike, seen, depth) for alike in by_class.values())
-
-
-def _parts(alike: list[Any], seen: dict[int, int]) -> list[Any]:
-    """Simpler values that stand for these, which are all of one class."""
-    cls, form = type(alike[0]), form_of(alike[0])
-    if form is LEAF:
-        return list(map(str, alike))
-    if cls is np.ndarray and not any(value.dtype.hasobject for value in alike):
-        return [xxh3_64_hexdigest(value.tobytes()) for value in alike]
-    if cls is Tensor and all(is_raw(value) and not value.requires_grad for value in alike):
-        return [xxh3_64_hexdigest(memory(value)) for value in alike]
-    if cls in (set, frozenset) and None not in (unordered := list(map(long_digest, alike))):
-        return unordered
-    if not isinstance(form, Holder) or not form.is_data or cls in (np.ndarray, set, frozenset):
-        raise ValueError("not plain data")
-    numbers: list[int] = []
-    if form.is_mutable:  # One that has been met before stands for itself by its number, which also ends a cycle.
-        first = len(seen) * _MOST_AT_ONCE
-        numbers = list(map(seen.setdefault, map(id, alike), count(first)))
-        alike = list(compress(alike, map(eq, numbers, count(first))))
-    if form.has_only_a_dict:
-        alike, cls = list(map(vars, alike)), dict
-    if cls not in (tuple, list, dict) and not (form.native is tuple and not form.cls.__dictoffset__):
-        alike, cls = [(*fields, *fields.values(), *items) for fields, items in map(form.read, alike)], tuple
-    sizes = array("q", chain(numbers, map(len, alike)))
-    if sum(sizes[len(numbers) :]) > _MOST_AT_ONCE:
-        raise ValueError("too much data")
-    values = chain.from_iterable(map(dict.values, alike)) if cls is dict else ()
-    return [sizes.tobytes(), *chain.from_iterable(alike), *values]

@@ -15,7 +15,9 @@ from .._generators import get_spawning, get_state
 from .._report import brief
 from . import contents
 from .differences import is_number
-from .forms import CONTENTS, GENERATOR, ITERATOR, OPAQUE, MappingForm, SequenceForm, is_leaf, progress_of
+from .forms import CONTENTS, GENERATOR, ITERATOR, OPAQUE, is_leaf, progress_of
+from .holders import MappingForm, SequenceForm
+from .long import long_digest
 from .walk import Claims, Graph, Ignored, Node
 
 
@@ -69,4 +71,4 @@ def _of_node(node: Node) -> Description | None:
     size = form.native.__len__(value)
     text = f"a {type(value).__name__} of {size:,} item{'s' * (size != 1)}"
     is_set = form.native in (set, frozenset)
-    return Description(node.digest or (is_set and contents.long_digest(value)) or str(size), text)
+    return Description(node.digest or (is_set and long_digest(value)) or str(size), text)

@@ -14,19 +14,8 @@ from typing import Any
 import numpy as np
 
 from .classes import is_users
-from .forms import (
-    HANDLE,
-    TENSOR,
-    Holder,
-    MappingForm,
-    ModuleForm,
-    Slots,
-    form_of,
-    is_address,
-    is_handle,
-    is_leaf,
-    same_leaf,
-)
+from .forms import HANDLE, TENSOR, form_of, is_address, is_handle, is_leaf, same_leaf
+from .holders import Holder, MappingForm, ModuleForm, Slots
 from .walk import Graph, Node, without
 from .wrappers import unwrapped
 

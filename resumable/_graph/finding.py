@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._format.tensors import is_sharded
 from .._format.tree import type_name
 from . import contents
+from .built import Built
 from .changes import Changes, Edit
 from .differences import MODE, Difference, constants_of, difference, is_number, is_setting, is_untouched
-from .forms import CONTENTS, ITERATOR, OPAQUE, TENSOR, Holder, ModuleForm, Slots, is_leaf, progress_of
+from .forms import CONTENTS, DATA_FRAME, ITERATOR, OPAQUE, TENSOR, is_leaf, progress_of
+from .holders import Holder, ModuleForm, Slots
+from .long import long_digest
 from .table import Table, packed
 from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent, without
-
-if TYPE_CHECKING:
-    from .built import Built
 
 SMALL = 256 << 10  # An unchanged content of up to this many bytes is stored, in case the next start makes another.
 ALL_SMALL = 4 << 20  # So many bytes of those are, the smallest first.
@@ -30,6 +30,13 @@ def find_changes(graph: Graph, built: Built, roots: Mapping[str, Any], claims: C
 
 def _was_empty(node: Node) -> bool:
     return node.slots is not None and not node.slots.fields and not node.slots.items and not node.is_long
+
+
+def _may_have_changed_unseen(node: Node) -> bool:
+    if node.form is DATA_FRAME:
+        return node.digest != contents.data_frame_digest(node.value)
+    has_stood_still = node.form is ITERATOR and node.digest is not None and node.digest == progress_of(node.value)
+    return node.form in OPAQUE and not has_stood_still
 
 
 class _Pass:
@@ -77,7 +84,7 @@ class _Pass:
             self._visit_content(node)
         if not isinstance(form, Holder) or old is None:
             self._reach(node.children or ())
-            if form in OPAQUE and not self._has_stood_still(node):
+            if _may_have_changed_unseen(node):
                 self.changes.opaque[node.name], self.changes.unstored[node.name] = form.description, value
             return
         if node.is_long:
@@ -100,9 +107,6 @@ class _Pass:
                 self.changes.constants[node.name] = constants
         else:
             self._record(node, difference(self.graph, node, now, self.built.unwatched(node, hidden), self.ignored))
-
-    def _has_stood_still(self, node: Node) -> bool:
-        return node.form is ITERATOR and node.digest is not None and node.digest == progress_of(node.value)
 
     def _visit_mode(self, node: Node) -> None:
         assert node.model is not None
@@ -129,7 +133,7 @@ class _Pass:
             changes.opaque[node.name] = "a special tensor"
 
     def _visit_long(self, node: Node, form: Holder) -> None:
-        if node.digest == contents.long_digest(node.value):
+        if node.digest == long_digest(node.value):
             is_small = isinstance(node.value, list) and len(node.value) * 8 <= SMALL and all(map(is_number, node.value))
             self._unchanged.append((len(node.value) * 8 if is_small else SMALL + 1, node))
             return

@@ -1,8 +1,4 @@
-"""Making the values of a stored table. No class is called and nothing is imported.
-
-A *counterpart* is what the same slot holds in this process. One that the code has made is filled in place, so that
-whatever else refers to it sees the saved state.
-"""
+"""Making the values of a stored table. No class is called and nothing is imported."""
 
 from __future__ import annotations
 
@@ -13,9 +9,7 @@ import math
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,32 +24,18 @@ from .._generators import is_generator_class, set_whole_state
 from . import contents
 from .built import Built
 from .classes import defined_class, enum_member, loaded_class
-from .forms import (
-    FUNCTION,
-    GENERATOR,
-    HANDLE,
-    HOOKS,
-    TENSOR,
-    TEXTUAL,
-    Attribute,
-    Form,
-    Holder,
-    MappingForm,
-    ModuleForm,
-    SequenceForm,
-    Slots,
-    form_for_class,
-    form_of,
-    is_leaf,
-)
+from .columns import UNMADE, StoredColumn, StoredTable, unpacked
+from .counterparts import Counterparts
+from .forms import FUNCTION, GENERATOR, HANDLE, HOOKS, TENSOR, TEXTUAL, form_for_class, form_of, is_leaf
+from .holders import Attribute, Form, Holder, MappingForm, SequenceForm, Slots
 from .walk import Graph, Node
 
-_UNMADE: Any = object()
 # Python's own classes that no module holds under their names.
 _BUILT_IN = {type_name(cls): cls for cls in (types.MethodType, types.BuiltinMethodType, types.CellType)}
 _NAMED: dict[str, Callable[[Any], Any]] = {
     **{type_name(cls): parse for cls, parse in TEXTUAL.items()},
     type_name(datetime.timedelta): lambda row: datetime.timedelta(*row),
+    type_name(slice): lambda row: slice(*row),
     "attribute": lambda row: Attribute(str(row)),
 }
 
@@ -68,41 +48,6 @@ class Failure(NamedTuple):
     is_handle: bool = False
 
 
-def unpacked(indices: Any) -> list[int]:
-    numbers = indices.tolist() if isinstance(indices, np.ndarray) else indices
-    if type(numbers) is not list or not {int}.issuperset(map(type, numbers)) or min(numbers, default=0) < 0:
-        raise TypeError("indices are no list of numbers")
-    return numbers
-
-
-@dataclass
-class StoredColumn:
-    stored: Mapping[str, Any]
-
-    def __post_init__(self) -> None:
-        self.sort, self.at = str(self.stored["sort"]), unpacked(self.stored["at"])
-        self.counts, self.links = unpacked(self.stored.get("counts", [])), unpacked(self.stored.get("links", []))
-        self.starts = [0, *accumulate(2 * f + i for f, i in zip(self.counts[::2], self.counts[1::2], strict=True))]
-        if self.starts[-1] != len(self.links) or (self.counts and len(self.starts) != len(self.at) + 1):
-            raise ValueError("the links of a column do not fit its rows")
-
-    @cached_property
-    def rows(self) -> list[Any]:
-        stored = self.stored
-        if "lengths" in stored:
-            joined = stored["text"].decode(errors="surrogatepass") if "text" in stored else stored["bytes"]
-            return [joined[start:end] for start, end in pairwise([0, *accumulate(unpacked(stored["lengths"]))])]
-        return list(stored.get("rows") or [None] * len(self.at))
-
-    def parts(self, row: int) -> tuple[list[int], list[int], list[int]]:
-        """The keys, values and items of one row."""
-        if not self.counts:
-            return [], [], []
-        start, count = self.starts[row], self.counts[2 * row]
-        links = self.links[start : self.starts[row + 1]]
-        return links[:count], links[count : 2 * count], links[2 * count :]
-
-
 class Maker:
     """First `pair` the counterparts, then `make`. Live objects are not touched: `refills` and `overwrites` say how."""
 
@@ -110,76 +55,23 @@ class Maker:
         self, stored: Mapping[str, Any], graph: Graph, built: Built, find: Callable[[str], Node | None], device: str
     ) -> None:
         self._graph, self._built, self._find, self._saved_device = graph, built, find, device
-        self._columns = list(map(StoredColumn, stored.values()))
-        count = sum(len(column.at) for column in self._columns)
-        self._column_of, self._row_of = np.zeros(count, np.int32), np.full(count, -1, np.int64)
-        for number, column in enumerate(self._columns):
-            if column.sort not in ("attributes", "item"):  # These say more of values that another column has.
-                self._column_of[column.at], self._row_of[column.at] = number, np.arange(len(column.at))
-        self.values: list[Any] = [_UNMADE] * count
+        self._table = StoredTable(stored)
+        self.values: list[Any] = [UNMADE] * self._table.count
         self.failures: dict[int, Failure] = {}
         self.refills: list[tuple[Holder, Any, Slots]] = []
         self.overwrites: list[tuple[Any, Form, Any]] = []
         self.gaps: list[Failure] = []  # What a counterpart has had to keep as it is.
         self._reused: dict[int, Any] = {}
-        self._taken: set[object] = set()
         self._classes: dict[str, type | None] = {}
         self._fill("leaf", "named", "factory", "known", "id", "member", "item")
-        self._taken.update(id(self.values[index]) for column in self._of("known") for index in column.at)
-
-    def _of(self, *sorts: str) -> Iterator[StoredColumn]:
-        return (column for sort in sorts for column in self._columns if column.sort == sort)
-
-    def _place(self, index: int) -> tuple[StoredColumn, int]:
-        if self._row_of[index] < 0:
-            raise ValueError("a value is referred to and not stored")
-        return self._columns[self._column_of[index]], int(self._row_of[index])
-
-    def pair(self, index: int, live: Any, *, is_codes: bool = False) -> None:
-        """`is_codes`: the saved run's code put nothing in this slot, so even an object of the baseline may serve."""
-        pairs = [(index, live)]
-        for index, live in pairs:
-            if self.values[index] is not _UNMADE or is_leaf(live) or id(live) in self._taken:
-                continue
-            if id(live) in self._graph.nodes and not is_codes:
-                continue
-            (column, row), form = self._place(index), form_of(live)
-            form = HOOKS if column.sort == "hooks" and isinstance(live, dict) else form
-            if not _is_same_sort(column, row, live, form):
-                continue
-            is_made_by_code = is_codes or id(live) in self._built.settled
-            if self._may_reuse(column, live, form, is_made_by_code):
-                self.values[index] = self._reused[index] = live
-                self._taken.add(id(live))
-            if isinstance(form, Holder) and column.counts and (is_made_by_code or len(column.links) < contents.LONG):
-                (keys, values, items), slots = column.parts(row), form.read(live)
-                for key, value in zip(keys, values, strict=True):
-                    if is_leaf(self.values[key]) or id(self.values[key]) in self._graph.nodes:
-                        pairs.append((value, slots.fields.get(self.values[key])))
-                pairs += zip(items, slots.items, strict=False) if len(items) < contents.LONG else ()
-
-    def _may_reuse(self, column: StoredColumn, live: Any, form: Form, is_made_by_code: bool) -> bool:
-        if column.sort in ("remade", "weight", "hooks") or type(form) is ModuleForm:
-            return True
-        if column.sort == "tensor" and (is_made_by_code or isinstance(live, nn.Parameter)):
-            memory = ("memory", contents.storage_key(live))
-            is_its_own = id(live) in self._graph.nodes or memory not in self._baseline_memory
-            if not is_its_own or memory in self._taken or not contents.fills_its_storage(live) or not live.is_leaf:
-                return False
-            self._taken.add(memory)
-            return True
-        if column.sort == "array":
-            return is_made_by_code and live.base is None and live.flags.writeable
-        return is_made_by_code and (not isinstance(form, Holder) or form.is_mutable)
-
-    @cached_property
-    def _baseline_memory(self) -> set[object]:
-        return {("memory", contents.storage_key(node.value)) for node in self._built.shapes if node.form is TENSOR}
+        self.pair = Counterparts(self._table, graph, built, self.values, self._reused).pair
 
     def make(self) -> None:
         self._fill("remade", "generator", "buffer", "array", "weight", "tensor", "view", "hooks", "object")
         self._spread_failures()
-        holders = [(column, self._form(column)) for column in self._of("attributes", "remade", "hooks", "object")]
+        holders = [
+            (column, self._form(column)) for column in self._table.columns("attributes", "remade", "hooks", "object")
+        ]
         holders = [(column, form) for column, form in holders if form is not None]
         # An object may be hashed by its attributes, so those come before the sets and dicts that hold it.
         holders.sort(key=lambda pair: isinstance(pair[1], (MappingForm, SequenceForm)))
@@ -195,9 +87,9 @@ class Maker:
 
     def _fill(self, *sorts: str) -> None:
         values = self.values
-        for column in self._of(*sorts):
+        for column in self._table.columns(*sorts):
             for index, value in zip(column.at, getattr(self, f"_{column.sort}_values")(column), strict=True):
-                if index in self._reused or (values[index] is not _UNMADE and column.sort != "item"):
+                if index in self._reused or (values[index] is not UNMADE and column.sort != "item"):
                     continue
                 if type(value) is Failure:
                     self.failures[index] = value
@@ -244,7 +136,7 @@ class Maker:
         held = node.value if node is not None and node.is_long else ()
         items = list(held.values()) if isinstance(held, dict) else held
         for position in unpacked(column.rows):
-            yield items[position] if position < len(items) else _UNMADE
+            yield items[position] if position < len(items) else UNMADE
 
     def _remade_values(self, column: StoredColumn) -> Iterator[Failure]:
         for row in column.rows:
@@ -364,7 +256,7 @@ class Maker:
             if form is None:
                 yield _unknown_class(column.stored["class"])
             elif not form.is_mutable or column.at[row] in self._reused:
-                yield _UNMADE
+                yield UNMADE
             elif form.cls is np.ndarray and math.prod(detail) != column.counts[2 * row + 1]:
                 raise ValueError("an array of objects has another size than its items")
             else:
@@ -391,7 +283,7 @@ class Maker:
         if not self.failures:
             return
         holders: dict[int, list[int]] = {}
-        for column in self._of("object", "hooks"):
+        for column in self._table.columns("object", "hooks"):
             for row, index in enumerate(column.at):
                 for part in chain(*column.parts(row)) if index not in self._reused else ():
                     holders.setdefault(part, []).append(index)
@@ -406,11 +298,11 @@ class Maker:
         """Tuples and the like are made after their items, which may be tuples too."""
         values, form = self.values, self._form(column)
         for row, index in enumerate(column.at):
-            if values[index] is not _UNMADE or index in self.failures:
+            if values[index] is not UNMADE or index in self.failures:
                 continue
             start = column.starts[row] + 2 * column.counts[2 * row]
             items = [values[item] for item in column.links[start : column.starts[row + 1]]]
-            if any(item is _UNMADE for item in items):
+            if any(item is UNMADE for item in items):
                 self._make_nested(index)
             else:
                 values[index] = form.make(column.rows[row], items)
@@ -418,14 +310,14 @@ class Maker:
     def _make_nested(self, index: int) -> None:
         path, open_ones = [index], set()
         while path:
-            column, row = self._place(index := path[-1])
+            column, row = self._table.place(index := path[-1])
             items = column.parts(row)[2]
-            waiting = [item for item in items if self.values[item] is _UNMADE]
+            waiting = [item for item in items if self.values[item] is UNMADE]
             if waiting and index in open_ones:
                 raise ValueError("a tuple holds itself")
             open_ones.add(index)
             path += waiting
-            if not waiting and self.values[path.pop()] is _UNMADE:
+            if not waiting and self.values[path.pop()] is UNMADE:
                 self.values[index] = self._form(column).make(column.rows[row], [self.values[item] for item in items])
 
     def _write(self, column: StoredColumn, form: Holder, *, early: bool = False) -> None:
@@ -465,27 +357,10 @@ class Maker:
         return Slots(slots, [self.values[item] for item in items] if is_whole else live.items)
 
     def __getitem__(self, index: int) -> Any:
-        if self.values[index] is _UNMADE:
+        if self.values[index] is UNMADE:
             raise ValueError("a value is referred to and not stored")
         return self.values[index]
 
 
 def _unknown_class(name: str) -> Failure:
     return Failure(f"it is a {name}, and no such class that can be rebuilt has been imported here")
-
-
-def _is_same_sort(column: StoredColumn, row: int, live: Any, form: Form) -> bool:
-    stored, cls = column.stored, type_name(type(live))
-    if column.sort == "remade":
-        saved = column.rows[row]
-        is_same_function = form is not FUNCTION or live.__code__.co_name == saved.get("function")
-        return bool(form is HANDLE if saved["is_handle"] else cls == saved["class"] and is_same_function)
-    if column.sort in ("weight", "tensor"):
-        is_alike = isinstance(live, Tensor) and isinstance(live, nn.Parameter) == stored["class"].endswith(".Parameter")
-        # A weight's owner compares its shape and dtype with the saved ones.
-        fits = is_alike and (contents.shape_of(live), live.dtype) == (tuple(stored["shape"]), DTYPES[stored["dtype"]])
-        return bool(fits and contents.is_storable(live, TENSOR)) or (is_alike and column.sort == "weight")
-    if column.sort == "array":
-        saved = (stored.get("stacks") or column.rows)[0]
-        return type(live) is np.ndarray and (live.shape, live.dtype) == (tuple(stored["shape"]), saved.dtype)
-    return form is HOOKS or (column.sort in ("object", "generator") and cls == stored["class"])

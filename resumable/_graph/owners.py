@@ -8,7 +8,8 @@ from typing import Any
 
 from . import contents
 from .built import Built
-from .forms import CONTENTS, Holder, Slots, form_of, is_leaf, same_leaf
+from .forms import CONTENTS, form_of, is_leaf, same_leaf
+from .holders import Holder, Slots
 from .walk import Graph, Node, without
 
 _ABSENT = object()

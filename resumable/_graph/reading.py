@@ -20,8 +20,8 @@ from .._compat.modules import VERSIONS, with_versions
 from .._format.lazy import ComputedTensor, LazyTensor
 from .._format.tree import Record
 from .changes import Changes, Edit
+from .columns import StoredColumn, unpacked
 from .contents import view_of
-from .making import StoredColumn, unpacked
 
 AS_BUILT = "<as the code builds it>"
 _MAX_DEPTH = 40

@@ -18,9 +18,12 @@ from . import contents
 from .built import Built
 from .changes import Changes, Edit
 from .classes import is_users
+from .columns import unpacked
 from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched
-from .forms import CONTENTS, TENSOR, Form, Holder, ModuleForm, Slots, is_handle, is_leaf, same_leaf
-from .making import Failure, Maker, unpacked
+from .forms import CONTENTS, TENSOR, is_handle, is_leaf, same_leaf
+from .holders import Form, Holder, ModuleForm, Slots
+from .long import LONG, long_digest
+from .making import Failure, Maker
 from .owners import Written
 from .undo import Undo
 from .walk import Claims, Graph, Ignored, Node, without
@@ -187,7 +190,7 @@ class Restoration:
                 if not self._is_left(self._slot_name(node, label)):
                     was_empty = edit["was"].get(label, "set") is None
                     maker.pair(value, live.fields.get(self._key(node, maker.values[key])), is_codes=was_empty)
-        if "items" in edit and not node.is_long and len(items := unpacked(edit["items"])) < contents.LONG:
+        if "items" in edit and not node.is_long and len(items := unpacked(edit["items"])) < LONG:
             for index, item in zip(items, live.items, strict=False):
                 maker.pair(index, item)
 
@@ -319,7 +322,7 @@ class Restoration:
 
     def _compare_content(self, node: Node, digest: str, kept: Any) -> None:
         value, form = node.value, node.form
-        if digest == (contents.long_digest(value) if node.is_long else contents.digest(value, form)):
+        if digest == (long_digest(value) if node.is_long else contents.digest(value, form)):
             return
         if not node.is_long and self._claims.is_covered(value):
             return

@@ -38,14 +38,12 @@ from .forms import (
     OPAQUE,
     TENSOR,
     TEXTUAL,
-    Attribute,
-    Form,
-    Holder,
-    ModuleForm,
     form_of,
     is_leaf,
     same_leaf,
 )
+from .holders import Attribute, Form, Holder, ModuleForm
+from .long import LONG
 from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent
 from .wrappers import unwrapped
 
@@ -123,7 +121,7 @@ class Table:
         return self._add_other(index, value, form, name)
 
     def add_all(self, values: Collection[Any], prefix: str) -> list[int]:
-        if prefix.endswith(_MANY) or len(values) >= contents.LONG:
+        if prefix.endswith(_MANY) or len(values) >= LONG:
             return list(map(self.add, values, repeat(prefix.removesuffix(_MANY) + _MANY)))
         return [self._add_named(value, f"{prefix}{position}") for position, value in enumerate(values)]
 
@@ -165,6 +163,8 @@ class Table:
             row: Any = str(value)
         elif isinstance(value, enum.Enum):
             row = {"name": value.name, "value": value.value if type(value.value) in (int, str) else None}
+        elif cls is slice:
+            row = [value.start, value.stop, value.step]
         elif cls is datetime.timedelta:
             row = [value.days, value.seconds, value.microseconds]
         else:
@@ -176,8 +176,8 @@ class Table:
     def _add_other(self, index: int, value: Any, form: Form, name: str) -> int:
         cls = type(value)
         if form is GENERATOR:
-            row = [contents.content(value, form), contents.generator_detail(value)]
-            return self._put(index, row, cls, sort="generator", **{"class": type_name(cls)})
+            state = [contents.content(value, form), contents.generator_detail(value)]
+            return self._put(index, state, cls, sort="generator", **{"class": type_name(cls)})
         if form is BYTES and cls in (bytearray, array.array):
             return self._put(index, [getattr(value, "typecode", ""), bytes(value)], "buffer", sort="buffer")
         if cls is type and value in FACTORIES.values():
@@ -232,7 +232,7 @@ class Table:
         return nodes
 
     def _add_fields(self, holder: Holder, fields: dict[Any, Any], prefix: str) -> list[int]:
-        if (prefix.endswith(_MANY) or len(fields) >= contents.LONG) and type(holder) is not ModuleForm:
+        if (prefix.endswith(_MANY) or len(fields) >= LONG) and type(holder) is not ModuleForm:
             return self.add_all(fields.values(), prefix)
         indices = []
         for position, (key, value) in enumerate(fields.items()):
@@ -247,7 +247,7 @@ class Table:
         columns = list(self._columns.values())
         if any(_holds_mutable_values(column) for column in columns):
             columns += filter(None, map(self._items_of, unchanged_long))
-        stored = {}
+        stored: dict[str, Any] = {}
         for column in columns:
             # Its name is part of the keys of its tensors, on which the ranks must agree.
             header = column.header

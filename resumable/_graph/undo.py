@@ -13,7 +13,8 @@ from .._format.tensors import is_sharded
 from .._format.tree import identical
 from .._generators import get_whole_state, set_whole_state
 from .differences import is_untouched
-from .forms import GENERATOR, TENSOR, Holder, Slots
+from .forms import GENERATOR, TENSOR
+from .holders import Holder, Slots
 from .walk import Claims, Graph, Node
 
 

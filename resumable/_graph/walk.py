@@ -13,23 +13,10 @@ from torch import Tensor, nn
 
 from .._compat.bookkeeping import HOOK_TABLES, MODULE_TABLES
 from .classes import users_classes
-from .contents import LONG, is_long, long_digest, place_of
-from .forms import (
-    CELL,
-    FIXED,
-    HOOKS,
-    PLAIN_DICT,
-    TENSOR,
-    Attribute,
-    Form,
-    Holder,
-    ModuleForm,
-    SequenceForm,
-    Slots,
-    form_of,
-    is_address,
-    is_leaf,
-)
+from .contents import place_of
+from .forms import CELL, FIXED, HOOKS, PLAIN_DICT, TENSOR, form_of, is_address, is_leaf
+from .holders import Attribute, Form, Holder, ModuleForm, SequenceForm, Slots
+from .long import LONG, is_long, long_digest
 from .wrappers import unwrapped
 
 # What lies beyond these limits is not watched, and so is stored whole at every save.

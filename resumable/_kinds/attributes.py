@@ -12,8 +12,9 @@ import torch
 
 from .._format.tree import containers_and_leaves, is_bulk
 from .._graph import Claims, is_leaf
-from .._graph.contents import LONG
-from .._graph.forms import CONTENTS, OPAQUE, Holder, form_of
+from .._graph.forms import CONTENTS, OPAQUE, form_of
+from .._graph.holders import Holder
+from .._graph.long import LONG
 from .base import is_stateful
 
 

@@ -10,7 +10,7 @@ from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
 from .._format.tree import is_bulk, is_flat
 from .._graph import is_handle, is_leaf
-from .._graph.contents import LONG
+from .._graph.long import LONG
 from .._graph.undo import refill
 from .accelerator import AcceleratorEntry
 from .base import Assign, Entry
@@ -25,9 +25,8 @@ from .tracker import Tracker, Variables
 from .values.config import ConfigEntry
 from .values.entry import ValueEntry
 from .values.history import HistoryEntry
-from .values.objects import StatefulEntry
+from .values.objects import RegisteredEntry, StatefulEntry
 from .values.parameter import ParameterEntry
-from .values.registered import RegisteredEntry
 
 # The first that accepts a value gets it.
 KINDS: tuple[type[Entry], ...] = (

@@ -9,7 +9,7 @@ from typing import Any
 from .._format.snapshot import Saved
 from .._graph import Baseline, Changes, Claims, is_leaf
 from .base import Entry
-from .values.registered import registered_classes
+from .values.objects import registered_classes
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,9 @@ from .._kinds import AfterWeights, Live, Load, Registry
 from .._kinds.base import IndependentEntry, WeightsEntry
 from .._kinds.containers import reassemble
 from .._kinds.ignoring import without_ignored
-from .._kinds.module.ties import note_changed_ties
 from .._kinds.optimizer.stage import plan_optimizers
-from .._kinds.scheduler.stage import plan_schedulers
-from .._kinds.weights import Weights
+from .._kinds.scheduler.entry import plan_schedulers
+from .._kinds.weights import Weights, note_changed_ties
 from .._plan.options import Options
 from .._plan.plan import Plan, Step
 from .._plan.problems import mismatch_error
@@ -27,9 +26,8 @@ from .advice import refuse_idle_options, suggest_entry_renames
 from .binding import bind
 from .changes import restore_changes
 from .drift import note_surroundings, note_versions
-from .leftovers import adopted_entries
 from .ranks import RankView
-from .selection import leave_out_ignored, select
+from .selection import adopted_entries, leave_out_ignored, select
 
 
 @collection_postponed()

@@ -379,6 +379,15 @@ def test_what_cannot_be_stored_is_named_at_the_first_save_and_in_the_report(make
     assert str(live.load(path)) == "Resumed exactly."
 
 
+def test_a_data_frame_is_named_once_training_writes_to_it(path):
+    pandas = pytest.importorskip("pandas")
+    saved = ResumableState(data=Bag(rows=pandas.DataFrame({"text": ["a", "b"], "weight": [1.0, 1.0]})))
+    saved.save(path)
+    saved.data.rows.loc[0, "weight"] = 2.0
+    with pytest.warns(ResumeWarning, match="data/rows: a data frame"):
+        saved.save(path)
+
+
 def test_a_hook_that_the_code_adds_before_each_load_is_no_loss_and_keeps_its_count(path):
     def start():
         state, advance = ResumableState(nn.Identity()), counter()

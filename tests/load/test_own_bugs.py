@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from resumable import ResumableState
-from resumable._kinds.module import hooks
+from resumable._kinds.module import routing
 from resumable._kinds.optimizer import load
 from resumable._kinds.scheduler import rates
 
@@ -19,7 +19,7 @@ def build():
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(load, "plan_states"), (rates, "active"), (rates, "move"), (hooks, "key_cleaner")]
+    ("module", "name"), [(load, "plan_states"), (rates, "active"), (rates, "move"), (routing, "key_cleaner")]
 )
 def test_a_bug_is_not_taken_for_a_mismatch(module, name, path, monkeypatch):
     def broken(*arguments, **keywords):

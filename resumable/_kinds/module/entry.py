@@ -23,9 +23,9 @@ from ..gradients import capture_grads
 from ..parameters import live_shape
 from ..weights import Weights
 from .frozen import unchanged_base
-from .hooks import state_dict_of
 from .load import FIRST_VERSION, plan_module
 from .parallel import lost_by_wrappers, plan_wrappers, unsynced_passes
+from .routing import state_dict_of
 
 
 class ModuleEntry(WeightsEntry):
@@ -121,7 +121,8 @@ class ModuleEntry(WeightsEntry):
         if source is None or saved is None:
             return Weights(skipped={f"{self.name}/{name}" for name in self.weights()[0]})
         plan_wrappers(plan, self.name, self.value, saved.unsynced, load.live)
-        weights = plan_module(self, plan, load, saved, source)
+        others = [other for other in load.live.of(ModuleEntry) if other is not self]
+        weights = plan_module(self, others, self.copy_roots(load.live), plan, load, saved, source)
         if source.joined:  # A pickled optimizer names its parameters by the state dicts that they came from.
             weights.targets.update({key.replace(".", "/", 1): f"{self.name}/{key}" for key in saved.weights})
         return weights

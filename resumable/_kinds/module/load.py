@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -17,26 +17,39 @@ from ..._plan.names import all_prefixes, dotted
 from ..._plan.plan import Binding, Plan, Step
 from ..base import Load
 from ..gradients import restore_grad
-from ..inplace import overlay, shaped_like
+from ..inplace import overlay, plan_materializing, shaped_like
 from ..weights import Weights
 from .advice import judge
-from .buffers import compare_constants, plan_non_persistent
 from .frozen import Fingerprint, check_base
 from .layout import Layout
 from .matching import Match, match_weights
-from .meta import plan_materializing
 from .routing import Routing
-
-if TYPE_CHECKING:
-    from .entry import ModuleEntry
+from .version1 import compare_constants, plan_non_persistent
 
 FIRST_VERSION = {"version": 1}  # The metadata that a snapshot leaves out.
 
 
-def plan_module(entry: ModuleEntry, plan: Plan, load: Load, saved: SavedModule, source: Binding) -> Weights:
+class LiveModule(Protocol):
+    """What the plan needs of a module's entry."""
+
+    name: str
+    value: nn.Module
+
+    def weights(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
+
+
+def plan_module(
+    entry: LiveModule,
+    others: Sequence[LiveModule],
+    roots: list[str],
+    plan: Plan,
+    load: Load,
+    saved: SavedModule,
+    source: Binding,
+) -> Weights:
+    """`others` are the state's other modules, and `roots` the children of this one that are copies of those."""
     foreign = saved is not source.saved  # A state dict as another tool wrote it.
     layout = Layout(entry.name, entry.value, *entry.weights())
-    others = [other for other in load.live.of(type(entry)) if other is not entry]
     unset = layout.buffers.unset(saved)
     match = match_weights(
         plan,
@@ -45,7 +58,7 @@ def plan_module(entry: ModuleEntry, plan: Plan, load: Load, saved: SavedModule, 
         saved.weights | {name: Fingerprint(text) for name, text in saved.base.items()},
         layout.shapes | dict.fromkeys(unset),
         ties=layout.ties,
-        roots=entry.copy_roots(load.live),
+        roots=roots,
         wrapped=foreign,
         skipped_elsewhere=_skipped_elsewhere(plan, layout, others),
     )
@@ -76,7 +89,7 @@ def _saved_metadata(layout: Layout, match: Match, saved: SavedModule, foreign: b
     return lambda name: by_name.get(name, {})
 
 
-def _skipped_elsewhere(plan: Plan, layout: Layout, others: list[ModuleEntry]) -> set[str]:
+def _skipped_elsewhere(plan: Plan, layout: Layout, others: Sequence[LiveModule]) -> set[str]:
     """This module may be part of another entry too, under whose names a glob skips its weights."""
     found: set[str] = set()
     for outer in others if plan.options.skip else ():

@@ -13,7 +13,7 @@ from ..._format.snapshot import SavedGroup, SavedOptimizer
 from ..._plan.names import bare
 from ..._plan.plan import Plan
 from ..._report import abridge
-from ..forms import odd_form, unexpected_form
+from ..plausibility import odd_form, unexpected_form
 from ..weights import Weights
 from .merge import CODE_KEYS, MOVING_KEYS, Built
 from .parts import Part

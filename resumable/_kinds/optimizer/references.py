@@ -17,9 +17,10 @@ from ..._format.tree import ParameterName, Record, as_builtin, children, is_flat
 from ..._generators import get_whole_state, is_generator_class, set_whole_state
 from ..._graph.classes import defined_class, holds_data, instantiate, loaded_class
 from ..._graph.contents import generator_detail, new_generator
-from ..._graph.forms import Holder, form_for_class
+from ..._graph.forms import form_for_class
+from ..._graph.holders import Holder
 from ..parameters import Parameters
-from ..values.registered import accessors_of
+from ..values.objects import accessors_of
 from .parts import Part
 
 Leaf = Callable[[Any, Any], Any]  # From a key and a saved value to the live value.

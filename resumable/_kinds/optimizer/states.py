@@ -12,7 +12,7 @@ from ..._format.lazy import ComputedTensor, LazyTensor
 from ..._format.tensors import dtype_name
 from ..._format.tree import leaves
 from ..._plan.problems import describe_shapes
-from ..._report import abridge
+from ..._report import Kind, abridge
 from ..inplace import overlay
 from ..parameters import Slot, live_shape
 from .context import Context, PartLoad
@@ -73,7 +73,7 @@ def _sources(context: Context, load: PartLoad) -> dict[str, str]:
 def _plan_state(context: Context, load: PartLoad, slot: Slot, old: str | None, group: dict[str, Any]) -> None:
     name, weights, aliases = slot.name, context.weights, context.live.parameters.names(slot.tensor)
 
-    def start_fresh(reason: str, kind: str = "fresh", *, asked: bool = False) -> None:
+    def start_fresh(reason: str, kind: Kind = "fresh", *, asked: bool = False) -> None:
         load.intact = False
         context.note(kind, name, f"{reason}; starts fresh", warn=not asked)
 

@@ -23,7 +23,7 @@ from ..rebuild import Rebuild
 from . import nodes
 from .functions import reads_state
 from .merge import PER_GROUP, Node, ScheduleMerge, describe_type, read_state_dict, steps_taken
-from .rates import Loading, describe_rates, move
+from .rates import Loading, describe_rates, move, settle_rates
 from .replay import counts_steps, quietly
 
 # Arguments that these schedulers keep in the optimizer's groups.
@@ -232,3 +232,24 @@ def _grown(built: Node, now: Node) -> Node:
 def _callables(node: Node) -> str:
     own = [node["state"].get(key) for key in ("lr_lambdas", private.scale_function.name)]
     return repr([own, [_callables(child) for items in node["children"].values() for child in items]])
+
+
+def plan_schedulers(load: AfterWeights, settings: Groups) -> tuple[Plan, Groups]:
+    """Takes the groups' settings as the optimizers have planned them, and returns them with their final rates."""
+    plan, groups = Plan(load.options), {key: group.copy() for key, group in settings.items()}
+    entries = load.live.of(SchedulerEntry)
+    loaded: dict[int, list[Loading]] = {}  # By the id of their optimizer's first group.
+    starting: list[SchedulerEntry] = []
+    for entry in entries:
+        if source := entry.source(plan, load):
+            if loading := entry.plan(plan, load, source.saved, groups):
+                loaded.setdefault(id(entry.groups[0]), []).append(loading)
+        elif entry.name not in load.left_out and all(id(group) in groups for group in entry.groups):
+            starting += [entry] * entry.plan_fresh([groups[id(group)] for group in entry.groups])
+    for entry in entries:  # A rate depends on all the schedulers of its optimizer, so this waits until all are known.
+        siblings = loaded.get(id(entry.groups[0]), [])
+        if entry in starting:
+            entry.start_from_saved_rate(plan, [groups[id(group)] for group in entry.groups], alone=not siblings)
+        elif siblings and siblings[0].entry == entry.name:
+            settle_rates(plan, siblings)
+    return plan, groups

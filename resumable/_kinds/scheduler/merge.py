@@ -10,8 +10,8 @@ from ..._compat import optimizers as private
 from ..._format.snapshot import Node
 from ..._format.tree import equivalent
 from ..._report import brief
-from ..forms import odd_form
 from ..optimizer.merge import GroupPlan
+from ..plausibility import odd_form
 
 _PROGRESS = frozenset(
     {

@@ -17,7 +17,7 @@ from ..._format.codec import MAX_DEPTH, as_record, is_storable_container, is_sto
 from ..._format.snapshot import Saved, SavedInstance, SavedValue
 from ..._format.tree import children, is_bulk, is_flat
 from ..._graph import Claims, is_leaf
-from ..._graph.contents import LONG
+from ..._graph.long import LONG
 from ..._plan.plan import Plan, Step
 from ..aliases import offset_of_part
 from ..base import AfterWeights, Assign, IndependentEntry, Live, Load

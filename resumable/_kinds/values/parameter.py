@@ -14,8 +14,7 @@ from ..._plan.plan import Plan, Step
 from ..._plan.problems import describe_shapes, other_shape
 from ..base import Live, Load, WeightsEntry
 from ..gradients import capture_grads, restore_grad
-from ..inplace import copy_into, overlay
-from ..module.meta import plan_materializing
+from ..inplace import copy_into, overlay, plan_materializing
 from ..weights import Weights
 
 

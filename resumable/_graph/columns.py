@@ -1,0 +1,68 @@
+"""The columns of a stored table of values, checked for their form as they are opened."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+
+def unpacked(indices: Any) -> list[int]:
+    numbers = indices.tolist() if isinstance(indices, np.ndarray) else indices
+    if type(numbers) is not list or not {int}.issuperset(map(type, numbers)) or min(numbers, default=0) < 0:
+        raise TypeError("indices are no list of numbers")
+    return numbers
+
+
+@dataclass
+class StoredColumn:
+    stored: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        self.sort, self.at = str(self.stored["sort"]), unpacked(self.stored["at"])
+        self.counts, self.links = unpacked(self.stored.get("counts", [])), unpacked(self.stored.get("links", []))
+        self.starts = [0, *accumulate(2 * f + i for f, i in zip(self.counts[::2], self.counts[1::2], strict=True))]
+        if self.starts[-1] != len(self.links) or (self.counts and len(self.starts) != len(self.at) + 1):
+            raise ValueError("the links of a column do not fit its rows")
+
+    @cached_property
+    def rows(self) -> list[Any]:
+        stored = self.stored
+        if "lengths" in stored:
+            joined = stored["text"].decode(errors="surrogatepass") if "text" in stored else stored["bytes"]
+            return [joined[start:end] for start, end in pairwise([0, *accumulate(unpacked(stored["lengths"]))])]
+        return list(stored.get("rows") or [None] * len(self.at))
+
+    def parts(self, row: int) -> tuple[list[int], list[int], list[int]]:
+        """The keys, values and items of one row."""
+        if not self.counts:
+            return [], [], []
+        start, count = self.starts[row], self.counts[2 * row]
+        links = self.links[start : self.starts[row + 1]]
+        return links[:count], links[count : 2 * count], links[2 * count :]
+
+
+class StoredTable:
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._columns = list(map(StoredColumn, stored.values()))
+        self.count = sum(len(column.at) for column in self._columns)  # No index is as high as this.
+        self._column_of, self._row_of = np.zeros(self.count, np.int32), np.full(self.count, -1, np.int64)
+        for number, column in enumerate(self._columns):
+            if column.sort not in ("attributes", "item"):  # These say more of values that another column has.
+                self._column_of[column.at], self._row_of[column.at] = number, np.arange(len(column.at))
+
+    def columns(self, *sorts: str) -> Iterator[StoredColumn]:
+        return (column for sort in sorts for column in self._columns if column.sort == sort)
+
+    def place(self, index: int) -> tuple[StoredColumn, int]:
+        """The column and the row of a value."""
+        if self._row_of[index] < 0:
+            raise ValueError("a value is referred to and not stored")
+        return self._columns[self._column_of[index]], int(self._row_of[index])
+
+
+UNMADE: Any = object()  # Stands for a value of the table until it is made.
