@@ -55,6 +55,8 @@ nav:
       - A language model on a stream: recipes/stream.md
       - LoRA: recipes/lora.md
       - A GAN with an EMA: recipes/gan.md
+      - Reinforcement learning: recipes/rl.md
+      - A notebook or Colab: recipes/notebook.md
       - Lightning: recipes/lightning.md
       - Hugging Face Trainer: recipes/trainer.md
       - accelerate: recipes/accelerate.md
@@ -67,6 +69,7 @@ nav:
       - TensorBoard and other loggers: recipes/loggers.md
       - Testing somebody else's resume: recipes/proving.md
   - Topics:
+      - Wrapping a script's loops: loop.md
       - What is saved: api.md
       - Runs: runs.md
       - Data: data.md

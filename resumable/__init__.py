@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from ._kinds.module.frozen import trainable
     from ._kinds.values.objects import register
     from ._loader import ResumableLoader
+    from ._loop import loop
     from ._optimizer_dicts import load_optimizer_state_dict, optimizer_state_dict
     from ._read import read
     from ._report import Change, LoadReport
@@ -41,6 +42,7 @@ __all__ = [
     "export",
     "history",
     "load_optimizer_state_dict",
+    "loop",
     "optimizer_state_dict",
     "read",
     "register",
@@ -53,6 +55,7 @@ _NAMES_BY_MODULE = {
     "._kinds.module.frozen": ("trainable",),
     "._kinds.values.objects": ("register",),
     "._loader": ("ResumableLoader",),
+    "._loop": ("loop",),
     "._optimizer_dicts": ("load_optimizer_state_dict", "optimizer_state_dict"),
     "._read": ("read",),
     "._report": ("Change", "LoadReport"),

@@ -6,11 +6,11 @@ The code that only loads need is imported by the first load, so that a script th
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from torch.distributed import ProcessGroup
 
@@ -26,6 +26,7 @@ from ._kinds.module.entry import ModuleEntry
 from ._kinds.module.frozen import changed_shards
 from ._metrics import MetricLog
 from ._plan.options import Options
+from ._plan.plan import Plan
 from ._plan.problems import argument
 from ._report import Change, LoadReport, abridge, summarize
 from ._save.capture import capture
@@ -41,6 +42,15 @@ class Origin:
     notes: Mapping[str, Any]  # Its run's, if a `Run` wrote it.
 
 
+class Reviewer(Protocol):
+    """Sees each load before anything is changed for good, and may raise or add to its notes."""
+
+    def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
+        """Gives the options that are left for the load."""
+
+    def review_plan(self, plan: Plan) -> None: ...
+
+
 class Engine:
     """Saves and loads the entries of one registry. With a process group, every rank calls `save` and `load`."""
 
@@ -52,6 +62,7 @@ class Engine:
         self.loads = 0  # How many have been applied.
         self.loaded_step: int | None = None  # As the last of them left it.
         self.ignore: tuple[str, ...] = ()  # Globs, for every save and load.
+        self.reviewer: Reviewer | None = None
         self._warned_of: set[str] = set()  # What cannot be stored.
         self.origin: Origin | None = None
         self._partly_loaded = False
@@ -88,6 +99,14 @@ class Engine:
                 "resumable.register. Make a function before the state is built or loaded, and loop over a "
                 f"ResumableLoader. If the run does not depend on it, pass {argument('ignore', new[0].name)}."
             )
+
+    @contextmanager
+    def reviewed_by(self, reviewer: Reviewer | None) -> Iterator[None]:
+        earlier, self.reviewer = self.reviewer, reviewer
+        try:
+            yield
+        finally:
+            self.reviewer = earlier
 
     def settle(self) -> None:
         """Take all that is new by now as made by the code, and so as there again at the next start."""
@@ -176,10 +195,17 @@ class Engine:
         histories = set(self.metrics.histories)
         view = view_for_rank(snapshot, self.registry, options, self.group)
         options, undo = replace(options, ignore=self.ignore), Undo()
+
+        def planned() -> Plan:
+            left = options if self.reviewer is None else self.reviewer.review_checkpoint(view.snapshot, options)
+            seen = replace(view, plan=Plan.join(Plan(left), view.plan))
+            made = make_plan(self.registry, seen, left, self.group, self.metrics.created, undo)
+            if self.reviewer is not None:
+                self.reviewer.review_plan(made)
+            return made
+
         try:
-            plan = self.group.agree(
-                lambda: make_plan(self.registry, view, options, self.group, self.metrics.created, undo)
-            )
+            plan = self.group.agree(planned)
             carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
         except BaseException:
             undo()

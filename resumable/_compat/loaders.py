@@ -8,6 +8,7 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from . import Private
+from .bookkeeping import LOADER_ITERATOR
 
 GET_ITERATOR = Private("torch", "_get_iterator")
 RESET_ITERATOR = Private("torch", "_reset")
@@ -15,6 +16,8 @@ PERSISTENT_ITERATOR = Private("torch", "_iterator")
 _SAMPLER_ITERATOR = Private("torch", "_sampler_iter")
 SERVED_COUNT = Private("torch", "_num_yielded")  # These two are attributes of a loader's iterator.
 SERVED_DATASET = Private("torch", "_dataset")
+_INDEX_SAMPLER = Private("torch", "_index_sampler")
+_SHUT_DOWN = Private("torch", "_shutdown_workers")
 STATEFUL_ITERATOR = Private("torchdata", "_iterator")
 PENDING_POSITION = Private("torchdata", "next_iter_state")
 _YIELDED = Private("torchdata", "_num_yielded")
@@ -124,3 +127,16 @@ def set_empty_pass(inner: Any, empty: bool) -> None:
 
 def has_empty_pass(inner: Any) -> bool:
     return "__iter__" in vars(inner)
+
+
+def is_unstarted_iterator_of(iterator: Any, loader: Any) -> bool:
+    """Whether `iter(loader)` has given this, and it has served nothing."""
+    if not isinstance(iterator, LOADER_ITERATOR) or SERVED_COUNT(iterator):
+        return False
+    return SERVED_DATASET(iterator) is loader.dataset and _INDEX_SAMPLER(iterator) is _INDEX_SAMPLER(loader)
+
+
+def stop_workers(iterator: Any, loader: Any) -> None:
+    """End the workers of an iterator that will not be used, unless the loader keeps them."""
+    if loader.num_workers and not loader.persistent_workers:
+        _SHUT_DOWN(iterator)()

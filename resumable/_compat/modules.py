@@ -23,7 +23,18 @@ forward_pre_hooks = Private("torch", "_forward_pre_hooks")
 pruned_name = Private("torch", "_tensor_name")
 has_rebuilt_buckets = Private("torch", "_has_rebuilt_buckets")
 
+
 # It grows with each in-place operation, except through `.data` and some fused kernels.
+def has_freed_its_tensors(node: object) -> bool:
+    """Whether a backward pass has gone through this node of a graph. Where torch cannot tell, it is taken to have."""
+    try:
+        saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    except RuntimeError:
+        return True
+    tensors = [part for some in saved for part in (some if isinstance(some, tuple) else [some])]
+    return bool(tensors) and all(getattr(tensor, "data", None) is None for tensor in tensors)
+
+
 write_count = Private("torch", "_version")
 storage_id = Private("torch", "_cdata")
 raw_indices = Private("torch", "_indices")

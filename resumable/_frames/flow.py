@@ -23,6 +23,10 @@ class ForLoop:
     targets: tuple[str, ...]  # The variables between `for` and `in`.
     over: tuple[str, ...]  # The variables and attributes named after `in`.
 
+    def spans(self, place: int) -> bool:
+        """Whether this place is in the loop, or on a way out of it such as a `break`."""
+        return place in self.body or self.head <= place < self.exit
+
 
 class Flow:
     def __init__(self, code: CodeType) -> None:
@@ -47,8 +51,8 @@ class Flow:
                 names = set[str]().union(*(live[after] for after in self.successors(place)))
                 for name, assigns in reversed(instruction.accesses):
                     (names.discard if assigns else names.add)(name)
-                if instruction.code is not None and instruction.code.co_name in _COMPREHENSIONS:
-                    names |= flow_of(instruction.code).outer_reads
+                if isinstance(instruction.constant, CodeType) and instruction.constant.co_name in _COMPREHENSIONS:
+                    names |= flow_of(instruction.constant).outer_reads
                 names.update(*(live[self.place(handler)] for handler in instruction.handlers))
                 if names != live[place]:
                     frozen = frozenset(names)
@@ -110,6 +114,11 @@ class Flow:
         return own.union(*(inner.mentions for inner in self.nested))
 
     @functools.cached_property
+    def numbers(self) -> frozenset[float]:
+        """Those that are written in this code."""
+        return frozenset(i.constant for i in self.instructions if type(i.constant) in (int, float, bool))
+
+    @functools.cached_property
     def loops(self) -> dict[int, ForLoop]:
         """By head, in the order of the source."""
         before: dict[int, list[int]] = {}
@@ -148,6 +157,34 @@ class Flow:
             if depth > 0:
                 break
         return tuple(names)
+
+    def assigns_in_cycle(self, name: str, place: int) -> bool:
+        """Whether the name is assigned on some way from this place back to it."""
+        assigning = {at for at, instruction in enumerate(self.instructions) if (name, True) in instruction.accesses}
+        return any(place in self._reachable(at) for at in assigning & self._reachable(place))
+
+    def _reachable(self, place: int) -> set[int]:
+        found, pending = set[int](), [place]
+        while pending:
+            new = set(self.successors(pending.pop())) - found
+            found |= new
+            pending += new
+        return found
+
+    def is_read_in(self, name: str, loop: ForLoop) -> bool:
+        return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))
+
+    def has(self, role: Role, loop: ForLoop) -> bool:
+        return any(i.role is role for place, i in enumerate(self.instructions) if loop.spans(place))
+
+    def is_comprehension(self, loop: ForLoop) -> bool:
+        for place in (place for place in loop.body if self.instructions[place].role is Role.COLLECT):
+            place = self.next_statement(place + 1)
+            while place in self.loops and place > loop.head:
+                place = self.next_statement(self.loops[place].exit)
+            if place == loop.head:
+                return True
+        return False
 
     def next_statement(self, place: int) -> int:
         """Where the program goes on once it has dropped a loop's iterator here."""

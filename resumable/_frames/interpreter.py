@@ -28,6 +28,7 @@ class Role(enum.Enum):
     START = enum.auto()  # Asks for an iterator.
     ADVANCE = enum.auto()  # The head of a `for` loop.
     DELEGATE = enum.auto()  # `yield from`.
+    YIELD = enum.auto()
     DISCARD = enum.auto()  # Drops a value, as `break` and `return` do with the iterator.
     CALL = enum.auto()
     COLLECT = enum.auto()  # Adds an item to a comprehension's result.
@@ -37,6 +38,7 @@ class Role(enum.Enum):
 _ROLES = {
     "GET_ITER": Role.START,
     "FOR_ITER": Role.ADVANCE,
+    "YIELD_VALUE": Role.YIELD,
     **dict.fromkeys(("YIELD_FROM", "SEND"), Role.DELEGATE),
     **dict.fromkeys(("POP_TOP", "POP_ITER"), Role.DISCARD),
     **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),
@@ -52,7 +54,7 @@ class Instruction:
     role: Role
     accesses: tuple[tuple[str, bool], ...]  # The variables that it names, in order, and whether it assigns each.
     mentions: tuple[str, ...]  # Those, or the attribute or module that it names.
-    code: CodeType | None  # That of a function or comprehension that it makes.
+    constant: Any  # The one that it loads, which may be the code of a function or comprehension.
     growth: int  # Of the stack.
     falls_through: bool
     target: int | None  # The offset that it may jump to.
@@ -78,7 +80,7 @@ def decode(code: CodeType) -> list[Instruction]:
             role=_ROLES.get(found.opname, Role.OTHER),
             accesses=accesses,
             mentions=(found.argval,) if names_other else tuple(name for name, _ in accesses),
-            code=found.argval if isinstance(found.argval, CodeType) else None,
+            constant=found.argval if found.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None,
             growth=dis.stack_effect(found.opcode, found.arg, jump=False),
             falls_through=found.opname not in _GOTOS and found.opname not in _ENDS,
             target=found.argval if found.opcode in _JUMPS else None,
@@ -106,6 +108,25 @@ def _accesses(found: dis.Instruction, code: CodeType) -> Iterator[tuple[str, boo
 
 def is_function(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def is_generator(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_GENERATOR)
+
+
+def caller(depth: int = 1) -> FrameType:
+    """By default the frame that has called the function which calls this."""
+    return sys._getframe(depth + 1)  # noqa: SLF001
+
+
+def raise_in(frame: FrameType, error: BaseException) -> None:
+    """Raise at the frame's next instruction. What a finalizer raises itself is only printed."""
+
+    def trace(*event: object) -> None:
+        raise error
+
+    frame.f_trace, frame.f_trace_opcodes = trace, True
+    sys.settrace(lambda *event: None)  # Python takes it away again when `trace` raises.
 
 
 def get_locals(frame: FrameType) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._graph.classes import is_users
 from .flow import Flow, flow_of, place_of
-from .interpreter import get_locals, is_function, set_locals
+from .interpreter import caller, get_locals, is_function, set_locals
 
 Namespace = dict[str, Any]
 
@@ -74,7 +74,7 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def users_frames(frame: FrameType | None = None) -> list[FrameType]:
     """Those on the stack that run the user's own code, outermost first."""
-    return [found for found in stack(frame or sys._getframe(1)) if is_users(found.f_code)][::-1]  # noqa: SLF001
+    return [found for found in stack(frame or caller()) if is_users(found.f_code)][::-1]
 
 
 def live_values(frames: Sequence[FrameType], namespaces: Sequence[Namespace] | None = None) -> dict[str, Any]:

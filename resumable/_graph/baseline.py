@@ -91,6 +91,10 @@ class Baseline:
         held = self._held_since(claims or self.claims)
         self._built.settled = new_objects([*(roots or {}).values(), *held], self._graph)
 
+    def settle_only(self, values: Iterable[object]) -> None:
+        """Like `settle`, for what these values reach and nothing else."""
+        self._built.settled = new_objects(values, self._graph)
+
     def _held_since(self, claims: Claims) -> Iterator[Any]:
         for node in self._graph.nodes.values():
             if isinstance(node.form, Holder) and node.slots is not None and not node.is_long:

@@ -31,10 +31,17 @@ class Description(NamedTuple):
 
 @collection_postponed()
 def describe(
-    roots: Mapping[str, Any], ignore: Iterable[str] = (), claims: Claims | None = None
+    roots: Mapping[str, Any], ignore: Iterable[str] = (), claims: Claims | None = None, only: Ignored | None = None
 ) -> dict[str, Description]:
-    """Of every leaf, content, container and opaque object. Each name is, or starts with, one that `reach` gives."""
-    graph, ignored, found, claims = Graph(), Ignored(ignore), dict[str, Description](), claims or Claims()
+    """Of every leaf, content, container and opaque object. Each name is, or starts with, one that `reach` gives.
+
+    `only` matches the names that are wanted, if not all are.
+    """
+    graph, unwanted, found, claims = Graph(), Ignored(ignore), dict[str, Description](), claims or Claims()
+
+    def ignored(name: str) -> bool:
+        return unwanted(name) or (only is not None and not only(name))
+
     for node in (graph.top, *graph.add(roots, claims)):
         is_left_out = node is graph.top or ignored(node.name) or claims.is_closed(node.value)
         if not is_left_out and (description := _of_node(node)) is not None:

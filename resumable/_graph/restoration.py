@@ -283,6 +283,8 @@ class Restoration:
         assert old is not None
         if is_untouched(node, now) or not (found := difference(self._graph, node, now, hidden, self._is_left)):
             return
+        is_left, known = self._claims.is_left, self._graph.nodes
+        found.changed = [key for key in found.changed if id(now.fields[key]) in known or not is_left(now.fields[key])]
         write = _Write(node, {key: old.fields[key] for key in (*found.changed, *found.removed) if key in old.fields})
         write.removed = [key for key in found.changed if key not in old.fields]
         if self._terms.keeps_new:

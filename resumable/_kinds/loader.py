@@ -64,7 +64,7 @@ class LoaderEntry(_DataEntry):
         cursor = cursor_of(self.value)
         cursor.owner.ignore = _inside(self.name, live.ignore)
         saved = SavedObject(cursor.state_dict(), ResumableLoader.__name__)
-        if new := [note for note in cursor.source.lost(saved.content) if note.name not in self._warned_of]:
+        if new := [note for note in cursor.lost(saved.content) if note.name not in self._warned_of]:
             self._warned_of.update(note.name for note in new)
             lines = summarize([Change(note.kind, self.name, _dotted(note.name), note.detail) for note in new])
             warn(f"A resume from here will not be exact:\n{lines}")

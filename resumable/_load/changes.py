@@ -106,7 +106,8 @@ class _Names:
 
     def is_variable(self, root: str) -> bool:
         entry = self._entries.get(root)
-        return self._has_variables and root not in self.instances and (entry is None or not entry.is_built_by_code)
+        is_rebindable = entry is None or entry.is_optional or not entry.is_built_by_code
+        return self._has_variables and root not in self.instances and is_rebindable
 
     def translate(self, name: str) -> str:
         if not self._plan.options.rename or not name:

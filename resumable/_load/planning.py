@@ -54,7 +54,7 @@ def make_plan(
     note_versions(binding_plan, snapshot.info.get("versions", {}))
     if not options.weights_only:
         note_surroundings(binding_plan, snapshot.info.get("surroundings", {}), registry.tracker.baseline.device)
-    known = list(dict.fromkeys([*entries, *bindings, *snapshot.entries]))
+    known = list(dict.fromkeys([*entries, *bindings, *snapshot.entries, *registry.tracker.baseline.roots]))
     if options.weights_only:
         live = replace(live, entries={name: e for name, e in entries.items() if isinstance(e, WeightsEntry)})
         bindings = {name: binding for name, binding in bindings.items() if name in live.entries}

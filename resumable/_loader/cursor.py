@@ -42,6 +42,7 @@ class Cursor:
         self._endless = False  # Whether that batch was for `forever`, which leaves no epoch early.
         self._steps_fed: tuple[int, ...] = ()  # The last two values of `state.step` at which it was asked for a batch.
         self.left_a_batch = False  # Whether the loop took a batch for its next step, and ended instead.
+        self._flaw_of_bare_workers: str | None = None  # Found by one trial.
         self._owes_bare_workers = False  # The saved run had started the persistent workers of the loader inside.
         self.wrap(dataloader)
 
@@ -143,12 +144,16 @@ class Cursor:
 
     def notes(self, saved: Mapping[str, Any], terms: Terms) -> list[Note]:
         """What a resume from this parsed state would find to differ."""
-        notes, stock = [*self.source.notes(saved, terms), *self.source.lost(saved)], self.delivery.stock
-        if saved["bare_workers"] and (flaw := trial_of(stock, mid_epoch=False, looks_ahead=False).run()):
-            notes.append(
-                Note("loader", "", f"{flaw} for the DataLoader's own persistent workers. Iterate over the wrapper")
-            )
-        return notes
+        return [*self.source.notes(saved, terms), *self.lost(saved)]
+
+    def lost(self, saved: Mapping[str, Any]) -> list[Note]:
+        """What no resume from this state can bring back."""
+        if saved["bare_workers"] and self._flaw_of_bare_workers is None:
+            self._flaw_of_bare_workers = trial_of(self.delivery.stock, mid_epoch=False, looks_ahead=False).run() or ""
+        cure = "Iterate over its ResumableLoader, also inside a prefetcher, or pass persistent_workers=False"
+        detail = f"{self._flaw_of_bare_workers} for the DataLoader's own persistent workers. {cure}"
+        is_flawed = saved["bare_workers"] and self._flaw_of_bare_workers
+        return [*self.source.lost(saved), *[Note("loader", "", detail)] * bool(is_flawed)]
 
     def _owe_bare_workers(self, had_started: bool) -> None:
         """A script may iterate the `DataLoader` itself, as to validate. Persistent workers draw one seed in all."""

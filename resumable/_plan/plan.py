@@ -53,6 +53,7 @@ class Plan:
         self.problems: list[Problem] = []
         self.unused: list[str] = []  # Saved entries that the next save would not keep.
         self.changes: dict[Change, bool] = {}  # With whether the user must be warned of it.
+        self.spoiling: set[Change] = set()  # Those that make the load inexact.
         self.exact = True
 
     @classmethod
@@ -66,6 +67,7 @@ class Plan:
             whole.restored |= part.restored
             whole.unused += part.unused
             whole.changes |= part.changes
+            whole.spoiling |= part.spoiling
             whole.exact &= part.exact
             whole.skip.used |= part.skip.used
             whole.resize.used |= part.resize.used
@@ -80,6 +82,8 @@ class Plan:
         """Record a difference. `exact`: it loses nothing. `warn`: the user did not ask for it and must be told."""
         self.changes.setdefault(Change(kind, entry, name, detail), warn)
         self.exact &= exact
+        if not exact:
+            self.spoiling.add(Change(kind, entry, name, detail))
 
     def note_cast(self, entry: str, name: str, saved: torch.dtype, live: torch.dtype, *, trained: bool = False) -> None:
         """A `trained` tensor goes on in other arithmetic, even if its value is whole."""

@@ -19,6 +19,7 @@ from .._storage import Location
 from . import retention
 from .folder import Folder, Writers
 from .retention import Best, Policy, Rule, Spared, of_history, valid_ones
+from .unlisted import UNLISTED, Unlisted
 from .verifier import Verifier, is_comparable
 
 
@@ -55,6 +56,7 @@ class Checkpointer:
             )
         self.folder = self._group.agree(lambda: Folder(location))
         self.verifier: Verifier | None = None
+        self.unlisted: Unlisted | None = None
         self._writers = Writers(location) if self._group.process_group is None else None
         self._history: str | None = None  # The one that the state goes on with, once that is known.
         self._followed: Origin | None = None  # The engine's origin, as last taken into account.
@@ -200,6 +202,9 @@ class Checkpointer:
             "rules": retention.as_notes(policy.rules),
             **self._applied.as_notes(),
         }
+        by_rank = group.all_gather(group.agree(self.unlisted.find)) if self.unlisted else []
+        if unlisted := {name: what for found in by_rank for name, what in found.items()}:
+            notes[UNLISTED] = unlisted
         engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, name, policy))
         engine.origin = self._followed = Origin(str(name), notes)
         self._last_save = name, engine.metrics.count

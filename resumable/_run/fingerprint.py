@@ -7,7 +7,9 @@ sample is kept, always from the same places.
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +21,23 @@ from xxhash import xxh3_64
 
 from .._engine import Engine
 from .._format.codec import MAX_DEPTH, as_record
-from .._format.snapshot import Node, Saved, SavedConfig, SavedHistory, SavedModule, SavedOptimizer, SavedScheduler
+from .._format.snapshot import (
+    Node,
+    Saved,
+    SavedChanges,
+    SavedConfig,
+    SavedHistory,
+    SavedInstance,
+    SavedModule,
+    SavedOptimizer,
+    SavedScheduler,
+)
 from .._format.tensors import dtype_name, local_part
 from .._format.tree import children, is_flat
+from .._graph import Claims, Ignored, describe, is_clock
+from .._graph.forms import ARRAY, TENSOR
 from .._loader import ResumableLoader
+from .._plan.names import prefixes
 
 Samples = np.ndarray[Any, np.dtype[np.float32]]
 
@@ -32,6 +47,9 @@ STATE = "state/"
 PYTHON_FLOAT = "float"  # In place of a dtype.
 
 _LOADERS = (ResumableLoader, DataLoader)
+_NOT_COMPARED = (SavedConfig, SavedChanges, SavedInstance)
+_DURATION = re.compile(r"(?:^|[_.])(?:time|secs?|seconds|elapsed|duration|eta|throughput|fps|sps)(?:$|[_.])|_per_sec")
+_MOST_CHANGES = 200
 _SAMPLES = 1024  # For each role in an entry, shared among its tensors by their size.
 _LEAST = 4  # For each tensor.
 _HASHED = 8192  # How many items of one list or integer tensor are hashed. A generator's state has fewer.
@@ -49,12 +67,44 @@ class Fingerprint:
 def take_fingerprints(engine: Engine) -> dict[str, Fingerprint]:
     """By entry. Changes nothing and draws no random number."""
     saved, live = engine.capture(grads=None, trims_base=False).entries, engine.live().entries
-    compared = {name: entry for name, entry in saved.items() if not isinstance(entry, SavedConfig)}
+    compared = {name: entry for name, entry in saved.items() if not isinstance(entry, _NOT_COMPARED)}
     with torch.no_grad():
-        return {name: _fingerprint(entry, live[name].value) for name, entry in compared.items()}
+        found = {name: _fingerprint(name, entry, live[name].value) for name, entry in compared.items()}
+    return found | _of_changes(engine, saved)
 
 
-def _fingerprint(saved: Saved, value: object) -> Fingerprint:
+def _of_changes(engine: Engine, saved: Mapping[str, Saved]) -> dict[str, Fingerprint]:
+    """Of what the walk has found changed, by name. Its floats show in the weights, if they matter."""
+    tracker, entries = engine.registry.tracker, engine.registry.entries()
+    names = [name for name in tracker.changes(entries, saved, engine.ignore).names if not name.startswith("<")]
+    names, roots = names[:_MOST_CHANGES], tracker.roots(entries)
+    digests = digests_by_name(roots, names, tracker.claims_of(entries, saved), with_floats=False)
+    is_in_an_entry = Ignored(entries.keys() & roots.keys())  # A variable may count what a log has printed.
+    return {name: Fingerprint(digest, {}, is_in_an_entry(name)) for name, digest in digests.items()}
+
+
+def digests_by_name(
+    roots: Mapping[str, Any], names: Sequence[str], claims: Claims, *, with_floats: bool
+) -> dict[str, str]:
+    """Of all that each name leads to, but for readings of the time."""
+    hashes = {name: xxh3_64() for name in names}
+    for name, (digest, text, value) in describe(roots, claims=claims, only=Ignored(names)).items() if names else ():
+        owner = next((prefix for prefix in (*prefixes(name), name.partition("/")[0]) if prefix in hashes), None)
+        may_be_rounded = isinstance(value, (float, np.floating)) or text.startswith(
+            (TENSOR.description, ARRAY.description)
+        )
+        if owner is not None and not is_time(name, value) and (with_floats or not may_be_rounded):
+            hashes[owner].update(f"{name} {digest}".encode(errors="backslashreplace"))
+    return {name: some.hexdigest() for name, some in hashes.items()}
+
+
+def is_time(name: object, value: object) -> bool:
+    """A reading of a clock, or a duration by its name."""
+    text = name.rpartition("/")[2] if isinstance(name, str) else ""
+    return is_clock(text, value) or (isinstance(value, float) and _DURATION.search(text) is not None)
+
+
+def _fingerprint(name: str, saved: Saved, value: object) -> Fingerprint:
     taker = _Taker()
     if isinstance(saved, SavedModule) and isinstance(value, nn.Module):
         taker.add({**saved.weights, **saved.buffers})
@@ -68,10 +118,18 @@ def _fingerprint(saved: Saved, value: object) -> Fingerprint:
     elif isinstance(saved, SavedScheduler):
         _add_scheduler(taker, saved.current)
     elif isinstance(saved, SavedHistory):
-        taker.add([len(saved.records), saved.records[-1:]])
-    else:
+        taker.add(len(saved.records))  # Its values follow from the other entries, or are timings.
+    elif isinstance(value, _LOADERS):
+        taker.add(_served(saved.content))
+    elif not is_time(name, saved.content):
         taker.add(saved.content)
     return taker.finish(decisive=not isinstance(saved, SavedHistory) and not isinstance(value, _LOADERS))
+
+
+def _served(state: Any) -> list[Any]:
+    """Which batches a loader has served. The rest of its state depends on its workers, and on how it got there."""
+    position = state.get("position") if isinstance(state, Mapping) else None
+    return [position.get(key) for key in ("epoch", "batches", "digest")] if isinstance(position, Mapping) else []
 
 
 def _add_optimizer(taker: _Taker, fields: dict[str, Any]) -> None:
@@ -114,7 +172,7 @@ class _Taker:
         elif depth < MAX_DEPTH and (items := _items(value)) is not None:
             for key, item in items:
                 self._note(key)
-                self.add(item, role, depth + 1)
+                self.add(None if is_time(key, item) else item, role, depth + 1)
         else:
             self._note(value)
 

@@ -23,6 +23,7 @@ from .._storage import Location, PathOrFile, locate
 from .checkpointer import Checkpointer
 from .retention import Best, Milestones, Rule, plainly_rises
 from .signals import Signals
+from .unlisted import Unlisted
 from .verifier import Verdict, Verifier, describe
 
 if TYPE_CHECKING:
@@ -108,16 +109,22 @@ class Run:
         self._signals = Signals(ctrl_c=bool(save_on_exit))
         self._checkpointer = Checkpointer(self._engine, locate(directory, storage_options), keep_last, rules)
         self._folder = self._checkpointer.folder
+        self._checkpointer.unlisted = self._unlisted = self._watch_variables()
         self._entered = False
         self._owed = False  # Whether a save is due, as soon as all ranks can take part.
         self._start_verifying()
         self._mark_saved()
+
+    def _watch_variables(self) -> Unlisted | None:
+        return Unlisted(self._engine)
 
     def __enter__(self) -> Run:
         if self._entered:
             raise RuntimeError("This Run is already open. Enter its `with` block once.")
         self._checkpointer.begin_training()
         self._checkpointer.require_writable()
+        if self._unlisted:
+            self._unlisted.open()
         try:
             self._entered = True
             self._signals.catch()
@@ -160,6 +167,8 @@ class Run:
         self._entered = False
         self._folder.unlock()
         self._signals.restore()
+        if self._unlisted:
+            self._unlisted.close()
 
     @property
     def checkpoints(self) -> list[str]:
@@ -202,9 +211,12 @@ class Run:
         if not asked.dry_run:
             self._start_verifying()
         find_init = None if init is None else partial(self._locate_init, init, options.get("storage_options"))
-        report = self._checkpointer.resume(asked, find_init)
+        with self._engine.reviewed_by(self._unlisted or self._engine.reviewer):
+            report = self._checkpointer.resume(asked, find_init)
         if not asked.dry_run:
             self._mark_saved()
+        if self._unlisted and not asked.dry_run:
+            self._unlisted.open()
         return report
 
     def rollback(self, **options: Unpack[LoadOptions]) -> LoadReport:
@@ -225,6 +237,8 @@ class Run:
             OSError: A background save has failed. This step has been saved in its place, if that was possible.
         """
         self.state.step += 1
+        if self._unlisted:
+            self._unlisted.stepped()
         if self._checkpointer.verifier:
             self._checkpointer.verifier.stepped(int(self.state.step))
         group = self._engine.group
@@ -298,7 +312,8 @@ class Run:
 
     def _start_verifying(self) -> None:
         self._verdict = Verdict.OPEN
-        self._checkpointer.verifier = Verifier(self._engine, self._folder.location) if self._verify else None
+        verifier = Verifier(self._engine, self._folder.location, self._unlisted) if self._verify else None
+        self._checkpointer.verifier = verifier
 
     def _announce(self, verdict: Verdict) -> None:
         is_news, self._verdict = verdict > self._verdict, verdict

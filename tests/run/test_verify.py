@@ -9,13 +9,15 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader
 
-from resumable import ResumableState, ResumeWarning, Run
+from resumable import ResumableLoader, ResumableState, ResumeWarning, Run
 from tests.support import Net, assert_same, contents, loss_of, seed
 
 from . import job
 from .small import learn, small
 
+ORDER = ["self.rounding"]  # It stands for the order in which a kernel adds.
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
     "slow adam": lambda parameters: torch.optim.Adam(parameters, lr=1e-5),
@@ -56,7 +58,9 @@ class Script:
         self.count += 1
 
     def train(self, folder, until, **options):
-        with Run(folder, self.state, every_steps=self.every_steps, save_on_exit=False, verify=True) as run:
+        with Run(
+            folder, self.state, every_steps=self.every_steps, save_on_exit=False, verify=True, ignore=ORDER
+        ) as run:
             self.report = run.resume(**options)
             assert run.verified is None
             while self.state.step < until:
@@ -112,7 +116,7 @@ class OneBias(Script):
 @pytest.mark.parametrize("script", [OtherBatch, OtherMask, OtherRate, OtherScale, OneBias])
 def test_a_counter_that_no_entry_holds_warns_once_with_the_step_and_the_entries(tmp_path, script, optimizer):
     with pytest.warns(
-        ResumeWarning, match=r"(?s)At step 11 these entries differ: (model|optimizer).*counter"
+        ResumeWarning, match=r"likely cause is self/count,.*\nAt step 11 these entries differ: (model|optimizer)"
     ) as caught:
         assert crash_and_resume(script, tmp_path, optimizer=optimizer) is False
     assert len(caught) == 1
@@ -216,7 +220,7 @@ def test_an_exact_resume_of_changed_code_does_not_warn(tmp_path, change, verdict
             groups = [{**group, "params": [parameter]} for group in groups for parameter in group["params"]]
         optimizer = torch.optim.Adam(groups[::-1] if change == "reordered" else groups)
         state = ResumableState(state.model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
-        with Run(tmp_path, state, every_steps=3, verify=True) as run:
+        with Run(tmp_path, state, every_steps=3, save_on_exit=False, verify=True) as run:
             report = run.resume(rename={"body": "trunk"} if change == "renamed" else {})
             while state.step < 5:
                 learn(state)
@@ -233,7 +237,7 @@ def test_other_rows_of_a_large_table_are_noticed(tmp_path):
         seed(0)
         table = nn.Embedding(50_000, 8)
         state = ResumableState(table, torch.optim.SGD(table.parameters(), lr=0.1))
-        with Run(tmp_path, state, every_steps=2, verify=True) as run:
+        with Run(tmp_path, state, every_steps=2, save_on_exit=False, verify=True) as run:
             run.resume()
             for row in range(1, until):
                 state.optimizer.zero_grad()
@@ -263,8 +267,46 @@ def test_a_plain_entry_that_differs_is_named_alone(tmp_path, value):
         def before_update(self):
             self.state.note = value(self.count)
 
-    with pytest.warns(ResumeWarning, match=r"differ: (metrics/clock, )?note(, metrics/clock)?\."):
+    with pytest.warns(ResumeWarning, match=r"differ: note\."):
         crash_and_resume(Noting, tmp_path)
+
+
+def test_neither_a_clock_nor_a_loader_that_served_the_same_batches_is_blamed(tmp_path):
+    def start(workers, shift):
+        state = small()
+        state.loader = ResumableLoader(DataLoader(range(8), shuffle=True, num_workers=workers))
+        with Run(tmp_path, state, every_steps=3, save_on_exit=False, verify=True) as run:
+            run.resume()
+            for _ in state.loader:
+                learn(state)
+                state.started, state.stats = time.time(), {"step_time": random.SystemRandom().random()}
+                state.total = shift
+                run.step()
+                if state.step == 5:
+                    break
+        return run.verified
+
+    assert [start(1, 0), start(0, 0)] == [None, True]
+    with pytest.warns(ResumeWarning, match=r"differ: total\."):
+        start(0, 1)
+
+
+def test_a_counter_inside_an_entry_is_named(tmp_path):
+    class Counter:
+        calls = 0
+
+    def start(calls):
+        state = small()
+        state.counter = Counter()
+        with Run(tmp_path, state, every_steps=2, save_on_exit=False, verify=True) as run:
+            run.resume()
+            while state.step < 3:
+                state.counter.calls += calls
+                run.step()
+
+    start(1)
+    with pytest.warns(ResumeWarning, match="differ: counter/calls"):
+        start(2)
 
 
 def test_nothing_is_compared_after_an_inexact_load(tmp_path):
@@ -307,7 +349,7 @@ def test_lost_or_damaged_fingerprints_never_stop_a_run(tmp_path, harm):
 
 def test_fingerprints_are_small_and_go_with_their_checkpoints(tmp_path):
     state = ResumableState(nn.Linear(1000, 1000), data=list(range(100_000)))
-    with Run(tmp_path, state, every_steps=5, keep_last=2, verify=True) as run:
+    with Run(tmp_path, state, every_steps=5, keep_last=2, save_on_exit=False, verify=True) as run:
         for _ in range(24):
             run.step()
     files = sorted((tmp_path / ".fingerprints").iterdir())

@@ -1,0 +1,86 @@
+"""Which folder an outermost loop gets, where a program has given the same one to several."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from torch import nn
+
+from .._errors import UnsupportedError
+from .._frames.interpreter import get_locals
+from .._frames.variables import users_frames
+from .spelling import where
+
+Place = tuple[CodeType, int]
+
+
+def _is_same(a: list[Place], b: list[Place]) -> bool:
+    """A notebook's cell is compiled anew each time that it is run, and is then another place."""
+    return len(a) == len(b) and all(x[0] is y[0] and x[1] == y[1] for x, y in zip(a, b, strict=True))
+
+
+@dataclass
+class Use:
+    """One call of `loop` with a folder."""
+
+    folder: str
+    stack: list[Place]
+    models: weakref.WeakSet[nn.Module]
+    is_in_file: bool
+    has_ended: bool = False
+    is_repeat: bool = False  # Whether it has ended before, called from the same places, on the same model.
+
+    def refuse_if_repeated(self, frame: FrameType) -> None:
+        """Called when a resume finds nothing left to do."""
+        if self.is_repeat:
+            raise UnsupportedError(
+                f"{where(frame)}: this loop has just ended in {self.folder}, so it would now run no iteration. Give "
+                "the folder to the outermost loop, as in `for epoch in loop(range(10), folder)`, and none to this "
+                "one. For separate runs, give each a folder of its own."
+            )
+
+
+_uses: dict[str, list[Use]] = {}
+
+
+def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
+    """A program's second outermost loop gets the subfolder `loop-2`, so that each has a history of its own."""
+    folder = os.fspath(directory)
+    uses = _uses.setdefault(folder if "://" in folder else os.path.abspath(folder), [])
+    stack = [(found.f_code, found.f_lasti) for found in users_frames(frame) if found is not frame]
+    is_in_file = frame.f_code.co_filename == frame.f_globals.get("__file__")
+    use = Use(folder, [*stack, (frame.f_code, frame.f_lasti)], weakref.WeakSet(_models_in(frame)), is_in_file)
+    number = next((n for n, old in enumerate(uses) if _is_same(old.stack[-1:], use.stack[-1:])), None)
+    if number is not None:
+        old, uses[number] = uses[number], use
+        shares_models = bool(use.models) and set(old.models) == set(use.models)
+        use.is_repeat = old.has_ended and shares_models and _is_same(old.stack, use.stack)
+    elif uses and _follows(use, uses[-1]):
+        number = len(uses)
+        uses.append(use)
+    else:
+        uses[:] = [use]
+    if number:
+        use.folder = f"{folder.rstrip('/')}/loop-{number + 1}"
+    return use
+
+
+def _follows(use: Use, earlier: Use) -> bool:
+    """Whether it is the next loop of one program, rather than the earlier one after an edit."""
+    is_in_same_code = use.stack[-1][0] is earlier.stack[-1][0]
+    trains_same_model = use.is_in_file and not set(use.models).isdisjoint(earlier.models)
+    return earlier.has_ended and (is_in_same_code or trains_same_model)
+
+
+def _models_in(frame: FrameType) -> Iterator[nn.Module]:
+    names = frame.f_code.co_names
+    values = [*get_locals(frame).values(), *(frame.f_globals[name] for name in names if name in frame.f_globals)]
+    for value in values:
+        parts = (
+            vars(value).values() if value is get_locals(frame).get("self") and hasattr(value, "__dict__") else [value]
+        )
+        yield from (part for part in parts if issubclass(type(part), nn.Module))

@@ -1,0 +1,66 @@
+"""Choosing the source for an iterable."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._compat.loaders import is_unstarted_iterator_of, stop_workers
+from .._loader import ResumableLoader, cursor_of
+from .entries import loader_of, wrapped
+from .rereading import Passing, Reread
+from .script import Script, Wrapper
+from .sources import Endless, Enumerated, Indexed, Loaded, Shown, Source, Zipped, is_bar, is_sequence, iterable_behind
+
+
+def open_source(iterable: Any, script: Script, busy: Collection[str], *, is_outermost: bool) -> Source:
+    """`busy` are the entries whose position belongs to a loop further out."""
+    busy = set(busy)
+
+    def open_part(part: Any) -> Source:
+        part = iterable_behind(part)
+        if isinstance(part, Wrapper) or (is_bar(part) and part.iterable is not None):
+            inner = open_part(part.iterable)
+            return Shown(inner, part) if is_bar(part) else inner
+        if type(part) is enumerate:
+            inner_iterator, start = part.__reduce__()[1]
+            return Enumerated(open_part(inner_iterator), start)
+        if type(part) is zip:
+            _, iterators, *strict = part.__reduce__()
+            is_each_its_own = len(set(map(id, iterators))) == len(iterators) > 0
+            if is_each_its_own:
+                return Zipped([open_part(iterator) for iterator in iterators], strict=any(strict))
+        if is_sequence(part):
+            return Indexed(part, is_the_codes=is_outermost)
+        return open_loader(part) or Reread(part, script)
+
+    def open_loader(part: Any) -> Source | None:
+        loader, iterator = _loader_behind(part, script)
+        name, entry = script.loader_for(loader) or ("", None)
+        if entry is not None and loader_of(part) is not part:
+            return Endless(part, name)
+        if entry is not None and name not in busy:
+            busy.add(name)
+            return Loaded(entry, name, iterator)
+        wrapper = wrapped(loader.dataloader if isinstance(loader, ResumableLoader) else loader)
+        if wrapper is not None and isinstance(loader, ResumableLoader):
+            cursor_of(wrapper).owner.sets_epoch = cursor_of(loader).owner.sets_epoch
+        return None if wrapper is None or loader_of(part) is not part else Passing(wrapper)
+
+    return open_part(iterable)
+
+
+def _loader_behind(part: Any, script: Script) -> tuple[Any, Any]:
+    """`enumerate` and `zip` ask for an iterator at once. Gives its loader, and the iterator if that is to be used."""
+    for value in script.nearby() if hasattr(type(part), "__next__") else ():
+        if issubclass(type(value), ResumableLoader) and cursor_of(value).last_used is part:
+            return value, part
+        stock = value.dataloader if issubclass(type(value), ResumableLoader) else value
+        if issubclass(type(stock), DataLoader) and is_unstarted_iterator_of(part, stock):
+            if isinstance(value, ResumableLoader) or wrapped(stock) is not None:
+                stop_workers(part, stock)
+                return value, None
+            return (value, part) if script.loader_for(value) else (part, None)
+    return loader_of(part), None

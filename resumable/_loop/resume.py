@@ -1,0 +1,309 @@
+"""The way back to the stop.
+
+The checkpoint is loaded on entering each loop that was running, so that the statements in between find the trained
+state, and the last load takes back what they have done a second time. Inner loops that had ended are skipped.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._engine import Engine
+from .._errors import MismatchError, UnsupportedError, warn
+from .._format.damage import parsing
+from .._format.snapshot import CHANGES, SavedChanges, SavedObject, Snapshot
+from .._frames.flow import flow_of
+from .._graph import Changes, Ignored, is_handle
+from .._plan.names import Globs
+from .._plan.options import Options
+from .._plan.plan import Plan
+from .._plan.problems import argument
+from .._report import Change, Kind, LoadReport, abridge, brief, summarize
+from .breaks import Exit
+from .marks import Mark, is_data
+from .passes import Pass
+from .position import VERSION, Position
+from .script import POSITION, PRIME, Script
+from .sites import Site
+from .sources import Indexed
+
+# Until the statements before the innermost loop have run, a load misses the functions and variables that they make.
+_PROVISIONAL: tuple[Kind, ...] = ("unsaved", "unexpected")
+_ANEW = f"To start the loops anew from its weights, pass resume_options=dict({argument('skip', POSITION)})."
+
+
+class _Weight(NamedTuple):
+    spoils: bool = False
+    warns: bool = False
+
+
+class Resume:
+    """Lives until the innermost loop is back at the stop."""
+
+    def __init__(
+        self, engine: Engine, script: Script, position: Position, passes: Sequence[Pass], load: Callable[[], LoadReport]
+    ) -> None:
+        self._engine, self._script, self._position, self._passes, self._run_load = (
+            engine,
+            script,
+            position,
+            passes,
+            load,
+        )
+        self.found = self.is_over = False
+        self._depth = 0  # Of the open iteration whose inner loops are being met.
+        self._ahead: deque[tuple[Site, Any]] = deque()  # Those inner loops, each with its rewind if it had ended.
+        self._stop: Mark | None = None
+        self._is_last_load, self._has_reread = False, False
+        self._changes: dict[Change, _Weight] = {}
+        self._provisional: dict[Change, _Weight] = {}
+        self._warned: set[Change] = set()
+        self._saved: Mapping[str, Any] = {}
+        self._roots: Sequence[str] = ()
+        self._source = ""
+        self._left: Callable[[str], bool] = lambda name: False
+
+    @property
+    def report(self) -> LoadReport:
+        changes = self._changes | self._provisional
+        return LoadReport(self.found, self.found and not any(w.spoils for w in changes.values()), list(changes))
+
+    def begin(self, exits: Callable[[], list[Exit]]) -> bool:
+        """At the outermost loop. False if that has nothing left to do."""
+        report = self._load()
+        self.found = report.found
+        if not report.found:
+            self._changes = dict.fromkeys(report.changes, _Weight())
+        if not self._position.loaded:
+            self.is_over = True
+            return True
+        self._position.abandoned = set(self._saved["abandoned"])
+        self._arrive(self._passes[0], is_loaded=True)
+        return self._saved["ending"] is None or self._goes_on(self._saved["ending"], exits())
+
+    def meet(self, pass_: Pass) -> bool | None:
+        """At an inner loop. True if the run goes on in it, False if it had ended, and None if it is unknown."""
+        if len(self._passes) != self._depth + 2:
+            return None
+        site = pass_.site
+        at = next((at for at, (saved, _) in enumerate(self._ahead) if saved == site), None)
+        expected = self._ahead[0][0]
+        if at is None and site.is_twin_of(expected):
+            self._note("place", f"`{site}` reads like another loop of its function, and is taken for the saved one")
+        elif at is None and site.is_edit_of(expected, pass_.frames, self._script.entries):
+            self._note("renamed", f"`{site}` was `{expected}` when saved", spoils=False)
+            functions = zip(expected.calls, site.calls, strict=False) if len(site.calls) == len(expected.calls) else ()
+            self._script.renames |= {f"{old}:": f"{new}:" for old, new in functions if old != new}
+        elif at is None:
+            self._note("code", f"`{site}` is new, and what it does before the stop is taken back", spoils=False)
+            return None
+        for _ in range(at or 0):
+            self._ahead.popleft()
+        _, rewind = self._ahead.popleft()
+        if not self._ahead:
+            self._arrive(pass_, is_loaded=False)
+            return True
+        assert self._stop is not None
+        self._stop.put_back(self._script.is_known)
+        if rewind:
+            self._script.rewind(rewind)
+        return False
+
+    def give_up(self, pass_: Pass) -> None:
+        """Called as an iteration ends."""
+        if self._passes.index(pass_) == self._depth:
+            missed = self._ahead[-1][0]
+            self._note("place", f"the run had stopped in `{missed}`, which was not reached again; that iteration of "
+                f"`{pass_.site}` has been run from its start, on the weights of the stop")  # fmt: skip
+            self._finish()
+
+    def _arrive(self, pass_: Pass, *, is_loaded: bool) -> None:
+        self._depth, self._has_reread = self._passes.index(pass_), False
+        if not is_loaded:
+            self._load()
+        saved, position = self._position.loaded["passes"][self._depth], self._position
+        replay = position.replay[self._depth] if self._depth < len(position.replay) else {}
+        feeds = pass_.source.feeds
+        if [feed.kind for feed in feeds] != [state["kind"] for state in saved["feeds"]]:
+            self._note("place", f"`{pass_.site}` is over another kind of iterable than when saved, and starts anew")
+            return self._finish()
+        for number, (feed, state) in enumerate(zip(feeds, saved["feeds"], strict=True)):
+            remnants = replay["feeds"][number] if replay else {}
+            if difference := feed.seek(state, remnants, self._script):
+                self._note("place", f"the iterable of `{pass_.site}` {difference}")
+        pass_.source.moved()
+        if any(feed.reads_again for feed in feeds):
+            self._has_reread = True
+            self._load()
+        is_past_the_end = any(isinstance(feed, Indexed) and feed.served > feed.length for feed in feeds)
+        if not saved["is_open"] or is_past_the_end:
+            return self._finish()
+        inner = Site.parse(position.loaded["passes"][self._depth + 1]["site"])
+        replay = position.replay[self._depth] if replay else {}
+        rewinds = replay.get("finished") or [None] * len(saved["finished"])
+        self._ahead = deque([*zip(map(Site.parse, saved["finished"]), rewinds, strict=True), (inner, None)])
+        self._stop, pass_.repeats = self._script.mark(), True
+        if replay.get("start"):
+            self._script.rewind(replay["start"])
+        return None
+
+    def _goes_on(self, ending: Mapping[str, Any], exits: list[Exit]) -> bool:
+        """With a loop that was left by `break` or `return`."""
+        pass_ = self._passes[0]
+        way = exits[ending["exit"]] if ending["exit"] is not None and len(exits) == ending["exits"] else None
+        is_taken = way.is_taken(pass_.frame) if way else None
+        if way is not None:
+            self._load()  # The condition may have changed what it asked.
+        lengths = zip(pass_.source.feeds, self._saved["passes"][0]["feeds"], strict=False)
+        is_longer = any(isinstance(feed, Indexed) and feed.length > state.get("length", 0) for feed, state in lengths)
+        was_removed = ending["exit"] is not None and len(exits) < ending["exits"]
+        if is_taken or (is_taken is None and not is_longer and not was_removed):
+            return False
+        pass_.repeats = ending["is_first"]
+        if way is not None and is_taken is not None:
+            self._note("finished", f"`{pass_.site}` had ended, and goes on since `{way.text}` is false", spoils=False)
+        if not (ending["is_first"] or ending["is_whole"]):
+            self._note("place", f"`{pass_.site}` was left in the middle of an iteration, and goes on with the next")
+        self._finish()
+        return True
+
+    def _finish(self) -> None:
+        self._changes = self._provisional | self._changes
+        self._provisional, self._stop, self._position.replay, self.is_over = {}, None, [], True
+        self._engine.group.agree(self._warn)
+
+    def _note(self, kind: Kind, detail: str, *, spoils: bool = True) -> None:
+        self._changes.setdefault(Change(kind, POSITION, "", detail), _Weight(spoils, warns=spoils))
+
+    def _warn(self) -> None:
+        if due := [change for change, weight in self._changes.items() if weight.warns and change not in self._warned]:
+            self._warned.update(due)
+            warn(f"Resuming from {self._source}, with these differences:\n{summarize(due)}")
+
+    def _load(self) -> LoadReport:
+        self._position.before_load()
+        with self._engine.reviewed_by(self):
+            return self._run_load()
+
+    def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
+        """Before anything is planned."""
+        if options.weights_only:
+            return options
+        position, changes = snapshot.entries.get(POSITION), snapshot.entries.get(CHANGES)
+        skip, ignored = Globs(options.skip), Ignored([*options.ignore, *snapshot.info.get("ignore", ())])
+        self._source = snapshot.name
+        self._script.renames |= options.rename
+        self._script.is_left = self._left = lambda name: skip.entry(name.rstrip(PRIME)) or ignored(name)
+        self._saved = {}
+        if skip.entry(POSITION):
+            return options
+        if not isinstance(position, SavedObject) or not isinstance(changes, SavedChanges):
+            raise _foreign(snapshot, f"it was not written by resumable.loop. {_ANEW}")
+        with parsing(snapshot.name):
+            if position.content["version"] > VERSION:
+                raise UnsupportedError(f"{snapshot.name} holds loops of a newer form. Upgrade torch-resumable.")
+            self._saved, self._roots = position.content, Changes.parse(changes.changes).roots
+            passes, site = self._saved["passes"], Site.parse(self._saved["passes"][0]["site"])
+            is_innermost = len(self._passes) == len(passes)
+        if not self.found:
+            self._require_own(snapshot, options, site)
+        rereads = any(feed.reads_again for feed in self._passes[-1].source.feeds)
+        self._is_last_load = is_innermost and (self._has_reread or not rereads)
+        self._position.kept = frozenset(self._edited_settings(options))
+        return self._without_inner_variables(options)
+
+    def _without_inner_variables(self, options: Options) -> Options:
+        """Those of inner functions are not there at every load, so an option that names one would seem idle."""
+        inner = [name for name in self._saved["variables"] if ":" in name]
+        spellings = {spelling for name in inner for spelling in (name, *name.split(":"))}.difference(self._roots)
+        rename = {old: new for old, new in options.rename.items() if old not in spellings and old not in inner}
+        skip = tuple(glob for glob in options.skip if ":" not in glob or not any(map(Globs([glob]).entry, inner)))
+        return replace(options, rename=rename, skip=skip)
+
+    def _require_own(self, snapshot: Snapshot, options: Options, saved: Site) -> None:
+        outermost, engine = self._passes[0], self._engine
+        here = [name for name, entry in engine.registry.entries().items() if entry.kind == "module"]
+        there = [options.rename.get(name, name) for name, entry in snapshot.entries.items() if entry.kind == "module"]
+        if there and set(here).isdisjoint(there) and not any(map(self._left, there)):
+            hint = f" If it was renamed, pass resume_options=dict(rename={ {there[0]: here[0]} })." if here else ""
+            raise _foreign(
+                snapshot, f"its model is {abridge(there)}, and here there is {abridge(here) or 'none'}.{hint}"
+            )
+        site = outermost.site
+        if (site.targets, site.over) == (saved.targets, saved.over):
+            return
+        other_operands = set(site.over).isdisjoint(saved.over) and site.loaders != saved.loaders
+        shares_no_state = not there and set(self._roots).isdisjoint(
+            name for name, value in self._script.values(near=True).items() if not callable(value)
+        )
+        if saved.is_in(flow_of(outermost.frame.f_code)) or (
+            site.targets != saved.targets and (other_operands or shares_no_state)
+        ):
+            raise _foreign(snapshot, f"it was written by the loop `{saved}`, and this is `{site}`. {_ANEW}")
+        if site.targets != saved.targets:
+            self._note("renamed", f"`{site}` was `{saved}` when saved", spoils=False)
+
+    def _edited_settings(self, options: Options) -> list[str]:
+        """An argument that is handed down to an inner function stays the code's, like one that is read directly."""
+        edited, saved = [], {self._script.today(name): value for name, value in self._saved["settings"].items()}
+        for name, now in self._script.settings().items():
+            was = saved.get(name, now)
+            if was != now and not self._script.is_setting(was) and options.prefer != "checkpoint":
+                edited.append(name)
+                detail = f"{brief(was)} saved, {brief(now)} here"
+                self._changes.setdefault(Change("code", name, "", detail), _Weight())
+        return edited
+
+    def review_plan(self, plan: Plan) -> None:
+        """Before it is carried out. The loads of one resume make one report, and warn of nothing twice."""
+        if plan.options.weights_only:
+            return
+        self._provisional = {}
+        found = {
+            replace(change, entry=change.entry.rstrip(PRIME)): _Weight(change in plan.spoiling, warns)
+            for change, warns in plan.changes.items()
+        }
+        for change, weight in (found | self._changed_variables()).items():
+            is_provisional = change.kind in _PROVISIONAL and not self._is_last_load and bool(self._saved)
+            (self._provisional if is_provisional else self._changes).setdefault(change, weight)
+        plan.changes = dict.fromkeys(plan.changes, False)
+        self._warn()
+
+    def _changed_variables(self) -> dict[Change, _Weight]:
+        if not self._saved:
+            return {}
+        script = self._script
+        gone = "was changed by training, and no variable has that name here"
+        changes = {
+            Change("unexpected", n.rstrip(PRIME), "", gone): _Weight(True, True) for n in self._position.unplaced
+        }
+        known = set(map(script.today, self._saved["variables"]))
+        dead = set(map(script.today, set(self._saved["dead"]).difference(self._roots)))
+        is_data_here = partial(is_data, is_known=lambda value: False)
+        for name, variable in script.variables(near=True).items() if self._is_last_load else ():
+            if not (variable.is_live and variable.is_bound) or variable.is_for_later_cells:
+                continue
+            if self._left(name) or (name.endswith(PRIME) and name[:-1] in script.entries) or is_handle(variable.value):
+                continue
+            if name not in known and is_data_here(variable.value):
+                changes[Change("code", variable.name, "", "is new, and starts as the code sets it")] = _Weight()
+            elif name in dead and _is_assigned_in(variable.lines, self._passes):
+                detail = "was not saved, since the code did not read it then"
+                changes[Change("code", variable.name, "", detail)] = _Weight()
+        return changes
+
+
+def _is_assigned_in(lines: Sequence[int], passes: Sequence[Pass]) -> bool:
+    bodies = ((flow_of(pass_.frame.f_code), pass_.loop) for pass_ in passes)
+    return any(flow.instructions[place].line in lines for flow, loop in bodies if loop for place in loop.body)
+
+
+def _foreign(snapshot: Snapshot, why: str) -> MismatchError:
+    return MismatchError(
+        f"{snapshot.name} is a checkpoint of another script: {why} Otherwise give this script a folder of its own. "
+        "Nothing was changed."
+    )

@@ -1,0 +1,55 @@
+"""The `Run` behind a loop, which saves only when the loop says that it stands between two iterations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+from .._run.run import Run, _Call
+
+
+class LoopRun(Run):
+    may_save = False
+    has_news = False  # Whether an iteration has ended since the last save or load.
+    capturing: Callable[[], AbstractContextManager[None]]
+
+    must_wait: Callable[[], bool] | None = None  # Asked when a save is due.
+
+    @property
+    def folder(self) -> str:
+        return str(self._folder.location)
+
+    def rollback(self, **options: Any) -> NoReturn:
+        raise RuntimeError(
+            "A loop cannot be moved back while it runs. End the script and start it again: it resumes from the newest "
+            "checkpoint whose weights are finite."
+        )
+
+    def _watch_variables(self) -> None:
+        """They are part of the state."""
+
+    def _meet(self, call: _Call) -> str | None:
+        """A save that is asked for inside an iteration is made at its end."""
+        if self.may_save:
+            return super()._meet(call)
+        self._owed |= call is _Call.SAVE
+        return None
+
+    def _save(self) -> str | None:
+        (must_wait,) = self._engine.group.highest(self.must_wait is not None and self.must_wait())
+        self._owed = bool(must_wait)
+        if must_wait:
+            return None
+        with self.capturing():
+            return super()._save()
+
+    def _mark_saved(self) -> None:
+        super()._mark_saved()
+        self.has_news = False
+
+    def _has_unsaved_steps(self) -> bool:
+        return self.has_news
+
+    def _owe_last_save(self) -> None:
+        self._owed = True

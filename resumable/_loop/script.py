@@ -1,0 +1,198 @@
+"""A script's variables, as the roots of the walk."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._format.snapshot import CHANGES
+from .._frames import Variable, users_namespaces, variables
+from .._frames.flow import Flow, flow_of, place_of
+from .._frames.interpreter import get_locals
+from .._graph import Ignored, is_handle
+from .._graph.differences import is_number
+from .._loader import ResumableLoader
+from .._secrets import hide
+from .._state import AnyState, engine_of
+from .entries import find_entries
+from .marks import SHORT, Mark, Rewind, apply_edits, is_data, without
+
+POSITION = "loop"  # The entry that says where the loops stand.
+PRIME = "'"  # Follows the name of a variable where an entry has that name.
+_OF_THE_STATE = frozenset({"step", "epoch", "rng", "metrics", POSITION, CHANGES})
+
+
+class Wrapper:
+    """What `loop` returns. A variable that holds one stands for the iterable inside."""
+
+    iterable: Any
+
+
+class Script:
+    """`frames` are those from the outermost loop to the innermost, and whoever runs the loops keeps them current."""
+
+    def __init__(self, state: AnyState, frames: list[FrameType], iterable: object) -> None:
+        """Registers the modules, optimizers, schedulers and loaders that the script holds."""
+        self.frames, self._engine = frames, engine_of(state)
+        self.renames: dict[str, str] = {}  # Of saved variables, and of functions with a colon after their names.
+        self.is_left: Callable[[str], bool] = lambda name: False  # Whether a resume skips or ignores it.
+        self._namespaces = users_namespaces(frames)
+        entries, objects = self._find_entries(iterable)
+        known = len(self._namespaces)
+        self._namespaces = users_namespaces(frames, objects)
+        if len(self._namespaces) > known:
+            entries, _ = self._find_entries(iterable)
+        self.entries = {name + "_" * (name in (*_OF_THE_STATE, "config")): value for name, value in entries.items()}
+        self._engine.registry.update(self.entries)
+        self._taken = _OF_THE_STATE | self.entries.keys()
+        self._built = {name: v.value for name, v in self.variables().items() if v.is_live and v.is_bound}
+        self._numbers = set(Mark(self._built).numbers())
+
+    def _find_entries(self, iterable: object) -> tuple[dict[str, Any], list[Any]]:
+        found = [v for v in variables(self.frames, self._namespaces).values() if v.is_bound]
+        bound = {v.name: _inside(v.value) for v in found}
+        live = {v.name: bound[v.name] for v in found if v.is_live}
+        named = {name for frame in self.frames for name in _iterated_in(frame)}
+        live |= {name: value for name, value in bound.items() if name in named}
+        return find_entries(live | {"data" + "_" * ("data" in bound): _inside(iterable)}, bound)
+
+    def variables(self, *, near: bool = False) -> dict[str, Variable]:
+        """By the name of their root. `near` leaves out the modules in which none of the frames runs."""
+        namespaces = list({id(f.f_globals): f.f_globals for f in self.frames}.values()) if near else self._namespaces
+        found = variables(self.frames, namespaces)
+        return {name + PRIME * (name in self._taken): variable for name, variable in found.items()}
+
+    def values(self, *, also: Collection[str] = (), near: bool = False) -> dict[str, Any]:
+        """Of the variables that the program may still read, and of those that are named."""
+        iterated = {(id(owner), name) for f in self.frames for name in _iterated_in(f) for owner in (f, f.f_globals)}
+        values = {}
+        for name, variable in self.variables(near=near).items():
+            value = variable.value
+            is_iterated = (id(variable.owner), variable.bare) in iterated and _is_collection(value)
+            if not variable.is_bound or not (variable.is_live or is_iterated or variable.bare in also):
+                continue
+            if isinstance(value, Wrapper):
+                values[f"{name}.iterable"] = _inside(value)
+            elif self._built.get(name) is value or self._may_store(variable):
+                values[name] = value
+        return values
+
+    def _may_store(self, variable: Variable) -> bool:
+        value = variable.value
+        if type(value) is str:  # One that a function fetches from the environment is not the run's.
+            return hide(value, [variable.bare]) == value and (len(value) < 8 or value not in os.environ.values())
+        return not variable.is_for_later_cells or is_data(value, self.is_known)
+
+    def today(self, saved: str) -> str:
+        """The name that a checkpoint's variable has in this code."""
+        if saved in self.renames:
+            return self.renames[saved]
+        function, colon, name = saved.rpartition(":")
+        function = self.renames.get(function + colon, self.renames.get(function, function) + colon)
+        return function + self.renames.get(name, name) if colon else saved
+
+    def assign(self, saved: Mapping[str, Any], kept: Collection[str] = ()) -> list[str]:
+        """Gives the names that no variable has."""
+        found = self.variables()
+        renamed_last = sorted(saved.items(), key=lambda pair: self.today(pair[0]) != pair[0])
+        values = {self.today(name): value for name, value in renamed_last}
+        values = {name: value for name, value in values.items() if name not in kept and not self.is_left(name)}
+        for name in values.keys() & found.keys():
+            if not isinstance(found[name].value, Wrapper):
+                found[name].set(values[name])
+        return [name for name in values if name not in found and not name.endswith(".iterable")]
+
+    def is_known(self, value: object) -> bool:
+        """Whether the code had built this very object when the outermost loop began."""
+        return self._engine.registry.tracker.baseline.knows(value)
+
+    def is_setting(self, number: object) -> bool:
+        """Whether the number is written in the running code, or was set before the loop began, as an argument is."""
+        literals = (constant for frame in self.frames for constant in flow_of(frame.f_code).numbers)
+        return number in self._numbers or number in literals
+
+    def settings(self) -> dict[str, Any]:
+        """The inner functions' variables that only carry a setting, such as an argument that is handed down."""
+        inner = (pair for pair in self.variables(near=True).items() if pair[1].owner in self.frames[1:])
+        return {
+            name: variable.value
+            for name, variable in inner
+            if variable.is_live and is_number(variable.value) and self.is_setting(variable.value)
+            if len(variable.lines) + _is_parameter(variable) == 1 and not _is_set_in_a_loop(variable)
+        }
+
+    def made_again(self, values: Mapping[str, Any]) -> list[Any]:
+        """The new objects that the statements before an inner loop have made, and will make again at a resume."""
+        outer = self.frames[0]
+        flow, place = flow_of(outer.f_code), place_of(outer)
+        carried = {name for loop in flow.loops.values() if loop.spans(place) for name in flow.live_at(loop.head)}
+        found = self.variables(near=True)
+        lasting = {id(values[n]) for n, v in found.items() if n in values and v.name == v.bare and v.bare in carried}
+        return [values[name] for name in found if name in values and id(values[name]) not in lasting]
+
+    def loader_for(self, iterable: object) -> tuple[str, Any] | None:
+        """The entry that keeps this iterable's position, with its name."""
+        for name, entry in self.entries.items():
+            if entry is iterable or (isinstance(entry, ResumableLoader) and entry.dataloader is iterable):
+                return name, entry
+        return None
+
+    def nearby(self) -> Iterator[Any]:
+        """The entries, and the values of the innermost frame's variables."""
+        yield from self.entries.values()
+        yield from get_locals(self.frames[-1]).values()
+
+    def flows(self) -> list[Flow]:
+        """Of the frames, and of the functions of the user's modules."""
+        found = {id(flow): flow for variable in self.variables().values() for flow in variable.flows}
+        return [*(flow_of(frame.f_code) for frame in self.frames), *found.values()]
+
+    def mark(self, longest: int = SHORT) -> Mark:
+        return Mark(self.values(near=True), longest)
+
+    def rewind_to(self, mark: Mark, now: Mapping[str, Any]) -> Rewind:
+        def is_settled(name: str, value: object) -> bool:
+            return self._built.get(name, self) is value is now.get(name, value) or is_handle(value)
+
+        rewind, ignored = mark.rewind(self.is_known, is_settled), Ignored(self._engine.ignore)
+        rewind["roots"] = {name: value for name, value in rewind["roots"].items() if not ignored(name)}
+        rewind["edits"] = without(rewind["edits"], ignored) if ignored else rewind["edits"]
+        return rewind
+
+    def rewind(self, rewind: Rewind) -> None:
+        self.assign(rewind["roots"], kept=self.settings())
+        edits = [((self.today(name), *keys), edit) for (name, *keys), edit in rewind["edits"] if not self.is_left(name)]
+        apply_edits(
+            {**rewind, "edits": edits}, {name: variable.value for name, variable in self.variables(near=True).items()}
+        )
+
+
+def _inside(value: Any) -> Any:
+    return _inside(value.iterable) if issubclass(type(value), Wrapper) else value
+
+
+def _iterated_in(frame: FrameType) -> Iterator[str]:
+    """The names after `in`, in the `for` statements that the frame is in. Their iterators still read from them."""
+    place = place_of(frame)
+    return (name for loop in flow_of(frame.f_code).loops.values() if loop.spans(place) for name in loop.over)
+
+
+def _is_collection(value: object) -> bool:
+    return issubclass(type(value), (list, tuple, dict, deque, Tensor, np.ndarray))
+
+
+def _is_parameter(variable: Variable) -> bool:
+    code = variable.flows[0].code
+    return variable.bare in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _is_set_in_a_loop(variable: Variable) -> bool:
+    flow = variable.flows[0]
+    places = (place for loop in flow.loops.values() for place in loop.body)
+    return any((variable.bare, True) in flow.instructions[place].accesses for place in places)

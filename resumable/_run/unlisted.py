@@ -1,0 +1,271 @@
+"""The script's variables that training changes and no entry holds. A `Run` restores none, so it names them."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection, Iterator, Mapping
+from types import FrameType, GeneratorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from .._compat.modules import write_count
+from .._engine import Engine
+from .._format.snapshot import Snapshot
+from .._frames import Variable, users_frames, users_namespaces, variables
+from .._frames.flow import ForLoop, flow_of, place_of
+from .._frames.interpreter import get_locals
+from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
+from .._graph.forms import GENERATOR, ITERATOR, form_of
+from .._kinds.scheduler.entry import SchedulerEntry
+from .._loader import ResumableLoader
+from .._loader.workers import has_started_workers
+from .._plan.options import Options
+from .._plan.plan import Plan
+
+UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
+_LARGE = 256 << 10  # In bytes. A larger tensor is judged by its count of writes, and a larger array not at all.
+_MOST_NAMES = 3  # Of one variable's parts.
+_TRAINED = ((torch.nn.Module, "a module"), (torch.optim.Optimizer, "an optimizer"))
+
+
+class _Listed(Claims):
+    """Closes all that the entries hold, and what would be slow to read at every save."""
+
+    def __init__(self, engine: Engine) -> None:
+        tracker = engine.registry.tracker
+        super().__init__(engine.registry.values.values())
+        self._knows, self._of_entries = tracker.baseline.knows, tracker.claims_of(engine.registry.entries())
+
+    def is_closed(self, value: Any) -> bool:
+        return self.is_left(value) or _is_large(value)
+
+    def is_left(self, value: object) -> bool:
+        is_held = super().is_closed(value) or self._knows(value) or self._of_entries.is_closed(value)
+        return is_held and not is_leaf(value)
+
+
+class Unlisted:
+    """Watches the functions from the one that has opened the `Run` to the one that saves."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._baseline = engine, Baseline()
+        self._opener: tuple[int, object] | None = None  # That function's depth on the stack, and its code.
+        self._namespaces: list[dict[str, Any]] | None = None
+        self._writes: dict[str, tuple[torch.Tensor, int]] = {}
+        self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
+        self._late: set[str] = set()  # The variables that were first seen after a step.
+        self.names: Mapping[str, str] = {}  # As the last save has noted them, or the last resume has read them.
+        self._has_stepped = False
+
+    def open(self) -> None:
+        """Called before training, from the user's function. All that has changed so far is the code's doing."""
+        frames = users_frames()
+        if frames and (self._opener is None or not self._frames(frames)[:-1]):
+            self._opener = len(frames) - 1, frames[-1].f_code
+        self._baseline, self._writes, self._has_stepped = Baseline(), {}, False
+        self._add(self.variables(), _Listed(self._engine))
+
+    def close(self) -> None:
+        self._baseline, self._writes, self._namespaces = Baseline(), {}, None
+
+    def stepped(self) -> None:
+        """At the first step, the variables that the script has set up since the resume get their baseline."""
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._add(self.variables(), _Listed(self._engine))
+
+    def _add(self, found: Mapping[str, Variable], claims: Claims) -> None:
+        new = {
+            name: v.value for name, v in found.items() if name not in self._baseline.roots and name not in self._found
+        }
+        self._late.update(new if self._has_stepped else ())
+        for node in self._baseline.add(new, claims) if new else ():
+            if isinstance(node.value, torch.Tensor) and _is_large(node.value) and not claims.is_left(node.value):
+                self._writes[node.name] = node.value, _writes_of(node.value)
+
+    def _frames(self, frames: list[FrameType]) -> list[FrameType]:
+        depth, code = self._opener or (len(frames), None)
+        return frames[depth:] if depth < len(frames) and frames[depth].f_code is code else frames[-1:]
+
+    def variables(self) -> dict[str, Variable]:
+        """Those that the program may still read."""
+        frames = self._frames(users_frames())
+        self._namespaces = self._namespaces or users_namespaces(frames)
+        found = variables(frames, self._namespaces).items()
+        return {
+            n: v for n, v in found if v.is_live and v.is_bound and not v.is_for_later_cells and not is_handle(v.value)
+        }
+
+    def find(self) -> dict[str, str]:
+        """At a save: by name, what each is, or "" for a plain value."""
+        frames, found, claims = self._frames(users_frames()), self.variables(), _Listed(self._engine)
+        ignored = Ignored([*self._engine.ignore, *(f"*:{glob}" for glob in self._engine.ignore)])
+        loops = [(frame, loop) for frame in frames for loop in _loops_around(frame)]
+        plain_entries = {name for name, entry in self._engine.registry.entries().items() if not entry.is_built_by_code}
+        own = {name: v for name, v in found.items() if not _follows_the_state(v, plain_entries, loops)}
+        self._has_stepped = True
+        self._add(own, claims)
+        roots = {name: v.value for name, v in own.items() if name not in self._found and not claims.is_left(v.value)}
+        changes = self._baseline.changes(roots, ignored.globs, claims)
+        written = [name for name, (tensor, count) in self._writes.items() if _writes_of(tensor) != count]
+        assigned = [
+            name
+            for name in roots
+            if name in self._late and _is_assigned_each_round(own[name], frames) and not callable(roots[name])
+        ]
+        for root, names in _by_root([*changes.names, *changes.opaque, *written, *assigned], roots).items():
+            if parts := _described(root, roots[root], names, changes, claims):
+                self._found[root] = parts
+        lasting = {name: what for root in own for name, what in self._found.get(root, {}).items()}
+        lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if _has_persistent_workers(v)}
+        lasting |= dict(_places(loops, claims))
+        self.names = {name: what for name, what in lasting.items() if not ignored(name)}
+        return self.names
+
+    def roots(self) -> tuple[dict[str, Any], Claims]:
+        """The variables as they are now, with what a walk from them should leave out."""
+        return {name: variable.value for name, variable in self.variables().items()}, _Listed(self._engine)
+
+    def likeliest(self, suspects: list[str]) -> list[str]:
+        """Of names that differ between two runs. What is computed from the weights, such as a loss, is a victim."""
+        described = describe(self.roots()[0], claims=_Listed(self._engine), only=Ignored(suspects))
+        serious = [name for name in suspects if self.names.get(name)]
+        counters = [name for name in suspects if name in described and type(described[name].value) in (int, bool)]
+        return [*serious, *counters] or suspects
+
+    def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
+        saved = None if options.weights_only else snapshot.info.get("run", {}).get(UNLISTED)
+        self.names = saved if isinstance(saved, dict) else {}
+        return options
+
+    def review_plan(self, plan: Plan) -> None:
+        ignored = Ignored(self._engine.ignore)
+        for name, what in self.names.items():
+            root, _, inner = str(name).partition("/")
+            if ignored(str(name)):
+                continue
+            if what:
+                detail = f"is {what} that no entry holds, and starts anew; add it to the state, or use resumable.loop"
+            else:
+                detail = "was changed by training, and starts anew; if more than a log depends on it, make it an entry"
+            plan.note("unlisted", root, inner, detail, exact=not what, warn=bool(what))
+
+
+def _is_large(value: Any) -> bool:
+    if issubclass(type(value), torch.Tensor):
+        return not torch.nn.parameter.is_lazy(value) and value.numel() * value.element_size() > _LARGE
+    return issubclass(type(value), np.ndarray) and value.nbytes > _LARGE
+
+
+def _writes_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else write_count(tensor)
+
+
+def _loops_around(frame: FrameType) -> Iterator[ForLoop]:
+    return (loop for loop in flow_of(frame.f_code).loops.values() if loop.spans(place_of(frame)))
+
+
+def _follows_the_state(variable: Variable, entries: Collection[str], loops: list[tuple[FrameType, ForLoop]]) -> bool:
+    """A loop's own item, or a copy of an entry, as in `best = state.best`."""
+    if any(variable.bare in loop.targets for _, loop in loops) or is_clock(variable.bare, variable.value):
+        return True
+    lines = set(variable.lines)
+    instructions = (i for flow in variable.flows for i in flow.instructions if i.line in lines and not i.accesses)
+    return any(name in entries for i in instructions for name in (*i.mentions, i.constant) if type(name) is str)
+
+
+def _is_assigned_each_round(variable: Variable, frames: list[FrameType]) -> bool:
+    """It may have been assigned for the first time only after the baseline was taken."""
+    owners = (frame for frame in frames if variable.owner is frame or variable.owner is frame.f_globals)
+    return any(flow_of(frame.f_code).assigns_in_cycle(variable.bare, place_of(frame)) for frame in owners)
+
+
+def _by_root(names: list[str], roots: Mapping[str, Any]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        if (root := name.partition("/")[0]) in roots:
+            grouped.setdefault(root, []).append(name)
+    return grouped
+
+
+def _described(root: str, value: Any, names: list[str], changes: Changes, claims: Claims) -> dict[str, str]:
+    """The parts of a variable to name: those that spoil a resume, or else a few of those that have changed."""
+    serious: dict[str, str] = {}
+    for name, part in reach({root: value}, claims=claims):
+        inside = (f"{name}/", f"{name}.")
+        has_changed = root in names or any(other == name or other.startswith(inside) for other in names)
+        is_new_part = name.startswith(tuple(f"{other}." for other in names))
+        is_named = name.startswith(tuple(f"{outer}{end}" for outer in serious for end in "/."))
+        if (has_changed or is_new_part) and not is_named and not claims.is_left(part) and (what := _what(part)):
+            serious[name] = what
+    if _reads_a_loader(value):
+        return {}
+    leaves = dict(_leaves(root, value))
+    plain = [name for name in names if not is_clock(name, leaves.get(name)) and not _is_code(changes, name)]
+    plain = [root] if len(plain) > _MOST_NAMES or (plain and isinstance(value, (dict, list))) else plain
+    return dict(list(serious.items())[:_MOST_NAMES]) or dict.fromkeys(plain, "")
+
+
+def _leaves(root: str, value: Any) -> Iterator[tuple[str, Any]]:
+    table = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return ((f"{root}/{key}", item) for key, item in list(table.items())[:100])
+
+
+def _is_code(changes: Changes, name: str) -> bool:
+    return name in changes.lost and name not in changes.opaque
+
+
+def _what(value: Any) -> str:
+    form = form_of(value)
+    if form is GENERATOR or (form is ITERATOR and not _reads_a_loader(value)):
+        return form.description
+    trained = (what for cls, what in _TRAINED if issubclass(type(value), cls) and _has_state(value))
+    return next(trained, "a scheduler" if not isinstance(value, torch.Tensor) and SchedulerEntry.accepts(value) else "")
+
+
+def _has_state(value: Any) -> bool:
+    return not isinstance(value, torch.nn.Module) or next(value.parameters(), None) is not None
+
+
+def _reads_a_loader(iterator: Any, depth: int = 3) -> bool:
+    """Such as `islice(state.loader.forever(), n)`, whose position is an entry's."""
+    if type(iterator).__module__.startswith("resumable._loader"):
+        return True
+    if not depth or not (form_of(iterator) is ITERATOR or type(iterator) is tuple):
+        return False
+    held = gc.get_referents(iterator)
+    if type(iterator) is GeneratorType and iterator.gi_frame is not None:
+        held += [*gc.get_referents(iterator.gi_frame), *get_locals(iterator.gi_frame).values()]
+    return any(_reads_a_loader(part, depth - 1) for part in held)
+
+
+def _has_persistent_workers(value: object) -> bool:
+    return issubclass(type(value), DataLoader) and has_started_workers(value)  # type: ignore[arg-type]
+
+
+def _places(loops: list[tuple[FrameType, ForLoop]], claims: Claims) -> Iterator[tuple[str, str]]:
+    """What the running `for` statements hold: a bare loader's position, and the count of a plain `enumerate`."""
+    for frame, loop in loops:
+        flow, names = flow_of(frame.f_code), frame.f_globals | get_locals(frame)
+        *wrappers, last = loop.over or ("",)
+        is_bare = issubclass(type(names.get(last)), DataLoader) and not claims.is_left(names[last])
+        if is_bare and {"enumerate", "tqdm"}.issuperset(wrappers):
+            yield last, "a DataLoader in the middle of an epoch"
+        counts = loop.over[:1] == ("enumerate",) and "position" not in flow.mentions and "step" not in loop.over
+        if counts and flow.is_read_in(loop.targets[0], loop) and _is_over_a_loader(loop, names):
+            yield loop.targets[0], ""
+
+
+def _is_over_a_loader(loop: ForLoop, names: Mapping[str, Any]) -> bool:
+    value: Any = None
+    for name in loop.over[1:]:
+        entries = vars(value).get("_engine") if hasattr(value, "__dict__") else None
+        table = entries.registry.values if isinstance(entries, Engine) else getattr(value, "__dict__", {})
+        value = table.get(name, names.get(name))
+        value = vars(value).get("iterable", value) if is_handle(value) and hasattr(value, "__dict__") else value
+        if isinstance(value, ResumableLoader):
+            return value.position > 0
+    return False
