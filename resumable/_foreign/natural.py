@@ -50,10 +50,14 @@ def unfolded(snapshot: Snapshot, *, with_unchanged: bool = True) -> Snapshot:
         owners = {name for name, saved in entries.items() if not isinstance(saved, SavedInstance)}
         wholes = set()
         for name, value, has_changed in stored_values(changes):
-            has_owner = not owners.isdisjoint(prefixes(name, "/"))
-            if has_owner and name.endswith(".requires_grad"):
-                continue  # A module's entry lists its frozen weights.
-            if has_changed or (with_unchanged and not has_owner and wholes.isdisjoint(_holders(name))):
+            # `loop` adds a prime to a variable that has an entry's name, and keeps its own data in angle brackets.
+            has_owner = any(holder.removesuffix("'") in owners for holder in prefixes(name, "/") if holder != name)
+            is_listed_as_frozen = has_owner and name.endswith(".requires_grad")
+            if is_listed_as_frozen or name.startswith("<"):
+                continue
+            if has_changed or (
+                with_unchanged and not has_owner and name not in owners and wholes.isdisjoint(_holders(name))
+            ):
                 cls = SavedValue if name in changes.roots else SavedAttribute
                 entries[f"{name} (variable)" if name in owners else name] = cls(value)
                 wholes.add(name)

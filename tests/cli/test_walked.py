@@ -149,3 +149,22 @@ def test_values_that_share_or_nest_without_end_are_read_quickly(path):
     state.save(path)
     read = resumable.read(path)["agent"]
     assert "nested too deeply" in repr(read["chain"]) and read["doubled"][1] == "<given in full at an earlier place>"
+
+
+def test_a_checkpoint_of_loop_gives_the_variables(cli, tmp_path):
+    net, losses, best, step = nn.Linear(2, 1), [], None, 100
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for _ in resumable.loop(range(3), tmp_path / "run"):
+        net(torch.ones(2)).sum().backward()
+        optimizer.step()
+        losses.append(net.bias.item())
+        best, step = best or copy.deepcopy(net.state_dict()), step + 1
+    data = resumable.read("run")
+    assert (data["losses"], data["step"], data["step'"]) == (losses, 3, step)
+    assert [name for name in data if name.startswith("<")] == []
+    same_weights(data["net"], net.state_dict())
+    for entry, wanted in ((None, net.state_dict()), ("best", best)):
+        resumable.export("run", "out.pt", entry=entry)
+        same_weights(torch.load("out.pt"), wanted)
+    shown = " ".join(cli("inspect", "run").out.split())
+    assert "Histories losses █" in shown and "None" not in shown

@@ -20,9 +20,9 @@ NEED_A_GPU = {
 
 
 def quotations(section):
-    """The code in the section's headings, and in the lines that give another form of the text."""
+    """The code in the first column of the section's table."""
     text = re.search(rf"(?ms)^## {section}\n(.*?)(?=^## |\Z)", text_of(DOCS / "troubleshooting.md"))[1]
-    return [quoted for line in re.findall(r"(?m)^(?:#+|Or) (.*)", text) for quoted in re.findall("`(.*?)`", line)]
+    return [quoted for line in re.findall(r"(?m)^\| (.*?) \|", text) for quoted in re.findall("`(.*?)`", line)]
 
 
 def texts_in(path):
@@ -34,12 +34,8 @@ def texts_in(path):
 
 def test_our_errors_are_quoted_from_the_source():
     source = "\n".join(text for path in (ROOT / "resumable").rglob("*.py") for text in texts_in(path))
-    quoted = [
-        text
-        for section in ("Loading", "Saving", "Runs", "Data", "Several processes", "Trainers")
-        for text in quotations(section)
-    ]
-    assert len(quoted) > 30 and [text for text in quoted if text not in source] == []
+    quoted = quotations("Errors from this library")
+    assert quoted and [text for text in quoted if text not in source] == []
 
 
 def step(optimizer):

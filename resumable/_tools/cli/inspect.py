@@ -134,7 +134,7 @@ def render(summary: dict[str, Any], *, everything: bool = False) -> list[str]:
     for name, entry in summary["entries"].items():
         if entry["kind"] not in ("value", "history", "config", "attribute"):
             objects += _object_rows(name, entry, everything)
-        elif name not in ("epoch", "step") and name not in plotted:
+        elif name not in ("epoch", "step") and name not in plotted and not _is_unused_slot(name, entry):
             values.append((name, entry["summary"]))
     values.sort(key=lambda row: summary["entries"][row[0]]["kind"] == "attribute")
     if len(values) > _MOST_VALUES + 1 and not everything:
@@ -144,6 +144,10 @@ def render(summary: dict[str, Any], *, everything: bool = False) -> list[str]:
     for title, rows in (("Entries", objects), ("Histories", series), ("Values", values), ("Not stored", lost)):
         lines += ["", title, *table(rows)] if rows else []
     return lines
+
+
+def _is_unused_slot(name: str, entry: dict[str, Any]) -> bool:
+    return name in ("model", "optimizer", "scheduler") and entry["value"] is None
 
 
 def _shown(value: Any) -> str:
@@ -172,8 +176,11 @@ def _object_rows(name: str, entry: dict[str, Any], everything: bool) -> list[tup
     elif kind == "scheduler":
         known = (("at step", entry["last_epoch"]), ("lr", entry["last_lr"]))
         what = ", ".join(f"{label} {_shown(value)}" for label, value in known if value is not None)
+    elif kind == "random":
+        what = ", ".join(entry["generators"])
     else:
-        what = ", ".join(entry["generators"]) if kind == "random" else entry.get("summary", "")
+        is_ours = entry["type"] in ("Position", "ResumableLoader")  # Its fields would tell a user nothing.
+        what = "" if is_ours and not everything else entry.get("summary", "")
     details += [f"{key} {shape}" for key, shape in entry.get("shapes", {}).items()]
     label = (entry["type"] or "").rpartition(".")[2] or {"module": "weights", "random": "generators"}.get(kind, kind)
     return [(name, label, size(entry["bytes"]) if entry["bytes"] else "", what), *(("", "", "", x) for x in details)]
