@@ -36,7 +36,8 @@ def export(
         destination: A safetensors file, which is written a tensor at a time. A name that ends in `.pt`, `.pth`,
             `.th`, `.bin`, `.ckpt` or `.tar` gives a `torch.save` file, for which all the weights are held in memory.
         entry: The module to write, or one of its submodules, as in `"ema/module"`. By default all modules are
-            written, and if there are several, each name starts with its module's.
+            written, and if there are several, each name starts with its module's. It may also be a variable of `loop`
+            that holds a state dict, or a module inside a plain object, as in `"agent/actor"`.
         dtype: A floating-point dtype for the floating-point tensors. The others keep theirs.
         storage_options: Passed to fsspec for URLs.
 
