@@ -11,6 +11,7 @@ from . import Private
 from .bookkeeping import LOADER_ITERATOR
 
 GET_ITERATOR = Private("torch", "_get_iterator")
+WORKER_INFO = Private("torch", "_worker_info")
 RESET_ITERATOR = Private("torch", "_reset")
 PERSISTENT_ITERATOR = Private("torch", "_iterator")
 _SAMPLER_ITERATOR = Private("torch", "_sampler_iter")
@@ -56,6 +57,13 @@ def is_hub_stream(value: object) -> bool:
 def fabric_of(loader: object) -> str | None:
     """The package whose `setup_dataloaders` returned this, if one did."""
     return next((name for name in FABRICS if is_instance(loader, f"{name}.wrappers", FABRIC_LOADER.name)), None)
+
+
+def forget_being_a_worker() -> None:
+    """From now on `get_worker_info()` gives None in this process."""
+    from torch.utils.data._utils import worker
+
+    WORKER_INFO.set(worker, None)
 
 
 def draw_first_indices(iterator: Any) -> None:

@@ -368,6 +368,8 @@ def _has_load_code(node: Node) -> bool:
 
 
 def _is_same_number(a: Any, b: Any) -> bool:
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(_is_same_number, a, b))
     return a is b or same_leaf(a, b) or (is_number(a) and is_number(b) and type(a) is not tuple and bool(a == b))
 
 

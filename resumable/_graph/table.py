@@ -103,6 +103,8 @@ class Table:
         if (place := self._built.texts.get(id(value))) is not None:
             return self._put(index, [place[0].name, place[1]], "member", sort="member")
         form = form or form_of(value)
+        if isinstance(value, np.dtype) and value.hasobject:  # The codec has no form for it.
+            return self._add_other(index, value, FIXED, name)
         if form is LEAF:
             return self._add_leaf(index, value)
         if form is ARRAY and value.base is None:

@@ -11,7 +11,7 @@ from .._compat import loaders as compat
 from .._format.tree import detached_copy
 from .._generators import preserved
 from . import hub
-from .passes import Passes
+from .passes import PassWatcher
 from .source import Owner
 from .trial import Trial
 
@@ -24,7 +24,7 @@ class Bare(ABC):
 
     def __init__(self, loader: Any) -> None:
         self.loader, self.owner = loader, Owner()
-        self.passes = Passes(loader, self.owner)
+        self.passes = PassWatcher(loader, self.owner)
 
     @staticmethod
     @abstractmethod

@@ -18,7 +18,7 @@ from . import released
 from .frameworks import delivery_of
 from .indexed import Indexed
 from .randomness import draw_seed
-from .source import VERSION, Epoch, Owner, Source
+from .source import VERSION, DataSource, Epoch, Owner
 from .streamed import Streamed
 from .trial import trial_of
 from .workers import has_started_workers, is_persistent, seed_drawn_aside
@@ -26,7 +26,7 @@ from .workers import has_started_workers, is_persistent, seed_drawn_aside
 _FIELDS = {"seed", "origin", "next_epoch", "layout", "position"}
 
 
-class Cursor:
+class EpochCursor:
     """The position is that of the iterator used last, unless that was a peek at the data within one training step."""
 
     def __init__(self, dataloader: DataLoader[Any]) -> None:
@@ -51,12 +51,12 @@ class Cursor:
         self.owner.is_prepared = dataloader is not self.delivery.stock
         self.source = self._new_source()
 
-    def _new_source(self) -> Source:
+    def _new_source(self) -> DataSource:
         is_stream = isinstance(self.delivery.read.dataset, IterableDataset)
         return Streamed(self.delivery, self.owner) if is_stream else Indexed(self.delivery.read, self.owner)
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> DataSource:
         """Of a copy, which takes a baseline of its own once it is whole."""
         self.owner.is_prepared = self.dataloader is not self.delivery.stock
         return self._new_source()
@@ -99,7 +99,7 @@ class Cursor:
         if self._loaded is not None:
             return self.source.batches_served(self._loaded)
         epoch, iterator = self._under_way()
-        return epoch.batches if epoch and iterator else 0  # The next iterator would start an epoch.
+        return epoch.batches if epoch and iterator is not None else 0  # The next iterator would start an epoch.
 
     def set_epoch(self, number: int) -> None:
         if self._loaded is not None and self._loaded["position"]["epoch"] == number:
@@ -249,7 +249,7 @@ class Cursor:
 class EpochIterator(Iterator[Any]):
     """An iterator over one epoch. It alone holds the workers, unless they are persistent, so that they end with it."""
 
-    def __init__(self, cursor: Cursor, *, endless: bool = False) -> None:
+    def __init__(self, cursor: EpochCursor, *, endless: bool = False) -> None:
         self._cursor, self.endless = cursor, endless
         self._made: Iterator[tuple[Any, Any]] | None = None
         self.counted_epochs = 0  # `state.epoch` at its last batch.

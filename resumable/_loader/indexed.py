@@ -21,7 +21,7 @@ from .replay import Replay, WorkersCopy, notes_of_missed
 from .sampling import Sampling, differences, is_seedable, length_of, released_sampler_roots, sampler_roots
 from .scope import DataScope
 from .source import VERSION, Owner, Surprises
-from .tracked import Fit, Tracked, lost_in
+from .tracked import StateFit, Tracked, lost_in
 from .workers import Workers, is_persistent
 
 State = Mapping[str, Any]
@@ -285,7 +285,7 @@ class Indexed:
         is_same_rank = saved["layout"]["rank"] == self._built["rank"]
         return is_same_rank or self._samplers.is_seeded_like(saved["origin"], saved["sampler"])
 
-    def _fits(self, saved: State) -> tuple[Fit, Fit]:
+    def _fits(self, saved: State) -> tuple[StateFit, StateFit]:
         """Which parts hold here of the saved data, and of the saved samplers."""
         sampling, layout, live = Sampling(self._dataloader), saved["layout"], self._foreseen(saved)
         changed = {key for key in live if layout[key] != live[key]}
@@ -296,8 +296,8 @@ class Indexed:
         breaks_tables = {"length"} if draws_one_order else {"length", "replicas", "rank"}
         breaks_tables |= set() if sampling.recuts else {"batch_size"}
         return (
-            Fit(is_seeded_like, not other_share, not changed),
-            Fit(is_seeded_like or takes_over, changed.isdisjoint(breaks_tables), not changed),
+            StateFit(is_seeded_like, not other_share, not changed),
+            StateFit(is_seeded_like or takes_over, changed.isdisjoint(breaks_tables), not changed),
         )
 
 

@@ -1,4 +1,4 @@
-"""`ResumableLoader`: the user's face of a `Cursor`."""
+"""`ResumableLoader`: the user's face of a `EpochCursor`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
-from .cursor import Cursor
+from .cursor import EpochCursor
 from .frameworks import teach_frameworks
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class ResumableLoader(Generic[T]):
     dataloader: DataLoader[T]
 
     def __init__(self, dataloader: DataLoader[T]) -> None:
-        self._cursor = Cursor(dataloader)
+        self._cursor = EpochCursor(dataloader)
         teach_frameworks(ResumableLoader)
 
     def __getattr__(self, name: str) -> Any:
@@ -94,6 +94,6 @@ class Forever(Iterator[Any]):
         return next(self._batches)
 
 
-def cursor_of(loader: ResumableLoader[Any]) -> Cursor:
+def cursor_of(loader: ResumableLoader[Any]) -> EpochCursor:
     """A function, because any public attribute of the loader would hide the `DataLoader`'s of that name."""
     return vars(loader)["_cursor"]

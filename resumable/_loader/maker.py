@@ -17,10 +17,10 @@ from . import released
 from .order import BatchTask
 from .randomness import mix, seed_all
 from .scope import DataScope, held, held_generators, is_shared
-from .workers import Maker
+from .workers import TaskRunner
 
 
-class BatchMaker(Maker):
+class BatchMaker(TaskRunner):
     """The seed goes to the global generators, and to those that the dataset and the collator hold.
 
     Args:

@@ -33,12 +33,14 @@ def intercept(loader: Any, method: str, around: Around) -> None:
     _arounds[cls, method][loader] = around
 
 
-class Passes:
+class PassWatcher:
     """Of one loader, which it does not keep alive."""
 
     def __init__(self, loader: Any, owner: Owner) -> None:
         self._owner = owner
         self.has_ended = False
+        self.batches = 0  # Of the latest pass, before a stop too.
+        self._loaded_batches = 0
         self._counted_epochs: int | None = None  # `state.epoch` at its last batch. None if there has been no pass.
         self.around_next: Around | None = None  # For the next `iter`, and that one alone.
         intercept(loader, "__iter__", self._begin)
@@ -56,8 +58,9 @@ class Passes:
     def is_over(self) -> bool:
         return self.has_ended or self.is_abandoned
 
-    def reset(self, *, has_ended: bool = False) -> None:
+    def reset(self, *, has_ended: bool = False, batches: int = 0) -> None:
         """After a load."""
+        self.batches = self._loaded_batches = batches
         self.has_ended, self._counted_epochs, self.around_next = has_ended, None, None
 
     def note_batch(self) -> None:
@@ -66,7 +69,7 @@ class Passes:
     def _begin(self, loader: Any, make: Callable[[], Any]) -> Iterator[Any]:
         around, self.around_next = self.around_next, None
         iterator = around(loader, make) if around else make()
-        self.has_ended = False
+        self.has_ended, self.batches, self._loaded_batches = False, self._loaded_batches, 0
         self.note_batch()
         return _CountedIterator(iterator, self)
 
@@ -88,7 +91,7 @@ class IteratorProxy(Iterator[Any]):
 
 
 class _CountedIterator(IteratorProxy):
-    def __init__(self, iterator: Any, passes: Passes) -> None:
+    def __init__(self, iterator: Any, passes: PassWatcher) -> None:
         super().__init__(iterator)
         self._passes = passes
 
@@ -98,5 +101,6 @@ class _CountedIterator(IteratorProxy):
         except StopIteration:
             self._passes.has_ended = True
             raise
+        self._passes.batches += 1
         self._passes.note_batch()
         return batch

@@ -9,28 +9,26 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from .._compat.loaders import HUB_CHAIN, HUB_POSITION, is_hub_stream
-from .._format.tree import detached_copy, identical, is_flat, leaves
+from .._format.tree import detached_copy, identical
 from .._generators import get_state
 from .._graph import Terms
 from . import hub, released
 from .digest import digest
 from .randomness import Draws, global_states, mix, set_global_states
-from .scope import DataScope, has_state, held_generators, is_shared
+from .scope import DataScope, has_state, held_generators, is_plain, is_shared
 from .shuffle_buffer import StaleMarkError
 from .source import Owner
-from .tracked import Fit, Tracked
-from .workers import Maker, is_persistent, items_of
+from .tracked import StateFit, Tracked
+from .workers import TaskRunner, is_persistent, items_of
 
 _EVIDENCE = 4  # Samples that a bookmark has to give again. Fewer could come out of a lost shuffle buffer by chance.
 _BOOKMARK_BYTES = 1 << 16  # For each batch. A larger state is taken less often.
 
 
-class Progress(NamedTuple):
+class ShareProgress(NamedTuple):
     """How far a worker has read in an epoch."""
 
     skipped: int = 0  # Samples that were passed over before the first batch, at a resume with a change.
@@ -45,7 +43,7 @@ class Open(NamedTuple):
     epoch: int
     first_version: int  # Of the loader's state when the epoch began, which decides how its batches are hashed.
     memory: dict[str, Any] | None  # What a persistent worker had when the epoch began, if it had run before.
-    target: Progress
+    target: ShareProgress
     bookmark: bytes | None
 
 
@@ -53,7 +51,7 @@ class Reading(NamedTuple):
     """Comes with each batch, and once more when the worker's share has ended."""
 
     worker: int
-    progress: Progress
+    progress: ShareProgress
     ended: bool
     bookmark: bytes | None  # If there is a newer one.
     memory: dict[str, Any] | None  # A persistent worker's, with its first batch and at the end.
@@ -94,7 +92,7 @@ class TrackedStream(Tracked):
         epochs = {name: stream.epoch for name, stream in self.hub_streams.items()}
         return state | {"stream": detached_copy(own) if is_plain(own) else None, "epochs": epochs}
 
-    def restore_whole(self, state: Mapping[str, Any], fit: Fit, terms: Terms) -> None:
+    def restore_whole(self, state: Mapping[str, Any], fit: StateFit, terms: Terms) -> None:
         # A stream takes its own state as a place to go on from, which the end of an epoch is not. Its attributes come
         # afterwards, and so undo that.
         is_released = released.is_released(state)
@@ -115,7 +113,7 @@ class TrackedStream(Tracked):
             stream.load_state_dict({})
 
 
-class StreamReader(Maker):
+class StreamReader(TaskRunner):
     """Takes an `Open`, then the number of its worker for each batch, or None to let its turn pass."""
 
     def __init__(self, dataloader: DataLoader[Any], seed: int, plain: Sequence[Any], owner: Owner) -> None:
@@ -173,7 +171,7 @@ class StreamReader(Maker):
         memory = memory or self._first_memory
         assert memory is not None
         if not identical(memory, self._present_memory):
-            self._tracked.restore_whole(memory, Fit(), Terms())
+            self._tracked.restore_whole(memory, StateFit(), Terms())
             set_global_states(memory["rng"])
         self._tracked.forget_positions()
         self._tracked.begin_pass(with_state=False)
@@ -202,17 +200,17 @@ class StreamReader(Maker):
         self._loaded = [(stream, HUB_POSITION(stream)) for stream in self._hub_streams if bookmark]
         self._iterator = iter(self.dataset) if bookmark is None else iterate_from(self.dataset, bookmark["states"])
         self._samples = items_of(self._iterator)
-        self._progress, self._ended, self._reported_end = Progress(), False, False
+        self._progress, self._ended, self._reported_end = ShareProgress(), False, False
         if bookmark is not None:
             set_global_states(bookmark["rng"])
-            self._progress = Progress(**bookmark["progress"])
+            self._progress = ShareProgress(**bookmark["progress"])
         self._marks = self._can_mark and (has_state(self.dataset) or has_state(self._iterator))
         self._own_generators: list[Any] | None = None
         self._bookmark: bytes | None = None  # The newest that enough samples have followed, until it is sent.
         self._unproven: tuple[int, bytes] | None = None  # One that still waits for them, and the samples before it.
         self._interval = 1
 
-    def _catch_up(self, target: Progress) -> bool:
+    def _catch_up(self, target: ShareProgress) -> bool:
         deque(islice(self._samples, target.skipped - self._progress.skipped), maxlen=0)
         self._progress = self._progress._replace(skipped=target.skipped)
         while self._progress.batches < target.batches and not self._ended:
@@ -246,7 +244,7 @@ class StreamReader(Maker):
         batch = self.collate(samples if self._batch_size else samples[0])
         # A bookmark that gives the same batch with the generators in another state would go astray later.
         evidence = [batch, self._generator_states()] if self._marks else batch
-        self._progress = Progress(
+        self._progress = ShareProgress(
             before.skipped, before.batches + 1, before.samples + len(samples), digest(evidence, before.digest)
         )
         if self._unproven is not None and self._progress.samples - self._unproven[0] >= _EVIDENCE:
@@ -304,13 +302,3 @@ def iterate_from(dataset: Any, states: Sequence[Any]) -> Iterator[Any]:
     if states[1] is not None and has_state(iterator):
         iterator.load_state_dict(states[1])
     return iterator
-
-
-def is_plain(state: Any) -> bool:
-    """Whether a stream's own state is data that a checkpoint can hold."""
-    for _, leaf in leaves(state):
-        is_array = (type(leaf) is np.ndarray or isinstance(leaf, np.generic)) and not leaf.dtype.hasobject
-        is_tensor = type(leaf) is torch.Tensor and leaf.layout == torch.strided
-        if not (is_array or is_tensor or is_flat(leaf if type(leaf) is set else [leaf])):
-            return False
-    return True

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from .._graph import Note, Terms
 from . import released
 from .scope import differing, digests
-from .tracked import Fit, State, Tracked, holder_name, is_within_any, with_holders
+from .tracked import State, StateFit, Tracked, holder_name, is_within_any, with_holders
 
 
 class Replay:
@@ -17,7 +17,7 @@ class Replay:
     Only what differs from the stop is then written, since a running iterator holds these objects.
     """
 
-    def __init__(self, tracked: Tracked, stop: State, start: State | None, fit: Fit) -> None:
+    def __init__(self, tracked: Tracked, stop: State, start: State | None, fit: StateFit) -> None:
         self._tracked, self._stop, self._fit = tracked, stop, fit
         self._at_stop = self._at_start = self._digests()
         if start is not None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from .._compat.loaders import is_hub_stream
+from .._format.tree import is_flat, leaves
 from .._generators import is_generator, is_global_generator
 from .._graph import Claims, describe, is_clock, reach
 
@@ -95,4 +96,14 @@ def has_state(value: object) -> bool:
         return False
     except ValueError:  # Written in C, without a signature.
         pass
+    return True
+
+
+def is_plain(state: Any) -> bool:
+    """Whether an object's own state is data that a checkpoint can hold."""
+    for _, leaf in leaves(state):
+        is_array = (type(leaf) is np.ndarray or isinstance(leaf, np.generic)) and not leaf.dtype.hasobject
+        is_tensor = type(leaf) is torch.Tensor and leaf.layout == torch.strided
+        if not (is_array or is_tensor or is_flat(leaf if type(leaf) is set else [leaf])):
+            return False
     return True

@@ -74,7 +74,7 @@ class Epoch(Protocol):
         """Count the batch that came with this note."""
 
 
-class Source(Protocol):
+class DataSource(Protocol):
     """Its methods take the epochs that it has made."""
 
     format: str  # The key under which its state has its version.

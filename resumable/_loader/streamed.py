@@ -16,12 +16,12 @@ from .._graph import Ignored, Note, Terms
 from . import hub
 from .frameworks import Delivery
 from .randomness import mix
-from .reader import Open, Progress, Reading, StreamReader, TrackedStream, set_epoch
+from .reader import Open, Reading, ShareProgress, StreamReader, TrackedStream, set_epoch
 from .replay import Replay, WorkersCopy, notes_of_missed
 from .sampling import differences, length_of, sampler_roots
 from .scope import has_state
 from .source import VERSION, Owner, Surprises
-from .tracked import Fit, lost_in
+from .tracked import StateFit, lost_in
 from .workers import Workers, is_persistent
 
 Carried = list[dict[str, Any] | None]  # For each worker, what it has last told of its memory.
@@ -58,6 +58,8 @@ class Streamed:
         missed = self._workers_copy.missed(memory["names"]) if self._workers_copy else []
         if position:
             position["memory"] = self._tracked.start_to_store(position["memory"], memory)
+            for share in position["shares"]:
+                share["memory"] = self._tracked.without_ignored(share["memory"])
         return {
             "first_version": epoch.first_version if epoch else VERSION,
             "origin": self._tracked.origin,
@@ -66,7 +68,7 @@ class Streamed:
             "turn_size": self._delivery.turn_size,
             "accumulation": self._owner.accumulation,
             "memory": memory,
-            "carried": detached_copy(self._carried),
+            "carried": detached_copy(list(map(self._tracked.without_ignored, self._carried))),
             "uncopied": [name for name in missed if not ignored(name)],
             "position": position,
         }
@@ -235,16 +237,16 @@ class Streamed:
         live = self._describe()
         return all(saved["layout"][key] == live[key] for key in ("replicas", "rank", "workers"))
 
-    def _fit(self, saved: Mapping[str, Any]) -> Fit:
+    def _fit(self, saved: Mapping[str, Any]) -> StateFit:
         layout, live = saved["layout"], self._describe()
         if all(layout[key] == live[key] for key in ("length", "replicas", "rank")):
-            return Fit()
+            return StateFit()
         if self._shares_one_order_anew(saved):
-            return Fit(is_same=False)
+            return StateFit(is_same=False)
         is_seeded_like = layout["rank"] == live["rank"] or self._tracked.is_seeded_like(
             saved["origin"], saved["memory"]
         )
-        return Fit(is_seeded_like, tables=False, is_same=False)
+        return StateFit(is_seeded_like, tables=False, is_same=False)
 
 
 class StreamEpoch:
@@ -254,7 +256,7 @@ class StreamEpoch:
         self.seed, self.number, self.batches = seed, number, 0
         self.first_version = VERSION  # Of the loader's state when the epoch began.
         self._start, self._carried, self._carried_at_start = start, carried, list(carried)
-        self._progress = [Progress() for _ in carried]
+        self._progress = [ShareProgress() for _ in carried]
         self._bookmarks: list[bytes | None] = [None for _ in carried]
         self._ended: set[int] = set()
         self._turn = 0
@@ -272,13 +274,13 @@ class StreamEpoch:
     def skip_to(self, saved: Mapping[str, Any], first_version: int) -> None:
         self.first_version = first_version
         self.batches, self._turn, shares = saved["batches"], saved["turn"], saved["shares"]
-        self._progress = [Progress(**share["progress"]) for share in shares]
+        self._progress = [ShareProgress(**share["progress"]) for share in shares]
         self._bookmarks = [share["bookmark"] and pickle.dumps(share["bookmark"]) for share in shares]
         self._carried_at_start = [share["memory"] for share in shares]
 
     def skip_samples(self, samples: list[int], batches: int) -> None:
         """Go on after this many samples of each worker's share, whatever they were."""
-        self.batches, self._progress = batches, [Progress(skipped=count) for count in samples]
+        self.batches, self._progress = batches, [ShareProgress(skipped=count) for count in samples]
 
     def tasks(self) -> Iterator[Open | int | None]:
         """For workers that take them in turn: an `Open` each, then their numbers until all have ended."""

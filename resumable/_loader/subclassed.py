@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -22,10 +24,11 @@ from .bare import Bare
 from .indexed import track_samplers
 from .passes import IteratorProxy, intercept
 from .randomness import global_states, set_global_states
+from .sampling import length_of
 from .source import Owner
-from .tracked import Fit, Tracked
+from .tracked import StateFit, Tracked
 from .trial import BEFORE, Trial
-from .workers import has_started_workers, seed_drawn_aside
+from .workers import has_started_workers, items_of, seed_drawn_aside
 
 T = TypeVar("T")
 _FORMAT = "resumable_own_position"
@@ -50,7 +53,8 @@ class Subclassed(Bare):
             "epoch": self.owner.count("epoch"),
             "has_workers": starts.owes_workers or has_started_workers(self.loader),
             "sampler": under_way.sampler if under_way else starts.samplers.capture(),
-            "pass": under_way and {key: getattr(under_way, key) for key in ("batches", "draws_seed", "rng")},
+            "pass": under_way and {key: getattr(under_way, key) for key in ("draws_seed", "rng")},
+            "batches": self.passes.batches if under_way else 0,
         }
 
     def recognize(self, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -59,24 +63,37 @@ class Subclassed(Bare):
     def changes(self, saved: Mapping[str, Any]) -> list[str]:
         if saved["sampler"] is None:
             return ["its own state alone was saved, so a resume inside an epoch shifts the random numbers"]
-        served, in_workers = saved["pass"]["batches"] if saved["pass"] else 0, self.loader.num_workers > 0
+        served, in_workers = saved["batches"], self.loader.num_workers > 0
         trial = Trial(
             _WithoutWorkers(self),
             in_workers=in_workers,
             mid_epoch=served > 0,
             stop=min(served, BEFORE),
-            more={"loader": self.loader},
+            loader=self.loader,
         )
         return list(filter(None, [trial.run(self.loader.multiprocessing_context)]))
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         starts = self._starts
         if saved["sampler"] is not None:
-            starts.samplers.restore(saved["sampler"], Fit(), Terms())
+            starts.samplers.restore(saved["sampler"], StateFit(), Terms())
         self.loader.load_state_dict(detached_copy(saved["own"]))
         starts.current = saved["pass"] and _Start(saved["sampler"], **detached_copy(saved["pass"]), is_loaded=True)
         starts.owes_workers, starts.loaded_epoch = saved["has_workers"], saved.get("epoch", 0)
-        self.passes.reset()
+        self.passes.reset(batches=saved.get("batches", 0))
+        if saved["pass"] and saved["batches"] == length_of(self.loader):
+            self.passes.around_next = partial(_end_pass, saved["own"], starts)
+
+
+def _end_pass(own: Any, starts: _Starts, loader: Any, make: Callable[[], Any]) -> Iterator[Any]:
+    """After a stop on the last batch, some loaders serve nothing more, and others take that for the epoch's end."""
+    if not starts.is_resuming:
+        return make()
+    with preserved():
+        has_begun_another = bool(list(islice(items_of(make()), 1)))
+    if has_begun_another:
+        loader.load_state_dict(detached_copy(own))
+    return iter(())
 
 
 @dataclass
@@ -85,7 +102,6 @@ class _Start:
 
     sampler: dict[str, Any]  # The samplers' state when it began.
     draws_seed: bool  # False if it took over the persistent workers of an earlier pass.
-    batches: int = 0
     rng: list[Any] = field(default_factory=list)  # The global generators as it began, and at its first batch.
     is_loaded: bool = False  # No iterator has taken it up yet.
 
@@ -108,12 +124,16 @@ class _Starts:
         self.current: _Start | None = None
         self.owes_workers = False  # The saved run had started its persistent workers, and this one has not yet.
 
+    @property
+    def is_resuming(self) -> bool:
+        """Whether the next iterator takes up the loaded pass."""
+        return self.current is not None and self.current.is_loaded and self._owner.count("epoch") <= self.loaded_epoch
+
     def make_iterator(self, loader: DataLoader[Any], make: Callable[[], Any]) -> _TorchIterator:
         return _TorchIterator(self.begin(loader, make), self)
 
     def begin(self, loader: DataLoader[Any], start: Callable[[], T]) -> T:
-        is_same_epoch = self._owner.count("epoch") <= self.loaded_epoch
-        if self.current is None or not (self.current.is_loaded and is_same_epoch):
+        if self.current is None or not self.is_resuming:
             self.current = _Start(self.samplers.capture(), not (self.owes_workers or has_started_workers(loader)))
         self.current.is_loaded = self.owes_workers = False
         with nullcontext() if self.current.draws_seed else seed_drawn_aside(loader):
@@ -135,9 +155,7 @@ class _TorchIterator(IteratorProxy):
         if not self._has_order:
             self._has_order = True
             self._start.draw(1, lambda: compat.draw_first_indices(self._iterator))
-        batch = next(self._iterator)
-        self._start.batches += 1
-        return batch
+        return next(self._iterator)
 
 
 class _WithoutWorkers:

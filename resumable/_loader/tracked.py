@@ -11,7 +11,7 @@ import copy
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +25,10 @@ from .._graph.forms import CONTENTS, GENERATOR, ITERATOR, form_of, progress_of
 from .._graph.undo import refill
 from . import released
 from .randomness import origin_of
-from .scope import DataScope, digests, has_state, is_shared
+from .scope import DataScope, digests, has_state, is_plain, is_shared
 from .source import Owner
 
-_COPIED_UP_TO = 32 << 20  # Bytes of one array of which a copy is kept, so that a load can take its changes back.
+_COPIED_UP_TO = 64 << 20  # Bytes of arrays of which copies are kept, so that a load can take their changes back.
 _SOURCE = "the loader's state"
 _IGNORE = "leave it out with ignore= if the run does not depend on it"
 _COMBINATORS = (map, zip, filter, enumerate, chain, islice)  # Iterators that do not tell whether they have ended.
@@ -36,7 +36,7 @@ _COMBINATORS = (map, zip, filter, enumerate, chain, islice)  # Iterators that do
 State = Mapping[str, Any]
 
 
-class Fit(NamedTuple):
+class StateFit(NamedTuple):
     """Which parts of a state hold here. Another rank, or other data, may have no use for some."""
 
     generators: bool = True
@@ -80,7 +80,7 @@ class Tracked:
         self._as_built: dict[str, Any] = {}
         self._is_as_built, self._replays = True, replays
         if replays:
-            self._copy_contents(filter(self._is_worth_a_copy, self.objects), copy.copy)
+            self._copy_contents([*self.plain, *self._smallest_contents()])
         self.unrestored: list[Note] = []  # What the last restore found amiss.
         self._by_code: set[str] | None = None  # What cannot be stored, and was made before the first pass.
         self._before_pass: Changes | None = None
@@ -132,30 +132,42 @@ class Tracked:
         """What `begin_pass` gave, with what has been learned since, and without what `now` has too."""
         if released.is_released(start):
             return dict(start)
+        changes, unchanged = dict(start["changes"]), now["changes"].get("digests", ())
+        for part in {"kept", "digests"} & changes.keys():
+            changes[part] = {name: value for name, value in changes[part].items() if name not in unchanged}
+        lost = {name: why for name, why in start["lost"].items() if name not in self._remade}
+        return self.without_ignored({**start, "changes": changes, "lost": lost, "remade": sorted(self._remade)})
+
+    def without_ignored(self, state: Any) -> Any:
+        """Of a state, or None, that was captured before the save could say what to ignore."""
         ignored = Ignored(self._owner.ignore)
-        changes: dict[str, Any] = {**start["changes"], "ignore": list(ignored.globs)}
-        for part in {"kept", "digests", "contents"} & changes.keys():
-            unchanged = () if part == "contents" else now["changes"].get("digests", ())
-            changes[part] = {n: value for n, value in changes[part].items() if n not in unchanged and not ignored(n)}
-        lost = {name: why for name, why in start["lost"].items() if name not in self._remade and not ignored(name)}
-        return {**start, "changes": changes, "lost": lost, "remade": sorted(self._remade)}
+        if not ignored or state is None or released.is_released(state):
+            return state
+
+        def trimmed(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in table.items() if not ignored(name)}
+
+        tables = {part: trimmed(state["changes"].get(part, {})) for part in ("kept", "digests", "contents")}
+        changes = {**state["changes"], **tables, "ignore": list(ignored.globs)}
+        return {**state, "changes": changes, "lost": trimmed(state["lost"])}
 
     def _changes(self) -> Changes:
         return self._baseline.changes(self.roots(), self._owner.ignore)
 
     def _state(self, changes: Changes) -> dict[str, Any]:
         ignored = Ignored(self._owner.ignore)
-        stateful = {name: value for name, value in self._stateful.items() if not ignored(name)}
+        own = {name: value.state_dict() for name, value in self._stateful.items() if not ignored(name)}
+        own = {name: detached_copy(state) for name, state in own.items() if is_plain(state)}
         finished = {name for name in self._first_iterators if _may_have_ended(changes.unstored.get(name))}
         by_code = _made_by_code(changes) if self._by_code is None else self._by_code
-        harmless, is_own = self._remade | finished | by_code, is_within_any(stateful)
+        harmless, is_own = self._remade | finished | by_code, is_within_any(own)
         lost = {name: why for name, why in changes.lost.items() if name not in harmless and not is_own(name)}
         holders = (self.objects.get(name) for name in changes.edits)
         attributes = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
         return {
             "changes": detached_copy(changes.stored()),
             "names": list(changes.names),
-            "own": {name: detached_copy(value.state_dict()) for name, value in stateful.items()},
+            "own": own,
             "lost": lost,
             "unstored": sorted({*changes.unstored, *changes.opaque} - by_code),
             "remade": sorted(self._remade),
@@ -169,7 +181,7 @@ class Tracked:
     def attribute(self, name: str) -> Any:
         return getattr(self.holder_of(name), "__dict__", {}).get(_label(name))
 
-    def notes(self, state: State, fit: Fit, terms: Terms) -> list[Note]:
+    def notes(self, state: State, fit: StateFit, terms: Terms) -> list[Note]:
         """What `restore` would find to differ, apart from what was known to be lost when the state was saved."""
         if released.is_released(state):
             return []
@@ -187,17 +199,17 @@ class Tracked:
     def start_over(self, start: State) -> None:
         """Take back a pass that was only tried."""
         self.note_first_batch()
-        self.restore_whole({**start, "remade": self._remade}, Fit(), Terms())
+        self.restore_whole({**start, "remade": self._remade}, StateFit(), Terms())
 
-    def restore_whole(self, state: State, fit: Fit, terms: Terms) -> None:
+    def restore_whole(self, state: State, fit: StateFit, terms: Terms) -> None:
         """With whatever a subclass has added to the state."""
         self.restore(state, fit, terms)
 
-    def restore(self, state: State, fit: Fit, terms: Terms) -> Mapping[str, Any]:
+    def restore(self, state: State, fit: StateFit, terms: Terms) -> Mapping[str, Any]:
         """Returns the roots as they are to be."""
         is_released = released.is_released(state)
         if self._is_as_built and self._replays:
-            self._copy_contents(self.objects if is_released else state["names"], detached_copy)
+            self._copy_contents(self._released_names(state) if is_released else state["names"])
         self._is_as_built = False
         if is_released:
             self._take_back(self._as_built)
@@ -219,7 +231,7 @@ class Tracked:
         self.unrestored = _notes_of(restoration, state)
         return restoration.roots
 
-    def _restoration(self, state: State, fit: Fit, terms: Terms) -> Restoration:
+    def _restoration(self, state: State, fit: StateFit, terms: Terms) -> Restoration:
         with parsing(_SOURCE):
             changes, remade = Changes.parse(as_lazy(state["changes"])), set(state["remade"])
         is_unfit = self._unfit(state, fit)
@@ -231,7 +243,7 @@ class Tracked:
         own_terms = Terms(terms.prefer, compares=fit.is_same, skips=skips, source=_SOURCE)
         return self._baseline.restore(changes, self.roots(), terms=own_terms)
 
-    def _unfit(self, state: State, fit: Fit) -> Callable[[str], bool]:
+    def _unfit(self, state: State, fit: StateFit) -> Callable[[str], bool]:
         edits = state["changes"].get("edits", {}).items()
         filled = {(name, label) for name, edit in edits for label, was in edit.get("was", {}).items() if was is None}
 
@@ -244,21 +256,27 @@ class Tracked:
 
         return is_unfit
 
-    def _is_worth_a_copy(self, name: str) -> bool:
-        form = form_of(value := self.objects[name])
-        return form not in CONTENTS or not self._has_content(name) or contents.size_of(value, form) <= _COPIED_UP_TO
+    def _released_names(self, state: State) -> list[str]:
+        changed = {id(released.find(self.released_roots(), path)) for path in state["values"]}
+        return [name for name, value in self.objects.items() if id(value) in changed]
+
+    def _smallest_contents(self) -> list[str]:
+        objects = ((name, self.objects[name]) for name in filter(self._has_content, self.objects))
+        by_size = sorted((contents.size_of(value, form_of(value)), name) for name, value in objects)
+        totals = accumulate(size for size, _ in by_size)
+        return [name for total, (_, name) in zip(totals, by_size, strict=True) if total <= _COPIED_UP_TO]
 
     def _has_content(self, name: str) -> bool:
         form = form_of(value := self.objects[name])
         return form in CONTENTS and not self.scope.is_closed(value) and contents.is_storable(value, form)
 
-    def _copy_contents(self, names: Iterable[str], copier: Callable[[Any], Any]) -> None:
-        """Of what the baseline knows only by its digest. `copier` is for long containers."""
-        for name in filter(self.objects.__contains__, names):
+    def _copy_contents(self, names: Iterable[str]) -> None:
+        """Of what the baseline knows only by its digest."""
+        for name in (self.objects.keys() & names) - self._as_built.keys():
             value = self.objects[name]
             if name in self.plain and not isinstance(value, (tuple, frozenset)):
-                self._as_built[name] = copier(value)
-            elif self._has_content(name) and name not in self._as_built:
+                self._as_built[name] = copy.copy(value)
+            elif self._has_content(name):
                 self._as_built[name] = detached_copy(contents.content(value, form_of(value)))
 
     def _take_back(self, names: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from .._compat.loaders import forget_being_a_worker
 from .._errors import UserCodeError, user_code
 from .digest import digest
 from .randomness import global_states, seed_all, set_global_states
@@ -42,7 +43,7 @@ class Trial(Dataset[str | None]):
     mid_epoch: bool = True
     remembers: bool = False  # The same copy of the dataset serves one epoch after another.
     stop: int = BEFORE
-    more: Mapping[str, Any] | None = None  # Objects that reading changes, and that the walk does not reach from these.
+    loader: Any = None  # If the dataset stands for a whole loader: that, which the walk does not reach from it.
 
     def run(self, context: Any = None) -> str | None:
         if not (self.mid_epoch or self.remembers):
@@ -65,7 +66,11 @@ class Trial(Dataset[str | None]):
             return _FAILED.format(error)
 
     def _flaw(self) -> str | None:
-        self._tracked = TrackedStream(self.dataset, self.collate_fn, Owner(), self.more, in_worker=True)
+        if (
+            not self.in_workers or self.loader is not None
+        ):  # What the training process does must not look like a worker's doing.
+            forget_being_a_worker()
+        self._tracked = TrackedStream(self.dataset, self.collate_fn, Owner(), {"loader": self.loader}, in_worker=True)
         self._keys = None if self.indices is None else list(islice(items_of(iter(self.indices)), BEFORE + _AFTER))
         self._built, self._seeds = self._tracked.begin_pass(), global_states()
         if self.remembers and not has_state(self.dataset) and not self._epochs_are_alike():

@@ -24,7 +24,7 @@ _SETTINGS = (
 )
 
 
-class Maker(Dataset[Any]):
+class TaskRunner(Dataset[Any]):
     """Takes tasks where a dataset takes indices, and makes whole batches of the user's dataset."""
 
     def __init__(self, dataloader: DataLoader[Any]) -> None:
@@ -62,9 +62,9 @@ def seed_drawn_aside(dataloader: DataLoader[Any]) -> Iterator[None]:
 
 
 class Workers:
-    """A second DataLoader, with the settings of the user's, over a `Maker`. Its workers take tasks in turn."""
+    """A second DataLoader, with the settings of the user's, over a `TaskRunner`. Its workers take tasks in turn."""
 
-    def __init__(self, dataloader: DataLoader[Any], maker: Maker) -> None:
+    def __init__(self, dataloader: DataLoader[Any], maker: TaskRunner) -> None:
         self.persistent = is_persistent(dataloader)
         self._maker, self._feed = maker, _Feed()
         settings = {name: getattr(dataloader, name) for name in _SETTINGS}

@@ -204,7 +204,15 @@ class Skips(data.DataLoader):
         self.served = state["served"]
 
 
+class Wraps(Skips):
+    """Takes a position on its last batch for the start of the next epoch."""
+
+    def load_state_dict(self, state):
+        self.served = state["served"] % len(self)
+
+
 SUBCLASSES = {
+    "one that wraps around": lambda: Wraps(range(19), 4, shuffle=True),
     "a stream": lambda: Seeks(Shards(), 4),
     "a random stream": lambda: Seeks(Shards(noisy), 4),
     "a stream in a worker": lambda: Seeks(Shards(), 4, num_workers=1),

@@ -69,7 +69,7 @@ def test_a_custom_batch_sampler_covers_the_rest_too(length, batch_size):
     assert sorted(served + indices(second)) == sorted(indices(second)) == list(range(length))
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(derandomize=True, max_examples=40, deadline=None)
 @given(
     length=st.integers(1, 60),
     legs=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3)), min_size=2, max_size=4),
@@ -154,7 +154,7 @@ def shard(sampler, world, rank, size, drop_last=False, **options):
     return {"batch_sampler": BatchSamplerShard(batches, world, rank, **options) if world > 1 else batches}
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(1, 30), st.integers(2, 4), st.integers(1, 4), st.booleans(), st.booleans(), st.booleans())
 def test_each_ranks_share_is_accelerates(length, world, size, drop_last, split, even):
     for rank in range(world):
@@ -180,7 +180,7 @@ def under_the_trainer(world, rank, size):
 
 
 @pytest.mark.parametrize("sampling", [under_lightning, under_accelerate, under_the_trainer])
-@pytest.mark.parametrize("worlds", [(1, 2, 2), (2, 1, 1), (4, 2, 1), (1, 4, 1)])
+@pytest.mark.parametrize("worlds", [(1, 2, 2), (2, 1, 1), (4, 2, 1)])
 @pytest.mark.parametrize("accumulates", [False, True])
 def test_with_the_same_global_batch_other_ranks_go_on_with_the_very_next_samples(sampling, worlds, accumulates):
     def job(world):

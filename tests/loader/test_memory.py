@@ -384,11 +384,16 @@ def test_ignore_leaves_a_name_in_the_loader_out(glob, path):
     assert (resumed.loader.position, resumed.loader.dataset.calls) == (1, 0)
 
 
-def test_what_is_ignored_does_not_spoil_the_verdict(path):
-    state = ResumableState(loader=wrap(Onward()))
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_what_is_ignored_does_not_spoil_the_verdict(options, path):
+    state = ResumableState(loader=wrap(Onward(), **options))
     list(state.loader)
     state.save(path, ignore=["loader/dataset.numbers"])
-    assert ResumableState(loader=wrap(Onward())).load(path).exact
+    assert ResumableState(loader=wrap(Onward(), **options)).load(path).exact
+
+
+def test_a_list_of_pairs_that_nobody_has_changed_is_not_named():
+    assert not reloaded(ResumableState(loader=wrap([(0, 5), (1, 5)])), wrap([(0, 5), (1, 5)]))[1].changes
 
 
 def test_a_number_that_the_code_has_changed_stays_and_is_named():

@@ -60,9 +60,12 @@ def wrap(stream, **options):
     return ResumableLoader(DataLoader(stream, 10, **options))
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+QUICK = ("rows", "tables")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in PIPELINES])
 def test_the_rows_that_are_read_again_do_not_grow_with_the_position(name):
-    state, expected = ResumableState(loader=wrap(PIPELINES[name]())), None
+    state = ResumableState(loader=wrap(PIPELINES[name]()))
     state.loader.set_epoch(1)
     batches, resumed = iter(state.loader), None
     for count in (2, 50, 30):
@@ -79,7 +82,7 @@ def test_the_rows_that_are_read_again_do_not_grow_with_the_position(name):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["rows", "tables"])
 def test_the_batches_are_those_of_the_bare_loader(name, workers):
-    loader = wrap(PIPELINES[name]().take(90) if not workers else PIPELINES[name](), num_workers=workers)
+    loader = wrap(PIPELINES[name](), num_workers=workers)
     loader.set_epoch(2)
     assert list(map(listed, islice(loader, 9))) == list(map(listed, islice(loader.dataloader, 9)))
 

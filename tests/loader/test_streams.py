@@ -96,6 +96,7 @@ def test_a_stream_with_a_position_is_not_read_again_from_its_start():
     state = ResumableState(loader=wrap(Seeking(1000)))
     batches = iter(state.loader)
     list(islice(batches, 200))
+    assert state.loader.position == 200
     resumed, _ = reloaded(state, wrap(Seeking(1000)))
     expected = rest(batches)
     READS.clear()
