@@ -213,7 +213,9 @@ class Tracked:
         self._is_as_built = False
         if is_released:
             self._take_back(self._as_built)
-            self._baseline.restore(Changes(), self.roots(), terms=Terms(compares=False)).finish()
+            self._baseline.restore(
+                Changes(roots=list(self.roots())), self.roots(), terms=Terms(compares=False)
+            ).finish()
             released.restore(self.released_roots(), state, generators=fit.generators, tables=fit.tables)
             return self.roots()
         self._remade.update(state["remade"])
