@@ -63,7 +63,6 @@ nav:
       - DDP and FSDP2: recipes/distributed.md
       - SLURM and torchrun: recipes/slurm.md
       - S3: recipes/s3.md
-      - Changing the model: recipes/changing.md
       - Recovering from divergence: recipes/divergence.md
       - Averaging and exporting: recipes/averaging.md
       - TensorBoard and other loggers: recipes/loggers.md

@@ -35,6 +35,7 @@ from resumable._storage import locate
 from resumable._tools.cli.diff import differences
 from resumable._tools.cli.inspect import render, summarize
 from tests.foreign import samples
+from tests.graph import graphs
 
 SEPARATOR = b"\n--file--\n"  # Between the files of an input that stands for several.
 
@@ -42,10 +43,11 @@ SEPARATOR = b"\n--file--\n"  # Between the files of an input that stands for sev
 class Target(NamedTuple):
     build: Callable[[bytes, Path], Any]  # From an input and a scratch folder to a path or a file object.
     seeds: Callable[[], list[bytes]]
-    loads: bool = False
+    loads: Callable[[], ResumableState] | None = None  # Builds the state to load into.
 
     def run(self, data: bytes, scratch: Path) -> bool:
-        return (check_load if self.loads else check)(self.build(data, scratch))
+        path = self.build(data, scratch)
+        return check_load(path, self.loads()) if self.loads else check(path)
 
 
 def check(path: Any) -> bool:
@@ -71,10 +73,10 @@ def _state() -> ResumableState:
     return ResumableState(**samples.trained_objects(), metrics={"loss": [], "acc": torch.zeros(2)}, best=0.5)
 
 
-def check_load(path: Any) -> bool:
+def check_load(path: Any, state: ResumableState) -> bool:
     """Whether the checkpoint could be loaded into live objects, which puts the planner behind the parser."""
     try:
-        _state().load(path, strict=False)
+        state.load(path, strict=False)
     except CheckpointError:
         return False
     return True
@@ -198,6 +200,21 @@ def _native_seeds() -> list[bytes]:
     return [*seeds, _saved_state(), _native_input(_saved_state())]
 
 
+def _graphs() -> ResumableState:
+    return ResumableState(first=graphs.build(0), second=graphs.build(3))
+
+
+def _changes_seeds() -> list[bytes]:
+    seeds = []
+    for seed in range(20):
+        state, file = _graphs(), io.BytesIO()
+        graphs.change(state.first, seed)
+        graphs.change(state.second, seed)
+        state.save(file)
+        seeds.append(_native_input(file.getvalue()))
+    return seeds
+
+
 def _saved_state() -> bytes:
     file = io.BytesIO()
     _state().save(file)
@@ -272,5 +289,6 @@ TARGETS = {
     "stable-baselines3": Target(_agent, lambda: [_AGENT["data"]]),
     "paddle": Target(_folder(_PADDLE), _paddle_seeds),
     "native": Target(_native, _native_seeds),
-    "load": Target(_archive, _checkpoint_seeds, loads=True),
+    "load": Target(_archive, _checkpoint_seeds, loads=_state),
+    "changes": Target(_native, _changes_seeds, loads=_graphs),
 }

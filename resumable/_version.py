@@ -5,7 +5,7 @@ import sys
 import numpy
 import torch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def versions() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -65,8 +66,9 @@ def recipe(name):
 
 # For each extra: a script that needs it, and a call of the command on what the script has left.
 USES = {
-    "": (README, "verify runs/a"),
-    "plot": (README, "plot runs/a -o curves.png"),
+    "": (README, "verify ckpt.safetensors"),
+    "getting started": (blocks(DOCS / "getting-started.md", "python")[0], "rehearse -- {python} train.py"),
+    "plot": (README, "plot ckpt.safetensors -o curves.png"),
     "s3": (recipe("s3"), "verify {bucket}/linear"),
     "streams": (STREAMS, "verify ckpt"),
     "lightning": (recipe("lightning"), "verify checkpoints/last.ckpt"),
@@ -109,7 +111,7 @@ def python(tmp_path):
 
 def test_each_extra_is_tried(wheel):
     (built,) = importlib.metadata.distributions(path=[str(wheel)])
-    assert {"", *built.metadata.get_all("Provides-Extra")} == set(USES)
+    assert {"", "getting started", *built.metadata.get_all("Provides-Extra")} == set(USES)
 
 
 @pytest.mark.parametrize("extra", USES, ids=lambda extra: extra or "none")
@@ -121,13 +123,13 @@ def test_a_copy_from_a_wheel_and_then_one_from_git_work(extra, wheel, python, se
     options = {"cwd": tmp_path, "env": environment, "check": True, "stdout": subprocess.PIPE, "text": True}
     (tmp_path / "train.py").write_text(PREAMBLE + script)
     for url in (wheel.as_uri(), f"git+file://localhost{ROOT}"):
-        requirements = [f"torch-resumable[{extra}] @ {url}", f"torch=={torch.__version__}"]
+        requirements = [f"torch-resumable[{extra.removeprefix('getting started')}] @ {url}", f"torch=={torch.__version__}"]
         pip("--python", python, "install", "--no-compile", *requirements)
         output = subprocess.run([python, "train.py"], **options).stdout
         if command:
-            subprocess.run([python.with_name("resumable"), *command.format(bucket=bucket).split()], **options)
+            subprocess.run([python.with_name("resumable"), *command.format(bucket=bucket, python=python).split()], **options)
         pip("--python", python, "uninstall", "--yes", "torch-resumable")
-    assert "print(run.resume())" not in script or output.startswith("Resumed exactly.")
+    assert not re.search(r"print\((run.resume|state.load)", script) or output.startswith("Resumed exactly.")
 
 
 def test_distilgpt2_resumes_exactly_and_gains_tokens():
