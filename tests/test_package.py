@@ -123,11 +123,13 @@ def test_a_copy_from_a_wheel_and_then_one_from_git_work(extra, wheel, python, se
     options = {"cwd": tmp_path, "env": environment, "check": True, "stdout": subprocess.PIPE, "text": True}
     (tmp_path / "train.py").write_text(PREAMBLE + script)
     for url in (wheel.as_uri(), f"git+file://localhost{ROOT}"):
-        requirements = [f"torch-resumable[{extra.removeprefix('getting started')}] @ {url}", f"torch=={torch.__version__}"]
+        name = f"torch-resumable[{extra.removeprefix('getting started')}]"
+        requirements = [f"{name} @ {url}", f"torch=={torch.__version__}"]
         pip("--python", python, "install", "--no-compile", *requirements)
         output = subprocess.run([python, "train.py"], **options).stdout
         if command:
-            subprocess.run([python.with_name("resumable"), *command.format(bucket=bucket, python=python).split()], **options)
+            words = command.format(bucket=bucket, python=python).split()
+            subprocess.run([python.with_name("resumable"), *words], **options)
         pip("--python", python, "uninstall", "--yes", "torch-resumable")
     assert not re.search(r"print\((run.resume|state.load)", script) or output.startswith("Resumed exactly.")
 

@@ -47,6 +47,11 @@ class Changes:
         self.lost: dict[str, str] = {}  # `opaque`, and what only the code can make and is not known to. Not stored.
         self.unstored: dict[str, Any] = {}  # The objects that cannot be stored, whoever made them. Not stored.
 
+    @property
+    def changed_roots(self) -> list[str]:
+        """Those that have been bound to something new."""
+        return [name for name in self.roots if name in self.edits.get("", {}).get("labels", ())]
+
     def stored(self) -> dict[str, Any]:
         """For the codec. Tensors and arrays share memory with the live ones."""
         return {part.name: value for part in fields(self) if (value := getattr(self, part.name))}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import enum
 import functools
 import sys
 import sysconfig
-from collections.abc import Collection, Mapping, Sequence
+import types
+from collections.abc import Collection, Mapping, MappingView, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ from .._format.subclasses import make_tensor
 from .._format.tree import type_name
 
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NOT_INSTANTIABLE = 1 << 9, 1 << 8, 1 << 7
+_BUILT_IN = {cls for module in (builtins, types) for cls in vars(module).values() if isinstance(cls, type)}
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -28,6 +31,9 @@ def is_in(module: object, packages: Collection[str]) -> bool:
 
 
 def is_standard(cls: type) -> bool:
+    """A class of an extension that names no module passes for one of `builtins`, as those of SWIG and PyO3 do."""
+    if cls.__module__ == "builtins":
+        return cls in _BUILT_IN or issubclass(cls, MappingView)
     # A class that `type()` makes from an abstract one says that it is of the module abc, so its bases are asked too.
     return all(is_in(base.__module__, sys.stdlib_module_names) for base in cls.__mro__) and not is_users(cls)
 

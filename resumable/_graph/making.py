@@ -7,6 +7,7 @@ import datetime
 import enum
 import math
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -337,6 +338,8 @@ class Maker:
                 named = zip(map(values.__getitem__, keys), map(values.__getitem__, fields), strict=True)
                 slots = Slots(dict(named), list(map(values.__getitem__, items)))
             if index in self._reused:
+                if form.native is deque and len(items) > (value.maxlen or len(items)):
+                    self.gaps.append(Failure(f"a deque has room for {value.maxlen} of its {len(items)} saved items"))
                 self.refills.append((form, value, slots))
             elif form is TENSOR:
                 with suppress(RuntimeError):  # A gradient that no longer fits.

@@ -55,8 +55,12 @@ class Entry(ABC):
         """Tell the walk what this kind stores itself. `captured` is that, at a save, and otherwise None."""
         claims.close(self.value)
 
+    def holds_objects(self) -> bool:
+        """Whether it is more than plain data, and so is stored by what has changed in it."""
+        return False
+
     def is_walked(self) -> bool:
-        """Whether only the walk can store it."""
+        """Whether the walk stores it, rather than its kind."""
         return False
 
     def source(self, plan: Plan, load: Load) -> Binding | None:

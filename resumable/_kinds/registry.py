@@ -117,7 +117,8 @@ class Registry:
                 if isinstance(entry, OptimizerEntry):
                     entry.observe(again=True)
         if not all(map(is_leaf, values.values())):
-            self.tracker.has_begun |= bool(self.values.get("step") or self.values.get("epoch")) and "step" not in values
+            if "step" not in values and not self.tracker.has_begun:
+                self.tracker.has_begun = bool(before.get("step")) or self._has_stepped(besides=made)
             self.tracker.follow(self._entries, assigned=made.values())
 
     def watch(self, variables: Variables) -> None:
@@ -126,17 +127,16 @@ class Registry:
 
     def has_trained(self) -> bool:
         """Whether what has changed since the state was built is training's doing, rather than the code's."""
-        optimizers = (entry for entry in self._entries.values() if isinstance(entry, OptimizerEntry))
-        return (
-            self.tracker.has_begun
-            or self.tracker.variables is not None
-            or any(e.part.has_stepped() for e in optimizers)
-        )
+        return self.tracker.has_begun or self.tracker.variables is not None or self._has_stepped()
+
+    def _has_stepped(self, besides: Collection[str] = ()) -> bool:
+        entries = (entry for name, entry in self._entries.items() if name not in besides)
+        return any(isinstance(entry, OptimizerEntry) and entry.part.has_stepped() for entry in entries)
 
     def adopt(self, name: str, value: Any) -> None:
         """Take a value that only a checkpoint has. Nothing in it counts as the code's."""
         self.set(name, None)
-        self.set(name, value)
+        self.values[name] = value
 
     def optimizer_steps(self) -> int | None:
         """How many steps the optimizers have taken. None if there is none, or one whose steps cannot be seen."""

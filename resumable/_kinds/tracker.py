@@ -43,7 +43,7 @@ class Tracker:
         }
         if not self.has_begun:  # Later on, a new plain object is training's doing, and is stored whole.
             plain = (entry for entry in entries.values() if id(entry) in fresh and entry.name not in self._roots)
-            new |= {entry.name: entry.value for entry in plain if entry.is_walked()}
+            new |= {entry.name: entry.value for entry in plain if entry.holds_objects()}
         if stale := self._roots & new.keys() | self._roots - entries.keys():
             self._forget(stale, keeping=new.values())
         if new:

@@ -27,7 +27,8 @@ def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, un
         changes = Changes.parse(saved.changes)
     changes.ignore = [*changes.ignore, *options.ignore]
     tracker, entries = registry.tracker, registry.entries()
-    names = _Names(plan, snapshot, changes, entries, registry)
+    with parsing(snapshot.name):
+        names = _Names(plan, snapshot, changes, entries, registry)
     rewinds = registry.has_trained() and not options.weights_only
     if not rewinds:
         tracker.settle(entries)
@@ -54,6 +55,10 @@ def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, un
     for name in names.instances.intersection(rebound, entries):
         undo.add(partial(entries[name].assign, entries[name].value))
         entries[name].assign(rebound[name])
+    for name in names.adopted.intersection(rebound):
+        undo.add(partial(registry.values.pop, name))
+        registry.adopt(name, rebound[name])
+        plan.note("added", name, "", "only in the checkpoint; it is an entry now", exact=True)
     if tracker.variables is not None and (variables := {n: v for n, v in rebound.items() if names.is_variable(n)}):
         undo.add(partial(tracker.variables.write, {name: roots[name] for name in variables if name in roots}))
         tracker.variables.write(variables)
@@ -96,7 +101,9 @@ class _Names:
         self.instances = {name for name, saved in self.sources.items() if isinstance(saved, SavedInstance)}
         self._changes = changes
         self._translators: dict[str, Any] = {}
-        changed = changes.edits.get("", {}).get("labels", []) if not plan.options.weights_only else []
+        changed = changes.changed_roots if not plan.options.weights_only else []
+        whole = {self._targets[name] for name in changed if name in snapshot.entries and "/" not in name}
+        self.adopted = whole & self.instances - entries.keys()  # Stored whole, and so kept as plain data is.
         self.unheld = [
             n for n in changed if n not in snapshot.entries and not self._has_variables and plan.options.only is None
         ]
@@ -126,7 +133,8 @@ class _Names:
         if plan.options.weights_only and not isinstance(entry, WeightsEntry):
             return True
         is_on_both_sides = entry is not None and source is not None and not SavedValue.is_none(source)
-        if not is_on_both_sides and not (self._has_variables and (source is None or entry is not None)):
+        is_variable = self._has_variables and (source is None or entry is not None)
+        if not is_on_both_sides and not is_variable and root not in self.adopted:
             return True  # The later stages tell of an entry that only one side has.
         spellings = [*prefixes(inner), f"{inner}.*"] if inner else []  # "head.*" names the layer too.
         if plan.skip.entry(root) or any(plan.skip.weight(root, name) for name in spellings):

@@ -482,6 +482,13 @@ def test_a_replay_buffer_that_is_an_entry_itself_is_refilled_in_place(path):
     assert_same(list(memory), list(saved.memory))
 
 
+def test_a_long_list_of_rows_that_is_listed_comes_back_whole_even_unchanged_or_unknown(path):
+    rows = [(n, random.random()) for n in range(1500)]
+    ResumableState(rows=rows).save(path)
+    for live in ResumableState(rows=rows[::-1]), ResumableState():
+        assert live.load(path).exact and live.rows == rows
+
+
 def test_another_number_of_threads_leaves_exact_true_and_is_in_the_first_line(path, request):
     ResumableState(Net()).save(path)
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))

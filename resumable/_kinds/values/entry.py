@@ -9,7 +9,6 @@ from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,8 +41,11 @@ class ValueEntry(IndependentEntry):
     def accepts(value: object) -> bool:
         return True
 
+    def holds_objects(self) -> bool:
+        return not _is_plain_data(self.value, set(), with_rows=True)
+
     def is_walked(self) -> bool:
-        return not _is_plain_data(self.value, set())
+        return not _is_plain_data(self.value, set(), with_rows=False)
 
     def claim(self, claims: Claims, captured: object) -> None:
         if isinstance(captured, SavedValue) and not is_leaf(self.value):
@@ -95,13 +97,17 @@ class ValueEntry(IndependentEntry):
         plan.steps.append(Step(self.name, lambda: self.assign(rebuild())))
 
 
-def _is_plain_data(value: Any, holders: set[int]) -> bool:
-    """Whether the codec stores it, and well. A long list of rows, such as a replay buffer, is better as columns."""
+def _is_plain_data(value: Any, holders: set[int], *, with_rows: bool) -> bool:
+    """`with_rows` admits a long list of rows, such as a replay buffer, which the walk stores far more quickly."""
     if is_storable_leaf(value):
         return True
-    is_long = isinstance(value, (list, deque)) and len(value) >= LONG
-    if is_long and not isinstance(value[0], Tensor):
-        return is_flat(value) or all(issubclass(cls, np.generic) for cls in set(map(type, value)))
+    if isinstance(value, (list, deque)) and len(value) >= LONG and not isinstance(value[0], Tensor):
+        samples = dict(zip(map(type, value), value, strict=True)).values()
+        if with_rows:
+            return id(value) not in holders and all(
+                _is_plain_data(row, {*holders, id(value)}, with_rows=True) for row in samples
+            )
+        return all(map(is_leaf, samples)) and all(map(is_storable_leaf, samples))
     if is_bulk(value):
         return True
     record = as_record(value)
@@ -110,7 +116,7 @@ def _is_plain_data(value: Any, holders: set[int]) -> bool:
         return False
     parts = value if isinstance(value, (set, frozenset, torch.Size)) else chain(*children(record or value) or ())
     holders.add(id(value))
-    is_plain = all(_is_plain_data(part, holders) for part in parts)
+    is_plain = all(_is_plain_data(part, holders, with_rows=with_rows) for part in parts)
     holders.remove(id(value))
     return is_plain
 
