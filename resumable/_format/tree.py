@@ -80,9 +80,13 @@ def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
 
 
 def containers_and_leaves(tree: Any) -> Iterator[Any]:
-    yield tree
-    for _, item in () if isinstance(tree, list) and is_flat(tree) else children(tree) or ():
-        yield from containers_and_leaves(item)
+    """Each once, so a tree that holds itself ends too. Bulk is not looked into."""
+    queue, seen = [tree], {id(tree)}
+    for part in queue:
+        yield part
+        new = {id(item): item for _, item in (() if is_bulk(part) else children(part) or ()) if id(item) not in seen}
+        seen.update(new)
+        queue += new.values()
 
 
 def is_flat(items: Any) -> bool:
