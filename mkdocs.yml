@@ -61,7 +61,7 @@ nav:
       - Hugging Face Trainer: recipes/trainer.md
       - accelerate: recipes/accelerate.md
       - DDP and FSDP2: recipes/distributed.md
-      - SLURM and torchrun: recipes/slurm.md
+      - SLURM, submitit and torchrun: recipes/slurm.md
       - S3: recipes/s3.md
       - Recovering from divergence: recipes/divergence.md
       - Averaging and exporting: recipes/averaging.md
