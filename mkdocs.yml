@@ -59,6 +59,7 @@ nav:
       - A notebook or Colab: recipes/notebook.md
       - Lightning: recipes/lightning.md
       - Hugging Face Trainer: recipes/trainer.md
+      - TRL and GRPO: recipes/trl.md
       - accelerate: recipes/accelerate.md
       - DDP and FSDP2: recipes/distributed.md
       - SLURM, submitit and torchrun: recipes/slurm.md

@@ -24,8 +24,10 @@ class ResumableMixin(HookedTrainer):
     Args:
         *args: As for the other base class.
         resume_options: Options of `ResumableState.load`, other than `dry_run` and `only`. The entries are `model`,
-            `optimizer`, `scheduler`, `scaler`, `loader`, `rng`, `generators` and `callbacks/<class name>`. A `rename`
-            or `skip` applies once. With `missing_ok`, a run that has no checkpoint yet starts anew.
+            `optimizer`, `scheduler`, `scaler`, `loader`, `rng`, `trainer` and `callbacks/<class name>`. A `rename` or
+            `skip` applies once. With `missing_ok`, a run that has no checkpoint yet starts anew.
+        ignore: Globs over the names that reports print, such as `"callbacks/Timer.*"`. These are neither saved nor
+            compared.
         **kwargs: As for the other base class.
 
     Attributes:

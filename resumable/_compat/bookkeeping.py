@@ -26,6 +26,7 @@ HANDLE_PACKAGES = frozenset(
         *("torch.distributed", "torch.utils.hooks", "torch.utils.tensorboard", "torch.utils.weak", "triton"),
         *("accelerate.hooks", "accelerate.state", "accelerate.tracking", "transformers.utils.output_capturing"),
         *(f"{package}.loggers" for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")),
+        *("sentence_transformers.model_card", "sentence_transformers.base.model_card"),
         "resumable",
     }
 )
@@ -43,6 +44,8 @@ NUMERIC_PACKAGES = frozenset({"numpy", "scipy", "sklearn", "torch"})
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # Hooks are kept under numbers that differ from one process to the next, so only their order counts.
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Gradient checkpointing in transformers and PEFT adds one of these whenever it is turned on, as TRL does at each step.
+RUNTIME_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
 _MODULE = {
     *(vars(nn.Module()).keys() - {*MODULE_TABLES, *HOOK_TABLES, "_non_persistent_buffers_set", "training"}),
     *("_compiled_call_impl", "_is_hf_initialized", "_output_capturing_hooks_installed", "_loss_function"),
@@ -65,7 +68,11 @@ _BY_CLASS: dict[type, set[str]] = {
     LRScheduler: set(TRANSIENT),
     DataLoader: {"_iterator", "_IterableDataset_len_called"},
 }
-_METRIC_CACHES = {"_computed", "_forward_cache", "_cache", "_is_synced"}
+# By the package that defines a base of the class.
+_CACHES = {
+    "torchmetrics.metric": {"_computed", "_forward_cache", "_cache", "_is_synced"},
+    "sentence_transformers.": {"_similarity", "_similarity_pairwise", "_similarity_fn_name"},
+}
 
 loader_iterator_class = Private("torch", "_BaseDataLoaderIter")
 LOADER_ITERATOR: type = loader_iterator_class(_dataloader)
@@ -74,5 +81,11 @@ LOADER_ITERATOR: type = loader_iterator_class(_dataloader)
 def bookkeeping_of(cls: type) -> frozenset[str]:
     """The attributes of this class's objects that the walk passes over."""
     names = {name for base, some in _BY_CLASS.items() if issubclass(cls, base) for name in some}
-    is_metric = any(base.__module__ == "torchmetrics.metric" for base in cls.__mro__)
-    return frozenset(names | _METRIC_CACHES if is_metric else names)
+    modules = [str(base.__module__) for base in cls.__mro__]
+    caches = (some for package, some in _CACHES.items() if any(module.startswith(package) for module in modules))
+    return frozenset(names.union(*caches))
+
+
+def is_trainer(cls: type) -> bool:
+    """One of transformers. It is no handle, although our plug-in may be among its bases."""
+    return any((base.__module__, base.__name__) == ("transformers.trainer", "Trainer") for base in cls.__mro__)

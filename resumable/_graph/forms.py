@@ -94,6 +94,8 @@ class HooksForm(Holder):
 def _is_runtime_hook(hook: Any) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
+    if isinstance(hook, types.FunctionType) and hook.__name__ in bookkeeping.RUNTIME_HOOKS:
+        return True
     return is_handle(hook.__self__ if isinstance(hook, types.MethodType) else hook)
 
 
@@ -158,7 +160,7 @@ def _classify(cls: type) -> Form:
         return ModuleForm(cls)
     if issubclass(cls, torch.optim.Optimizer):
         return OptimizerForm(cls)
-    trains = issubclass(cls, (torch.utils.data.Dataset, torch.utils.data.Sampler))
+    trains = issubclass(cls, (torch.utils.data.Dataset, torch.utils.data.Sampler)) or bookkeeping.is_trainer(cls)
     if not trains and any(is_in(base.__module__, bookkeeping.HANDLE_PACKAGES) for base in cls.__mro__):
         return HANDLE
     if is_in(cls.__module__, ["pandas"]) and cls.__name__ in ("DataFrame", "Series"):

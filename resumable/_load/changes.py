@@ -29,7 +29,8 @@ def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, un
     tracker, entries = registry.tracker, registry.entries()
     with parsing(snapshot.name):
         names = _Names(plan, snapshot, changes, entries, registry)
-    rewinds = registry.has_trained() and not options.weights_only
+    changes.roots = [root for root in changes.roots if root not in options.other_stage]  # So they are not rewound.
+    rewinds = registry.has_trained() and not options.weights_only and not options.is_first_stage
     if not rewinds:
         tracker.settle(entries)
     claims = tracker.claims_of(entries)
@@ -62,7 +63,8 @@ def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, un
     if tracker.variables is not None and (variables := {n: v for n, v in rebound.items() if names.is_variable(n)}):
         undo.add(partial(tracker.variables.write, {name: roots[name] for name in variables if name in roots}))
         tracker.variables.write(variables)
-    _tell(plan, restoration, names)
+    if not options.is_first_stage:
+        _tell(plan, restoration, names)
     plan.steps.append(Step(CHANGES, restoration.finish))
     return plan
 
@@ -92,7 +94,7 @@ class _Names:
         self, plan: Plan, snapshot: Snapshot, changes: Changes, entries: Mapping[str, Entry], registry: Registry
     ) -> None:
         self._plan, self._entries, self._baseline = plan, entries, registry.tracker.baseline
-        self._has_variables = registry.tracker.variables is not None
+        self._has_variables = registry.tracker.variables is not None and not plan.options.is_first_stage
         self._saved_roots = set(changes.roots)
         live_roots = {*entries, *self._baseline.roots, *registry.tracker.roots(entries)}
         self._targets = plan.rename.entries({*changes.roots, *snapshot.entries}, live_roots)

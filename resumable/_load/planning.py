@@ -70,7 +70,8 @@ def make_plan(
         raise needs_group("load(path)")
     plan = Plan.join(view.plan, binding_plan, selection_plan, weights_plan, training_plan, changes_plan, rest_plan)
     suggest_entry_renames(plan, load)
-    refuse_idle_options(plan, load, known)
+    if not options.other_stage:
+        refuse_idle_options(plan, load, known)
     return fitting(plan, snapshot.name)
 
 

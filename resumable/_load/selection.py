@@ -27,6 +27,9 @@ from .._report import abridge
 def select(load: Load) -> tuple[Plan, Load]:
     """An entry stays if a glob names it or one of its weights."""
     plan, live = Plan(load.options), load.live
+    if elsewhere := load.options.other_stage:
+        bindings = {name: binding for name, binding in load.bindings.items() if name not in elsewhere}
+        return plan, replace(load, bindings=bindings, left_out=frozenset(elsewhere))
     if load.options.only is None:
         return plan, load
     left_out = {name for name, entry in live.entries.items() if not entry.is_named_by(plan.only, live)}

@@ -39,6 +39,9 @@ class Options:
     ignore: tuple[str, ...] = ()  # The engine's; not an argument of `load`.
     keeps_new: bool = False  # For a trainer, whose first hooks may make objects that the saved run did not have.
     preloaded: frozenset[str] = frozenset()  # The names that a trainer's own load has set, so that the code has not.
+    # For a trainer that loads in two stages, before and after its first hooks.
+    other_stage: tuple[str, ...] = ()  # The entries that the other stage loads. What differs in them here stays.
+    is_first_stage: bool = False  # Variables, and the notes on all attributes, are left to the second.
 
     @classmethod
     def parse(cls, *, rename: Any = None, resize: Any = (), skip: Any = (), only: Any = None, **others: Any) -> Options:

@@ -25,7 +25,7 @@ from .jobs import GROUPED, Kill, Net, cases, fit, forked, gpt2, stock, tokens, t
 
 peft = pytest.importorskip("peft")
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
-SLACK = 64_000  # Bytes: the generators' states and the names.
+SLACK = 96_000  # Bytes: the generators' states, the names, and the constants of the layers.
 
 
 def images():
@@ -133,7 +133,7 @@ def test_another_config_or_another_table_is_named(tmp_path):
     model = partial(adapted, partial(gpt2, heads=4), **LORA.keywords, lora_alpha=1)
     report = fit(tmp_path, True, model=model, data=lambda: table.shuffle(seed=0, keep_in_memory=True)).report
     assert not report.exact
-    assert {change.name for change in report.changes} == {
+    assert {change.name for change in report.changes if change.kind == "setting"} == {
         "config.n_head",
         "peft_config.default.lora_alpha",
         "train_dataset",

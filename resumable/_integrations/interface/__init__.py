@@ -9,6 +9,7 @@ from ..._errors import warn
 from ..._format.lazy import realize
 from ..._format.tree import detached_copy, is_flat, leaves, map_leaves
 from ..._generators import is_generator
+from ..._graph import is_clock
 from ..._report import brief
 from ..._storage.faults import CannotReplaceError
 from .data import PluginLoader
@@ -44,6 +45,7 @@ __all__ = [
     "drawing_from",
     "fingerprints",
     "has_adapters",
+    "is_clock",
     "is_flat",
     "is_generator",
     "is_native_file",

@@ -18,7 +18,7 @@ from ..._errors import UnsupportedError, warn
 from ..._format.native import Encoded, encode, open_dict
 from ..._format.snapshot import SavedModule, Snapshot
 from ..._format.tensors import is_sharded
-from ..._graph import Claims
+from ..._graph import Claims, reach
 from ..._kinds.tracker import Variables
 from ..._plan.options import LoadOptions as LoadOptions
 from ..._plan.options import Options, parse_globs
@@ -67,6 +67,10 @@ class PluginState:
         """Save what training changes in these objects too. Unlike entries, they may come and go without a word."""
         self._engine.registry.watch(Variables(lambda: objects, lambda _: None))
 
+    def reach(self, objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """The name and the object of all that these reach, short of what has been claimed."""
+        return reach(objects, claims=self.claims)
+
     def settle(self) -> None:
         """Take all that is new by now as made by the code, and so as there again at the next start."""
         self._engine.settle()
@@ -79,9 +83,9 @@ class PluginState:
         """Put back what `changed_attributes` gave, ahead of a `restore`. Returns what undoes that."""
         return restore_attributes(self._engine, changed)
 
-    def earlier(self) -> Earlier:
+    def earlier(self, *, grads: bool | None = None) -> Earlier:
         """This rank's state as it is now, for a later `capture`."""
-        return Earlier(self._engine.capture())
+        return Earlier(self._engine.capture(grads=grads))
 
     def __getitem__(self, name: str) -> Any:
         return self._engine.registry.values[name]
@@ -168,16 +172,9 @@ class PluginState:
         links |= links_to_aliases(state.tensors, stock) if gathered else {key: (OTHER_SHARDS, key) for key in others}
         return Captured(replace(state, tensors=state.tensors | whole), links), others
 
-    def encoded(self, *, grads: bool | None = None, without: Collection[str] = ()) -> Encoded:
+    def encoded(self, *, grads: bool | None, without: Collection[str], earlier: Earlier | None) -> Encoded:
         """This rank's state, for a `Sealer`. Its tensors are still the live ones."""
-        return self._encode(self._engine, grads, without, None, None)
-
-    def bookmark(self, names: Collection[str]) -> Callable[[], object]:
-        """A function that puts these entries back as they are now."""
-        engine = _generators()
-        for name in names:
-            engine.registry.set(name, self[name])
-        return partial(engine.load_state_dict, engine.state_dict(), Options())
+        return self._encode(self._engine, grads, without, None, earlier)
 
     @staticmethod
     def _encode(

@@ -61,8 +61,22 @@ class Opened:
     def foreign(cls, path: Path, entries: Collection[str]) -> Opened:
         """These entries of a trainer's own folder, from a run without the plug-in."""
         snapshot = open_snapshot(locate(path))
-        snapshot.entries = {name: saved for name, saved in snapshot.entries.items() if name in entries}
-        return cls(snapshot)
+        return cls(snapshot).without(snapshot.entries.keys() - entries)
+
+    def without(self, entries: Collection[str]) -> Opened:
+        """As if these had not been saved."""
+
+        def rest(saved: Callable[[], dict[str, Saved]]) -> dict[str, Saved]:
+            return {name: entry for name, entry in saved().items() if name not in entries}
+
+        self.snapshot.entries = rest(lambda: self.snapshot.entries)
+        self.snapshot.other_ranks = [partial(rest, own) for own in self.snapshot.other_ranks]
+        return self
+
+    def names(self) -> list[str]:
+        """Those of its entries. This closes it."""
+        with self.snapshot:
+            return list(self.snapshot.entries)
 
     def verify(self) -> None:
         """Check what can be checked, and close it."""

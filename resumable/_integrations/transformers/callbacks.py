@@ -1,52 +1,21 @@
-"""The user's callbacks: their state as entries, and what they do to the model."""
+"""The user's side of a trainer: its callbacks and its own attributes, and what they do to the model."""
 
 from __future__ import annotations
 
+import inspect
+import signal
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ... import Change
-from ..._generators import is_generator
-from ..interface import clean_parameters, fingerprints
+from ..interface import PluginState, clean_parameters, fingerprints, is_clock
+from .position import Tracker
+from .private import BOOKKEEPING
 from .setups import model_of
-
-
-class Exported:
-    """The attributes that a callback exports. Its arguments stay as the code has set them."""
-
-    def __init__(self, callback: ExportableState) -> None:
-        self.callback = callback
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self.callback.state().get("attributes", {}))
-
-    def load_state_dict(self, attributes: Mapping[str, Any]) -> None:
-        for name, value in attributes.items():
-            setattr(self.callback, name, value)
-
-
-def callback_entries(trainer: Trainer) -> dict[str, Any]:
-    """`callbacks` has those that declare a state. `generators` has those that the others and the trainer hold."""
-    declared: dict[str, Any] = {}
-    others: dict[str, object] = {"trainer": trainer}
-    for name, callback in _named(trainer):
-        if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-            declared[name] = callback
-        elif isinstance(callback, ExportableState):
-            declared[name] = Exported(callback)
-        else:
-            others[name] = callback
-    generators = {
-        f"{name}.{attribute}": value
-        for name, holder in others.items()
-        for attribute, value in vars(holder).items()
-        if is_generator(value)
-    }
-    return {"callbacks": declared, "generators": generators or None}
 
 
 def _named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
@@ -58,10 +27,69 @@ def _named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
         yield name if counts[name] == 1 else f"{name}~{counts[name]}", callback
 
 
+def _has_state_dict(callback: object) -> bool:
+    return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
+
+
+def _only_reports(callback: object) -> bool:
+    """As those of transformers do that export no state: progress bars, loggers, and the flow."""
+    is_stock = type(callback).__module__.startswith("transformers.") and not isinstance(callback, ExportableState)
+    return is_stock or isinstance(callback, Tracker)
+
+
+def with_state_dicts(trainer: Trainer) -> dict[str, Any]:
+    return {name: callback for name, callback in _named(trainer) if _has_state_dict(callback)}
+
+
+def claim(trainer: Trainer, state: PluginState, *, has_loader: bool) -> None:
+    """Keep the walk out of what the Trainer restores itself, what only reports, and what the loader looks after."""
+    handler = trainer.callback_handler
+    reporters = filter(_only_reports, handler.callbacks)
+    the_loops = trainer.state, trainer.control, trainer.accelerator, handler, handler.train_dataloader, *reporters
+    the_loaders = (trainer.train_dataset, trainer.data_collator) if has_loader else ()
+    for value in (*the_loops, *the_loaders):
+        if value is not None:
+            state.claims.close(value)
+    state.claims.hide(trainer, *BOOKKEEPING)
+
+
+def watched(trainer: Trainer) -> dict[str, Any]:
+    """What is walked without being an entry. So a callback that has no state may come and go."""
+    others = {name: it for name, it in _named(trainer) if not _has_state_dict(it) and not _only_reports(it)}
+    return {"trainer": trainer} | {f"callbacks/{name}": callback for name, callback in others.items()}
+
+
+def loose_parameters(trainer: Trainer, state: PluginState) -> dict[str, Any] | None:
+    """By name, what the optimizer trains outside the model, such as the parameters of a loss."""
+    of_model = set(map(id, model_of(trainer).parameters()))
+    groups = trainer.optimizer.param_groups if trainer.optimizer else []
+    loose = [parameter for group in groups for parameter in group["params"] if id(parameter) not in of_model]
+    if not loose:
+        return None
+    holders = {"trainer": trainer, **dict(_named(trainer))}
+    found = {id(value): name.replace("/", ".") for name, value in state.reach(holders)}
+    return {found.get(id(parameter), str(place)): parameter for place, parameter in enumerate(loose)}
+
+
+def leave_to_this_process(trainer: Trainer, state: PluginState) -> None:
+    """Restored, the start of a time limit or the flag that a signal has set would stop the resumed run at once."""
+    for owner in trainer, *trainer.callback_handler.callbacks:
+        state.claims.hide(owner, *(name for name, value in vars(owner).items() if is_clock(name, value)))
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        closure = inspect.getclosurevars(handler).nonlocals.values() if inspect.isfunction(handler) else ()
+        for owner in getattr(handler, "__self__", None), *closure:
+            if hasattr(owner, "__dict__") and owner is not trainer:
+                state.claims.hide(owner, *(name for name, value in vars(owner).items() if value is False))
+
+
 def follow_saves(trainer: Trainer) -> bool:
     """Whether any has an `on_save` of its own."""
-    hooks = (getattr(callback.on_save, "__func__", None) for callback in trainer.callback_handler.callbacks)
-    return any(hook is not TrainerCallback.on_save for hook in hooks)
+    own = (callback for callback in trainer.callback_handler.callbacks if not _only_reports(callback))
+    return any(getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save for callback in own)
+
+
+def names(trainer: Trainer) -> list[str]:
+    return [name for name, callback in _named(trainer) if not _only_reports(callback)]
 
 
 def trained_values(trainer: Trainer) -> dict[str, object]:
@@ -80,6 +108,29 @@ def changes_since(before: dict[str, object], trainer: Trainer) -> list[Change]:
     return [Change("trainer", entry, name, detail) for entry, name in changed]
 
 
+class Exported:
+    """The attributes that a callback exports. Its arguments stay as the code has set them."""
+
+    def __init__(self, callback: ExportableState) -> None:
+        self.callback = callback
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.callback.state().get("attributes", {}))
+
+    def load_state_dict(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            setattr(self.callback, name, value)
+
+
+def entries_of_version_1(trainer: Trainer, saved: Collection[str]) -> dict[str, Any]:
+    """Format version 1 has no walk. It has entries for exported attributes, and for generators that are attributes."""
+    holders = {"trainer": trainer, **dict(_named(trainer))}
+    exporting = {name: it for name, it in _named(trainer) if isinstance(it, ExportableState)}
+    live = {f"callbacks/{name}": Exported(it) for name, it in exporting.items() if not _has_state_dict(it)}
+    live |= {f"generators/{name}.{key}": value for name, it in holders.items() for key, value in vars(it).items()}
+    return {name: live[name] for name in saved if name in live}
+
+
 def restore_from_trainer_state(trainer: Trainer) -> None:
     """For a stock checkpoint, which has the exported attributes in its JSON."""
     for callback in _exporting(trainer):
@@ -91,10 +142,12 @@ def _saved_attributes(trainer: Trainer, callback: object) -> dict[str, Any]:
     return saved.get("attributes", {}) if isinstance(saved, dict) else {}  # A list mixes several callbacks' states.
 
 
-def make_room_for_new_callbacks(trainer: Trainer) -> None:
+def make_room_for_new_callbacks(trainer: Trainer) -> list[Change]:
     """The Trainer's save raises KeyError for an exporting callback that the resumed checkpoint did not have."""
-    for callback in _exporting(trainer):
-        _exported_states(trainer).setdefault(type(callback).__name__, callback.state())
+    saved = _exported_states(trainer)
+    new = {type(it).__name__: it.state() for it in _exporting(trainer) if type(it).__name__ not in saved}
+    saved.update(new)
+    return [Change("missing", f"callbacks/{name}", "", "not in the checkpoint; starts fresh") for name in new]
 
 
 def _exported_states(trainer: Trainer) -> dict[str, Any]:

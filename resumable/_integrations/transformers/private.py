@@ -26,6 +26,14 @@ BATCH_SIZE = Private("transformers", "_train_batch_size")
 OUTPUT_DIR = Private("transformers", "_get_output_dir")
 PUSH = Private("transformers", "_push_from_checkpoint")
 
+# The Trainer's attributes that describe this call of `train`, or that the plug-in restores in another way.
+BOOKKEEPING = (
+    *("_tr_loss", LOGGED_STEP.name, TOTAL_LOSS.name, BATCH_SIZE.name, "current_flos"),
+    *("_initial_global_step", "_initial_num_input_tokens_seen", "_memory_tracker", "_eval_dataloaders", "_trial"),
+    *("state", "control", "is_in_train", "gather_function", "push_in_progress", "resume_report", "_resume_options"),
+    *("model_wrapped", "is_fsdp_enabled", "current_gradient_accumulation_steps"),
+)
+
 # The methods that are overridden, each with the first of its arguments.
 OVERRIDDEN = {
     "_inner_training_loop": ["batch_size", "args", "resume_from_checkpoint", "trial"],

@@ -11,7 +11,16 @@ from typing import Any
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from ... import Change, LoadReport
-from ..interface import Opened, PluginState, has_adapters, random_state, set_random_state, trusting, unwrapped
+from ..interface import (
+    Opened,
+    PluginLoader,
+    PluginState,
+    has_adapters,
+    random_state,
+    set_random_state,
+    trusting,
+    unwrapped,
+)
 from . import callbacks
 from .folders import Folder
 from .position import Position
@@ -19,6 +28,7 @@ from .private import HookedTrainer
 from .setups import SPLIT, batching, changed_settings, is_split, model_of, settings
 
 _BY_COUNT = "goes on where the number of steps points"
+_LOADED_FIRST = ("model", "optimizer", "scheduler", "scaler", "trainer", "running_loss", "step", "rng")
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,6 @@ class Start:
     position: Position = field(default_factory=Position)
     counted: str | None = None  # Why the position is reckoned from the step rather than saved, if it is.
     finished: str | None = None  # Why no steps are left, if none are.
-    split_anew: bool = False  # Whether the same global batch is made up of other batches.
 
 
 def find_start(trainer: HookedTrainer, state: PluginState, folder: Folder, extent: Extent) -> Start:
@@ -56,11 +65,10 @@ def find_start(trainer: HookedTrainer, state: PluginState, folder: Folder, exten
         epoch, steps = divmod(step, extent.steps_per_epoch)
         return Start(Position(epoch, 0 if trainer.args.ignore_data_skip else steps * accumulation), reason)
     before, position = folder.notes["settings"], saved.resumed()
-    split_anew = any(before[name] != value for name, value in batching(trainer).items())
-    if split_anew:
+    if any(before[name] != value for name, value in batching(trainer).items()):  # The same global batch, split anew.
         batches = position.steps(before["gradient_accumulation_steps"]) * accumulation
         position = replace(position, batches=min(batches, extent.length or batches))
-    return Start(position, None, finished, split_anew)
+    return Start(position, None, finished)
 
 
 def _why_counted(trainer: HookedTrainer, state: PluginState, folder: Folder, extent: Extent) -> str | None:
@@ -95,35 +103,57 @@ def _is_resharded(folder: Folder, trainer: HookedTrainer) -> bool:
     return saved != (trainer.args.world_size if is_split(model_of(trainer)) else None)
 
 
+def _is_argument(change: Change) -> bool:
+    """Most have no bearing on the run, and those that have are among the `settings`."""
+    return change.kind == "code" and change.entry == "trainer" and change.name.startswith("args.")
+
+
 class Resume:
-    """The load comes before `on_train_begin`. What the loop repeats on its way to the saved step is undone there."""
+    """A load in two stages.
+
+    The entries are loaded before `on_train_begin`, as under the stock Trainer. Attributes, the data and the random
+    state follow once the loop is back at the saved step. That undoes what the repeated hooks have drawn and counted.
+    """
 
     def __init__(self, trainer: HookedTrainer, state: PluginState, folder: Folder, start: Start) -> None:
         self._trainer, self._state, self._folder, self._start = trainer, state, folder, start
+        self._skipped: list[str] = []
+        self._version_1: dict[str, Any] = {}
         self.is_loaded = False
+
+    def _open(self) -> Opened:
+        return opened(self._folder, self._trainer).without(self._version_1)
 
     def load(self, differences: list[Change], left_to_subclass: list[str]) -> None:
         """`differences` are the caller's own reasons why the resume cannot be exact."""
-        trainer, state, start = self._trainer, self._state, self._start
-        unwanted = [*left_to_subclass, *(["loader"] if start.counted or start.split_anew else [])]
-        if self._folder.seal is None:
-            unwanted += ["step", "running_loss", "callbacks", "generators"]
+        trainer, state, start, folder = self._trainer, self._state, self._start, self._folder
+        unwanted = [*left_to_subclass, *(["loader"] if start.counted else [])]
+        if folder.seal is None:
+            unwanted += ["step", "running_loss", "callbacks"]
+        self._skipped = [name for name in unwanted if name in state]
+        if folder.seal is not None and "callbacks" not in folder.notes:
+            self._version_1 = callbacks.entries_of_version_1(trainer, opened(folder, trainer).names())
+        state.restore(self._open, skip=self._skipped, dry_run=True)  # What does not fit is refused before any change.
         before = random_state()
+        differences = [*self._differences(), *differences, *callbacks.make_room_for_new_callbacks(trainer)]
         report = state.restore(
-            lambda: opened(self._folder, trainer),
-            differences=[*self._differences(), *differences],
-            skip=[name for name in unwanted if name in state],
+            self._open, differences=differences, skip=self._skipped, is_first_stage=True, other_stage=("loader",)
         )
         self._random = random_state()
         set_random_state(before)  # A loader that is left to the Trainer may shuffle from these, as it did at first.
-        if self._folder.seal is None:
+        if folder.seal is None:
             callbacks.restore_from_trainer_state(trainer)
-        callbacks.make_room_for_new_callbacks(trainer)
+        self._restore_version_1()
         finished = [Change("finished", "", "training", f"{start.finished} to go on")] if start.finished else []
         trainer.resume_report = replace(report, changes=[*report.changes, *finished])
-        self._undo: Any = state.bookmark(["callbacks", "generators"])
         self._trained = callbacks.trained_values(trainer)
         self.is_loaded = True
+
+    def _restore_version_1(self) -> None:
+        if self._version_1:
+            state = PluginState({"prefer": self._state.options.prefer})
+            state.hold(self._version_1)
+            state.restore(lambda: opened(self._folder, self._trainer), only=tuple(self._version_1))
 
     def _differences(self) -> list[Change]:
         trainer, folder, start = self._trainer, self._folder, self._start
@@ -141,10 +171,25 @@ class Resume:
             )
         if not start.finished:
             found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
+            detail = "was added or removed during training, and is as the code has it again"
+            found += [Change("trainer", f"callbacks/{name}", "", detail) for name in folder.notes.get("callbacks", ())]
         return found
 
-    def rejoin(self) -> None:
-        self._undo()
+    def rejoin(self, data: PluginLoader | None) -> None:
+        """The second stage."""
+        report, state = self._trainer.resume_report, self._state
+        assert report is not None  # There has been a load.
+        if self._folder.seal is not None:
+            state.settle()
+            missing = (change.entry for change in report.changes if change.kind == "missing")
+            done = (*_LOADED_FIRST, *missing)
+            second = state.restore(self._open, skip=self._skipped, other_stage=done, keeps_new=True)
+            new = [change for change in second.changes if change not in report.changes and not _is_argument(change)]
+            self._trainer.resume_report = LoadReport(True, report.exact and second.exact, [*report.changes, *new])
+            self._restore_version_1()
+        has_position = self._folder.notes.get("has_loader") and not self._start.counted
+        if data is not None and not has_position and not self._start.finished:
+            data.seek(self._start.position.epoch, self._start.position.batches)
         set_random_state(self._random)
 
     def complete_report(self, surprises: list[Change]) -> None:

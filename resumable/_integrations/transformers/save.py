@@ -11,7 +11,18 @@ from typing import Any
 import torch
 from transformers import TrainerControl, TrainingArguments
 
-from ..interface import PROGRESS, PluginState, RandomState, Sealer, drawing_from, random_state, set_random_state
+from ... import UnsupportedError
+from ..interface import (
+    PROGRESS,
+    Earlier,
+    PluginState,
+    RandomState,
+    Sealer,
+    drawing_from,
+    random_state,
+    set_random_state,
+    warn,
+)
 from . import callbacks
 from .folders import Writing
 from .private import PUSH, HookedTrainer, saves_more_afterwards
@@ -24,11 +35,15 @@ class Saves:
     def __init__(self, trainer: HookedTrainer, state: PluginState, damaged: set[int]) -> None:
         self._trainer, self._state, self._damaged = trainer, state, damaged
         self._random_at_stop: RandomState | None = None
+        self._at_stop: Earlier | None = None
         self._seal_again: Callable[[], None] | None = None
 
     def note_stop(self) -> None:
-        """What is drawn from now on, a run that did not stop here would not draw. So it stays out of a checkpoint."""
-        self._random_at_stop = self._random_at_stop or random_state()
+        """What follows, a run that did not stop here would not do. So it stays out of a checkpoint."""
+        if self._random_at_stop is None:
+            self._random_at_stop = random_state()
+            if self._trainer.control.should_save or self._trainer.args.save_strategy in ("epoch", "best"):
+                self._at_stop = self._state.earlier(grads=True)
 
     def put_off(self, run: Path) -> None:
         """Until the end of this step."""
@@ -61,7 +76,12 @@ class Saves:
     def _seal(self, sealer: Sealer, notes: dict[str, Any]) -> None:
         """Gradients are state only where the Trainer leaves some, as it does of a loss's own parameters."""
         without = ("optimizer", "scheduler", "scaler") if self._trainer.args.save_only_model else ()
-        sealer.write(self._state.encoded(grads=True, without=without), notes)
+        is_intact = all(self._state.ranks.all_gather(self._at_stop is not None and self._at_stop.is_intact()))
+        earlier = self._at_stop if is_intact else None
+        try:
+            sealer.write(self._state.encoded(grads=True, without=without, earlier=earlier), notes)
+        except UnsupportedError as error:
+            self._state.ranks.agree(partial(warn, f"This checkpoint has only what the stock Trainer saves. {error}"))
 
     def on_save(self, method: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:
         """A run that resumes from this save does not call `on_save`.

@@ -23,7 +23,7 @@ from .position import RunningLoss, Tracker
 from .private import BATCH_SIZE, OUTPUT_DIR, HookedTrainer, StepCount, overriding, skips_in_its_own_way
 from .resume import Extent, Resume, Start, find_start, opened
 from .save import Saves
-from .setups import ClippingOrder, is_split, model_entry, model_of, settings
+from .setups import ClippingOrder, batching, is_split, model_entry, model_of, settings
 
 _LOGGER = logging.get_logger("transformers.trainer")
 Method = Callable[..., Any]  # What a hook stands in for.
@@ -40,7 +40,7 @@ class Session:
         asked: str | PathLike[str] | bool | None,
     ) -> None:
         self._trainer, self._options, self._ignore = trainer, options, ignore
-        self._tracker = Tracker(self._rejoin, lambda: self._saves.note_stop())
+        self._tracker = Tracker(self._rejoin, self._note_stop)
         self._folder: Folder | None = None  # The one to resume from.
         self._damaged: set[int] = set()  # The steps of the folders that were passed over.
         self._reached: set[str] = set()  # The stock loads that a subclass's own have passed on to.
@@ -61,6 +61,7 @@ class Session:
         self._own_load: Callable[[], None] = lambda: None
         self._awaits_loader = self._has_begun = self._has_rejoined = False
         self._has_evaluated = self._evaluated_at_stop = False
+        self._callbacks = set(callbacks.names(self._trainer))
 
     @property
     def source(self) -> str | None:
@@ -193,15 +194,20 @@ class Session:
             position = replace(start.position, spent=start.position.spent or bool(start.finished))
             self._batches.take_over(position, position.steps(accumulation) * accumulation, self._undo_repeats)
             trainer.callback_handler.train_dataloader = self._batches.dataloader
+            self._batches.data.describe_loop(accumulation=accumulation)
+        self._settings = settings(trainer)
+        callbacks.claim(trainer, state, has_loader=self._batches is not None)
         state.hold(
             {
                 "model": model_entry(trainer),
                 "loader": None if self._batches is None else self._batches.data.loader,
                 "running_loss": self._loss.saved(),
+                "parameters": callbacks.loose_parameters(trainer, state),
                 **_optimization(trainer),
-                **callbacks.callback_entries(trainer),
+                "callbacks": callbacks.with_state_dicts(trainer),
             }
         )
+        state.watch(callbacks.watched(trainer))
         if self._resume:
             self._own_load()
             if not self._resume.is_loaded:
@@ -212,13 +218,16 @@ class Session:
             trainer.callback_handler.optimizer = trainer.optimizer
             trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
         control = method(*args, **kwargs)
+        callbacks.leave_to_this_process(trainer, state)
+        state.settle()
+        self._callbacks = set(callbacks.names(trainer))
         if start.position.epoch >= self._extent.epochs:  # The loop will run no epoch.
             self._rejoin()
         return control
 
     def _load(self, resume: Resume) -> None:
         assert self._folder is not None  # There is a resume.
-        notes, start, differences, left = self._folder.notes, self._start, [], []
+        notes, differences, left = self._folder.notes, [], []
         if self._unwrapped:
             detail = f"is left to the Trainer, so order and augmentation may differ: {self._unwrapped}"
             differences.append(Change("loader", "loader", "", detail))
@@ -229,9 +238,6 @@ class Session:
         if "model" not in self._reached and self._folder.seal is None:  # Only the subclass knows its own files.
             left.append("model")
         resume.load(differences, left)
-        has_position = notes.get("has_loader") and not start.counted and not start.split_anew
-        if self._batches is not None and not has_position and not start.finished:
-            self._batches.data.seek(start.position.epoch, start.position.batches)
         self._has_evaluated = notes.get("has_evaluated", False)
         if self._has_evaluated:
             start_evaluation_workers(self._trainer)
@@ -240,7 +246,7 @@ class Session:
         """The loop is where it was saved. Undo what it has drawn and counted on its way there."""
         if self._resume and not self._has_rejoined:
             self._has_rejoined = True
-            self._resume.rejoin()
+            self._resume.rejoin(None if self._batches is None else self._batches.data)
             self._loss.restore(self._state["running_loss"])
 
     def _rejoin(self) -> None:
@@ -268,11 +274,15 @@ class Session:
         by_steps = self._trainer.args.eval_strategy == "steps"
         off_schedule = by_steps and state.global_step >= state.max_steps and state.global_step % state.eval_steps
         if off_schedule or (position.ended and not position.spent):
-            self._saves.note_stop()
+            self._note_stop()
             self._evaluated_at_stop = True
         else:
             self._has_evaluated = True
         return method(*args, **kwargs)
+
+    def _note_stop(self) -> None:
+        self._state["running_loss"] = self._loss.saved()
+        self._saves.note_stop()
 
     def save(self, run: str, stock: Callable[[], None]) -> None:
         if not self._has_begun:
@@ -298,7 +308,8 @@ class Session:
             "position": asdict(self._tracker.now(control)),
             "in_step": self._tracker.in_step,
             "steps_per_epoch": None if self._extent.length is None else self._extent.steps_per_epoch,
-            "settings": settings(trainer),
+            "settings": self._settings | batching(trainer),
+            "callbacks": sorted(self._callbacks.symmetric_difference(callbacks.names(trainer))),
             "sharded": is_split(model_of(trainer)),
             "clipping_order": self._clipping.names(),
             "has_loader": self._batches is not None,
