@@ -9,10 +9,10 @@ import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Mapping, MappingView, Sequence
+from collections.abc import Callable, Collection, Mapping, MappingView, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,18 @@ from .._format.tree import type_name
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NOT_INSTANTIABLE = 1 << 9, 1 << 8, 1 << 7
 _BUILT_IN = {cls for module in (builtins, types) for cls in vars(module).values() if isinstance(cls, type)}
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Accessors(NamedTuple):
+    get_state: Callable[[Any], object]
+    set_state: Callable[[Any, Any], object]
+
+
+REGISTERED: dict[type, Accessors] = {}  # By `resumable.register`.
+
+
+def accessors_of(cls: type) -> Accessors | None:
+    return next((REGISTERED[base] for base in cls.__mro__ if base in REGISTERED), None)
 
 
 def is_in(module: object, packages: Collection[str]) -> bool:

@@ -22,13 +22,13 @@ class Replay:
         self._at_stop = self._at_start = self._digests()
         if start is not None:
             # What neither state has as changed stays, so that a script may still change it after the load.
-            names = [*stop.get("names", ()), *start.get("names", ())]
+            names = [*stop.get("names", ()), *start.get("names", ()), *self._tracked.own_digests()]
             has_own = start.get("stream") is not None  # Loading that may change any attribute.
             tracked.restore_whole(start, fit, Terms() if has_own else Terms(skips=_is_unrelated_to(names)))
             self._at_start = self._digests()
 
     def _digests(self) -> dict[str, str]:
-        return digests(self._tracked.roots(), self._tracked.scope)
+        return digests(self._tracked.roots(), self._tracked.scope) | self._tracked.own_digests()
 
     def finish(self, keeps: Callable[[str], bool] = lambda name: False) -> list[Note]:
         """`keeps` says which values stay as they are if the replay has changed them. Returns what is amiss."""

@@ -16,6 +16,7 @@ from .._compat.loaders import is_hub_stream
 from .._format.tree import is_flat, leaves
 from .._generators import is_generator, is_global_generator
 from .._graph import Claims, describe, is_clock, reach
+from .._graph.classes import Accessors, accessors_of
 
 _TRAINER_PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers")
 _TRAINERS = ("Accelerator", "Fabric", "Trainer")
@@ -32,6 +33,11 @@ class DataScope(Claims):
     def __init__(self, closed: Iterable[object] = (), also: Callable[[Any], bool] = lambda value: False) -> None:
         super().__init__(closed)
         self._also = also
+
+    def close_registered(self) -> None:
+        """Also close the objects that `accessors_for` gives the functions of `resumable.register`."""
+        also = self._also
+        self._also = lambda value: also(value) or (accessors_of(type(value)) is not None and not _is_iterable(value))
 
     def is_left(self, value: object) -> bool:
         return _trains(value) or super().is_left(value)
@@ -97,6 +103,18 @@ def has_state(value: object) -> bool:
     except ValueError:  # Written in C, without a signature.
         pass
     return True
+
+
+def accessors_for(value: Any) -> Accessors | None:
+    """How an object saves itself, if it does. An iterable's state is a position, which prefetching has moved on."""
+    if _is_iterable(value) or isinstance(value, torch.nn.Module) or _trains(value):
+        return None
+    by_methods = Accessors(type(value).state_dict, type(value).load_state_dict) if has_state(value) else None
+    return accessors_of(type(value)) or by_methods
+
+
+def _is_iterable(value: object) -> bool:
+    return hasattr(type(value), "__iter__")
 
 
 def is_plain(state: Any) -> bool:

@@ -19,13 +19,14 @@ import torch
 from .._format.damage import parsing
 from .._format.lazy import as_lazy
 from .._format.tree import detached_copy
-from .._generators import get_state
+from .._generators import get_state, get_whole_state, is_generator, set_whole_state
 from .._graph import Baseline, Changes, Ignored, Note, Restoration, Terms, contents, is_handle
 from .._graph.forms import CONTENTS, GENERATOR, ITERATOR, form_of, progress_of
 from .._graph.undo import refill
 from . import released
+from .digest import digest
 from .randomness import origin_of
-from .scope import DataScope, digests, has_state, is_plain, is_shared
+from .scope import DataScope, accessors_for, digests, is_plain, is_shared
 from .source import Owner
 
 _COPIED_UP_TO = 64 << 20  # Bytes of arrays of which copies are kept, so that a load can take their changes back.
@@ -63,6 +64,7 @@ class Tracked:
         released_roots: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         self.roots, self.scope, self._owner, self.released_roots = roots, scope, owner, released_roots
+        scope.close_registered()
         self._baseline = baseline = Baseline(roots(), scope)
         self.objects = {node.name: node.value for node in baseline.nodes}  # As built.
         self.plain = {node.name: node.value for node in baseline.nodes if node.is_long}  # Long, and only data.
@@ -70,13 +72,7 @@ class Tracked:
         self._seeds = {id(one): get_state(one) for one in generators if not hasattr(one, "entropy")}
         self._initial_seed = torch.initial_seed()
         self.origin = origin_of(self._initial_seed, self._seeds.values())  # Equal on ranks that were seeded alike.
-        # An iterable's own state is a position, which prefetching has moved past the training loop's.
-        helpers = ((name, value) for name, value in self.objects.items() if not hasattr(type(value), "__iter__"))
-        self._stateful = {
-            name: value
-            for name, value in helpers
-            if has_state(value) and not isinstance(value, torch.nn.Module) and not scope.is_closed(value)
-        }
+        self._stateful = {name: found for name, value in self.objects.items() if (found := accessors_for(value))}
         self._as_built: dict[str, Any] = {}
         self._is_as_built, self._replays = True, replays
         if replays:
@@ -156,12 +152,14 @@ class Tracked:
 
     def _state(self, changes: Changes) -> dict[str, Any]:
         ignored = Ignored(self._owner.ignore)
-        own = {name: value.state_dict() for name, value in self._stateful.items() if not ignored(name)}
-        own = {name: detached_copy(state) for name, state in own.items() if is_plain(state)}
+        given = {name: self._own_state(name) for name in self._stateful if not ignored(name)}
+        own = {name: detached_copy(state) for name, state in given.items() if is_plain(state)}
         finished = {name for name in self._first_iterators if _may_have_ended(changes.unstored.get(name))}
         by_code = _made_by_code(changes) if self._by_code is None else self._by_code
         harmless, is_own = self._remade | finished | by_code, is_within_any(own)
         lost = {name: why for name, why in changes.lost.items() if name not in harmless and not is_own(name)}
+        closed = (name for name in given.keys() - own.keys() if self.scope.is_closed(self.objects[name]))
+        lost |= dict.fromkeys(closed, "an object whose get_state gives more than plain data")
         holders = (self.objects.get(name) for name in changes.edits)
         attributes = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
         return {
@@ -173,6 +171,26 @@ class Tracked:
             "remade": sorted(self._remade),
             "has_opened": bool(self._remade) or any(is_handle(item) and not self.knows(item) for item in attributes),
         }
+
+    def own_digests(self) -> dict[str, str]:
+        """By name, of the state of each object that saves itself."""
+        return {name: str(digest(self._own_state(name))) for name in self._stateful}
+
+    def _own_state(self, name: str) -> Any:
+        state = self._stateful[name].get_state(self.objects[name])
+        if type(state) is not dict:
+            return state
+        return {key: get_whole_state(value) if is_generator(value) else value for key, value in state.items()}
+
+    def _set_own_state(self, name: str, saved: Any) -> None:
+        """A generator in an object's state is set in place, and handed back to it."""
+        accessors, value, state = self._stateful[name], self.objects[name], detached_copy(saved)
+        live = accessors.get_state(value) if type(state) is dict else None
+        for key, generator in live.items() if type(live) is dict else ():
+            if is_generator(generator) and key in state:
+                set_whole_state(generator, state[key])
+                state[key] = generator
+        accessors.set_state(value, state)
 
     def holder_of(self, name: str) -> Any:
         """The object of the baseline that has this attribute, or None."""
@@ -229,7 +247,7 @@ class Tracked:
                 self._as_built.pop(note.name, None)
         for name, own in state["own"].items() if fit.tables else ():
             if name in self._stateful and not terms.skips(name):
-                self._stateful[name].load_state_dict(detached_copy(own))
+                self._set_own_state(name, own)
         self.unrestored = _notes_of(restoration, state)
         return restoration.roots
 

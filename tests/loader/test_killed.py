@@ -9,7 +9,6 @@ import runpy
 import signal
 import threading
 import warnings
-from itertools import count
 
 import pytest
 import torch
@@ -44,9 +43,11 @@ def die():
 def train_gpt(folder, kill=None, hidden_counter=False):
     """`kill` is a step and a delay in seconds, or None in place of the delay to let the last save finish."""
     example = runpy.run_path(str(ROOT / "examples/gpt_stream.py"))
-    state, calls = example["build"](sorted(folder.parent.glob("*.txt"))), count()
+    state = example["build"](sorted(folder.parent.glob("*.txt")))
+    os.environ.update(KILL=json.dumps(kill), CALLS="0" if hidden_counter else "")  # Where no load can reach them.
 
     def hook(model, inputs, output):
+        kill, calls = json.loads(os.environ["KILL"]), os.environ["CALLS"]
         if kill and state.step >= kill[0] and kill[1] is None:
             state.wait()
             die()
@@ -54,7 +55,8 @@ def train_gpt(folder, kill=None, hidden_counter=False):
             threading.Timer(kill[1], die).start()
             if state.step > kill[0] + 2:
                 die()
-        return output * (1 + next(calls) / 10) if hidden_counter else None
+        os.environ["CALLS"] = calls and str(int(calls) + 1)
+        return output * (1 + int(calls) / 10) if calls else None
 
     state.model.register_forward_hook(hook)
     with warnings.catch_warnings(record=True) as caught:

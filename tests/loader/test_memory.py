@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, random_split
 
-from resumable import ResumableLoader, ResumableState, ResumeWarning
+from resumable import ResumableLoader, ResumableState, ResumeWarning, register
 
 from .loop import reloaded, train
 from .streams import Stage
@@ -283,6 +283,22 @@ class Handle:
         self.numbers = count(state["next"])
 
 
+class Simulator:
+    def __init__(self):
+        self.numbers, self.rng = count(), random.Random(0)
+
+    def __call__(self):
+        first = next(self.numbers)
+        return [(first + index) % 6 for index in self.rng.sample(range(6), 6)]
+
+
+register(
+    Simulator,
+    get_state=lambda simulator: {"next": Handle.state_dict(simulator)["next"], "rng": simulator.rng},
+    set_state=Handle.load_state_dict,
+)
+
+
 def prepared(loader):
     from accelerate import Accelerator
 
@@ -300,6 +316,7 @@ EXACT = {
     "a collator under accelerate": lambda: ResumableLoader(prepared(wrap(range(6), collate_fn=Collator()))),
     "a stream's collator": lambda: wrap(Following(), collate_fn=Collator()),
     "a collator with a state_dict": lambda: wrap(range(6), collate_fn=Handle()),
+    "a registered class": lambda: wrap(range(6), sampler=Asking(Simulator())),
     "what set_epoch does": lambda: wrap(Shuffled()),
     "an open shard": lambda: wrap(Sharded()),
     "an open shard in a worker": lambda: wrap(Sharded(), num_workers=1),

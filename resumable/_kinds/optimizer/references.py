@@ -15,12 +15,11 @@ from ..._format.lazy import LazyTensor, fill, realize
 from ..._format.subclasses import as_tensor_record, attributes_of, has_own_class
 from ..._format.tree import ParameterName, Record, as_builtin, children, is_flat, map_children, type_name
 from ..._generators import get_whole_state, is_generator_class, set_whole_state
-from ..._graph.classes import defined_class, holds_data, instantiate, loaded_class
+from ..._graph.classes import accessors_of, defined_class, holds_data, instantiate, loaded_class
 from ..._graph.contents import generator_detail, new_generator
 from ..._graph.forms import form_for_class
 from ..._graph.holders import Holder
 from ..parameters import Parameters
-from ..values.objects import accessors_of
 from .parts import Part
 
 Leaf = Callable[[Any, Any], Any]  # From a key and a saved value to the live value.

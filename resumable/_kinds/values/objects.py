@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from ..._format.snapshot import SavedObject, SavedValue
 from ..._format.tree import detached_copy, identical, leaves, map_leaves
 from ..._generators import get_spawning, get_state, is_generator, preserved, set_spawning, set_state
 from ..._graph import Claims, back_up, reach
+from ..._graph.classes import REGISTERED, Accessors
 from ..._plan.plan import Plan, Step
 from ..attributes import claim_attributes
 from ..base import AfterWeights, IndependentEntry, Live, is_stateful
@@ -137,18 +138,6 @@ class StatefulEntry(IndependentEntry):
 T = TypeVar("T")
 
 
-class _Accessors(NamedTuple):
-    get_state: Callable[[Any], object]
-    set_state: Callable[[Any, Any], object]
-
-
-_REGISTERED: dict[type, _Accessors] = {}
-
-
-def accessors_of(cls: type) -> _Accessors | None:
-    return next((_REGISTERED[base] for base in cls.__mro__ if base in _REGISTERED), None)
-
-
 def register(cls: type[T], *, get_state: Callable[[T], object], set_state: Callable[[T, Any], object]) -> None:
     """Say how to save a class whose state is not in its attributes, such as a simulator written in C.
 
@@ -171,21 +160,21 @@ def register(cls: type[T], *, get_state: Callable[[T], object], set_state: Calla
         raise TypeError(f"register takes a class of yours or of another package, not {cls!r}.")
     if not callable(get_state) or not callable(set_state):
         raise TypeError("register needs two functions: get_state(obj) and set_state(obj, data).")
-    _REGISTERED[cls] = _Accessors(get_state, set_state)
+    REGISTERED[cls] = Accessors(get_state, set_state)
 
 
 def registered_classes() -> list[type]:
-    return list(_REGISTERED)
+    return list(REGISTERED)
 
 
 class RegisteredEntry(StatefulEntry):
     @staticmethod
     def accepts(value: object) -> bool:
-        return not _REGISTERED.keys().isdisjoint(type(value).__mro__)
+        return not REGISTERED.keys().isdisjoint(type(value).__mro__)
 
     @property
-    def _accessors(self) -> _Accessors:
-        return next(_REGISTERED[cls] for cls in type(self.value).__mro__ if cls in _REGISTERED)
+    def _accessors(self) -> Accessors:
+        return next(REGISTERED[cls] for cls in type(self.value).__mro__ if cls in REGISTERED)
 
     def _get_state(self) -> object:
         return self._accessors.get_state(self.value)
