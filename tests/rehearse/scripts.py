@@ -480,6 +480,7 @@ for epoch in resumable.loop(range(4), "runs/a"):
 
 EXACT = {
     "offset": OFFSET,
+    "loop": LOOP,
     "epochs": EPOCHS,
     "steps": STEPS,
     "mid-epoch": MID_EPOCH,
@@ -560,6 +561,10 @@ FAULTS = {
     "no momentum": (STEPS.without("optimizer.load"), "optimizer.state"),
     "the epoch starts again": (MID_EPOCH.edited('saved["batches"]', "0"), "loader"),
     "the rest of the epoch is skipped": (MID_EPOCH.edited('["epoch"], saved["batches"]', '["epoch"] + 1, 0'), "epoch"),
+    "an order that only the first epoch repeats": (
+        MID_EPOCH.edited("batch_size=4", "batch_size=4, shuffle=True"),
+        "torch's generator",
+    ),
     "no accumulated gradients": (MID_EPOCH.edited("i == 5", "i == 4"), "model's gradients"),
     "no replay buffer": (REPLAY.without("buffer.extend"), "buffer"),
     "no exploration rate": (REPLAY.without('saved["epsilon"]'), "epsilon"),
@@ -576,5 +581,6 @@ FAULTS = {
     ),
     "trainer: weights only": (TRAINER.edited("use_cpu=True", "use_cpu=True, save_only_model=True"), "trainer."),
     "accelerate: no scheduler": (ACCELERATE.without("register_for"), "schedule.last_epoch"),
+    "loop: an ignored variable": (LOOP.edited('"runs/a"', '"runs/a", ignore=["strength"]'), "strength"),
     "run: an unlisted variable": (RUN.edited("strength = 0.9**state.step", "strength *= 0.9"), "strength"),
 }

@@ -73,7 +73,7 @@ def test_a_wrong_call_exits_2(words, capsys, scratch):
 
 def test_it_compares_past_another_checkpoint_and_an_epoch_and_no_further(verdict_on):
     verdict = verdict_on(MID_EPOCH.edited("range(first, 3)", "range(first, 10**9)"))
-    assert (verdict.verdict, verdict.stop) == ("exact", 3)
+    assert (verdict.verdict, verdict.stop) == ("exact", 9)
     assert 6 < verdict.compared < 12
 
 

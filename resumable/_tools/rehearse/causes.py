@@ -33,7 +33,7 @@ _HINT = 4  # Enough to settle a tie: the value is that of a new run, or the scri
 _PRIVATE = -6
 _RARELY_DRAWN = -5  # For a generator, if the batch differs. Otherwise it is `_UNLIKELY`.
 _EFFECT = -20
-_LIKE_A_LOG = -26
+_LIKE_A_LOG = -32
 _UNLIKELY = -40
 _RECORD = re.compile(r"best|patience|bad_|stale|plateau|no_improve|(^|_)(wait|lowest|highest)|^(min|max)_\w*(loss|acc)")
 _SEEDS = {TORCH: r"^torch\.(manual_)?seed$", NUMPY: r"^(np|numpy)\.random\.seed$", PYTHON: r"^random\.seed$"}
@@ -126,7 +126,7 @@ class _Inquiry:
             scores[lead.name],
             is_decisive=any(map(self._is_decisive, group)),
             is_certain=is_input and not self._is_effect(lead) and scores[lead.name] >= _LISTED,
-            is_lost=lead.history is History.LOST and (is_input if is_generator else lead.is_users),
+            is_lost=lead.history is History.LOST and lead.is_users and (is_input or not is_generator),
             is_effect=self._is_effect(lead),
         )
 

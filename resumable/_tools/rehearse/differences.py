@@ -126,8 +126,8 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
         chain = [(above, ours.things[above]) for above in holders_of(name) if above in ours.things]
         root, owner, history = name.partition("/")[0], _owner(chain), _history(name, expected, actual, evidence)
         role = chain[0][1].role if chain and chain[0][0] == name else views.OTHER
-        holder = next(((n, thing) for n, thing in chain if n != name and thing.role in (*_OWNERS, views.OTHER)), None)
-        is_users = holder is None or holder[1].is_users or holder[1].cls in _PLAIN_CLASSES
+        holder = next(((n, thing) for n, thing in chain if n != name and _is_holder(thing)), None)
+        is_users = holder is None or holder[1].is_users
         is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (expected, actual))
         is_scratch = role != views.WEIGHT and owner is None and _is_scratch(root, evidence)
         if (
@@ -201,6 +201,10 @@ def _is_scratch(root: str, evidence: Evidence) -> bool:
 
 def _scope(variable: str) -> str:
     return variable.rpartition(":")[0]
+
+
+def _is_holder(thing: Thing) -> bool:
+    return thing.role in (*_OWNERS, views.OTHER) and thing.cls not in _PLAIN_CLASSES
 
 
 def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:

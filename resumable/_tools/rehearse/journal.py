@@ -26,6 +26,7 @@ class Plan:
     driver: int  # The id of the process that rehearses.
     after: int = 1
     steps: int | None = None  # How many to compare. None lets the first start choose.
+    may_move: bool = False  # Whether the stop may move on to a checkpoint of the second epoch.
     needs: list[str] = field(default_factory=list)  # Globs. The stop's checkpoint must include one of them.
     caches: list[str] = field(default_factory=list)  # Folders in which libraries keep what they download or compile.
     # For a start that resumes:
@@ -38,10 +39,9 @@ class Plan:
         """What `{dir}` stands for."""
         return Path(self.scratch, "out")
 
-    @property
-    def kept(self) -> Path:
+    def kept(self, stop: int) -> Path:
         """The copy of `out` as a kill at the stop would have left it."""
-        return Path(self.scratch, "kept")
+        return self.records / f"kept-{stop}"
 
     @property
     def records(self) -> Path:

@@ -27,7 +27,7 @@ _PLUG_INS = {
 class Judge:
     def __init__(self, first: Start, resumed: Start, resume: list[str], seconds: float) -> None:
         self._first, self._resumed, self._resume, self._seconds = first, resumed, resume, seconds
-        self._stop: int = first.events["stop"][0]["step"]
+        self._stop = first.stop or 0
         self._comparisons = _compare(first, resumed, self._stop)
         self._parting = _earliest(self._comparisons)
         self._same = self._comparisons[0].same if 0 in self._comparisons else 0

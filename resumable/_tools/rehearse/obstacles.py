@@ -33,8 +33,7 @@ def halted(start: Start, which: str) -> Verdict | None:
 
 def was_refused_at_its_end(start: Start) -> bool:
     """As a script is that exports its weights last. It had gone past a second checkpoint by then."""
-    stop = start.first("stop")
-    went_far = stop is not None and any(latest > stop["step"] for _, latest in start.written.values())
+    went_far = start.stop is not None and any(latest > start.stop for _, latest in start.written.values())
     return went_far and "refused" in start.events
 
 
@@ -42,8 +41,7 @@ def unusable(first: Start, seconds: float) -> Verdict | None:
     """The verdict, if the first start leaves nothing to compare."""
     if not was_refused_at_its_end(first) and (verdict := halted(first, "the script")):
         return verdict
-    stop = first.first("stop")
-    if stop and first.last_step > stop["step"]:
+    if first.stop is not None and first.last_step > first.stop:
         return None
     span = f"within the time limit of {seconds:g} s" if first.timed_out else "before the script ended"
     more_time = ["Raise --time-limit, or give the script less to do."] * first.timed_out

@@ -14,8 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,45 +23,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._compat.loaders import SERVED_COUNT, SERVED_DATASET
 from ..._format.tree import children
 from . import steps, views
-from .journal import HALTED, Journal, Tail, is_part_of
+from .journal import HALTED, Event, Journal, Tail, is_part_of
 from .steps import Step
+from .window import MARGIN, Passes, Window
 
-_MARGIN = 3  # Steps to go on for, after the last thing that the comparison must cross.
-_WITHOUT_EPOCHS = 100  # Steps to compare at the least, of a script that shows no sign of epochs.
+_MOST_ASKED = 6  # How often a run that saves by the clock is made to save.
 _COPY_SECONDS = 120  # How long the other ranks wait for the first one's copy.
-
-
-@dataclass
-class _Pass:
-    began: int  # After how many steps.
-    drawn: int  # After how many steps its latest batch was drawn.
-    length: int | None = None
-
-
-class Passes:
-    """Follows the passes over loaders. One feeds the training if steps fall between its batches."""
-
-    def __init__(self) -> None:
-        self._running: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
-        self.latest: Callable[[], Any] = lambda: None  # The iterator that served the latest batch.
-        self.position: list[int] | None = None  # Of that batch in its pass, as a `Step` has it.
-        self.epoch_began: int | None = None  # When the latest pass that feeds the training did.
-        self.has_length = False  # Whether that pass is sure to end.
-
-    def served(self, iterator: Any, count: int) -> None:
-        served = SERVED_COUNT(iterator)
-        if served == 1 or iterator not in self._running:
-            self._running[iterator] = _Pass(count, count)
-            with suppress(TypeError, NotImplementedError):
-                self._running[iterator].length = len(iterator)
-        current, self.latest = self._running[iterator], weakref.ref(iterator)
-        self.position = [served] if current.length is None else [served, current.length - served]
-        if current.drawn != count:
-            current.drawn, self.epoch_began = count, max(current.began, self.epoch_began or 0)
-            self.has_length = hasattr(SERVED_DATASET(iterator), "__len__")
 
 
 class Recorder:
@@ -149,34 +117,36 @@ class Recorder:
 
 
 class FirstRecorder(Recorder):
+    """A checkpoint within the first epoch hides faults, since little has changed by then and a seeded script repeats
+    that epoch's order. So unless the user has chosen, such a stop moves to the like checkpoint of the next epoch.
+    """
+
     def __init__(self, journal: Journal, wait_for_writes: Callable[[], None]) -> None:
         super().__init__(journal, wait_for_writes)
         self._events = Tail(self._plan.events)
         self._thread: threading.Thread | None = None  # The one that trains.
-        self._stop: int | None = None
-        self._viewed_at: tuple[int, object] | None = None
+        self._window: Window | None = None
+        self._viewed_at: tuple[int, object] | None = (
+            None  # The step and the line of the latest save that was described.
+        )
+        self._first_epoch: int | None = None  # The script's count of epochs at its first step.
+        self._saved_epoch: int | None = None  # And at that save.
         self._stepped: tuple[Optimizer, int] | None = None  # The latest optimizer, and a checksum of its gradients.
-        self._checkpoints: list[int] = []  # The steps of the first two after the stop.
-        self._epoch: object = None  # The script's count of epochs at the stop.
-        self._epoch_ended = False
-        self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()  # Loaders whose next pass is still to be seen.
-        self._last: int | None = None  # The number of the last step to take.
         self._later = 1  # How many steps after the stop the state was last described.
-        self._next_asked = max(self._plan.after, _MARGIN)
-        self._times_asked = 0
+        self._asked: list[int] = []  # At which steps a run was made to save.
 
     @property
     def seeks_stop(self) -> bool:  # type: ignore[override]
-        return self._stop is None and threading.current_thread() is self._thread
+        return (self._window is None or self._window.may_move) and threading.current_thread() is self._thread
 
     def wrote(self, path: Path) -> None:
         self._journal.note("checkpoint", step=self.count, path=path.relative_to(self._plan.out).as_posix())
         if not self.seeks_stop or self.count < self._plan.after:
             return
         if self._viewed_at != (place := (self.count, views.users_line())):
-            self._viewed_at = place
+            self._viewed_at, self._saved_epoch = place, views.epoch_count()
             is_pending = self._has_pending_gradients()
-            self._view("saved", pending=is_pending)
+            self._view("saving", pending=is_pending)
             if is_pending:  # A resumed run will see only the rest of this step's batches.
                 self._batch, self.wants_calls = None, True
 
@@ -187,83 +157,81 @@ class FirstRecorder(Recorder):
         return steps.checksum(gradients) != self._stepped[1] and any(bool(g.to_dense().any()) for g in gradients)
 
     def asks_for_checkpoint(self) -> bool:
-        if self.count < self._next_asked or self._times_asked == 3:
-            return False
-        self._next_asked, self._times_asked = self.count + _MARGIN, self._times_asked + 1
-        return True
+        """Every few steps while a stop is sought, and once after each."""
+        is_needed = self._window is None or self._window.may_move or self._asked[-1:] <= [self._window.stop]
+        is_due = self.count >= max(self._plan.after, MARGIN + max(self._asked, default=0))
+        if is_asked := is_needed and is_due and len(self._asked) < _MOST_ASKED:
+            self._asked.append(self.count)
+        return is_asked
 
     def began_persistent_pass(self, loader: Any) -> None:
-        is_awaited = loader in self._awaited or (self._viewed_at is not None and self._viewed_at[0] == self.count)
-        if is_awaited and loader in self._persistent:
+        awaited = self._window.awaited if self._window else set[Any]()
+        follows_a_save = self._viewed_at is not None and self._viewed_at[0] == self.count
+        if loader in self._persistent and (loader in awaited or follows_a_save):
             self._journal.note("reused", step=self.count, loader=views.name_of(loader), rank=self._rank)
-        self._awaited.discard(loader)
+        awaited.discard(loader)
         super().began_persistent_pass(loader)
 
     def before_step(self, optimizer: Optimizer) -> None:
         super().before_step(optimizer)
         if self._thread is None:
-            self._thread = threading.current_thread()
+            self._thread, self._first_epoch = threading.current_thread(), views.epoch_count()
             self._view("start", optimizer)
-        if self._stop is None:
+        if self.seeks_stop:
             self._wait_for_writes()
         written = [event for event in self._events if event["kind"] == "checkpoint"]
-        if self._stop is not None:
-            self._go_on(optimizer, self._stop, {event["step"] for event in written})
-        elif (stop := self._stop_among(written)) is not None:
+        stop = self._stop_among(written) if self.seeks_stop else None
+        if stop is not None and (self._window is None or (stop == self.count and self._is_in_mid_epoch())):
             self._take_stop(optimizer, stop)
-        if self._stop is not None:
+        elif self._window is not None:
+            self._go_on(optimizer, self._window, {event["step"] for event in written})
+        if self._window is not None:
             self._sample = steps.sample(optimizer)[0]
-            self._is_last_step = self._last is not None and self.count + 1 >= self._last
+            self._is_last_step = self._window.last is not None and self.count + 1 >= self._window.last
 
     def after_step(self, optimizer: Optimizer) -> Step:
-        if self._stop is None and self.count + 1 >= self._plan.after:
+        if self.seeks_stop and self.count + 1 >= self._plan.after:
             self._stepped = optimizer, steps.checksum(steps.gradients_of(optimizer))
         return super().after_step(optimizer)
 
-    def _stop_among(self, written: list[dict[str, Any]]) -> int | None:
+    def _stop_among(self, written: list[Event]) -> int | None:
         for event in reversed(written):
             is_needed = not self._plan.needs or any(is_part_of(event["path"], glob) for glob in self._plan.needs)
             if event["step"] >= self._plan.after and is_needed and os.path.lexists(self._plan.out / event["path"]):
                 return int(event["step"])
         return None
 
+    def _is_in_mid_epoch(self) -> bool:
+        if self.passes.has_length:
+            return self.passes.began < self.count
+        # Only the ranks that write know the epoch of a save, and all must come to the same answer.
+        return self._saved_epoch is not None and self._saved_epoch == views.epoch_count() and not _has_ranks()
+
     def _take_stop(self, optimizer: Optimizer, stop: int) -> None:
-        self._stop, self._epoch = stop, views.epoch_count()
-        self._awaited |= self._persistent
-        self._last = None if self._plan.steps is None else stop + self._plan.steps
+        is_first_epoch = not self.passes.epoch_began and views.epoch_count() == self._first_epoch
+        may_move = self._plan.may_move and self._window is None and is_first_epoch and self._is_in_mid_epoch()
+        self._window, self._later = Window(stop, self._plan.steps, self.passes, self._persistent, may_move=may_move), 1
+        kept = self._plan.kept(stop)
         if self._rank == 0:
-            copy = self._plan.kept.with_suffix(".part")
-            copy_folder(self._plan.out, copy)
-            copy.rename(self._plan.kept)
-            self._journal.note("stop", step=stop)
+            copy_folder(self._plan.out, kept.with_suffix(".part"))
+            kept.with_suffix(".part").rename(kept)
         deadline = time.monotonic() + _COPY_SECONDS
-        while not self._plan.kept.exists() and time.monotonic() < deadline:
+        while not kept.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
+        if (saving := self._plan.view_of(self._rank, "saving")).exists():
+            saving.replace(self._plan.view_of(self._rank, "saved"))
         self._view("next", optimizer)
+        if self._rank == 0:
+            self._journal.note("stop", step=stop)
 
-    def _go_on(self, optimizer: Optimizer, stop: int, checkpoints: set[int]) -> None:
-        self._checkpoints = sorted({*self._checkpoints, *(step for step in checkpoints if step > stop)})[:2]
-        if self._last is None and self._has_crossed_all(stop):
-            self._last = self.count + _MARGIN
-        is_last = self._last is not None and self.count + 1 >= self._last
+    def _go_on(self, optimizer: Optimizer, window: Window, checkpoints: set[int]) -> None:
+        window.advance(self.count, checkpoints)
+        is_last = window.last is not None and self.count + 1 >= window.last
         # The run may end at any step. So its state is also described now and then, at doubling distances.
-        is_due = self.count - stop >= 2 * self._later and (bool(checkpoints) or self._later == 1)
+        is_due = self.count - window.stop >= 2 * self._later and (bool(checkpoints) or self._later == 1)
         if self._rank == 0 and (is_last or is_due):
-            self._later = self.count - stop
+            self._later = self.count - window.stop
             self._view("later", optimizer)
-
-    def _has_crossed_all(self, stop: int) -> bool:
-        began = self.passes.epoch_began
-        counts_epochs = self._epoch is not None and not self._epoch_ended
-        if (began is not None and began > stop) or (counts_epochs and views.epoch_count() != self._epoch):
-            self._epoch_ended = True
-        # A script that saves only its best may never save again, and one loader may have been for a single pass.
-        is_overdue = self.count - stop >= max(_WITHOUT_EPOCHS, 3 * stop)
-        if (self._awaited or not self._checkpoints) and not is_overdue:
-            return False
-        has_epochs = self._epoch is not None or self.passes.has_length
-        is_long_enough = is_overdue or (len(self._checkpoints) == 2 and self.count - stop >= _WITHOUT_EPOCHS)
-        return self._epoch_ended or (not has_epochs and is_long_enough)
 
 
 class ResumedRecorder(Recorder):
@@ -323,10 +291,12 @@ def copy_folder(source: Path, target: Path) -> None:
     shutil.copytree(source, target, symlinks=True, copy_function=copy)
 
 
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    return 0
+    return torch.distributed.get_rank() if _has_ranks() else 0
 
 
 def _tensors(value: object, depth: int = 3) -> Iterator[Tensor]:

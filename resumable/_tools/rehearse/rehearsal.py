@@ -55,6 +55,7 @@ def rehearse(
         scratch = Path(tempfile.mkdtemp(prefix="rehearse-")).resolve()
         try:
             plan = Plan(str(scratch), "", os.getpid(), 1 if after is None else after, steps, caches=caches())
+            plan = replace(plan, may_move=after is None and steps is None)
             return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
         finally:
             _remove(scratch)
@@ -77,19 +78,18 @@ class _Rehearsal:
             return unknown(str(error))
 
     def _attempt(self, plan: Plan, *, may_retry: bool) -> Verdict:
-        for folder in (plan.out, plan.kept):
-            _remove(folder)
+        _remove(plan.out)
         plan.out.mkdir()
         first = self._run(self._command, plan)
         if verdict := unusable(first, self._seconds):
             return verdict
-        stop = first.events["stop"][0]["step"]
-        later = first.view(0, "later")
+        stop, later = first.stop or 0, first.view(0, "later")
+        kept = first.plan.kept(stop)
         # If the script has ended, one more step would show that the resumed run does not end there.
         steps = first.last_step - stop + first.has_finished
         plan = replace(plan, stop=stop, steps=steps, reference=first.plan.name, later=later.step if later else None)
         self._progress.say(f"Resuming from step {stop:,}, to compare as far as step {first.last_step:,}.")
-        resumed = self._resumed(plan)
+        resumed = self._resumed(plan, kept)
         judge = Judge(first, resumed, self._resume, self._seconds)
         if may_retry and not judge.agrees and (needs := _likelier_checkpoints(first, resumed)):
             self._progress.say(f"The script did not resume from that checkpoint. Starting over, to {needs[0]}.")
@@ -97,13 +97,15 @@ class _Rehearsal:
         if judge.wants_control:
             self._progress.say("Resuming once more, to see whether the script repeats itself.")
             steps = resumed.last_step - stop
-            return judge.verdict(self._resumed(replace(plan, steps=steps, reference=resumed.plan.name, later=None)))
+            return judge.verdict(
+                self._resumed(replace(plan, steps=steps, reference=resumed.plan.name, later=None), kept)
+            )
         return judge.verdict()
 
-    def _resumed(self, plan: Plan) -> Start:
+    def _resumed(self, plan: Plan, kept: Path) -> Start:
         """At the same path, since checkpoints and their indexes may hold it."""
         _remove(plan.out)
-        copy_folder(plan.kept, plan.out)
+        copy_folder(kept, plan.out)
         return self._run([*self._command, *(_with_newest_match(word, plan.out) for word in self._resume)], plan)
 
     def _run(self, command: list[str], plan: Plan) -> Start:

@@ -38,6 +38,11 @@ class Start:
         return next(iter(self.events.get(kind, ())), None)
 
     @property
+    def stop(self) -> int | None:
+        """After how many steps the checkpoint was written that the next start resumes from."""
+        return self.events["stop"][-1]["step"] if "stop" in self.events else None
+
+    @property
     def has_failed(self) -> bool:
         return bool(self.status) and "done" not in self.events
 
@@ -97,8 +102,7 @@ def run(
             if is_interrupted():
                 raise KeyboardInterrupt
             catch_up()
-            stop = start.first("stop")
-            progress.show(start.last_step, stop["step"] if stop else None)
+            progress.show(start.last_step, start.stop)
             start.timed_out = start.status is None and time.monotonic() - began > seconds
             if time.monotonic() - searched > _SEARCH_SECONDS:
                 searched = time.monotonic()
@@ -108,9 +112,9 @@ def run(
         job.kill()
         progress.close()
     catch_up()
-    if stop := start.first("stop"):
+    if start.stop is not None:
         checkpoints = (event for event in Tail(plan.events) if event["kind"] == "checkpoint")
-        start.at_stop = {event["path"] for event in checkpoints if event["step"] == stop["step"]}
+        start.at_stop = {event["path"] for event in checkpoints if event["step"] == start.stop}
     return start
 
 

@@ -24,9 +24,9 @@ TORCH, NUMPY, PYTHON = GENERATORS = ("torch's generator", "numpy's generator", "
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}  # By an item's size. Wider items are read as several of 32 bits.
 _OFTEN = 0.45  # Of the steps. A GAN may draw for only one of its two.
-_SAMPLED_TENSORS, _SAMPLES_EACH = 4, 16
+_SAMPLED_TENSORS, _SAMPLES_EACH = 16, 8
 # A gap counts as rounding if most sampled weights differ by at most their last bits and this part of the step's change.
-_ROUNDING, _MOST = 0.01, 0.75
+_ROUNDING, _MOST = 0.01, 0.9
 
 
 class Step(NamedTuple):

@@ -145,12 +145,8 @@ def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str])
         roots = {name: value for name, value in roots.items() if name in outer or id(value) not in reached}
     held = set(map(id, roots.values()))
     model = next((value for value in in_trainers if _is(value, nn.Module)), None)
-    unnamed = {type(value).__name__: value for value in (model, *trainers.values(), optimizer)}
-    return roots | {
-        name: value
-        for name, value in unnamed.items()
-        if value is not None and id(value) not in held and name not in roots
-    }
+    unnamed = {f"trainer:{type(value).__name__}": value for value in (model, *trainers.values(), optimizer)}
+    return roots | {name: value for name, value in unnamed.items() if value is not None and id(value) not in held}
 
 
 def _trainers() -> dict[str, Any]:
