@@ -88,6 +88,7 @@ class LastRank(Callback):
             self.count = 1
 
 
+@pytest.mark.slow
 def test_the_first_ranks_report_names_what_differs_on_another(processes, tmp_path):
     report = processes(2, tolerating_warnings, without_callback, tmp_path)[0]
     assert not report.exact and "callbacks/LastRank: on rank 1" in str(report)
@@ -179,6 +180,7 @@ def test_slurms_notice_waits_for_the_end_of_the_batch_on_all_ranks(processes):
         assert_same(resumed, unbroken)
 
 
+@pytest.mark.slow
 def test_slurms_notice_does_not_wait_for_a_validation(processes):
     [(_, _, report, calls)] = processes(1, tolerating_warnings, requeued, "on_validation_batch_end")
     assert calls and not report.exact and "saved on SLURM's signal" in str(report)

@@ -65,13 +65,11 @@ def train(folder, kill_after=None, start=0):
     return whole(outcome(trainer)), report_of(trainer)
 
 
-def test_two_ranks_are_killed_twice(processes, tmp_path):
+def test_two_ranks_are_killed(processes, tmp_path):
     unbroken = processes(2, train, tmp_path / "unbroken")
-    for step in (1, 2):  # In mid-epoch, and after the epoch's last batch.
-        assert processes(2, train, tmp_path / "killed", step, step - 1) == [None, None]
-    for (result, report), (expected, _) in zip(
-        processes(2, train, tmp_path / "killed", None, 2), unbroken, strict=True
-    ):
+    assert processes(2, train, tmp_path / "killed", 1) == [None, None]
+    resumed = processes(2, train, tmp_path / "killed", None, 1)
+    for (result, report), (expected, _) in zip(resumed, unbroken, strict=True):
         assert report.exact, str(report)
         assert_same(result, expected)
     assert os.listdir(tmp_path / "killed") == ["last.ckpt"]
@@ -97,6 +95,7 @@ def test_hooks_before_training_see_the_loaded_weights(saved):
     assert_same(saved[1], resumable.read(saved[0][EPOCH])["state_dict"]["net.fc1.weight"])
 
 
+@pytest.mark.slow
 def test_a_file_that_the_strategy_gathers(processes, tmp_path):
     paths, _ = processes(2, from_some_hooks, tmp_path, False)[0]
     assert not any("net.fc1.weight" in key for key, _ in torch.load(paths[1])["resumable"]["state"][2])

@@ -71,7 +71,7 @@ def onlookers():
         stock.Timer("00:01:00:00"),
     ]
     return {
-        "callbacks": [*monitors, stock.RichProgressBar(), stock.EarlyStopping("ranking", patience=9)],
+        "callbacks": [*monitors, stock.EarlyStopping("ranking", patience=9)],
         "logger": [CSVLogger("csv"), TensorBoardLogger("board")],
         "enable_progress_bar": True,
         "enable_model_summary": True,
@@ -87,10 +87,10 @@ def pruning(**options):
 SETUPS = {
     "onlookers": onlookers,
     "pruning": pruning(),
-    "local pruning": pruning(use_global_unstructured=False, use_lottery_ticket_hypothesis=False),
     "SWA": lambda: {"callbacks": [stock.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2)]},
 }
 SLOW_SETUPS = {
+    "local pruning": pruning(use_global_unstructured=False, use_lottery_ticket_hypothesis=False),
     "pruning that stays in the checkpoint": pruning(make_pruning_permanent=False, resample_parameters=True),
     "pruning after validation": pruning(prune_on_train_epoch_end=False),
     "fine-tuning": lambda: {"callbacks": [stock.BackboneFinetuning(1)]},

@@ -86,6 +86,12 @@ def generators_of(loop: object) -> list[torch.Generator]:
     return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
 
 
+def start_over(loop: object) -> None:
+    for course in courses_of(loop):
+        course.resume((None, 0, False))
+    iter(private.FETCHER(loop))
+
+
 def hide_feeds(loop: object) -> None:
     """Let `trainer.train_dataloader` be the user's own again. A hook that looks at it then moves no position."""
     if feeds := list(loaders_of(loop)):

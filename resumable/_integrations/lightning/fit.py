@@ -43,6 +43,7 @@ class Fit:
         # What `train_dataloader` may have gone by when it was last called: the generators, and changed attributes.
         self.loaders_origin: tuple[RandomState, Any] | None = None
         self.objects: dict[str, Any] = {}  # The callbacks and the datamodule.
+        self._has_tuned = False
         self._courses: dict[str, Course] = {}
         self._settings_at_start: dict[str, Any] | None = None  # None until the strategy has been set up.
 
@@ -56,6 +57,9 @@ class Fit:
             self._take_baseline()
 
         def on_run_start() -> None:
+            if self._has_tuned and not self.is_tuning:  # Lightning 2.5.0 would go on with the tuner's last pass.
+                feed.start_over(loop)
+            self._has_tuned = self.is_tuning
             start()
             self._register_unless_tuning()
             self.state.settle()
