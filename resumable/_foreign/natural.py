@@ -48,7 +48,7 @@ def unfolded(snapshot: Snapshot, *, with_unchanged: bool = True) -> Snapshot:
     with parsing(snapshot.name), collection_postponed():
         changes = Changes.parse(saved.changes)
         owners = {name for name, saved in entries.items() if not isinstance(saved, SavedInstance)}
-        wholes = set()
+        wholes = set[str]()
         for name, value, has_changed in stored_values(changes):
             # `loop` adds a prime to a variable that has an entry's name, and keeps its own data in angle brackets.
             has_owner = any(holder.removesuffix("'") in owners for holder in prefixes(name, "/") if holder != name)
