@@ -190,6 +190,8 @@ class Indexed:
         has_other_indices = live["rank"] != saved["layout"]["rank"] and not epoch.sampling.sees_all
         has_repeated = _skip_served(epoch, saved) or has_other_indices
         can_recover = position["seen"] is not None and epoch.sampling.sees_all
+        if can_recover and epoch.sampling.shares_custom_batches and differences(saved["layout"], live):
+            has_repeated = False  # The stop may lie inside what is now one batch of each rank.
         if has_repeated and saved["layout"] == live:
             epoch.draw(position["drawn_ahead"])  # As far as before, so that it can take what has changed meanwhile.
             self.surprises.warn_of(replay.finish())
@@ -306,8 +308,8 @@ def _skip_served(epoch: IndexEpoch, saved: State) -> bool:
     position, layout, sampling = saved["position"], saved["layout"], epoch.sampling
     # Version 1 counted and hashed only one rank's indices, except with torch's own DistributedSampler.
     is_one_ranks = saved["sees_all"] is None and position["seen"] is None and layout["replicas"] > 1
-    if is_one_ranks and sampling.sees_all and sampling.global_batch and not differences(layout, sampling.describe()):
-        epoch.skip(position["batches"] * sampling.global_batch)
+    if is_one_ranks and sampling.sees_all and not differences(layout, sampling.describe()):
+        epoch.skip_batches(position["batches"])
         return True
     return epoch.skip(position["samples"]) == position["digest"]
 

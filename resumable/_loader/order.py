@@ -6,7 +6,7 @@ import copy
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +81,8 @@ class IndexEpoch:
 
     def _open(self) -> Iterator[_Batch]:
         sampling = self.sampling
+        if sampling.shares_custom_batches and sampling.sees_all:
+            return _shared_batches(sampling.source, self._omitted)
         if sampling.custom_batches:
             return _custom_batches(sampling.source, self._omitted)
         if self.keeps_shuffle:
@@ -96,12 +98,17 @@ class IndexEpoch:
                 left -= len(indices)
         return self._tally.digest
 
+    def skip_batches(self, count: int) -> None:
+        self.batches = 0
+        self.draw(count)
+        self.served(min(count, len(self._queue)) - 1)
+
     def _skip_some(self, limit: int) -> list[Any] | None:
         if isinstance(self._source, _Cutter):
             return self._source.take(min(limit, _SKIPPED_AT_ONCE)) or None
         if (batch := next(self._source, None)) is None:
             return None
-        if rest := batch.covered[limit:]:
+        if (rest := batch.covered[limit:]) and not self.sampling.shares_custom_batches:
             self._queue.append(_Batch(rest, rest))
         return batch.covered[:limit]
 
@@ -167,6 +174,36 @@ def _custom_batches(batch_sampler: Iterable[Any], omitted: bytes | None) -> Iter
             yield _Batch(indices, list(indices))
         elif kept := list(filter(keep, indices)):
             yield _Batch(kept, kept)
+
+
+def _shared_batches(shard: Any, omitted: bytes | None) -> Iterator[_Batch]:
+    """This rank's part of a custom batch sampler under accelerate's `BatchSamplerShard`."""
+    if omitted is None:
+        drawn: list[Any] = []
+        watched = copy.copy(shard)
+        watched.batch_sampler = _Recorded(shard.batch_sampler, drawn)
+        for indices in watched:
+            covered, drawn[:] = drawn.copy(), []
+            yield _Batch(_snapshot(indices), covered)
+        return
+    # The shard would drop the batches that have become short.
+    batches, ranks, rank = _custom_batches(shard.batch_sampler, omitted), shard.num_processes, shard.process_index
+    while group := [batch.covered for batch in islice(batches, 1 if shard.split_batches else ranks)]:
+        parts = [part for first in range(ranks) if (part := group[0][first::ranks])] if shard.split_batches else group
+        yield _Batch(parts[rank % len(parts)], list(chain.from_iterable(group)))
+
+
+class _Recorded:
+    """A batch sampler that adds each index that it gives to a list."""
+
+    def __init__(self, batch_sampler: Any, drawn: list[Any]) -> None:
+        self._batch_sampler, self._drawn = batch_sampler, drawn
+        self.batch_size = getattr(batch_sampler, "batch_size", None)
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices in self._batch_sampler:
+            self._drawn += indices
+            yield indices
 
 
 def _snapshot(indices: Any) -> Any:

@@ -54,8 +54,10 @@ class Sampling:
         self.length = length_of(dataloader.dataset)
         self.replicas, self.rank = self._share()
         self.strides = not is_shard and not self.custom_batches and _is_distributed(self.source)
+        self.shares_custom_batches = self.custom_batches and _is_shard(outer)
+        is_only_shared_by_shard = _is_shard(outer) and not any(map(_shares_out, self.samplers[1:]))
         # Whether one rank can tell which samples all the others have had.
-        self.sees_all = self.replicas == 1 or self.strides or (is_shard and not _shares_out(self.source))
+        self.sees_all = self.replicas == 1 or self.strides or is_only_shared_by_shard
         self.repeats = any(getattr(sampler, "replacement", False) is True for sampler in self.samplers)
 
     def _share(self) -> tuple[int, int]:
@@ -110,8 +112,10 @@ def _layers(dataloader: data.DataLoader[Any]) -> tuple[Any, Any, Any]:
 def sampler_roots(dataloader: data.DataLoader[Any]) -> dict[str, Any]:
     """By the names that reports use. The innermost goes first, so that its name does not depend on the wrappers."""
     outer, _, source = _layers(dataloader)
-    is_whole_batches = source is dataloader.batch_sampler
-    roots = {"batch_sampler": outer} if is_whole_batches else {"sampler": source, "batch_sampler": outer}
+    if source is dataloader.batch_sampler:
+        roots = {"batch_sampler": outer.batch_sampler if _is_shard(outer) else outer}
+    else:
+        roots = {"sampler": source, "batch_sampler": outer}
     return roots | {"generator": dataloader.generator}
 
 

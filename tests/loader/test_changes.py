@@ -207,3 +207,25 @@ def test_with_the_same_global_batch_other_ranks_go_on_with_the_very_next_samples
         served += steps(loaders, 2)
     assert served == steps(unbroken, 6)
     assert all(loader.position in (0, len(loader)) for loader in loaders)
+
+
+@pytest.mark.parametrize("worlds", [(2, 2), (2, 1), (1, 3), (3, 2)])
+def test_a_custom_batch_sampler_under_accelerate_goes_on_with_its_next_batches(worlds):
+    from accelerate.data_loader import BatchSamplerShard
+
+    batches = [list(range(start, start + 2 + start % 3)) for start in range(0, 60, 4)]
+
+    def job(world):
+        shares = [BatchSamplerShard(batches, world, rank) for rank in range(world)] if world > 1 else [batches]
+        return [ResumableLoader(DataLoader(range(60), batch_sampler=share)) for share in shares]
+
+    def steps(loaders, count=None):
+        return [batch.tolist() for step in zip(*(islice(one, count) for one in loaders), strict=True) for batch in step]
+
+    before = job(worlds[0])
+    served = steps(before, 2)
+    after = [resumed(loader, before[0]) for loader in job(worlds[1])]
+    served += steps(after, 1)
+    served += steps([resumed(loader, after[0]) for loader in job(worlds[1])])
+    assert served[: len(batches)] == batches
+    assert len(served) < len(batches) + worlds[1]
