@@ -60,6 +60,8 @@ class Counts(TrainerCallback):
     def on_step_begin(self, args, state, control, model, **kwargs):
         model.head.bias.data += self.count / 1000
         args.max_grad_norm *= 0.5
+        state.pushes = getattr(state, "pushes", 0) + 1
+        model.head.bias.data += state.pushes / 100
 
 
 class Ramp(nn.Module):
@@ -124,6 +126,13 @@ class ReadsTheStep(ResumableTrainer):
         return batch | {"x": batch["x"] * (1 + self.state.global_step)}
 
 
+class RunsOutOfMemory(ResumableTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        if len(inputs["x"]) > 3:
+            raise RuntimeError("CUDA out of memory.")
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
 SETUPS = {
     "dataset that a callback steers": {"callbacks": [Steers()]},
     "collator that reads the step": {"cls": ReadsTheStep},
@@ -131,6 +140,8 @@ SETUPS = {
     "trainer and layer": {"cls": WarmLoss, "model": ramped},
     "collator": {"extra": {"data_collator": Curriculum()}},
     "collator that is a method": {"cls": OwnCollator},
+    "a model that is made anew": {"model": lambda: None, "extra": {"model_init": lambda: ramped()}},
+    "a batch size that is searched": {"auto_find_batch_size": True, "cls": RunsOutOfMemory},
     "replaced callbacks": {
         "callbacks": [EarlyStoppingCallback(4, 10.0)],
         "restore_callback_states_from_checkpoint": True,
@@ -141,7 +152,7 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(SETUPS, quick=["callbacks", "trainer and layer", "collator"]))
+@pytest.mark.parametrize("name", cases(SETUPS, quick=["callbacks", "trainer and layer"]))
 def test_they_come_back_inside_an_epoch_and_at_its_end(name, tmp_path):
     unbroken = fit(tmp_path, **SETUPS[name])
     for step in 2, 3:

@@ -5,9 +5,12 @@ from functools import partial
 import accelerate
 import pytest
 import torch
+import torch.distributed.checkpoint.state_dict  # Imported once here, and not in each process.
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import merge_fsdp_weights
 from packaging.version import Version
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from transformers import GPT2LMHeadModel, Trainer, TrainerCallback
 
@@ -44,7 +47,7 @@ def results(ranks):
     return [(rank.state, rank.history) for rank in ranks]
 
 
-@pytest.fixture(scope="module", params=[SHARDED, FULL])
+@pytest.fixture(scope="module", params=cases([SHARDED, FULL], quick=[SHARDED]))
 def run(request, tmp_path_factory):
     """The unbroken run's folder, its form of checkpoint, and its ranks' outcomes."""
     folder = tmp_path_factory.mktemp("sharded")
@@ -87,17 +90,21 @@ def test_the_stock_tools_open_the_folder(run, tmp_path):
     if form == FULL:
         weights = GPT2LMHeadModel.from_pretrained(folder / "checkpoint-6").state_dict()
     else:
-        weights = resumable.read(folder / "checkpoint-6")["model"]
+        forked(partial(merge_fsdp_weights, str(folder / "checkpoint-6/pytorch_model_fsdp_0"), str(tmp_path / "merged")))
+        resumable.export(folder / "checkpoint-6", tmp_path / "exported.safetensors")
+        weights = load_file(tmp_path / "merged/model.safetensors") | load_file(tmp_path / "exported.safetensors")
     assert all(unbroken[0].state[name] == value.numpy().tobytes() for name, value in weights.items())
 
 
-@pytest.mark.parametrize("form", cases([SHARDED, FULL], quick=[SHARDED]))
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [SHARDED, FULL])
 def test_a_stock_checkpoint_resumes(form, tmp_path):
     unbroken = sharded(tmp_path, form=form, cls=Trainer, save_steps=3)
     resumed = sharded(tmp_path, tmp_path / "checkpoint-3", form=form, save_strategy="no")
     assert resumed[0].state == unbroken[0].state
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_named(tmp_path):
     sharded(tmp_path, max_steps=1)
     (tmp_path / "checkpoint-1/optimizer_0/__1_0.distcp").write_bytes(b"")
@@ -105,6 +112,7 @@ def test_a_damaged_shard_is_named(tmp_path):
         sharded(tmp_path, True)
 
 
+@pytest.mark.slow
 def test_evaluation_accumulation_and_the_best_model(tmp_path):
     setup = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "max_steps": 3}
     setup |= {"metric_for_best_model": "loss", "greater_is_better": True, "gradient_accumulation_steps": 2}
@@ -155,7 +163,8 @@ def served(folder, resume, ranks, *, cls=ResumableTrainer, **setup):
                 seen.extend((step, rate, int(row[0])) for row in inputs["input_ids"])
                 return super().compute_loss(model, inputs, *args, **kwargs)
 
-        train(folder, resume, cls=Recording, model=gpt2, max_steps=9, **setup)
+        outcome = train(folder, resume, cls=Recording, model=gpt2, max_steps=9, **setup)
+        assert not outcome.warned and not (resume and outcome.report.exact), outcome.warned
         return seen
 
     return sorted(sample for rank in forked(work, ranks) for sample in rank)
@@ -175,7 +184,7 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("move", cases(MOVES, quick=["sharded to one", "two to accumulation", "grouped"]))
+@pytest.mark.parametrize("move", cases(MOVES, quick=["two to accumulation"]))
 def test_the_same_global_batch_goes_on_with_the_very_next_samples(move, tmp_path):
     before, after, setup = MOVES[move]
     setup = {"data": numbered, **setup}

@@ -245,7 +245,7 @@ def random_state() -> RandomState:
 def set_random_state(state: RandomState) -> None:
     saved = open_dict(state)
     saved.info["rank"], saved.info["world_size"] = world()  # It is this rank's, whichever took it.
-    _generators().restore(saved, Options(only=("rng",)))
+    _generators().restore(saved, Options())
 
 
 @contextmanager

@@ -6,15 +6,17 @@ import inspect
 import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import fields
 from typing import Any, cast
 
+from torch import nn
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ... import Change
 from ..interface import PluginState, clean_parameters, fingerprints, is_clock
 from .position import Tracker
-from .private import BOOKKEEPING
+from .private import bookkeeping
 from .setups import model_of
 
 
@@ -45,12 +47,13 @@ def claim(trainer: Trainer, state: PluginState, *, has_loader: bool) -> None:
     """Keep the walk out of what the Trainer restores itself, what only reports, and what the loader looks after."""
     handler = trainer.callback_handler
     reporters = filter(_only_reports, handler.callbacks)
-    the_loops = trainer.state, trainer.control, trainer.accelerator, handler, handler.train_dataloader, *reporters
+    the_loops = trainer.control, trainer.accelerator, handler, handler.train_dataloader, *reporters
     the_loaders = (trainer.train_dataset, trainer.data_collator) if has_loader else ()
     for value in (*the_loops, *the_loaders):
         if value is not None:
             state.claims.close(value)
-    state.claims.hide(trainer, *BOOKKEEPING)
+    state.claims.hide(trainer, *bookkeeping())
+    state.claims.hide(trainer.state, *(field.name for field in fields(trainer.state)))
 
 
 def watched(trainer: Trainer) -> dict[str, Any]:
@@ -77,8 +80,8 @@ def leave_to_this_process(trainer: Trainer, state: PluginState) -> None:
         state.claims.hide(owner, *(name for name, value in vars(owner).items() if is_clock(name, value)))
     for handler in map(signal.getsignal, signal.valid_signals()):
         closure = inspect.getclosurevars(handler).nonlocals.values() if inspect.isfunction(handler) else ()
-        for owner in getattr(handler, "__self__", None), *closure:
-            if hasattr(owner, "__dict__") and owner is not trainer:
+        for owner in getattr(handler, "__self__", None), *(it for it in closure if isinstance(it, TrainerCallback)):
+            if hasattr(owner, "__dict__") and not isinstance(owner, (Trainer, nn.Module)):
                 state.claims.hide(owner, *(name for name, value in vars(owner).items() if value is False))
 
 

@@ -5,6 +5,7 @@ Only names that are the same from transformers 4.57 on are used, so one path ser
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -26,12 +27,10 @@ BATCH_SIZE = Private("transformers", "_train_batch_size")
 OUTPUT_DIR = Private("transformers", "_get_output_dir")
 PUSH = Private("transformers", "_push_from_checkpoint")
 
-# The Trainer's attributes that describe this call of `train`, or that the plug-in restores in another way.
-BOOKKEEPING = (
-    *("_tr_loss", LOGGED_STEP.name, TOTAL_LOSS.name, BATCH_SIZE.name, "current_flos"),
-    *("_initial_global_step", "_initial_num_input_tokens_seen", "_memory_tracker", "_eval_dataloaders", "_trial"),
-    *("state", "control", "is_in_train", "gather_function", "push_in_progress", "resume_report", "_resume_options"),
-    *("model_wrapped", "is_fsdp_enabled", "current_gradient_accumulation_steps"),
+# The Trainer's public attributes that describe this call of `train`, or that come back in another way.
+_BOOKKEEPING = (
+    *("control", "is_in_train", "current_flos", "current_gradient_accumulation_steps", "gather_function"),
+    *("push_in_progress", "model_wrapped", "is_fsdp_enabled", "resume_report", "_resume_options"),
 )
 
 # The methods that are overridden, each with the first of its arguments.
@@ -164,6 +163,14 @@ def _moved(how: str) -> UnsupportedError:
         f"The Trainer of transformers {transformers.__version__} {how}. Upgrade torch-resumable, or install an earlier "
         "transformers."
     )
+
+
+@functools.cache
+def bookkeeping() -> frozenset[str]:
+    """The stock Trainer's attributes that are no state. Its private ones, such as caches, differ with each release."""
+    methods = filter(inspect.isfunction, vars(Trainer).values())
+    assigned = (step.argval for method in methods for step in dis.Bytecode(method) if step.opname == "STORE_ATTR")
+    return frozenset((*_BOOKKEEPING, *(name for name in assigned if name.startswith("_"))))
 
 
 def saves_more_afterwards(trainer: Trainer) -> bool:

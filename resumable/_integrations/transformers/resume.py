@@ -131,21 +131,25 @@ class Resume:
         if folder.seal is None:
             unwanted += ["step", "running_loss", "callbacks"]
         self._skipped = [name for name in unwanted if name in state]
-        if folder.seal is not None and "callbacks" not in folder.notes:
-            self._version_1 = callbacks.entries_of_version_1(trainer, opened(folder, trainer).names())
-        state.restore(self._open, skip=self._skipped, dry_run=True)  # What does not fit is refused before any change.
+        stage: dict[str, Any] = {}
+        if folder.seal is not None:
+            if "callbacks" not in folder.notes:
+                self._version_1 = callbacks.entries_of_version_1(trainer, opened(folder, trainer).names())
+            state.restore(self._open, skip=self._skipped, dry_run=True)  # Neither stage starts unless both fit.
+            stage = {"is_first_stage": True, "other_stage": ("loader",)}
         before = random_state()
         differences = [*self._differences(), *differences, *callbacks.make_room_for_new_callbacks(trainer)]
-        report = state.restore(
-            self._open, differences=differences, skip=self._skipped, is_first_stage=True, other_stage=("loader",)
-        )
+        # Whoever splits the same global batch anew knows that they did, and needs no warning.
+        split = [it for it in differences if it.entry == "args" and it.name in SPLIT and not start.counted]
+        differences = [it for it in differences if it not in split]
+        report = state.restore(self._open, differences=differences, skip=self._skipped, **stage)
         self._random = random_state()
         set_random_state(before)  # A loader that is left to the Trainer may shuffle from these, as it did at first.
         if folder.seal is None:
             callbacks.restore_from_trainer_state(trainer)
         self._restore_version_1()
         finished = [Change("finished", "", "training", f"{start.finished} to go on")] if start.finished else []
-        trainer.resume_report = replace(report, changes=[*report.changes, *finished])
+        trainer.resume_report = LoadReport(True, report.exact and not split, [*report.changes, *split, *finished])
         self._trained = callbacks.trained_values(trainer)
         self.is_loaded = True
 

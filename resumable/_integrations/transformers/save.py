@@ -74,12 +74,13 @@ class Saves:
             PUSH(trainer)(str(writing.path))
 
     def _seal(self, sealer: Sealer, notes: dict[str, Any]) -> None:
-        """Gradients are state only where the Trainer leaves some, as it does of a loss's own parameters."""
+        """The Trainer leaves the gradients of a loss's own parameters. Those of a step that is taken again must go."""
+        grads = not notes["in_step"]
         without = ("optimizer", "scheduler", "scaler") if self._trainer.args.save_only_model else ()
         is_intact = all(self._state.ranks.all_gather(self._at_stop is not None and self._at_stop.is_intact()))
         earlier = self._at_stop if is_intact else None
         try:
-            sealer.write(self._state.encoded(grads=True, without=without, earlier=earlier), notes)
+            sealer.write(self._state.encoded(grads=grads, without=without, earlier=earlier), notes)
         except UnsupportedError as error:
             self._state.ranks.agree(partial(warn, f"This checkpoint has only what the stock Trainer saves. {error}"))
 
