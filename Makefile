@@ -12,7 +12,7 @@ SEAWEEDFS_IF_AT_HAND := $(if $(wildcard $(SEAWEEDFS))$(shell command -v $(MICROM
 # The tests and the demo start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-network test-slow test-versions test-gpu test-hosts test-s3 lint docs bench bench-s3 soak
+.PHONY: demo test test-network test-slow test-versions test-pythons test-gpu test-hosts test-s3 lint docs bench bench-s3 soak
 
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
@@ -49,6 +49,19 @@ test-versions-%:
 	$(VERSIONS_BIN)/pip install --quiet --no-compile torch==2.13.0 -e . datasets hypothesis pytest tensorboard \
 		torchdata "jsonargparse[signatures]" $(VERSIONS_$*)
 	$(VERSIONS_BIN)/python -m pytest -q $(VERSIONS_TESTS)
+
+# `loop` reads bytecode and frames, so its tests run on every Python. Each comes with a torch from conda-forge.
+test-pythons: $(addprefix test-python-,3.10 3.11 3.12 3.13 3.14)
+
+test-python-%: build/python-%/.ready
+	build/python-$*/bin/python -m pytest -q tests/loop tests/run/test_unlisted.py
+
+.PRECIOUS: build/python-%/.ready
+build/python-%/.ready: pyproject.toml
+	$(MICROMAMBA) create --yes --quiet --prefix $(abspath $(@D)) --override-channels -c conda-forge \
+		python=$* pip "pytorch=*=cpu_generic*"
+	$(@D)/bin/python -m pip install --quiet --no-compile -e . ipython pytest
+	touch $@
 
 lint: docs
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ Run it with `make demo`. Each of the three trainings is a process of its own, on
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import os
 import random
@@ -19,10 +20,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import resumable
-from resumable import ResumableLoader, ResumableState, Run
 
 PLANNED_EPOCHS, EPOCHS = 6, 8
-KILL_AT_STEP = 165
+KILL_AT = 3, 24  # The epoch and the batch.
 TRAINING_IMAGES = 1500
 
 
@@ -40,6 +40,7 @@ class Digits(Dataset[tuple[Tensor, Tensor]]):
 
 
 def train(folder: Path, epochs: int, *, changed: bool = False, killer: Connection | None = None) -> None:
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     pixels, classes = load_digits(return_X_y=True)
@@ -56,28 +57,23 @@ def train(folder: Path, epochs: int, *, changed: bool = False, killer: Connectio
         random.Random(1).shuffle(groups)
     optimizer = torch.optim.AdamW(groups, lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=3, gamma=0.5)
-    loader = ResumableLoader(DataLoader(dataset, batch_size=32, shuffle=True, num_workers=0 if changed else 2))
-    losses = torch.zeros(epochs)
+    loader = DataLoader(dataset, batch_size=32, shuffle=True, num_workers=0 if changed else 2)
+    losses = []
 
-    state = ResumableState(model, optimizer, scheduler, loader=loader, metrics={"loss": losses})
-    with Run(folder, state, every_steps=10) as run:
-        report = run.resume()
-        if report.found:
-            print(f"{report}\nGoing on at step {state.step}: epoch {state.epoch}, batch {loader.position}.")
-        while state.epoch < epochs:
-            for batch, targets in loader:
-                loss = nn.functional.cross_entropy(model(batch), targets)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                losses[state.epoch] += loss.detach() / len(loader)
-                run.step()
-                if killer and state.step == KILL_AT_STEP:
-                    killer.send(f"step {state.step}: epoch {state.epoch}, batch {loader.position}")
-                    killer.recv()  # Nothing comes but the kill.
-            scheduler.step()
-            state.epoch += 1
-        run.save()
+    # An ordinary training loop. The two calls of `resumable.loop` are all that it takes.
+    for epoch in resumable.loop(range(epochs), folder, every_steps=10):
+        total = 0.0
+        for i, (batch, targets) in enumerate(resumable.loop(loader)):
+            if killer and (epoch, i) == KILL_AT:
+                killer.send(f"epoch {epoch}, batch {i}")
+                killer.recv()  # Nothing comes but the kill.
+            loss = nn.functional.cross_entropy(model(batch), targets)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+        scheduler.step()
+        losses.append(total / len(loader))
     guesses = model.eval()(images[TRAINING_IMAGES:]).argmax(1)
     print("Loss by epoch:", " ".join(f"{loss:.4f}" for loss in losses))
     print(f"Accuracy on held-out digits: {(guesses == labels[TRAINING_IMAGES:]).float().mean():.1%}")
@@ -109,7 +105,7 @@ def demonstrate(unbroken: Path, killed: Path) -> None:
     doomed.join()
     print(f"Killed with SIGKILL at {place}.")
 
-    print("\n3. Resumed under DataParallel, with shuffled groups, no workers and a longer loss array.")
+    print("\n3. Resumed under DataParallel, with shuffled groups, no workers and two more epochs.")
     finish(start(killed, EPOCHS, changed=True))
 
     expected, got = resumable.read(unbroken)["model"], resumable.read(killed)["model"]

@@ -25,6 +25,7 @@ from . import (
     importing,
     loader,
     loading,
+    looping,
     memory,
     plain_data,
     rehearsing,
@@ -59,6 +60,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Result]]] = {
     "schedule": schedules.measure,
     "loader": loader.measure,
     "reread": loader.measure_rereading,
+    "loop": looping.measure,
     "verify": verifying.measure,
     "rehearse": rehearsing.measure,
 }

@@ -78,7 +78,16 @@ def _is_users_file(file: str) -> bool:
     path = Path(file)
     if file.startswith("<frozen") or not _LIBRARY_FOLDERS.isdisjoint(path.parts):
         return False
+    if any(map(_holds_installed_packages, path.parents[1:])):
+        return False
     return not path.is_relative_to(sysconfig.get_path("stdlib")) and not path.is_relative_to(Path(__file__).parents[1])
+
+
+@functools.cache
+def _holds_installed_packages(folder: Path) -> bool:
+    """As one does that `pip install --target` has filled."""
+    is_on_the_path = any(Path(entry).resolve() == folder.resolve() for entry in sys.path[1:] if entry)
+    return is_on_the_path and any(folder.glob("*.dist-info/RECORD"))
 
 
 def native_base(cls: type) -> type:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .classes import is_users
-from .forms import HANDLE, TENSOR, form_of, is_address, is_handle, is_leaf, same_leaf
+from .forms import CLASS, FIXED, FUNCTION, HANDLE, METHOD, TENSOR, form_of, is_address, is_handle, is_leaf, same_leaf
 from .holders import Holder, MappingForm, ModuleForm, Slots
 from .walk import Graph, Node, without
 from .wrappers import unwrapped
@@ -66,7 +66,8 @@ def difference(
 
     def is_same(value: Any, before: Any) -> bool:
         if value is before:
-            return id(value) in graph.nodes or is_leaf(value) or form_of(value) is HANDLE
+            is_code = form_of(value) in (FIXED, FUNCTION, CLASS, METHOD)  # As a set's member it has no node.
+            return id(value) in graph.nodes or is_leaf(value) or form_of(value) is HANDLE or is_code
         if type(form_of(value)) is ModuleForm and type(form_of(before)) is ModuleForm:
             return unwrapped(value) is unwrapped(before)
         return same_leaf(value, before)

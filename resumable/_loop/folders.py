@@ -32,6 +32,7 @@ class Use:
     models: weakref.WeakSet[nn.Module]
     is_in_file: bool
     has_ended: bool = False
+    is_rerun: bool = False  # Whether a notebook runs it again, with the variables as the last run has left them.
     is_repeat: bool = False  # Whether it has ended before, called from the same places, on the same model.
 
     def refuse_if_repeated(self, frame: FrameType) -> None:
@@ -54,6 +55,7 @@ def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
     stack = [(found.f_code, found.f_lasti) for found in users_frames(frame) if found is not frame]
     is_in_file = frame.f_code.co_filename == frame.f_globals.get("__file__")
     use = Use(folder, [*stack, (frame.f_code, frame.f_lasti)], weakref.WeakSet(_models_in(frame)), is_in_file)
+    use.is_rerun = not is_in_file and any(set(old.models) == set(use.models) for old in uses)
     number = next((n for n, old in enumerate(uses) if _is_same(old.stack[-1:], use.stack[-1:])), None)
     if number is not None:
         old, uses[number] = uses[number], use

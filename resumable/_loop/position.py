@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from .._compat.loaders import GET_ITERATOR
 from .._engine import Engine
 from .._graph import Claims
 from .._kinds.tracker import Variables
+from .._loader import ResumableLoader
 from .passes import Pass
 from .rereading import Reread
 from .script import POSITION, Script
 
 VERSION = 1
 REPLAY = "<replay>"  # The root that holds the rewinds.
+_OF_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "timeout", GET_ITERATOR.name)
 
 
 class Position:
@@ -30,9 +33,10 @@ class Position:
         self.replay: list[dict[str, Any]] = []  # For each loaded pass.
         self.unplaced: list[str] = []  # The roots of the last load that no variable has.
         self.kept: frozenset[str] = frozenset()  # The variables that the next load leaves as they are.
+        self._whole: set[str] = set()
         self._captured: dict[str, Any] | None = None
         engine.registry.set(POSITION, self)
-        self._close_iterators()
+        self._claim()
         engine.registry.watch(Variables(self._read, self._write))
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,8 +82,9 @@ class Position:
             for pass_ in self._passes
         ]
         made_again = script.made_again(values) if len(self._passes) > 1 else []
+        made_again += (values[name] for name in self._whole & values.keys())
         self._engine.registry.tracker.baseline.settle_only([*made_again, *iterated.values()])
-        self._close_iterators()
+        self._claim()
         self._captured = values | iterated | {REPLAY: replay}
         try:
             yield
@@ -87,16 +92,28 @@ class Position:
             self._captured = None
             self._engine.registry.tracker.baseline.settle_only([])
 
+    def store_whole(self, roots: Collection[str]) -> None:
+        """For variables whose baseline is not the code's, so that a change since then would be only part of it."""
+        entries = self._script.entries
+        self._whole = {name for name in roots if name and name not in entries and not name.startswith("<")}
+        self._engine.registry.tracker.baseline.remove(self._whole)
+        self._script.forget(self._whole)
+
     def before_load(self) -> None:
         """What the statements have made so far is filled in place, since iterators and closures refer to it."""
-        self._close_iterators()
+        self._claim()
         self.unplaced = []
         self._engine.settle()
 
-    def _close_iterators(self) -> None:
+    def _claim(self) -> None:
+        """The iterators that a resume makes anew, and the settings of loaders that change no batch."""
         feeds = (feed for pass_ in self._passes for feed in pass_.source.feeds if isinstance(feed, Reread))
         spent = (iterator for iterators in self.spent.values() for iterator in iterators)
-        self._engine.registry.tracker.claims = Claims([*spent, *(it for feed in feeds for it in feed.iterators())])
+        claims = Claims([*spent, *(iterator for feed in feeds for iterator in feed.iterators())])
+        for entry in self._script.entries.values():
+            if isinstance(entry, ResumableLoader):
+                claims.hide(entry.dataloader, *_OF_WORKERS)
+        self._engine.registry.tracker.claims = claims
 
     def _feeds(self) -> Iterator[tuple[str, Any]]:
         for depth, pass_ in enumerate(self._passes, 1):

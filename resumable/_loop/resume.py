@@ -54,7 +54,8 @@ class Resume:
             passes,
             load,
         )
-        self.found = self.is_over = False
+        self.found = self.is_over = self.is_rerun = False
+        self._changed_roots: set[str] = set()
         self._depth = 0  # Of the open iteration whose inner loops are being met.
         self._ahead: deque[tuple[Site, Any]] = deque()  # Those inner loops, each with its rewind if it had ended.
         self._stop: Mark | None = None
@@ -172,6 +173,8 @@ class Resume:
         return True
 
     def _finish(self) -> None:
+        if self.is_rerun:
+            self._position.store_whole(self._changed_roots)
         self._changes = self._provisional | self._changes
         self._provisional, self._stop, self._position.replay, self.is_over = {}, None, [], True
         self._engine.group.agree(self._warn)
@@ -206,7 +209,10 @@ class Resume:
         with parsing(snapshot.name):
             if position.content["version"] > VERSION:
                 raise UnsupportedError(f"{snapshot.name} holds loops of a newer form. Upgrade torch-resumable.")
-            self._saved, self._roots = position.content, Changes.parse(changes.changes).roots
+            parsed = Changes.parse(changes.changes)
+            self._saved, self._roots = position.content, parsed.roots
+            changed = [*parsed.edits, *parsed.contents, *parsed.edits.get("", {}).get("labels", ())]
+            self._changed_roots = {name.partition("/")[0] for name in changed}
             passes, site = self._saved["passes"], Site.parse(self._saved["passes"][0]["site"])
             is_innermost = len(self._passes) == len(passes)
         if not self.found:
@@ -268,6 +274,8 @@ class Resume:
             for change, warns in plan.changes.items()
         }
         for change, weight in (found | self._changed_variables()).items():
+            if self.is_rerun and change.kind == "setting" and change.entry not in self._script.entries:
+                continue  # It does not begin as the code sets it, but as the last run has left it.
             is_provisional = change.kind in _PROVISIONAL and not self._is_last_load and bool(self._saved)
             (self._provisional if is_provisional else self._changes).setdefault(change, weight)
         plan.changes = dict.fromkeys(plan.changes, False)

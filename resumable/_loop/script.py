@@ -108,6 +108,10 @@ class Script:
                 found[name].set(values[name])
         return [name for name in values if name not in found and not name.endswith(".iterable")]
 
+    def forget(self, names: Collection[str]) -> None:
+        """What these variables held when the outermost loop began."""
+        self._built = {name: value for name, value in self._built.items() if name not in names}
+
     def is_known(self, value: object) -> bool:
         """Whether the code had built this very object when the outermost loop began."""
         return self._engine.registry.tracker.baseline.knows(value)

@@ -84,6 +84,7 @@ class Session:
                 self._best.require_variable(self._script.flows())
             load = partial(self.run.resume, **self._resume_options)
             self._resume = Resume(self._engine, self._script, self._position, self.passes, load)
+            self._resume.is_rerun = self._use.is_rerun
             goes_on = self._resume.begin(self._exits)
             self._end_resume_if_over()
             return pass_, goes_on
@@ -285,7 +286,8 @@ class Session:
             verdict, *rest = str(report).split("\n", 1)
             return "\n".join([f"{verdict} Going on after step {self.state.step:,} of {folder}.", *rest])
         values = self._script.values(near=True).items()
-        others = [n.rstrip(PRIME) for n, v in values if not callable(v) and not is_handle(v) and not n.startswith("_")]
+        others = [n.rstrip(PRIME) for n, v in values if not callable(v) and not is_handle(v) and v is not None]
+        others = [name for name in others if not name.startswith("_") and not name.isupper()]
         tracked = list(dict.fromkeys([*self._script.entries, *others]))
         return printable(f"Saving to {folder}. Tracking {', '.join(tracked[:12]) or 'the random generators'}") + (
             f" and {len(tracked) - 12:,} more." if len(tracked) > 12 else "."
