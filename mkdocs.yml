@@ -62,7 +62,8 @@ nav:
       - TRL and GRPO: recipes/trl.md
       - accelerate: recipes/accelerate.md
       - DDP and FSDP2: recipes/distributed.md
-      - SLURM, submitit and torchrun: recipes/slurm.md
+      - SLURM and torchrun: recipes/slurm.md
+      - submitit: recipes/submitit.md
       - S3: recipes/s3.md
       - Recovering from divergence: recipes/divergence.md
       - Averaging and exporting: recipes/averaging.md

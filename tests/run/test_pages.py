@@ -75,8 +75,11 @@ def test_the_slurm_script_lets_the_trainer_save_and_requeues_at_the_time_limit(t
 
 
 def test_under_torchrun_all_ranks_save_before_the_job_is_requeued(tmp_path):
-    trainer = examples("recipes/slurm.md", "python")[0].replace("< 20", "< 10**6")
-    trainer = trainer.replace("print(run.resume())", "run.resume(); dist.get_rank() or print('training', flush=True)")
+    trainer = examples("recipes/slurm.md", "python")[0].replace(
+        "range(20), folder, every_steps=5", "range(10**6), folder"
+    )
+    announce = "    if step == 1 and dist.get_rank() == 0: print('training', flush=True)\n"
+    trainer = trainer.replace("dist.destroy", f"{announce}dist.destroy")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     with slurm_job(tmp_path, 1, trainer, SLURM_NNODES="1", SLURM_NODEID="0", PORT=port, GLOO_SOCKET_IFNAME="lo") as job:
@@ -84,3 +87,13 @@ def test_under_torchrun_all_ranks_save_before_the_job_is_requeued(tmp_path):
         assert job.stdout.read() == "requeue 77\n"
     (record,) = resumable.checkpoints(tmp_path / "runs" / "77")
     assert job.returncode == 1 and 0 < resumable.read(record)["step"] < 10**6
+
+
+@pytest.mark.slow
+def test_the_submitit_recipe_runs_on_the_local_executor(tmp_path):
+    train, submit = examples("recipes/submitit.md", "python")
+    (tmp_path / "train.py").write_text(train)
+    (tmp_path / "submit.py").write_text(submit.replace('"logs",', '"logs", cluster="local",'))
+    environment = {**os.environ, "PYTHONPATH": str(DOCS.parent)}
+    subprocess.run([sys.executable, "submit.py"], cwd=tmp_path, env=environment, check=True)
+    assert resumable.checkpoints(tmp_path / "runs/submitit")[-1].step == 30

@@ -147,7 +147,10 @@ def crash_and_resume(folder, kind, leaky_rank):
     for _ in range(2):
         state = build(kind)
         state.note, count = 0, 0
-        with Run(folder, state, every_steps=4, verify=True) as run, warnings.catch_warnings(record=True) as caught:
+        with (
+            Run(folder, state, every_steps=4, save_on_exit=False, verify=True) as run,
+            warnings.catch_warnings(record=True) as caught,
+        ):
             warnings.simplefilter("always", ResumeWarning)
             run.resume()
             while state.step < 7:
