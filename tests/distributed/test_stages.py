@@ -95,7 +95,7 @@ def test_each_rank_writes_its_own_layers_and_replicas_write_them_once(ranks, pat
     stored = {}
     for file in path.glob("*/*.safetensors"):
         with safetensors.safe_open(file, "pt") as opened:
-            weights = [key for key in opened.keys() if "model/" in key]  # noqa: SIM118
+            weights = [key for key in opened.keys() if "model/" in key and "mask" not in key]  # noqa: SIM118
             stored[file.stem] = sorted(key.split("model/")[1].split("@")[0] for key in weights)
     assert stored["state"] == [] and stored["shard-0"] == ["a.bias", "a.weight", "b.bias", "b.weight"]
     assert sorted(stored["shard-1"] + stored["shard-2"]) == ["c.bias", "c.weight", "d.bias", "d.weight"]
