@@ -24,9 +24,9 @@ from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
 _REPLACES, _ZEROES, _ADDS_TO, _UNKNOWN = "replaces", "zeroes", "adds to", "unknown"
-# Plain data, since it is pickled with its tensor: the gradient's write count when it was marked, the habit, and by
-# optimizer id the write count at that optimizer's last step.
-_Mark = tuple[int, str, dict[int, int]]
+# Plain data, since it is pickled with its tensor: the gradient's write count when it was marked, the habit, by
+# optimizer id the write count at that optimizer's last step, and whether the peek at it is over.
+_Mark = tuple[int, str, dict[int, int], bool]
 _ALIGNMENT = 64
 _has_stepped: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # Since its gradients began to be marked.
 _peeks = WeakIdKeyDictionary()  # By gradient.
@@ -57,7 +57,7 @@ def begin_marking(optimizer: Optimizer) -> None:
     _has_stepped[optimizer] = False
     for _, grad in _markable(optimizer):
         if _habit_if_used(grad) is None:
-            setattr(grad, USE_MARK, (write_count(grad), _UNKNOWN, {}))
+            setattr(grad, USE_MARK, (write_count(grad), _UNKNOWN, {}, False))
 
 
 def mark_used(optimizer: Optimizer) -> None:
@@ -68,23 +68,27 @@ def mark_used(optimizer: Optimizer) -> None:
     keeps = not _has_stepped.get(optimizer) or any(mark and identity in mark[2] for mark in marks)
     _has_stepped[optimizer] = True
     for (parameter, grad), mark in zip(pairs, marks, strict=True):
-        count, habit, at_steps = write_count(grad), _ZEROES if keeps else _REPLACES, mark[2] if mark else {}
+        count, habit = write_count(grad), _ZEROES if keeps else _REPLACES
+        at_steps, has_peeked = mark[2:] if mark else ({}, False)
         if identity in at_steps:
             if count - at_steps[identity] < 2:  # Zeroing and adding would be two writes.
                 habit = _ADDS_TO
-            _peek_once(parameter, grad, identity)  # Two may also be adding and clipping.
-        setattr(grad, USE_MARK, (count, habit, {**at_steps, identity: count}))
+            has_peeked = has_peeked or _peek_once(parameter, grad, identity)  # Two may also be adding and clipping.
+        setattr(grad, USE_MARK, (count, habit, {**at_steps, identity: count}, has_peeked))
 
 
-def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> None:
-    """Find out whether the loop has cleared this gradient by the time that the next one is added to it."""
+def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> bool:
+    """Find out whether the loop has cleared this gradient by the time that the next one is added to it.
+
+    Returns whether there is no more to do.
+    """
     if (earlier := _peeks.get(grad)) is not None:
         if earlier.asked_by == optimizer:  # A whole step has not run the hook. Until one does, assume the worst.
             _peeks[grad] = _Peek(True)
-        return
+        return earlier.asked_by is None
     if not parameter.requires_grad or is_sharded(grad) or grad.layout != torch.strided or grad.is_meta:
         _peeks[grad] = _Peek(False)
-        return
+        return True
     owner = ref(parameter)
 
     def peek(_: Tensor) -> None:
@@ -96,6 +100,7 @@ def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> None:
 
     hook = parameter.register_hook(unserializable_hook(peek))
     _peeks[grad] = _Peek(False, optimizer)
+    return False
 
 
 def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[dict[str, Tensor | None], dict[str, str]]:
