@@ -246,6 +246,9 @@ class TorchCheckpointing(Peer):
         config = CheckpointManager.Config.with_async_save() if background else CheckpointManager.Config.with_sync_save()
         # By default it opens files for direct I/O, and ext4 then refuses its unaligned writes.
         config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        if background:  # Its writer is a new process, which a busy machine is slow to start.
+            config.save.process_config.subprocess_init_timeout_secs = 600
+            config.save.process_config.subprocess_shutdown_timeout_secs = 600
         self.manager = config.build()
 
     def write(self, path: Path) -> Any:
