@@ -43,6 +43,7 @@ class Terms:
     resizes: Callable[[str], bool] = lambda name: False
     translate: Callable[[str], str] = str  # From a saved name to the live one.
     source: str = "the checkpoint"  # For messages.
+    preloaded: Collection[str] = ()  # The names whose baseline is from another load, and so is nothing to go back to.
 
 
 class Note(NamedTuple):
@@ -264,7 +265,7 @@ class Restoration:
         unknown = graph.top.value.keys() - set(map(self._terms.translate, changes.roots))  # To the saved run.
         queue, reached = [graph.top], {graph.top, *filter(None, map(graph.by_name.get, unknown))}
         for node in queue:
-            if self._is_left(node.name) or self._claims.is_closed(node.value):
+            if self._stays(node.name) or self._claims.is_closed(node.value):
                 continue
             hidden = self._hidden(node, claimed)
             if (built := self._built.shapes.get(node)) is not None and node not in resized:
@@ -278,10 +279,13 @@ class Restoration:
             reached.update(new)
             queue += new
 
+    def _stays(self, name: str) -> bool:
+        return self._is_left(name) or name in self._terms.preloaded
+
     def _rewind_slots(self, node: Node, hidden: Collection[Any]) -> None:
         now, old = self._read(node), node.slots
         assert old is not None
-        if is_untouched(node, now) or not (found := difference(self._graph, node, now, hidden, self._is_left)):
+        if is_untouched(node, now) or not (found := difference(self._graph, node, now, hidden, self._stays)):
             return
         is_left, known = self._claims.is_left, self._graph.nodes
         found.changed = [key for key in found.changed if id(now.fields[key]) in known or not is_left(now.fields[key])]

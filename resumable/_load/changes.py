@@ -47,6 +47,7 @@ def restore_changes(registry: Registry, snapshot: Snapshot, options: Options, un
         names.is_resized,
         names.translate,
         snapshot.name,
+        options.preloaded,
     )
     roots = tracker.roots(entries)
     roots |= {name: entries[name].value for name in names.instances if name in entries}

@@ -234,6 +234,34 @@ def test_state_that_the_user_saves_is_stored_and_loaded_once():
     assert LOADS.count(second) == 1 and torch.equal(first.mean, second.mean)
 
 
+class Deferred(Callback):
+    """It keeps a loaded state until it has a model to apply that to."""
+
+    def __init__(self):
+        self.pending, self.epochs = None, 0
+
+    def apply(self, *arguments):
+        if self.pending is not None:
+            self.epochs, self.pending = self.pending["finished"], None
+
+    on_fit_start = on_train_epoch_start = apply
+
+    def on_train_epoch_end(self, *arguments):
+        self.epochs += 1
+
+    def state_dict(self):
+        return {"finished": self.epochs}
+
+    def load_state_dict(self, state):
+        self.pending = state
+
+
+def test_a_loaded_state_that_a_hook_has_used_up_is_not_put_back():
+    path, _ = saved(None, Deferred())
+    assert str(report_of(fit(job_with(), deferred := Deferred(), resume=path))) == "Resumed exactly."
+    assert deferred.epochs == 2
+
+
 @pytest.mark.parametrize("edit", [lambda states: states["Average"].update(decay=0.25), dict.clear])
 def test_an_edit_of_a_callbacks_saved_state_takes_effect(edit):
     checkpoint = torch.load(saved(job_with(Careful), Average())[0])

@@ -52,10 +52,10 @@ def claim(state: PluginState, trainer: Any, objects: Mapping[str, Any]) -> None:
         state.claims.hide(trainer.datamodule, *private.MODULE_NOTES)
 
 
-def plain_attributes(trainer: Any) -> dict[str, Any]:
-    """By name, the numbers and flags of the module, the callbacks and the datamodule."""
+def attributes(trainer: Any) -> dict[str, Any]:
+    """Those of the module, the callbacks and the datamodule, by the names that reports give them."""
     owners = {"model": trainer.lightning_module, **users_objects(trainer)}
-    return {f"{at}/{name}": it for at, owner in owners.items() for name, it in vars(owner).items() if is_flat([it])}
+    return {f"{at}/{name}": value for at, owner in owners.items() for name, value in vars(owner).items()}
 
 
 def trainer_settings(trainer: Any) -> dict[str, Any]:
@@ -65,4 +65,7 @@ def trainer_settings(trainer: Any) -> dict[str, Any]:
 
 
 def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in now.items() if name not in before or before[name] != value}
+    def is_same(name: str) -> bool:
+        return before[name] is now[name] or (is_flat([before[name], now[name]]) and before[name] == now[name])
+
+    return {name: value for name, value in now.items() if name not in before or not is_same(name)}

@@ -79,8 +79,7 @@ class Resume:
     def __init__(self, fit: Fit, checkpoint: dict[str, Any], withheld: dict[str, Any]) -> None:
         self._fit, self._checkpoint = fit, checkpoint
         self._withheld = withheld | {REST: stored.rest_of(checkpoint)}
-        self._attributes_before = objects.plain_attributes(fit.trainer)  # Lightning and the hooks are about to load.
-        self._preloaded: frozenset[str] = frozenset()  # The names of those that they have set.
+        self._preloaded: frozenset[str] = frozenset()  # The attributes that Lightning's load has set, through hooks.
         self._undo = ExitStack()  # For what is done ahead of the load, in case the checkpoint does not fit.
         self._part = stored.our_part(checkpoint)
         self._why_stock = "saved without Resumable"  # Why it is loaded as a stock one, if it is.
@@ -90,6 +89,11 @@ class Resume:
     def attach(self, patches: ExitStack, until_loaded: ExitStack, stock_load: Callable[..., None]) -> None:
         trainer, fit_loop = self._fit.trainer, self._fit.loop.fit
         load_counters, load_precision = private.LOAD_STATE(fit_loop), trainer.precision_plugin.on_load_checkpoint
+        set_up, before_hooks = trainer.strategy.setup, objects.attributes(trainer)
+
+        def setup(trainer: Any) -> None:
+            self._preloaded = frozenset(objects.differing(before_hooks, objects.attributes(trainer)))
+            set_up(trainer)  # The baseline follows.
 
         def load_model_state_dict(checkpoint: dict[str, Any], strict: bool = True) -> None:
             self._checkpoint = checkpoint  # Lightning may have migrated it.
@@ -107,6 +111,7 @@ class Resume:
             load_counters((self._part or {}).get("counters", counters))
             self._take_over(patches, until_loaded)
 
+        until_loaded.enter_context(replaced(trainer.strategy, "setup", setup))
         # The precision plug-in's hook comes after all of the user's, and right before the counters are loaded.
         until_loaded.enter_context(replaced(trainer.precision_plugin, "on_load_checkpoint", on_load_checkpoint))
         until_loaded.enter_context(replaced(trainer.strategy, "load_model_state_dict", load_model_state_dict))
@@ -135,8 +140,6 @@ class Resume:
         self._fit.unloaded, self._checkpoint = dict(lightnings), lightnings | self._withheld
         for key in lightnings.keys() & {"optimizer_states", "lr_schedulers"}:
             lightnings[key] = []  # Lightning loads these next, by position.
-        now = objects.plain_attributes(self._fit.trainer)
-        self._preloaded = frozenset(name for name, was in self._attributes_before.items() if now.get(name, now) != was)
         if self._part:
             loop.take_over_restart(self._part["place"])
         run, start = private.RUN(loop.fit), private.ON_RUN_START(loop.fit)
