@@ -117,6 +117,7 @@ class SavedValue(Saved):
     removed: list[Any] = field(default_factory=list)  # Paths of dict keys deleted since registration.
     grad: Any = None
     views: dict[Any, int] = field(default_factory=dict)  # By path, where a tensor or array began in a larger one.
+    hidden: list[Any] = field(default_factory=list)  # Paths of the code's secrets, which are not stored.
     lost: dict[str, str] = field(default_factory=dict)  # What the save had to leave out, and why.
 
     @staticmethod

@@ -170,16 +170,16 @@ def without_secrets(tree: Any, names: tuple[Any, ...] = ()) -> Any:
         return hide(tree, names)
     if type(tree) is list and len(tree) > _BULK_ITEMS and set(map(type, tree)) <= {bool, int, float}:
         return tree.copy()
-
-    def name_of(key: Any) -> Any:
-        """In a command line such as `sys.argv`, the word before names an item."""
-        before = tree[key - 1] if isinstance(tree, (list, tuple)) and key else None
-        return before if isinstance(before, str) and before.startswith("--") and "=" not in before else key
-
-    made = map_children(tree, lambda key, item: without_secrets(item, (*names, name_of(key))))
+    made = map_children(tree, lambda key, item: without_secrets(item, (*names, item_name(tree, key))))
     for key in [key for key in made if isinstance(key, str) and hide(key) != key] if isinstance(made, dict) else ():
         made[hide(key)] = made.pop(key)
     return made
+
+
+def item_name(container: Any, key: Any) -> Any:
+    """Its key, except in a command line such as `sys.argv`, where the word before names an item."""
+    before = container[key - 1] if isinstance(container, (list, tuple)) and type(key) is int and key else None
+    return before if isinstance(before, str) and before.startswith("--") and "=" not in before else key
 
 
 def aligned(

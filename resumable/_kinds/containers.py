@@ -34,8 +34,10 @@ def reassemble(
     for path in sorted(containers.keys() - set(split_here), key=len, reverse=True):  # Innermost first.
         form, *keys = containers[path]
         if all(isinstance(result.get(f"{path}/{key}"), SavedValue) for key in keys):
-            items = {key: result.pop(f"{path}/{key}").content for key in keys}
-            result[path] = SavedValue(items if form == "dict" else _FORMS[form](items.values()))
+            parts: dict[Any, Any] = {key: result.pop(f"{path}/{key}") for key in keys}
+            items = {key: part.content for key, part in parts.items()}
+            hidden = [(key, *inner) for key, part in parts.items() for inner in part.hidden]
+            result[path] = SavedValue(items if form == "dict" else _FORMS[form](items.values()), hidden=hidden)
     return result
 
 

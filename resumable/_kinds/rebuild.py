@@ -38,7 +38,8 @@ class Rebuild:
 
     With `aliases`, live containers, tensors and arrays are refilled in place. `kept` says whether a live dict key
     stays even if the checkpoint lacks it, and `views` says where tensors began in larger ones. A tensor
-    that has no live counterpart gets the device and the sharding of its `guides`.
+    that has no live counterpart gets the device and the sharding of its `guides`. At the `hidden` paths the checkpoint
+    has no value, and the live one stays.
     """
 
     def __init__(
@@ -50,11 +51,13 @@ class Rebuild:
         aliases: Aliases | None = None,
         *,
         kept: Callable[[Path], bool] = lambda path: False,
+        hidden: Collection[Path] = (),
         views: Mapping[Path, int] | None = None,
         guides: Mapping[LazyTensor, Tensor] | None = None,
     ) -> None:
         self._plan, self._entry, self._aliases, self._kept, self._views = plan, entry, aliases, kept, views or {}
-        self._guides = guides or {}
+        self._guides, self._hidden = guides or {}, hidden
+        self._above_hidden = {path[:length] for path in hidden for length in range(len(path))}
         self._transfers: list[Transfer] = []
         self._made: dict[LazyTensor, Tensor] = {}
         self._root = self._build(saved, live, ())
@@ -89,7 +92,9 @@ class Rebuild:
         )
 
     def _build(self, saved: Any, live: Any, path: Path) -> Thunk:
-        if _is_copied_whole(saved, live):
+        if path in self._hidden:
+            return lambda: live
+        if path not in self._above_hidden and _is_copied_whole(saved, live):
             return self._refill(partial(detached_copy, saved), saved, live, path)
         if isinstance(saved, (LazyTensor, Tensor)):
             return self._tensor(saved, live, path)

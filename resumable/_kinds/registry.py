@@ -137,6 +137,8 @@ class Registry:
         """Take a value that only a checkpoint has. Nothing in it counts as the code's."""
         self.set(name, None)
         self.values[name] = value
+        if isinstance(entry := self._entries.get(name), ValueEntry):
+            entry.secrets.remember(value, only_gaps=True)
 
     def optimizer_steps(self) -> int | None:
         """How many steps the optimizers have taken. None if there is none, or one whose steps cannot be seen."""
@@ -198,4 +200,6 @@ class Registry:
             return path, entry
         entry = kind(path, value, assign)
         entry.registered(self.values)
+        if isinstance(entry, ValueEntry) and not entry.is_walked():
+            entry.secrets.remember(value, only_gaps=is_leaf(value) and self.has_trained())
         return path, entry

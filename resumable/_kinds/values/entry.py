@@ -22,6 +22,7 @@ from ..aliases import offset_of_part
 from ..base import AfterWeights, Assign, IndependentEntry, Live, Load
 from ..rebuild import Path, Rebuild
 from .copies import Copies
+from .secrets import Secrets
 
 
 class ValueEntry(IndependentEntry):
@@ -36,6 +37,7 @@ class ValueEntry(IndependentEntry):
     def __init__(self, name: str, value: Any, assign: Assign) -> None:
         super().__init__(name, value, assign)
         self._registered = _Keys(value)
+        self.secrets = Secrets(name)
 
     @staticmethod
     def accepts(value: object) -> bool:
@@ -57,7 +59,9 @@ class ValueEntry(IndependentEntry):
             return SavedInstance(type(value).__name__)
         if isinstance(value, (dict, list)) and not is_storable_container(value) and as_record(value) is None:
             value = dict(value) if isinstance(value, dict) else list(value)  # Refilled in place, it keeps its class.
-        return SavedValue(value, sorted(self._registered.missing_from(value), key=repr), views=dict(_view_paths(value)))
+        stored, hidden = self.secrets.hide(value)
+        removed = sorted(self._registered.missing_from(value), key=repr)
+        return SavedValue(stored, removed, views=dict(_view_paths(value)), hidden=hidden)
 
     def can_load(self, saved: Saved) -> bool:
         return isinstance(saved, (SavedValue, SavedInstance)) and (self.value is not None or saved.kind == "value")
@@ -91,10 +95,21 @@ class ValueEntry(IndependentEntry):
         def kept(path: Path) -> bool:
             return path in registered and path not in removed
 
+        hidden = self.secrets.kept(plan, _revived(plan, set(saved.hidden)), value, self.value)
         rebuild = Rebuild(
-            plan, self.name, value, self.value, load.aliases, kept=kept, views=views, guides=copies.guides
+            plan,
+            self.name,
+            value,
+            self.value,
+            load.aliases,
+            kept=kept,
+            hidden=hidden,
+            views=views,
+            guides=copies.guides,
         )
         plan.steps.append(Step(self.name, lambda: self.assign(rebuild())))
+        if len(hidden) < len(saved.hidden):
+            plan.steps.append(Step(self.name, lambda: self.secrets.remember(value, only_gaps=True)))
 
 
 def _is_plain_data(value: Any, holders: set[int], *, with_rows: bool) -> bool:
