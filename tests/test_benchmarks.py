@@ -53,7 +53,7 @@ def test_the_full_model_has_as_many_parameters_as_gpt2_small():
 
 def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path, capsys):
     samples, picture = tmp_path / "speed.json", tmp_path / "speed.svg"
-    sections = [name for name in SECTIONS if name not in ("memory", "s3", "import", "rehearse")]
+    sections = [name for name in SECTIONS if name not in ("memory", "s3", "import", "rehearse", "pause")]
     speed([*sections, "--size", "tiny", "--rounds", "1", "--folder", str(tmp_path), "--json", str(samples)])
     printed = capsys.readouterr().out
     targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
