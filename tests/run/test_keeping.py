@@ -92,7 +92,7 @@ def session(folder, options, saves, kill_at):
         try:
             os.replace, os.unlink = fatal(os.replace), fatal(os.unlink)
             state = ResumableState()
-            with Run(folder, state, background=False, **options) as run:
+            with Run(folder, state, background=False, ignore="countdown", **options) as run:
                 run.resume()
                 for metrics in saves:
                     state.step += 1
