@@ -487,6 +487,12 @@ EXACT = {
     "replay": REPLAY,
     "lightning": LIGHTNING,
     "trainer": TRAINER,
+    "trainer: with the plug-in": TRAINER.edited(
+        "class Weighted(Trainer)",
+        "from resumable.transformers import ResumableTrainer\nclass Weighted(ResumableTrainer)",
+        "= 0.9 ** self.state.global_step",
+        "*= 0.9",
+    ),
     "accelerate": ACCELERATE,
     "run": RUN,
 }

@@ -291,6 +291,44 @@ TWO_RANKS = STEPS.edited(
 )
 
 
+SPAWNED = """\
+import os, sys
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+
+def train(rank, out, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    optimizer, first, noise = torch.optim.Adam(model.parameters()), 0, 1.0
+    if os.listdir(out):
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), step=0)
+        dcp.load(state, checkpoint_id=out)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        first = state["step"] + 1
+    for step in range(first, 9):
+        optimizer.zero_grad()
+        model(torch.full((2, 4), rank + noise)).square().mean().backward()
+        optimizer.step()
+        noise *= 0.9
+        if step % 4 == 3:
+            dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), step=step), checkpoint_id=out)
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, (sys.argv[1], f"{os.environ['TMPDIR']}/store-{os.getpid()}"), 2)
+"""
+
+
+@pytest.mark.slow
+def test_spawned_ranks_with_sharded_checkpoints(project):
+    (project / "train.py").write_text(SPAWNED)
+    found = rehearse_anew("train.py")
+    assert (found["step"], [cause["name"] for cause in found["causes"]]) == (5, ["noise"]), found
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("has_fault", [False, True])
 def test_two_ranks_under_torchrun(has_fault, project):

@@ -42,7 +42,12 @@ def serve(address):
             with open(os.path.join(folder, arguments[0])) as script:
                 imports = [n for n in ast.parse(script.read()).body if isinstance(n, (ast.Import, ast.ImportFrom))]
             for node in imports:
-                if ast.unparse(node).split()[1].partition(".")[0] in ("lightning", "transformers", "accelerate"):
+                if ast.unparse(node).split()[1].partition(".")[0] in (
+                    "lightning",
+                    "transformers",
+                    "accelerate",
+                    "resumable",
+                ):
                     exec(ast.unparse(node), {})
             gc.freeze()
             if not os.fork():
