@@ -1,6 +1,7 @@
 """A subclass's own ways to save and load."""
 
 import json
+from abc import ABC
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,15 @@ class KeepsAFile(Trainer):
         self._note("rng")
 
 
-class MixedIn(ResumableMixin, KeepsAFile):
+class Heir(KeepsAFile):
+    pass
+
+
+class MixedIn(ResumableMixin, Heir):
+    pass
+
+
+class Further(MixedIn, ABC):
     pass
 
 
@@ -45,7 +54,7 @@ class OnTop(KeepsAFile, ResumableTrainer):
     pass
 
 
-@pytest.mark.parametrize("cls", [MixedIn, OnTop])
+@pytest.mark.parametrize("cls", [Further, OnTop])
 def test_its_load_methods_run_once_and_the_resume_is_exact(cls, tmp_path):
     unbroken = fit(tmp_path, cls=cls)
     swapped = lambda: Net(("second", "first"))  # noqa: E731  The stock loads would mix up its moments.

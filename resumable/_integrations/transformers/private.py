@@ -69,9 +69,9 @@ class StockLoads(Trainer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__mro__[cls.__mro__.index(Trainer) - 1] is not StockLoads:
-            others = [base for base in cls.__bases__ if base not in (StockLoads, Trainer)]
-            last = max(place for place, base in enumerate(others) if issubclass(base, Trainer))
-            cls.__bases__ = (*others[: last + 1], StockLoads, *others[last + 1 :])
+            order = [base for base in cls.__mro__[1:-1] if base is not StockLoads]
+            order.insert(order.index(Trainer), StockLoads)
+            cls.__bases__ = tuple(order)  # All of them, since a shorter list would leave the order open.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if not self._is_taken_over("model", resume_from_checkpoint):
