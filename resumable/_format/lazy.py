@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,6 +75,21 @@ class ComputedTensor(LazyTensor):
     def fill(cls, transfers: Sequence[tuple[ComputedTensor, Tensor]]) -> None:
         for lazy, target in transfers:
             copy_overlap(target, lazy.compute())
+
+
+class Stack(ComputedTensor):
+    """Small live tensors or arrays of one shape, put together only when they are written. Arrays are rows of bytes."""
+
+    def __init__(self, rows: Sequence[Any]) -> None:
+        first = rows[0]
+        if isinstance(first, Tensor):
+            super().__init__((len(rows), *first.shape), first.dtype, partial(torch.stack, list(rows)))
+        else:
+            super().__init__((len(rows), first.nbytes), torch.uint8, partial(_rows_of_bytes, rows))
+
+
+def _rows_of_bytes(arrays: Sequence[Any]) -> Tensor:
+    return torch.from_numpy(np.array(arrays, arrays[0].dtype).reshape(len(arrays), -1).view(np.uint8))
 
 
 def fill(transfers: Sequence[Transfer]) -> None:

@@ -17,7 +17,7 @@ from .._garbage import collection_postponed
 from .._storage import Location, Source
 from .codec import Decoder, Encoder
 from .damage import parsing
-from .lazy import LazyTensor, as_lazy, realize
+from .lazy import LazyTensor, Stack, as_lazy, realize
 from .snapshot import KINDS, Saved, SavedModule, SavedOptimizer, Snapshot
 from .subclasses import plain_tensor
 from .tensorfile import VERSION, TensorFile, write_tensors
@@ -44,8 +44,11 @@ def _dumps(manifest: dict[str, Any]) -> str:
     return json.dumps(manifest, separators=(",", ":"))
 
 
-def encode(snapshot: Snapshot) -> Encoded:
-    """Raises `UnsupportedError`, with its path, for a value that cannot be stored."""
+def encode(snapshot: Snapshot, *, keeps_stacks: bool = False) -> Encoded:
+    """Raises `UnsupportedError`, with its path, for a value that cannot be stored.
+
+    `keeps_stacks` is for a caller that takes the tensors one at a time, and so needs no memory for a `Stack`.
+    """
     encoder = Encoder()
     # Modules go first, so that a tensor which others share is stored under its weight's name.
     ordered = sorted(snapshot.entries.items(), key=lambda item: item[1].kind != "module")
@@ -57,7 +60,8 @@ def encode(snapshot: Snapshot) -> Encoded:
     for rank, own in enumerate(snapshot.other_ranks, 1):
         theirs = {name: _encode_entry(encoder, f"rank{rank}/{name}", saved) for name, saved in own().items()}
         manifest["ranks"][str(rank)] = {"entries": dict.fromkeys(snapshot.per_rank) | theirs, "tensors": {}}
-    return Encoded(manifest, encoder.tensors)
+    stacks = {key: it.compute() for key, it in encoder.tensors.items() if isinstance(it, Stack) and not keeps_stacks}
+    return Encoded(manifest, encoder.tensors | stacks)
 
 
 def _is_empty_by_default(field: Field[Any], saved: Saved) -> bool:

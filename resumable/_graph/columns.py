@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from .._format.arrays import to_numpy
+from .._format.lazy import LazyTensor
+
 
 def unpacked(indices: Any) -> list[int]:
     numbers = indices.tolist() if isinstance(indices, np.ndarray) else indices
@@ -36,6 +39,15 @@ class StoredColumn:
             joined = stored["text"].decode(errors="surrogatepass") if "text" in stored else stored["bytes"]
             return [joined[start:end] for start, end in pairwise([0, *accumulate(unpacked(stored["lengths"]))])]
         return list(stored.get("rows") or [None] * len(self.at))
+
+    def stacked_arrays(self) -> Iterator[np.ndarray[Any, Any]]:
+        """The rows of a column of arrays that has `stacks`, each in memory of its own."""
+        shape = list(self.stored["shape"])
+        for stack in self.stored["stacks"]:
+            if not isinstance(stack, LazyTensor) or not stack.nbytes:
+                raise TypeError("a stack is no tensor")
+            arrays = to_numpy(stack.read(), self.stored["dtype"], [stack.shape[0], *shape])
+            yield from map(np.ndarray.copy if shape else np.array, arrays)
 
     def parts(self, row: int) -> tuple[list[int], list[int], list[int]]:
         """The keys, values and items of one row."""

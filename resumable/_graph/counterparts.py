@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from .._format.arrays import parse_dtype
 from .._format.tensors import DTYPES
 from .._format.tree import type_name
 from . import contents
@@ -85,6 +86,6 @@ def _is_same_sort(column: StoredColumn, row: int, live: Any, form: Form) -> bool
         fits = is_alike and (contents.shape_of(live), live.dtype) == (tuple(stored["shape"]), DTYPES[stored["dtype"]])
         return bool(fits and contents.is_storable(live, TENSOR)) or (is_alike and column.sort == "weight")
     if column.sort == "array":
-        saved = (stored.get("stacks") or column.rows)[0]
-        return type(live) is np.ndarray and (live.shape, live.dtype) == (tuple(stored["shape"]), saved.dtype)
+        saved = tuple(stored["shape"]), parse_dtype(stored["dtype"])
+        return type(live) is np.ndarray and (live.shape, live.dtype) == saved
     return form is HOOKS or (column.sort in ("object", "generator") and cls == stored["class"])

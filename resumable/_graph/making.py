@@ -166,15 +166,7 @@ class Maker:
         ]
 
     def _array_values(self, column: StoredColumn) -> list[Any]:
-        stacks = column.stored.get("stacks")
-        if not all(type(part) is np.ndarray and (part.size or not stacks) for part in stacks or column.rows):
-            raise TypeError("an array is no array")
-        if stacks is None:
-            arrays = [row.copy() for row in column.rows]
-        elif column.stored["shape"]:
-            arrays = list(map(np.ndarray.copy, chain.from_iterable(stacks)))
-        else:
-            arrays = list(map(np.array, chain.from_iterable(stacks)))
+        arrays = list(column.stacked_arrays() if "stacks" in column.stored else map(np.ndarray.copy, column.rows))
         self._overwrite_reused(column, arrays)
         return arrays
 

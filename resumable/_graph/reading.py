@@ -75,7 +75,7 @@ class _Table:
 
     def _rows(self, column: StoredColumn) -> Any:
         if stacks := column.stored.get("stacks"):
-            return chain.from_iterable(map(_unstacked, stacks))
+            return column.stacked_arrays() if column.sort == "array" else chain.from_iterable(map(_unstacked, stacks))
         readers: dict[str, Callable[[Any], Any]] = {
             "known": lambda name: self._contents.get(name, f"<{name}>"),
             "member": lambda _: AS_BUILT,
@@ -156,8 +156,6 @@ def _can_be_a_key(value: Any) -> bool:
 
 
 def _unstacked(stack: Any) -> Iterator[Any]:
-    if isinstance(stack, np.ndarray):
-        return map(np.asarray, stack)
     read = cache(stack.read)
     return (ComputedTensor(stack.shape[1:], stack.dtype, partial(_row, read, row)) for row in range(stack.shape[0]))
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from .._format.arrays import describe
 from .._format.codec import FACTORIES
+from .._format.lazy import Stack
 from .._format.subclasses import has_own_class
 from .._format.tensors import dtype_name, is_sharded
 from .._format.tree import type_name
@@ -49,7 +50,7 @@ from .wrappers import unwrapped
 
 _PACK_FROM = 64
 _STACKED_UP_TO = 64 << 10  # Arrays and tensors of one shape are stacked up to this size each,
-_STACK = 8 << 20  # into pieces of about this size.
+_STACK = 4 << 20  # into pieces of about this size.
 _MANY = "*"  # Stands for the position in the names of a long container's items.
 
 
@@ -348,9 +349,8 @@ def _stored(column: _Column) -> dict[str, Any]:
         stored |= {"counts": packed(column.counts), "links": packed(column.links)}
     is_dense = stored.pop("may_stack", stored["sort"] == "array")
     if is_dense and len(rows) >= _PACK_FROM and 0 < rows[0].nbytes <= _STACKED_UP_TO:
-        stack: Any = torch.stack if stored["sort"] == "tensor" else np.array
         count = _STACK // rows[0].nbytes
-        return stored | {"stacks": [stack(rows[start : start + count]) for start in range(0, len(rows), count)]}
+        return stored | {"stacks": [Stack(rows[start : start + count]) for start in range(0, len(rows), count)]}
     if stored["sort"] == "leaf" and type(rows[0]) in (str, bytes) and len(rows) >= _PACK_FROM:
         is_text = type(rows[0]) is str
         joined = "".join(rows).encode(errors="surrogatepass") if is_text else b"".join(rows)

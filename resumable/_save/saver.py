@@ -119,7 +119,7 @@ class Saver:
     def _prepare(self, capture: Callable[[], Snapshot], options: SaveOptions) -> _Prepared:
         with collection_postponed():
             snapshot = capture()
-            encoded = encode(replace(snapshot, info={}))
+            encoded = encode(replace(snapshot, info={}), keeps_stacks=bool(options.background) or self.group.size == 1)
             notes = snapshot.info.get("run", {})
             judges_weights, overlaps = notes.get("finite", True) is None, options.background == "overlap"
             live = Live(self.registry.entries() if judges_weights or overlaps else {})

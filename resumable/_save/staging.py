@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._compat.modules import copy_on_write, write_count
 from .._errors import CheckpointError
+from .._format.lazy import Stack
 from .._format.tensors import is_raw, synchronize
 from .._parallel import batched, ordered_map
 from .._report import abridge
@@ -100,7 +101,7 @@ def _run(copies: Iterable[_HostCopy]) -> None:
 class Staged:
     """One save's copy of the state. `tensors` holds it once `finish` has returned."""
 
-    def __init__(self, live: Mapping[str, Tensor], arena: Arena, late: Mapping[str, Tensor]) -> None:
+    def __init__(self, live: Mapping[str, Any], arena: Arena, late: Mapping[str, Tensor]) -> None:
         """`late` has the keys that need not be copied yet, each with the tensor on which torch counts its writes."""
         self.tensors, self.copies_late = arena.places(live), bool(late)
         now_on_host: list[_HostCopy] = []
@@ -108,6 +109,9 @@ class Staged:
         late_on_gpus: dict[torch.device, dict[str, Tensor]] = {}
         on_devices, cloned, watched = [], [], []
         for key, tensor in live.items():
+            if isinstance(tensor, Stack):
+                self.tensors[key].copy_(tensor.compute())
+                continue
             if not tensor.numel():
                 continue
             source = tensor.detach()
@@ -165,7 +169,10 @@ class Stager:
 
     def stage(self, live: Mapping[str, Any], late: Mapping[str, Tensor]) -> Staged:
         """Only while no write is in flight."""
-        size, gpu = size_for(live), next((tensor.device for tensor in live.values() if tensor.is_cuda), None)
+        size, gpu = (
+            size_for(live),
+            next((tensor.device for tensor in live.values() if getattr(tensor, "is_cuda", False)), None),
+        )
         # It is kept again only on success: after an interrupt, a copy into it may still be running.
         arena, self.arena = self.arena, None
         with torch.inference_mode(False):

@@ -1,6 +1,7 @@
 """What training has changed is saved, and the rest is the code's. The oracle is an unbroken run."""
 
 import collections
+import copy
 import ctypes
 import enum
 import functools
@@ -473,13 +474,18 @@ def test_what_lies_beyond_the_limit_of_depth_is_stored_whole(path):
     assert functools.reduce(getattr, ["next"] * 3000, live.chain).n == 1
 
 
-def test_a_replay_buffer_that_is_an_entry_itself_is_refilled_in_place(path):
+@pytest.mark.parametrize("background", [False, True, "overlap"])
+def test_a_replay_buffer_that_is_an_entry_itself_is_refilled_in_place(background, path):
     Transition = collections.namedtuple("Transition", "observation action reward")
     saved, live = (ResumableState(memory=collections.deque(maxlen=5000)) for _ in range(2))
     saved.memory.extend(Transition(np.random.rand(3), torch.tensor([n]), n / 2) for n in range(1500))
-    memory = live.memory
-    assert resumed_from(saved, live, path).exact and live.memory is memory
-    assert_same(list(memory), list(saved.memory))
+    memory, expected = live.memory, copy.deepcopy(list(saved.memory))
+    saved.save(path, background=background)
+    saved.memory[0].observation[:] = 0
+    saved.wait()
+    assert live.load(path).exact and live.memory is memory
+    assert_same(list(memory), expected)
+    assert len(resumable.read(path)["memory"]) == 1500
 
 
 def test_a_long_list_of_rows_that_is_listed_comes_back_whole_even_unchanged_or_unknown(path):
