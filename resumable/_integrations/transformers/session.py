@@ -116,10 +116,16 @@ class Session:
         is_source = isinstance(checkpoint, (str, PathLike)) and self._folder and Path(checkpoint) == self._folder.path
         if not self._is_training or not is_source or (self._tracker.has_begun and what != "rng"):
             return False
+        if what == "optimizer" and self._is_subclass_layout():
+            return False
         self._reached.add(what)
         if what == "optimizer" and self._resume and not self._resume.is_loaded:
             self._load(self._resume)
         return True
+
+    def _is_subclass_layout(self) -> bool:
+        """Whether the folder is a stock one whose weights a subclass has loaded. Only that knows their names."""
+        return self._folder is not None and self._folder.seal is None and "model" not in self._reached
 
     def _loop(self, method: Method, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -231,12 +237,12 @@ class Session:
         if self._unwrapped:
             detail = f"is left to the Trainer, so order and augmentation may differ: {self._unwrapped}"
             differences.append(Change("loader", "loader", "", detail))
-        if "optimizer" not in self._reached:
+        if self._is_subclass_layout():
+            left += ["model", "optimizer", "scheduler", "parameters"]
+        elif "optimizer" not in self._reached:
             left += ["optimizer", "scheduler"]
             detail = "left to the subclass's _load_optimizer_and_scheduler, which does not call the Trainer's"
             differences += [Change("trainer", name, "", detail) for name in left]
-        if "model" not in self._reached and self._folder.seal is None:  # Only the subclass knows its own files.
-            left.append("model")
         resume.load(differences, left)
         self._has_evaluated = notes.get("has_evaluated", False)
         if self._has_evaluated:
