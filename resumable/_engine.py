@@ -79,6 +79,7 @@ class Engine:
         notes: Mapping[str, Any] | None = None,
         trims_base: bool = True,
         ignore: Collection[str] = (),
+        warns: bool = True,
     ) -> Snapshot:
         """What a save would write. It shares memory with the live objects. `notes` are a run's."""
         if self._partly_loaded:
@@ -86,7 +87,7 @@ class Engine:
         self.registry.tracker.has_begun = True
         live = replace(self.live(), grads=grads, trims_base=trims_base, ignore=(*self.ignore, *ignore))
         snapshot, lost = capture(live, self.registry, self.group, notes, Ignored(live.ignore))
-        self._warn_of_unstorable(lost)
+        self._warn_of_unstorable(lost if warns else {})
         snapshot.info |= self.metrics.info()
         return snapshot
 

@@ -42,12 +42,12 @@ def _iteration(setup: Setup) -> Result:
     def timed(iterable: Iterable[object], *, trains: bool = False) -> float:
         for index, _ in enumerate(iterable):
             if index == _WARM_UP:
-                start = time.perf_counter()
+                start = time.thread_time()
             if trains:
                 optimizer.zero_grad()
                 functional.cross_entropy(model(images), labels).backward()
                 optimizer.step()
-            end = time.perf_counter()
+            end = time.thread_time()
         return (end - start) / count * 1e6
 
     def inside(iterable: Iterable[object]) -> float:

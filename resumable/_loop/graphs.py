@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._compat.modules import has_freed_its_tensors
+from .._compat.modules import has_freed_its_tensors, write_count
 from .._graph.forms import ATOMS, Holder, ModuleForm, form_of
 
 _MOST_OBJECTS, _NEWEST_ITEMS, _MOST_NODES = 1000, 16, 100
+_MOST_WAITS = 10_000  # In steps. An episode is shorter.
 
 
 class Graphs:
@@ -20,27 +21,45 @@ class Graphs:
 
     def __init__(self) -> None:
         self._are_dropped = False
-        self._awaited: tuple[Any, object] | None = None  # A graph, and the weights' counts when it was first seen.
+        self._awaited: _Awaited | None = None
 
-    def awaits_backward(self, values: Mapping[str, Any], weights: object) -> bool:
-        """`weights` differs after each optimizer step, and is None if nothing trains."""
-        if self._awaited is not None and self._awaited[1] != weights:
-            self._are_dropped, self._awaited = _is_unused(self._awaited[0]), None
-        if self._are_dropped or weights is None:
-            return False
-        graph = next((tensor.grad_fn for tensor in _tensors(values) if _is_unused(tensor.grad_fn)), None)
-        self._awaited = None if graph is None else self._awaited or (graph, weights)
+    def awaits_backward(self, values: Mapping[str, Any]) -> bool:
+        awaited = self._awaited
+        if awaited is not None and (awaited.has_seen_training() or awaited.waits > _MOST_WAITS):
+            self._are_dropped, awaited = _is_unused(awaited.graph), None
+        graphs = () if self._are_dropped else (tensor.grad_fn for tensor in _tensors(values))
+        graph = next(filter(_is_unused, graphs), None)
+        self._awaited = None if graph is None else awaited or _Awaited(graph)
+        if self._awaited is not None:
+            self._awaited.waits += 1
         return graph is not None
 
 
-def _is_unused(root: Any) -> bool:
-    """Whether this is a graph that no backward pass has gone through."""
-    nodes = [] if root is None else [root]
+class _Awaited:
+    def __init__(self, graph: Any) -> None:
+        self.graph, self.waits = graph, 0
+        weights = (node.variable for node in _nodes(graph) if hasattr(node, "variable"))
+        self._before = [(weight, weight.grad, _writes(weight)) for weight in weights]
+
+    def has_seen_training(self) -> bool:
+        """Whether a backward pass or an optimizer has touched its weights since."""
+        return any(weight.grad is not grad or _writes(weight) != writes for weight, grad, writes in self._before)
+
+
+def _writes(weight: Tensor) -> list[int]:
+    return [write_count(tensor) for tensor in (weight, weight.grad) if tensor is not None]
+
+
+def _nodes(root: Any) -> Iterator[Any]:
+    nodes = [root]
     for node in islice(nodes, _MOST_NODES):
-        if has_freed_its_tensors(node):
-            return False
+        yield node
         nodes += (before for before, _ in node.next_functions if before is not None)
-    return root is not None
+
+
+def _is_unused(graph: Any) -> bool:
+    """Whether this is a graph that no backward pass has gone through."""
+    return graph is not None and not any(map(has_freed_its_tensors, _nodes(graph)))
 
 
 def _tensors(values: Mapping[str, Any]) -> Iterator[Tensor]:

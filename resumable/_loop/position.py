@@ -67,7 +67,8 @@ class Position:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Around a save."""
-        script = self._script
+        script, ignore = self._script, self._engine.ignore
+        script.follow_imports()
         marked = (name for pass_ in self._passes if pass_.mark for name in pass_.live_at_head() & pass_.assigned())
         values = script.values(also={*self.also, *marked})
         iterated = self._iterated()
@@ -86,10 +87,11 @@ class Position:
         self._engine.registry.tracker.baseline.settle_only([*made_again, *iterated.values()])
         self._claim()
         self._captured = values | iterated | {REPLAY: replay}
+        self._engine.ignore += tuple(script.replaced_entries(self._captured))
         try:
             yield
         finally:
-            self._captured = None
+            self._captured, self._engine.ignore = None, ignore
             self._engine.registry.tracker.baseline.settle_only([])
 
     def store_whole(self, roots: Collection[str]) -> None:
@@ -102,6 +104,7 @@ class Position:
     def before_load(self) -> None:
         """What the statements have made so far is filled in place, since iterators and closures refer to it."""
         self._claim()
+        self._script.follow_imports()
         self.unplaced = []
         self._engine.settle()
 

@@ -141,7 +141,9 @@ class Resume:
             self._has_reread = True
             self._load()
         is_past_the_end = any(isinstance(feed, Indexed) and feed.served > feed.length for feed in feeds)
-        if not saved["is_open"] or is_past_the_end:
+        if saved["is_open"] and not pass_.source.served:
+            self._note("place", f"`{pass_.site}` starts after the iteration in which the run had stopped")
+        if not saved["is_open"] or is_past_the_end or not pass_.source.served:
             return self._finish()
         inner = Site.parse(position.loaded["passes"][self._depth + 1]["site"])
         replay = position.replay[self._depth] if replay else {}

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .._format.snapshot import CHANGES
 from .._frames import Variable, users_namespaces, variables
 from .._frames.flow import Flow, flow_of, place_of
 from .._frames.interpreter import get_locals
-from .._graph import Ignored, is_handle
+from .._graph import Ignored, is_handle, is_leaf, reach
 from .._graph.differences import is_number
+from .._graph.wrappers import unwrapped
 from .._loader import ResumableLoader
 from .._secrets import hide
 from .._state import AnyState, engine_of
@@ -48,6 +51,7 @@ class Script:
         self._namespaces = users_namespaces(frames, objects)
         if len(self._namespaces) > known:
             entries, _ = self._find_entries(iterable)
+        self._modules, self._late = len(sys.modules), set[int]()
         self.entries = {name + "_" * (name in (*_OF_THE_STATE, "config")): value for name, value in entries.items()}
         self._engine.registry.update(self.entries)
         self._taken = _OF_THE_STATE | self.entries.keys()
@@ -85,6 +89,10 @@ class Script:
 
     def _may_store(self, variable: Variable) -> bool:
         value = variable.value
+        if id(variable.owner) in self._late and not (
+            variable.lines if is_leaf(value) else is_data(value, self.is_known)
+        ):
+            return False
         if type(value) is str:  # One that a function fetches from the environment is not the run's.
             return hide(value, [variable.bare]) == value and (len(value) < 8 or value not in os.environ.values())
         return not variable.is_for_later_cells or is_data(value, self.is_known)
@@ -150,7 +158,30 @@ class Script:
     def nearby(self) -> Iterator[Any]:
         """The entries, and the values of the innermost frame's variables."""
         yield from self.entries.values()
-        yield from get_locals(self.frames[-1]).values()
+        yield from list(get_locals(self.frames[-1]).values())
+
+    def replaced_entries(self, values: Mapping[str, Any]) -> list[str]:
+        """The models whose variable holds another by now, with their optimizers, if nothing of them is still in use.
+
+        They would be taken for the trained model by whoever reads the checkpoint.
+        """
+        entries = self._engine.registry.values
+        replaced = {
+            name: entries[name] for name in self.entries if _is_replaced(entries[name], values.get(name + PRIME))
+        }
+        if not any(isinstance(entry, nn.Module) for entry in replaced.values()):
+            return []
+        in_use = {id(value) for _, value in reach(values, closed_classes=(DataLoader,))}
+        parts = (part for _, part in reach(replaced) if isinstance(part, Tensor))
+        return list(replaced) if in_use.isdisjoint(map(id, parts)) else []
+
+    def follow_imports(self) -> None:
+        """A module that the loop's body has imported has no baseline, so only what may be state is taken from it."""
+        if len(sys.modules) != self._modules:
+            self._modules, known = len(sys.modules), set(map(id, self._namespaces))
+            late = [namespace for namespace in users_namespaces(self.frames) if id(namespace) not in known]
+            self._namespaces += late
+            self._late.update(map(id, late))
 
     def flows(self) -> list[Flow]:
         """Of the frames, and of the functions of the user's modules."""
@@ -175,6 +206,12 @@ class Script:
         apply_edits(
             {**rewind, "edits": edits}, {name: variable.value for name, variable in self.variables(near=True).items()}
         )
+
+
+def _is_replaced(entry: object, now: object) -> bool:
+    if isinstance(entry, nn.Module):
+        return isinstance(now, nn.Module) and unwrapped(now) is not unwrapped(entry)
+    return now is not None and now is not entry and not isinstance(entry, ResumableLoader)
 
 
 def _inside(value: Any) -> Any:

@@ -6,13 +6,12 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat.modules import write_count
@@ -190,19 +189,13 @@ class Session:
             run.may_save, run.must_wait = False, None
 
     def _holds_graph(self) -> bool:
-        return self.passes[-1].habits.graphs.awaits_backward(self._script.values(near=True), self._steps_taken())
-
-    def _steps_taken(self) -> object:
-        """Differs once an optimizer has changed any weight. None if there are none to change."""
-        return [write_count(p) for p in self._trained()] or None
-
-    def _trained(self) -> Iterator[Tensor]:
-        optimizers = (entry for entry in self._script.entries.values() if isinstance(entry, Optimizer))
-        return (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+        return self.passes[-1].habits.graphs.awaits_backward(self._script.values(near=True))
 
     def _weights(self) -> object:
         """Differs once a backward pass or an optimizer has touched any."""
-        return [(write_count(p), id(p.grad), p.grad is None or write_count(p.grad)) for p in self._trained()]
+        optimizers = (value for value in self._script.nearby() if issubclass(type(value), Optimizer))
+        weights = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+        return [(write_count(p), id(p.grad), p.grad is None or write_count(p.grad)) for p in weights]
 
     def leave(self, pass_: Pass, frame: FrameType | None, *, is_exhausted: bool = False) -> None:
         """End an inner pass. `frame` has left it in order; None stands for an exception, or an unknown moment."""

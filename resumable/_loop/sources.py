@@ -132,6 +132,10 @@ class Indexed(Feed):
             is_edited = state["is_setting"] and script.is_setting(sequence.stop) and not script.is_setting(saved.stop)
             if not self._is_the_codes and not is_edited:
                 self._sequence = saved
+            elif sequence.step == saved.step and self.served and saved[self.served - 1] in sequence:
+                self.served = sequence.index(saved[self.served - 1]) + 1
+            elif sequence.step == saved.step and sequence.start == saved.start + self.served * saved.step:
+                self.served = 0  # The script has worked out where to start by itself.
             elif (sequence.start, sequence.step) != (saved.start, saved.step):
                 return f"was over {saved} when saved, and is over {sequence} here; it goes on after {self.served} items"
         elif isinstance(sequence, range) != isinstance(saved, range):

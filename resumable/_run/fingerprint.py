@@ -66,7 +66,7 @@ class Fingerprint:
 
 def take_fingerprints(engine: Engine) -> dict[str, Fingerprint]:
     """By entry. Changes nothing and draws no random number."""
-    saved, live = engine.capture(grads=None, trims_base=False).entries, engine.live().entries
+    saved, live = engine.capture(grads=None, trims_base=False, warns=False).entries, engine.live().entries
     compared = {name: entry for name, entry in saved.items() if not isinstance(entry, _NOT_COMPARED)}
     with torch.no_grad():
         found = {name: _fingerprint(name, entry, live[name].value) for name, entry in compared.items()}

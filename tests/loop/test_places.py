@@ -156,6 +156,23 @@ SHAPES = {
             best = best or copy.deepcopy(model)
         log.append(best[0].weight)
     """,
+    "folds, each with a model and a loader of its own": """
+        def fit(rows):
+            net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout())
+            adam, loader = torch.optim.Adam(net.parameters()), DataLoader(rows, 4, shuffle=True)
+            decay = torch.optim.lr_scheduler.LambdaLR(adam, lambda epoch: 0.5**epoch)
+            for epoch in loop(range(2)):
+                for x in loop(loader):
+                    tick()
+                    net(x).exp().mean().backward()
+                    adam.step()
+                    adam.zero_grad()
+                decay.step()
+            return net[0].weight.detach()
+
+        for fold in loop(range(2), RUN):
+            log.append(fit(data.roll(fold * 4, 0)[:8]))
+    """,
     "layers that are unfrozen": """
         model[0].requires_grad_(False)
         optimizer = torch.optim.Adam(model[2].parameters(), 0.01)
@@ -358,6 +375,12 @@ def test_a_finished_run_goes_on_once_it_is_lengthened(shape, tmp_path):
     second, unbroken = start(long, tmp_path / "a"), start(long, tmp_path / "b")
     assert second.report.exact and first.ticks + second.ticks == unbroken.ticks
     assert_same_result(second, unbroken)
+
+
+def test_a_range_with_another_start_goes_on_at_the_next_number(tmp_path):
+    script = "for epoch in loop(range({}, 5), RUN):\n    tick()\n    log.append(epoch)"
+    start(script.format(0), tmp_path, kill_at=4)
+    assert start(script.format(2), tmp_path).names["log"] == [0, 1, 2, 3, 4]
 
 
 def test_an_early_stop_stays_in_force_with_a_longer_range(tmp_path):

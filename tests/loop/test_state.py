@@ -62,6 +62,43 @@ def test_globals_of_another_module_and_a_loop_in_it(tmp_path, monkeypatch):
     assert_survives_every_kill(script, tmp_path, stride=3)
 
 
+def test_a_module_that_the_body_imports(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("calls = 0\ndef count():\n    global calls\n    calls += 1\n    return calls\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "late", None)
+    body = "import late\n    for i in loop(range(2)): learn(weight=1 / late.count())"
+    script = "import sys\ndel sys.modules['late']\n" + STEPS.format(body)
+    start(script, tmp_path / "a", kill_at=4)
+    assert_same_result(start(script, tmp_path / "a"), start(script, tmp_path / "b"))
+
+
+def test_a_model_that_training_has_replaced_is_not_left_in_the_checkpoint(tmp_path):
+    body = "if step == 2: model = nn.Linear(2, 1); optimizer = torch.optim.Adam(model.parameters())\n    learn()"
+    assert_survives_every_kill(STEPS.format(body), tmp_path)
+    assert "model" not in resumable.read(tmp_path / "killed")
+
+
+def test_verify_compares_the_steps_that_a_kill_makes_it_repeat(tmp_path):
+    script = EPOCHS.replace("for epoch in loop(range(2), RUN)", "epochs = loop(range(2), RUN)\nfor epoch in epochs")
+    start(script, tmp_path, kill_at=6, every_steps=4, verify=True)
+    resumed = start(script, tmp_path, every_steps=4, verify=True)
+    assert resumed.names["epochs"].run.verified and not resumed.warnings
+
+
+def test_another_librarys_loader_that_is_left_early(tmp_path):
+    pytest.importorskip("torchdata")
+    script = """
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        loader = StatefulDataLoader(data, 3)
+        for epoch in loop(range(3), RUN):
+            for i, x in enumerate(loop(loader)):
+                learn(x)
+                if i == 1 and epoch == 0:
+                    break
+    """
+    assert_survives_every_kill(script, tmp_path, stride=2, every_steps=2)
+
+
 def test_unseeded_fixed_noise_comes_back(tmp_path):
     script = "noise = torch.from_numpy(np.random.default_rng().random((4, 2))).float()\n" + STEPS.format("learn(noise)")
     killed, resumed = start(script, tmp_path, kill_at=3), start(script, tmp_path)
