@@ -110,6 +110,19 @@ def is_function(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_OPTIMIZED)
 
 
+def nested_codes(code: CodeType) -> list[CodeType]:
+    """This code and all inside it."""
+    codes = [code]
+    for outer in codes:
+        codes += (constant for constant in outer.co_consts if isinstance(constant, CodeType))
+    return codes
+
+
+def assigns_globals(code: CodeType) -> bool:
+    """Far quicker than `decode`, for the thousands of functions in a large project."""
+    return any(dis.opmap["STORE_GLOBAL"] in inner.co_code[::2] for inner in nested_codes(code))
+
+
 def is_generator(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR)
 

@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ from torch import Tensor
 
 from .._graph.classes import is_users
 from .flow import Flow, flow_of, place_of
-from .interpreter import caller, get_locals, is_function, set_locals
+from .interpreter import assigns_globals, caller, get_locals, is_function, nested_codes, set_locals
 
 Namespace = dict[str, Any]
 
 _UNBOUND = object()
 _READS_ANY_VARIABLE = frozenset({"locals", "globals", "eval", "exec"})
 _SMALL = 4096  # In elements.
+_assigning: dict[object, list[CodeType]] = {}
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ def _globals_of(
     taken, hidden = set(taken), _of_the_shell(namespace)
     frames = [frame for frame in running if frame.f_globals is namespace]
     flows = [flow_of(frame.f_code) for frame in frames]
-    functions = [flow_of(function.__code__) for function in _functions_of(namespace)]
+    codes = codes_of(namespace) if frames else _assigning_codes(namespace)
+    functions = list(map(flow_of, codes))
     live = set[str]().union(
         *(flow.live_at(place_of(frame)) | flow.read_by_functions for frame, flow in zip(frames, flows, strict=True)),
         *(flow.outer_reads for flow in functions),
@@ -180,8 +182,16 @@ def _reads_any_variable(reads: Iterable[str], namespace: Namespace) -> bool:
     return any(name not in namespace for name in _READS_ANY_VARIABLE.intersection(reads))
 
 
-def _functions_of(namespace: Namespace) -> Iterator[FunctionType]:
-    """The functions and methods that have this namespace for their globals, whichever cell defined them."""
+def _assigning_codes(namespace: Namespace) -> list[CodeType]:
+    """Those of an imported module that assign its globals. They are looked for again only once it has grown."""
+    key = id(namespace), namespace.get("__name__"), len(namespace)
+    if key not in _assigning:
+        _assigning[key] = list(filter(assigns_globals, codes_of(namespace)))
+    return _assigning[key]
+
+
+def codes_of(namespace: Namespace) -> Iterator[CodeType]:
+    """Of the functions and methods that have this namespace for their globals, whichever cell defined them."""
     pending, seen = list(namespace.values()), set()
     for value in pending:
         if id(value) in seen:
@@ -189,7 +199,7 @@ def _functions_of(namespace: Namespace) -> Iterator[FunctionType]:
         seen.add(id(value))
         if _is(value, FunctionType):
             if value.__globals__ is namespace:
-                yield value
+                yield value.__code__
             pending.append(vars(value).get("__wrapped__"))
         elif _is(value, type) and value.__module__ == namespace.get("__name__"):
             pending += vars(value).values()
@@ -208,20 +218,27 @@ def users_namespaces(frames: Sequence[FrameType], objects: Iterable[object] = ()
         if id(namespace) not in found:
             found[id(namespace)] = namespace
             pending.extend(namespace.values())
-            for flow in (flow_of(function.__code__) for function in _functions_of(namespace)):
-                pending.extend(sys.modules[name] for name in flow.mentions if name in sys.modules)  # Late imports.
+            add_imports(codes_of(namespace))
+
+    def add_imports(codes: Iterable[CodeType]) -> None:
+        """A function may import a module that its file does not."""
+        names = {name for code in codes for inner in nested_codes(code) for name in inner.co_names}
+        pending.extend(sys.modules[name] for name in sorted(names & sys.modules.keys()))
 
     for frame in frames:
         if is_users(frame.f_code):
             add(frame.f_globals)
-    classes = set()
+    seen = set()
     for value in pending:
+        if id(value) in seen:
+            continue
         if _is(value, ModuleType):
+            seen.add(id(value))
             if is_users(value):
                 add(vars(value))
         elif _is(value, FunctionType):
             pending.append(sys.modules.get(value.__module__))
-        elif id(cls := value if _is(value, type) else type(value)) not in classes:
-            classes.add(id(cls))
+        elif id(cls := value if _is(value, type) else type(value)) not in seen:
+            seen.add(id(cls))
             pending.extend(sys.modules.get(base.__module__) for base in cls.__mro__)
     return list(found.values())

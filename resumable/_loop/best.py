@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from .._frames.flow import Flow, ForLoop, flow_of
+from .._frames.flow import ForLoop, flow_of
 from .._frames.interpreter import get_locals
 from .._state import AnyState
 
@@ -19,10 +19,8 @@ class BestVariable:
         self._name, self._sign, self._count, self._state = name, -1 if mode == "max" else 1, count, state
         self._seen: object = None
 
-    def require_variable(self, flows: Sequence[Flow]) -> None:
-        """`flows` are those of the outermost loop's function, and then of all that may hold an inner loop."""
-        first, *others = flows
-        if not any(self._name in flow.assignments for flow in (first, *others)):
+    def require_variable(self, exists: Callable[[str], bool]) -> None:
+        if not exists(self._name):
             raise ValueError(
                 f"keep_best={self._name!r} names a variable, and the loop assigns none of that name. Put the value "
                 f"into one, as in {self._name if self._name.isidentifier() else 'val_loss'} = evaluate(model)."

@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 
 from .._format.snapshot import CHANGES
 from .._frames import Variable, users_namespaces, variables
-from .._frames.flow import Flow, flow_of, place_of
-from .._frames.interpreter import get_locals
+from .._frames.flow import flow_of, place_of
+from .._frames.interpreter import get_locals, nested_codes
+from .._frames.variables import codes_of
 from .._graph import Ignored, is_handle, is_leaf, reach
 from .._graph.differences import is_number
 from .._graph.wrappers import unwrapped
@@ -166,9 +167,7 @@ class Script:
         They would be taken for the trained model by whoever reads the checkpoint.
         """
         entries = self._engine.registry.values
-        replaced = {
-            name: entries[name] for name in self.entries if _is_replaced(entries[name], values.get(name + PRIME))
-        }
+        replaced = {n: entries[n] for n in self.entries if _is_replaced(entries[n], values.get(n + PRIME))}
         if not any(isinstance(entry, nn.Module) for entry in replaced.values()):
             return []
         in_use = {id(value) for _, value in reach(values, closed_classes=(DataLoader,))}
@@ -183,10 +182,12 @@ class Script:
             self._namespaces += late
             self._late.update(map(id, late))
 
-    def flows(self) -> list[Flow]:
-        """Of the frames, and of the functions of the user's modules."""
-        found = {id(flow): flow for variable in self.variables().values() for flow in variable.flows}
-        return [*(flow_of(frame.f_code) for frame in self.frames), *found.values()]
+    def has_variable(self, name: str) -> bool:
+        """Whether the running code or any function of the user's modules assigns one of this name."""
+        codes = (inner for space in self._namespaces for code in codes_of(space) for inner in nested_codes(code))
+        running = (inner for frame in self.frames for inner in nested_codes(frame.f_code))
+        is_local = any(name in (*code.co_varnames, *code.co_cellvars) for code in (*running, *codes))
+        return is_local or any(v.bare == name and v.lines for v in self.variables().values())
 
     def mark(self, longest: int = SHORT) -> Mark:
         return Mark(self.values(near=True), longest)

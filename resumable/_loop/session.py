@@ -80,7 +80,7 @@ class Session:
             self._position = Position(self._engine, self._script, self.passes)
             self.run.capturing = self._position.capturing
             if self._best:
-                self._best.require_variable(self._script.flows())
+                self._best.require_variable(self._script.has_variable)
             load = partial(self.run.resume, **self._resume_options)
             self._resume = Resume(self._engine, self._script, self._position, self.passes, load)
             self._resume.is_rerun = self._use.is_rerun
