@@ -55,9 +55,14 @@ def _markable(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
 def begin_marking(optimizer: Optimizer) -> None:
     """Nothing tells whether a step has used the gradients that are there already."""
     _has_stepped[optimizer] = False
-    for _, grad in _markable(optimizer):
+    for parameter, grad in _markable(optimizer):
         if _habit_if_used(grad) is None:
-            setattr(grad, USE_MARK, (write_count(grad), _UNKNOWN, {}, False))
+            mark_unknown(parameter)
+
+
+def mark_unknown(parameter: Tensor) -> None:
+    if (grad := parameter.grad) is not None and not grad.is_inference():
+        setattr(grad, USE_MARK, (write_count(grad), _UNKNOWN, {}, False))
 
 
 def mark_used(optimizer: Optimizer) -> None:
@@ -118,7 +123,7 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
             stored[name] = grad
         elif habit == _ZEROES and grad.layout != torch.strided:  # Dense zeros would make the next one dense.
             stored[name] = torch.zeros_like(grad)
-        elif habit == _ZEROES or (habit != _REPLACES and _is_zero(grad)):
+        elif habit == _ZEROES or (habit != _REPLACES and is_zero(grad)):
             stored[name] = None
         elif habit != _REPLACES and grads is None:
             stored[name] = grad
@@ -126,6 +131,13 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
             dropped[name] = tensor
     why = "had a gradient that the next step would use, which grads=False dropped; leave that argument out"
     return stored, dict.fromkeys(_with_marked_steps(dropped) if dropped else (), why)
+
+
+def maybe_used(stored: Mapping[str, Tensor | None], grads: bool | None) -> list[str]:
+    """Of what `capture_grads` gave, the gradients that are stored only because nothing is known of them."""
+    return [
+        name for name, grad in stored.items() if not grads and grad is not None and _habit_if_used(grad) == _UNKNOWN
+    ]
 
 
 def _with_marked_steps(tensors: Mapping[str, Tensor]) -> list[str]:
@@ -138,7 +150,7 @@ def _with_marked_steps(tensors: Mapping[str, Tensor]) -> list[str]:
 def in_accumulation_window(tensors: Iterable[Tensor]) -> bool:
     """Whether the next step is known to use a gradient that is there now."""
     grads = (grad for tensor in tensors if (grad := grad_of(tensor)) is not None)
-    return any(_habit_if_used(grad) in (None, _ADDS_TO) and not _is_zero(grad) for grad in grads)
+    return any(_habit_if_used(grad) in (None, _ADDS_TO) and not is_zero(grad) for grad in grads)
 
 
 def _habit_if_used(grad: Tensor) -> str | None:
@@ -149,7 +161,7 @@ def _habit_if_used(grad: Tensor) -> str | None:
     return None if grad in _peeks and _peeks[grad].uncleared else mark[1]
 
 
-def _is_zero(grad: Tensor) -> bool:
+def is_zero(grad: Tensor) -> bool:
     """Never for a sharded one, on which the ranks could disagree."""
     return not is_sharded(grad) and grad.layout == torch.strided and not grad.is_meta and not grad.any()
 

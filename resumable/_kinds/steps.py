@@ -6,9 +6,11 @@ Before a step, they wait until no overlapped save is copying. After it, they mar
 from __future__ import annotations
 
 import weakref
+from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat.optimizers import add_step_hooks, remove_step_hooks, takes_step_hooks
@@ -51,6 +53,15 @@ def watch(optimizer: Any) -> Watch | None:
     if not takes_step_hooks(optimizer):
         return None
     return _watches.get(id(optimizer)) or _watches.setdefault(id(optimizer), Watch(optimizer))
+
+
+def watches_with(parameters: Collection[Tensor]) -> Iterator[tuple[Watch, Tensor]]:
+    """For each hooked optimizer that trains some of these, its watch and the first of them."""
+    wanted = set(map(id, parameters))
+    for identity, held in list(_watches.items()) if wanted else ():
+        trained = [p for group in _hooked[identity].param_groups for p in group["params"] if id(p) in wanted]
+        if trained:
+            yield held, trained[0]
 
 
 def wait_for_copies() -> None:

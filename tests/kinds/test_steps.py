@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -87,3 +88,43 @@ def test_compiled_autograd_resumes_exactly(clears, path):
 
     unbroken, resumed = unbroken_and_resumed(lambda: build(nn.Linear(2, 2)), path, step=step, stops=(4,), steps=6)
     assert_same(contents(resumed), contents(unbroken))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("loose", [False, True])
+@pytest.mark.parametrize(
+    ("before", "after", "cycle", "is_exact"),
+    [  # b is a backward pass, s a step and z zero_grad. The save falls between `before` and `after`.
+        ("zbs", "", "zbs", True),
+        ("bzbs", "", "bzbs", True),  # A GAN's discriminator.
+        ("bszb", "bsz", "bbsz", True),
+        ("bszb", "sz", "bsz", True),
+        ("bs", "", "bsz", False),
+        ("bbs", "", "bbsz", False),
+        ("bs", "z", "bsz", True),  # The warning's advice.
+    ],
+)
+def test_a_state_built_just_to_save_resumes_exactly_or_warns(before, after, cycle, is_exact, loose, set_to_none, path):
+    def run(calls):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        entries = {"weight": model.weight} if loose else {"model": model}
+        actions = {
+            "b": lambda: model(torch.randn(2)).square().sum().backward(),
+            "s": optimizer.step,
+            "z": lambda: optimizer.zero_grad(set_to_none),
+            "S": lambda: ResumableState(**entries, optimizer=optimizer).save(path),
+            "L": lambda: ResumableState(**entries, optimizer=optimizer).load(path),
+        }
+        for call in calls:
+            actions[call]()
+        assert not model.weight._backward_hooks
+        return model.weight
+
+    unbroken = run(before + "S" + (after if is_exact else "z") + cycle * 5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed = run("LL" + after + cycle * 5)
+    assert torch.equal(resumed, unbroken) == is_exact
+    assert ["probably not exact" in str(warning.message) for warning in caught] == ([] if is_exact else [True])

@@ -16,6 +16,7 @@ from ..._graph.wrappers import submodules
 from ..._plan.names import all_prefixes, dotted
 from ..._plan.plan import Binding, Plan, Step
 from ..base import Load
+from ..doubts import check_after_load
 from ..gradients import restore_grad
 from ..inplace import overlay, plan_materializing, shaped_like
 from ..weights import Weights
@@ -152,6 +153,7 @@ def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule,
         return
     frozen = set(map(match.translate, [*saved.frozen, *saved.base]))
     grads = {match.translate(name): grad for name, grad in saved.grads.items()}
+    maybe_used = set(map(match.translate, saved.maybe_used))
     restored = {}
     for name in loaded:
         tensor = layout.weights.get(name)
@@ -165,5 +167,6 @@ def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule,
     def apply() -> None:
         for tensor, name in restored.items():
             restore_grad(tensor, grads.get(name), zeros=name in grads, in_graph=load.live.has_cuda_graph)
+        check_after_load(layout.entry, restored, [tensor for tensor, name in restored.items() if name in maybe_used])
 
     plan.steps.append(Step(layout.entry, apply))

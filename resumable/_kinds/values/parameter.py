@@ -13,7 +13,8 @@ from ..._graph import Claims
 from ..._plan.plan import Plan, Step
 from ..._plan.problems import describe_shapes, other_shape
 from ..base import Live, Load, WeightsEntry
-from ..gradients import capture_grads, restore_grad
+from ..doubts import check_after_load
+from ..gradients import capture_grads, maybe_used, restore_grad
 from ..inplace import copy_into, overlay, plan_materializing
 from ..weights import Weights
 
@@ -38,7 +39,7 @@ class ParameterEntry(WeightsEntry):
     def capture(self, live: Live) -> SavedValue:
         grads, lost = capture_grads({"": self.value}, live.grads)
         grad = self.value.grad if grads else None  # Here None cannot stand for zeros.
-        return SavedValue(plain_tensor(self.value), grad=grad, lost=lost)
+        return SavedValue(plain_tensor(self.value), grad=grad, lost=lost, maybe_used=maybe_used(grads, live.grads))
 
     def plan(self, plan: Plan, load: Load) -> Weights:
         source, tensor = self.source(plan, load), self.value
@@ -64,6 +65,7 @@ class ParameterEntry(WeightsEntry):
         def apply() -> None:
             copy_into([(value, tensor)])
             restore_grad(tensor, saved.grad if tensor.requires_grad else None, in_graph=load.live.has_cuda_graph)
+            check_after_load(self.name, [tensor], [tensor] if saved.maybe_used else [])
 
         plan.steps.append(Step(self.name, apply))
         return weights

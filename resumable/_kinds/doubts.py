@@ -1,0 +1,58 @@
+"""Stored gradients that a step may have used already, because they were older than the state that saved them.
+
+A loop that clears its gradients first is not harmed by them, and one that was saved inside an accumulation window needs
+them. Any other would use them twice. Only the first steps after a load show which loop it is.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._errors import warn
+from .._format.tensors import is_sharded
+from .gradients import is_zero, mark_unknown
+from .steps import Watch, watches_with
+
+_hooks = WeakIdKeyDictionary()  # By parameter.
+
+
+def check_after_load(entry: str, loaded: Collection[Tensor], maybe_used: Collection[Tensor]) -> None:
+    """Follow one of each optimizer's `maybe_used` parameters, in place of those that an earlier load chose."""
+    for parameter in loaded if _hooks else ():
+        if parameter in _hooks:
+            _hooks.pop(parameter).remove()
+    with_grad = [p for p in maybe_used if p.requires_grad and p.grad is not None and not is_sharded(p)]
+    for parameter in with_grad:
+        mark_unknown(parameter)
+    for watch, parameter in watches_with(with_grad):
+        if parameter not in _hooks:
+            _follow(entry, parameter, watch)
+
+
+def _follow(entry: str, parameter: Tensor, watch: Watch) -> None:
+    start = watch.steps
+    passes: Counter[int] = Counter()  # Backward passes, by the number of steps since the load.
+
+    def before_pass(_: Tensor) -> None:
+        if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
+            return
+        steps = watch.steps - start
+        passes[steps] += 1
+        was_cleared = steps == 0 and (parameter.grad is None or is_zero(parameter.grad))
+        if was_cleared or steps >= 2:
+            _hooks.pop(parameter).remove()
+        if steps >= 2 and passes[0] >= passes[1] > 0:  # The rest of a window would have been shorter than a whole one.
+            warn(
+                f"This resume is probably not exact: its first step added the saved gradients of {entry} to a whole "
+                "step's own. They were older than the state that saved them, so a step may have used them already. If "
+                "the script saves between optimizer.step() and zero_grad(), call zero_grad() after the load, or build "
+                "the state before training. If the next step was meant to use them, save with grads=True."
+            )
+
+    _hooks[parameter] = parameter.register_hook(unserializable_hook(before_pass))
