@@ -188,6 +188,8 @@ class StreamReader(TaskRunner):
             start = tracked.begin_pass()
             with suppress(StaleMarkError):
                 self._begin(pickle.loads(task.bookmark))
+                # Until it is read, a stream may not give the loaded position back, so it is not asked for it.
+                self._unproven = self._progress.samples, task.bookmark
                 if self._catch_up(task.target):
                     return True
             self._iterator = self._samples = iter(())  # It may clean up as it goes, and must do so first.

@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,8 +96,13 @@ class _RowShuffle:
         self._buffer.generator = _Uncopied(self._rng)
 
     def run(self) -> Iterator[Item]:
+        # The source joins its threads as it is closed, which can deadlock if that is left to the cycle collector.
+        with closing(self._feed()) as feed:
+            yield from self._serve(feed)
+
+    def _serve(self, feed: Iterator[Item]) -> Iterator[Item]:
         state, saved = self._state, dict(self._state)
-        for tagged in self._shuffled(self._feed()):
+        for tagged in self._shuffled(feed):
             item, tags = self._untagged(tagged)
             self._buffered.subtract(tags)
             self._served += sum(tags.values())
@@ -111,7 +117,7 @@ class _RowShuffle:
         if self._served < saved["served"]:
             raise StaleMarkError
 
-    def _feed(self) -> Iterator[Item]:
+    def _feed(self) -> Generator[Item, None, None]:
         """The source's items, each tagged with the last mark before it."""
         items, blanks, tag, next_mark = self._items(), self._read - self._served, _BLANK, self._read
         while True:

@@ -1,7 +1,9 @@
 """A shuffled stream of the `datasets` library resumes without reading its epoch again."""
 
+import gc
 import random
 from itertools import islice
+from types import GeneratorType
 
 import datasets
 import pytest
@@ -122,3 +124,36 @@ def test_a_stream_that_is_iterated_again_within_an_epoch_starts_from_its_top(buf
     list(islice(batches, 7))
     resumed, _ = reloaded(state, ResumableLoader(DataLoader(Endless(buffer), 2)))
     assert torch.equal(torch.cat(list(islice(resumed.loader, 30))), torch.cat(list(islice(batches, 30))))
+
+
+def test_a_stop_straight_after_a_resume_is_as_cheap():
+    state = ResumableState(loader=wrap(PIPELINES["rows"]()))
+    batches = iter(state.loader)
+    list(islice(batches, 60))
+    for _ in range(3):
+        state, _ = reloaded(state, wrap(PIPELINES["rows"]()))
+        READ.clear()
+        batch = listed(next(iter(state.loader)))
+        assert len(READ) < 250
+        assert batch == listed(next(batches))
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_pass_that_is_left_closes_its_source_without_the_cycle_collector(name):
+    def open_sources():
+        return sum(
+            type(one) is GeneratorType and one.gi_frame is not None and "Cycling" in one.__qualname__
+            for one in gc.get_objects()
+        )
+
+    loader = wrap(PIPELINES[name]())
+    gc.collect()
+    gc.disable()
+    try:
+        batches = iter(loader)
+        next(batches)
+        assert open_sources() > 0
+        del batches
+        assert open_sources() == 0
+    finally:
+        gc.enable()
