@@ -95,14 +95,14 @@ def mixed(cls):
     return type("Mixed", (ResumableMixin, cls), {})
 
 
-def run(make, base, output, resume=None, *, mix=mixed, ranks=1):
-    """The weights of all that trains, the log without its timings, and the report. Any warning is an error."""
+def run(make, base, output, resume=None, *, mix=mixed, ranks=1, warns=False):
+    """The weights of all that trains, the log without its timings, and the report. A warning fails."""
 
     def work():
         transformers.set_seed(0)
         trainer = make(mix, base, str(output))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore" if resume and "stock" in str(resume) else "error", ResumeWarning)
+            warnings.simplefilter("ignore" if warns else "error", ResumeWarning)
             trainer.train(resume_from_checkpoint=resume and str(resume))
         held = (getattr(trainer, name, None) for name in ("model", "ref_model", "loss"))
         weights = [
@@ -140,4 +140,21 @@ def test_it_trains_and_takes_a_stock_checkpoint_as_without_the_mixin(make, pretr
     checkpoint = tmp_path / "stock/checkpoint-3"
     assert run(make, pretrained, tmp_path / "stock", mix=plain)[:2] == run(make, pretrained, tmp_path / "ours")[:2]
     theirs = run(make, pretrained, tmp_path / "theirs", checkpoint, mix=plain)
-    assert run(make, pretrained, tmp_path / "ours", checkpoint)[0] == theirs[0]
+    assert run(make, pretrained, tmp_path / "ours", checkpoint, warns=True)[0] == theirs[0]
+
+
+@pytest.mark.slow
+def test_grpo_generates_again_when_its_batches_are_split_anew(pretrained, tmp_path):
+    def split(mix, base, output):
+        trainer = grpo(mix, base, output, gradient_accumulation_steps=2, steps_per_generation=4)
+        trainer.add_callback(Seeds())
+        return trainer
+
+    class Seeds(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            transformers.set_seed(state.global_step)
+
+    run(grpo, pretrained, tmp_path, ranks=2)
+    weights, _, report = run(split, pretrained, tmp_path / "ours", tmp_path / "checkpoint-3", warns=True)
+    assert weights == run(split, pretrained, tmp_path / "theirs", tmp_path / "checkpoint-3", mix=lambda cls: cls)[0]
+    assert "split anew" in report

@@ -48,7 +48,8 @@ class Batches:
             yield from self.dataloader
             return
         self._before_first_batch()
-        loader, resumed = self.data.loader, self._resumed if self._resumed.epoch == self._epoch else Position()
+        loader = self.data.loader
+        resumed = self._resumed if self._resumed.epoch == self._epoch else Position()
         if resumed.spent:
             return
         loader.set_epoch(self._epoch)

@@ -33,6 +33,9 @@ _BOOKKEEPING = (
     *("push_in_progress", "model_wrapped", "is_fsdp_enabled", "resume_report", "_resume_options"),
 )
 
+# Where TRL's online trainers keep a generation, cut into batches, and their count of batches.
+_ROLLOUTS = ("_buffered_inputs", "_step")
+
 # The methods that are overridden, each with the first of its arguments.
 OVERRIDDEN = {
     "_inner_training_loop": ["batch_size", "args", "resume_from_checkpoint", "trial"],
@@ -134,7 +137,7 @@ class StepCount(int):
         self.was_divided = True
         return self.start[0]
 
-    def __mod__(self, steps_per_epoch: int) -> int:  # type: ignore[override]
+    def __mod__(self, steps_per_epoch: int) -> int:
         return self.start[1]
 
     def plain(self) -> int:
@@ -171,6 +174,12 @@ def bookkeeping() -> frozenset[str]:
     methods = filter(inspect.isfunction, vars(Trainer).values())
     assigned = (step.argval for method in methods for step in dis.Bytecode(method) if step.opname == "STORE_ATTR")
     return frozenset((*_BOOKKEEPING, *(name for name in assigned if name.startswith("_"))))
+
+
+def rollouts(trainer: Trainer) -> dict[str, Any]:
+    """The attributes that hold only for one way of making up the batches."""
+    attributes = vars(trainer)
+    return {name: attributes[name] for name in _ROLLOUTS} if attributes.keys() >= set(_ROLLOUTS) else {}
 
 
 def saves_more_afterwards(trainer: Trainer) -> bool:

@@ -24,7 +24,7 @@ from ..interface import (
 from . import callbacks
 from .folders import Folder
 from .position import Position
-from .private import HookedTrainer
+from .private import HookedTrainer, rollouts
 from .setups import SPLIT, batching, changed_settings, is_split, model_of, settings
 
 _BY_COUNT = "goes on where the number of steps points"
@@ -65,10 +65,14 @@ def find_start(trainer: HookedTrainer, state: PluginState, folder: Folder, exten
         epoch, steps = divmod(step, extent.steps_per_epoch)
         return Start(Position(epoch, 0 if trainer.args.ignore_data_skip else steps * accumulation), reason)
     before, position = folder.notes["settings"], saved.resumed()
-    if any(before[name] != value for name, value in batching(trainer).items()):  # The same global batch, split anew.
+    if _is_split_anew(folder, trainer):
         batches = position.steps(before["gradient_accumulation_steps"]) * accumulation
         position = replace(position, batches=min(batches, extent.length or batches))
     return Start(position, None, finished)
+
+
+def _is_split_anew(folder: Folder, trainer: HookedTrainer) -> bool:
+    return any(folder.notes["settings"][name] != value for name, value in batching(trainer).items())
 
 
 def _why_counted(trainer: HookedTrainer, state: PluginState, folder: Folder, extent: Extent) -> str | None:
@@ -83,6 +87,8 @@ def _why_counted(trainer: HookedTrainer, state: PluginState, folder: Folder, ext
     saved, live = (math.prod(some[name] for name in SPLIT) for some in (folder.notes["settings"], batching(trainer)))
     if saved != live:
         return f"the global batch was {saved} and is {live}; {_BY_COUNT}, so samples may be repeated or missed"
+    if rollouts(trainer) and _is_split_anew(folder, trainer):
+        return f"its batches are whole generations, which are split anew; {_BY_COUNT}"
     if folder.notes["steps_per_epoch"] not in (None, extent.steps_per_epoch):
         return f"{folder.notes['steps_per_epoch']} steps in an epoch saved, {extent.steps_per_epoch} here; {_BY_COUNT}"
     return None
@@ -187,7 +193,10 @@ class Resume:
             state.settle()
             missing = (change.entry for change in report.changes if change.kind == "missing")
             done = (*_LOADED_FIRST, *missing)
+            fresh = rollouts(self._trainer)
             second = state.restore(self._open, skip=self._skipped, other_stage=done, keeps_new=True)
+            if self._start.counted:
+                vars(self._trainer).update(fresh)  # It generates again, as it does without the plug-in.
             new = [change for change in second.changes if change not in report.changes and not _is_argument(change)]
             self._trainer.resume_report = LoadReport(True, report.exact and second.exact, [*report.changes, *new])
             self._restore_version_1()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
@@ -44,6 +44,7 @@ class Session:
         self._folder: Folder | None = None  # The one to resume from.
         self._damaged: set[int] = set()  # The steps of the folders that were passed over.
         self._reached: set[str] = set()  # The stock loads that a subclass's own have passed on to.
+        self._built_batch_size = BATCH_SIZE(trainer)
         self._is_training = self._has_logged = False
         self._reset()
         if asked is not None and asked is not False:
@@ -130,17 +131,20 @@ class Session:
     def _loop(self, method: Method, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self._reset()
-        self._awaits_loader, self._tracker.has_begun, self._trial = True, False, kwargs.get("trial")
+        self._awaits_loader, self._trial = True, kwargs.get("trial")
+        self._tracker.has_begun = False
         if self._folder:
             self._state.continue_from(self._folder.notes)
-            if not trainer.args.auto_find_batch_size:  # Early releases take the checkpoint's, whatever the code says.
+            # Early releases take the checkpoint's batch size, whatever the code says.
+            if batch_size != self._built_batch_size and not trainer.args.auto_find_batch_size:
                 batch_size = trainer.args.train_batch_size
                 BATCH_SIZE.set(trainer, batch_size)
-        loss = {"training_step": self._loss.training_step, "_maybe_log_save_evaluate": self._loss.log_save_evaluate}
-        with ExitStack() as hooks:
-            hooks.enter_context(overriding(trainer, **loss))
-            hooks.enter_context(overriding(trainer.callback_handler, on_save=self._saves.on_save))
-            hooks.enter_context(overriding(trainer.accelerator, clip_grad_norm_=self._clip))
+        loss = self._loss
+        with (
+            overriding(trainer, training_step=loss.training_step, _maybe_log_save_evaluate=loss.log_save_evaluate),
+            overriding(trainer.callback_handler, on_save=self._saves.on_save),
+            overriding(trainer.accelerator, clip_grad_norm_=self._clip),
+        ):
             return method(batch_size, *args, **kwargs)
 
     def _wrap_loader(self, method: Method) -> Any:
@@ -188,7 +192,8 @@ class Session:
     def _begin(self, method: Method, *args: Any, **kwargs: Any) -> TrainerControl:
         """All is built, and no callback has seen it yet. Register it, and load."""
         trainer, state, start = self._trainer, self._state, self._start
-        notes, self._has_begun = self._folder.notes if self._folder else {}, True
+        notes = self._folder.notes if self._folder else {}
+        self._has_begun = True
         if isinstance(trainer.state.global_step, StepCount):
             trainer.state.global_step = trainer.state.global_step.plain()
         run = Path(OUTPUT_DIR(trainer)(self._trial))
