@@ -43,7 +43,13 @@ NUMERIC_PACKAGES = frozenset({"numpy", "scipy", "sklearn", "torch"})
 # A module's tables. What they hold is named as an attribute of the module.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # Hooks are kept under numbers that differ from one process to the next, so only their order counts.
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_post_accumulate_grad_hooks",
+)
 # Gradient checkpointing in transformers and PEFT adds one of these whenever it is turned on, as TRL does at each step.
 RUNTIME_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
 _MODULE = {

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from . import Private
 
@@ -92,7 +93,8 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
 _swap = Private("torch", "_swap_tensor_impl")
 _core = Private("torch", "_C")
 _use_count = Private("torch", "_use_count")
-_HOOKS = (Private("torch", "_backward_hooks"), Private("torch", "_post_accumulate_grad_hooks"))
+# A tensor's tables of gradient hooks. Each is None until it is needed, and assigning one attaches it.
+GRADIENT_HOOKS = (Private("torch", "_backward_hooks"), Private("torch", "_post_accumulate_grad_hooks"))
 
 
 def is_swappable(tensor: Tensor) -> bool:
@@ -103,6 +105,31 @@ def is_swappable(tensor: Tensor) -> bool:
 def swap_contents(tensor: Tensor, other: Tensor) -> None:
     """Each keeps its class and attributes, and `tensor` its gradient hooks. Both must be swappable."""
     _swap(_core(torch))(tensor, other)
-    for hooks in _HOOKS:
+    for hooks in GRADIENT_HOOKS:
         if hooks(tensor) is not None:
             hooks.set(tensor, hooks(tensor))  # This attaches them to the new contents.
+
+
+_give_own_class = Private("torch", "_inject_new_class")
+_give_property = Private("torch", "_inject_property")
+
+
+def is_parametrized_class(name: str) -> bool:
+    """By its dotted name. A parametrized layer has a class of its own, with a property for each such weight."""
+    return name.startswith(f"{parametrize.__name__}.Parametrized")
+
+
+def match_class_to_parametrizations(module: nn.Module) -> None:
+    """Give a layer the class that its child `parametrizations` calls for."""
+    holder = vars(module).get(children_of.name, {}).get("parametrizations")
+    lists = children_of(holder).items() if isinstance(holder, nn.ModuleDict) else ()
+    wanted = {name for name, some in lists if isinstance(some, parametrize.ParametrizationList)}
+    own = [cls for cls in type(module).__mro__ if cls.__module__ == parametrize.__name__]
+    if wanted == {name for cls in own for name, item in vars(cls).items() if isinstance(item, property)}:
+        return
+    if own:
+        object.__setattr__(module, "__class__", own[-1].__bases__[0])
+    if wanted:
+        _give_own_class(parametrize)(module)
+        for name in wanted:
+            _give_property(parametrize)(module, name)

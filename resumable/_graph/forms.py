@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._compat import bookkeeping
+from .._compat.modules import GRADIENT_HOOKS
 from .._generators import is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
@@ -91,6 +92,29 @@ class HooksForm(Holder):
             value[numbers.pop(id(hook)) if id(hook) in numbers else RemovableHandle(value).id] = hook
 
 
+class HookedTensorForm(TensorForm):
+    """A tensor's table of gradient hooks is one of its fields for as long as it holds any of the user's."""
+
+    def read(self, value: Any) -> Slots:
+        slots = super().read(value)
+        for table_of in GRADIENT_HOOKS if "grad" in slots.fields else ():
+            if (table := table_of(value)) and HOOKS.read(table).items:
+                slots.fields[table_of.name] = table
+        return slots
+
+    def write(self, value: Any, slots: Slots) -> None:
+        fields = dict(slots.fields)
+        tables = {table_of: fields.pop(table_of.name, None) for table_of in GRADIENT_HOOKS}
+        super().write(value, Slots(fields, []))
+        for table_of, wanted in tables.items() if value.is_leaf and not nn.parameter.is_lazy(value) else ():
+            table = table_of(value)
+            if wanted is table or (wanted is None and not HOOKS.read(table or {}).items):
+                continue
+            wanted = OrderedDict() if wanted is None else wanted
+            wanted.update({number: hook for number, hook in (table or {}).items() if _is_runtime_hook(hook)})
+            table_of.set(value, wanted)
+
+
 def _is_runtime_hook(hook: Any) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
@@ -99,7 +123,7 @@ def _is_runtime_hook(hook: Any) -> bool:
     return is_handle(hook.__self__ if isinstance(hook, types.MethodType) else hook)
 
 
-TENSOR, HOOKS, CLASS = TensorForm(), HooksForm(OrderedDict), ClassForm(type)
+TENSOR, HOOKS, CLASS = HookedTensorForm(), HooksForm(OrderedDict), ClassForm(type)
 FUNCTION, CELL = FunctionForm(types.FunctionType), CellForm(types.CellType)
 METHOD, PARTIAL = MethodForm(types.MethodType), PartialForm(functools.partial)
 OBJECT_ARRAY, PLAIN_DICT = ObjectArrayForm(np.ndarray), MappingForm(dict)

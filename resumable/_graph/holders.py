@@ -223,7 +223,7 @@ class TensorForm(Holder):
         return Slots(fields, [])
 
     def write(self, value: Any, slots: Slots) -> None:
-        for name in self.read(value).fields.keys() - slots.fields.keys() - {"requires_grad", "grad"}:
+        for name in TensorForm.read(self, value).fields.keys() - slots.fields.keys() - {"requires_grad", "grad"}:
             del vars(value)[name]
         for name, item in slots.fields.items():
             if name not in ("requires_grad", "grad"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._compat.modules import is_parametrized_class, match_class_to_parametrizations
 from .._format.damage import parsing
 from .._format.tree import type_name
 from .._plan.options import Prefer
@@ -122,6 +123,7 @@ class Restoration:
             self.undo.write(form, value, slots)
         for write in [self._planned(maker, node, edit) for node, edit in edits]:
             self._write(write.node, write.onto(self._read(write.node)))
+        self._follow_parametrizations()
         self._last += (partial(contents.overwrite, *overwrite) for overwrite in maker.overwrites)
         for name, node in self._found(changes.contents):
             self._plan_content(node, changes.contents[name])
@@ -172,10 +174,17 @@ class Restoration:
 
     def _block_other_classes(self) -> None:
         for name, node in self._found(self._changes.classes):
-            if type_name(type(node.value)) != (saved := self._changes.classes[name]):
+            saved, now = self._changes.classes[name], type_name(type(node.value))
+            if saved != now and not any(map(is_parametrized_class, (saved, now))):
                 detail = f"had been made a {saved.rpartition('.')[2]}; do that before the load"
                 self.notes.append(Note("unsaved", node.name, detail))
                 self._blocked += node.name + "/", node.name + "."
+
+    def _follow_parametrizations(self) -> None:
+        for node in self._graph.nodes.values():
+            if type(node.form) is ModuleForm and not self._claims.is_closed(node.value):
+                self.undo.add(partial(object.__setattr__, node.value, "__class__", type(node.value)))
+                match_class_to_parametrizations(node.value)
 
     def _slot_name(self, node: Node, label: str) -> str:
         return self._terms.translate(label) if node is self._graph.top else node.prefix + label

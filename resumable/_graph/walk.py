@@ -107,7 +107,8 @@ class Node:
 
 def form_at(holder: Form, key: Any, value: Any) -> Form:
     """The form of what a holder has under this key."""
-    return HOOKS if type(holder) is ModuleForm and key in HOOK_TABLES and isinstance(value, dict) else form_of(value)
+    has_hooks = type(holder) is ModuleForm or holder is TENSOR
+    return HOOKS if has_hooks and key in HOOK_TABLES and isinstance(value, dict) else form_of(value)
 
 
 def is_transparent(holder: Form, key: Any, form: Form) -> bool:

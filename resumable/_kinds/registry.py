@@ -158,6 +158,7 @@ class Registry:
         # A container that was split for one load keeps what it remembers.
         self._entries = {**{name: entry for name, entry in self._entries.items() if name in split}, **found}
         self.tracker.follow(found)
+        self.tracker.name_loose_parameters(found)
         return found | self.tracker.nested(found)
 
     def _resolve(self, name: str, value: Any, split: Collection[str]) -> Iterator[tuple[str, Entry]]:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim import Optimizer
+
 from .._format.snapshot import Saved
-from .._graph import Baseline, Changes, Claims, is_leaf
-from .base import Entry
+from .._graph import Baseline, Changes, Claims, is_leaf, reach
+from .base import Entry, Live
+from .optimizer.entry import OptimizerEntry
 from .values.objects import registered_classes
 
 
@@ -73,6 +76,26 @@ class Tracker:
                 self._nested[node.name] = entry
                 owners.append(node.prefix)
         self._nested = {name: entry for name, entry in self._nested.items() if not claims.is_left(entry.value)}
+
+    def name_loose_parameters(self, entries: Mapping[str, Entry]) -> None:
+        """What an optimizer trains and no entry owns goes by the name under which a plain object holds it."""
+        optimizers = [entry for entry in entries.values() if isinstance(entry, OptimizerEntry)]
+        holders = {n: entries[n].value for n in sorted(self._roots) if entries[n].kind == "value"}
+        for entry in optimizers:
+            entry.loose = {}
+        if not optimizers or not holders:
+            return
+        owned, names = Live(entries).parameters, dict[int, str]()
+        nameless = [(entry, p) for entry in optimizers for p in entry.part.parameters() if not owned.slots(p)]
+        if nameless:
+            claims = self.claims.copy((*registered_classes(), Optimizer))
+            for entry in entries.values():
+                if entry.name not in holders:
+                    claims.close(entry.value)
+            names = {id(value): name for name, value in reach(holders, claims=claims)}
+        for entry, parameter in nameless:
+            if id(parameter) in names:
+                entry.loose[names[id(parameter)]] = parameter
 
     def nested(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         """The objects inside these entries that are saved through their own methods."""

@@ -501,3 +501,42 @@ def test_another_number_of_threads_leaves_exact_true_and_is_in_the_first_line(pa
     torch.set_num_threads(torch.get_num_threads() + 1)
     report = ResumableState(Net()).load(path)
     assert report.exact and "rounding may differ" in str(report).splitlines()[0]
+
+
+@pytest.mark.parametrize("is_in_a_module", [False, True])
+def test_an_optimizer_may_train_what_a_plain_object_holds_and_grows(is_in_a_module, path):
+    def build():
+        cloud = Bag(holder=nn.Module() if is_in_a_module else Bag())
+        cloud.holder.points = nn.Parameter(torch.randn(3))
+        return ResumableState(cloud=cloud, optimizer=torch.optim.Adam([cloud.holder.points]))
+
+    def step(state):
+        holder, optimizer = state.cloud.holder, state.optimizer
+        moments = optimizer.state.pop(holder.points, {})
+        holder.points = optimizer.param_groups[0]["params"][0] = nn.Parameter(holder.points.detach().repeat(2))
+        optimizer.state[holder.points] = {key: it.repeat(2) if it.ndim else it for key, it in moments.items()}
+        (holder.points * torch.randn_like(holder.points)).square().sum().backward()
+        optimizer.step()
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step)
+    assert_same(resumed.cloud.holder.points, unbroken.cloud.holder.points)
+
+
+def test_a_gradient_hook_that_training_adds_comes_back_or_is_named(path):
+    def gradient(state):
+        return torch.autograd.grad(state.model.weight.sum(), state.model.weight)[0]
+
+    saved, state = (ResumableState(nn.Linear(4, 1)) for _ in range(2))
+    saved.save(early := path.with_name("early.safetensors"))
+    saved.model.weight.register_hook(torch.rand(4).mul)
+    saved.save(path)
+    assert state.load(path).exact
+    assert_same(gradient(state), gradient(saved))
+    assert state.load(early).exact
+    assert_same(gradient(state), torch.ones(1, 4))
+
+    saved.model.bias.register_hook(lambda grad: grad * 2)
+    with pytest.warns(ResumeWarning, match="bias._backward_hooks"):
+        saved.save(path)
+    with pytest.warns(ResumeWarning, match="bias._backward_hooks"):
+        assert not state.load(path).exact

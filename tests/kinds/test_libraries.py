@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from resumable import MismatchError, ResumableState, ResumeWarning
+from resumable import ResumableState, ResumeWarning
 
 from ..support import Net, assert_same, loss_of, unbroken_and_resumed
 
@@ -27,17 +27,21 @@ def test_optimizers_in_a_dict_by_parameter_that_step_in_the_backward_pass(path):
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
-def test_a_weight_that_was_reparametrized_in_mid_run_is_offered_no_rename(path):
-    wrap = parametrizations.orthogonal
+@pytest.mark.parametrize("is_done_by_code", [False, True])
+@pytest.mark.parametrize("wrap", [parametrizations.orthogonal, parametrizations.weight_norm])
+def test_a_weight_that_was_reparametrized_in_mid_run_comes_back_so(wrap, is_done_by_code, path):
     before, after = (ResumableState(nn.Sequential(nn.Linear(2, 2))) for _ in range(2))
+    before.save(plain := path.with_name("plain.safetensors"))
     wrap(before.model[0])
     before.save(path)
-    with pytest.raises(MismatchError, match="do the same to it before the load") as error:
-        after.load(path)
-    assert "rename=" not in str(error.value)
-    wrap(after.model[0])
+    after.load(path, dry_run=True)
+    assert type(after.model[0]) is nn.Linear
+    if is_done_by_code:
+        wrap(after.model[0])
     assert after.load(path).exact
     assert_same(after.model(torch.ones(2)), before.model(torch.ones(2)))
+    assert before.load(plain).exact
+    assert type(before.model[0]) is nn.Linear
 
 
 @pytest.mark.parametrize("in_collection", [False, True])

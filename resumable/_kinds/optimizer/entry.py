@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,10 @@ class OptimizerEntry(Entry):
         self.origins = Origins(self.part)
         self.observe()
         self.watches: list[Watch] = []
+        self.loose: dict[str, Tensor] = {}  # By name, its parameters that a plain object holds. The walk stores those.
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self.loose.items())
 
     def registered(self, values: Mapping[str, Any]) -> None:
         optimizers = {id(one): one for part in self.part.walk() for one in (part.optimizer, part.stepper)}
@@ -57,13 +61,15 @@ class OptimizerEntry(Entry):
         return self.part.partial
 
     def claim(self, claims: Claims, captured: SavedOptimizer | None) -> None:
+        loose = set(map(id, self.loose.values()))
         for part in self.part.walk():
+            weights = [parameter for parameter in part.parameters() if id(parameter) not in loose]
             if part.partial:
                 claims.close(part.optimizer)
             claims.hide(part.optimizer, "state", "defaults")
             claims.close(part.state)
-            claims.cover(part.parameters())  # A flat buffer comes back with the weights that are views of it.
-            for parameter in part.parameters():
+            claims.cover(weights)  # A flat buffer comes back with the weights that are views of it.
+            for parameter in weights:
                 claims.hide(parameter, "grad")
             for group in part.groups:
                 claims.hide(group, *(group.keys() - {"params"}))
