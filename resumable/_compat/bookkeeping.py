@@ -44,11 +44,8 @@ NUMERIC_PACKAGES = frozenset({"numpy", "scipy", "sklearn", "torch"})
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # Hooks are kept under numbers that differ from one process to the next, so only their order counts.
 HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_post_accumulate_grad_hooks",
+    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
 )
 # Gradient checkpointing in transformers and PEFT adds one of these whenever it is turned on, as TRL does at each step.
 RUNTIME_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
@@ -60,11 +57,7 @@ _MODULE = {
 _OPTIMIZER = {
     *TRANSIENT,
     *("step", "grad_scale", "found_inf", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"),
-    *(
-        f"_optimizer_{call}_{when}_hooks"
-        for call in ("step", "state_dict", "load_state_dict")
-        for when in ("pre", "post")
-    ),
+    *(f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")),
 }
 _BY_CLASS: dict[type, set[str]] = {
     nn.Module: _MODULE,

@@ -42,6 +42,7 @@ from .holders import (
     ObjectArrayForm,
     OptimizerForm,
     PartialForm,
+    ScriptedForm,
     SequenceForm,
     Slots,
     TensorForm,
@@ -76,7 +77,7 @@ OPAQUE = (ITERATOR, PROCESS, NATIVE)  # They may change unseen, and cannot be st
 
 
 class HooksForm(Holder):
-    """Of a module's table of hooks. Those that other packages install for themselves stay as they are."""
+    """Of a table of hooks. Those that other packages install for themselves stay as they are."""
 
     is_data = False
 
@@ -168,7 +169,6 @@ def _classify(cls: type) -> Form:
         (Tensor, TENSOR),
         (np.ndarray, ARRAY),
         (type, CLASS),
-        (torch.jit.ScriptModule, FIXED),
         (_CHILD_PROCESSES, PROCESS),
         (_C_POINTERS, NATIVE),
         ((bytearray, array.array, *_C_VALUES), BYTES),
@@ -181,7 +181,7 @@ def _classify(cls: type) -> Form:
     if is_generator_class(cls):
         return GENERATOR
     if issubclass(cls, nn.Module):
-        return ModuleForm(cls)
+        return ScriptedForm(cls) if issubclass(cls, torch.jit.ScriptModule) else ModuleForm(cls)
     if issubclass(cls, torch.optim.Optimizer):
         return OptimizerForm(cls)
     trains = issubclass(cls, (torch.utils.data.Dataset, torch.utils.data.Sampler)) or bookkeeping.is_trainer(cls)

@@ -120,6 +120,25 @@ class ModuleForm(Holder):
         return module
 
 
+class ScriptedForm(Holder):
+    """A TorchScript module keeps its attributes in C++. Its parameters and buffers are what can be reached of them."""
+
+    is_data = False
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.can_be_made = False
+
+    def read(self, value: Any) -> Slots:
+        return Slots(dict(value.named_parameters()) | dict(value.named_buffers()), [])
+
+    def write(self, value: Any, slots: Slots) -> None:
+        for name, present in self.read(value).fields.items():
+            if slots.fields.get(name, present) is not present:
+                *path, key = name.split(".")
+                setattr(functools.reduce(getattr, path, value), key, slots.fields[name])
+
+
 class OptimizerForm(Holder):
     is_data = False
 

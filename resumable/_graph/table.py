@@ -185,7 +185,7 @@ class Table:
             return self._put(index, [getattr(value, "typecode", ""), bytes(value)], "buffer", sort="buffer")
         if cls is type and value in FACTORIES.values():
             return self._put(index, value.__name__, "factory", sort="factory")
-        what = "a new function" if form is FUNCTION else f"a new {cls.__name__}, which only the code can make"
+        what = "a new function" if form is FUNCTION else f"a new {cls.__name__} that only the code can make"
         if form in OPAQUE:
             what = self.opaque[name] = form.description
         elif id(value) not in self._built.settled:

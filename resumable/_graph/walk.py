@@ -15,7 +15,7 @@ from .._compat.bookkeeping import HOOK_TABLES, MODULE_TABLES
 from .classes import users_classes
 from .contents import place_of
 from .forms import CELL, FIXED, HOOKS, PLAIN_DICT, TENSOR, form_of, is_address, is_leaf
-from .holders import Attribute, Form, Holder, ModuleForm, SequenceForm, Slots
+from .holders import Attribute, Form, Holder, ModuleForm, OptimizerForm, SequenceForm, Slots
 from .long import LONG, is_long, long_digest
 from .wrappers import unwrapped
 
@@ -107,7 +107,7 @@ class Node:
 
 def form_at(holder: Form, key: Any, value: Any) -> Form:
     """The form of what a holder has under this key."""
-    has_hooks = type(holder) is ModuleForm or holder is TENSOR
+    has_hooks = type(holder) in (ModuleForm, OptimizerForm) or holder is TENSOR
     return HOOKS if has_hooks and key in HOOK_TABLES and isinstance(value, dict) else form_of(value)
 
 

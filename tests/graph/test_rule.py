@@ -540,3 +540,34 @@ def test_a_gradient_hook_that_training_adds_comes_back_or_is_named(path):
         saved.save(path)
     with pytest.warns(ResumeWarning, match="bias._backward_hooks"):
         assert not state.load(path).exact
+
+
+def test_a_step_hook_that_training_adds_comes_back(path):
+    def build():
+        model = Net()
+        return ResumableState(model, torch.optim.Adam(model.parameters()))
+
+    def step(state):
+        if not train(state).metrics:
+            state.log(is_hooked=True)
+            state.optimizer.register_step_post_hook(Shrinker(state.model.fc1.weight))
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=step)
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+class Shrinker:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __call__(self, *_):
+        self.weight.data.mul_(0.9)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_in_a_plain_object_comes_back(path):
+    def build():
+        return ResumableState(agent=Bag(net=torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))))
+
+    unbroken, resumed = unbroken_and_resumed(build, path, step=lambda state: state.agent.net(torch.randn(3, 2)))
+    assert_same(resumed.agent.net.state_dict(), unbroken.agent.net.state_dict())
