@@ -63,6 +63,8 @@ def _is_held_by_a_users_layer(node: Node) -> bool:
     """A metric moves its own state, and torch's layers know what they keep in private."""
     if not isinstance(node.value, Tensor) or node.layer is None or is_named(node.layer.value, "Metric"):
         return False
+    if live_shape(node.value) == () and not node.value.requires_grad:  # A scalar goes with tensors on any device.
+        return False
     return not (from_torch(type(node.layer.value)) and node.name.removeprefix(node.layer.prefix).startswith("_"))
 
 
