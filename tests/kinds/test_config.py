@@ -129,3 +129,16 @@ def test_a_part_that_is_shared_equals_two_copies_of_it():
     sizes = {"width": [1, 2]}
     file = saved({"a": sizes, "b": sizes})
     assert not ResumableState(config={"a": {"width": [1, 2]}, "b": {"width": [1, 2]}}).load(file).changes
+
+
+def test_a_dict_entry_with_many_references_to_its_parent_resumes(path):
+    def build():
+        args = {}
+        args.update({name: {"parent": args, "root": args, "count": 0} for name in "abc"})
+        return ResumableState(args=args)
+
+    saved, state = build(), build()
+    saved.args["a"]["count"] = 1
+    saved.save(path)
+    assert state.load(path).exact
+    assert state.args["a"]["count"] == 1 and state.args["a"]["parent"] is state.args

@@ -164,11 +164,18 @@ def _mapping(value: object) -> dict[Any, Any]:
 class _Keys:
     """The keys that a dict and the dicts in it had at registration."""
 
-    def __init__(self, value: object, depth: int = 0) -> None:
+    def __init__(self, value: object, depth: int = 0, met: dict[int, _Keys | None] | None = None) -> None:
+        """`met` has each dict once, by id: None while it is open, so that a reference back to it is left out."""
+        met = {} if met is None else met
+        met[id(value)] = None
         mapping = _mapping(value) if depth < MAX_DEPTH else {}
         nested = () if is_flat(mapping.values()) else mapping.items()
         self._keys = set(mapping)
-        self._inner = {key: _Keys(item, depth + 1) for key, item in nested if item is not value and _mapping(item)}
+        self._inner: dict[Any, _Keys] = {}
+        for key, item in nested:
+            if _mapping(item) and (inner := met[id(item)] if id(item) in met else _Keys(item, depth + 1, met)):
+                self._inner[key] = inner
+        met[id(value)] = self
 
     def __contains__(self, path: Path) -> bool:
         return path[0] in self._keys if len(path) == 1 else path[1:] in self._inner.get(path[0], ())
