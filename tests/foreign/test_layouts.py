@@ -138,3 +138,10 @@ def test_a_paddle_linear_with_a_name_of_its_own_is_told_by_its_bias(tmp_path):
     data = {"fc.weight": square, "fc.bias": square[0], "StructuredToParameterName@@": names}
     (tmp_path / "m.pdparams").write_bytes(pickle.dumps(data))
     assert resumable.read(tmp_path / "m.pdparams")["state_dict"]["fc.weight"].tolist() == square.T.tolist()
+
+
+@pytest.mark.parametrize("config", ["", '{"a": 1,}', "// mine\n{}"])
+def test_a_spoilt_config_does_not_keep_the_weights_from_loading(config, tmp_path):
+    write_sharded(tmp_path, safetensors.torch.save_file, "model.safetensors.index.json")
+    (tmp_path / "config.json").write_text(config)
+    assert_same(resumable.read(tmp_path), {"model": WEIGHTS})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -99,7 +99,7 @@ def read_folder(folder: Location, names: list[str], resources: ExitStack) -> Fou
     add_training_state(found, folder, names, resources)
     if "trainer_state.json" in names or any(entry.startswith("optimizer") for entry in found.data):
         found.format = "Hugging Face Trainer" if "trainer_state.json" in names else "accelerate"
-    if "config.json" in names:
+    with suppress(CorruptError):  # A load does not need this file, which people edit.
         config = read_json(open_part(folder, "config.json", folder, resources))
         versions = {"transformers": config.get("transformers_version"), "diffusers": config.get("_diffusers_version")}
         found.info["versions"] = {name: version for name, version in versions.items() if isinstance(version, str)}
