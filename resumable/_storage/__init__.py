@@ -16,7 +16,7 @@ __all__ = ["LocalPath", "Location", "OpenFile", "PathOrFile", "Source", "Write",
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 
 _URL = re.compile(r"([a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
-_MANGLED_URL = re.compile(r"(^|[/\\])(\w+::)*(?P<protocol>[a-zA-Z][\w+.-]+):(?=[/\\]|$)")
+_MANGLED_URL = re.compile(r"(^|[/\\])[\s'\"]*(\w+::)*(?P<protocol>[a-zA-Z][\w+.-]+):(?=[/\\]|$)")
 
 
 def locate(path: PathOrFile | Location, storage_options: dict[str, Any] | None = None) -> Location:
@@ -44,8 +44,12 @@ def _refuse_mangled_url(path: str) -> None:
         return
     from fsspec import available_protocols
 
+    if match["protocol"].lower() not in available_protocols():
+        return
+    if _URL.match(path.lstrip(" \t\r\n'\"")):
+        raise ValueError("This URL begins with a space or a quotation mark, which makes it a local path. Remove that.")
     is_meant = match.start() > 0 and os.path.isdir(path[: match.end()])
-    if match["protocol"].lower() in available_protocols() and not is_meant:
+    if not is_meant:
         raise ValueError(
             f"This path has a folder called {match['protocol']}:, so it was a URL until pathlib or os.path dropped a "
             f'slash. Keep URLs as strings, as in f"{match["protocol"]}://bucket/runs/{{name}}". If there is such a '

@@ -253,3 +253,11 @@ def test_a_local_folder_with_a_colon_can_be_reached(tmp_path, name):
     (tmp_path / "memory:").mkdir()
     ResumableState().save(tmp_path / name)
     assert ResumableState().load(tmp_path / name).exact
+
+
+@pytest.mark.parametrize("url", [" memory://bucket/a", '"memory://bucket/a"', "'memory://bucket/a'"])
+def test_a_url_with_a_space_or_quotes_is_no_local_path(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="space or a quotation mark"):
+        ResumableState().save(url)
+    assert not os.listdir()
