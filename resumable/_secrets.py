@@ -34,7 +34,8 @@ _KNOWN_FORMS = re.compile(
     ) | (?<=Bearer\ )[\w.~+/=-]+ | -----BEGIN[A-Z ]*PRIVATE\ KEY-----.* | (?<=://hooks\.slack\.com/)\S+""",
     re.VERBOSE | re.DOTALL,
 )
-_URL_PASSWORD = re.compile(r"(://[^\s/:]*:)(?!\d+/)[^\s]{1,256}@|(https?://)[^\s/:@]+@")
+# A URL that has been through pathlib has one slash.
+_URL_PASSWORD = re.compile(r"(://?[^\s/:]*:)(?!\d+/)[^\s]{1,256}@|(https?://?)[^\s/:@]+@")
 _URL_QUERY = re.compile(r"""\?[\w.%-]+=[^\s'"]*""")
 _QUERY_VALUE = re.compile(r"=[^&]+")
 _ASSIGNED_NAME = re.compile(r"""(?<![\w-])(?:([\w-]+)["']?[ \t]*[=:][ \t]*|(--[\w-]+)[ \t]+(?!-))""")
@@ -48,8 +49,9 @@ def hide(value: Any, names: Iterable[object] = ()) -> Any:
         return value if hide(text, names) == text else HIDDEN
     if not isinstance(value, str) and type(value) is not int:
         return value
-    *outer, last = [name for name in names if isinstance(name, str)] or [""]
-    if _is_secret(last, value) or (isinstance(value, str) and any(map(_holds_secrets, outer))):
+    # wandb writes each setting as {"value": ...}.
+    *outer, last = [name for name in names if isinstance(name, str) and name != "value"] or [""]
+    if _is_secret(last, value) or (isinstance(value, str) and any(map(holds_secrets, outer))):
         return HIDDEN if value != "" else value
     return _hide_within(value) if isinstance(value, str) else value
 
@@ -60,7 +62,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _holds_secrets(name: str) -> bool:
+def holds_secrets(name: str) -> bool:
     """Whether the name alone says so, as `db_password` and `api_keys` do."""
     words = _words(name)
     owned_key = any(owner in _SECRET_OWNERS and word in _KEYS for owner, word in pairwise(words))
@@ -71,7 +73,7 @@ def _is_secret(name: str, value: str | int) -> bool:
     *before, last = _words(name) or ("",)
     if not isinstance(value, str):  # A password may be typed as a number. Other numbers are counts and ids.
         return last in ("password", "passwd", "pwd", "secret")
-    if _holds_secrets(name) or last in _SECRET_ENDINGS:
+    if holds_secrets(name) or last in _SECRET_ENDINGS:
         return True
     if last.endswith("token"):
         return _VOCABULARY.isdisjoint(before[-1:]) and not _SPECIAL_TOKEN.fullmatch(value)

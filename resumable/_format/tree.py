@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._secrets import hide
+from .._secrets import hide, holds_secrets
 from .tensors import local_part
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -177,9 +177,12 @@ def without_secrets(tree: Any, names: tuple[Any, ...] = ()) -> Any:
 
 
 def item_name(container: Any, key: Any) -> Any:
-    """Its key, except in a command line such as `sys.argv`, where the word before names an item."""
+    """Its key, except where the word before names an item: in a command line, or in a pair such as an HTTP header."""
     before = container[key - 1] if isinstance(container, (list, tuple)) and type(key) is int and key else None
-    return before if isinstance(before, str) and before.startswith("--") and "=" not in before else key
+    if not isinstance(before, str) or "=" in before:
+        return key
+    is_secrets_name = len(container) == 2 and " " not in before and holds_secrets(before)
+    return before if before.startswith("--") or is_secrets_name else key
 
 
 def aligned(

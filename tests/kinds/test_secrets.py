@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,3 +93,12 @@ def test_a_secret_that_the_code_lacks_is_named_and_stays_hidden_in_later_saves(p
     adopter.args = Namespace(hf_token=NEW)
     adopter.save(path)
     assert NEW.encode() not in path.read_bytes()
+
+
+@pytest.mark.parametrize("entry", ["config", "args"])
+@pytest.mark.parametrize(
+    "value", [[("Authorization", OLD)], {"token": {"value": OLD}}, {"data": Path(f"https://me:{OLD}@host/a")}]
+)
+def test_a_secret_in_a_pair_in_wandbs_form_or_in_a_path_is_not_stored(path, entry, value):
+    ResumableState(**{entry: value}).save(path)
+    assert OLD.encode() not in path.read_bytes()
