@@ -246,6 +246,11 @@ class Checkpointer:
         logged = self._group.all_gather(self._engine.metrics.current(after=self._scored))
         return {key: value for metrics in reversed(logged) for key, value in metrics.items()}
 
+    def has_unsaved_score(self) -> bool:
+        """Whether the weights as they are now have been given a value of `keep_best` since the last save."""
+        logged = self._engine.metrics.current(after=self._last_save[1] if self._last_save else 0)
+        return any(isinstance(rule, Best) and rule.metric in logged for rule in self._rules)
+
     def _unmet_rule(self, valid: list[Checkpoint]) -> Best | None:
         rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)
         prunes = self._keep_last is not None and len(valid) > self._keep_last

@@ -32,9 +32,11 @@ class Best:
 
 
 _RISING = re.compile(
-    r"\b(acc|accuracy|au[cr]\w*|roc|m?ap|f ?(1|beta|score|measure)|precision|recall|m?iou|jaccard|dice|(sacre)?bleu"
+    r"\b((val|valid|eval|dev|test|train)?(acc|accuracy|accuracies|auc|iou)|au[cr]\w*|roc|m?ap|f ?(1|beta|score|measure)"
+    r"|prec|precision|recall|m?iou|jaccard|dice|(sacre)?bleu"
     r"|rouge\w*|meteor|cider|chrf|psnr|ssim|rewards?|returns?|r 2|ndcg|mrr|top \d+|exact match|mcc|matthews"
-    r"|pearsonr?|spearmanr?|corr|correlation|kappa|win ?rate|success|hits?|pass (at )?\d+|sensitivity|specificity)\b"
+    r"|pearsonr?|spearmanr?|corr|correlation|kappa|win ?rate|success|hits?|pass (at )?\d+|sensitivity|specificity"
+    r"|em|pq|pck|elo|fitness|similarity|(si)?(snr|sdr)|pesq|stoi)\b"
 )
 _FALLING = re.compile(r"loss|\b(err|errors?|neg|negative|cost|penalty|gap|drop|distance|mse|mae|rmse|nll|std)\b")
 
@@ -112,12 +114,15 @@ def _makes_needless(newer: Checkpoint, older: Checkpoint) -> bool:
     return newer > older and newer.progress >= older.progress and is_as_healthy and _has_entries_of(newer, older)
 
 
+_NUMBER = re.compile(r"\d+")
+
+
 def _has_entries_of(newer: Checkpoint, older: Checkpoint) -> bool:
     """The numbered items of a container count as one entry, or a pool of past models would keep every checkpoint."""
 
     def unnumbered(entry: str) -> str:
         container, _, item = entry.partition("/")
-        return f"{container}/#" if any(map(str.isdigit, item)) else entry
+        return f"{container}/{_NUMBER.sub('#', item)}"
 
     renamed = tuple(f"{old}/" for old, _ in newer.notes.get("rename", ()))
     lacking = {entry for entry in older.objects - newer.objects if not f"{entry}/".startswith(renamed)}

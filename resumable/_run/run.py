@@ -63,9 +63,9 @@ class Run:
         best_k: How many of the best checkpoints to keep.
         keep_every: Keep for good the checkpoints whose step is a multiple of this, or whose epoch is if no steps are
             counted. It causes no save of its own.
-        save_on_exit: Save when the block ends normally, if steps were counted since the last save or load. That is
-            the default with `every_steps` or `every_seconds`. With True, Ctrl-C also finishes the step, saves and
-            raises `KeyboardInterrupt`; a second Ctrl-C raises at once.
+        save_on_exit: Save when the block ends normally, if steps were counted since the last save or load, or the
+            metric of `keep_best` was logged. That is the default with `every_steps` or `every_seconds`. With True,
+            Ctrl-C also finishes the step, saves and raises `KeyboardInterrupt`; a second Ctrl-C raises at once.
         verify: Record small fingerprints of a few steps after each checkpoint, and compare them when a resumed
             run repeats those steps. See `verified`.
         ignore: Globs over the names that reports print. What they match is neither saved nor compared.
@@ -151,7 +151,8 @@ class Run:
     def _finish(self) -> None:
         self._engine.saver.wait(quietly=True)
         last_save_failed = self._engine.saver.background.has_failed and self._engine.loads == self._saved_loads
-        if self._save_on_exit and (last_save_failed or self._has_unsaved_steps()):
+        has_news = last_save_failed or self._has_unsaved_steps() or self._checkpointer.has_unsaved_score()
+        if self._save_on_exit and has_news:
             self._owe_last_save()
         self._meet(_Call.EXIT)
         self._engine.wait()

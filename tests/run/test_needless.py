@@ -218,3 +218,10 @@ def test_no_job_loses_the_furthest_valid_checkpoint_the_best_or_the_last_copy_of
         assert all(now >= then for now, then in zip(bounds(after), bounds(before), strict=True))
         assert after.keys() <= {Path(record).name for record in resumable.checkpoints(keeping.folder)}
     assert len(os.listdir(keeping.folder)) < len(keeping.written)
+
+
+@pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
+def test_a_digit_in_their_names_does_not_make_two_items_a_pool(tmp_path):
+    go_on(tmp_path, 3, small(nets={"resnet50": nn.Linear(1, 1), "vgg16": nn.Linear(1, 1)}))
+    go_on(tmp_path, 3, small(nets={"resnet50": nn.Linear(1, 1)}), keep_last=1)
+    assert steps(tmp_path) == [3, 6]

@@ -63,6 +63,7 @@ def test_a_value_counts_when_its_save_is_tried_again(tmp_path, background):
 
 
 RISING = "acc val_accuracy valAcc val/Acc1 acc@5 top1 eval_f1 mAP mIoU AUROC rougeL bleu4 psnr mean_reward r2 pass@1"
+RISING += " valacc testaccuracy prec@1 val_prec1 eval_em fitness elo si_snr pesq cosine_similarity"
 OTHERS = "loss val_loss dice_loss top1_error reward_model_loss perplexity wer fid score accumulated_kl gap mape"
 
 
@@ -77,3 +78,12 @@ def test_otherwise_the_smallest_is_the_best(tmp_path, metric, mode):
     with Run(tmp_path, ResumableState(), keep_best=metric, mode=mode, background=False) as run:
         paths = [run.state.log(**{metric: value}) or run.save() for value in (1, 2)]
     assert run.best == paths[0]
+
+
+def test_a_score_that_comes_after_the_last_periodic_save_is_saved_at_the_end(tmp_path):
+    with Run(tmp_path, small(), every_steps=1, keep_best="loss") as run:
+        run.state.log(loss=2.0)
+        run.step()
+        run.step()
+        run.state.log(loss=1.0)
+    assert run.best == run.latest and resumable.history(tmp_path)["loss"] == [(0, 2.0), (2, 1.0)]
