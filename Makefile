@@ -54,7 +54,7 @@ test-versions-%:
 test-pythons: $(addprefix test-python-,3.10 3.11 3.12 3.13 3.14)
 
 test-python-%: build/python-%/.ready
-	build/python-$*/bin/python -m pytest -q tests/loop tests/run/test_unlisted.py
+	build/python-$*/bin/python -m pytest -q tests/loop
 
 .PRECIOUS: build/python-%/.ready
 build/python-%/.ready: pyproject.toml

@@ -39,6 +39,11 @@ class Position:
         self._claim()
         engine.registry.watch(Variables(self._read, self._write))
 
+    def release(self) -> None:
+        """End the cycles of references, so that the script's objects go when the script lets go of them."""
+        self._engine.registry.tracker.variables = None
+        del self._engine, self._script
+
     def state_dict(self) -> dict[str, Any]:
         if self._captured is None:  # A load is asking what it looks like.
             return {}

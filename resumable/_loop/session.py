@@ -263,6 +263,8 @@ class Session:
                 self.passes.pop().source.close(is_exhausted=False)
             if hasattr(self, "_script"):
                 self._script.frames = []
+            if hasattr(self, "_position"):
+                self._position.release()
 
     def _end_resume_if_over(self) -> None:
         if self._resume is None or not self._resume.is_over:

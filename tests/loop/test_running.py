@@ -1,10 +1,12 @@
 """A loop as a `Run`: when it saves, how it stops, and what it refuses."""
 
+import gc
 import io
 import logging
 import os
 import signal
 import threading
+import weakref
 
 import pytest
 import torch
@@ -59,6 +61,21 @@ def test_it_has_a_run_and_a_report_and_logs_one_line(tmp_path, caplog):
     tracking, resumed = (record.getMessage() for record in caplog.records if record.levelno == logging.INFO)
     assert "total" in tracking and "\n" not in tracking
     assert resumed.startswith("Resumed exactly.") and "\n" not in resumed
+
+
+def test_the_scripts_objects_go_without_a_garbage_collection(tmp_path):
+    def train(epochs):
+        model, loader = torch.nn.Linear(1, 1), torch.utils.data.DataLoader(torch.ones(2, 1))
+        for _ in loop(range(epochs), tmp_path, every_steps=1):
+            for _, x in enumerate(loop(loader)):
+                model(x)
+        return weakref.ref(model), weakref.ref(loader)
+
+    gc.disable()
+    try:
+        assert [reference() for epochs in (1, 2) for reference in train(epochs)] == [None] * 4
+    finally:
+        gc.enable()
 
 
 def test_steps_are_the_iterations_that_ran_no_inner_loop(tmp_path):
