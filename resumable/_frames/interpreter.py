@@ -168,10 +168,15 @@ def _release(frame: FrameType, found: dict[str, Any]) -> None:
         found.clear()
 
 
+def parts_of(iterator: Any) -> tuple[Any, ...]:
+    """The arguments that would make one of Python's own iterators again, and then any further state."""
+    return iterator.__reduce__()[1:]
+
+
 def set_count(counter: enumerate[Any], count: int) -> None:
     """Python has no way to move an `enumerate` without moving the iterator inside it."""
     field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
-    if field.value != counter.__reduce__()[1][1]:
+    if field.value != parts_of(counter)[0][1]:
         raise RuntimeError("This Python keeps enumerate's count elsewhere. Write loop(enumerate(...)) instead.")
     field.value = count
 

@@ -189,7 +189,7 @@ class Reread(Feed):
 
 def _iterators_in(iterable: object) -> list[Any]:
     """The iterable, if it is an iterator, and those that it reads from, as far as they have been made."""
-    found = [iterable] if form_of(iterable) is ITERATOR else []
+    found: list[Any] = [iterable] if form_of(iterable) is ITERATOR else []
     for iterator in found:
         held = get_locals(iterator.gi_frame).values() if is_unstarted(iterator) else gc.get_referents(iterator)
         parts = (item for part in held for item in (part if type(part) is tuple else [part]))

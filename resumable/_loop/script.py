@@ -125,7 +125,7 @@ class Script:
         """Whether the code had built this very object when the outermost loop began."""
         return self._engine.registry.tracker.baseline.knows(value)
 
-    def is_setting(self, number: object) -> bool:
+    def is_setting(self, number: Any) -> bool:
         """Whether the number is written in the running code, or was set before the loop began, as an argument is."""
         literals = (constant for frame in self.frames for constant in flow_of(frame.f_code).numbers)
         return number in self._numbers or number in literals

@@ -56,7 +56,7 @@ class Session:
         self.run = LoopRun(use.folder, self.state, ignore=ignored, **options)
         self._use, self._engine, self._resume_options = use, engine_of(self.state), resume_options
         name = options.get("keep_best")
-        self._best = name and BestVariable(name, options.get("mode"), options.get("best_k", 1), self.state)
+        self._best = BestVariable(name, options.get("mode"), options.get("best_k", 1), self.state) if name else None
         self.passes: list[Pass] = []
         self.pid = os.getpid()
         self.is_reading = False  # Whether an iterable is making an item. A loop inside that only iterates.
@@ -95,7 +95,7 @@ class Session:
         """An inner pass, and whether it has anything left to do."""
         parent = self.passes[-1]
         package = _package_of(parent.frames[0])
-        between = []
+        between: list[FrameType] = []
         for frame in stack(consumer.chain[0]):
             if frame in parent.frames:
                 break
@@ -122,7 +122,7 @@ class Session:
         site = Site.of(new, frame, loop, [feed.entry for feed in source.feeds if feed.entry])
         key = id(frame.f_code), loop.head if loop else -1
         if key not in self._habits:
-            sets_best = bool(self._best) and (not self.passes or self._best.is_set_in(frame, loop))
+            sets_best = self._best is not None and (not self.passes or self._best.is_set_in(frame, loop))
             self._habits[key] = Habits(trains=self._is_alone or not self.passes, sets_best=sets_best)
         self.passes.append(Pass(site, source, self._habits[key], frames, loops))
         return self.passes[-1]
@@ -178,7 +178,8 @@ class Session:
         run, is_best = self.run, False
         if self._resume is not None or not pass_.habits.trains:
             return
-        if pass_.habits.sets_best and self._best.has_improved(pass_.frames) and self._engine.group.rank == 0:
+        best = self._best if pass_.habits.sets_best else None
+        if best is not None and best.has_improved(pass_.frames) and self._engine.group.rank == 0:
             between_steps(run, save=True)
             is_best = True
         run.must_wait = self._holds_graph if is_step and not is_best else None

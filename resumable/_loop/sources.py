@@ -19,14 +19,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64
 
-from .._frames.interpreter import get_locals
+from .._frames.interpreter import get_locals, parts_of
 from .._graph.forms import is_leaf
 from .._loader import ResumableLoader, cursor_of
 
 if TYPE_CHECKING:
     from .script import Script
 
-_SEQUENCE_ITERATORS = tuple({type(iter(sequence)) for sequence in ([], (), "a", "ü", range(1), np.zeros(1))})
+_SEQUENCES: list[Any] = [[], (), "a", "ü", range(1), np.zeros(1)]  # One for each of Python's iterators over them.
+_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
 _SAMPLED = 64  # So many parts of an item are compared, and so many values of each.
 
 
@@ -283,7 +284,7 @@ def is_unstarted(generator: object) -> bool:
 def iterable_behind(iterator: Any) -> Any:
     """What an iterator that has served nothing yet was made from. The iterator itself where that cannot be told."""
     if type(iterator) in _SEQUENCE_ITERATORS:
-        _, (sequence,), *served = iterator.__reduce__()
+        (sequence,), *served = parts_of(iterator)
         return iterator if any(served) or not is_sequence(sequence) else sequence
     if type(iterator) is itertools.count and (
         found := re.fullmatch(r"count\((\d+)(?:, ([1-9]\d*))?\)", repr(iterator))

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._errors import UnsupportedError
 from .._frames.flow import ForLoop, flow_of, instruction_of, place_of
-from .._frames.interpreter import Role, caller, get_locals, is_generator, replace_item, set_count, set_locals
+from .._frames.interpreter import Role, caller, get_locals, is_generator, parts_of, replace_item, set_count, set_locals
 from .._graph.classes import is_in, is_users
 
 _PROGRESS_BARS = ("tqdm", "rich", "fastprogress", "alive_progress", "progressbar", "ignite")
@@ -54,7 +54,7 @@ class Wrappers:
         """Move them as if this many items had gone through. False if one of them has then ended."""
         for wrapper, inner in self.links if count else ():
             if type(wrapper) is enumerate:
-                set_count(wrapper, wrapper.__reduce__()[1][1] + count)
+                set_count(wrapper, parts_of(wrapper)[0][1] + count)
             elif type(wrapper) is zip and not _skip_rows(wrapper, inner, count):
                 return False
             elif isinstance(wrapper, FrameType) and _is_progress_bar(wrapper):
