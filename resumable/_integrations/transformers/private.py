@@ -171,7 +171,7 @@ def _moved(how: str) -> UnsupportedError:
 @functools.cache
 def bookkeeping() -> frozenset[str]:
     """The stock Trainer's attributes that are no state. Its private ones, such as caches, differ with each release."""
-    methods = filter(inspect.isfunction, vars(Trainer).values())
+    methods = map(inspect.unwrap, filter(inspect.isfunction, vars(Trainer).values()))
     assigned = (step.argval for method in methods for step in dis.Bytecode(method) if step.opname == "STORE_ATTR")
     return frozenset((*_BOOKKEEPING, *(name for name in assigned if name.startswith("_"))))
 
