@@ -174,6 +174,9 @@ class Flow:
     def is_read_in(self, name: str, loop: ForLoop) -> bool:
         return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))
 
+    def is_assigned_in(self, name: str, loop: ForLoop) -> bool:
+        return any((name, True) in self.instructions[place].accesses for place in loop.body)
+
     def has(self, role: Role, loop: ForLoop) -> bool:
         return any(i.role is role for place, i in enumerate(self.instructions) if loop.spans(place))
 

@@ -37,6 +37,7 @@ Path = tuple[Any, ...]  # A root's name, then keys, indices and attributes.
 IsKnown = Callable[[object], bool]  # Whether the code builds this very object at every start.
 
 _MOST_OBJECTS = 200  # Of one mark, nearest first. What lies further stays as it was at the stop.
+_MOST_TOTALS, _LARGEST_TOTAL = 32, 128  # The small tensors and arrays that a mark copies, and the elements of each.
 _LOOKED_INTO = 32  # A longer sequence is copied, but its items are not marked.
 SHORT, LONG = 256, 1 << 21  # The longest container that is copied: by a mark, and by one of an iterable.
 
@@ -79,6 +80,9 @@ class Mark:
         held = (item for _, _, old in self._copies if type(old) is dict for item in old.values())
         return (item for item in (*self.roots.values(), *held) if type(item) in (int, float, bool))
 
+    def objects(self) -> dict[Path, Any]:
+        return {path: value for path, value, _ in self._copies}
+
     def changed_slots(self) -> Iterator[Any]:
         """What has been put into the marked objects' attributes since."""
         for _, value, old in self._copies:
@@ -108,12 +112,32 @@ class Mark:
 
 def apply_edits(rewind: Rewind, roots: Mapping[str, Any]) -> None:
     """The code may have changed, so a path that leads nowhere is passed over."""
-    for (name, *keys), edit in rewind["edits"]:
-        value = roots.get(name)
-        for key in keys:
-            value = next((item for at, item in _items(_table(value)) if at == key), None)
-        _apply(value, edit)
+    for path, edit in rewind["edits"]:
+        _apply(_at(path, roots), edit)
     set_random_states(rewind["random"])
+
+
+def _at(path: Path, roots: Mapping[str, Any]) -> Any:
+    value = roots.get(path[0])
+    for key in path[1:]:
+        value = next((item for at, item in _items(_table(value)) if at == key), None)
+    return value
+
+
+def reinstate(displaced: Mapping[Path, Any], roots: dict[str, Any], is_known: IsKnown) -> None:
+    """Put each object back at its path, with the contents of the one that a rewind has put there."""
+    for path, own in sorted(displaced.items(), key=lambda pair: len(pair[0])):
+        other, table = _at(path, roots), _table(own)
+        holder = _table(_at(path[:-1], roots)) if path[1:] else roots
+        is_stand_in = other is not own and type(other) is type(own) and not is_known(other)
+        if not is_stand_in or table is None or isinstance(holder, tuple) or not is_data(other, is_known):
+            continue
+        if isinstance(table, dict):
+            table.clear()
+            _apply(own, {"assigned": _table(other), "added": []})
+        else:
+            _refill(table, list(other))
+        holder[path[-1]] = own
 
 
 def without(edits: list[tuple[Path, Any]], ignored: Callable[[str], bool]) -> list[tuple[Path, Any]]:
@@ -158,7 +182,7 @@ def _items(table: Any) -> Iterator[tuple[Any, Any]]:
 
 def _copies(roots: Mapping[str, Any], longest: int) -> Iterator[tuple[Path, Any, Any]]:
     pending: list[tuple[Path, Any]] = [((name,), value) for name, value in roots.items()]
-    seen = set()
+    seen, totals = set(), 0
     for path, value in pending:
         if type(value) in ATOMS or id(value) in seen:
             continue
@@ -169,6 +193,9 @@ def _copies(roots: Mapping[str, Any], longest: int) -> Iterator[tuple[Path, Any,
             yield path, value, value.state_dict()
         elif longest == LONG and _is_order(value):
             yield path, value, copy.deepcopy(value)
+        elif totals < _MOST_TOTALS and _is_total(value):
+            totals += 1
+            yield path, value, value.copy() if isinstance(value, np.ndarray) else value.clone()
         elif (table := _table(value)) is not None and len(table) <= longest:
             if not isinstance(table, tuple):
                 yield path, value, dict(dict.items(table)) if isinstance(table, dict) else list(table)
@@ -192,6 +219,16 @@ def _is_order(value: Any) -> bool:
     return type(value) is torch.Tensor and value.ndim == 1 and value.dtype == torch.int64 and len(value) <= LONG
 
 
+def _is_total(value: Any) -> bool:
+    """Whether it may be a sum or a count that the script changes in place."""
+    if type(value) is np.ndarray:
+        return value.size <= _LARGEST_TOTAL and value.dtype.kind in "biuf" and value.flags.writeable
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
+        return False
+    can_be_written = value.is_contiguous() and not (value.requires_grad or value.is_inference() or value.is_meta)
+    return can_be_written and value.numel() <= _LARGEST_TOTAL
+
+
 def _holds_same(table: Any, old: list[Any]) -> bool:
     return len(table) == len(old) and all(map(is_, table, old))
 
@@ -203,7 +240,7 @@ def _edit(value: Any, old: Any, is_known: IsKnown) -> dict[str, Any] | None:
     if isinstance(value, ResumableLoader):
         return {"position": old}
     if (table := _table(value)) is None:
-        return None if bool((value == old).all()) else {"order": old}
+        return None if value.shape == old.shape and bool((value == old).all()) else {"order": old}
     if isinstance(table, dict):
         changed = ((key, item) for key, item in _items(old) if dict.get(table, key, old) is not item)
         assigned = {key: item for key, item in changed if is_data(item, is_known)}
@@ -227,7 +264,7 @@ def _apply(value: Any, edit: Mapping[str, Any] | None) -> None:
     elif "position" in edit and isinstance(value, ResumableLoader):
         value.load_state_dict(edit["position"])
     elif "order" in edit and type(value) is type(edit["order"]) and value.shape == edit["order"].shape:
-        value[...] = edit["order"]
+        (value.detach() if isinstance(value, torch.Tensor) else value)[...] = edit["order"]
     elif "assigned" in edit and isinstance(table, dict):
         for key in edit["added"]:
             table.pop(key, None)

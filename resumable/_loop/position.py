@@ -87,7 +87,7 @@ class Position:
             }
             for pass_ in self._passes
         ]
-        made_again = script.made_again(values) if len(self._passes) > 1 else []
+        made_again = script.made_again(values, self._passes[0].loop) if len(self._passes) > 1 else []
         made_again += (values[name] for name in self._whole & values.keys())
         self._engine.registry.tracker.baseline.settle_only([*made_again, *iterated.values()])
         self._claim()

@@ -24,7 +24,7 @@ from .._plan.plan import Plan
 from .._plan.problems import argument
 from .._report import Change, Kind, LoadReport, abridge, brief, summarize
 from .breaks import Exit
-from .marks import Mark, is_data
+from .marks import Mark, Path, Rewind, is_data
 from .passes import Pass
 from .position import VERSION, Position
 from .script import POSITION, PRIME, Script
@@ -59,6 +59,8 @@ class Resume:
         self._depth = 0  # Of the open iteration whose inner loops are being met.
         self._ahead: deque[tuple[Site, Any]] = deque()  # Those inner loops, each with its rewind if it had ended.
         self._stop: Mark | None = None
+        self._rewound: list[Any] = []  # The objects that the last rewind has left in the variables.
+        self._made: dict[Path, Any] = {}  # Those that the statements have made in this iteration.
         self._is_last_load, self._has_reread = False, False
         self._changes: dict[Change, _Weight] = {}
         self._provisional: dict[Change, _Weight] = {}
@@ -108,11 +110,23 @@ class Resume:
         if not self._ahead:
             self._arrive(pass_, is_loaded=False)
             return True
-        assert self._stop is not None
-        self._stop.put_back(self._script.is_known)
-        if rewind:
-            self._script.rewind(rewind)
+        self._skip(rewind)
         return False
+
+    def _skip(self, rewind: Rewind | None) -> None:
+        """Leave the totals of a loop that had ended.
+
+        What the statements have made stays the same object, since `losses.append(train())` is already holding its list.
+        """
+        assert self._stop is not None
+        script, old = self._script, set(map(id, self._rewound))
+        found = script.mark().objects().items()
+        self._made |= {path: value for path, value in found if id(value) not in old and not script.is_known(value)}
+        self._stop.put_back(script.is_known)
+        if rewind:
+            script.rewind(rewind)
+        script.reinstate(self._made)
+        self._rewound = list(script.mark().objects().values())
 
     def give_up(self, pass_: Pass) -> None:
         """Called as an iteration ends."""
@@ -152,6 +166,7 @@ class Resume:
         self._stop, pass_.repeats = self._script.mark(), True
         if replay.get("start"):
             self._script.rewind(replay["start"])
+        self._rewound, self._made = list(self._script.mark().objects().values()), {}
         return None
 
     def _goes_on(self, ending: Mapping[str, Any], exits: list[Exit]) -> bool:
@@ -177,7 +192,7 @@ class Resume:
     def _finish(self) -> None:
         if self.is_rerun:
             self._position.store_whole(self._changed_roots)
-        self._changes = self._provisional | self._changes
+        self._changes, self._rewound, self._made = self._provisional | self._changes, [], {}
         self._provisional, self._stop, self._position.replay, self.is_over = {}, None, [], True
         self._engine.group.agree(self._warn)
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from .._format.snapshot import CHANGES
 from .._frames import Variable, users_namespaces, variables
-from .._frames.flow import flow_of, place_of
+from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals, nested_codes
 from .._frames.variables import codes_of
 from .._graph import Ignored, is_handle, is_leaf, reach
@@ -25,7 +25,7 @@ from .._loader import ResumableLoader
 from .._secrets import hide
 from .._state import AnyState, engine_of
 from .entries import find_entries
-from .marks import SHORT, Mark, Rewind, apply_edits, is_data, without
+from .marks import SHORT, Mark, Path, Rewind, apply_edits, is_data, reinstate, without
 
 POSITION = "loop"  # The entry that says where the loops stand.
 PRIME = "'"  # Follows the name of a variable where an entry has that name.
@@ -140,11 +140,17 @@ class Script:
             if len(variable.lines) + _is_parameter(variable) == 1 and not _is_set_in_a_loop(variable)
         }
 
-    def made_again(self, values: Mapping[str, Any]) -> list[Any]:
+    def made_again(self, values: Mapping[str, Any], outermost: ForLoop | None) -> list[Any]:
         """The new objects that the statements before an inner loop have made, and will make again at a resume."""
         outer = self.frames[0]
         flow, place = flow_of(outer.f_code), place_of(outer)
-        carried = {name for loop in flow.loops.values() if loop.spans(place) for name in flow.live_at(loop.head)}
+        carried = {
+            name
+            for loop in flow.loops.values()
+            if loop.spans(place)
+            for name in flow.live_at(loop.head)
+            if outermost is None or loop.head <= outermost.head or flow.is_assigned_in(name, loop)
+        }
         found = self.variables(near=True)
         lasting = {id(values[n]) for n, v in found.items() if n in values and v.name == v.bare and v.bare in carried}
         return [values[name] for name in found if name in values and id(values[name]) not in lasting]
@@ -208,6 +214,13 @@ class Script:
             {**rewind, "edits": edits}, {name: variable.value for name, variable in self.variables(near=True).items()}
         )
 
+    def reinstate(self, displaced: Mapping[Path, Any]) -> None:
+        roots = {name: variable.value for name, variable in self.variables(near=True).items()}
+        reinstate(displaced, roots, self.is_known)
+        for name, variable in self.variables(near=True).items():
+            if roots[name] is not variable.value:
+                variable.set(roots[name])
+
 
 def _is_replaced(entry: object, now: object) -> bool:
     if isinstance(entry, nn.Module):
@@ -236,5 +249,4 @@ def _is_parameter(variable: Variable) -> bool:
 
 def _is_set_in_a_loop(variable: Variable) -> bool:
     flow = variable.flows[0]
-    places = (place for loop in flow.loops.values() for place in loop.body)
-    return any((variable.bare, True) in flow.instructions[place].accesses for place in places)
+    return any(flow.is_assigned_in(variable.bare, loop) for loop in flow.loops.values())

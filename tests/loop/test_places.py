@@ -7,6 +7,39 @@ from resumable import UnsupportedError
 from .scripts import assert_same_result, assert_survives_every_kill, start
 
 SHAPES = {
+    "a result on its way into a list that the epoch has made": """
+        def train():
+            for x in loop(data.split(6)):
+                loss = learn(x)
+            for x in loop(data.split(6)):
+                tick()
+            return loss
+
+        stats = {}
+        for epoch in loop(range(2), RUN):
+            losses, stats["losses"] = [], []
+            for client in range(2):
+                losses.append(train())
+            stats["losses"].append(train())
+            log.append([*losses, *stats["losses"]])
+    """,
+    "totals that are zeroed in place between two loops": """
+        sums, count = torch.zeros(2), np.zeros(1)
+        for epoch in loop(range(2), RUN):
+            for x in loop(data.split(6)):
+                sums += torch.tensor([learn(x), 1.0])
+                count += 1
+            log.append(sums[0].item() / sums[1].item() / count.item())
+            sums.zero_(), count.fill(0)
+            for x in loop(data.split(6)):
+                tick()
+    """,
+    "a function that each epoch makes for its inner loop": """
+        for epoch in loop(range(2), RUN):
+            weight = lambda step: 1 / (1 + step + epoch)
+            for step in loop(range(2)):
+                learn(weight=weight(step))
+    """,
     "steps, with a batch fetched ahead": """
         count, batch = 0, torch.randn(4, 2)
         for _ in loop(itertools.count(), RUN):
