@@ -89,9 +89,8 @@ class Tracker:
         nameless = [(entry, p) for entry in optimizers for p in entry.part.parameters() if not owned.slots(p)]
         if nameless:
             claims = self.claims.copy((*registered_classes(), Optimizer))
-            for entry in entries.values():
-                if entry.name not in holders:
-                    claims.close(entry.value)
+            for name in entries.keys() - holders.keys():
+                claims.close(entries[name].value)
             names = {id(value): name for name, value in reach(holders, claims=claims)}
         for entry, parameter in nameless:
             if id(parameter) in names:
