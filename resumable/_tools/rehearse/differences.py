@@ -179,6 +179,26 @@ def late_differences(evidence: Evidence) -> list[str]:
     return [name for name in kept if name in first[0].values and _same(*(view.values.get(name) for view in first))]
 
 
+def untried(evidence: Evidence) -> list[str]:
+    """The user's state that first changes after the stop, such as a best loss. A resume from there cannot lose it."""
+    if evidence.start is None or evidence.saved is None or evidence.later is None:
+        return []
+    later, before = evidence.later[0], (evidence.start, evidence.saved, evidence.unbroken)
+
+    def is_users(name: str) -> bool:
+        holders = (later.things[above] for above in holders_of(name)[1:] if above in later.things)
+        is_weight = name in later.things and later.things[name].role == views.WEIGHT
+        return is_weight or next((thing.is_users for thing in holders if _is_holder(thing)), True)
+
+    return [
+        name
+        for name, value in evidence.saved.values.items()
+        if name in later.values and not _same(value, later.values[name])
+        if all(_same(value, view.values.get(name)) for view in before)
+        if is_users(name) and not (value.is_timing or is_gradient(name) or name in GENERATORS)
+    ]
+
+
 def _same(one: Value | None, other: Value | None) -> bool:
     return (one and one.digest) == (other and other.digest)
 
@@ -221,6 +241,8 @@ def _owner(chain: list[tuple[str, Thing]]) -> tuple[str, Thing] | None:
 def _history(name: str, expected: Value, actual: Value | None, evidence: Evidence) -> History:
     if name in GENERATORS:  # A step draws its batch before any view, so only the script's own call tells.
         return History.LOST if evidence.restoring_line(name) is None else History.MOVED
+    if evidence.saved and name.startswith("trainer:") and name.partition("/")[0] not in evidence.saved.facts["live"]:
+        return History.LOST  # A trainer's optimizer has this name only during a step.
     saved = evidence.saved.values.get(name) if evidence.saved else expected
     loaded = evidence.loaded.values.get(name) if evidence.loaded else actual
     if _same(saved, loaded):

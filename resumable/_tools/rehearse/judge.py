@@ -8,9 +8,9 @@ from functools import cached_property
 
 from ..._report import abridge
 from .causes import Suspect, suspects
-from .differences import Evidence
+from .differences import Evidence, untried
 from .journal import is_part_of
-from .names import shown_path
+from .names import shown, shown_path
 from .obstacles import halted, unknown, was_refused_at_its_end
 from .source import Place, Source
 from .starts import Start
@@ -71,6 +71,16 @@ class Judge:
         if self._parting is None or self._started_from_nothing or halted(self._resumed, ""):
             return False
         return not any(s.is_decisive or (s.is_certain and not self._parting.is_rounding) for s in self._suspects)
+
+    @property
+    def untried(self) -> list[str]:
+        """What training depends on, and had not yet changed at the stop."""
+        return [
+            shown(name)
+            for evidence in self._evidence[:1]
+            for name in untried(evidence)
+            if not self._source.is_only_logged(evidence.identifier(name))
+        ]
 
     def verdict(self, control: Start | None = None) -> Verdict:
         verdict = self._decide(control)
@@ -163,14 +173,23 @@ class Judge:
 
     def _alternative(self) -> list[str]:
         """How this library would keep all of it, unless the script uses the library already."""
-        if not self._evidence or "adopted" in self._first.events:
+        if not self._evidence:
             return []
         view = self._evidence[0].unbroken
+        iterators = []
+        if self._parting and self._parting.positions and (read := self._source.drawn_at(r"^next\(", view.running)):
+            iterators.append(
+                f"  {shown_path(read.file)}:{read.line}   next() of resumable.ResumableLoader(dataloader).forever(), "
+                "in place of iter(dataloader)"
+            )
+        if "adopted" in self._first.events:
+            return ["Or let the library keep the position:", *iterators] * bool(iterators)
         if plug_in := next((text for package, text in _PLUG_INS.items() if package in view.drivers), None):
             return [plug_in]
         heads = self._source.wrapped_loops([Place(*place) for place in view.stack])
         lines = [f"  {shown_path(place.file)}:{place.line}   {text}" for place, text in heads]
-        return ["Or leave the saving and loading to resumable.loop, which keeps all of this:", *lines] * bool(lines)
+        offer = "Or leave the saving and loading to resumable.loop, which keeps all of this:"
+        return [offer, *lines, *iterators] * bool(lines)
 
     def _unrestored(self) -> list[str]:
         names = [suspect.cause.name for suspect in self._suspects if suspect.is_lost]

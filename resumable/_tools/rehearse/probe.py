@@ -18,6 +18,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 from xxhash import xxh3_64_hexdigest
 
@@ -33,6 +34,7 @@ from .recorder import FirstRecorder, Recorder, ResumedRecorder
 # They step an optimizer only to make it build its state.
 _DUMMY_STEPPERS = ("torch.distributed.checkpoint", "resumable._kinds")
 _ERRAND_SECONDS = 2.0
+_COPIES = ("clone", "to", "cpu", "cuda", "__get__")  # A load may do these to a weight.
 
 
 def attach(journal: Journal, guard: Guard) -> None:
@@ -42,6 +44,7 @@ def attach(journal: Journal, guard: Guard) -> None:
     probe.watch_loaders()
     probe.watch_threads()
     probe.watch_generators()
+    probe.watch_bare_tensors()
     journal.note("attached")
 
 
@@ -53,6 +56,21 @@ def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
     return replace
+
+
+class _OnGraph(TorchFunctionMode):
+    """Tells of each operation that extends an autograd graph."""
+
+    def __init__(self, tell: Callable[[], None]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        is_a_copy = getattr(function, "__name__", "") in _COPIES
+        if not torch.compiler.is_compiling() and getattr(result, "grad_fn", None) is not None and not is_a_copy:
+            self._tell()
+        return result
 
 
 class Probe:
@@ -200,6 +218,17 @@ class Probe:
         ):
             _wrap(owner, name)(set_state)
         torch.set_rng_state = torch.random.set_rng_state
+
+    def watch_bare_tensors(self) -> None:
+        """In a script without modules, only the first use of a weight tells that the resume is over."""
+        recorder = self._recorder
+        if isinstance(recorder, ResumedRecorder) and recorder.calls_no_module:
+
+            def computes() -> None:
+                with self._guard.paused():
+                    recorder.computes()
+
+            _OnGraph(computes).__enter__()  # For the rest of the process.
 
     def _wait_for_writes(self) -> None:
         for engine in self._engines:

@@ -255,11 +255,20 @@ class ResumedRecorder(Recorder):
                 self._restored.setdefault(f"{name} {state}", views.users_line())
 
     def called(self, arguments: tuple[Any, ...]) -> None:
+        self.computes()
+        super().called(arguments)
+
+    def computes(self) -> None:
+        """The model is about to be used, so the script has loaded what it is going to."""
         if self._is_resuming:
             self._is_resuming = False
             saved = views.read(replace(self._plan, name=self._plan.reference).view_of(0, "saved"))
             self._view("resumed", also=saved.facts["live"] if saved else ())
-        super().called(arguments)
+
+    @property
+    def calls_no_module(self) -> bool:
+        """Whether the unbroken run computed its steps from bare tensors."""
+        return all(step.batch is None for step in steps.read_steps(self._plan.steps_of(0, self._plan.reference)))
 
     def began_persistent_pass(self, loader: Any) -> None:
         if loader not in self._persistent:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..._report import abridge
 from . import starts
 from .journal import Plan, is_part_of
 from .judge import Judge
@@ -100,7 +101,23 @@ class _Rehearsal:
             return judge.verdict(
                 self._resumed(replace(plan, steps=steps, reference=resumed.plan.name, later=None), kept)
             )
-        return judge.verdict()
+        verdict = judge.verdict()
+        if plan.may_move and verdict.verdict == "exact" and later is not None and judge.untried:
+            return self._with_later_stop(verdict, first, later.step, abridge(judge.untried, 3))
+        return verdict
+
+    def _with_later_stop(self, exact: Verdict, first: Start, changed_by: int, names: str) -> Verdict:
+        """The first stop came too early to show whether these are restored."""
+        after = first.last_usable_checkpoint() if first.has_finished else changed_by
+        note = f"Not tried: {names}, which had not changed by the stop. A later one, with --after, would show more."
+        if after > (first.stop or 0) and not first.timed_out:
+            self._progress.say(f"{names} had not changed by that checkpoint. Starting over, to step {after:,}.")
+            second = self._attempt(replace(first.plan, after=after, may_move=False), may_retry=True)
+            if second.verdict == "differs" or second.step is not None:
+                return second
+            if second.verdict == "exact":
+                note = f"A second resume, after step {second.stop:,}, is exact too."
+        return replace(exact, notes=[*exact.notes, note])
 
     def _resumed(self, plan: Plan, kept: Path) -> Start:
         """At the same path, since checkpoints and their indexes may hold it."""

@@ -55,6 +55,11 @@ class Start:
     def ranks(self) -> list[int]:
         return sorted(int(path.name.rpartition("-")[2]) for path in self.plan.records.glob("steps-*"))
 
+    def last_usable_checkpoint(self) -> int:
+        """The step of the latest that another step followed."""
+        written = (event["step"] for event in Tail(self.plan.events) if event["kind"] == "checkpoint")
+        return max((step for step in written if step < self.last_step), default=0)
+
     def view(self, rank: int, moment: str, step: int | None = None) -> View | None:
         view = views.read(self.plan.view_of(rank, moment))
         return view if view is not None and step in (None, view.step) else None

@@ -138,15 +138,22 @@ def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str])
     in_use = set(map(id, in_trainers)) | {id(v.value) for v in found.values() if v.is_live and not is_leaf(v.value)}
     roots = {name: v.value for name, v in found.items() if v.is_live or name in also or id(v.value) in in_use}
     # A checkpoint that is still in a variable shares the optimizer's tensors, and must not be what names them.
-    roots = dict(sorted(roots.items(), key=lambda root: _is(root[1], dict)))
+    roots = dict(sorted(roots.items(), key=lambda root: _may_be_checkpoint(root[1])))
     outer = {name: value for name, value in roots.items() if ":" not in name}
     if any(_is(value, nn.Module) for name, value in roots.items() if name not in outer):  # The walk names these first.
         reached = {id(value) for _, value in reach(outer) if _is(value, nn.Module)}
         roots = {name: value for name, value in roots.items() if name in outer or id(value) not in reached}
     held = set(map(id, roots.values()))
+    if optimizer is not None and not trainers and id(optimizer) not in held:  # As in `self.optimizer`.
+        held |= {id(value) for _, value in reach(roots) if value is optimizer}
     model = next((value for value in in_trainers if _is(value, nn.Module)), None)
     unnamed = {f"trainer:{type(value).__name__}": value for value in (model, *trainers.values(), optimizer)}
     return roots | {name: value for name, value in unnamed.items() if value is not None and id(value) not in held}
+
+
+def _may_be_checkpoint(value: Any) -> bool:
+    """A dict, unless it is where the script keeps its modules or optimizers."""
+    return _is(value, dict) and not any(_is(item, (nn.Module, torch.optim.Optimizer)) for item in dict.values(value))
 
 
 def _trainers() -> dict[str, Any]:

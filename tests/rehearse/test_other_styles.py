@@ -1,0 +1,90 @@
+"""Scripts that keep their state in an object or in bare tensors, or that validate less often than they save."""
+
+from .scripts import Script
+
+SOLVER = Script(
+    """\
+import os, sys, torch
+
+class Solver:
+    def __init__(self):
+        self.net = torch.nn.Linear(4, 1)
+        self.opt = torch.optim.Adam(self.net.parameters())
+        self.step, self.lowest, self.history = 0, 1e9, []
+
+    def fit(self, path):
+        if os.path.exists(path):
+            saved = torch.load(path)
+            self.net.load_state_dict(saved["net"])
+            self.opt.load_state_dict(saved["opt"])
+            self.lowest = saved["lowest"]
+            self.step = saved["step"]
+        while self.step < 30:
+            loss = self.net(torch.ones(4)).square().sum()
+            self.opt.zero_grad(), loss.backward(), self.opt.step()
+            self.history.append(loss.item())
+            self.step += 1
+            if self.step % 12 == 0:
+                value = loss.item()
+                if value < self.lowest:
+                    self.lowest = value
+            if self.step % 5 == 0:
+                torch.save(vars(self) | {"net": self.net.state_dict(), "opt": self.opt.state_dict()}, path)
+
+solver = Solver()
+solver.fit(sys.argv[1] + "/last.pt")
+"""
+)
+BARE = Script(
+    """\
+import os, sys, torch
+path, w = sys.argv[1] + "/last.pt", torch.eye(3, requires_grad=True)
+optimizer, hidden, baseline, first = torch.optim.SGD([w], 0.1), torch.zeros(3), 0.0, 0
+if os.path.exists(path):
+    w.data, _, baseline, first = torch.load(path)
+for step in range(first, 12):
+    hidden = (w @ hidden.detach() + 1).tanh()
+    loss = (hidden.sum() - baseline).square()
+    baseline = 0.9 * baseline + 0.1 * hidden.sum().item()
+    optimizer.zero_grad(), loss.backward(), optimizer.step()
+    if step % 4 == 3:
+        torch.save((w.data, hidden.detach(), baseline, step + 1), path)
+"""
+)
+DRAWN = Script(
+    """\
+import sys, torch
+import resumable
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+loader = torch.utils.data.DataLoader(torch.linspace(0, 1, 20)[:, None])
+batches = iter(loader)
+for _ in resumable.loop(range(12), "runs/a", every_steps=4):
+    optimizer.zero_grad(), model(next(batches)).square().sum().backward(), optimizer.step()
+"""
+)
+
+
+def names(verdict):
+    return [cause.name for cause in verdict.causes]
+
+
+def test_an_optimizer_in_an_attribute_goes_by_the_scripts_name_for_it(verdict_on):
+    verdict = verdict_on(SOLVER.without("self.opt.load_state_dict"))
+    assert names(verdict) == ["solver.opt.state"]
+    assert verdict.causes[0].fix.startswith("Save solver.opt.state_dict()")
+
+
+def test_a_best_value_that_first_changes_after_the_stop_is_tried_at_a_later_one(verdict_on):
+    assert names(verdict_on(SOLVER.without('saved["lowest"]'))) == ["solver.lowest"]
+    verdict = verdict_on(SOLVER)
+    assert verdict.verdict == "exact" and "second resume" in verdict.notes[-1]
+
+
+def test_without_a_module_what_follows_from_the_cause_is_left_out(verdict_on):
+    assert names(verdict_on(BARE)) == ["hidden"]
+
+
+def test_an_iterator_read_with_next_gets_a_fix_that_mends_it(verdict_on):
+    assert "train.py:8   next() of resumable.ResumableLoader(dataloader).forever()" in str(verdict_on(DRAWN))
+    assert verdict_on(DRAWN.edited("iter(loader)", "resumable.ResumableLoader(loader).forever()")).verdict == "exact"
