@@ -168,6 +168,8 @@ class _Inquiry:
             return _UNLIKELY
         if is_private(found.name) and not self._source.mentions(identifier):  # A base class in a library keeps it.
             return _UNLIKELY
+        if self._parting is not None and self._source.only_times_saves(identifier):
+            return _EFFECT  # It is lost, but does not explain the step that differs.
         is_named_like_a_log = _LOG.search(".".join(shown(found.name).lower().split(".")[-2:])) is not None
         is_a_setting = _SETTING.search(identifier.text) is not None
         return _HINT * bool(self._source.changed_at(identifier)) + _LIKE_A_LOG * (

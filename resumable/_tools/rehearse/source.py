@@ -118,6 +118,11 @@ class Source:
         mentions = self._of(identifier)
         return bool(mentions) and not any(mention.is_read and _is_use(mention) for mention in mentions)
 
+    def only_times_saves(self, identifier: Identifier) -> bool:
+        """As in `if step % 100 == 0: save()`, and otherwise only in logs and file names."""
+        uses = [mention for mention in self._of(identifier) if mention.is_read and _is_use(mention)]
+        return bool(uses) and all(map(_times_a_save, uses))
+
     def compared_at(self, identifier: Identifier) -> Place | None:
         return next((mention.place for mention in self._of(identifier) if _is_compared(mention)), None)
 
@@ -241,6 +246,12 @@ def _is_use(mention: _Mention) -> bool:
         map(_only_reports, mention.statement.body + mention.statement.orelse)
     )
     return not is_logged and not is_saved and not is_added_to and not _updates_itself(mention)
+
+
+def _times_a_save(mention: _Mention) -> bool:
+    is_periodic = isinstance(getattr(mention.above[0], "op", None), ast.Mod) and isinstance(mention.statement, ast.If)
+    calls = [_called(node) for node in ast.walk(mention.statement)]
+    return is_periodic and any("save" in call for call in calls) and not any(map(_ACTING.search, calls))
 
 
 def _only_reports(statement: ast.stmt) -> bool:
