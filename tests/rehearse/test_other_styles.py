@@ -1,5 +1,7 @@
 """Scripts that keep their state in an object or in bare tensors, or that validate less often than they save."""
 
+import pytest
+
 from .scripts import Script
 
 SOLVER = Script(
@@ -63,6 +65,21 @@ for _ in resumable.loop(range(12), "runs/a", every_steps=4):
     optimizer.zero_grad(), model(next(batches)).square().sum().backward(), optimizer.step()
 """
 )
+COUNTED = Script(
+    """\
+import os, sys, torch
+path, model, saves_at, first = sys.argv[1] + "/last.pt", torch.nn.Linear(2, 1), 0, 0
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+if os.path.exists(path):
+    weights, first, generator = torch.load(path)
+    model.load_state_dict(weights), torch.set_rng_state(generator), torch.rand(1)
+for step in range(first, 12):
+    optimizer.zero_grad(), model(torch.rand(2)).square().sum().backward(), optimizer.step()
+    saves_at += 1
+    if saves_at % 4 == 0:
+        torch.save((model.state_dict(), step + 1, torch.get_rng_state()), path)
+"""
+)
 
 
 def names(verdict):
@@ -83,6 +100,30 @@ def test_a_best_value_that_first_changes_after_the_stop_is_tried_at_a_later_one(
 
 def test_without_a_module_what_follows_from_the_cause_is_left_out(verdict_on):
     assert names(verdict_on(BARE)) == ["hidden"]
+
+
+def test_a_count_that_only_times_the_saves_does_not_hide_the_cause(verdict_on):
+    assert names(verdict_on(COUNTED))[0] == "torch's generator"
+
+
+@pytest.mark.parametrize(
+    "deed",
+    [
+        "open('weights.npy', 'wb')",
+        "os.remove('weights.npy')",
+        "open('latest', 'w')",
+        "__import__('shutil').copy(path, 'copy')",
+    ],
+)
+def test_state_in_other_formats_is_guarded_and_a_new_curve_is_not(deed, verdict_on, project):
+    files = {"weights.npy": "1", "latest": "2", "old.pt": "3"}
+    for name, text in files.items():
+        (project / name).write_text(text)
+    curves = "open('curve.npy', 'wb'), open('curve.npy', 'wb')"
+    verdict = verdict_on(COUNTED.edited("state()), path)", f"state()), path), {curves}, {deed}"))
+    assert verdict.verdict == "unknown" and "was about to" in verdict.reason and "curve" not in verdict.reason
+    kept = {path.name: path.read_text() for path in project.iterdir() if path.stem not in ("train", "curve")}
+    assert kept == files
 
 
 def test_an_iterator_read_with_next_gets_a_fix_that_mends_it(verdict_on):

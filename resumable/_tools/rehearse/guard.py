@@ -21,7 +21,9 @@ _CHECKPOINT_FILE = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pkl|pickle|bin
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|global_step)[-_]?\d+", re.IGNORECASE)
 # How the files of torch.save, pickle and safetensors begin.
 _CHECKPOINT_START = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{", re.DOTALL)
-_SIDECAR_SUFFIXES = (".json", ".yaml", ".yml", ".npy")
+_SIDECAR = re.compile(r".*\.(json|ya?ml)|(latest|last|best)\w*(\.txt)?")
+# These may hold weights or only a curve. So a script may make new ones, and not change those that were there.
+_STORE_SUFFIXES = (".npy", ".joblib", ".dill", ".h5", ".hdf5", ".onnx", ".gz", ".bz2", ".xz", ".zst", ".tar")
 _REMOTE_CHANGES = ("open", "pipe", "pipe_file", "put", "put_file", "rm", "rm_file", "mv")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
@@ -30,7 +32,7 @@ class Guard:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._plan = journal, journal.plan
         self._caches = [Path(folder).resolve() for folder in self._plan.caches]
-        self._own = Path(self._plan.scratch, "data")  # Lists the files of data that the script has made elsewhere.
+        self._own = Path(self._plan.scratch, "data")  # Lists such files as the script has made elsewhere.
         self._thread = threading.local()
         self._just_made: Path | None = None
         self._handlers: dict[str, Callable[..., None]] = {
@@ -38,6 +40,7 @@ class Guard:
             "os.rename": self._renamed,
             "os.link": self._linked,
             "os.symlink": self._linked,
+            "shutil.copyfile": self._copied,
             "os.remove": self._removed,
             "shutil.rmtree": self._removed,
             "os.truncate": self._truncated,
@@ -141,6 +144,10 @@ class Guard:
                 new, is_checkpoint=not self._is_cached(new) and _holds_checkpoint(new.parent / os.fsdecode(source))
             )
 
+    def _copied(self, source: object, target: object) -> None:
+        if (old := _resolved(source)) and (new := _resolved(target)) and self._is_ours(old) and not self._is_ours(new):
+            self._write(new, is_checkpoint=not self._is_cached(new) and _is_checkpoint(old))
+
     def _removed(self, target: object, folder: int | None = None) -> None:
         is_part_of_tree = folder not in (None, -1)  # `rmtree` has announced the whole.
         if not is_part_of_tree and (path := _entry(target)):
@@ -184,15 +191,21 @@ class Guard:
         self._has_filled_buffer = False
         if (self._is_cached(path) and not is_checkpoint) or path.is_char_device():
             return
-        if is_checkpoint or _is_checkpoint(path) or (self.has_optimizer and _is_sidecar(path)):
-            is_data = not self.has_optimizer and (not os.path.lexists(path) or self._has_made(path))
-            if not is_data:
+        is_new = not os.path.lexists(path)
+        is_guarded = is_checkpoint or _is_checkpoint(path)
+        if is_guarded or _may_hold_state(path):
+            is_users = not is_new and not self._has_made(path)
+            if (is_guarded and is_users) or (self.has_optimizer and (is_guarded or is_users)):
                 self.refuse("write", path)
-            with self._own.open("ab") as listing:
-                listing.write(os.fsencode(path) + b"\0")
+            if is_new:
+                with self._own.open("ab") as listing:
+                    listing.write(os.fsencode(path) + b"\0")
 
     def _remove(self, path: Path, deed: str) -> None:
-        if not (self._is_ours(path) or self._is_cached(path) or self._has_made(path)) and _holds_checkpoint(path):
+        if self._is_ours(path) or self._is_cached(path) or self._has_made(path):
+            return
+        stores = (file for file in _files_in(path) if file.suffix in _STORE_SUFFIXES and not self._has_made(file))
+        if _holds_checkpoint(path) or (self.has_optimizer and any(stores)):
             self.refuse(deed, path)
 
     def _is_ours(self, path: Path) -> bool:
@@ -235,12 +248,20 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _holds_checkpoint(path: Path) -> bool:
-    if not path.is_dir():
-        return os.path.lexists(path) and _is_checkpoint(path)
-    return any(_is_checkpoint(Path(folder, name)) for folder, _, names in os.walk(path) for name in names)
+    return any(map(_is_checkpoint, _files_in(path)))
 
 
-def _is_sidecar(path: Path) -> bool:
-    """A file that is there already, beside a checkpoint, and may hold its step or settings."""
-    may_be = path.suffix in _SIDECAR_SUFFIXES and path.is_file()
-    return may_be and any(_CHECKPOINT_FILE.search(name) for name in os.listdir(path.parent))
+def _files_in(path: Path) -> Iterator[Path]:
+    """A folder's, or the file itself."""
+    if path.is_dir():
+        yield from (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    elif os.path.lexists(path):
+        yield path
+
+
+def _may_hold_state(path: Path) -> bool:
+    """By its format, or since it lies beside a checkpoint and may give its step or settings."""
+    if path.suffix in _STORE_SUFFIXES:
+        return True
+    neighbours = os.listdir(path.parent) if _SIDECAR.fullmatch(path.name) and path.parent.is_dir() else ()
+    return any(_CHECKPOINT_FILE.search(name) or _CHECKPOINT_FOLDER.fullmatch(name) for name in neighbours)

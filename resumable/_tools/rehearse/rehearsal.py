@@ -9,6 +9,7 @@ import shlex
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from .verdict import Verdict
 
 FOLDER = "{dir}"
 TIME_LIMIT = 600.0  # Seconds, for each start.
+_PATIENCE = 3  # A start for a second stop may take so many times as long as the rehearsal has by then.
 
 Words = str | Sequence[str | os.PathLike[str]]
 
@@ -69,6 +71,7 @@ class _Rehearsal:
         self._command, self._resume = command, resume
         self._seconds, self._progress, self._signals = seconds, progress, signals
         self._count = 0  # Of the starts.
+        self._began = time.monotonic()
 
     def verdict(self, plan: Plan) -> Verdict:
         self._progress.say(f"Running the script to a checkpoint. Each start has a time limit of {self._seconds:g} s.")
@@ -108,9 +111,12 @@ class _Rehearsal:
 
     def _with_later_stop(self, exact: Verdict, first: Start, changed_by: int, names: str) -> Verdict:
         """The first stop came too early to show whether these are restored."""
-        after = first.last_usable_checkpoint() if first.has_finished else changed_by
+        latest = first.last_usable_checkpoint()
+        after = latest if first.has_finished else changed_by
         note = f"Not tried: {names}, which had not changed by the stop. A later one, with --after, would show more."
-        if after > (first.stop or 0) and not first.timed_out:
+        if latest > (first.stop or 0) and not first.timed_out:
+            # A script that saves only its best may never save again.
+            self._seconds = min(self._seconds, _PATIENCE * round(time.monotonic() - self._began + 1))
             self._progress.say(f"{names} had not changed by that checkpoint. Starting over, to step {after:,}.")
             second = self._attempt(replace(first.plan, after=after, may_move=False), may_retry=True)
             if second.verdict == "differs" or second.step is not None:
