@@ -51,6 +51,8 @@ def digest(value: Any, form: Form) -> str:
     """Equal for equal contents, in any process."""
     if form is TENSOR:
         return _tensor_digest(value)
+    if form is ARRAY and _is_masked(value):
+        return digest(value.data, ARRAY) + digest(np.ma.getmaskarray(value), ARRAY)
     if form is ARRAY:
         return "file" if _is_read_only_file(value) else _tensor_digest(from_numpy(value))
     if form is BYTES:
@@ -78,6 +80,10 @@ def _tensor_digest(tensor: Tensor) -> str:
     return fingerprints({"": tensor}).get("", "opaque")
 
 
+def _is_masked(value: Any) -> bool:
+    return type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray)
+
+
 def _is_read_only_file(value: Any) -> bool:
     """Such as a mapped corpus, which would take minutes to read and which training cannot change."""
     owner = value
@@ -100,7 +106,7 @@ def size_of(value: Any, form: Form) -> int:
 
 def is_storable(value: Any, form: Form) -> bool:
     if form is ARRAY:
-        return not _is_read_only_file(value)
+        return not _is_read_only_file(value) and not _is_masked(value)
     if form is not TENSOR:
         return True
     if is_lazy(value) or value.is_meta or value.is_nested or value.is_mkldnn:

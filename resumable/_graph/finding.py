@@ -12,7 +12,7 @@ from . import contents
 from .built import Built
 from .changes import Changes, Edit
 from .differences import MODE, Difference, constants_of, difference, is_number, is_setting, is_untouched
-from .forms import CONTENTS, DATA_FRAME, ITERATOR, OPAQUE, TENSOR, is_leaf, progress_of
+from .forms import CONTENTS, DATA_FRAME, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
 from .holders import Holder, ModuleForm, Slots
 from .long import long_digest
 from .table import Table, packed
@@ -35,6 +35,8 @@ def _was_empty(node: Node) -> bool:
 def _may_have_changed_unseen(node: Node) -> bool:
     if node.form is DATA_FRAME:
         return node.digest != contents.data_frame_digest(node.value)
+    if node.form is QUEUE:
+        return not node.value.empty()
     has_stood_still = node.form is ITERATOR and node.digest is not None and node.digest == progress_of(node.value)
     return node.form in OPAQUE and not has_stood_still
 
@@ -130,7 +132,7 @@ class _Pass:
             changes.contents[node.name] = contents.content(value, form)
             changes.names.append(node.name)
         else:
-            changes.opaque[node.name] = "a special tensor"
+            changes.opaque[node.name] = "a special tensor or array"
 
     def _visit_long(self, node: Node, form: Holder) -> None:
         if node.digest == long_digest(node.value):

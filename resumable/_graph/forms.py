@@ -70,6 +70,7 @@ ITERATOR = Form("a running iterator")
 PROCESS = Form("a child process")
 NATIVE = Form("an object written in C")
 DATA_FRAME = Form("a data frame")  # Only the code can make one, but a change to its numbers is seen.
+QUEUE = Form("a queue with items in it")  # Unless a thread stands beside it, which makes it a handle.
 ARRAY = Form("an array")
 BYTES = Form("a buffer")
 GENERATOR = Form("a random generator")

@@ -6,6 +6,9 @@ import fnmatch
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from queue import LifoQueue, PriorityQueue, Queue
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from torch import Tensor, nn
 from .._compat.bookkeeping import HOOK_TABLES, MODULE_TABLES
 from .classes import users_classes
 from .contents import place_of
-from .forms import CELL, FIXED, HOOKS, PLAIN_DICT, TENSOR, form_of, is_address, is_leaf
+from .forms import CELL, FIXED, HOOKS, PLAIN_DICT, QUEUE, TENSOR, form_of, is_address, is_leaf
 from .holders import Attribute, Form, Holder, ModuleForm, OptimizerForm, SequenceForm, Slots
 from .long import LONG, is_long, long_digest
 from .wrappers import unwrapped
@@ -158,6 +161,8 @@ class Graph:
             wrapper = self._register(Node(value, FIXED, f"{name}<wrapper>", "", holder.depth + 1))
             wrapper.children = [self.nodes[id(inner)]]
             return added
+        if type(value) in (Queue, LifoQueue, PriorityQueue) and not _holds_a_thread(holder):
+            form = QUEUE
         node = self._register(Node(value, form, name, "", holder.depth + 1))
         if transparent:
             node.prefix = holder.prefix + label * (form is CELL)
@@ -276,6 +281,12 @@ class Graph:
         for node, value in replacements.items():
             del self.nodes[id(node.value)]
             node.value, self.nodes[id(value)] = value, node
+
+
+def _holds_a_thread(node: Node) -> bool:
+    values = [*node.slots.fields.values(), *node.slots.items] if node.slots is not None else []
+    values += (item for value in values[:] if type(value) in (list, tuple) for item in value[:1])
+    return any(issubclass(type(value), (Thread, Executor)) for value in values)
 
 
 def without(slots: Slots, hidden: Collection[Any]) -> Slots:

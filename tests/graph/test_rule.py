@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import os
+import queue
 import random
 import subprocess
 import sys
@@ -387,6 +388,18 @@ def test_a_data_frame_is_named_once_training_writes_to_it(path):
     saved.data.rows.loc[0, "weight"] = 2.0
     with pytest.warns(ResumeWarning, match="data/rows: a data frame"):
         saved.save(path)
+
+
+def test_a_queue_of_data_and_a_changed_mask_are_named_and_a_threads_queue_is_not(path):
+    writer = Bag(jobs=queue.Queue(), thread=threading.Thread())
+    saved = ResumableState(data=Bag(pending=queue.Queue(), seen=np.ma.zeros(3), writer=writer))
+    saved.save(path)
+    saved.data.seen[0] = np.ma.masked
+    saved.data.pending.put(1)
+    writer.jobs.put(1)
+    with pytest.warns(ResumeWarning, match="data/pending: a queue") as said:
+        saved.save(path)
+    assert "data/seen" in str(said[0].message) and "jobs" not in str(said[0].message)
 
 
 def test_a_hook_that_the_code_adds_before_each_load_is_no_loss_and_keeps_its_count(path):
