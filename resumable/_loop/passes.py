@@ -22,6 +22,7 @@ class Habits:
     since_inner_loop: int = 0  # In iterations.
     trains: bool = False
     sets_best: bool = False
+    keeps_tensors_aside: bool = False  # Whether a `with` around it holds some that a save would miss.
     graphs: Graphs = field(default_factory=Graphs)
 
 
@@ -41,6 +42,7 @@ class Pass:
     frames: list[FrameType]  # From the outermost loop's to this one's.
     loops: list[tuple[FrameType, ForLoop | None]]  # Its own `for`, then those that take its items from generators.
     has_zip: bool = False
+    around: dict[str, str] = field(default_factory=dict)  # The items of the unwrapped loops since the pass further out.
     began_at: float = 0.0  # Of the present iteration, like the fields below.
     is_open: bool = False  # Whether an iteration is under way.
     repeats: bool = False  # Whether a resume has to serve its item again.

@@ -141,9 +141,13 @@ class Reread(Feed):
         return [*self._inside, *self.attached()]
 
     def attached(self) -> list[Any]:
-        """The iterators that the iterable has put into its own attributes during this pass."""
-        changed = self._start.changed_slots() if self._iterator is not None else ()
-        return [value for value in changed if form_of(value) is ITERATOR]
+        """The iterators that the iterable has put into its own attributes, during this pass or as the loop made it."""
+        if self._iterator is None:
+            return []
+        is_known = self._script.is_known
+        made = () if is_known(self._iterable) else getattr(self._iterable, "__dict__", {}).values()
+        held = (*self._start.changed_slots(), *(value for value in made if not is_known(value)))
+        return [value for value in held if form_of(value) is ITERATOR]
 
     def state(self, script: Script) -> dict[str, Any]:
         return super().state(script) | {"last": digest(self._sample)}

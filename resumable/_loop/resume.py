@@ -142,6 +142,9 @@ class Resume:
             self._load()
         saved, position = self._position.loaded["passes"][self._depth], self._position
         replay = position.replay[self._depth] if self._depth < len(position.replay) else {}
+        if others := [name for name, item in saved.get("around", {}).items() if pass_.around.get(name, item) != item]:
+            self._note("place", f"the unwrapped loop around `{pass_.site}` gives another {abridge(others)} than when "
+                "saved; wrap its iterable in loop(...) too")  # fmt: skip
         feeds = pass_.source.feeds
         if [feed.kind for feed in feeds] != [state["kind"] for state in saved["feeds"]]:
             self._note("place", f"`{pass_.site}` is over another kind of iterable than when saved, and starts anew")

@@ -37,6 +37,7 @@ from .script import PRIME, Script
 from .sites import Site
 from .sources import Loaded
 from .spelling import Consumer
+from .surroundings import keeps_tensors_aside, unwrapped_items
 
 EVERY_SECONDS = 600
 # An iteration gets a mark if one of the last few ran an inner loop, or if it is so slow that a mark costs nothing.
@@ -121,10 +122,13 @@ class Session:
         frame, loop = loops[0]
         site = Site.of(new, frame, loop, [feed.entry for feed in source.feeds if feed.entry])
         key = id(frame.f_code), loop.head if loop else -1
+        since_parent = [self.passes[-1].frame, *new] if self.passes else []
         if key not in self._habits:
             sets_best = self._best is not None and (not self.passes or self._best.is_set_in(frame, loop))
             self._habits[key] = Habits(trains=self._is_alone or not self.passes, sets_best=sets_best)
+            self._habits[key].keeps_tensors_aside = keeps_tensors_aside(since_parent, self._script)
         self.passes.append(Pass(site, source, self._habits[key], frames, loops))
+        self.passes[-1].around = unwrapped_items(since_parent, self.passes)
         return self.passes[-1]
 
     def _forget_abandoned_epochs(self, pass_: Pass) -> None:
@@ -183,7 +187,7 @@ class Session:
             between_steps(run, save=True)
             is_best = True
         run.must_wait = self._holds_graph if is_step and not is_best else None
-        run.may_save = may_save and not any(outer.blocks_saves for outer in self.passes)
+        run.may_save = may_save and not any(p.blocks_saves or p.habits.keeps_tensors_aside for p in self.passes)
         try:
             run.step() if is_step else between_steps(run)
         finally:

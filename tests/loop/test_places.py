@@ -7,6 +7,38 @@ from resumable import UnsupportedError
 from .scripts import assert_same_result, assert_survives_every_kill, start
 
 SHAPES = {
+    "a validation with the weights put aside by a context manager": """
+        import contextlib
+
+        @contextlib.contextmanager
+        def halved():
+            kept = copy.deepcopy(model.state_dict())
+            model.load_state_dict({name: weight / 2 for name, weight in kept.items()})
+            yield
+            model.load_state_dict(kept)
+
+        for epoch in loop(range(2), RUN):
+            learn()
+            with halved():
+                for x in loop(data.split(6)):
+                    tick()
+    """,
+    "a prefetcher that starts as it is made": """
+        class Ahead:
+            def __init__(self, loader):
+                self.batches = iter(loader)
+                self.ready = next(self.batches)
+
+            def __iter__(self):
+                while self.ready is not None:
+                    batch, self.ready = self.ready, next(self.batches, None)
+                    yield batch
+
+        loader = DataLoader(data, 4, shuffle=True)
+        for epoch in loop(range(2), RUN):
+            for x in loop(Ahead(loader)):
+                learn(x)
+    """,
     "a result on its way into a list that the epoch has made": """
         def train():
             for x in loop(data.split(6)):
@@ -317,6 +349,19 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_script_survives_a_kill_at_every_step(shape, tmp_path):
     assert_survives_every_kill(SHAPES[shape], tmp_path)
+
+
+def test_an_unwrapped_loop_that_gives_other_items_at_the_resume_is_named(tmp_path):
+    script = """
+        for epoch in loop(range(1), RUN):
+            for weight in model[0].bias.tolist()[:1]:
+                for x in loop(data.split(4)):
+                    learn(x, weight)
+    """
+    start(script, tmp_path, kill_at=2)
+    resumed = start(script, tmp_path)
+    assert not resumed.report.exact
+    assert "gives another weight than when saved; wrap its iterable" in resumed.said
 
 
 SPELLINGS = [
