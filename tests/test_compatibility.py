@@ -31,10 +31,11 @@ SIGNATURES = {
     "ResumableState.state_dict": "()",
     "ResumableState.wait": "()",
     "Run": (
-        "(directory, state, *, keep_last=3, keep_best=None, mode='min', every_steps=None, every_seconds=None,"
-        " background=True, grads=None, storage_options=None, best_k=1, keep_every=None, save_on_exit=False,"
-        " verify=False)"
+        "(directory, state, *, keep_last=3, keep_best=None, mode=None, every_steps=None, every_seconds=None,"
+        " background=True, grads=None, storage_options=None, best_k=1, keep_every=None, save_on_exit=None,"
+        " verify=False, ignore=())"
     ),
+    "loop": "(iterable, directory=None, *, ignore=(), resume_options=None, **run_options)",
     "Run.rollback": "(**options)",
     "checkpoints": "(folder, *, storage_options=None)",
     "history": "(source, *, storage_options=None)",
@@ -53,6 +54,7 @@ SIGNATURES = {
     "trainable": "(model)",
     "optimizer_state_dict": "(optimizer, model)",
     "load_optimizer_state_dict": "(optimizer, saved, model, *, order=None)",
+    "testing.assert_command_resumes": "(command, *, resume=(), after=None, steps=None)",
     "testing.assert_resumes": "(build, step, *, steps=6, stops=(2, 4))",
 }
 
@@ -81,7 +83,7 @@ def test_public_names():
     properties = {"Run.checkpoints", "Run.latest", "Run.best", "Run.verified", "ResumableLoader.position"}
     classes = (resumable.ResumableState, resumable.Run, resumable.ResumableLoader)
     members = {f"{cls.__name__}.{name}" for cls in classes for name in dir(cls) if not name.startswith("_")}
-    assert members == {*properties, *(name for name in SIGNATURES if "." in name)} - {"testing.assert_resumes"}
+    assert members == {*properties, *(name for name in SIGNATURES if "." in name and "testing" not in name)}
 
 
 @pytest.mark.parametrize("name", ["single", "run", "sharded"])
