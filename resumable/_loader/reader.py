@@ -116,6 +116,9 @@ class TrackedStream(Tracked):
 class StreamReader(TaskRunner):
     """Takes an `Open`, then the number of its worker for each batch, or None to let its turn pass."""
 
+    _progress: ShareProgress
+    _unproven: tuple[int, bytes] | None  # A bookmark that waits for enough samples, and the samples before it.
+
     def __init__(self, dataloader: DataLoader[Any], seed: int, plain: Sequence[Any], owner: Owner) -> None:
         """`plain` are long containers in the stream that hold only data, and so need no search."""
         super().__init__(dataloader)
@@ -209,7 +212,7 @@ class StreamReader(TaskRunner):
         self._marks = self._can_mark and (has_state(self.dataset) or has_state(self._iterator))
         self._own_generators: list[Any] | None = None
         self._bookmark: bytes | None = None  # The newest that enough samples have followed, until it is sent.
-        self._unproven: tuple[int, bytes] | None = None  # One that still waits for them, and the samples before it.
+        self._unproven = None
         self._interval = 1
 
     def _catch_up(self, target: ShareProgress) -> bool:
