@@ -54,6 +54,39 @@ class Forgetful(Learner):
         self.outputs.clear()
 
 
+class SteeredByLogs(Learner):
+    def loss(self, batch):
+        self.log("shown", batch.mean(), prog_bar=True, on_step=False, on_epoch=True)
+        logged, shown = self.trainer.logged_metrics, self.trainer.progress_bar_metrics
+        return super().loss(batch) * (1 + logged.get("train_loss_epoch", 0) + shown.get("shown", 0))
+
+
+def test_the_values_for_loggers_and_the_progress_bar_come_back(tmp_path):
+    job, saver = job_with(SteeredByLogs), SaveIn(tmp_path, ["on_train_batch_end"])
+    unbroken = fit(job, saver)
+    assert_same(outcome(fit(job, resume=saver.paths[EPOCH])), outcome(unbroken))
+
+
+class Growth(Callback):
+    size = 8
+
+    def on_train_epoch_end(self, trainer, module):
+        self.size += 4
+
+
+def test_a_loader_is_built_from_a_callback_as_it_was_then(tmp_path):
+    def job():
+        module, growth = Learner(), Growth()
+        module.train_dataloader = lambda: loader(growth.size)
+        return module, {}, {"callbacks": [growth], "reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0}
+
+    saver = SaveIn(tmp_path, ["on_train_batch_end"])
+    expected = outcome(fit(job, saver))
+    resumed = fit(job, resume=saver.paths[2])
+    assert_same(outcome(resumed), expected)
+    assert report_of(resumed).exact
+
+
 class Distilled(Learner):
     """It makes helpers when training starts, and keeps Lightning's own objects at hand."""
 

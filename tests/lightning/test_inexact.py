@@ -37,7 +37,15 @@ class NewRate(Learner):
         checkpoint["optimizer_states"][0]["param_groups"][0]["eps"] = 0.5
 
 
+class NewOptimizer(Learner):
+    """The schedulers stay with the first one."""
+
+    def on_train_epoch_start(self):
+        self.trainer.optimizers = [torch.optim.AdamW(self.parameters())]
+
+
 INEXACT = {
+    "on an optimizer that is not in use saved": job_with(NewOptimizer),
     "A Batches is no DataLoader": job_with(train=Batches),
     "OwnIteration iterates in its own way": job_with(train=lambda: OwnIteration(Noisy(), batch_size=4)),
     "fetched a batch early": job_with(train=lambda: StatefulDataLoader(Stream(), batch_size=4)),

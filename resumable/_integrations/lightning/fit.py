@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resumable import LoadReport
 
-from ..interface import Earlier, PluginState, RandomState, random_state
+from ..interface import Earlier, PluginState, RandomState, is_flat, random_state
 from . import feed, files, objects, private
 from .feed import Course, courses_of
 from .hooks import replaced
@@ -104,11 +104,16 @@ class Fit:
             self.register()
 
     def _data_attributes(self) -> dict[str, Any] | None:
-        """What has changed in the datamodule, and in the module apart from its layers."""
+        """What has changed in the datamodule, in the module apart from its layers, and in callbacks' scalars.
+
+        The rest of a callback may be as large as the model.
+        """
         if self._settings_at_start is None:
             return None
         layers = (f"model/{name}" for name, _ in self.trainer.lightning_module.named_children())
-        return self.state.changed_attributes(["callbacks", "optimizer*", "scheduler*", *layers])
+        attributes = objects.attributes(self.trainer).items()
+        bulky = (name for name, value in attributes if name.startswith("callbacks/") and not is_flat([value]))
+        return self.state.changed_attributes(["optimizer*", "scheduler*", *layers, *bulky])
 
     def go_on_training(self) -> None:
         """A batch begins, so no stop is under way."""
@@ -127,6 +132,16 @@ class Fit:
             return None
         replicas = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
         return sum(filter(None, sizes)) * replicas * self.settings["accumulate_grad_batches"]
+
+    def schedules(self) -> dict[str, str]:
+        """By entry name, when Lightning steps each scheduler and what that acts on. No state dict holds this."""
+        optimizers = {id(each): name for name, each in numbered("optimizer", self.trainer.optimizers).items()}
+
+        def describe(config: Any) -> str:
+            target = optimizers.get(id(getattr(config.scheduler, "optimizer", None)), "an optimizer that is not in use")
+            return f"interval {config.interval} and frequency {config.frequency} on {target}"
+
+        return numbered("scheduler", [describe(config) for config in self.trainer.lr_scheduler_configs])
 
     def _note_surprises(self) -> None:
         """Whether the data repeats its order shows only once batches are read."""

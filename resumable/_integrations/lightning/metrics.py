@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+# The latest values, which hooks read from the trainer, by the keys under which they are stored.
+_LATEST = {
+    "monitored": private.CALLBACK_METRICS,
+    "for_loggers": private.LOGGED_METRICS,
+    "for_progress_bar": private.PROGRESS_BAR_METRICS,
+}
 
 
 def capture_metrics(trainer: Trainer) -> dict[str, Any]:
@@ -27,7 +33,7 @@ def capture_metrics(trainer: Trainer) -> dict[str, Any]:
         {
             "logged": [_describe(logged) for logged in _unreset(private.RESULTS(epoch_loop))],
             "validated": [path for path, metric in _metrics(trainer).items() if id(metric) in validated],
-            "monitored": dict(private.CALLBACK_METRICS(private.LOGGER_CONNECTOR(trainer))),
+            **{key: dict(latest(private.LOGGER_CONNECTOR(trainer))) for key, latest in _LATEST.items()},
         }
     )
 
@@ -57,7 +63,8 @@ def restore_metrics(trainer: Trainer, saved: Mapping[str, Any]) -> None:
         private.STEP_VALUE.set(logged, step_value)
         if weight is not None:
             private.WEIGHT.set(logged, weight)
-    private.CALLBACK_METRICS(private.LOGGER_CONNECTOR(trainer)).update(saved["monitored"])
+    for key, latest in _LATEST.items():
+        latest(private.LOGGER_CONNECTOR(trainer)).update(saved.get(key, {}))
 
 
 def unkept_metrics(trainer: Trainer) -> list[str]:

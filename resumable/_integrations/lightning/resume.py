@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -229,6 +230,7 @@ class Resume:
         edited = stored.edited(part, self._checkpoint, fit.objects)
         differences = list(self._doubts(part, edited))
         callbacks.catch_up(fit.trainer, self._checkpoint, part)
+        differences += self._changed_schedules(part.get("schedules", {}))
         if is_first_version:
             differences += migration.restore_attributes(fit, own["attributes"], self._undo)
         fit.register(**migration.generators(fit, part) if is_first_version else {})
@@ -270,6 +272,12 @@ class Resume:
         for name, value in self._fit.settings.items():
             if part["settings"][name] != value and not (name == "accumulate_grad_batches" and is_made_up_for):
                 yield Change("setting", "trainer", name, f"{part['settings'][name]} saved, {value} here")
+
+    def _changed_schedules(self, saved: Mapping[str, str]) -> Iterator[Change]:
+        for name, live in self._fit.schedules().items():
+            is_skipped = any(fnmatchcase(name, glob) for glob in self._fit.state.options.skip)
+            if saved.get(name, live) != live and not is_skipped:
+                yield Change("setting", name, "", f"{saved[name]} saved, {live} here")
 
     def _lacks(self) -> Iterator[Change]:
         for name, course in self._fit.courses().items():

@@ -92,6 +92,7 @@ def _shared(fit: Fit, place: Place) -> dict[str, Any]:
         "settings": fit.settings,
         "changed_settings": fit.changed_settings(),
         "global_batch_size": fit.global_batch_size(),
+        "schedules": fit.schedules(),
         "has_drawn_ticket": callbacks.has_drawn_ticket(fit.trainer),
         "applied": fit.state.notes,
     }
