@@ -29,6 +29,24 @@ class Average(TrainerCallback):
         model.load_state_dict(self.mean, strict=False)
 
 
+class FreezesAtFirst(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        model.first.requires_grad_(False)
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 2:
+            model.first.requires_grad_(True)
+
+
+@pytest.mark.slow
+def test_a_layer_that_training_has_unfrozen_is_not_frozen_again(tmp_path):
+    unbroken = fit(tmp_path / "0", callbacks=[FreezesAtFirst()])
+    for start, step in enumerate([1, 3, 4]):
+        source = tmp_path / str(start) / f"checkpoint-{step}"
+        resumed = fit(tmp_path / str(start + 1), source, callbacks=[FreezesAtFirst()])
+        assert resumed.state == unbroken.state and resumed.report.exact
+
+
 class Anchor(TrainerCallback):
     """Pulls towards the first weights, through a hook that it installs once."""
 

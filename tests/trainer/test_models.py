@@ -14,6 +14,7 @@ from transformers import (
     T5Config,
     T5ForConditionalGeneration,
     Trainer,
+    TrainerCallback,
     ViTConfig,
     ViTForImageClassification,
 )
@@ -208,6 +209,25 @@ def test_the_masking_collator_with_and_without_a_seed_of_its_own(seed, workers, 
     setup["extra"] = {"data_collator": collator, "eval_dataset": data()}
     unbroken, resumed = fit(tmp_path, **setup), fit(tmp_path, tmp_path / "checkpoint-1", **setup)
     assert (resumed.state, resumed.history) == (unbroken.state, unbroken.history)
+
+
+def test_a_callback_can_steer_a_masking_collator_that_has_a_seed(tmp_path):
+    collator = DataCollatorForLanguageModeling(Vocabulary(), mlm_probability=0.5, seed=7)
+
+    class MaskAll(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            collator.mlm_probability = 1.0
+
+    def labels():
+        seen, rows = [], [row["input_ids"] for row in tokens()]
+        model = gpt2()
+        model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs["labels"]), with_kwargs=True)
+        setup = {"model": lambda: model, "data": lambda: rows, "extra": {"data_collator": collator}}
+        train(tmp_path, callbacks=[MaskAll()], max_steps=1, save_strategy="no", **setup)
+        return [torch.cat(seen).min().item(), collator.seed]
+
+    lowest, seed = forked(labels)[0]
+    assert lowest >= 0 and seed == 7  # A token that is not masked has the label -100.
 
 
 @pytest.mark.network

@@ -6,6 +6,7 @@ import inspect
 import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, cast
 
@@ -93,6 +94,23 @@ def follow_saves(trainer: Trainer) -> bool:
 
 def names(trainer: Trainer) -> list[str]:
     return [name for name, callback in _named(trainer) if not _only_reports(callback)]
+
+
+@contextmanager
+def freezing_once(trainer: Trainer, known: dict[str, bool]) -> Iterator[None]:
+    """Keep `on_train_begin` from freezing again what the run has unfrozen since it began, and the reverse.
+
+    `known` has the `requires_grad` that the hook has given parameters at earlier starts. It gains what the hook sets
+    for the first time, which stays set.
+    """
+    before = {name: parameter.requires_grad for name, parameter in clean_parameters(model_of(trainer))}
+    yield
+    for name, parameter in clean_parameters(model_of(trainer)):
+        trains = parameter.requires_grad
+        if trains != before.get(name, trains):
+            if known.get(name) == trains:
+                parameter.requires_grad_(before[name])
+            known[name] = trains
 
 
 def trained_values(trainer: Trainer) -> dict[str, object]:

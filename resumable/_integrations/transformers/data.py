@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice, repeat
 from operator import itemgetter
 from typing import Any
@@ -76,12 +76,21 @@ class _Skippable:
         return batch
 
 
-def without_own_seed(collator: Any) -> Any:
-    """With a seed, the masking collator makes a new generator in each process, whose place no checkpoint can keep."""
-    if isinstance(collator, DataCollatorForLanguageModeling) and collator.seed is not None:
-        collator = copy.copy(collator)
-        collator.seed = collator.generator = None
-    return collator
+@contextmanager
+def without_own_seed(collator: Any) -> Iterator[None]:
+    """With a seed, the masking collator makes a new generator in each process, whose place no checkpoint can keep.
+
+    The collator itself is changed, and not a copy, since a callback may hold it to set its masking rate.
+    """
+    if not isinstance(collator, DataCollatorForLanguageModeling) or collator.seed is None:
+        yield
+        return
+    own = collator.seed, collator.generator
+    collator.seed = collator.generator = None
+    try:
+        yield
+    finally:
+        collator.seed, collator.generator = own
 
 
 def start_evaluation_workers(trainer: Trainer) -> None:

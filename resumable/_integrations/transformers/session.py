@@ -59,6 +59,7 @@ class Session:
         self._batches: Batches | None = None
         self._unwrapped: str | None = None  # Why the data is left to the Trainer, if it is.
         self._resume: Resume | None = None  # Until the loop has rejoined the saved run.
+        self._set_at_begin: dict[str, bool] = {}  # What `on_train_begin` has frozen or unfrozen.
         self._own_load: Callable[[], None] = lambda: None
         self._awaits_loader = self._has_begun = self._has_rejoined = False
         self._has_evaluated = self._evaluated_at_stop = False
@@ -89,7 +90,7 @@ class Session:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Afterwards the hooks stay, so that a save which the user asks for is sealed too."""
-        trainer, handler, collator = self._trainer, self._trainer.callback_handler, self._trainer.data_collator
+        trainer, handler = self._trainer, self._trainer.callback_handler
         hooks: dict[str, Method] = {
             "_inner_training_loop": self._loop,
             "get_train_dataloader": self._wrap_loader,
@@ -102,14 +103,16 @@ class Session:
         }
         trainer.resumable_hooks, self._is_training = self, True
         handler.callbacks.insert(0, self._tracker)
-        trainer.data_collator = without_own_seed(collator)
         try:
-            with overriding(trainer, **hooks), overriding(handler, on_train_begin=self._begin):
+            with (
+                overriding(trainer, **hooks),
+                overriding(handler, on_train_begin=self._begin),
+                without_own_seed(trainer.data_collator),
+            ):
                 yield
         finally:
             self._log_report()
             trainer.remove_callback(self._tracker)
-            trainer.data_collator = collator
             self._is_training = self._tracker.has_gradients = False  # No step's end is left to put a save off to.
 
     def takes_over(self, what: str, checkpoint: object) -> bool:
@@ -228,7 +231,9 @@ class Session:
                     state[name] = value
             trainer.callback_handler.optimizer = trainer.optimizer
             trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
-        control = method(*args, **kwargs)
+        self._set_at_begin = dict(notes.get("requires_grad_at_begin", {}))
+        with callbacks.freezing_once(trainer, self._set_at_begin):
+            control = method(*args, **kwargs)
         callbacks.leave_to_this_process(trainer, state)
         state.settle()
         self._callbacks = set(callbacks.names(trainer))
@@ -323,6 +328,7 @@ class Session:
             "callbacks": sorted(self._callbacks.symmetric_difference(callbacks.names(trainer))),
             "sharded": is_split(model_of(trainer)),
             "clipping_order": self._clipping.names(),
+            "requires_grad_at_begin": self._set_at_begin,
             "has_loader": self._batches is not None,
             "has_evaluated": self._has_evaluated,
             "evaluation": [detail for detail, applies in evaluation.items() if applies],
