@@ -41,6 +41,11 @@ def stepped_under_scheduler(optimizer: object) -> bool:
     return getattr(optimizer, _CALLED, False)
 
 
+def mark_stepped(optimizer: object) -> None:
+    """Or its scheduler's first step in this process warns that it has come before the optimizer's."""
+    vars(optimizer)[_CALLED] = True
+
+
 def stand_in_optimizer(groups: list[dict[str, object]], defaults: object) -> SimpleNamespace:
     """Enough of an optimizer for a scheduler to write to."""
     step = SimpleNamespace(**{_SCHEDULED: True})

@@ -12,6 +12,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch.optim import Optimizer
+
+from .._compat.optimizers import has_scheduler, mark_stepped
 from .._engine import Engine
 from .._errors import MismatchError, UnsupportedError, warn
 from .._format.damage import parsing
@@ -210,7 +213,11 @@ class Resume:
     def _load(self) -> LoadReport:
         self._position.before_load()
         with self._engine.reviewed_by(self):
-            return self._run_load()
+            report = self._run_load()
+        for value in self._script.nearby() if report.found else ():
+            if issubclass(type(value), Optimizer) and value.state and has_scheduler(value):
+                mark_stepped(value)
+        return report
 
     def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
         """Before anything is planned."""

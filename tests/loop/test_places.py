@@ -364,6 +364,21 @@ def test_an_unwrapped_loop_that_gives_other_items_at_the_resume_is_named(tmp_pat
     assert "gives another weight than when saved; wrap its iterable" in resumed.said
 
 
+def test_a_resume_after_the_first_epochs_last_batch_does_not_upset_the_scheduler(tmp_path):
+    script = """
+        import warnings
+        warnings.filterwarnings("error", "Detected call of")
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for epoch in loop(range(1), RUN):
+            for x in loop(data.split(6)):
+                learn(x)
+            scheduler.step()
+            tick()
+    """
+    start(script, tmp_path, kill_at=3)
+    assert start(script, tmp_path).report.exact
+
+
 SPELLINGS = [
     "enumerate(loop(XS), 5)",
     "loop(enumerate(XS, 5))",
