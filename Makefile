@@ -12,13 +12,21 @@ SEAWEEDFS_IF_AT_HAND := $(if $(wildcard $(SEAWEEDFS))$(shell command -v $(MICROM
 # The tests and the demo start many processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-network test-slow test-versions test-pythons test-gpu test-hosts test-s3 lint docs bench bench-s3 soak
+.PHONY: demo test test-quick test-network test-slow test-versions test-pythons test-gpu test-hosts test-s3 lint docs bench bench-s3 soak
 
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2
+
+# The core's tests, which run in pytest's own process.
+QUICK_TESTS := tests/cli tests/format tests/graph tests/kinds tests/load tests/foreign tests/loop/test_places.py \
+	tests/run/test_run.py tests/run/test_needless.py tests/loader/test_same_samples.py tests/test_state.py \
+	tests/test_check.py tests/test_compatibility.py tests/test_exactness.py tests/test_reports.py tests/test_testing.py
+
+test-quick: $(READY)
+	$(BIN)/python -m pytest -q -n 2 $(QUICK_TESTS)
 
 test-network: $(READY)
 	$(BIN)/python -m pytest -q -m network

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 HIDDEN = "<hidden>"
+_LONGEST_SETTING = 1 << 20  # A longer text is data, such as a corpus, and is not searched.
 
 _ALWAYS_SECRET = re.compile(
     r"passw(or)?d|passphrase|secret(?!ar|ion)|credential|apikey|authorization|webhook|cookie|connectionstring"
@@ -53,7 +54,7 @@ def hide(value: Any, names: Iterable[object] = ()) -> Any:
     *outer, last = [name for name in names if isinstance(name, str) and name != "value"] or [""]
     if _is_secret(last, value) or (isinstance(value, str) and any(map(holds_secrets, outer))):
         return HIDDEN if value != "" else value
-    return _hide_within(value) if isinstance(value, str) else value
+    return _hide_within(value) if isinstance(value, str) and len(value) <= _LONGEST_SETTING else value
 
 
 @lru_cache(maxsize=4096)

@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -18,3 +19,14 @@ def _seeded():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "ckpt.safetensors"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sampled(n)`, every nth case runs by default, and the others are slow."""
+    seen = collections.Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            if seen[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1

@@ -51,6 +51,7 @@ def test_the_full_model_has_as_many_parameters_as_gpt2_small():
         assert sum(parameter.numel() for parameter in Gpt(SIZES["full"]).parameters()) == 124_439_808
 
 
+@pytest.mark.slow
 def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path, capsys):
     samples, picture = tmp_path / "speed.json", tmp_path / "speed.svg"
     sections = [name for name in SECTIONS if name not in ("memory", "s3", "import", "rehearse", "pause")]

@@ -21,7 +21,7 @@ from .sources import digest, is_unstarted, sample
 
 def unwrapped_items(frames: Sequence[FrameType], passes: Sequence[Pass]) -> dict[str, str]:
     """By variable, digests of the names and indices that unwrapped loops have given since the pass further out."""
-    items, wrapped = {}, [loop for pass_ in passes for _, loop in pass_.loops]
+    items, wrapped = dict[str, str](), [loop for pass_ in passes for _, loop in pass_.loops]
     for frame in frames:
         place = place_of(frame)
         since = passes[-2].loop.head if frame is passes[-2].frame and passes[-2].loop else -1

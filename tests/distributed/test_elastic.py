@@ -34,6 +34,7 @@ def assert_resumed_exactly(broken, unbroken):
     assert broken[-1] == unbroken[-1] and broken[-1].startswith("Final weights")
 
 
+@pytest.mark.slow
 def test_the_example_loses_a_worker_and_ends_with_an_unbroken_runs_weights(ranks, tmp_path):
     survivor, lost = ranks(2, one_attempt, 0, tmp_path / "b", "--lose-worker-at=13", errors=True)
     assert isinstance(survivor, RuntimeError) and lost is None

@@ -84,6 +84,7 @@ def load(kind, path, options=None, changes=None):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_weights_and_moments_move_to_another_world_size(first, second, ranks, path):
     saved = ranks(first[1], save, first[0], path)[0]
     outcomes = ranks(second[1], load, second[0], path)

@@ -163,6 +163,7 @@ def assert_goes_on(unbroken, expected, resumed, path):
 
 
 @pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_JOBS)])
+@pytest.mark.sampled(3)
 def test_from_every_hook_of_every_step(name, tmp_path):
     job, saver = (JOBS | SLOW_JOBS)[name], SaveIn(tmp_path)
     unbroken = fit(job, saver)

@@ -91,6 +91,7 @@ def saved(processes, tmp_path_factory):
     return processes(2, from_some_hooks, tmp_path_factory.mktemp("sharded"), True)[0]
 
 
+@pytest.mark.slow
 def test_hooks_before_training_see_the_loaded_weights(saved):
     assert_same(saved[1], resumable.read(saved[0][EPOCH])["state_dict"]["net.fc1.weight"])
 

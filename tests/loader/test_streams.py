@@ -63,6 +63,7 @@ def test_a_state_that_is_not_enough_is_not_trusted_by_chance(name):
         ("buffering", "persistent"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_workers_go_on_with_their_order_and_their_randomness(name, workers):
     check_stops(name, [{2, 6, 10}], **WORKERS[workers])
 

@@ -74,6 +74,7 @@ def test_the_slurm_script_lets_the_trainer_save_and_requeues_at_the_time_limit(t
     assert len(os.listdir(tmp_path / "runs" / "77")) == 1
 
 
+@pytest.mark.slow
 def test_under_torchrun_all_ranks_save_before_the_job_is_requeued(tmp_path):
     trainer = examples("recipes/slurm.md", "python")[0].replace(
         "range(20), folder, every_steps=5", "range(10**6), folder"

@@ -10,6 +10,7 @@ from resumable import Run
 from .job import STEPS_PER_EPOCH, Job, build, outcome, preempt, train
 
 
+@pytest.mark.slow
 def test_a_job_killed_twenty_times_ends_like_an_unbroken_one(tmp_path):
     epochs = 20 * 14 // STEPS_PER_EPOCH
     train(tmp_path / "unbroken", epochs, workers=0)

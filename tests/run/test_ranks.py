@@ -173,5 +173,6 @@ def test_all_ranks_share_one_verdict(ranks, tmp_path):
         assert verdicts == [None, False] and "At step 5 these entries differ on rank 1: note." in warning
 
 
+@pytest.mark.slow
 def test_three_ranks_are_verified_although_ddp_rounds_its_first_step_differently(ranks, tmp_path):
     assert ranks(3, crash_and_resume, tmp_path, "ddp", None) == [([None, True], [])] * 3

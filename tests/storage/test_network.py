@@ -153,6 +153,7 @@ def save_in_run(folder, value, options, environment):
         run.save()
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_multipart_upload_loses_nothing_and_is_cleared_away(server, bucket, proxy):
     def kill(request):
         if request.query.get("partNumber") == "2":

@@ -145,6 +145,7 @@ def https(server, tmp_path):
 
 
 @pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.slow
 def test_an_upload_needs_little_memory_and_a_load_fetches_each_byte_once(server, https, bucket, requests, secure):
     def stall(method, arguments):
         """While the server reads nothing, the HTTP client holds a copy of every part that is on its way."""
@@ -236,6 +237,7 @@ def test_the_command_line_reads_from_s3(server, bucket):
     assert subprocess.run(command, env=server.environment()).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_job_killed_four_times_on_s3_ends_like_an_unbroken_one(server, bucket, tmp_path):
     job.train(tmp_path, epochs=5, workers=0)
     job.preempt(f"{bucket}/run", epochs=5, kills=4, storage_options=server.options)
