@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -37,10 +38,14 @@ def check_after_load(entry: str, loaded: Collection[Tensor], maybe_used: Collect
 
 def _follow(entry: str, parameter: Tensor, watch: Watch) -> None:
     start = watch.steps
+    followed = ref(parameter), ref(watch)  # The parameter holds the hook, so these would close a cycle.
     passes: Counter[int] = Counter()  # Backward passes, by the number of steps since the load.
 
     def before_pass(_: Tensor) -> None:
         if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
+            return
+        parameter, watch = followed[0](), followed[1]()
+        if parameter is None or watch is None:
             return
         steps = watch.steps - start
         passes[steps] += 1

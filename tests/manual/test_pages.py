@@ -1,6 +1,7 @@
 """The code in the README and the manual runs as it is printed, and their links and quotations hold."""
 
 import re
+import typing
 from collections import OrderedDict
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import resumable
 from resumable import MismatchError, ResumableState
+from resumable._report import Kind
 
 from ..support import ROOT, Net, loss_of
 from .pages import DOCS, RECIPES, TOPICS, blocks, text_of
@@ -81,8 +83,8 @@ def test_examples_in_docstrings_have_the_heading_that_the_site_shows_as_code():
 
 def test_the_manual_explains_every_kind_of_change_and_of_finding():
     source = "".join(map(text_of, (ROOT / "resumable").rglob("*.py")))
-    for call, page in [(r"\.note|Change", "api.md"), ("Finding", "checking.md")]:
-        kinds = set(re.findall(rf'(?:{call})\(\s*"([a-z-]+)"', source))
+    changes = [kind for literal in typing.get_args(Kind) for kind in typing.get_args(literal)]
+    for kinds, page in [(changes, "api.md"), (re.findall(r'Finding\(\s*"([a-z-]+)"', source), "checking.md")]:
         assert kinds and [kind for kind in kinds if f"`{kind}`" not in text_of(DOCS / page)] == []
 
 

@@ -81,10 +81,11 @@ def test_a_file_replaced_during_a_read_is_not_called_damaged(cloud):
 
 def test_a_run_prunes_resumes_and_clears_what_a_killed_writer_left(cloud):
     cloud.put("run/.resumable-0123456789abcdef-ckpt-000001-step1-0123abcd.safetensors.tmp", b"part")
-    with Run(cloud.folder, ResumableState(), every_steps=1, keep_last=2, storage_options=cloud.options) as run:
+    options = {"storage_options": cloud.options, "ignore": ["cloud"]}  # The stand-in counts its requests.
+    with Run(cloud.folder, ResumableState(), every_steps=1, keep_last=2, **options) as run:
         for _ in range(3):
             run.step()
-    again = Run(cloud.folder, ResumableState(), storage_options=cloud.options)
+    again = Run(cloud.folder, ResumableState(), **options)
     assert again.resume().exact and again.state.step == 3
     assert len(cloud.objects) == 2
 
