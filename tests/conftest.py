@@ -1,4 +1,6 @@
 import collections
+import gc
+import multiprocessing
 import os
 
 import pytest
@@ -14,6 +16,17 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", GCSFS_NO_TELEMETRY="true", N
 @pytest.fixture(autouse=True)
 def _seeded():
     seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_workers_left():
+    """Left to the garbage collector, each worker takes five seconds to end, and warns inside some later test."""
+    before = multiprocessing.active_children()
+    yield
+    if any(child.daemon and child not in before for child in multiprocessing.active_children()):
+        for item in gc.get_objects():
+            if type(item).__name__.endswith("MultiProcessingDataLoaderIter"):
+                item._shutdown_workers()
 
 
 @pytest.fixture

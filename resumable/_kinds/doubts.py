@@ -12,46 +12,48 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import warn
 from .._format.tensors import is_sharded
 from .gradients import is_zero, mark_unknown
-from .steps import Watch, watches_with
+from .steps import optimizers_with
 
-_hooks = WeakIdKeyDictionary()  # By parameter.
+_hooks = WeakIdKeyDictionary()  # The handles of both hooks, by parameter.
 
 
 def check_after_load(entry: str, loaded: Collection[Tensor], maybe_used: Collection[Tensor]) -> None:
     """Follow one of each optimizer's `maybe_used` parameters, in place of those that an earlier load chose."""
     for parameter in loaded if _hooks else ():
-        if parameter in _hooks:
-            _hooks.pop(parameter).remove()
+        _stop_following(parameter)
     with_grad = [p for p in maybe_used if p.requires_grad and p.grad is not None and not is_sharded(p)]
     for parameter in with_grad:
         mark_unknown(parameter)
-    for watch, parameter in watches_with(with_grad):
+    for optimizer, parameter in optimizers_with(with_grad):
         if parameter not in _hooks:
-            _follow(entry, parameter, watch)
+            _follow(entry, parameter, optimizer)
 
 
-def _follow(entry: str, parameter: Tensor, watch: Watch) -> None:
-    start = watch.steps
-    followed = ref(parameter), ref(watch)  # The parameter holds the hook, so these would close a cycle.
+def _follow(entry: str, parameter: Tensor, optimizer: Optimizer) -> None:
+    """The hooks outlive the state, which may have been built just to load."""
+    followed = ref(parameter)  # The parameter holds a hook, so a strong reference would close a cycle.
+    steps = 0
     passes: Counter[int] = Counter()  # Backward passes, by the number of steps since the load.
 
+    def after_step(*_: object) -> None:
+        nonlocal steps
+        if not torch.compiler.is_compiling():
+            steps += 1
+
     def before_pass(_: Tensor) -> None:
-        if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
+        if torch.compiler.is_compiling() or (parameter := followed()) is None:  # Compiled autograd traces hooks.
             return
-        parameter, watch = followed[0](), followed[1]()
-        if parameter is None or watch is None:
-            return
-        steps = watch.steps - start
         passes[steps] += 1
         was_cleared = steps == 0 and (parameter.grad is None or is_zero(parameter.grad))
         if was_cleared or steps >= 2:
-            _hooks.pop(parameter).remove()
+            _stop_following(parameter)
         if steps >= 2 and passes[0] >= passes[1] > 0:  # The rest of a window would have been shorter than a whole one.
             warn(
                 f"This resume is probably not exact: its first step added the saved gradients of {entry} to a whole "
@@ -60,4 +62,12 @@ def _follow(entry: str, parameter: Tensor, watch: Watch) -> None:
                 "the state before training. If the next step was meant to use them, save with grads=True."
             )
 
-    _hooks[parameter] = parameter.register_hook(unserializable_hook(before_pass))
+    _hooks[parameter] = (
+        parameter.register_hook(unserializable_hook(before_pass)),
+        optimizer.register_step_post_hook(after_step),
+    )
+
+
+def _stop_following(parameter: Tensor) -> None:
+    for handle in _hooks.pop(parameter, ()):
+        handle.remove()

@@ -55,13 +55,14 @@ def watch(optimizer: Any) -> Watch | None:
     return _watches.get(id(optimizer)) or _watches.setdefault(id(optimizer), Watch(optimizer))
 
 
-def watches_with(parameters: Collection[Tensor]) -> Iterator[tuple[Watch, Tensor]]:
-    """For each hooked optimizer that trains some of these, its watch and the first of them."""
+def optimizers_with(parameters: Collection[Tensor]) -> Iterator[tuple[Optimizer, Tensor]]:
+    """Each optimizer that a state holds and that trains some of these, with the first of them."""
     wanted = set(map(id, parameters))
-    for identity, held in list(_watches.items()) if wanted else ():
-        trained = [p for group in _hooked[identity].param_groups for p in group["params"] if id(p) in wanted]
+    for identity in list(_watches) if wanted else ():
+        optimizer = _hooked[identity]
+        trained = [p for group in optimizer.param_groups for p in group["params"] if id(p) in wanted]
         if trained:
-            yield held, trained[0]
+            yield optimizer, trained[0]
 
 
 def wait_for_copies() -> None:

@@ -28,6 +28,7 @@ def test_every_name_is_where_it_is_looked_for():
         (trainer, "LOGGER_CONNECTOR ACCELERATOR_CONNECTOR"),
         (private.ACCELERATOR_CONNECTOR(trainer), "ENVIRONMENT"),
         (connector, "CALLBACK_METRICS IN_FIRST_BATCH ON_BATCH_END LOG_STEP ON_EPOCH_END LOG_EPOCH"),
+        (connector, "LOGGED_METRICS PROGRESS_BAR_METRICS"),
         (module, "CURRENT_HOOK"),
         (private.RESULTS(epochs)["training_step.train_loss"], "LOG_ARGUMENTS WAS_RESET STEP_VALUE TOTAL WEIGHT"),
         (pl.strategies.ModelParallelStrategy(), "SAVES_SHARDS"),
