@@ -6,10 +6,10 @@ import io
 import json
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from resumable import ResumableState
 from resumable._format.native import encode
@@ -21,6 +21,20 @@ from .timing import interleave, scratch, seconds
 from .workload import Gpt, Setup, trained_job
 
 PAUSE, TORCH = "the whole pause", "torch.save of the model"
+
+
+class _Images(Dataset[Any]):
+    """It lists its samples as torchvision's `ImageFolder` does."""
+
+    def __init__(self, count: int) -> None:
+        self.samples = [(f"train/n{index % 1000:08}/{index}.JPEG", index % 1000) for index in range(count)]
+        self.targets = [label for _, label in self.samples]
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self.seen, self.rate = 0, 0.5
+        self.recent: list[float] = []
 
 
 def measure(setup: Setup) -> Iterator[Result]:
@@ -55,10 +69,8 @@ def _beside_a_save(setup: Setup, state: ResumableState[Any, Any, Any]) -> Iterat
 
 
 def _with_a_dataset(setup: Setup, model: torch.nn.Module) -> Result:
-    samples = [
-        (f"train/n{index % 1000:08}/{index}.JPEG", index % 1000) for index in range(setup.size.records * 13 // 10)
-    ]
-    dataset = SimpleNamespace(samples=samples, targets=[label for _, label in samples])
+    dataset = _Images(setup.size.records * 13 // 10)
+    samples = dataset.samples
     state = ResumableState(dataset=dataset)
 
     def torch_save() -> float:
@@ -79,7 +91,7 @@ def _with_a_dataset(setup: Setup, model: torch.nn.Module) -> Result:
 def _scaling(setup: Setup) -> Result:
     def start_save_and_resume(count: int) -> None:
         def build() -> ResumableState[Any, Any, Any]:
-            groups = [[SimpleNamespace(seen=0, rate=0.5, recent=[]) for _ in range(100)] for _ in range(count // 100)]
+            groups = [[_Meter() for _ in range(100)] for _ in range(count // 100)]
             return ResumableState(groups=groups)
 
         state, file = build(), io.BytesIO()
