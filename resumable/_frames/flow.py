@@ -148,15 +148,28 @@ class Flow:
 
     def operands(self, place: int) -> tuple[str, ...]:
         """The variables and attributes in the expression that ends with this instruction."""
-        names: list[str] = []
+        expression = self.instructions[self._start_of(place) : place + 1]
+        return tuple(name for i in expression for name in i.mentions if (name, True) not in i.accesses)
+
+    def _start_of(self, end: int) -> int:
+        """Of the expression that ends with this instruction."""
         depth = 0
-        for instruction in reversed(self.instructions[: place + 1]):
-            assigned = {name for name, assigns in instruction.accesses if assigns}
-            names[:0] = (name for name in instruction.mentions if name not in assigned)
-            depth += instruction.growth + len(assigned)
+        for place in range(end, 0, -1):
+            instruction = self.instructions[place]
+            depth += instruction.growth + sum(assigns for _, assigns in instruction.accesses)
             if depth > 0:
-                break
-        return tuple(names)
+                return place
+        return 0
+
+    def calls_before(self, call: int) -> Iterator[int]:
+        """Those of the same statement that have returned when this call begins, apart from its own operands."""
+        for place in range(self._start_of(call), -1, -1):
+            instruction = self.instructions[place]
+            branches = instruction.target is not None or not instruction.falls_through
+            if branches or instruction.role in (Role.STORE, Role.DISCARD):
+                return
+            if instruction.role is Role.CALL:
+                yield place
 
     def assigns_in_cycle(self, name: str, place: int) -> bool:
         """Whether the name is assigned on some way from this place back to it."""

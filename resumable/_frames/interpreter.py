@@ -31,6 +31,7 @@ class Role(enum.Enum):
     YIELD = enum.auto()
     DISCARD = enum.auto()  # Drops a value, as `break` and `return` do with the iterator.
     CALL = enum.auto()
+    STORE = enum.auto()  # Assigns or deletes a variable, an attribute or an item.
     COLLECT = enum.auto()  # Adds an item to a comprehension's result.
     FILLER = enum.auto()
 
@@ -44,6 +45,7 @@ _ROLES = {
     **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),
     **dict.fromkeys(("NOP", "NOT_TAKEN", "END_FOR", *_GOTOS), Role.FILLER),
     **{name: Role.CALL for name in dis.opmap if name.startswith("CALL") and "INTRINSIC" not in name},
+    **{name: Role.STORE for name in dis.opmap if name.startswith(("STORE", "DELETE"))},
 }
 
 
