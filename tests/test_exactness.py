@@ -136,7 +136,7 @@ def test_exact_implies_an_equal_continuation_and_a_sound_set_up_is_exact(cases):
             state = build(parts, resumed=True)
             with warnings.catch_warnings(record=True) as said:
                 warnings.simplefilter("ignore")
-                    warnings.simplefilter("always", resumable.ResumeWarning)
+                warnings.simplefilter("always", resumable.ResumeWarning)
                 try:
                     exact &= state.load(io.BytesIO(file.getvalue())).exact
                 except MismatchError:
