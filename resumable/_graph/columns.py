@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,11 +15,15 @@ from .._format.arrays import to_numpy
 from .._format.lazy import LazyTensor
 
 
-def unpacked(indices: Any) -> list[int]:
-    numbers = indices.tolist() if isinstance(indices, np.ndarray) else indices
-    if type(numbers) is not list or not {int}.issuperset(map(type, numbers)) or min(numbers, default=0) < 0:
+def unpacked(indices: Any) -> Sequence[int]:
+    """A packed array stays packed: a list of its numbers would take five times the memory."""
+    if isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind == "i":
+        indices = array("q", indices.astype(np.int64).tobytes())
+    elif type(indices) is not list or not {int}.issuperset(map(type, indices)):
         raise TypeError("indices are no list of numbers")
-    return numbers
+    if min(indices, default=0) < 0:
+        raise TypeError("an index is negative")
+    return indices
 
 
 @dataclass
@@ -28,7 +33,8 @@ class StoredColumn:
     def __post_init__(self) -> None:
         self.sort, self.at = str(self.stored["sort"]), unpacked(self.stored["at"])
         self.counts, self.links = unpacked(self.stored.get("counts", [])), unpacked(self.stored.get("links", []))
-        self.starts = [0, *accumulate(2 * f + i for f, i in zip(self.counts[::2], self.counts[1::2], strict=True))]
+        sizes = (2 * fields + items for fields, items in zip(self.counts[::2], self.counts[1::2], strict=True))
+        self.starts = list(accumulate(sizes, initial=0))
         if self.starts[-1] != len(self.links) or (self.counts and len(self.starts) != len(self.at) + 1):
             raise ValueError("the links of a column do not fit its rows")
 
@@ -49,7 +55,7 @@ class StoredColumn:
             arrays = to_numpy(stack.read(), self.stored["dtype"], [stack.shape[0], *shape])
             yield from map(np.ndarray.copy if shape else np.array, arrays)
 
-    def parts(self, row: int) -> tuple[list[int], list[int], list[int]]:
+    def parts(self, row: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
         """The keys, values and items of one row."""
         if not self.counts:
             return [], [], []

@@ -8,7 +8,7 @@ import enum
 import math
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -339,7 +339,7 @@ class Maker:
             else:
                 form.write(value, slots)
 
-    def _beside(self, live: Slots, keys: list[int], fields: list[int], items: list[int]) -> Slots:
+    def _beside(self, live: Slots, keys: Sequence[int], fields: Sequence[int], items: Sequence[int]) -> Slots:
         """The saved slots of a counterpart, with its own in place of those that cannot be made."""
         self.gaps += (self.failures[part] for part in (*keys, *fields, *items) if part in self.failures)
         slots = {key: item for key, item in live.fields.items() if form_of(item) is HANDLE}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
 from math import prod
@@ -94,7 +94,7 @@ class _Table:
             return self._mapping(keys, unpacked(edit["values"]))
         return [self[index] for index in unpacked(edit["items"])]
 
-    def _mapping(self, keys: list[int], values: list[int]) -> dict[Any, Any]:
+    def _mapping(self, keys: Sequence[int], values: Sequence[int]) -> dict[Any, Any]:
         pairs = enumerate(zip(map(self.__getitem__, keys), map(self.__getitem__, values), strict=True))
         return {key if _can_be_a_key(key) else f"<key {position}>": item for position, (key, item) in pairs}
 

@@ -10,7 +10,7 @@ import array
 import datetime
 import enum
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -54,19 +54,23 @@ _STACK = 4 << 20  # into pieces of about this size.
 _MANY = "*"  # Stands for the position in the names of a long container's items.
 
 
+def _numbers() -> MutableSequence[int]:
+    return array.array("q")  # A fifth of the memory of a list.
+
+
 @dataclass
 class _Column:
     header: dict[str, Any]  # Its "sort", and what all its rows have in common.
-    at: list[int] = field(default_factory=list)
+    at: MutableSequence[int] = field(default_factory=_numbers)
     rows: list[Any] = field(default_factory=list)
     # For objects with slots: each row's numbers of fields and of items, and all their keys, values and items.
-    counts: list[int] = field(default_factory=list)
-    links: list[int] = field(default_factory=list)
+    counts: MutableSequence[int] = field(default_factory=_numbers)
+    links: MutableSequence[int] = field(default_factory=_numbers)
 
 
-def packed(indices: list[int]) -> Any:
+def packed(indices: Sequence[int]) -> Any:
     if len(indices) < _PACK_FROM:
-        return indices
+        return list(indices)
     return np.array(indices, np.min_scalar_type(-1 - max(indices)))
 
 
@@ -225,12 +229,12 @@ class Table:
             fields, items = form.read(value)
             if form is TENSOR and id(value) in self._weights:
                 fields.pop("grad", None)
-            column.counts += len(fields), len(items)
+            column.counts.extend((len(fields), len(items)))
             if fields:
-                column.links += self.add_keys(fields, prefix)
-                column.links += self._add_fields(form, fields, prefix)
+                column.links.extend(self.add_keys(fields, prefix))
+                column.links.extend(self._add_fields(form, fields, prefix))
             if items:
-                column.links += self.add_all(items, prefix)
+                column.links.extend(self.add_all(items, prefix))
         nodes, self._referred_to = self._referred_to, []
         return nodes
 
