@@ -133,7 +133,9 @@ def fits(value: Any, form: Form, saved: Any) -> bool:
     if form is ARRAY:
         return isinstance(saved, np.ndarray) and np.can_cast(saved.dtype, value.dtype, "same_kind")
     if form is BYTES:
-        return isinstance(saved, bytes) and (hasattr(value, "extend") or len(saved) == size_of(value, form))
+        if not isinstance(saved, bytes) or len(saved) % getattr(value, "itemsize", 1):
+            return False
+        return hasattr(value, "extend") or len(saved) == size_of(value, form)
     try:
         set_whole_state(blank(value), realize(saved))
     except (TypeError, ValueError, RuntimeError, LookupError, OverflowError):

@@ -125,7 +125,7 @@ class Resume:
         script, old = self._script, set(map(id, self._rewound))
         found = script.mark().objects().items()
         self._made |= {path: value for path, value in found if id(value) not in old and not script.is_known(value)}
-        self._stop.put_back(script.is_known)
+        script.put_back(self._stop)
         if rewind:
             script.rewind(rewind)
         script.reinstate(self._made)

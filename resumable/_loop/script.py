@@ -207,6 +207,15 @@ class Script:
         rewind["edits"] = without(rewind["edits"], ignored) if ignored else rewind["edits"]
         return rewind
 
+    def put_back(self, stop: Mark) -> None:
+        """Go back to the stop, as a rewind assumes. It leaves out the variables that are as built, then and there."""
+        stop.put_back(self.is_known)
+        for name, variable in self.variables(near=True).items():
+            is_as_built = name in self._built and stop.roots.get(name, self) is self._built[name]
+            has_moved = is_as_built and variable.is_bound and variable.value is not self._built[name]
+            if has_moved and not self.is_left(name) and is_data(variable.value, self.is_known):
+                variable.set(self._built[name])
+
     def rewind(self, rewind: Rewind) -> None:
         self.assign(rewind["roots"], kept=self.settings())
         edits = [((self.today(name), *keys), edit) for (name, *keys), edit in rewind["edits"] if not self.is_left(name)]

@@ -35,6 +35,19 @@ SHAPES = {
         for epoch in loop(range(3), RUN):
             log.append((evaluate(), train()))
     """,
+    "a loop that has ended and left a variable as it was at the start": """
+        def train():
+            for x in loop(data.split(6)):
+                learn(x)
+            return 2
+
+        misses = 0
+        for epoch in loop(range(3), RUN):
+            for x in loop(data.split(6)):
+                misses = 0
+            misses += train()
+            log.append(misses)
+    """,
     "a prefetcher that starts as it is made": """
         class Ahead:
             def __init__(self, loader):
