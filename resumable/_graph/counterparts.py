@@ -34,12 +34,13 @@ class Counterparts:
 
     def pair(self, index: int, live: Any, *, is_codes: bool = False) -> None:
         """`is_codes`: the saved run's code put nothing in this slot, so even an object of the baseline may serve."""
-        pairs = [(index, live)]
+        pairs, seen = [(index, live)], set[tuple[int, int]]()
         for index, live in pairs:
             if self.values[index] is not UNMADE or is_leaf(live) or id(live) in self._taken:
                 continue
-            if id(live) in self._graph.nodes and not is_codes:
+            if (index, id(live)) in seen or (id(live) in self._graph.nodes and not is_codes):
                 continue
+            seen.add((index, id(live)))
             (column, row), form = self._table.place(index), form_of(live)
             form = HOOKS if column.sort == "hooks" and isinstance(live, dict) else form
             if not _is_same_sort(column, row, live, form):

@@ -8,7 +8,7 @@ import pytest
 
 from resumable import CheckpointError, MismatchError, ResumableState, ResumeWarning
 
-from .graphs import build, change, picture
+from .graphs import Plain, build, change, picture
 
 
 def trained(seed):
@@ -48,6 +48,17 @@ def test_a_restored_graph_goes_on_like_the_original_with_the_same_sharing(seeds)
             warnings.simplefilter("ignore", ResumeWarning)
             rolled_back = original.load_state_dict(saved)
         assert picture(original.graph) == expected or not rolled_back.exact, seed
+
+
+def test_a_state_goes_back_over_new_objects_that_hold_each_other():
+    state = ResumableState(search=Plain())
+    state.search.root = root = Plain()
+    root.child = Plain()
+    root.child.parent, root.visits = root, 1
+    saved = state.state_dict()
+    root.visits = 2
+    assert state.load_state_dict(saved).exact
+    assert state.search.root.visits == 1 and state.search.root.child.parent is state.search.root
 
 
 @pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
