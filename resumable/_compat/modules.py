@@ -25,17 +25,22 @@ pruned_name = Private("torch", "_tensor_name")
 has_rebuilt_buckets = Private("torch", "_has_rebuilt_buckets")
 
 
-# It grows with each in-place operation, except through `.data` and some fused kernels.
 def has_freed_its_tensors(node: object) -> bool:
-    """Whether a backward pass has gone through this node of a graph. Where torch cannot tell, it is taken to have."""
+    """Whether a backward pass has gone through this node of a graph."""
+    names = [name for name in dir(node) if name.startswith("_raw_saved_")]
     try:
-        saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
-    except RuntimeError:
-        return True
-    tensors = [part for some in saved for part in (some if isinstance(some, tuple) else [some])]
-    return bool(tensors) and all(getattr(tensor, "data", None) is None for tensor in tensors)
+        saved = [getattr(node, name) for name in names]
+        tensors = [part for some in saved for part in (some if isinstance(some, tuple) else [some])]
+        if all(hasattr(tensor, "data") for tensor in tensors):
+            return bool(tensors) and all(tensor.data is None for tensor in tensors)
+        for name in names:  # An older torch shows a tensor only by unpacking it, which raises once it is freed.
+            getattr(node, name.removeprefix("_raw"), None)
+    except RuntimeError as error:
+        return "modified by an inplace operation" not in str(error)
+    return False
 
 
+# It grows with each in-place operation, except through `.data` and some fused kernels.
 write_count = Private("torch", "_version")
 storage_id = Private("torch", "_cdata")
 raw_indices = Private("torch", "_indices")

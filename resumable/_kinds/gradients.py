@@ -99,11 +99,12 @@ def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> bool:
     def peek(_: Tensor) -> None:
         if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
             return
-        hook.remove()
+        handles.pop().remove()
         if (present := getattr(owner(), "grad", None)) is not None:
             _peeks[present] = _Peek(present.any())
 
-    hook = parameter.register_hook(unserializable_hook(peek))
+    # In a list, since torch 2.6 cannot trace a function that holds a handle itself.
+    handles = [parameter.register_hook(unserializable_hook(peek))]
     _peeks[grad] = _Peek(False, optimizer)
     return False
 
