@@ -135,8 +135,8 @@ def test_exact_implies_an_equal_continuation_and_a_sound_set_up_is_exact(cases):
             seed(100 + stop)
             state = build(parts, resumed=True)
             with warnings.catch_warnings(record=True) as said:
-                warnings.simplefilter("ignore")
-                warnings.simplefilter("always", resumable.ResumeWarning)
+                warnings.simplefilter("always")
+                warnings.simplefilter("ignore", ResourceWarning)  # From the garbage of other tests.
                 try:
                     exact &= state.load(io.BytesIO(file.getvalue())).exact
                 except MismatchError:

@@ -90,11 +90,8 @@ def test_the_recipes_pass_mypy(settings, tmp_path):
     as_by_default = "# mypy: allow-untyped-defs, no-warn-unused-ignores\n"
     for page in PAGES:
         (tmp_path / f"recipe_{page.stem.replace('-', '_')}.py").write_text(script_of(page) + as_by_default)
-    options = (
-        ["--config-file=", "--disable-error-code=import-untyped", "--cache-dir", ROOT / ".mypy_cache" / "default"]
-        if settings == "the default"
-        else []
-    )
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-datasets.*]\nignore_missing_imports = True\n")  # It has no types.
+    options = ["--cache-dir", ROOT / ".mypy_cache" / "default"] if settings == "the default" else []
     folder = tmp_path if options else ROOT
     command = [sys.executable, "-m", "mypy", *options, tmp_path]
     result = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
