@@ -22,7 +22,7 @@ class Habits:
     since_inner_loop: int = 0  # In iterations.
     trains: bool = False
     sets_best: bool = False
-    blocks_saves: bool = False  # Whether a statement around it holds something that a save would miss.
+    keeps_tensors_aside: bool = False  # Whether a `with` around it holds some that a save would miss.
     graphs: Graphs = field(default_factory=Graphs)
 
 

@@ -103,7 +103,7 @@ class Session:
             if frame in consumer.frames or is_users(frame.f_code) or _package_of(frame) == package:
                 between.insert(0, frame)
         parent.has_inner, parent.habits.since_inner_loop = True, 0
-        parent.blocks_saves |= parent.mark is None
+        parent.blocks_saves |= parent.mark is None or holds_a_result([parent.frame, *between], parent)
         pass_ = self._open(iterable, consumer, [*parent.frames, *between], between)
         try:
             goes_on = self._resume is None or self._resume.meet(pass_) is not False
@@ -126,9 +126,7 @@ class Session:
         if key not in self._habits:
             sets_best = self._best is not None and (not self.passes or self._best.is_set_in(frame, loop))
             self._habits[key] = Habits(trains=self._is_alone or not self.passes, sets_best=sets_best)
-            follows_a_loop = bool(self.passes and self.passes[-1].finished)  # A resume gets that one's result again.
-            has_result = not follows_a_loop and holds_a_result(since_parent)
-            self._habits[key].blocks_saves = has_result or keeps_tensors_aside(since_parent, self._script)
+            self._habits[key].keeps_tensors_aside = keeps_tensors_aside(since_parent, self._script)
         self.passes.append(Pass(site, source, self._habits[key], frames, loops))
         self.passes[-1].around = unwrapped_items(since_parent, self.passes)
         return self.passes[-1]
@@ -189,7 +187,7 @@ class Session:
             between_steps(run, save=True)
             is_best = True
         run.must_wait = self._holds_graph if is_step and not is_best else None
-        run.may_save = may_save and not any(p.blocks_saves or p.habits.blocks_saves for p in self.passes)
+        run.may_save = may_save and not any(p.blocks_saves or p.habits.keeps_tensors_aside for p in self.passes)
         try:
             run.step() if is_step else between_steps(run)
         finally:

@@ -39,13 +39,18 @@ def _is_label(value: Any) -> bool:
     return value is not None and (is_index or is_leaf(value))
 
 
-def holds_a_result(frames: Sequence[FrameType]) -> bool:
-    """Whether a statement holds what the script's own code has returned, as `log(evaluate(), train())` does."""
+def holds_a_result(frames: Sequence[FrameType], parent: Pass) -> bool:
+    """Whether a statement holds what the script's own code has returned, as `log(evaluate(), train())` does.
+
+    A function whose wrapped loop has ended in this iteration does not count, since a resume gets its result again.
+    """
+    replayed = {function for finished in parent.finished for function in finished.site.calls}
     for frame in frames:
         flow, place = flow_of(frame.f_code), place_of(frame)
-        if flow.instructions[place].role is Role.CALL and (calls := list(flow.calls_before(place))):
+        calls = flow.calls_before(place) if flow.instructions[place].role is Role.CALL else ()
+        for names in filter(replayed.isdisjoint, map(flow.operands, calls)):
             values = frame.f_globals | get_locals(frame)
-            if any(_is_own_code(values.get(name)) for call in calls for name in flow.operands(call)):
+            if any(_is_own_code(values.get(name)) for name in names):
                 return True
     return False
 

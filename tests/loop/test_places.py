@@ -35,6 +35,15 @@ SHAPES = {
         for epoch in loop(range(3), RUN):
             log.append((evaluate(), train()))
     """,
+    "such a result after another loop, and from the second of two calls": """
+        def train():
+            for x in loop(data.split(4)):
+                learn(x)
+
+        for epoch in loop(range(2), RUN):
+            train()
+            log.append((model[0](data).sum().item(), train()))
+    """,
     "a loop that has ended and left a variable as it was at the start": """
         def train():
             for x in loop(data.split(6)):
