@@ -97,7 +97,7 @@ class Baseline:
 
     def _held_since(self, claims: Claims) -> Iterator[Any]:
         for node in self._graph.nodes.values():
-            if isinstance(node.form, Holder) and node.slots is not None and not node.is_long:
+            if isinstance(node.form, Holder) and node.slots is not None and not node.long:
                 now = node.form.read(node.value)
                 if not is_untouched(node, now) and not claims.is_closed(node.value):
                     hidden = claims.hidden(node.value)

@@ -78,4 +78,4 @@ def _of_node(node: Node) -> Description | None:
     size = form.native.__len__(value)
     text = f"a {type(value).__name__} of {size:,} item{'s' * (size != 1)}"
     is_set = form.native in (set, frozenset)
-    return Description(node.digest or (is_set and long_digest(value)) or str(size), text)
+    return Description(node.long.digest if node.long else (is_set and long_digest(value)) or str(size), text)

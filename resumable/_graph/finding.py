@@ -14,7 +14,7 @@ from .changes import Changes, Edit
 from .differences import MODE, Difference, constants_of, difference, is_number, is_setting, is_untouched
 from .forms import CONTENTS, DATA_FRAME, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
 from .holders import Holder, ModuleForm, Slots
-from .long import long_digest
+from .long import LongBaseline
 from .table import Table, packed
 from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent, without
 
@@ -29,7 +29,7 @@ def find_changes(graph: Graph, built: Built, roots: Mapping[str, Any], claims: C
 
 
 def _was_empty(node: Node) -> bool:
-    return node.slots is not None and not node.slots.fields and not node.slots.items and not node.is_long
+    return node.slots is not None and not node.slots.fields and not node.slots.items and not node.long
 
 
 def _may_have_changed_unseen(node: Node) -> bool:
@@ -64,7 +64,7 @@ class _Pass:
                 self._visit(node)
             self._reach(self.table.work())
         self._keep_small()
-        changes.values = self.table.finish(node for _, node in self._unchanged if node.is_long)
+        changes.values = self.table.finish(node for _, node in self._unchanged if node.long)
         changes.opaque |= self.table.opaque
         changes.unstored |= self.table.unstored
         changes.lost = changes.opaque | self.table.unsettled
@@ -89,8 +89,8 @@ class _Pass:
             if _may_have_changed_unseen(node):
                 self.changes.opaque[node.name], self.changes.unstored[node.name] = form.description, value
             return
-        if node.is_long:
-            self._visit_long(node, form)
+        if node.long:
+            self._visit_long(node, form, node.long)
             return
         if form.has_other_class(value):
             self.changes.classes[node.name] = type_name(type(value))
@@ -134,8 +134,8 @@ class _Pass:
         else:
             changes.opaque[node.name] = "a special tensor or array"
 
-    def _visit_long(self, node: Node, form: Holder) -> None:
-        if node.digest == long_digest(node.value):
+    def _visit_long(self, node: Node, form: Holder, long: LongBaseline) -> None:
+        if long.digest_of(node.value) == long.digest:
             is_small = isinstance(node.value, list) and len(node.value) * 8 <= SMALL and all(map(is_number, node.value))
             self._unchanged.append((len(node.value) * 8 if is_small else SMALL + 1, node))
             return
@@ -198,8 +198,9 @@ class _Pass:
     def _keep_small(self) -> None:
         room = ALL_SMALL
         for size, node in sorted(self._unchanged, key=lambda pair: pair[0]):
-            assert node.digest is not None
-            self.changes.digests[node.name] = node.digest
+            digest = node.long.digest if node.long else node.digest
+            assert digest is not None
+            self.changes.digests[node.name] = digest
             room -= max(size, _LEAST_SIZE)
             if size <= SMALL and room >= 0:
-                self.changes.kept[node.name] = node.value if node.is_long else contents.content(node.value, node.form)
+                self.changes.kept[node.name] = node.value if node.long else contents.content(node.value, node.form)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import marshal
 from array import array
+from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import chain, compress, count, islice
-from operator import eq
+from operator import countOf, eq, iadd, is_
 from typing import Any
 
 import numpy as np
@@ -32,12 +34,62 @@ def is_long(value: Any, form: Holder) -> bool:
     return size >= LONG or (type(value) is list and {int, float}.issuperset(map(type, value)))
 
 
+class LongBaseline:
+    """A long container as the code built it.
+
+    Items that cannot change are kept, so a save only has to see that each is still in its place.
+    """
+
+    def __init__(self, digest: str | None, items: list[Any] | None = None) -> None:
+        self._digest, self._items = digest, items
+
+    @classmethod
+    def of(cls, container: Any) -> LongBaseline | None:
+        """None if it holds more than `long_digest` takes."""
+        if type(container) in (list, tuple) and all(map(_are_flat, _batches(container))):
+            return cls(None, list(container))
+        digest = long_digest(container)
+        return None if digest is None else cls(digest)
+
+    @property
+    def digest(self) -> str:
+        if self._digest is None:
+            whole = xxh3_64()
+            for some in _batches(self._items or ()):
+                whole.update(_flat_bytes(some))
+            self._digest = whole.hexdigest()
+        return self._digest
+
+    def digest_of(self, container: Any) -> str | None:
+        """The `long_digest` of the container as it is now."""
+        items = self._items
+        is_untouched = items is not None and len(items) == len(container) and all(map(is_, items, container))
+        return self.digest if is_untouched else long_digest(container)
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(items)
+    while some := list(islice(rest, _ITEMS_AT_ONCE)):
+        yield some
+
+
+def _are_flat(values: list[Any]) -> bool:
+    """Whether these are scalars, or tuples of scalars."""
+    if type(values[0]) is not tuple:
+        return ATOMS.issuperset(map(type, values))
+    return countOf(map(type, values), tuple) == len(values) and ATOMS.issuperset(map(type, reduce(iadd, values, [])))
+
+
+def _flat_bytes(values: list[Any]) -> bytes:
+    return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
+
+
 def long_digest(container: Any) -> str | None:
     """None if it holds more than plain data, simple objects, arrays and constant tensors."""
-    items = iter(dict.items(container) if isinstance(container, dict) else container)
+    items = dict.items(container) if isinstance(container, dict) else container
     whole, unordered, seen = xxh3_64(), [], {id(container): -1}
     try:
-        while some := list(islice(items, _ITEMS_AT_ONCE)):
+        for some in _batches(items):
             if isinstance(container, (set, frozenset)):
                 unordered += [as_bytes([item], {}) for item in some]
             else:
@@ -50,12 +102,11 @@ def long_digest(container: Any) -> str | None:
 
 def as_bytes(values: list[Any], seen: dict[int, int], depth: int = 0) -> bytes:
     """To be hashed. It goes level by level, so that the loops run in C. `seen` numbers the mutable objects by id."""
-    classes = set(map(type, values))
-    if classes <= ATOMS or (classes == {tuple} and ATOMS.issuperset(map(type, chain.from_iterable(values)))):
-        return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
+    if not values or _are_flat(values):
+        return _flat_bytes(values)
     if depth == _PLAIN_DEPTH:
         raise ValueError("not plain data")
-    if len(classes) == 1:
+    if len(set(map(type, values))) == 1:
         return as_bytes(_parts(values, seen), seen, depth + 1)
     by_class: dict[type, list[Any]] = {}
     for value in values:

@@ -134,7 +134,7 @@ class Maker:
 
     def _item_values(self, column: StoredColumn) -> Iterator[Any]:
         node = self._find(column.stored["of"])
-        held = node.value if node is not None and node.is_long else ()
+        held = node.value if node is not None and node.long else ()
         items = list(held.values()) if isinstance(held, dict) else held
         for position in unpacked(column.rows):
             yield items[position] if position < len(items) else UNMADE

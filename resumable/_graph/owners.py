@@ -52,7 +52,7 @@ class Written:
             return False
         if (form := form_of(value)) in CONTENTS:
             return node.digest == contents.digest(value, form)
-        was_empty = node.slots is not None and not node.slots.items and not node.is_long
+        was_empty = node.slots is not None and not node.slots.items and not node.long
         return was_empty and isinstance(value, (dict, list, set, deque)) and not value
 
 

@@ -23,7 +23,7 @@ from .columns import unpacked
 from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched
 from .forms import CONTENTS, TENSOR, is_handle, is_leaf, same_leaf
 from .holders import Form, Holder, ModuleForm, Slots
-from .long import LONG, long_digest
+from .long import LONG, LongBaseline
 from .making import Failure, Maker
 from .owners import Written
 from .undo import Undo
@@ -200,7 +200,7 @@ class Restoration:
                 if not self._is_left(self._slot_name(node, label)):
                     was_empty = edit["was"].get(label, "set") is None
                     maker.pair(value, live.fields.get(self._key(node, maker.values[key])), is_codes=was_empty)
-        if "items" in edit and not node.is_long and len(items := unpacked(edit["items"])) < LONG:
+        if "items" in edit and not node.long and len(items := unpacked(edit["items"])) < LONG:
             for index, item in zip(items, live.items, strict=False):
                 maker.pair(index, item)
 
@@ -279,7 +279,7 @@ class Restoration:
             hidden = self._hidden(node, claimed)
             if (built := self._built.shapes.get(node)) is not None and node not in resized:
                 self._resize(node, built, built)
-            if node.slots is not None and not node.is_long:
+            if node.slots is not None and not node.long:
                 self._rewind_slots(node, self._built.unwatched(node, hidden))
             if type(node.form) is ModuleForm and node.model is not None and not self._built.watches_modes:
                 models = vars(node.model.value).get(MODE)
@@ -329,17 +329,17 @@ class Restoration:
     def _compare(self) -> None:
         changes = self._changes
         for name, node in self._found(changes.digests, noting=False):
-            if id(node.value) not in self._weights and (node.is_long or node.form in CONTENTS):
+            if id(node.value) not in self._weights and (node.long or node.form in CONTENTS):
                 self._compare_content(node, changes.digests[name], changes.kept.get(name))
         for name, node in self._found(changes.constants, noting=False):
-            if node.slots is not None and not node.is_long:
+            if node.slots is not None and not node.long:
                 self._compare_constants(node, changes.constants[name])
 
     def _compare_content(self, node: Node, digest: str, kept: Any) -> None:
         value, form = node.value, node.form
-        if digest == (long_digest(value) if node.is_long else contents.digest(value, form)):
+        if digest == (node.long.digest_of(value) if node.long else contents.digest(value, form)):
             return
-        if not node.is_long and self._claims.is_covered(value):
+        if not node.long and self._claims.is_covered(value):
             return
         differs = "differs from when it was saved, though training does not change it"
         if kept is None:
@@ -352,11 +352,11 @@ class Restoration:
         else:
             detail = f'{differs}; the saved one is used, and prefer="code" takes the other'
             self.notes.append(Note("restored", node.name, detail, exact=True, warn=False))
-            if node.is_long:
+            if node.long:
                 self._write(node, Slots({}, list(kept)))
+                self._last.append(partial(setattr, node, "long", LongBaseline(digest)))
             else:
-                self._last.append(partial(contents.overwrite, value, form, kept))
-            self._last.append(partial(setattr, node, "digest", digest))
+                self._last += partial(contents.overwrite, value, form, kept), partial(setattr, node, "digest", digest)
 
     def _compare_constants(self, node: Node, saved: Mapping[str, Any]) -> None:
         fields, items = without(self._read(node), self._claims.hidden(node.value))
@@ -389,7 +389,7 @@ def _is_same_number(a: Any, b: Any) -> bool:
 def _is_replaceable(node: Node, form: Form, kept: Any) -> bool:
     """Whether the saved content is one that the code here could have made too."""
     value = node.value
-    if node.is_long:
+    if node.long:
         return type(kept) is list and type(value) is list and len(kept) == len(value)
     if isinstance(value, Tensor) and value.is_meta:
         return False

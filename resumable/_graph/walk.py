@@ -19,7 +19,7 @@ from .classes import users_classes
 from .contents import place_of
 from .forms import CELL, FIXED, HOOKS, PLAIN_DICT, QUEUE, TENSOR, form_of, is_address, is_leaf
 from .holders import Attribute, Form, Holder, ModuleForm, OptimizerForm, SequenceForm, Slots
-from .long import LONG, is_long, long_digest
+from .long import LONG, LongBaseline, is_long
 from .wrappers import unwrapped
 
 # What lies beyond these limits is not watched, and so is stored whole at every save.
@@ -95,15 +95,15 @@ class Ignored:
 class Node:
     """One object as the walk met it."""
 
-    __slots__ = ("children", "depth", "digest", "form", "is_long", "layer", "model", "name", "prefix", "slots", "value")
+    __slots__ = ("children", "depth", "digest", "form", "layer", "long", "model", "name", "prefix", "slots", "value")
 
     def __init__(self, value: Any, form: Form, name: str, prefix: str, depth: int) -> None:
         self.value, self.form, self.name, self.depth = value, form, name, depth
         self.prefix = prefix  # What the names of its slots start with.
         self.slots: Slots | None = None  # None if it is not looked into.
         self.children: list[Node] | None = None  # None unless each of its slots holds a leaf or a node.
-        self.digest: str | None = None  # Of its content, or of a long container.
-        self.is_long = False
+        self.digest: str | None = None  # Of its content.
+        self.long: LongBaseline | None = None  # For a container that is compared and stored whole.
         self.layer: Node | None = None  # The module that holds it, through containers alone.
         self.model: Node | None = None  # For a module, the outermost one that it is part of.
 
@@ -188,13 +188,9 @@ class Graph:
         if self._looks_into_long and is_long(value, form) and len(value) >= LONG:
             node.slots, node.children = form.read(value), []
             return []
-        if (
-            not self._looks_into_long
-            and is_long(value, form)
-            and not claims.hidden(value)
-            and (digest := long_digest(value))
-        ):
-            node.is_long, node.digest, node.slots = True, digest, NO_SLOTS
+        may_be_taken_whole = not self._looks_into_long and is_long(value, form) and not claims.hidden(value)
+        if may_be_taken_whole and (long := LongBaseline.of(value)):
+            node.long, node.slots = long, NO_SLOTS
             return []
         hidden = ("grad",) if form is TENSOR and id(value) in weights else claims.hidden(value)
         node.slots = slots = without(form.read(value), hidden)

@@ -462,6 +462,19 @@ def test_a_long_container_is_compared_whole_and_stored_once_it_changes(path):
     assert live.data.samples[1999].seen == 1 and live.data.current is live.data.samples[5]
 
 
+@pytest.mark.parametrize("row", [("7.png", 1), ("7.png", 0.0), ("7.png", False), ("7.png", [0])])
+def test_one_other_row_in_a_long_list_of_samples_is_a_change_and_an_equal_one_is_none(row, path):
+    def build():
+        return ResumableState(data=Bag(samples=[(f"{n}.png", 0) for n in range(5000)]))
+
+    saved, live = build(), build()
+    saved.data.samples[7] = (f"{7}.png", 0)
+    assert resumed_from(saved, live, path).exact and path.stat().st_size < 20_000
+    saved.data.samples[7] = row
+    assert resumed_from(saved, live, path).exact
+    assert repr(live.data.samples) == repr(saved.data.samples)
+
+
 def test_a_long_list_whose_items_all_refer_back_to_it_is_no_endless_walk(path):
     def build():
         nodes = []
