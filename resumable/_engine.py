@@ -97,8 +97,8 @@ class Engine:
             warn(
                 f"These cannot be stored, so a resume will not be exact:\n{summarize(new)}\n"
                 "Give such an object, or what holds it, state_dict and load_state_dict, or pass its class to "
-                "resumable.register. Make a function before the state is built or loaded, and loop over a "
-                f"ResumableLoader. If the run does not depend on it, pass {argument('ignore', new[0].name)}."
+                "resumable.register. Make a function or set a token before the state is built or loaded, and loop "
+                f"over a ResumableLoader. If the run does not depend on it, pass {argument('ignore', new[0].name)}."
             )
 
     @contextmanager

@@ -1,10 +1,15 @@
-"""Keeping passwords, tokens and keys out of what is stored or shown. A secret is told by its name or by its form."""
+"""Keeping passwords, tokens and keys out of what is stored or shown. A secret is told by its name or by its form.
+
+What the code has set is hidden at the least doubt, since the code will set it again. What training has set is needed
+for the resume, so it is left out only if it is a *credential*: a secret beyond doubt.
+"""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -41,6 +46,50 @@ _URL_QUERY = re.compile(r"""\?[\w.%-]+=[^\s'"]*""")
 _QUERY_VALUE = re.compile(r"=[^&]+")
 _ASSIGNED_NAME = re.compile(r"""(?<![\w-])(?:([\w-]+)["']?[ \t]*[=:][ \t]*|(--[\w-]+)[ \t]+(?!-))""")
 _ASSIGNED_VALUE = re.compile(r"""b?"([^"]*)"|b?'([^']*)'|((?:Bearer |Basic )?[^\s,;&)}"']+)""")
+_CREDENTIAL_NAME = re.compile(
+    rf"(pass(word|wd|phrase)|apikey|authorization|credential|client secret|secret key"
+    rf"|\b({'|'.join(sorted(_SECRET_OWNERS))}) (key|token))s?$"
+)
+_URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^\s/:@]*:[^\s/@]+@\S+")
+_SHORTEST_FORM, _LONGEST_CREDENTIAL = 8, 1 << 14
+
+
+class Credentials:
+    """Tells them by the name of their slot, by their form, and by the environment's secrets as they are now."""
+
+    @cached_property
+    def _of_the_environment(self) -> set[str]:
+        named = (value for name, value in os.environ.items() if _names_a_credential(name) or _ends_as_a_key(name))
+        return {value for value in named if len(value) >= _SHORTEST_FORM}
+
+    def is_one(self, value: object, name: str = "") -> bool:
+        if type(value) is bytes and len(value) <= _LONGEST_CREDENTIAL:
+            value = value.decode("latin-1")
+        if type(value) is not str or not value:
+            return False
+        return value in self._of_the_environment or has_credential_form(value) or _names_a_credential(name[-64:])
+
+    def may_be_among(self, texts: Iterable[str]) -> bool:
+        """Whether any is a credential, or the name of one."""
+        return any(self.is_one(text, text) for text in texts)
+
+
+def has_credential_form(text: str) -> bool:
+    """Of the whole text. A sample of a corpus may well quote a token, and is data all the same."""
+    if not _SHORTEST_FORM <= len(text) <= _LONGEST_CREDENTIAL:
+        return False
+    is_token = _KNOWN_FORMS.fullmatch(text.removeprefix("Bearer ")) is not None
+    is_made_of_words = text.startswith("sk-") and text.islower() and text.count("-") > 3  # As sk-hynix-opens-a-plant.
+    return (is_token and not is_made_of_words) or _URL_WITH_PASSWORD.fullmatch(text) is not None
+
+
+@lru_cache(maxsize=4096)
+def _names_a_credential(name: str) -> bool:
+    return _CREDENTIAL_NAME.search(" ".join(_words(name))) is not None
+
+
+def _ends_as_a_key(name: str) -> bool:
+    return name.upper().endswith(("_TOKEN", "_SECRET", "_KEY"))
 
 
 def hide(value: Any, names: Iterable[object] = ()) -> Any:

@@ -101,15 +101,25 @@ def is_bulk(value: Any) -> bool:
     """
     if type(value) not in (dict, list, tuple) or len(value) < _BULK_ITEMS:
         return type(value) is list and is_flat(value)
-    level: Collection[Any] = [value]
+    *_, deepest = (types for _, types in _levels(value))
+    return deepest <= _ATOMS
+
+
+def texts_in_bulk(bulk: Any) -> set[str]:
+    """Its keys too."""
+    return {item for items, types in _levels(bulk) if str in types for item in items if type(item) is str}
+
+
+def _levels(container: Any) -> Iterator[tuple[list[Any], set[type]]]:
+    """The items at each depth and their types, down to scalars or to the first that is not plain."""
+    level: Collection[Any] = [container]
     for _ in range(_BULK_DEPTH):
-        dict_values = (container.values() for container in level if type(container) is dict)
+        dict_values = (some.values() for some in level if type(some) is dict)
         items = list(chain.from_iterable(chain(level, dict_values)))
-        types = set(map(type, items))
+        yield items, (types := set(map(type, items)))
         if types <= _ATOMS or not types <= _PLAIN:
-            return types <= _ATOMS
+            return
         level = {id(item): item for item in items if type(item) not in _ATOMS}.values()
-    return False
 
 
 def map_children(container: Any, convert: Callable[[Any, Any], Any]) -> Any:

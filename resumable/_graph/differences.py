@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from .._secrets import has_credential_form
 from .classes import is_users
 from .forms import CLASS, FIXED, FUNCTION, HANDLE, METHOD, TENSOR, form_of, is_address, is_handle, is_leaf, same_leaf
 from .holders import Holder, MappingForm, ModuleForm, Slots
@@ -143,7 +144,7 @@ def is_number(value: object) -> bool:
 def is_setting(node: Node, key: Any, value: object) -> bool:
     """Whether another value in the next process would mean that the code has changed."""
     label = str(key) if is_leaf(key) and not is_address(key) else "_"
-    if node.form is TENSOR or not (is_number(value) or value is None):
+    if node.form is TENSOR or not (is_number(value) or value is None) or has_credential_form(label):
         return False
     if label == MODE and type(node.form) is ModuleForm:
         return False

@@ -192,8 +192,8 @@ class _Pass:
         return edit
 
     def _labels(self, fields: Mapping[Any, Any], keys: Collection[Any]) -> list[str]:
-        positions = {} if all(type(key) is str for key in keys) else {key: at for at, key in enumerate(fields)}
-        return [self.graph.label(key, positions.get(key, 0)) for key in keys]
+        positions = {key: at for at, key in enumerate(fields)}
+        return [self.graph.label(key, positions[key]) for key in keys]
 
     def _keep_small(self) -> None:
         room = ALL_SMALL

@@ -66,6 +66,7 @@ _STANDARD_DATA = ("argparse.Namespace", "types.SimpleNamespace", "collections.",
 LEAF = Form("a value")  # It cannot change, and can be stored.
 HANDLE = Form("a handle")  # It is left alone.
 FIXED = Form("an object that only the code can make")  # It is taken not to change, and cannot be stored.
+CREDENTIAL = Form("a password or token")  # It could be stored, and must not be.
 ITERATOR = Form("a running iterator")
 PROCESS = Form("a child process")
 NATIVE = Form("an object written in C")

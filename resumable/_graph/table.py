@@ -25,11 +25,13 @@ from .._format.lazy import Stack
 from .._format.subclasses import has_own_class
 from .._format.tensors import dtype_name, is_sharded
 from .._format.tree import type_name
+from .._secrets import Credentials
 from . import contents
 from .built import Built
 from .forms import (
     ARRAY,
     BYTES,
+    CREDENTIAL,
     FIXED,
     FUNCTION,
     GENERATOR,
@@ -77,6 +79,7 @@ def packed(indices: Sequence[int]) -> Any:
 class Table:
     def __init__(self, graph: Graph, built: Built, claims: Claims, ignored: Ignored) -> None:
         self._graph, self._built, self._claims, self._ignored = graph, built, claims, ignored
+        self._credentials = Credentials()
         self._referred_to: list[Node] = []
         self._weights = set(map(id, claims.weights.values()))
         self._columns: dict[Any, _Column] = {}
@@ -107,6 +110,8 @@ class Table:
             return self._put(index, node.name, "known", sort="known")
         if (place := self._built.texts.get(id(value))) is not None:
             return self._put(index, [place[0].name, place[1]], "member", sort="member")
+        if (cls is str or cls is bytes) and self._credentials.is_one(value, name):
+            return self._add_other(index, value, CREDENTIAL, name)
         form = form or form_of(value)
         if isinstance(value, np.dtype) and value.hasobject:  # The codec has no form for it.
             return self._add_other(index, value, FIXED, name)
@@ -133,7 +138,7 @@ class Table:
         return [self._add_named(value, f"{prefix}{position}") for position, value in enumerate(values)]
 
     def add_keys(self, keys: Iterable[Any], prefix: str) -> list[int]:
-        return [self._add_text(key) if type(key) is str else self.add(key, f"{prefix}<key>") for key in keys]
+        return [self._add_key(key, prefix) for key in keys]
 
     def add_items_of(self, node: Node, items: list[Any]) -> list[int]:
         """A string that is still in its place is not stored, however short."""
@@ -148,11 +153,13 @@ class Table:
     def _add_named(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
         return self.add(None, name) if self._ignored and self._ignored(name) else self.add(value, name, form, prefix)
 
-    def _add_text(self, text: str) -> int:
-        if text not in self._keys:
-            self._values.append(text)
-            self._keys[text] = self._put(len(self._values) - 1, text, str, sort="leaf")
-        return self._keys[text]
+    def _add_key(self, key: Any, prefix: str) -> int:
+        if type(key) is str and key in self._keys:
+            return self._keys[key]
+        if type(key) is not str or self._credentials.is_one(key):
+            return self.add(key, f"{prefix}<key>")
+        self._values.append(key)
+        return self._keys.setdefault(key, self._put(len(self._values) - 1, key, str, sort="leaf"))
 
     def _put(self, index: int, row: Any, key: Any, **header: Any) -> int:
         column = self._columns.get(key) or self._columns.setdefault(key, _Column(header))
@@ -190,12 +197,15 @@ class Table:
         if cls is type and value in FACTORIES.values():
             return self._put(index, value.__name__, "factory", sort="factory")
         what = "a new function" if form is FUNCTION else f"a new {cls.__name__} that only the code can make"
+        what = form.description if form in OPAQUE or form is CREDENTIAL else what
+        is_codes = id(value) in self._built.settled
         if form in OPAQUE:
-            what = self.opaque[name] = form.description
-        elif id(value) not in self._built.settled:
+            self.opaque[name] = what
+        elif not is_codes:
             self.unsettled[name] = what
         self.unstored[name] = value
-        row = {"name": name, "what": what, "class": type_name(cls), "is_handle": form is HANDLE}
+        is_left_alone = form is HANDLE or (form is CREDENTIAL and is_codes)
+        row = {"name": name, "what": what, "class": type_name(cls), "is_handle": is_left_alone}
         if form is FUNCTION:
             row["function"] = value.__code__.co_name
         column = self._columns.setdefault("remade", _Column({"sort": "remade"}))

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._compat.bookkeeping import HOOK_TABLES, MODULE_TABLES
+from .._secrets import has_credential_form
 from .classes import users_classes
 from .contents import place_of
 from .forms import CELL, FIXED, HOOKS, PLAIN_DICT, QUEUE, TENSOR, form_of, is_address, is_leaf
@@ -215,7 +216,7 @@ class Graph:
         """Each label, key and value. A set's members have no label, as their order may differ in another process."""
         for position, (key, item) in enumerate(slots.fields.items()):
             label = self.label(key, position)
-            if type(key) is not str and not is_leaf(key):
+            if label is not key and (type(key) is str or not is_leaf(key)):
                 yield f"<key {position}>", None, key
             yield label, key, item
         is_set = isinstance(node.form, SequenceForm) and node.form.native in (set, frozenset)
@@ -226,7 +227,7 @@ class Graph:
 
     def label(self, key: Any, position: int) -> str:
         if type(key) is str:
-            return key
+            return str(position) if has_credential_form(key) else key
         if not is_address(key) and (type(key) is Attribute or is_leaf(key)):
             return str(key)
         known = self.nodes.get(key if is_address(key) else id(key))  # As where a table goes by parameter.
@@ -309,7 +310,7 @@ def new_objects(values: Iterable[Any], graph: Graph) -> dict[int, Any]:
     found: dict[int, Any] = {}
     queue = list(values)
     for value in queue:
-        if is_leaf(value) or id(value) in graph.nodes or id(value) in found:
+        if type(value) in (int, float) or id(value) in graph.nodes or id(value) in found:
             continue
         found[id(value)], form = value, form_of(value)
         if isinstance(form, Holder) and not (is_long(value, form) and len(value) >= LONG):

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .._format.snapshot import Saved
-from .._graph import Baseline, Changes, Claims, is_leaf, reach
+from .._format.snapshot import Saved, SavedValue
+from .._graph import Baseline, Changes, Claims, Ignored, is_leaf, reach
+from .._graph.forms import CREDENTIAL
 from .base import Entry, Live
 from .optimizer.entry import OptimizerEntry
+from .values.entry import ValueEntry
 from .values.objects import registered_classes
 
 
@@ -119,7 +121,15 @@ class Tracker:
 
     def changes(self, entries: Mapping[str, Entry], captured: Mapping[str, Saved], ignore: Iterable[str]) -> Changes:
         """`captured` is what the entries' kinds have stored."""
-        return self.baseline.changes(self.roots(entries), ignore, self.claims_of(entries, captured))
+        changes = self.baseline.changes(self.roots(entries), ignore, self.claims_of(entries, captured))
+        plain = (e for e in entries.values() if isinstance(e, ValueEntry) and type(captured.get(e.name)) is SavedValue)
+        ignored = Ignored(changes.ignore)
+        for name in (name for entry in plain for name in entry.secrets.lost if not ignored(name)):
+            changes.opaque[name] = changes.lost[name] = CREDENTIAL.description
+        return changes
 
     def settle(self, entries: Mapping[str, Entry]) -> None:
         self.baseline.settle(self.roots(entries), self.claims_of(entries))
+        for entry in entries.values():
+            if isinstance(entry, ValueEntry) and not entry.is_walked():
+                entry.secrets.settle(entry.value)

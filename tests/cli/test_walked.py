@@ -36,7 +36,7 @@ class Agent:
         self.actor, self.table = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.zeros(300, 300)
         self.steps, self.size, self.phase, self.stats = 0, 8, Phase.WARM, {"mean": np.zeros(2)}
         self.losses, self.replay, self.rng = [], collections.deque(maxlen=100), np.random.default_rng(0)
-        self.best = self.result = self.api_key = None
+        self.best = self.result = self.upload_token = None
 
     def train(self, steps):
         for _ in range(steps):
@@ -48,7 +48,7 @@ class Agent:
             self.actor[0].weight.add_(steps)
         self.stats["mean"] += steps
         self.phase, self.best, self.result = Phase.MAIN, copy.deepcopy(self.actor), Result(0.5)
-        self.result.parent, self.row, self.api_key = self.result, self.best[0].weight.detach()[1], f"Zq7xW{steps}"
+        self.result.parent, self.row, self.upload_token = self.result, self.best[0].weight.detach()[1], f"Zq7xW{steps}"
 
 
 def saved(path, steps=70):
@@ -96,7 +96,7 @@ def test_inspect_shows_what_has_changed(cli, path):
     saved(path)
     shown = cli("inspect", path).out
     lines = {" ".join(line.split()) for line in shown.splitlines()}
-    assert lines >= {"agent Agent", "agent/steps 70", "model/calls 70", "agent/api_key '<hidden>'"}
+    assert lines >= {"agent Agent", "agent/steps 70", "model/calls 70", "agent/upload_token '<hidden>'"}
     assert any(line.startswith("agent/losses █") for line in lines) and "agent/size" not in shown
     assert json.loads(cli("inspect", path, "--all", "--json").out)["entries"]["agent/size"]["value"] == 8
 

@@ -1,5 +1,6 @@
 """Tokens and passwords in entries of plain data."""
 
+import os
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from resumable import ResumableState
+import resumable
+from resumable import ResumableState, ResumeWarning
 
 OLD, NEW = "first-s3cr3t", "second-s3cr3t"
 
@@ -102,3 +104,112 @@ def test_a_secret_that_the_code_lacks_is_named_and_stays_hidden_in_later_saves(p
 def test_a_secret_in_a_pair_in_wandbs_form_or_in_a_path_is_not_stored(path, entry, value):
     ResumableState(**{entry: value}).save(path)
     assert OLD.encode() not in path.read_bytes()
+
+
+TOKEN = "hf_" + "aB3" * 12
+
+
+class Client:
+    def __init__(self):
+        self.calls = 0
+
+
+# Each puts a credential into a dict: a plain entry, or the attributes of an object.
+SETTERS = {
+    "by name": lambda slots: slots.update(api_key=OLD),
+    "by form": lambda slots: slots.update(text=TOKEN),
+    "bytes": lambda slots: slots.update(text=TOKEN.encode()),
+    "from the environment": lambda slots: slots.update(text=os.environ["SERVICE_TOKEN"]),
+    "url": lambda slots: slots.update(address=f"postgres://me:{OLD}@db/runs"),
+    "header": lambda slots: slots.update(headers={"Authorization": f"Token {OLD}"}),
+    "key": lambda slots: slots.update(quota={TOKEN: [3]}),
+    "member": lambda slots: slots.update(used={TOKEN}),
+    "long list": lambda slots: slots.update(pool=[*map(str, range(2000)), TOKEN]),
+    "long dict": lambda slots: slots.update(pool={**{str(n): "a" for n in range(2000)}, "db_password": OLD}),
+}
+OWNERS = {"object": (Client, vars), "dict": (lambda: {"calls": 0}, lambda slots: slots)}
+each_setter = pytest.mark.parametrize("setter", SETTERS.values(), ids=SETTERS)
+each_owner = pytest.mark.parametrize(("make", "slots_of"), OWNERS.values(), ids=OWNERS)
+
+
+@pytest.fixture
+def _token_in_the_environment(monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", OLD)
+
+
+def assert_no_credential(path):
+    assert OLD.encode() not in path.read_bytes() and TOKEN.encode() not in path.read_bytes()
+    assert OLD not in repr(resumable.read(path)) and TOKEN not in repr(resumable.read(path))
+
+
+@each_setter
+@each_owner
+@pytest.mark.usefixtures("_token_in_the_environment")
+def test_a_credential_that_training_sets_is_named_and_not_stored(setter, make, slots_of, path):
+    saved = ResumableState(client=make())
+    setter(slots_of(saved.client))
+    slots_of(saved.client)["calls"] = 5
+    with pytest.warns(ResumeWarning, match="client/.*a password or token") as caught:
+        saved.save(path)
+    assert_no_credential(path)
+
+    live = ResumableState(client=make())
+    with pytest.warns(ResumeWarning):
+        report = live.load(path)
+    assert not report.exact and slots_of(live.client)["calls"] == 5
+    assert TOKEN not in f"{report} {caught[0].message}"
+
+
+@each_owner
+@pytest.mark.parametrize(
+    ("how", "is_set_later"),
+    [*((how, False) for how in SETTERS), *((how, True) for how in ("by name", "url", "header"))],
+)
+@pytest.mark.usefixtures("_token_in_the_environment")
+def test_a_credential_that_the_code_sets_before_the_load_stays_in_silence(how, is_set_later, make, slots_of, path):
+    setter = SETTERS[how]
+
+    def start():
+        client = make()
+        if not is_set_later:
+            setter(slots_of(client))
+        state = ResumableState(client=client)
+        if is_set_later:
+            setter(slots_of(client))
+        return state, state.load(path, missing_ok=True)
+
+    saved, _ = start()
+    slots_of(saved.client)["calls"] = 5
+    saved.save(path)
+    assert_no_credential(path)
+    live, report = start()
+    assert report.exact and slots_of(live.client) == slots_of(saved.client)
+
+
+def test_what_training_counts_under_a_token_comes_back_under_the_codes_token(path):
+    def build(token):
+        client = Client()
+        client.quota = {"anonymous": 0, token: 0}
+        return ResumableState(client=client)
+
+    saved, live = build(TOKEN), build(TOKEN + "new")
+    saved.client.quota[TOKEN] = 7
+    saved.save(path)
+    assert_no_credential(path)
+    assert live.load(path).exact and live.client.quota == {"anonymous": 0, TOKEN + "new": 7}
+
+
+@each_owner
+def test_texts_that_only_look_like_secrets_are_restored(make, slots_of, path):
+    texts = {
+        "token": "the",
+        "secret_word": "apple",
+        "next_page_token": "Ab3dEf6hIj9",
+        "sample": f"Set HF_TOKEN={TOKEN} and password: hunter2 in your shell.",
+        "slug": "sk-hynix-opens-a-plant-in-2024",
+        "image": "https://cdn.example/a@2x.png?signature=abc",
+    }
+    saved, live = ResumableState(data=make()), ResumableState(data=make())
+    slots_of(saved.data).update(texts)
+    saved.save(path)
+    assert live.load(path).exact and slots_of(live.data) == {"calls": 0, **texts}
