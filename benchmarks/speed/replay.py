@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,8 +13,9 @@ import torch
 
 from resumable import ResumableState
 
-from .results import OURS, Result
-from .timing import interleave, scratch, seconds
+from .memory import anonymous_bytes, peak_growth
+from .results import OURS, Result, Target
+from .timing import interleave, release_memory, scratch, seconds
 from .workload import Setup
 
 TORCH = "torch.save and torch.load"
@@ -85,3 +87,20 @@ def measure(setup: Setup) -> Iterator[Result]:
 def measure_million(setup: Setup) -> Iterator[Result]:
     """One round, as it takes long."""
     yield _compare(setup, "in a plain object", setup.size.records, 1)
+    yield _memory(setup, setup.size.records)
+
+
+def _memory(setup: Setup, count: int) -> Result:
+    saved, resumed = ResumableState(buffer=Buffer()), ResumableState(buffer=Buffer())
+    fill(saved.buffer, count)
+    with scratch(setup.folder) as path:
+        to_save = peak_growth(partial(saved.save, path, durable=False))
+        release_memory()
+        before = anonymous_bytes(os.getpid())
+        to_load = peak_growth(partial(resumed.load, path))
+        release_memory()
+        restored = anonymous_bytes(os.getpid()) - before
+    samples = {"a save": [to_save / 1e6], "a load": [(to_load - restored) / 1e6], "the buffer": [restored / 1e6]}
+    title = f"Extra anonymous memory for a replay buffer of {count:,} tuples"
+    targets = [Target(f"{title}, in {work}", samples[work][0], 64, " MB") for work in ("a save", "a load")]
+    return Result("replay-memory", title, samples, "MB", targets)

@@ -16,9 +16,9 @@ from .._format.lazy import LazyTensor
 
 
 def unpacked(indices: Any) -> Sequence[int]:
-    """A packed array stays packed: a list of its numbers would take five times the memory."""
+    """A packed array stays packed: a list of its numbers would take ten times the memory."""
     if isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind == "i":
-        indices = array("q", indices.astype(np.int64).tobytes())
+        indices = np.require(indices, indices.dtype.newbyteorder("="), ["C", "A"]).data
     elif type(indices) is not list or not {int}.issuperset(map(type, indices)):
         raise TypeError("indices are no list of numbers")
     if min(indices, default=0) < 0:
@@ -34,7 +34,7 @@ class StoredColumn:
         self.sort, self.at = str(self.stored["sort"]), unpacked(self.stored["at"])
         self.counts, self.links = unpacked(self.stored.get("counts", [])), unpacked(self.stored.get("links", []))
         sizes = (2 * fields + items for fields, items in zip(self.counts[::2], self.counts[1::2], strict=True))
-        self.starts = list(accumulate(sizes, initial=0))
+        self.starts = array("q", accumulate(sizes, initial=0))
         if self.starts[-1] != len(self.links) or (self.counts and len(self.starts) != len(self.at) + 1):
             raise ValueError("the links of a column do not fit its rows")
 
@@ -68,7 +68,7 @@ class StoredTable:
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self._columns = list(map(StoredColumn, stored.values()))
         self.count = sum(len(column.at) for column in self._columns)  # No index is as high as this.
-        self._column_of, self._row_of = np.zeros(self.count, np.int32), np.full(self.count, -1, np.int64)
+        self._column_of, self._row_of = np.zeros(self.count, np.int32), np.full(self.count, -1, np.int32)
         for number, column in enumerate(self._columns):
             if column.sort not in ("attributes", "item"):  # These say more of values that another column has.
                 self._column_of[column.at], self._row_of[column.at] = number, np.arange(len(column.at))

@@ -52,6 +52,10 @@ class LongBaseline:
         return None if digest is None else cls(digest)
 
     @property
+    def is_flat(self) -> bool:
+        return self._items is not None
+
+    @property
     def digest(self) -> str:
         if self._digest is None:
             whole = xxh3_64()

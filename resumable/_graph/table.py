@@ -12,8 +12,8 @@ import enum
 from collections import deque
 from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
-from typing import Any
+from itertools import count, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,7 @@ from .forms import (
 )
 from .holders import Attribute, Form, Holder, ModuleForm
 from .long import LONG
+from .numbering import ABSENT, Numbering
 from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent
 from .wrappers import unwrapped
 
@@ -57,7 +58,7 @@ _MANY = "*"  # Stands for the position in the names of a long container's items.
 
 
 def _numbers() -> MutableSequence[int]:
-    return array.array("q")  # A fifth of the memory of a list.
+    return array.array("i")  # A tenth of the memory of a list.
 
 
 @dataclass
@@ -70,10 +71,19 @@ class _Column:
     links: MutableSequence[int] = field(default_factory=_numbers)
 
 
+class _Unread(NamedTuple):
+    """Objects whose slots are still to be added. The rows of a long container are one such group."""
+
+    form: Any
+    prefix: str
+    column: _Column
+    values: list[Any]
+
+
 def packed(indices: Sequence[int]) -> Any:
     if len(indices) < _PACK_FROM:
         return list(indices)
-    return np.array(indices, np.min_scalar_type(-1 - max(indices)))
+    return np.asarray(indices, np.min_scalar_type(-1 - max(indices)))
 
 
 class Table:
@@ -83,11 +93,11 @@ class Table:
         self._referred_to: list[Node] = []
         self._weights = set(map(id, claims.weights.values()))
         self._columns: dict[Any, _Column] = {}
-        self._values: list[Any] = []  # By index. It also keeps their ids from being used again.
-        self._indices: dict[int, int] = {}  # By id.
+        self._next_index = count().__next__
+        self._indices = Numbering()  # Of all values but numbers and keys.
         self._keys: dict[str, int] = {}
-        self._unread: deque[tuple[Any, Holder, str, _Column]] = deque()
-        self._sharing: list[tuple[int, str]] = []  # Tensors and views of arrays, placed once all else is known.
+        self._unread: deque[_Unread] = deque()
+        self._sharing: list[tuple[int, Any]] = []  # Tensors and views of arrays, placed once all else is known.
         self.opaque: dict[str, str] = {}
         self.unsettled: dict[str, str] = {}
         self.unstored: dict[str, Any] = {}
@@ -95,16 +105,15 @@ class Table:
     def add(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
         """The value's index. `prefix` is what the names of its own slots start with, if not its name."""
         cls = type(value)
-        if cls is not float and cls is not int and (known := self._indices.get(id(value))) is not None:
+        if cls is not float and cls is not int and (known := self._indices.of(value)) != ABSENT:
             return known
-        index = len(self._values)
-        self._values.append(value)
+        index = self._next_index()
         if cls is int and value in self._graph.nodes:  # As in `shadow[id(parameter)]`.
             self._referred_to.append(self._graph.nodes[value])
             return self._put(index, self._graph.nodes[value].name, "id", sort="id")
         if cls is float or cls is int:
             return self._put(index, value, cls, sort="leaf")
-        self._indices[id(value)] = index
+        self._indices.give(value, index)
         if (node := self._graph.nodes.get(id(value))) is not None:
             self._referred_to.append(node)
             return self._put(index, node.name, "known", sort="known")
@@ -128,26 +137,25 @@ class Table:
             column = self._columns.get(key) or self._holders(key, cls)
             column.at.append(index)
             column.rows.append(form.detail(value))
-            self._unread.append((value, form, prefix or _prefix_after(name), column))
+            self._read_later(value, form, prefix or _prefix_after(name), column)
             return index
         return self._add_other(index, value, form, name)
 
-    def add_all(self, values: Collection[Any], prefix: str) -> list[int]:
+    def add_all(self, values: Collection[Any], prefix: str) -> Sequence[int]:
         if prefix.endswith(_MANY) or len(values) >= LONG:
-            return list(map(self.add, values, repeat(prefix.removesuffix(_MANY) + _MANY)))
+            return array.array("i", map(self.add, values, repeat(prefix.removesuffix(_MANY) + _MANY)))
         return [self._add_named(value, f"{prefix}{position}") for position, value in enumerate(values)]
 
     def add_keys(self, keys: Iterable[Any], prefix: str) -> list[int]:
         return [self._add_key(key, prefix) for key in keys]
 
-    def add_items_of(self, node: Node, items: list[Any]) -> list[int]:
+    def add_items_of(self, node: Node, items: list[Any]) -> Sequence[int]:
         """A string that is still in its place is not stored, however short."""
         assert node.slots is not None
         for position, (item, before) in enumerate(zip(items, node.slots.items, strict=False)):
             if type(item) is str and same_leaf(item, before) and isinstance(node.value, (list, deque)):
-                self._values.append(item)
-                place = [node.name, str(position)]
-                self._indices[id(item)] = self._put(len(self._values) - 1, place, "member", sort="member")
+                index = self._indices.give(item, self._next_index())
+                self._put(index, [node.name, str(position)], "member", sort="member")
         return self.add_all(items, node.prefix)
 
     def _add_named(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
@@ -158,8 +166,7 @@ class Table:
             return self._keys[key]
         if type(key) is not str or self._credentials.is_one(key):
             return self.add(key, f"{prefix}<key>")
-        self._values.append(key)
-        return self._keys.setdefault(key, self._put(len(self._values) - 1, key, str, sort="leaf"))
+        return self._keys.setdefault(key, self._put(self._next_index(), key, str, sort="leaf"))
 
     def _put(self, index: int, row: Any, key: Any, **header: Any) -> int:
         column = self._columns.get(key) or self._columns.setdefault(key, _Column(header))
@@ -211,7 +218,7 @@ class Table:
         column = self._columns.setdefault("remade", _Column({"sort": "remade"}))
         column.at.append(index)
         column.rows.append(row)
-        self._unread.append((value, form if form is FUNCTION else _NOTHING, _prefix_after(name), column))  # type: ignore[arg-type]
+        self._read_later(value, form if form is FUNCTION else _NOTHING, _prefix_after(name), column)
         return index
 
     def _add_array(self, index: int, value: Any) -> int:
@@ -223,32 +230,40 @@ class Table:
     def _add_sharing(self, index: int, value: Any, form: Form, name: str) -> int:
         if not contents.is_storable(value, form) and id(value) not in self._weights:
             return self._add_other(index, value, FIXED, name)
-        self._sharing.append((index, name))
+        self._sharing.append((index, value))
         if form is TENSOR:
             fields = TENSOR.read(value).fields
             if len(fields) > 2 or fields.get("requires_grad") or fields.get("grad") is not None:
                 column = self._columns.setdefault("attributes", _Column({"sort": "attributes"}))
                 column.at.append(index)
-                self._unread.append((value, TENSOR, _prefix_after(name), column))
+                self._read_later(value, TENSOR, _prefix_after(name), column)
         return index
+
+    def _read_later(self, value: Any, form: Any, prefix: str, column: _Column) -> None:
+        last = self._unread[-1] if self._unread else None
+        if last is not None and last.column is column and last.form is form and last.prefix == prefix:
+            last.values.append(value)
+        else:
+            self._unread.append(_Unread(form, prefix, column, [value]))
 
     def work(self) -> list[Node]:
         """Add what the objects added so far hold. Returns the nodes that have newly been referred to."""
         while self._unread:
-            value, form, prefix, column = self._unread.popleft()
-            fields, items = form.read(value)
-            if form is TENSOR and id(value) in self._weights:
-                fields.pop("grad", None)
-            column.counts.extend((len(fields), len(items)))
-            if fields:
-                column.links.extend(self.add_keys(fields, prefix))
-                column.links.extend(self._add_fields(form, fields, prefix))
-            if items:
-                column.links.extend(self.add_all(items, prefix))
+            form, prefix, column, values = self._unread.popleft()
+            for value in values:
+                fields, items = form.read(value)
+                if form is TENSOR and id(value) in self._weights:
+                    fields.pop("grad", None)
+                column.counts.extend((len(fields), len(items)))
+                if fields:
+                    column.links.extend(self.add_keys(fields, prefix))
+                    column.links.extend(self._add_fields(form, fields, prefix))
+                if items:
+                    column.links.extend(self.add_all(items, prefix))
         nodes, self._referred_to = self._referred_to, []
         return nodes
 
-    def _add_fields(self, holder: Holder, fields: dict[Any, Any], prefix: str) -> list[int]:
+    def _add_fields(self, holder: Holder, fields: dict[Any, Any], prefix: str) -> Sequence[int]:
         if (prefix.endswith(_MANY) or len(fields) >= LONG) and type(holder) is not ModuleForm:
             return self.add_all(fields.values(), prefix)
         indices = []
@@ -264,6 +279,7 @@ class Table:
         columns = list(self._columns.values())
         if any(_holds_mutable_values(column) for column in columns):
             columns += filter(None, map(self._items_of, unchanged_long))
+        self._indices = Numbering()  # Frees its memory for the packing.
         stored: dict[str, Any] = {}
         for column in columns:
             # Its name is part of the keys of its tensors, on which the ranks must agree.
@@ -276,39 +292,37 @@ class Table:
 
     def _items_of(self, node: Node) -> _Column | None:
         items = list(node.value.values()) if isinstance(node.value, dict) else node.value
-        if isinstance(items, (set, frozenset)) or self._indices.keys().isdisjoint(map(id, items)):
+        if isinstance(items, (set, frozenset)) or (node.long and node.long.is_flat):
             return None
-        shared = {id(item): at for at, item in enumerate(items) if id(item) in self._indices and not is_leaf(item)}
-        header = {"sort": "item", "of": node.name}
-        return _Column(header, [self._indices[key] for key in shared], list(shared.values())) if shared else None
+        indices = self._indices
+        shared = {indices.of(item): at for at, item in enumerate(items) if item in indices and not is_leaf(item)}
+        return _Column({"sort": "item", "of": node.name}, list(shared), list(shared.values())) if shared else None
 
     def _place_sharing(self) -> None:
         """What lies in the memory of another tensor or array is stored as a view of that."""
         owners: dict[object, Any] = {}
-        if any(isinstance(self._values[index], Tensor) for index, _ in self._sharing):
+        if any(isinstance(value, Tensor) for _, value in self._sharing):
             known = [node.value for node in self._built.shapes if node.form is TENSOR]
-            new = sorted((self._values[index] for index, _ in self._sharing), key=lambda v: id(v) not in self._weights)
+            new = sorted((value for _, value in self._sharing), key=lambda v: id(v) not in self._weights)
             for tensor in (*known, *new):
                 if isinstance(tensor, Tensor) and contents.fills_its_storage(tensor):
                     owners.setdefault(contents.storage_key(tensor), tensor)
-        for index, name in self._sharing:
-            value = self._values[index]
+        for index, value in self._sharing:
             owner = owners.get(contents.storage_key(value)) if isinstance(value, Tensor) else value.base
-            is_reached = id(owner) in self._indices or id(owner) in self._graph.nodes
+            is_reached = owner in self._indices or id(owner) in self._graph.nodes
             geometry = contents.geometry(value, owner) if is_reached and owner is not value else None
             if geometry is not None and id(value) not in self._weights:
-                self._put(index, [self._add_owner(owner, name), _tensor_class(value), *geometry], "view", sort="view")
+                self._put(index, [self._add_owner(owner), _tensor_class(value), *geometry], "view", sort="view")
             elif isinstance(value, Tensor):
                 self._add_tensor(index, value)
             else:
                 self._add_array(index, value)
 
-    def _add_owner(self, owner: Any, name: str) -> int:
-        if id(owner) in self._indices:
-            return self._indices[id(owner)]
-        self._values.append(owner)
-        self._indices[id(owner)] = len(self._values) - 1
-        return self._put(len(self._values) - 1, self._graph.nodes[id(owner)].name, "known", sort="known")
+    def _add_owner(self, owner: Any) -> int:
+        if owner in self._indices:
+            return self._indices.of(owner)
+        index = self._indices.give(owner, self._next_index())
+        return self._put(index, self._graph.nodes[id(owner)].name, "known", sort="known")
 
     def _add_tensor(self, index: int, value: Tensor) -> None:
         is_weight, shape = id(value) in self._weights, contents.shape_of(value) or ()
@@ -363,8 +377,8 @@ def _stored(column: _Column) -> dict[str, Any]:
         stored |= {"counts": packed(column.counts), "links": packed(column.links)}
     is_dense = stored.pop("may_stack", stored["sort"] == "array")
     if is_dense and len(rows) >= _PACK_FROM and 0 < rows[0].nbytes <= _STACKED_UP_TO:
-        count = _STACK // rows[0].nbytes
-        return stored | {"stacks": [Stack(rows[start : start + count]) for start in range(0, len(rows), count)]}
+        height = _STACK // rows[0].nbytes
+        return stored | {"stacks": [Stack(rows[start : start + height]) for start in range(0, len(rows), height)]}
     if stored["sort"] == "leaf" and type(rows[0]) in (str, bytes) and len(rows) >= _PACK_FROM:
         is_text = type(rows[0]) is str
         joined = "".join(rows).encode(errors="surrogatepass") if is_text else b"".join(rows)
