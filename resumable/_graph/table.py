@@ -105,15 +105,17 @@ class Table:
     def add(self, value: Any, name: str, form: Form | None = None, prefix: str | None = None) -> int:
         """The value's index. `prefix` is what the names of its own slots start with, if not its name."""
         cls = type(value)
-        if cls is not float and cls is not int and (known := self._indices.of(value)) != ABSENT:
-            return known
-        index = self._next_index()
-        if cls is int and value in self._graph.nodes:  # As in `shadow[id(parameter)]`.
+        if cls is float or (cls is int and value not in self._graph.nodes):
+            column = self._columns.get(cls) or self._columns.setdefault(cls, _Column({"sort": "leaf"}))
+            column.at.append(index := self._next_index())
+            column.rows.append(value)
+            return index
+        if cls is int:  # As in `shadow[id(parameter)]`.
             self._referred_to.append(self._graph.nodes[value])
-            return self._put(index, self._graph.nodes[value].name, "id", sort="id")
-        if cls is float or cls is int:
-            return self._put(index, value, cls, sort="leaf")
-        self._indices.give(value, index)
+            return self._put(self._next_index(), self._graph.nodes[value].name, "id", sort="id")
+        if (known := self._indices.of(value)) != ABSENT:
+            return known
+        index = self._indices.give(value, self._next_index())
         if (node := self._graph.nodes.get(id(value))) is not None:
             self._referred_to.append(node)
             return self._put(index, node.name, "known", sort="known")
@@ -122,10 +124,9 @@ class Table:
         if (cls is str or cls is bytes) and self._credentials.is_one(value, name):
             return self._add_other(index, value, CREDENTIAL, name)
         form = form or form_of(value)
-        if isinstance(value, np.dtype) and value.hasobject:  # The codec has no form for it.
-            return self._add_other(index, value, FIXED, name)
         if form is LEAF:
-            return self._add_leaf(index, value)
+            is_storable = not (isinstance(value, np.dtype) and value.hasobject)
+            return self._add_leaf(index, value) if is_storable else self._add_other(index, value, FIXED, name)
         if form is ARRAY and value.base is None:
             return self._add_array(index, value)
         if form is ARRAY or form is TENSOR:
@@ -142,8 +143,10 @@ class Table:
         return self._add_other(index, value, form, name)
 
     def add_all(self, values: Collection[Any], prefix: str) -> Sequence[int]:
-        if prefix.endswith(_MANY) or len(values) >= LONG:
+        if len(values) >= LONG:
             return array.array("i", map(self.add, values, repeat(prefix.removesuffix(_MANY) + _MANY)))
+        if prefix.endswith(_MANY):
+            return [self.add(value, prefix) for value in values]
         return [self._add_named(value, f"{prefix}{position}") for position, value in enumerate(values)]
 
     def add_keys(self, keys: Iterable[Any], prefix: str) -> list[int]:
