@@ -14,14 +14,15 @@ from .._generators import get_spawning, get_whole_state, preserved, set_spawning
 from .._graph import Description, back_up, describe, is_clock
 from .._graph.forms import GENERATOR
 from . import released
+from .named_globals import generators_in_use
 from .order import BatchTask
 from .randomness import mix, seed_all
-from .scope import DataScope, held, held_generators, is_shared
+from .scope import DataScope, held, is_shared
 from .workers import TaskRunner
 
 
 class BatchMaker(TaskRunner):
-    """The seed goes to the global generators, and to those that the dataset and the collator hold.
+    """The seed goes to the global generators, and to those that the dataset and the collator hold or name.
 
     Args:
         plain: Long containers in the dataset that hold only data, and so need no search.
@@ -88,7 +89,7 @@ class BatchMaker(TaskRunner):
     def _generators(self) -> dict[str, Any]:
         if self.first_version == 1:
             return released.seeded_generators(self.dataset, self.collate)
-        return held_generators(self._roots(), DataScope(self._plain))
+        return generators_in_use(self._roots(), self._plain)
 
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:

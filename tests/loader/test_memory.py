@@ -123,6 +123,43 @@ def test_what_moves_on_inside_a_worker_is_named_unless_new_workers_start_over_an
     assert not between
 
 
+NOISE = {}
+
+
+def jitter(value):
+    return value + NOISE["source"].random()
+
+
+class JitteredByAFunction(Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return jitter(index)
+
+
+class JitteredByAnObject(JitteredByAFunction):
+    def __getitem__(self, index):
+        return Jitter().apply(index)
+
+
+class Jitter:
+    @staticmethod
+    def apply(value):
+        return (lambda: jitter(value))()
+
+
+@pytest.mark.parametrize("dataset", [JitteredByAFunction, JitteredByAnObject])
+def test_a_generator_in_a_global_that_the_dataset_uses_is_seeded_for_each_batch(dataset):
+    def make(workers):
+        NOISE["source"] = np.random.default_rng(0)
+        return wrap(dataset(), num_workers=workers)
+
+    unbroken = train(partial(make, 0), epochs=2)
+    assert train(partial(make, 2), {1, 5}, epochs=2) == unbroken
+    assert unbroken[0][1] != unbroken[3][1]
+
+
 def test_another_random_split_is_named():
     def split(seed):
         return wrap(random_split(range(10), [8, 2], torch.Generator().manual_seed(seed))[0])
