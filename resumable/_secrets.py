@@ -51,7 +51,11 @@ _CREDENTIAL_NAME = re.compile(
     rf"|\b({'|'.join(sorted(_SECRET_OWNERS))}) (key|token))s?$"
 )
 _URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^\s/:@]*:[^\s/@]+@\S+")
-_SHORTEST_FORM, _LONGEST_CREDENTIAL = 8, 1 << 14
+# A language model's `token` is a word, and a login's is a long random text.
+_BARE_NAME = re.compile(r"(^|[./:])_*(token|secret)$", re.IGNORECASE)
+_RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$)(?=.*\d)(?=.*[A-Za-z]).*")
+SHORTEST_SECRET = 8  # A shorter text is stored when training puts it somewhere else, unless its name tells.
+_LONGEST_CREDENTIAL = 1 << 14
 
 
 class Credentials:
@@ -60,14 +64,16 @@ class Credentials:
     @cached_property
     def _of_the_environment(self) -> set[str]:
         named = (value for name, value in os.environ.items() if _names_a_credential(name) or _ends_as_a_key(name))
-        return {value for value in named if len(value) >= _SHORTEST_FORM}
+        return {value for value in named if len(value) >= SHORTEST_SECRET}
 
     def is_one(self, value: object, name: str = "") -> bool:
         if type(value) is bytes and len(value) <= _LONGEST_CREDENTIAL:
             value = value.decode("latin-1")
         if type(value) is not str or not value:
             return False
-        return value in self._of_the_environment or has_credential_form(value) or _names_a_credential(name[-64:])
+        if value in self._of_the_environment or has_credential_form(value) or _names_a_credential(name[-64:]):
+            return True
+        return _RANDOM_TEXT.fullmatch(value) is not None and _BARE_NAME.search(name) is not None
 
     def may_be_among(self, texts: Iterable[str]) -> bool:
         """Whether any is a credential, or the name of one."""
@@ -76,7 +82,7 @@ class Credentials:
 
 def has_credential_form(text: str) -> bool:
     """Of the whole text. A sample of a corpus may well quote a token, and is data all the same."""
-    if not _SHORTEST_FORM <= len(text) <= _LONGEST_CREDENTIAL:
+    if not SHORTEST_SECRET <= len(text) <= _LONGEST_CREDENTIAL:
         return False
     is_token = _KNOWN_FORMS.fullmatch(text.removeprefix("Bearer ")) is not None
     is_made_of_words = text.startswith("sk-") and text.islower() and text.count("-") > 3  # As sk-hynix-opens-a-plant.

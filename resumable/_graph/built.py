@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from .._format.tensors import is_sharded
+from .._secrets import SHORTEST_SECRET
 from . import contents
 from .differences import MODE, constants_of
 from .forms import CONTENTS, DATA_FRAME, ITERATOR, TENSOR, progress_of
 from .holders import ModuleForm
 from .walk import Claims, Graph, Node
-
-_SECRET_LENGTH = 8  # A shorter string is stored when training puts it somewhere else.
 
 
 class Built:
@@ -94,4 +93,4 @@ class Built:
 def _holds_long_text(value: object) -> bool:
     if type(value) is tuple:
         return any(type(item) is not tuple and _holds_long_text(item) for item in value)
-    return type(value) in (str, bytes) and len(value) >= _SECRET_LENGTH  # type: ignore[arg-type]
+    return type(value) in (str, bytes) and len(value) >= SHORTEST_SECRET  # type: ignore[arg-type]

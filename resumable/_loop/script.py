@@ -22,7 +22,7 @@ from .._graph import Ignored, is_handle, is_leaf, reach
 from .._graph.differences import is_number
 from .._graph.wrappers import unwrapped
 from .._loader import ResumableLoader
-from .._secrets import hide
+from .._secrets import SHORTEST_SECRET, has_credential_form, hide
 from .._state import AnyState, engine_of
 from .entries import find_entries
 from .marks import SHORT, Mark, Path, Rewind, apply_edits, is_data, reinstate, without
@@ -94,8 +94,8 @@ class Script:
             variable.lines if is_leaf(value) else is_data(value, self.is_known)
         ):
             return False
-        if type(value) is str:  # One that a function fetches from the environment is not the run's.
-            return hide(value, [variable.bare]) == value and (len(value) < 8 or value not in os.environ.values())
+        if type(value) is str and len(value) >= SHORTEST_SECRET and len(variable.lines) <= 1:
+            return not _is_handed_to_the_run(value, variable.bare, self.frames)
         return not variable.is_for_later_cells or is_data(value, self.is_known)
 
     def today(self, saved: str) -> str:
@@ -259,3 +259,9 @@ def _is_parameter(variable: Variable) -> bool:
 def _is_set_in_a_loop(variable: Variable) -> bool:
     flow = variable.flows[0]
     return any(flow.is_assigned_in(variable.bare, loop) for loop in flow.loops.values())
+
+
+def _is_handed_to_the_run(text: str, name: str, frames: list[FrameType]) -> bool:
+    """Whether this may be a secret that training has not made, so that the code will fetch or spell it again."""
+    is_spelled_out = any(text in frame.f_code.co_consts for frame in frames)
+    return text in os.environ.values() or has_credential_form(text) or (is_spelled_out and hide(text, [name]) != text)

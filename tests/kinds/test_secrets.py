@@ -118,6 +118,7 @@ class Client:
 SETTERS = {
     "by name": lambda slots: slots.update(api_key=OLD),
     "by form": lambda slots: slots.update(text=TOKEN),
+    "random text": lambda slots: slots.update(token=f"0123456789{OLD}"),
     "bytes": lambda slots: slots.update(text=TOKEN.encode()),
     "from the environment": lambda slots: slots.update(text=os.environ["SERVICE_TOKEN"]),
     "url": lambda slots: slots.update(address=f"postgres://me:{OLD}@db/runs"),

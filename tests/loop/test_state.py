@@ -185,6 +185,16 @@ def test_a_token_in_a_variable_is_not_stored(tmp_path, monkeypatch):
     assert not any(text in stored for text in (b"from-the-environment", b"typed-into", b"set-at-the"))
 
 
+def test_a_text_that_training_changes_comes_back_whatever_its_name(tmp_path):
+    script = """
+        token, password_hint = "<start>", "password: none"
+        for i in loop(range(4), RUN):
+            learn(weight=len(token + password_hint))
+            token, password_hint = token + "a", password_hint + "b"
+    """
+    assert_survives_every_kill(script, tmp_path)
+
+
 def resumed_after(edit, folder, kill_at=5, script=EPOCHS, **options):
     start(script, folder, kill_at)
     return start(edit(script), folder, **options)
