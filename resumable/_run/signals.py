@@ -12,6 +12,7 @@ from typing import Any
 
 from .._distributed.group import Group
 from .._shield import Shield
+from .workers import shield_older_workers
 
 SIGNALS: list[int] = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -46,6 +47,7 @@ class Signals:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         self._shield.put_up()
+        shield_older_workers()
 
     def restore(self) -> None:
         """Put the old handlers back. If that is interrupted, another call finishes it."""
@@ -114,7 +116,7 @@ class Signals:
             self._interrupted |= number == signal.SIGINT
 
     def _handle_child(self, number: int, frame: object) -> None:
-        """Workers that are older than the shield die of the job's signal. torch would then raise in mid-step."""
+        """A worker that is stuck since before the block dies of the signal. torch would then raise in mid-step."""
         if not self._received:
             self._child_handler(number, frame)
 

@@ -3,8 +3,7 @@
 import multiprocessing
 import os
 import signal
-import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -23,6 +22,21 @@ def steps(folder):
     return [record.step for record in resumable.checkpoints(folder)]
 
 
+@contextmanager
+def job_of(target, *arguments):
+    """A process that runs `target`, which is to begin a session of its own, and a pipe to it."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["resumable", "torch._dynamo", "s3fs"])
+    pipe, theirs = context.Pipe()
+    (job := context.Process(target=target, args=(theirs, *arguments))).start()
+    theirs.close()
+    try:
+        yield job, pipe
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+
+
 def trainer(pipe, folder, method, wrapped, early):
     """The notice comes between two steps, and then the workers must serve more batches than they had prefetched."""
     os.setsid()
@@ -36,12 +50,8 @@ def trainer(pipe, folder, method, wrapped, early):
             batches = iter(loader)  # A spawned worker is still importing when the notice comes.
         pipe.send([worker.pid for worker in multiprocessing.active_children()])
         pipe.recv()
-        if early and not wrapped:  # Its worker has died, which torch would report in mid-step.
-            multiprocessing.active_children() and multiprocessing.active_children()[0].join()
-            time.sleep(0.2)
-        else:
-            for _ in range(10):
-                next(batches)
+        for _ in range(10):
+            next(batches)
         run.step()
 
 
@@ -57,20 +67,12 @@ def trainer(pipe, folder, method, wrapped, early):
     ],
 )
 def test_sigterm_to_the_whole_job_saves_however_its_workers_were_started(tmp_path, method, wrapped, early):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["resumable", "torch._dynamo", "s3fs"])
-    pipe, theirs = context.Pipe()
-    (job := context.Process(target=trainer, args=(theirs, tmp_path, method, wrapped, early))).start()
-    theirs.close()
-    try:
+    with job_of(trainer, tmp_path, method, wrapped, early) as (job, pipe):
         assert len(pipe.recv()) == 1
         os.killpg(job.pid, signal.SIGTERM)
         pipe.send(None)
         job.join(300)
         assert (job.exitcode, steps(tmp_path)) == (128 + signal.SIGTERM, [1])
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(job.pid, signal.SIGKILL)
 
 
 def test_a_shielded_worker_ends_when_its_trainer_terminates_it():
