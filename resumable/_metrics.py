@@ -79,6 +79,11 @@ class _Moment(NamedTuple):
             return self.step in (earlier.step, earlier.step + 1)
         return self.updates == earlier.updates or (self.step, self.epoch) == (earlier.step, earlier.epoch)
 
+    def has_not_trained_since(self, earlier: _Moment) -> bool:
+        if self.updates is None or earlier.updates is None:
+            return self.step == earlier.step and bool(self.step or self.epoch == earlier.epoch)
+        return self.updates == earlier.updates
+
 
 class _Logged(NamedTuple):
     value: int | float | complex
@@ -91,6 +96,8 @@ class MetricLog:
         self._registry = registry
         self._steps: dict[str, _Steps] = defaultdict(_Steps)
         self._latest: dict[str, _Logged] = {}  # By metric.
+        self._checkpoint: tuple[str, _Moment] | None = None  # The one that had the live weights, and when.
+        self._late: dict[tuple[str, str], _Logged] = {}  # By checkpoint and metric.
         self.count = 0  # Of the calls of `log`.
         self.created: set[str] = set()  # The entries that `log` or a load has made, rather than the user.
 
@@ -112,6 +119,8 @@ class MetricLog:
             if steps.count > len(history):  # A deque that is full.
                 steps.drop_first()
             self._latest[name] = _Logged(value, self.count, moment)
+            if self._checkpoint and moment.has_not_trained_since(self._checkpoint[1]):
+                self._late[self._checkpoint[0], name] = self._latest[name]
 
     def _as_number(self, name: str, value: Any) -> int | float | complex:
         if not hasattr(self.histories.get(name, []), "append"):
@@ -143,6 +152,22 @@ class MetricLog:
             if number > after and not isinstance(value, complex) and now.has_same_weights_as(moment)
         }
 
+    def weights_are_in(self, checkpoint: str) -> None:
+        """What is logged from now until the next optimizer step is a *late* value for this checkpoint."""
+        self._checkpoint = checkpoint, self._now()
+
+    def late(self, *, after: int, without: Collection[str] = ()) -> dict[str, dict[str, float]]:
+        """The late real numbers by checkpoint, after that many calls of `log`, less the latest of some metrics."""
+        found: dict[str, dict[str, float]] = {}
+        for (checkpoint, name), logged in self._late.items():
+            is_left_out = name in without and logged is self._latest.get(name)
+            if logged.number > after and not isinstance(logged.value, complex) and not is_left_out:
+                found.setdefault(checkpoint, {})[name] = float(logged.value)
+        return found
+
+    def forget_late(self, *, until: int) -> None:
+        self._late = {key: logged for key, logged in self._late.items() if logged.number > until}
+
     def info(self) -> dict[str, Any]:
         """What a checkpoint holds about the histories, beside their records."""
         steps = {name: list(self._fitted(name).stretches) for name in self._steps if name in self.histories}
@@ -157,6 +182,7 @@ class MetricLog:
         """
         self.created.update(f"metrics/{name}" for name in self.histories if name not in before)
         self._latest.clear()
+        self._checkpoint = None
         for name, history in self.histories.items():
             if (saved_name := (restored or {}).get(f"metrics/{name}")) is None:
                 continue

@@ -16,6 +16,7 @@ from . import native
 from .snapshot import SavedValue, Snapshot
 
 FINGERPRINTS = ".fingerprints"
+LATE_METRICS = "late_metrics"  # Among the notes: by name, what was logged for an earlier checkpoint after its save.
 _PATTERN = re.compile(r"ckpt-([0-9]{6,})-step(-?[0-9]+)-([0-9a-f]{8})\.safetensors")
 
 
@@ -45,6 +46,7 @@ class Checkpoint:
     damaged: bool = field(default=False, compare=False)
     epoch: float | None = field(default=None, compare=False)
     objects: frozenset[str] = field(default=frozenset(), compare=False)  # Its entries that are more than plain data.
+    late_metrics: Mapping[str, float] = field(default_factory=dict, compare=False)  # As later checkpoints note them.
 
     def __str__(self) -> str:
         return str(self.name)
@@ -52,7 +54,7 @@ class Checkpoint:
     @property
     def metrics(self) -> Mapping[str, float]:
         """Those that were logged for these weights."""
-        return self.notes.get("metrics", {})
+        return {**self.late_metrics, **self.notes.get("metrics", {})}
 
     @property
     def finite(self) -> bool:
@@ -96,6 +98,7 @@ class Catalog:
         self._known: dict[Name, Checkpoint] = {}
         # By name: what a full read has found here, or else what a later checkpoint has noted.
         self._is_damaged: dict[str, bool] = {}
+        self._late_metrics: dict[str, Mapping[str, float]] = {}  # By name.
 
     def child(self, name: Name) -> Location:
         return self.location.child(str(name))
@@ -120,7 +123,10 @@ class Catalog:
                 given.add(name)
                 for noted in checkpoint.notes.get("damaged", ()):
                     self._is_damaged.setdefault(noted, True)
-                yield replace(checkpoint, damaged=True) if self._is_damaged.get(str(name)) else checkpoint
+                for noted, metrics in checkpoint.notes.get(LATE_METRICS, {}).items():
+                    self._late_metrics[noted] = {**metrics, **self._late_metrics.get(noted, {})}
+                is_damaged = checkpoint.damaged or self._is_damaged.get(str(name), False)
+                yield replace(checkpoint, damaged=is_damaged, late_metrics=self._late_metrics.get(str(name), {}))
             elif name not in missed:  # If it has just been pruned, there is a newer one than any that was listed.
                 missed.add(name)
                 listing = self.listing()

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._engine import Engine, Origin
 from .._errors import CheckpointError, CorruptError, warn
-from .._format.catalog import Checkpoint, Name, parse
+from .._format.catalog import LATE_METRICS, Checkpoint, Name, parse
 from .._format.search import newest_valid
 from .._plan.options import Options
 from .._report import Change, LoadReport
@@ -19,6 +19,7 @@ from .._storage import Location
 from . import retention
 from .folder import Folder, Writers
 from .retention import Best, Policy, Rule, Spared, of_history, valid_ones
+from .scores import Scores
 from .unlisted import UNLISTED, Unlisted
 from .verifier import Verifier, is_comparable
 
@@ -60,8 +61,7 @@ class Checkpointer:
         self._writers = Writers(location) if self._group.process_group is None else None
         self._history: str | None = None  # The one that the state goes on with, once that is known.
         self._followed: Origin | None = None  # The engine's origin, as last taken into account.
-        self._last_save: tuple[Name, int] | None = None  # With how many values had been logged by then.
-        self._scored = 0  # How many logged values a committed checkpoint has taken.
+        self.scores = Scores(engine, asked)
         self._unmet: Best | None = None  # The rule asked for, if the last save pruned while none competed for it.
         self._warned_of_best = self._warned_of_pruning = False
         newest = self._group.on_first_rank(self.folder.adopt)
@@ -151,6 +151,8 @@ class Checkpointer:
             if not asked.dry_run:
                 self._history = checkpoint.history
                 self._follow_origin()
+                if not (asked.skip or asked.resize or asked.only) and asked.strict:
+                    self.scores.loaded(checkpoint)
             return report, checkpoint
 
         def was_pruned(checkpoint: Checkpoint) -> bool:
@@ -193,24 +195,28 @@ class Checkpointer:
             return None
         history = self._require_history()
         name, present, policy = group.on_first_rank(partial(self._claim, history, lock))
+        metrics, present = self.scores.assign(present, policy.rules)
         notes: dict[str, Any] = {
             "history": history,
-            "metrics": self._scores(present),
+            "metrics": metrics,
             "finite": None,  # The save fills in these two, so that training need not wait for a pass over all weights.
             "nan_buffers": None,
             "damaged": [str(checkpoint.name) for checkpoint in present if checkpoint.damaged],
             "rules": retention.as_notes(policy.rules),
             **self._applied.as_notes(),
         }
+        if late := {str(c): dict(c.late_metrics) for c in present if c.late_metrics}:
+            notes[LATE_METRICS] = late
         by_rank = group.all_gather(group.agree(self.unlisted.find)) if self.unlisted else []
         if unlisted := {name: what for found in by_rank for name, what in found.items()}:
             notes[UNLISTED] = unlisted
         engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, name, policy))
         engine.origin = self._followed = Origin(str(name), notes)
-        self._last_save = name, engine.metrics.count
+        valid = valid_ones(of_history(history, [*present, Checkpoint(name, notes)]))
+        self.scores.saved(name, valid)
         if self.verifier:
             self.verifier.saved(name)
-        self._unmet = self._unmet_rule(valid_ones(of_history(history, [*present, Checkpoint(name, notes)])))
+        self._unmet = self._unmet_rule(valid)
         return folder.catalog.path(name)
 
     def _require_history(self) -> str:
@@ -238,18 +244,6 @@ class Checkpointer:
         spared = [Spared(loaded.sequence)] if loaded else []
         self.folder.make_room(name, replace(policy, rules=[*policy.rules, *spared]))
         return name, present, policy
-
-    def _scores(self, present: Sequence[Checkpoint]) -> dict[str, float]:
-        """A value counts for one checkpoint, and a failed save uses up none. The lowest rank's value decides."""
-        if self._last_save is not None and any(c.name == self._last_save[0] for c in present):
-            self._scored = self._last_save[1]
-        logged = self._group.all_gather(self._engine.metrics.current(after=self._scored))
-        return {key: value for metrics in reversed(logged) for key, value in metrics.items()}
-
-    def has_unsaved_score(self) -> bool:
-        """Whether the weights as they are now have been given a value of `keep_best` since the last save."""
-        logged = self._engine.metrics.current(after=self._last_save[1] if self._last_save else 0)
-        return any(isinstance(rule, Best) and rule.metric in logged for rule in self._rules)
 
     def _unmet_rule(self, valid: list[Checkpoint]) -> Best | None:
         rule = next((rule for rule in self._rules if isinstance(rule, Best)), None)

@@ -106,6 +106,7 @@ class Run:
         self._storage_options, self._verify = storage_options, verify
         is_periodic = every_steps is not None or every_seconds is not None
         self._save_on_exit = is_periodic if save_on_exit is None else save_on_exit
+        self._exit_saves_a_score = save_on_exit is not False
         self._signals = Signals(ctrl_c=bool(save_on_exit))
         self._checkpointer = Checkpointer(self._engine, locate(directory, storage_options), keep_last, rules)
         self._folder = self._checkpointer.folder
@@ -150,9 +151,11 @@ class Run:
 
     def _finish(self) -> None:
         self._engine.saver.wait(quietly=True)
-        last_save_failed = self._engine.saver.background.has_failed and self._engine.loads == self._saved_loads
-        has_news = last_save_failed or self._has_unsaved_steps() or self._checkpointer.has_unsaved_score()
-        if self._save_on_exit and has_news:
+        scores, has_loaded = self._checkpointer.scores, self._engine.loads != self._saved_loads
+        last_save_failed = self._engine.saver.background.has_failed and not has_loaded
+        has_news = last_save_failed or self._has_unsaved_steps() or scores.has_unsaved()
+        owes_score = self._exit_saves_a_score and not has_loaded and scores.has_late_best()
+        if (self._save_on_exit and has_news) or owes_score:
             self._owe_last_save()
         self._meet(_Call.EXIT)
         self._engine.wait()
@@ -252,6 +255,7 @@ class Run:
         self._checkpointer.begin_training()
         by_time = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         self._owed |= save or by_time or self._engine.saver.background.has_failed
+        self._owed |= self._checkpointer.scores.calls_for_a_save()
         self._meet(_Call.STEP)
 
     def save(self) -> str | None:

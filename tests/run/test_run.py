@@ -134,7 +134,8 @@ def test_periodic_saves_that_never_compete_warn_once_that_is_clear(tmp_path, log
     run = Run(tmp_path, small(), keep_last=1, keep_best="val", every_steps=1, background=False)
     with pytest.raises(ResumeWarning, match="none has competed"), run:  # The suite makes warnings errors.
         for _ in range(3):
-            run.state.log(**{logged: 1.0})
+            learn(run.state)
+            run.state.log(**{logged: 1.0})  # For weights that no checkpoint has.
             learn(run.state)
             run.step()
     assert run.state.step == warns_at
