@@ -90,7 +90,7 @@ class Checkpointer:
         if not asked.dry_run:  # Should it fail, no earlier load permits a save.
             self._history, self._followed = None, self._engine.origin
         self._group.agree(self._engine.wait)
-        self._group.on_first_rank(self.folder.adopt)
+        self._group.on_first_rank(lambda: self._verify_if_diverged(self.folder.adopt()))
         applied = Applied()
         if loaded := self._load_newest(lambda c: Applied.of(c.notes).remainder(asked), finite_only=False):
             report, checkpoint = loaded
@@ -108,6 +108,12 @@ class Checkpointer:
         if not asked.dry_run:
             self._applied = applied.including(asked)
         return report
+
+    def _verify_if_diverged(self, newest: Checkpoint | None) -> None:
+        """A resume passes over a newest that is not finite. Damage to it would go unseen, and cost a valid one."""
+        if newest is not None and not newest.finite:
+            self.folder.catalog.mark(newest.name, damaged=True)  # Until it has been read.
+            self.folder.catalog.recheck([replace(newest, damaged=True)])
 
     def roll_back(self, asked: Options) -> LoadReport:
         def options(checkpoint: Checkpoint) -> Options:

@@ -225,3 +225,18 @@ def test_a_digit_in_their_names_does_not_make_two_items_a_pool(tmp_path):
     go_on(tmp_path, 3, small(nets={"resnet50": nn.Linear(1, 1), "vgg16": nn.Linear(1, 1)}))
     go_on(tmp_path, 3, small(nets={"resnet50": nn.Linear(1, 1)}), keep_last=1)
     assert steps(tmp_path) == [3, 6]
+
+
+def test_a_newest_that_is_both_damaged_and_not_finite_takes_no_valid_ones_place(tmp_path):
+    with Run(tmp_path, state := small(), every_steps=1) as run:
+        run.step()
+        state.step = 8
+        state.model.head.bias.data.fill_(math.nan)
+        run.step()
+        furthest = run.latest
+        damage(run.save() and run.latest)
+    with Run(tmp_path, small(), every_steps=1, keep_last=1) as run:
+        with pytest.warns(ResumeWarning, match="not finite"):
+            run.resume()
+        run.step()
+    assert furthest in run.checkpoints
