@@ -5,7 +5,9 @@ After each step of an optimizer that a state holds, its gradients are marked as 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -20,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._compat.modules import USE_MARK, view_base, write_count
 from .._format.lazy import LazyTensor, fill
 from .._format.tensors import is_raw, is_sharded
+from .._garbage import collection_postponed
 from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
@@ -30,6 +33,7 @@ _Mark = tuple[int, str, dict[int, int], bool]
 _ALIGNMENT = 64
 _has_stepped: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # Since its gradients began to be marked.
 _peeks = WeakIdKeyDictionary()  # By gradient.
+_first_peeks: WeakKeyDictionary[Optimizer, Tensor] = WeakKeyDictionary()  # At one gradient, after the first step.
 
 
 class _Peek(NamedTuple):
@@ -52,12 +56,26 @@ def _markable(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
                 yield parameter, grad
 
 
-def begin_marking(optimizer: Optimizer) -> None:
-    """Nothing tells whether a step has used the gradients that are there already."""
+def begin_marking(optimizer: Optimizer) -> bool:
+    """Judge the gradients that are there already, and return whether there are any."""
     _has_stepped[optimizer] = False
-    for parameter, grad in _markable(optimizer):
-        if _habit_if_used(grad) is None:
+    unread = _unread_gradients(optimizer)
+    pairs = list(_markable(optimizer))
+    for parameter, grad in pairs:
+        if id(grad) not in unread and _habit_if_used(grad) is None:
             mark_unknown(parameter)
+    return bool(pairs)
+
+
+def _unread_gradients(optimizer: Optimizer) -> set[int]:
+    """The ids of those that no Python code has read since a backward pass made them. No step has used these.
+
+    Autograd works in C++. A tensor gets its Python object when it is first read, and keeps it from then on.
+    """
+    with collection_postponed():
+        young = gc.get_objects(0)  # Held, so that no id is used again.
+        grads = {id(grad) for _, grad in _markable(optimizer)}
+        return grads.difference(map(id, young)).intersection(map(id, gc.get_objects(0)))
 
 
 def mark_unknown(parameter: Tensor) -> None:
@@ -70,30 +88,55 @@ def mark_used(optimizer: Optimizer) -> None:
     identity, pairs = id(optimizer), list(_markable(optimizer))
     marks: list[_Mark | None] = [getattr(grad, USE_MARK, None) for _, grad in pairs]
     # One step does not show the habit, and zeros suit a loop that replaces its gradients too.
-    keeps = not _has_stepped.get(optimizer) or any(mark and identity in mark[2] for mark in marks)
+    is_first = not _has_stepped.get(optimizer)
+    keeps = is_first or any(mark and identity in mark[2] for mark in marks)
     _has_stepped[optimizer] = True
+    likely: Tensor | bool = _first_peeks.pop(optimizer, False)
+    if is_first and pairs and _can_peek(*pairs[-1]):  # Only one, since a hook slows every later pass a little.
+        _at_next_pass(pairs[-1][0], partial(_note_first_peek, ref(optimizer)))
     for (parameter, grad), mark in zip(pairs, marks, strict=True):
         count, habit = write_count(grad), _ZEROES if keeps else _REPLACES
         at_steps, has_peeked = mark[2:] if mark else ({}, False)
         if identity in at_steps:
             if count - at_steps[identity] < 2:  # Zeroing and adding would be two writes.
                 habit = _ADDS_TO
-            has_peeked = has_peeked or _peek_once(parameter, grad, identity)  # Two may also be adding and clipping.
+            # Two may also be adding and clipping.
+            has_peeked = has_peeked or _peek_once(parameter, grad, identity, likely)
         setattr(grad, USE_MARK, (count, habit, {**at_steps, identity: count}, has_peeked))
 
 
-def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> bool:
+def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int, likely: Tensor | bool) -> bool:
     """Find out whether the loop has cleared this gradient by the time that the next one is added to it.
 
-    Returns whether there is no more to do.
+    `likely` is the answer until then. Returns whether there is no more to do.
     """
     if (earlier := _peeks.get(grad)) is not None:
         if earlier.asked_by == optimizer:  # A whole step has not run the hook. Until one does, assume the worst.
             _peeks[grad] = _Peek(True)
         return earlier.asked_by is None
-    if not parameter.requires_grad or is_sharded(grad) or grad.layout != torch.strided or grad.is_meta:
+    if not _can_peek(parameter, grad):
         _peeks[grad] = _Peek(False)
         return True
+    _at_next_pass(parameter, _note_peek)
+    _peeks[grad] = _Peek(likely, optimizer)
+    return False
+
+
+def _note_peek(grad: Tensor) -> None:
+    _peeks[grad] = _Peek(grad.any())
+
+
+def _note_first_peek(owner: ref[Optimizer], grad: Tensor) -> None:
+    if (optimizer := owner()) is not None:
+        _first_peeks[optimizer] = grad.any()
+
+
+def _can_peek(parameter: Tensor, grad: Tensor) -> bool:
+    return parameter.requires_grad and not is_sharded(grad) and grad.layout == torch.strided and not grad.is_meta
+
+
+def _at_next_pass(parameter: Tensor, note: Callable[[Tensor], None]) -> None:
+    """Call `note` with the gradient that the next backward pass is about to add to, if there is one."""
     owner = ref(parameter)
 
     def peek(_: Tensor) -> None:
@@ -101,12 +144,10 @@ def _peek_once(parameter: Tensor, grad: Tensor, optimizer: int) -> bool:
             return
         handles.pop().remove()
         if (present := getattr(owner(), "grad", None)) is not None:
-            _peeks[present] = _Peek(present.any())
+            note(present)
 
     # In a list, since torch 2.6 cannot trace a function that holds a handle itself.
     handles = [parameter.register_hook(unserializable_hook(peek))]
-    _peeks[grad] = _Peek(False, optimizer)
-    return False
 
 
 def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[dict[str, Tensor | None], dict[str, str]]:

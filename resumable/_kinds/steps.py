@@ -1,6 +1,7 @@
-"""Hooks around the steps of the optimizers that a state holds. No other optimizer is touched.
+"""Hooks around the steps of the optimizers that a state holds.
 
-Before a step, they wait until no overlapped save is copying. After it, they mark the gradients as used.
+Before a step, they wait until no overlapped save is copying. After it, they mark the gradients as used. A state that
+is built in mid-training may be built anew for each save, so its hooks stay, and the next one knows what has been used.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ copying: weakref.WeakSet[Copying] = weakref.WeakSet()  # The overlapped saves th
 _watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # By the optimizer's id.
 _hooked: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()  # Likewise.
 _recorded: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Those whose step is in a compiled or captured graph.
+_kept: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Those whose hooks stay.
 
 
 class Watch:
@@ -34,7 +36,8 @@ class Watch:
         self._optimizer = _hooked[id(optimizer)] = optimizer
         torch.compiler.assume_constant_result(_note_recorded)  # Not a decorator, as it imports the compiler.
         self.steps = 0  # Those that have run the hooks.
-        begin_marking(optimizer)
+        if optimizer not in _kept and begin_marking(optimizer):
+            _kept.add(optimizer)
         add_step_hooks(optimizer, _before_step, _after_step)
         weakref.finalize(self, _unhook, id(optimizer)).atexit = False
 
@@ -73,7 +76,7 @@ def wait_for_copies() -> None:
 
 
 def _unhook(identity: int) -> None:
-    if identity in _hooked and identity not in _watches:
+    if identity in _hooked and identity not in _watches and _hooked[identity] not in _kept:
         remove_step_hooks(_hooked[identity], _before_step, _after_step)
 
 
@@ -86,8 +89,11 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     # A compiled step leaves its gradients unmarked. They are then stored, which costs only room.
-    if not torch.compiler.is_compiling() and id(optimizer) in _watches:
-        _watches[id(optimizer)].steps += 1
+    if torch.compiler.is_compiling():
+        return
+    if (held := _watches.get(id(optimizer))) is not None:
+        held.steps += 1
+    if held is not None or optimizer in _kept:
         mark_used(optimizer)
 
 

@@ -40,7 +40,7 @@ def test_a_stop_at_any_micro_step_with_a_layer_that_some_steps_leave_out(clearin
         assert_same([contents(resumed), resumed.scale], [contents(unbroken), unbroken.scale])
 
 
-@pytest.mark.parametrize(("passes", "clips", "stops"), [(1, False, (2, 5)), (1, True, (3, 6)), (2, False, (3, 6))])
+@pytest.mark.parametrize(("passes", "clips", "stops"), [(1, False, (2, 5)), (1, True, (2, 4)), (2, False, (2, 5))])
 def test_a_loop_that_never_clears_its_gradients_keeps_them(passes, clips, stops, path):
     def step(state):
         for _ in range(passes):

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -128,3 +129,24 @@ def test_a_state_built_just_to_save_resumes_exactly_or_warns(before, after, cycl
         resumed = run("LL" + after + cycle * 5)
     assert torch.equal(resumed, unbroken) == is_exact
     assert ["probably not exact" in str(warning.message) for warning in caught] == ([] if is_exact else [True])
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_from_the_second_save_on_such_a_state_knows_what_has_been_used(set_to_none, path):
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    stored = []
+    for count in range(1, 10):
+        loss_of(model).backward()
+        if count % 3 == 0:
+            optimizer.step()
+        ResumableState(model, optimizer).save(path)
+        gc.collect(0)
+        stored.append(b"model/grads/" in path.read_bytes())
+        if count % 3 == 0:
+            optimizer.zero_grad(set_to_none)
+    assert stored == [True, True, False] * 3
+    gone = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    assert gone() is None
