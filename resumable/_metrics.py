@@ -165,6 +165,10 @@ class MetricLog:
                 found.setdefault(checkpoint, {})[name] = float(logged.value)
         return found
 
+    def is_late(self, name: str) -> bool:
+        """Whether the latest value of this metric is."""
+        return any(logged is self._latest[name] for logged in self._late.values())
+
     def forget_late(self, *, until: int) -> None:
         self._late = {key: logged for key, logged in self._late.items() if logged.number > until}
 

@@ -255,7 +255,7 @@ class Run:
         self._checkpointer.begin_training()
         by_time = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         self._owed |= save or by_time or self._engine.saver.background.has_failed
-        self._owed |= self._checkpointer.scores.calls_for_a_save()
+        self._owed = self._owed or self._checkpointer.scores.calls_for_a_save()
         self._meet(_Call.STEP)
 
     def save(self) -> str | None:

@@ -32,6 +32,8 @@ class Scores:
             self._taken = self._offered
             self._log.forget_late(until=self._taken)
         current = self._log.current(after=self._taken)
+        if self._wants_save:  # Where steps cannot be seen, the value that has caused this save may still seem current.
+            current = {metric: value for metric, value in current.items() if not self._log.is_late(metric)}
         by_rank = self._group.all_gather((current, self._log.late(after=self._taken, without=current)))
         ranked = {rule.metric for rule in rules if isinstance(rule, Best)}
         scored = list(present)

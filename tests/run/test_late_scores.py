@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import resumable
-from resumable import Run
+from resumable import ResumableState, Run
 
 from .small import full_disk, learn, small
 from .test_scores import scores
@@ -113,3 +113,13 @@ def test_each_later_checkpoint_notes_it(tmp_path):
     run = train(tmp_path, keep_last=2)
     Path(run.latest).write_bytes(b"damaged")
     assert [record.step for record in resumable.checkpoints(tmp_path) if record.best] == [6]
+
+
+@pytest.mark.parametrize(("every", "expected"), [(2, [(2, 1.0), (3, None)]), (1, [(1, None), (2, None), (3, 1.0)])])
+def test_where_steps_cannot_be_seen_the_save_that_it_causes_does_not_take_it(tmp_path, every, expected):
+    with Run(tmp_path, ResumableState(), every_steps=every, keep_best="loss") as run:
+        run.step()
+        run.step()
+        run.state.log(loss=1.0)
+        run.step()
+    assert scores(tmp_path) == expected
