@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader, Dataset
 
 from resumable import ResumableState, Run
-from resumable._compat.workers import FORK_SERVER, PRELOADED, START_METHOD
+from resumable._compat.workers import FORK_SERVER, POPEN, PRELOADED, START_METHOD, start_method_of, task_queues
 
 
 def is_shielded():
@@ -40,3 +40,12 @@ def test_another_child_process_is_no_data_worker(tmp_path):
 def test_multiprocessing_still_tells_a_start_method_and_what_its_server_preloads():
     assert START_METHOD(multiprocessing.get_context("forkserver").Process()) == "forkserver"
     assert isinstance(PRELOADED(FORK_SERVER(multiprocessing.forkserver)), list)
+
+
+def test_the_workers_of_an_iterator_are_found_until_it_shuts_them_down():
+    others = dict(task_queues())
+    batches = iter(DataLoader(Asking(), num_workers=1, multiprocessing_context="fork"))
+    (worker,) = dict(task_queues()).keys() - others
+    assert POPEN(worker).pid == worker.pid and start_method_of(worker) == "fork"
+    list(batches)
+    assert worker not in dict(task_queues())

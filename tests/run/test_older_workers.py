@@ -75,7 +75,7 @@ def signal_each_process(job, number):
     [
         (with_run, "fork", signal.SIGTERM),
         (with_loop, "fork", signal.SIGUSR1),
-        (with_loop, "forkserver", signal.SIGTERM),
+        pytest.param(with_loop, "forkserver", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param(with_loop, "spawn", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param(with_run, "spawn", signal.SIGUSR1, marks=pytest.mark.slow),
         pytest.param(with_run, "forkserver", signal.SIGTERM, marks=pytest.mark.slow),
