@@ -28,7 +28,7 @@ def _pair(optimizer: Any, model: nn.Module) -> tuple[OptimizerEntry, Live]:
         raise TypeError(
             f"Expected an optimizer and a module, not {type(optimizer).__name__} and {type(model).__name__}."
         )
-    entry = OptimizerEntry("optimizer", optimizer)
+    entry = OptimizerEntry("optimizer", optimizer, is_held=False)
     return entry, Live({"model": ModuleEntry("model", model), "optimizer": entry})
 
 

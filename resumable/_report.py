@@ -10,7 +10,7 @@ _MAX_WIDTH = 400
 
 _Harmless = Literal[
     "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored",
-    "config", "version", "device", "threads",
+    "config", "version", "device", "threads", "gradients",
 ]  # fmt: skip
 Kind = _Harmless | Literal[
     # The code has changed.
@@ -27,6 +27,7 @@ Kind = _Harmless | Literal[
 _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "no entry holds {}": ("unlisted",),
     "the code has changed {}": ("code", "config"),
+    "the save could not tell whether a step had used the gradients of {}": ("gradients",),
     "rounding may differ with another {}": ("version", "device", "threads"),
 }
 # For the kinds whose detail does not say it.

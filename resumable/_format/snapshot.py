@@ -52,7 +52,7 @@ class SavedModule(Saved):
     base: dict[str, str] = field(default_factory=dict)  # Fingerprints of frozen weights.
     lost: dict[str, str] = field(default_factory=dict)  # What the save had to leave out, and why.
     unsynced: list[str] = field(default_factory=list)  # For each DDP, why its last pass did not sync.
-    maybe_used: list[str] = field(default_factory=list)  # Gradients that were older than the state.
+    doubts: dict[str, str] = field(default_factory=dict)  # Gradients that a step may or may not need, and why.
     # Only format version 1 has the rest.
     # Non-persistent buffers that had changed, and their layers' attributes, each of those in a list of one.
     buffers: dict[str, Any] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class SavedValue(Saved):
     views: dict[Any, int] = field(default_factory=dict)  # By path, where a tensor or array began in a larger one.
     hidden: list[Any] = field(default_factory=list)  # Paths of the code's secrets, which are not stored.
     lost: dict[str, str] = field(default_factory=dict)  # What the save had to leave out, and why.
-    maybe_used: list[str] = field(default_factory=list)  # [""] if its gradient was older than the state.
+    doubts: dict[str, str] = field(default_factory=dict)  # Under "", why its gradient is in doubt.
 
     @staticmethod
     def is_none(saved: Saved | None) -> bool:

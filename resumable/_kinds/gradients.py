@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,7 +26,9 @@ from .._garbage import collection_postponed
 from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
-_REPLACES, _ZEROES, _ADDS_TO, _UNKNOWN = "replaces", "zeroes", "adds to", "unknown"
+_REPLACES, _ZEROES, _ADDS_TO, _UNKNOWN, _LOOKS_USED = "replaces", "zeroes", "adds to", "unknown", "looks used"
+# Why a gradient is in doubt: it was older than the state, and is stored or left out, or its loop's habit was not seen.
+STORED, LEFT_OUT, USED_ONCE = "stored", "left out", "used once"
 # Plain data, since it is pickled with its tensor: the gradient's write count when it was marked, the habit, by
 # optimizer id the write count at that optimizer's last step, and whether the peek at it is over.
 _Mark = tuple[int, str, dict[int, int], bool]
@@ -61,10 +63,25 @@ def begin_marking(optimizer: Optimizer) -> bool:
     _has_stepped[optimizer] = False
     unread = _unread_gradients(optimizer)
     pairs = list(_markable(optimizer))
-    for parameter, grad in pairs:
-        if id(grad) not in unread and _habit_if_used(grad) is None:
-            mark_unknown(parameter)
+    doubted = [(p, grad) for p, grad in pairs if id(grad) not in unread and _habit_if_used(grad) is None]
+    habit = _LOOKS_USED if not unread and all(_only_a_step_reads(*pair) for pair in doubted) else _UNKNOWN
+    for _, grad in doubted:
+        setattr(grad, USE_MARK, (write_count(grad), habit, {}, False))
     return bool(pairs)
+
+
+def _only_a_step_reads(parameter: Tensor, grad: Tensor) -> bool:
+    """Whether it is as one backward pass has made it, and neither FSDP nor this library can have been its reader."""
+    is_plain = type(grad) is Tensor and type(parameter) in (Tensor, Parameter) and view_base(grad) is None
+    return is_plain and write_count(grad) == 0 and not _mark_of(grad)
+
+
+def note_read(grad: Tensor | None) -> None:
+    """Leave a mark that is out of date, so that our own reading is not taken for a step's."""
+    if grad is None or grad.is_inference() or view_base(grad) is not None:  # A view goes by its buffer's mark.
+        return
+    if not _mark_of(grad):
+        setattr(grad, USE_MARK, (-1, _UNKNOWN, {}, False))
 
 
 def _unread_gradients(optimizer: Optimizer) -> set[int]:
@@ -161,8 +178,11 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
         if (grad := grad_of(tensor)) is None:
             continue
         habit = _habit_if_used(grad)
+        note_read(grad)
         if grads:
             stored[name] = grad
+        elif habit == _LOOKS_USED:
+            continue
         elif habit == _ZEROES and grad.layout != torch.strided:  # Dense zeros would make the next one dense.
             stored[name] = torch.zeros_like(grad)
         elif habit == _ZEROES or (habit != _REPLACES and is_zero(grad)):
@@ -175,11 +195,18 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
     return stored, dict.fromkeys(_with_marked_steps(dropped) if dropped else (), why)
 
 
-def maybe_used(stored: Mapping[str, Tensor | None], grads: bool | None) -> list[str]:
-    """Of what `capture_grads` gave, the gradients that are stored only because nothing is known of them."""
-    return [
-        name for name, grad in stored.items() if not grads and grad is not None and _habit_if_used(grad) == _UNKNOWN
-    ]
+def doubts_about(tensors: Mapping[str, Tensor], grads: bool | None) -> dict[str, str]:
+    """By name, why `capture_grads` may have chosen wrongly. There is no doubt where the user has chosen."""
+    found = {name: _doubt(grad) for name, t in tensors.items() if grads is None and (grad := grad_of(t)) is not None}
+    return {name: doubt for name, doubt in found.items() if doubt}
+
+
+def _doubt(grad: Tensor) -> str | None:
+    habit, peek = _habit_if_used(grad), _peeks.get(grad)
+    if habit in (_UNKNOWN, _LOOKS_USED):
+        return None if is_zero(grad) else STORED if habit == _UNKNOWN else LEFT_OUT
+    has_no_answer = peek is None or (peek.uncleared is False and peek.asked_by is not None)
+    return USED_ONCE if habit == _ZEROES and has_no_answer and view_base(grad) is None else None
 
 
 def _with_marked_steps(tensors: Mapping[str, Tensor]) -> list[str]:
@@ -195,9 +222,13 @@ def in_accumulation_window(tensors: Iterable[Tensor]) -> bool:
     return any(_habit_if_used(grad) in (None, _ADDS_TO) and not is_zero(grad) for grad in grads)
 
 
+def _mark_of(grad: Tensor) -> _Mark | None:
+    return getattr(grad, USE_MARK, None) or getattr(view_base(grad), USE_MARK, None)  # Or its fused buffer's.
+
+
 def _habit_if_used(grad: Tensor) -> str | None:
     """None if it has been written to since the last step, or if the next step is known to use it again."""
-    mark = getattr(grad, USE_MARK, None) or getattr(view_base(grad), USE_MARK, None)  # Or its fused buffer's.
+    mark = _mark_of(grad)
     if not mark or mark[0] != write_count(grad):
         return None
     return None if grad in _peeks and _peeks[grad].uncleared else mark[1]
@@ -227,6 +258,7 @@ def restore_grad(tensor: Tensor, saved: Any, *, zeros: bool = False, in_graph: b
             dense.detach().zero_()  # A view into a fused buffer or a DDP bucket has to stay one, too.
     else:
         tensor.grad = _zeros_like(tensor.detach(), dtype) if zeros else None
+    note_read(grad_of(tensor))
 
 
 def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

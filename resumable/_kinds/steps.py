@@ -75,13 +75,17 @@ def wait_for_copies() -> None:
         copying.discard(save)
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _unhook(identity: int) -> None:
     if identity in _hooked and identity not in _watches and _hooked[identity] not in _kept:
         remove_step_hooks(_hooked[identity], _before_step, _after_step)
 
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if torch.compiler.is_compiling() or is_capturing():
         _note_recorded(id(optimizer))
     elif copying:
         wait_for_copies()

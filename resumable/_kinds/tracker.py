@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._format.snapshot import Saved, SavedValue
 from .._graph import Baseline, Changes, Claims, Ignored, is_leaf, reach
 from .._graph.forms import CREDENTIAL
 from .base import Entry, Live
+from .gradients import grad_of, note_read
 from .optimizer.entry import OptimizerEntry
 from .values.entry import ValueEntry
 from .values.objects import registered_classes
@@ -71,6 +73,8 @@ class Tracker:
         listed = {id(entry.value) for entry in entries.values()}
         owners = [f"{name}/" for name, entry in entries.items() if entry.saves_its_parts]
         for node in self.baseline.add(roots, claims):
+            if issubclass(type(node.value), Tensor):
+                note_read(grad_of(node.value))
             is_looked_after = id(node.value) in listed or node.name.startswith(tuple(owners))
             if is_looked_after or claims.is_left(node.value) or node.name in entries:
                 continue

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -133,3 +135,35 @@ def test_gradients_that_accumulate_in_a_wider_dtype_than_their_parameters(path):
 
     unbroken, resumed = unbroken_and_resumed(build, path, step=step)
     assert_same(resumed.model.weight.grad, unbroken.model.weight.grad)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_resume_from_the_first_step_warns_only_if_the_loop_never_clears(clears, path):
+    def step(state):
+        if clears:
+            state.optimizer.zero_grad()
+        state.model[0](torch.randn(3)).sum().backward()
+        state.optimizer.step()
+
+    with nullcontext() if clears else pytest.warns(ResumeWarning, match="does not clear the gradients of model"):
+        unbroken_and_resumed(build, path, step=step, stops=(1,))
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_loose_parameters_used_gradient_is_not_stored(steps, path):
+    state = build()
+    for _ in range(steps):
+        state.optimizer.zero_grad(set_to_none=False)
+        state.scale.backward()
+        state.optimizer.step()
+    state.save(path)
+    assert state.load(path).exact and not state.scale.grad.any()
+
+
+def test_an_optimizer_that_joins_the_state_inside_a_window(path):
+    state = ResumableState(model := Net())
+    loss_of(model).backward()
+    ResumableState(model)
+    state.optimizer = torch.optim.Adam(model.parameters())
+    state.save(path)
+    assert b"model/grads/" in path.read_bytes()

@@ -95,14 +95,21 @@ def test_compiled_autograd_resumes_exactly(clears, path):
 @pytest.mark.parametrize("loose", [False, True])
 @pytest.mark.parametrize(
     ("before", "after", "cycle", "is_exact"),
-    [  # b is a backward pass, s a step and z zero_grad. The save falls between `before` and `after`.
+    [  # b is a backward pass, c clips, r reads, s steps and z clears. The save falls between `before` and `after`.
         ("zbs", "", "zbs", True),
         ("bzbs", "", "bzbs", True),  # A GAN's discriminator.
         ("bszb", "bsz", "bbsz", True),
         ("bszb", "sz", "bsz", True),
-        ("bs", "", "bsz", False),
+        ("bszbs", "", "bsz", None),  # None: exact unless the loop zeroes in place.
+        ("bs", "", "bsz", True),
         ("bbs", "", "bbsz", False),
-        ("bs", "z", "bsz", True),  # The warning's advice.
+        ("bcs", "", "bcsz", False),
+        ("bbs", "z", "bbsz", True),  # The warning's advice.
+        ("bc", "bcsz", "bcbcsz", True),
+        ("br", "bsz", "bbsz", False),
+        ("bszbM", "bsz", "bbsz", True),
+        ("bszbSLb", "bsz", "bbbsz", True),
+        ("bs", "", "bs", False),
     ],
 )
 def test_a_state_built_just_to_save_resumes_exactly_or_warns(before, after, cycle, is_exact, loose, set_to_none, path):
@@ -113,21 +120,29 @@ def test_a_state_built_just_to_save_resumes_exactly_or_warns(before, after, cycl
         entries = {"weight": model.weight} if loose else {"model": model}
         actions = {
             "b": lambda: model(torch.randn(2)).square().sum().backward(),
+            "c": lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+            "r": lambda: model.weight.grad.norm(),
             "s": optimizer.step,
+            "M": lambda: ResumableState(**entries).save(path),
             "z": lambda: optimizer.zero_grad(set_to_none),
             "S": lambda: ResumableState(**entries, optimizer=optimizer).save(path),
-            "L": lambda: ResumableState(**entries, optimizer=optimizer).load(path),
+            "L": lambda: reports.append(ResumableState(**entries, optimizer=optimizer).load(path)),
         }
         for call in calls:
             actions[call]()
         assert not model.weight._backward_hooks
         return model.weight
 
-    unbroken = run(before + "S" + (after if is_exact else "z") + cycle * 5)
+    reports, is_exact = [], set_to_none if is_exact is None else is_exact
+    owes_clearing = before.endswith("s") and cycle.endswith("z") and not after
+    unbroken = run(before + "S" + ("z" if owes_clearing else after) + cycle * 5)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         resumed = run("LL" + after + cycle * 5)
     assert torch.equal(resumed, unbroken) == is_exact
+    assert is_exact or "could not tell" in str(reports[-1]).splitlines()[0]
+    if before == "bszb" and set_to_none:
+        assert str(reports[-1]) == "Resumed exactly."
     assert ["probably not exact" in str(warning.message) for warning in caught] == ([] if is_exact else [True])
 
 

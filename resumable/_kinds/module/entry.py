@@ -19,7 +19,7 @@ from ..._plan.plan import Plan
 from ..._plan.problems import Problem, argument
 from ..attributes import claim_attributes
 from ..base import Assign, Live, Load, Shapes, WeightsEntry, is_named
-from ..gradients import capture_grads, maybe_used
+from ..gradients import capture_grads, doubts_about
 from ..parameters import live_shape
 from ..weights import Weights
 from .frozen import unchanged_base
@@ -97,7 +97,7 @@ class ModuleEntry(WeightsEntry):
             base=base,
             lost=lost | lost_by_wrappers(self.value, live),
             unsynced=unsynced_passes(self.value),
-            maybe_used=maybe_used(grads, live.grads),
+            doubts=doubts_about(tensors, live.grads),
         )
 
     def is_named_by(self, globs: Globs, live: Live) -> bool:

@@ -16,7 +16,7 @@ from ..._graph.wrappers import submodules
 from ..._plan.names import all_prefixes, dotted
 from ..._plan.plan import Binding, Plan, Step
 from ..base import Load
-from ..doubts import check_after_load
+from ..doubts import check_after_load, note_doubts
 from ..gradients import restore_grad
 from ..inplace import overlay, plan_materializing, shaped_like
 from ..weights import Weights
@@ -153,7 +153,6 @@ def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule,
         return
     frozen = set(map(match.translate, [*saved.frozen, *saved.base]))
     grads = {match.translate(name): grad for name, grad in saved.grads.items()}
-    maybe_used = set(map(match.translate, saved.maybe_used))
     restored = {}
     for name in loaded:
         tensor = layout.weights.get(name)
@@ -163,10 +162,13 @@ def _plan_training(plan: Plan, layout: Layout, match: Match, saved: SavedModule,
             grads.pop(name, None)
         if isinstance(tensor, nn.Parameter) or (name in grads and isinstance(tensor, Tensor)):
             restored[tensor] = name
+    saved_doubts = {match.translate(name): doubt for name, doubt in saved.doubts.items()}
+    doubts = {tensor: saved_doubts[name] for tensor, name in restored.items() if name in saved_doubts}
+    note_doubts(plan, layout.entry, doubts.values())
 
     def apply() -> None:
         for tensor, name in restored.items():
             restore_grad(tensor, grads.get(name), zeros=name in grads, in_graph=load.live.has_cuda_graph)
-        check_after_load(layout.entry, restored, [tensor for tensor, name in restored.items() if name in maybe_used])
+        check_after_load(layout.entry, restored, doubts)
 
     plan.steps.append(Step(layout.entry, apply))

@@ -18,7 +18,7 @@ from ..attributes import claim_attributes
 from ..base import AfterWeights, Assign, Entry, Live, Shapes
 from ..parameters import Parameters, Slot, live_shape
 from ..rebuild import Rebuild
-from ..steps import Watch, watch
+from ..steps import watch
 from .context import Context
 from .load import OptimizerLoad
 from .nameless import Candidates, is_torch_layout, name_state, odd_optimizer_form
@@ -34,20 +34,18 @@ class OptimizerEntry(Entry):
 
     accepts = staticmethod(is_optimizer)
 
-    def __init__(self, name: str, value: Any, assign: Assign = lambda value: None) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign = lambda value: None, *, is_held: bool = True) -> None:
         super().__init__(name, value, assign)
         self.part = Part.of(value)
+        optimizers = {id(one): one for part in self.part.walk() for one in (part.optimizer, part.stepper)}
+        # First, since a watch must find the gradients as unread as they were.
+        self.watches = list(filter(None, map(watch, optimizers.values()))) if is_held else []
         self.origins = Origins(self.part)
         self.observe()
-        self.watches: list[Watch] = []
         self.loose: dict[str, Tensor] = {}  # By name, its parameters that a plain object holds. The walk stores those.
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return iter(self.loose.items())
-
-    def registered(self, values: Mapping[str, Any]) -> None:
-        optimizers = {id(one): one for part in self.part.walk() for one in (part.optimizer, part.stepper)}
-        self.watches = list(filter(None, map(watch, optimizers.values())))
 
     def observe(self, *, again: bool = False) -> None:
         if again or not self.origins.knows_all_groups(self.part):

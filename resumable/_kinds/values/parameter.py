@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from ..._format.lazy import LazyTensor
@@ -13,8 +14,8 @@ from ..._graph import Claims
 from ..._plan.plan import Plan, Step
 from ..._plan.problems import describe_shapes, other_shape
 from ..base import Live, Load, WeightsEntry
-from ..doubts import check_after_load
-from ..gradients import capture_grads, maybe_used, restore_grad
+from ..doubts import check_after_load, note_doubts
+from ..gradients import capture_grads, doubts_about, restore_grad
 from ..inplace import copy_into, overlay, plan_materializing
 from ..weights import Weights
 
@@ -38,8 +39,10 @@ class ParameterEntry(WeightsEntry):
 
     def capture(self, live: Live) -> SavedValue:
         grads, lost = capture_grads({"": self.value}, live.grads)
-        grad = self.value.grad if grads else None  # Here None cannot stand for zeros.
-        return SavedValue(plain_tensor(self.value), grad=grad, lost=lost, maybe_used=maybe_used(grads, live.grads))
+        grad, doubts = grads.get(""), doubts_about({"": self.value}, live.grads)
+        if grads and grad is None and (live_grad := self.value.grad) is not None:  # Here None cannot stand for zeros.
+            grad = live_grad if doubts else torch.zeros_like(live_grad)  # A module's zero_grad does not clear it.
+        return SavedValue(plain_tensor(self.value), grad=grad, lost=lost, doubts=doubts)
 
     def plan(self, plan: Plan, load: Load) -> Weights:
         source, tensor = self.source(plan, load), self.value
@@ -61,11 +64,12 @@ class ParameterEntry(WeightsEntry):
             plan.note("resized", self.name, "", f"{describe_shapes(value.shape, tensor.shape)}; the overlap is kept")
             weights.resized.add(self.name)
             value = overlay(tensor, value)
+        note_doubts(plan, self.name, saved.doubts.values())
 
         def apply() -> None:
             copy_into([(value, tensor)])
             restore_grad(tensor, saved.grad if tensor.requires_grad else None, in_graph=load.live.has_cuda_graph)
-            check_after_load(self.name, [tensor], [tensor] if saved.maybe_used else [])
+            check_after_load(self.name, [tensor], {tensor: saved.doubts[""]} if "" in saved.doubts else {})
 
         plan.steps.append(Step(self.name, apply))
         return weights
