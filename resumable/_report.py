@@ -9,7 +9,7 @@ _MAX_LINES = 20
 _MAX_WIDTH = 400
 
 _Harmless = Literal[
-    "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored",
+    "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored", "file",
     "config", "version", "device", "threads",
 ]  # fmt: skip
 Kind = _Harmless | Literal[

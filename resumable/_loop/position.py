@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from .._engine import Engine
 from .._graph import Claims
 from .._kinds.tracker import Variables
 from .._loader import ResumableLoader
+from .files import lengths_of
 from .passes import Pass
 from .rereading import Reread
 from .script import POSITION, Script
@@ -56,7 +58,12 @@ class Position:
             "variables": list(found),
             "dead": [name for name, variable in found.items() if variable.is_bound and not variable.is_live],
             "settings": script.settings(),
+            **self._of_files(),
         }
+
+    def _of_files(self) -> dict[str, Any]:
+        """What a resume goes by as it takes back the writes of the statements before an inner loop."""
+        return {"lengths": lengths_of(self._script.held()), "time": time.time()} if len(self._passes) > 1 else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state or self.loaded

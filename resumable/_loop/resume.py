@@ -6,6 +6,7 @@ state, and the last load takes back what they have done a second time. Inner loo
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from .._plan.plan import Plan
 from .._plan.problems import argument
 from .._report import Change, Kind, LoadReport, abridge, brief, summarize
 from .breaks import Exit
+from .files import RepeatedWrites
 from .marks import Mark, Path, Rewind, is_data
 from .passes import Pass
 from .position import VERSION, Position
@@ -48,15 +50,16 @@ class Resume:
     """Lives until the innermost loop is back at the stop."""
 
     def __init__(
-        self, engine: Engine, script: Script, position: Position, passes: Sequence[Pass], load: Callable[[], LoadReport]
+        self,
+        engine: Engine,
+        script: Script,
+        position: Position,
+        passes: Sequence[Pass],
+        load: Callable[[], LoadReport],
+        writes: RepeatedWrites,
     ) -> None:
-        self._engine, self._script, self._position, self._passes, self._run_load = (
-            engine,
-            script,
-            position,
-            passes,
-            load,
-        )
+        self._engine, self._script, self._position, self._passes = engine, script, position, passes
+        self._run_load, self._writes = load, writes
         self.found = self.is_over = self.is_rerun = False
         self._changed_roots: set[str] = set()
         self._depth = 0  # Of the open iteration whose inner loops are being met.
@@ -134,6 +137,7 @@ class Resume:
     def give_up(self, pass_: Pass) -> None:
         """Called as an iteration ends."""
         if self._passes.index(pass_) == self._depth:
+            self._writes.keep_all()
             missed = self._ahead[-1][0]
             self._note("place", f"the run had stopped in `{missed}`, which was not reached again; that iteration of "
                 f"`{pass_.site}` has been run from its start, on the weights of the stop")  # fmt: skip
@@ -142,6 +146,7 @@ class Resume:
     def _arrive(self, pass_: Pass, *, is_loaded: bool) -> None:
         self._depth, self._has_reread = self._passes.index(pass_), False
         if not is_loaded:
+            self._take_back_writes()
             self._load()
         saved, position = self._position.loaded["passes"][self._depth], self._position
         replay = position.replay[self._depth] if self._depth < len(position.replay) else {}
@@ -173,7 +178,17 @@ class Resume:
         if replay.get("start"):
             self._script.rewind(replay["start"])
         self._rewound, self._made = list(self._script.mark().objects().values()), {}
+        self._writes.watch(self._script.held(), (frame.f_globals for frame in pass_.frames))
         return None
+
+    def _take_back_writes(self) -> None:
+        left = self._writes.take_back(self._saved.get("time", math.inf), self._saved.get("lengths", {}))
+        for path in left.begun_anew:
+            detail = "is still open, and lacks what was written to it before the stop"
+            self._changes[Change("file", path, "", detail)] = _Weight(warns=True)
+        for path in left.unseen:
+            detail = "was written by an unknown writer while statements ran again, and is not put back"
+            self._changes[Change("file", path, "", detail)] = _Weight()
 
     def _goes_on(self, ending: Mapping[str, Any], exits: list[Exit]) -> bool:
         """With a loop that was left by `break` or `return`."""

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from .._run.run import Run, _Call
+from .._storage import Location
 
 
 class LoopRun(Run):
@@ -17,8 +18,8 @@ class LoopRun(Run):
     must_wait: Callable[[], bool] | None = None  # Asked when a save is due.
 
     @property
-    def folder(self) -> str:
-        return str(self._folder.location)
+    def location(self) -> Location:
+        return self._folder.location
 
     def rollback(self, **options: Any) -> NoReturn:
         raise RuntimeError(

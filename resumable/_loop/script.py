@@ -162,6 +162,10 @@ class Script:
                 return name, entry
         return None
 
+    def held(self) -> list[Any]:
+        """The values of the near variables, also of those that the program will not read again."""
+        return [variable.value for variable in self.variables(near=True).values() if variable.is_bound]
+
     def nearby(self) -> Iterator[Any]:
         """The entries, and the values of the innermost frame's variables."""
         yield from self.entries.values()

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -15,17 +16,19 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from .._compat.modules import write_count
+from .._errors import warn
 from .._frames.flow import instruction_of
 from .._frames.variables import stack
 from .._generators import preserved
 from .._graph import is_handle, is_users
 from .._loader import ResumableLoader
 from .._plan.options import parse_globs
-from .._report import LoadReport, printable
+from .._report import Change, LoadReport, printable, summarize
 from .._run.run import between_steps
 from .._state import AnyState, ResumableState, engine_of
 from .best import BestVariable
 from .breaks import Exit, exits_of, source_of
+from .files import RepeatedWrites
 from .folders import Use
 from .opening import open_source
 from .passes import Finished, Habits, Pass, loops_of
@@ -63,6 +66,7 @@ class Session:
         self.is_reading = False  # Whether an iterable is making an item. A loop inside that only iterates.
         self._resume: Resume | None = None
         self._report: LoadReport | None = None
+        self._writes: RepeatedWrites | None = None  # Until the first iteration of the outermost loop has ended.
         self._habits: dict[tuple[int, int], Habits] = {}
         self._is_alone = self._engine.group.size == 1
         self._weights_before: object = None
@@ -83,7 +87,8 @@ class Session:
             if self._best:
                 self._best.require_variable(self._script.has_variable)
             load = partial(self.run.resume, **self._resume_options)
-            self._resume = Resume(self._engine, self._script, self._position, self.passes, load)
+            self._writes = RepeatedWrites(self.run.location, self._engine.group)
+            self._resume = Resume(self._engine, self._script, self._position, self.passes, load, self._writes)
             self._resume.is_rerun = self._use.is_rerun
             goes_on = self._resume.begin(self._exits)
             self._end_resume_if_over()
@@ -170,6 +175,8 @@ class Session:
         if self._resume is not None:
             self._resume.give_up(pass_)
             self._end_resume_if_over()
+        if self._writes is not None and pass_ is self.passes[0]:
+            self._end_repeated_writes()
         pass_.is_open, pass_.mark = False, None
         if pass_.has_inner:
             pass_.finished, pass_.blocks_saves, pass_.is_cut_short = [], False, False
@@ -177,6 +184,14 @@ class Session:
         # Of several ranks, one may validate alone. They all run the loops that train, so they meet only in those.
         pass_.habits.trains = pass_.habits.trains or self._weights() != self._weights_before
         self.run.has_news = self._resume is None
+
+    def _end_repeated_writes(self) -> None:
+        writes, self._writes = self._writes, None
+        detail = "was written again on the weights of the stop, and the script has used it since"
+        used = [Change("place", path, "", detail) for path in (writes.end() if writes else ())]
+        if used and self._report is not None:
+            self._report = replace(self._report, exact=False, changes=[*self._report.changes, *used])
+            warn(f"The resume is not exact if one of these files depends on the weights:\n{summarize(used)}")
 
     def _pause(self, pass_: Pass, *, is_step: bool, may_save: bool = True) -> None:
         run, is_best = self.run, False
@@ -270,6 +285,7 @@ class Session:
                 self._script.frames = []
             if hasattr(self, "_position"):
                 self._position.release()
+            self._end_repeated_writes()
 
     def _end_resume_if_over(self) -> None:
         if self._resume is None or not self._resume.is_over:
@@ -281,7 +297,7 @@ class Session:
             _log(self._news(self._report))
 
     def _news(self, report: LoadReport) -> str:
-        folder = self.run.folder
+        folder = self.run.location
         if report.found:
             verdict, *rest = str(report).split("\n", 1)
             return "\n".join([f"{verdict} Going on after step {self.state.step:,} of {folder}.", *rest])

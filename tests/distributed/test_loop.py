@@ -57,3 +57,28 @@ def test_two_ranks_that_are_killed_end_like_unbroken_ones(kind, ranks, tmp_path)
     for (report, *resumed), (_, *expected) in zip(ranks(2, train, kind, tmp_path / "b", None), unbroken, strict=True):
         assert report.startswith("Resumed exactly."), report
         assert_same(resumed, expected)
+
+
+def write_at_the_top(folder, kill_at):
+    seed(0)
+    model = nn.parallel.DistributedDataParallel(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in resumable.loop(range(2), folder / "run", every_steps=1, background=False, ignore=["kill_at"]):
+        score = str(model.module.fc1.weight.sum().item())
+        (folder / f"{epoch}.txt").write_text(score)
+        (folder / f"{epoch}-{dist.get_rank()}.txt").write_text(score)
+        with open(folder / "log.txt", "a") as log:
+            log.write(score)
+        for i in resumable.loop(range(3)):
+            if (epoch, i) == kill_at:
+                raise RuntimeError("Stands for a kill.")
+            model(torch.ones(2, 6)).sum().backward()
+            optimizer.step()
+
+
+def test_files_that_one_rank_or_all_write_before_the_inner_loop_are_put_back(ranks, tmp_path):
+    ranks(2, write_at_the_top, tmp_path / "a", None)
+    ranks(2, write_at_the_top, tmp_path / "b", (1, 2), errors=True)
+    ranks(2, write_at_the_top, tmp_path / "b", None)
+    unbroken, resumed = ({file.name: file.read_text() for file in tmp_path.glob(f"{run}/*.txt")} for run in "ab")
+    assert resumed == unbroken

@@ -1,0 +1,96 @@
+"""The files that a script has open for writing."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from xxhash import xxh3_64_hexdigest
+
+from ..._graph import is_users
+
+Identity = tuple[int, int]  # A file's device and inode.
+
+_PLAIN = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+_STANDARD_STREAMS = range(3)
+
+
+def identity_of(file: int | str) -> Identity | None:
+    with suppress(OSError):
+        status = os.stat(file)
+        return status.st_dev, status.st_ino
+    return None
+
+
+def all_open() -> set[Identity | None]:
+    """In this process, by any library, where the platform lists them."""
+    return {identity_of(int(name)) for name in os.listdir("/dev/fd")} - {None} if os.path.isdir("/dev/fd") else set()
+
+
+def is_written_in_order(file: Any) -> bool:
+    """Whether it is an open file on disk that is only written, with nothing such as compression in between."""
+    try:
+        if type(file) not in _PLAIN or type(getattr(file, "buffer", file)) not in _PLAIN or file.readable():
+            return False
+        return file.fileno() not in _STANDARD_STREAMS and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    except (ValueError, OSError):  # It is closed or detached.
+        return False
+
+
+def files_among(values: Iterable[Any]) -> Iterator[Any]:
+    """Those that are written in order, also in the attributes of the user's own objects."""
+    for value in values:
+        has_attributes = is_users(type(value)) and hasattr(value, "__dict__")
+        yield from filter(is_written_in_order, list(vars(value).values()) if has_attributes else [value])
+
+
+def key_of(file: Any) -> str:
+    """A checkpoint stores no path, which may be a secret."""
+    return xxh3_64_hexdigest(os.fsencode(str(file.name)))
+
+
+def lengths_of(values: Iterable[Any]) -> dict[str, int]:
+    """At a save, how much the script has written to each of its open files. That much is then on disk."""
+    lengths = {}
+    for file in files_among(values):
+        with suppress(OSError):  # The script meets the error itself, at its next write.
+            file.flush()
+            lengths[key_of(file)] = file.tell()
+    return lengths
+
+
+class Diverted:
+    """Open logs whose writes go to scratch files. To cut a log back instead would lose what other processes add."""
+
+    def __init__(self) -> None:
+        self._logs: dict[Identity | None, tuple[int, IO[bytes]]] = {}  # A descriptor of each, and its scratch file.
+        self._files: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # With that descriptor.
+
+    def add(self, file: Any) -> None:
+        if file in self._files:
+            return
+        file.flush()
+        if (identity := identity_of(file.fileno())) not in self._logs:
+            self._logs[identity] = os.dup(file.fileno()), tempfile.TemporaryFile()  # noqa: SIM115
+        self._files[file], scratch = self._logs[identity]
+        os.dup2(scratch.fileno(), file.fileno(), inheritable=False)
+
+    def end(self, *, keeps_writes: bool) -> None:
+        for file, log in list(self._files.items()):
+            if is_written_in_order(file):
+                file.flush()
+                os.dup2(log, file.fileno(), inheritable=False)
+        for log, scratch in self._logs.values():
+            with scratch, open(log, "wb") as real:
+                if keeps_writes:
+                    scratch.seek(0)
+                    shutil.copyfileobj(scratch, real)
+        self._logs.clear()
+        self._files.clear()

@@ -1,0 +1,175 @@
+"""What was at some paths before they were changed. It is on disk, so that the next start can undo a killed repeat.
+
+Each path has a folder with a record and a copy, which gets its name in one step. Of several ranks that write one path,
+only the first gets that name, and its copy is complete before any of them writes.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import stat
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from xxhash import xxh3_128_hexdigest
+
+from ..._errors import warn
+from ..._storage.disk import make_folders, sync_file, sync_folder
+
+_RECORD, _COPY, _UNFINISHED = "record", "copy", "unfinished-"
+
+Kind = Literal["nothing", "file", "folder", "link", "other"]
+
+
+def kind_at(path: str) -> Kind:
+    try:
+        mode = os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return "nothing"
+    return (
+        "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "link" if stat.S_ISLNK(mode) else "other"
+    )
+
+
+def version_at(path: str) -> list[int]:
+    """Differs once the file has been written or replaced."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        return [status.st_ino, status.st_mtime_ns, status.st_size]
+    return []
+
+
+@dataclass
+class Former:
+    """What was at one path."""
+
+    path: str
+    kind: Kind
+    target: str  # Of a link.
+    rank: int
+    inode: int  # Of its folder in the journal. A journal that was copied or downloaded must not write anywhere.
+    lent: list[int] | None = None  # The repeat's version, if the script was left with that.
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether the script has written the file since the repeat."""
+        return self.lent is not None and kind_at(self.path) != "folder" and version_at(self.path) not in (self.lent, [])
+
+
+class Journal:
+    def __init__(self, folder: Path, rank: int, ranks: int) -> None:
+        self.folder, self._rank, self._ranks = folder, rank, ranks
+        self.formers: dict[str, Former] = {}  # By path, those that this process is to put back.
+
+    def recover(self) -> None:
+        """Put back what a killed process of this rank had changed."""
+        for entry in sorted(self.folder.iterdir()) if self.folder.is_dir() else ():
+            with suppress(FileNotFoundError):  # Another rank has dealt with it.
+                if entry.name.startswith(_UNFINISHED):
+                    shutil.rmtree(entry, ignore_errors=True)
+                elif (former := self._read(entry)) is None:
+                    warn(f"{entry} has a file that an interrupted resume had set aside. It was made in another place "
+                         "or by another user, so it is not put back. Take what you need, and delete it.")  # fmt: skip
+                elif former.rank % self._ranks == self._rank:
+                    self.formers[former.path] = former
+        self.put_back(list(self.formers.values()))
+
+    def _read(self, entry: Path) -> Former | None:
+        status, text = entry.stat(), (entry / _RECORD).read_bytes()
+        is_this_users = not hasattr(os, "getuid") or status.st_uid == os.getuid()
+        with suppress(ValueError, TypeError):
+            former = Former(**json.loads(text))
+            return former if is_this_users and former.inode == status.st_ino else None
+        return None
+
+    def keep(self, path: str) -> None:
+        """Before the path is changed. Only the first call counts."""
+        kind = kind_at(path)
+        if path in self.formers or kind == "other" or Path(path).is_relative_to(self.folder):
+            return
+        make_folders(str(self.folder))
+        unfinished = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=self.folder))
+        former = Former(path, kind, os.readlink(path) if kind == "link" else "", self._rank, unfinished.stat().st_ino)
+        try:
+            if kind == "file":
+                _copy(path, unfinished / _COPY)
+            _write_record(former, unfinished)
+            unfinished.rename(self._entry(path))
+        except OSError:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            if not self._entry(path).exists():
+                raise
+        else:
+            sync_folder(str(self.folder))
+            self.formers[path] = former
+
+    def copy_of(self, former: Former) -> Path:
+        return self._entry(former.path) / _COPY
+
+    def lend(self, former: Former) -> None:
+        """Leave the repeat's version in place for now."""
+        former.lent = version_at(former.path)
+        _write_record(former, self._entry(former.path))
+
+    def put_back(self, formers: list[Former]) -> None:
+        due = sorted((former for former in formers if not former.is_superseded), key=lambda former: former.path)
+        for former in reversed(due):
+            _clear(former)
+        for former in due:
+            if former.kind != "nothing":
+                os.makedirs(former.path if former.kind == "folder" else os.path.dirname(former.path), exist_ok=True)
+            if former.kind == "file":
+                _copy(self.copy_of(former), former.path)
+            elif former.kind == "link":
+                os.symlink(former.target, former.path)
+        self.forget(formers)
+
+    def forget(self, formers: list[Former]) -> None:
+        for former in formers:
+            entry = self._entry(self.formers.pop(former.path).path)
+            shutil.rmtree(entry.rename(entry.with_name(_UNFINISHED + entry.name)), ignore_errors=True)
+
+    def tidy(self) -> None:
+        """Remove the folder if it is empty. No rank may be writing."""
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def _entry(self, path: str) -> Path:
+        return self.folder / xxh3_128_hexdigest(os.fsencode(path), seed=self.folder.stat().st_ino)
+
+
+def _clear(former: Former) -> None:
+    """Remove what is in the way. A file stays, to be filled in place, since the script may have it open."""
+    now = kind_at(former.path)
+    if now == "folder" and former.kind != "folder":
+        with suppress(OSError):  # It holds something that is to stay.
+            os.rmdir(former.path)
+    elif now == "link" or (now == "file" and (former.kind != "file" or not _may_fill(former.path))):
+        os.unlink(former.path)
+
+
+def _may_fill(path: str) -> bool:
+    return os.access(path, os.W_OK) and os.stat(path).st_nlink == 1  # Or another name would get the content too.
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    with open(source, "rb") as old, open(target, "wb") as new:
+        shutil.copyfileobj(old, new)
+        new.flush()
+        sync_file(new.fileno())
+    with suppress(OSError):  # Not every filesystem takes times and permissions.
+        shutil.copystat(source, target)
+
+
+def _write_record(former: Former, entry: Path) -> None:
+    with open(entry / _UNFINISHED, "w") as file:
+        json.dump(asdict(former), file)
+        file.flush()
+        sync_file(file.fileno())
+    os.replace(file.name, entry / _RECORD)
+    sync_folder(str(entry))

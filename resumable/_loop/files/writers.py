@@ -1,0 +1,141 @@
+"""Seeing which paths a thread is about to change, by standing in for the functions that change them.
+
+An audit hook would miss the writers in C and Rust, and could never be removed.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, Protocol
+
+from ..._compat.files import TORCH_WRITER, path_accessor
+
+_CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_OF_THE_IMPORT_SYSTEM = ("posix", "nt", "_io")  # Through these it writes bytecode.
+
+
+class Watcher(Protocol):
+    def changing(self, path: str) -> None: ...
+
+    def open(self, path: str, mode: str, open_it: Callable[[], Any]) -> Any: ...
+
+
+def _file(target: object) -> list[str]:
+    """The one that a path leads to. None for a descriptor or a buffer."""
+    return [os.path.realpath(os.fsdecode(target))] if isinstance(target, (str, bytes, os.PathLike)) else []
+
+
+def _tree(target: Any, *, dir_fd: int | None = None) -> list[str]:
+    """A name itself, even if it is a link, and all below it. Only `rmtree` is known to go by a folder's descriptor."""
+    if dir_fd is not None:
+        return []
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(target)))
+    top = os.path.join(os.path.realpath(folder), name)
+    below = () if os.path.islink(top) else os.walk(top)
+    return [top, *(os.path.join(folder, name) for folder, folders, files in below for name in (*folders, *files))]
+
+
+def _moved(src: Any, dst: Any) -> list[str]:
+    old, new = _tree(src), _tree(dst)[0]
+    return [*old, *(new + path.removeprefix(old[0]) for path in old)]
+
+
+def _made(path: Any) -> list[str]:
+    return [] if os.path.lexists(path) else _tree(path)
+
+
+# By module and name, what gives the paths that a call changes. `open` is apart, since its result matters too.
+_WRITERS: dict[tuple[str, str], Callable[..., list[str]]] = {
+    ("os", "open"): lambda path, flags, mode=0, dir_fd=None: _file(path) if flags & _CHANGING and not dir_fd else [],
+    ("os", "truncate"): lambda path, length: _file(path),
+    **dict.fromkeys([("os", "remove"), ("os", "unlink"), ("os", "rmdir")], lambda path, **at: _tree(path, **at)),
+    **dict.fromkeys([("os", "rename"), ("os", "replace")], _moved),
+    **dict.fromkeys([("os", "link"), ("os", "symlink")], lambda src, dst, *rest, **options: _made(dst)),
+    ("os", "mkdir"): lambda path, mode=0: _made(path),
+    ("shutil", "rmtree"): lambda path, *rest, **options: _tree(path),
+    ("torch.serialization", TORCH_WRITER.name): _file,
+    ("safetensors", "serialize_file"): lambda tensors, filename, *rest, **options: _file(filename),
+    ("cv2", "imwrite"): lambda filename, *rest, **options: _file(filename),
+}
+
+
+class Writers:
+    """Until `stop`, tells a watcher of the calls that this thread makes."""
+
+    def __init__(self, watcher: Watcher, namespaces: Iterable[dict[str, Any]]) -> None:
+        """`namespaces` may hold such a function without being a module's, like a notebook's."""
+        with suppress(ImportError):
+            import safetensors  # noqa: F401 - the script may import it only as it writes
+
+        self._watcher, self._namespaces = watcher, list(namespaces)
+        self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
+        found = ((getattr(sys.modules.get(module), name, None), paths) for (module, name), paths in _WRITERS.items())
+        calls = [(function, functools.partial(self._change, paths)) for function, paths in found if function]
+        self._stand_ins = [_StandIn(function, call, self) for function, call in [*calls, (open, self._open)]]
+        self._exchange({id(stand_in.__wrapped__): stand_in for stand_in in self._stand_ins})
+
+    def stop(self) -> None:
+        """A stand-in that the script has put somewhere else only passes its calls on from now."""
+        self._thread = None
+        self._exchange({id(stand_in): stand_in.__wrapped__ for stand_in in self._stand_ins})
+        self._stand_ins, self._namespaces = [], []
+
+    @property
+    def is_watching(self) -> bool:
+        return self._thread == (os.getpid(), threading.get_ident())
+
+    def _exchange(self, by_id: dict[int, Any]) -> None:
+        """Under every name, such as that of `from os import remove`."""
+        for namespace in (*self._namespaces, *_namespaces_of_modules()):
+            if not by_id.keys().isdisjoint(map(id, list(namespace.values()))):
+                namespace.update({name: by_id[id(v)] for name, v in list(namespace.items()) if id(v) in by_id})
+
+    def _change(self, paths_of: Callable[..., list[str]], function: Any, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            paths = paths_of(*arguments, **options)
+        except (TypeError, ValueError):  # The function itself says what is wrong.
+            paths = []
+        for path in paths:
+            self._unwatched(self._watcher.changing, path)
+        return function(*arguments, **options)
+
+    def _open(self, function: Any, /, file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        open_it, paths = functools.partial(function, file, mode, *rest, **options), _file(file)
+        if not paths or options.get("opener"):  # An opener calls `os.open`, perhaps with another path.
+            return open_it()
+        return self._unwatched(self._watcher.open, paths[0], mode, open_it)
+
+    def _unwatched(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        thread, self._thread = self._thread, None
+        try:
+            return work(*arguments)
+        finally:
+            self._thread = thread
+
+
+class _StandIn:
+    """An object, since a function would become a method in a class that keeps it, which a built-in one does not."""
+
+    __wrapped__: Any
+
+    def __init__(self, function: Any, call: Callable[..., Any], writers: Writers) -> None:
+        functools.update_wrapper(self, function)
+        self._call, self._writers = call, writers
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        if self._writers.is_watching:
+            return self._call(self.__wrapped__, *arguments, **options)
+        return self.__wrapped__(*arguments, **options)
+
+
+def _namespaces_of_modules() -> Iterator[dict[str, Any]]:
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and name not in _OF_THE_IMPORT_SYSTEM:
+            yield object.__getattribute__(module, "__dict__")  # A lazy module would load itself at `vars`.
+    yield from path_accessor()
