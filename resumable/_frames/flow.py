@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -161,27 +161,19 @@ class Flow:
                 return place
         return 0
 
-    def calls_before(self, call: int) -> Iterator[int]:
-        """Those of the same statement that have returned when this call begins, apart from its own operands."""
-        for place in range(self._start_of(call), -1, -1):
-            instruction = self.instructions[place]
-            branches = instruction.target is not None or not instruction.falls_through
-            if branches or instruction.role in (Role.STORE, Role.DISCARD):
-                return
-            if instruction.role is Role.CALL:
-                yield place
-
     def assigns_in_cycle(self, name: str, place: int) -> bool:
         """Whether the name is assigned on some way from this place back to it."""
         assigning = {at for at, instruction in enumerate(self.instructions) if (name, True) in instruction.accesses}
-        return any(place in self._reachable(at) for at in assigning & self._reachable(place))
+        return any(place in self.reachable(at) for at in assigning & self.reachable(place))
 
-    def _reachable(self, place: int) -> set[int]:
+    def reachable(self, place: int, ends: Collection[int] = ()) -> set[int]:
+        """The places that can follow this one, on ways that go no further than any of `ends`."""
         found, pending = set[int](), [place]
         while pending:
-            new = set(self.successors(pending.pop())) - found
+            place = pending.pop()
+            new = {*self.successors(place), *map(self.place, self.instructions[place].handlers)} - found
             found |= new
-            pending += new
+            pending += new.difference(ends)
         return found
 
     def is_read_in(self, name: str, loop: ForLoop) -> bool:

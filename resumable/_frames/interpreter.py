@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import dis
 import enum
+import functools
 import inspect
 import re
 import sys
@@ -31,7 +32,6 @@ class Role(enum.Enum):
     YIELD = enum.auto()
     DISCARD = enum.auto()  # Drops a value, as `break` and `return` do with the iterator.
     CALL = enum.auto()
-    STORE = enum.auto()  # Assigns or deletes a variable, an attribute or an item.
     COLLECT = enum.auto()  # Adds an item to a comprehension's result.
     FILLER = enum.auto()
 
@@ -45,8 +45,46 @@ _ROLES = {
     **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),
     **dict.fromkeys(("NOP", "NOT_TAKEN", "END_FOR", *_GOTOS), Role.FILLER),
     **{name: Role.CALL for name in dis.opmap if name.startswith("CALL") and "INTRINSIC" not in name},
-    **{name: Role.STORE for name in dis.opmap if name.startswith(("STORE", "DELETE"))},
 }
+
+
+class Effect(enum.Enum):
+    """What an instruction does with the values that it takes from the stack."""
+
+    UNKNOWN = enum.auto()  # It makes some other value of them.
+    NONE = enum.auto()  # It pushes nothing, or only what the interpreter keeps for itself.
+    CONSTANT = enum.auto()
+    VARIABLE = enum.auto()  # Reads or assigns.
+    ATTRIBUTE = enum.auto()
+    ITEM = enum.auto()
+    NEXT = enum.auto()  # Pushes a `for` loop's item.
+    OPERATION = enum.auto()  # An operator, or a step of an f-string.
+    CALL = enum.auto()
+    PACK = enum.auto()  # Makes a tuple, list, set or dict.
+    COLLECT = enum.auto()  # Adds them to one further down.
+    EXTEND = enum.auto()  # Adds their items to one further down.
+    UNPACK = enum.auto()
+    SHUFFLE = enum.auto()  # Copies or swaps.
+    RETURN = enum.auto()
+
+
+_EFFECTS = {  # The first pattern that matches an instruction's name holds.
+    Effect.CONSTANT: r"LOAD_(CONST|SMALL_INT)",
+    Effect.ATTRIBUTE: r"LOAD_(ATTR|METHOD)",
+    Effect.ITEM: r"BINARY_SUBSCR",
+    Effect.NEXT: r"FOR_ITER",
+    Effect.OPERATION: r"(BINARY|INPLACE|UNARY|FORMAT)_.*|(COMPARE|IS|CONTAINS)_OP|BUILD_(STRING|SLICE)|CONVERT_VALUE|TO_BOOL",
+    Effect.CALL: r"CALL(?!_INTRINSIC).*",
+    Effect.PACK: r"BUILD_(TUPLE|LIST|SET|MAP|CONST_KEY_MAP)",
+    Effect.COLLECT: r"LIST_APPEND|SET_ADD|MAP_ADD",
+    Effect.EXTEND: r"LIST_EXTEND|SET_UPDATE|DICT_UPDATE|DICT_MERGE",
+    Effect.UNPACK: r"UNPACK_.*",
+    Effect.RETURN: r"RETURN_VALUE",
+    Effect.NONE: r"(STORE|DELETE|POP|JUMP|SETUP|END|PUSH|BEFORE)_.*|NOP|NOT_TAKEN|RESUME|PRECALL|KW_NAMES|GEN_START|GET_ITER"
+    r"|MAKE_CELL|COPY_FREE_VARS|PRINT_EXPR|LOAD_FAST_AND_CLEAR|LOAD_SPECIAL|RETURN_CONST|RAISE_VARARGS|RERAISE",
+}
+_HAND_TO_THE_INTERPRETER = {"GET_ITER", "SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
+_ROTATED = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
 
 
 @dataclass(frozen=True)
@@ -58,6 +96,10 @@ class Instruction:
     mentions: tuple[str, ...]  # Those, or the attribute or module that it names.
     constant: Any  # The one that it loads, which may be the code of a function or comprehension.
     growth: int  # Of the stack.
+    jump_growth: int  # Of the stack, if it jumps.
+    effect: Effect
+    pops: int
+    detail: Any  # Its constant or attribute, how far down it collects, or the order in which it pushes what it pops.
     falls_through: bool
     target: int | None  # The offset that it may jump to.
     handlers: tuple[int, ...]  # The offsets that an exception may go to.
@@ -76,20 +118,65 @@ def decode(code: CodeType) -> list[Instruction]:
             continue
         accesses = tuple(_accesses(found, code))
         names_other = found.opcode in dis.hasname and not accesses
+        constant = found.argval if found.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
+        growth = _growth(found, jump=False)
+        effect, pops, detail = _effect(found, growth, has_variables=bool(accesses))
         instruction = Instruction(
             offset=offset,
             line=line,
             role=_ROLES.get(found.opname, Role.OTHER),
             accesses=accesses,
             mentions=(found.argval,) if names_other else tuple(name for name, _ in accesses),
-            constant=found.argval if found.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None,
-            growth=dis.stack_effect(found.opcode, found.arg, jump=False),
+            constant=constant,
+            growth=growth,
+            jump_growth=_growth(found, jump=True),
+            effect=effect,
+            pops=pops,
+            detail=detail,
             falls_through=found.opname not in _GOTOS and found.opname not in _ENDS,
             target=found.argval if found.opcode in _JUMPS else None,
             handlers=tuple(handler for start, end, handler in guarded if start <= found.offset < end),
         )
         decoded.append(instruction)
     return decoded
+
+
+def _growth(found: dis.Instruction, *, jump: bool) -> int:
+    if sys.version_info[:2] == (3, 11) and found.opname in ("PRECALL", "CALL"):  # `dis` counts the arguments early.
+        return 0 if found.opname == "PRECALL" else -1 - found.argval
+    return dis.stack_effect(found.opcode, found.arg, jump=jump)
+
+
+def _effect(found: dis.Instruction, growth: int, *, has_variables: bool) -> tuple[Effect, int, Any]:
+    """With the number of values that it pops, and its detail."""
+    name, effect = found.opname, _effect_of(found.opname)
+    if order := _order(found):
+        return Effect.SHUFFLE, max(order) + 1, order
+    if has_variables and not name.startswith("DELETE") and name != "LOAD_FAST_AND_CLEAR":
+        return Effect.VARIABLE, 0, None
+    if name == "BINARY_OP" and found.argrepr == "[]":
+        return Effect.ITEM, 2, None
+    if name in _HAND_TO_THE_INTERPRETER or effect in (Effect.ATTRIBUTE, Effect.UNPACK, Effect.RETURN):
+        return effect, 1, found.argval
+    pushes = effect not in (Effect.NONE, Effect.COLLECT, Effect.EXTEND)
+    return effect, max(0, pushes - growth), found.argval
+
+
+@functools.cache
+def _effect_of(name: str) -> Effect:
+    return next((effect for effect, pattern in _EFFECTS.items() if re.fullmatch(pattern, name)), Effect.UNKNOWN)
+
+
+def _order(found: dis.Instruction) -> tuple[int, ...]:
+    """In which an instruction that copies or swaps pushes the values that it pops, counted from the lowest."""
+    name, count = found.opname, _ROTATED.get(found.opname, found.arg or 0)
+    if name.startswith("ROT_"):
+        return count - 1, *range(count - 1)
+    if name == "SWAP":
+        return count - 1, *range(1, count - 1), 0
+    if name == "COPY":
+        return *range(count), 0
+    return {"DUP_TOP": (0, 0), "DUP_TOP_TWO": (0, 1, 0, 1)}.get(name, ())
 
 
 def _guarded_spans(code: CodeType, raw: list[dis.Instruction]) -> Iterator[tuple[int, int, int]]:

@@ -83,6 +83,13 @@ class Mark:
     def objects(self) -> dict[Path, Any]:
         return {path: value for path, value, _ in self._copies}
 
+    def has(self, holder: object, key: Any, item: object) -> bool:
+        """Whether this attribute or item was the very same when it was marked."""
+        old = next((old for _, value, old in self._copies if value is holder), None)
+        if type(old) is list:
+            return type(key) is int and -len(old) <= key < len(old) and old[key] is item
+        return type(old) is dict and old.get(key, old) is item
+
     def changed_slots(self) -> Iterator[Any]:
         """What has been put into the marked objects' attributes since."""
         for _, value, old in self._copies:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import Role
@@ -32,6 +33,7 @@ class Finished:
 
     site: Site
     mark: Mark
+    place: int  # From which the frame of the pass further out went on.
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class Pass:
     loops: list[tuple[FrameType, ForLoop | None]]  # Its own `for`, then those that take its items from generators.
     has_zip: bool = False
     around: dict[str, str] = field(default_factory=dict)  # The items of the unwrapped loops since the pass further out.
+    pending: dict[str, Any] = field(default_factory=dict)  # The numbers that half-run statements have read since then.
     began_at: float = 0.0  # Of the present iteration, like the fields below.
     is_open: bool = False  # Whether an iteration is under way.
     repeats: bool = False  # Whether a resume has to serve its item again.

@@ -73,6 +73,7 @@ class Position:
             "site": pass_.site.stored(),
             "feeds": [feed.state(self._script) for feed in pass_.source.feeds],
             "around": pass_.around,
+            "pending": pass_.pending,
             "is_open": pass_.is_open,
             "finished": [finished.site.stored() for finished in pass_.finished],
         }

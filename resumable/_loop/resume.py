@@ -22,6 +22,7 @@ from .._format.damage import parsing
 from .._format.snapshot import CHANGES, SavedChanges, SavedObject, Snapshot
 from .._frames.flow import flow_of
 from .._graph import Changes, Ignored, is_handle
+from .._graph.forms import same_leaf
 from .._plan.names import Globs
 from .._plan.options import Options
 from .._plan.plan import Plan
@@ -153,6 +154,9 @@ class Resume:
         if others := [name for name, item in saved.get("around", {}).items() if pass_.around.get(name, item) != item]:
             self._note("place", f"the unwrapped loop around `{pass_.site}` gives another {abridge(others)} than when "
                 "saved; wrap its iterable in loop(...) too")  # fmt: skip
+        if others := [name for name, was in saved.get("pending", {}).items() if self._is_recomputed(was, pass_, name)]:
+            self._note("place", f"the statement around `{pass_.site}` has read another {abridge(others)} than when "
+                "saved; call the loop's function in a statement of its own")  # fmt: skip
         feeds = pass_.source.feeds
         if [feed.kind for feed in feeds] != [state["kind"] for state in saved["feeds"]]:
             self._note("place", f"`{pass_.site}` is over another kind of iterable than when saved, and starts anew")
@@ -180,6 +184,11 @@ class Resume:
         self._rewound, self._made = list(self._script.mark().objects().values()), {}
         self._writes.watch(self._script.held(), (frame.f_globals for frame in pass_.frames))
         return None
+
+    def _is_recomputed(self, was: Any, pass_: Pass, name: str) -> bool:
+        """Whether a pending number differs from the saved one, and not by an edit of the code."""
+        now, is_setting = pass_.pending.get(name, was), self._script.is_setting
+        return not same_leaf(was, now) and (is_setting(was) or not is_setting(now))
 
     def _take_back_writes(self) -> None:
         left = self._writes.take_back(self._saved.get("time", math.inf), self._saved.get("lengths", {}))

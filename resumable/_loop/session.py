@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from .._compat.modules import write_count
 from .._errors import warn
-from .._frames.flow import instruction_of
+from .._frames.flow import instruction_of, place_of
 from .._frames.variables import stack
 from .._generators import preserved
 from .._graph import is_handle, is_users
@@ -32,6 +32,7 @@ from .files import RepeatedWrites
 from .folders import Use
 from .opening import open_source
 from .passes import Finished, Habits, Pass, loops_of
+from .pending import judge_pending
 from .position import Position
 from .rereading import Reread
 from .resume import Resume
@@ -40,7 +41,7 @@ from .script import PRIME, Script
 from .sites import Site
 from .sources import Loaded
 from .spelling import Consumer
-from .surroundings import holds_a_result, keeps_tensors_aside, unwrapped_items
+from .surroundings import keeps_tensors_aside, unwrapped_items
 
 EVERY_SECONDS = 600
 # An iteration gets a mark if one of the last few ran an inner loop, or if it is so slow that a mark costs nothing.
@@ -108,8 +109,10 @@ class Session:
             if frame in consumer.frames or is_users(frame.f_code) or _package_of(frame) == package:
                 between.insert(0, frame)
         parent.has_inner, parent.habits.since_inner_loop = True, 0
-        parent.blocks_saves |= parent.mark is None or holds_a_result([parent.frame, *between], parent)
+        is_repeatable, pending = judge_pending([parent.frame, *between], parent, self._script)
+        parent.blocks_saves |= parent.mark is None or not is_repeatable
         pass_ = self._open(iterable, consumer, [*parent.frames, *between], between)
+        pass_.pending = pending
         try:
             goes_on = self._resume is None or self._resume.meet(pass_) is not False
             self._end_resume_if_over()
@@ -229,7 +232,8 @@ class Session:
         parent.blocks_saves |= not is_plain_end
         parent.is_cut_short = not is_exhausted
         if not parent.blocks_saves:
-            parent.finished.append(Finished(pass_.site, self._script.mark()))
+            place = pass_.loop.exit if pass_.loop and pass_.frame is parent.frame else place_of(parent.frame)
+            parent.finished.append(Finished(pass_.site, self._script.mark(), place))
         self._close_source(pass_, is_exhausted=is_exhausted)
         self.passes.pop()
         self._script.frames = parent.frames

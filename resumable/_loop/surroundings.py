@@ -1,20 +1,18 @@
-"""The `with`, unwrapped `for` and half-run statements around an inner loop. What they hold is in no variable."""
+"""The `with` and unwrapped `for` statements around an inner loop. What they hold is in no variable."""
 
 from __future__ import annotations
 
 import gc
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import _GeneratorContextManager
 from itertools import compress
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
 
 from .._frames.flow import flow_of, instruction_of, place_of
-from .._frames.interpreter import Role, get_locals
+from .._frames.interpreter import get_locals
 from .._graph import is_leaf, is_users, reach
 from .passes import Pass
 from .script import Script
@@ -37,30 +35,6 @@ def unwrapped_items(frames: Sequence[FrameType], passes: Sequence[Pass]) -> dict
 def _is_label(value: Any) -> bool:
     is_index = type(value) is Tensor and value.ndim == 0 and not value.is_floating_point()
     return value is not None and (is_index or is_leaf(value))
-
-
-def holds_a_result(frames: Sequence[FrameType], parent: Pass) -> bool:
-    """Whether a statement holds what the script's own code has returned, as `log(evaluate(), train())` does.
-
-    A function whose wrapped loop has ended in this iteration does not count, since a resume gets its result again.
-    """
-    replayed = {function for finished in parent.finished for function in finished.site.calls}
-    for frame in frames:
-        flow, place = flow_of(frame.f_code), place_of(frame)
-        calls = flow.calls_before(place) if flow.instructions[place].role is Role.CALL else ()
-        for names in filter(replayed.isdisjoint, map(flow.operands, calls)):
-            values = frame.f_globals | get_locals(frame)
-            if any(_is_own_code(values.get(name)) for name in names):
-                return True
-    return False
-
-
-def _is_own_code(value: Any) -> bool:
-    if type(value) is FunctionType:
-        value = inspect.unwrap(value)  # Such as one under `torch.no_grad`.
-    if type(value) is FunctionType:
-        return is_users(value.__code__)
-    return issubclass(type(value), Module) or is_users(value if type(value) is ModuleType else type(value))
 
 
 def keeps_tensors_aside(frames: Sequence[FrameType], script: Script) -> bool:

@@ -521,36 +521,3 @@ def test_a_shorter_range_restores_the_state_and_runs_nothing(tmp_path):
     start(script.format(4), tmp_path, kill_at=6)
     again = start(script.format(2), tmp_path)
     assert (again.ticks, len(again.names["log"])) == (0, 5)
-
-
-@pytest.mark.parametrize(
-    ("statement", "waits"),
-    [
-        ("log.append([model(data).sum().item(), train()])", True),
-        ("log.append(meter.read() + train())", True),
-        ("meter.last = meter.read(); log.append(train())", False),
-        ("log.append(('{}'.format(epoch), len(data), train(meter.read())))", False),
-        ("if meter.read() < 100: log.append(train())", False),
-    ],
-)
-def test_a_save_waits_only_for_a_statement_that_holds_a_result_of_the_scripts_own_code(statement, waits, tmp_path):
-    script = f"""
-        class Meter:
-            __module__ = "__main__"
-
-            def read(self):
-                return model[0].weight.sum().item()
-
-        def train(_=None):
-            for x in loop(data.split(3)):
-                learn(x)
-            return 0
-
-        meter = Meter()
-        for epoch in loop(range(2), RUN):
-            {statement}
-    """
-    start(script, tmp_path / "a", kill_at=7)
-    resumed = start(script, tmp_path / "a")
-    assert resumed.report.exact and resumed.ticks == (4 if waits else 2)
-    assert_same_result(resumed, start(script, tmp_path / "b"))
