@@ -51,9 +51,19 @@ def set_state(generator: Any, state: Any) -> None:
     if hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1]), state[2]))
     elif hasattr(generator, "set_state"):
-        generator.set_state(tuple(state) if isinstance(state, list) else state)
+        generator.set_state(_for_numpy(state))
     else:
         _bits(generator).state = state
+
+
+def _for_numpy(state: Any) -> Any:
+    """NumPy reads a Mersenne Twister's key item by item, which is far quicker from a list than from an array."""
+    if isinstance(state, list):
+        return tuple(state)
+    inner = state.get("state") if type(state) is dict else None
+    if type(inner) is not dict or type(inner.get("key")) is not np.ndarray:
+        return state
+    return state | {"state": inner | {"key": inner["key"].tolist()}}
 
 
 def seed(generator: Any, value: int) -> None:
@@ -105,6 +115,18 @@ def blank(generator: Any) -> Any:
 
 def _bits(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
+
+
+def global_states() -> list[Any]:
+    """Without the tests of `get_state` for the kind of generator, since a loader asks at every batch."""
+    return [torch.default_generator.get_state(), random.getstate(), np.random.get_state(legacy=False)]
+
+
+def set_global_states(states: Sequence[Any]) -> None:
+    of_torch, of_python, of_numpy = states
+    torch.default_generator.set_state(of_torch)
+    random.setstate((of_python[0], tuple(of_python[1]), of_python[2]))
+    np.random.set_state(_for_numpy(of_numpy))
 
 
 @contextmanager

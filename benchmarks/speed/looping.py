@@ -4,23 +4,38 @@ from __future__ import annotations
 
 import itertools
 import logging
+import random
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from resumable import ResumableLoader, ResumableState, Run, loop
 
-from .results import Result
+from .results import Result, Target
 from .timing import interleave, scratch
 from .workload import SIZES, Gpt, Setup
 
 _WARM_UP = 20
 _BATCH, _TOKENS = 4, 64
+
+
+class _Augmented(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    """As in the demo. Any code of the user's may draw, so each batch needs its seed."""
+
+    def __init__(self, images: torch.Tensor, labels: torch.Tensor) -> None:
+        self.images, self.labels = images, labels
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.images[index] * random.uniform(0.8, 1.2) + 0.1 * torch.randn(64), self.labels[index]
 
 
 def measure(setup: Setup) -> Iterator[Result]:
@@ -60,12 +75,23 @@ def _iteration(setup: Setup) -> Result:
     trials = {
         step: lambda: timed(range(count + _WARM_UP), trains=True),
         ours: lambda: inside(range(count + _WARM_UP)),
-        "A batch of 32 from a `DataLoader`": lambda: timed(DataLoader(batches, 32)),
-        "The same through `ResumableLoader`": lambda: timed(ResumableLoader(DataLoader(batches, 32))),
-        "The same through `loop`": lambda: inside(DataLoader(batches, 32)),
     }
+    loaders = {
+        "a `DataLoader` of tensors": partial(DataLoader, batches, 32, shuffle=True),
+        "the demo's loader": partial(DataLoader, _Augmented(*batches.tensors), 32, shuffle=True, num_workers=2),
+        "the demo's loader without workers": partial(DataLoader, _Augmented(*batches.tensors), 32, shuffle=True),
+    }
+    for name, build in loaders.items():
+        trials[f"A batch of {name}"] = lambda build=build: timed(build())
+        trials[f"`ResumableLoader` over {name}"] = lambda build=build: timed(ResumableLoader(build()))
+        trials[f"`loop` over {name}"] = lambda build=build: inside(build())
     result = Result("loop", "An iteration that does not save", interleave(trials, setup.rounds), unit="µs")
-    return result.compare("An iteration of `loop`, as a share of a small step", step, 2, ours, "%")
+    result.compare("An iteration of `loop`, as a share of a small step", step, 2, ours, "%")
+    for name in loaders:
+        added = result.fastest(f"`loop` over {name}") - result.fastest(f"A batch of {name}")
+        work = f"What `loop` adds to a batch of {name}, as a share of that step"
+        result.targets.append(Target(work, 100 * added / result.fastest(step), 2, "%"))
+    return result
 
 
 def _checkpoint(setup: Setup) -> Result:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pathlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from . import Private
@@ -13,10 +12,11 @@ TORCH_WRITER = Private("torch", "_open_zipfile_writer")  # `torch.save` hands it
 _PATH_ACCESSOR = Private("pathlib", "_normal_accessor")
 
 
-def path_accessor() -> Iterator[dict[str, Any]]:
+def path_accessor() -> dict[str, Any]:
     """Python 3.10's pathlib keeps the functions of `os` in a class. Gives a dict in which they can be replaced."""
     if sys.version_info < (3, 11):
         accessor = _PATH_ACCESSOR(pathlib)
         for name in ("open", "unlink", "rmdir", "rename", "replace", "mkdir", "link", "symlink"):
             vars(accessor).setdefault(name, getattr(accessor, name))
-        yield vars(accessor)
+        return vars(accessor)
+    return {}

@@ -25,7 +25,7 @@ class Expression:
         return {Effect.VARIABLE: self.detail, Effect.CONSTANT: repr(self.detail)}.get(self.effect, "...")
 
 
-# None stands for what the interpreter keeps for itself, such as a `for` loop's iterator. Those at the bottom are left out.
+# None is what the interpreter keeps for itself, such as a loop's iterator. Those at the bottom are left out.
 Slots = list[Expression | None]
 _UNKNOWN = Expression(Effect.UNKNOWN)
 

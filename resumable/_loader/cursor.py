@@ -203,14 +203,15 @@ class EpochCursor:
     def use(self, iterator: EpochIterator) -> None:
         """Note that this iterator has been made, or asked for a batch."""
         last, outer = self.last_used, None if self._interrupted is None else self._interrupted()
-        if outer is iterator or self.owner.count("step") != iterator.first_step:
+        step, epochs = self.owner.counts()
+        if outer is iterator or step != iterator.first_step:
             self._interrupted = None
         elif outer is None and last is not None and last is not iterator and last.epoch is self._current:
             self._interrupted = weakref.ref(last)
         self._current, self._last_used, self._endless = iterator.epoch, weakref.ref(iterator), iterator.endless
-        self._counted_epochs = iterator.counted_epochs = self.owner.count("epoch")
+        self._counted_epochs = iterator.counted_epochs = epochs
         self.left_a_batch = False
-        if (step := self.owner.count("step")) not in self._steps_fed[-1:]:
+        if step not in self._steps_fed[-1:]:
             self._steps_fed = (*self._steps_fed[-1:], step)
 
     def end_loop(self) -> None:

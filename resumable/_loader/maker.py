@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, default_convert
 
-from .._generators import get_spawning, get_whole_state, preserved, set_spawning, set_whole_state
+from .._generators import get_spawning, get_whole_state, global_states, set_global_states, set_spawning, set_whole_state
 from .._graph import Description, back_up, describe, is_clock
 from .._graph.forms import GENERATOR
 from . import released
@@ -47,8 +47,7 @@ class BatchMaker(TaskRunner):
         """Tell the dataset its epoch, before a sampler looks at it."""
         self._epoch, self._own = epoch, None
         if self._tells_epoch and callable(getattr(self.dataset, "set_epoch", None)):
-            with self._seeded(mix(self.seed, epoch, "dataset")):
-                self.dataset.set_epoch(epoch)
+            self._seeded(mix(self.seed, epoch, "dataset"), self.dataset.set_epoch, epoch)
             self._own = None
 
     def __getitem__(self, task: BatchTask) -> tuple[int, Any, dict[str, str] | None]:
@@ -61,13 +60,17 @@ class BatchMaker(TaskRunner):
         return task.number, self.make(task.indices, task.seed), None
 
     def make(self, indices: Any, seed: int) -> Any:
+        if (self.collate is default_collate or self.collate is default_convert) and _only_indexes(self.dataset):
+            return self._fetch(indices)
+        return self._seeded(seed, self._fetch, indices)
+
+    def _fetch(self, indices: Any) -> Any:
         dataset = self.dataset
-        with self._seeded(seed):
-            if not self._batched:
-                return self.collate(dataset[indices])
-            if getattr(dataset, "__getitems__", None):
-                return self.collate(dataset.__getitems__(indices))
-            return self.collate([dataset[index] for index in indices])
+        if not self._batched:
+            return self.collate(dataset[indices])
+        if getattr(dataset, "__getitems__", None):
+            return self.collate(dataset.__getitems__(indices))
+        return self.collate([dataset[index] for index in indices])
 
     def seeded_names(self) -> list[str | None] | None:
         """Of the generators that this epoch seeds, if the dataset has gained or lost one since it began."""
@@ -90,23 +93,24 @@ class BatchMaker(TaskRunner):
             return released.seeded_generators(self.dataset, self.collate)
         return held_generators(self._roots(), DataScope(self._plain))
 
-    @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
+    def _seeded(self, seed: int, work: Callable[[Any], Any], argument: Any) -> Any:
         if self._own is None:
             self._own = list(self._generators().values())
         own = [generator for generator in self._own if generator is not None]
         # In a worker, no training loop draws from the same generators.
         states = [] if self._in_worker else [(generator, get_whole_state(generator)) for generator in own]
-        with preserved([] if self._in_worker else None):
+        shared = None if self._in_worker else global_states()
+        try:
             seed_all(seed, self._own)
             for index, generator in enumerate(own if self.first_version > 1 else ()):
                 if get_spawning(generator) is not None:
                     set_spawning(generator, dict(np.random.SeedSequence(mix(seed, index, "spawning")).state))
-            try:
-                yield
-            finally:
-                for generator, state in states:
-                    set_whole_state(generator, state)
+            return work(argument)
+        finally:
+            for generator, state in states:
+                set_whole_state(generator, state)
+            if shared is not None:
+                set_global_states(shared)
 
     def _probe(self, make: Callable[[], Any]) -> tuple[Any, dict[str, str]]:
         """The batch, and by name the counts and generators that move on in a worker, where no save can see them."""
@@ -130,6 +134,17 @@ class BatchMaker(TaskRunner):
         return batch, dict.fromkeys(generators, "is a generator that is not seeded for each batch") | dict.fromkeys(
             counts, "changes as batches are made"
         )
+
+
+def _only_indexes(dataset: Any) -> bool:
+    """Whether reading it runs none of the user's code, and so draws nothing. A subclass may do anything."""
+    cls = type(dataset)
+    if cls is TensorDataset:
+        return len(vars(dataset)) == 1 and all(map(_only_indexes, dataset.tensors))
+    if cls is Subset:
+        has_plain_indices = type(dataset.indices) is list or _only_indexes(dataset.indices)
+        return len(vars(dataset)) == 2 and has_plain_indices and _only_indexes(dataset.dataset)
+    return cls is Tensor or cls is range or (cls is np.ndarray and not dataset.dtype.hasobject)
 
 
 def _has_counted(name: str, before: Mapping[str, Description], after: Mapping[str, Description]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from .._format.tree import leaves
-from .._generators import get_state, global_generators, preserved, seed, set_state
+from .._generators import global_states, preserved, seed, set_global_states
 
 
 def mix(*parts: int | str) -> int:
@@ -41,15 +41,6 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     """As a DataLoader draws one for its workers."""
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-
-
-def global_states() -> list[Any]:
-    return list(map(get_state, global_generators()))
-
-
-def set_global_states(states: Sequence[Any]) -> None:
-    for generator, state in zip(global_generators(), states, strict=True):
-        set_state(generator, state)
 
 
 class Draws:

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader
 
 from .._compat.loaders import HUB_CHAIN, HUB_POSITION, is_hub_stream
 from .._format.tree import detached_copy, identical
-from .._generators import get_state
+from .._generators import get_state, global_states, set_global_states
 from .._graph import Terms
 from . import hub, released
 from .digest import digest
-from .randomness import Draws, global_states, mix, set_global_states
+from .randomness import Draws, mix
 from .scope import DataScope, has_state, held_generators, is_plain, is_shared
 from .shuffle_buffer import StaleMarkError
 from .source import Owner

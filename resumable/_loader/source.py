@@ -41,8 +41,12 @@ class Owner:
 
     def count(self, name: str) -> int:
         """`state.step` or `state.epoch`, and 0 without a state."""
-        count: Any = self._values().get(name)
-        return int(count) if hasattr(count, "__int__") else 0
+        return _as_count(self._values().get(name))
+
+    def counts(self) -> tuple[int, int]:
+        """The step and the epoch, in one look, since every batch asks."""
+        values = self._values()
+        return _as_count(values.get("step")), _as_count(values.get("epoch"))
 
     def takes_same_step(self, saved: Mapping[str, Any], global_batch: int | None) -> bool:
         """Whether an optimizer step takes as many samples, over all ranks, as it did when this state was saved."""
@@ -52,6 +56,10 @@ class Owner:
     def _values(self) -> Mapping[str, Any]:
         entries = None if self._entries is None else self._entries()
         return {} if entries is None else entries()
+
+
+def _as_count(value: Any) -> int:
+    return value if type(value) is int else int(value) if hasattr(value, "__int__") else 0
 
 
 class Surprises(list[str]):

@@ -18,12 +18,11 @@ from torch.utils.data import DataLoader
 
 from .._compat import loaders as compat
 from .._format.tree import detached_copy
-from .._generators import preserved
+from .._generators import global_states, preserved, set_global_states
 from .._graph import Terms
 from .bare import Bare
 from .indexed import track_samplers
 from .passes import IteratorProxy, intercept
-from .randomness import global_states, set_global_states
 from .sampling import length_of
 from .source import Owner
 from .tracked import StateFit, Tracked

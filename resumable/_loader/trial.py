@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._compat.loaders import forget_being_a_worker
 from .._errors import UserCodeError, user_code
+from .._generators import global_states, set_global_states
 from .digest import digest
-from .randomness import global_states, seed_all, set_global_states
+from .randomness import seed_all
 from .reader import TrackedStream, iterate_from, own_states
 from .scope import has_state
 from .source import Owner

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
@@ -20,6 +21,20 @@ class LoopRun(Run):
     @property
     def location(self) -> Location:
         return self._folder.location
+
+    def counts_quietly(self) -> bool:
+        """Count a step if that is all there is to do, as it is at nearly every one. Otherwise `step` is due."""
+        values, engine = self._engine.registry.values, self._engine
+        step = values["step"] + 1
+        is_due = (self._every_steps is not None and step % self._every_steps == 0) or (
+            self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
+        )
+        is_wanted = self._owed or self._signals.pending or engine.saver.background.has_failed
+        if is_due or is_wanted or self._verify or engine.group.size > 1:
+            return False
+        self._checkpointer.begin_training()
+        values["step"] = step
+        return True
 
     def rollback(self, **options: Any) -> NoReturn:
         raise RuntimeError(

@@ -204,6 +204,8 @@ class Session:
         if best is not None and best.has_improved(pass_.frames) and self._engine.group.rank == 0:
             between_steps(run, save=True)
             is_best = True
+        if is_step and run.counts_quietly():
+            return
         run.must_wait = self._holds_graph if is_step and not is_best else None
         run.may_save = may_save and not any(p.blocks_saves or p.habits.keeps_tensors_aside for p in self.passes)
         try:

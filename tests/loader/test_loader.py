@@ -166,6 +166,31 @@ def test_saving_and_resuming_leave_the_global_generators_alone():
     assert states() == before
 
 
+class NoisyRows(data.TensorDataset):
+    def __getitem__(self, index):
+        return torch.tensor(np.random.randn())
+
+
+@pytest.mark.parametrize(
+    ("dataset", "collate"),
+    [
+        (NoisyRows(torch.zeros(4)), None),
+        (data.Subset(NoisyRows(torch.zeros(4)), [0, 1, 2]), None),
+        (data.TensorDataset(torch.zeros(4)), lambda rows: torch.tensor(np.random.randn())),
+    ],
+)
+def test_code_around_plain_tensors_is_seeded_and_leaves_numpys_spare_gaussian(dataset, collate):
+    def draws(numpys_seed, *, loads=True):
+        torch.manual_seed(0)
+        np.random.seed(numpys_seed)
+        np.random.randn()
+        batches = ResumableLoader(DataLoader(dataset, 2, collate_fn=collate)) if loads else ()
+        return [batch.tolist() for batch in batches], np.random.randn(2).tolist()
+
+    assert draws(1)[0] == draws(2)[0]
+    assert draws(1)[1] == draws(1, loads=False)[1]
+
+
 def test_an_endless_sampler_resumes():
     def endless():
         return build("sequential", sampler=Endless(N))

@@ -91,11 +91,12 @@ def test_a_save_waits_unless_all_that_the_statement_holds_will_come_out_the_same
 
 
 def test_a_number_that_only_the_repeat_changes_is_named(tmp_path):
-    script = SCRIPT.replace(
+    script = SCRIPT.replace("meter, w,", "sums = [Meter().read()]\nmeter, w,").replace(
         "STATEMENT",
-        "if model.training and w.sum() != sums[epoch]: meter.rate = 0.123 * meter.read()\n    keep(meter.rate, train()); sums.append(w.sum().item())",
+        """if meter.read() != sums[epoch]: meter.rate = meter.read()
+    keep(meter.rate, train())
+    sums.append(meter.read())""",
     )
-    script = script.replace("for epoch", "meter.rate, sums = 0.5, [meter.read()]\nfor epoch")
     start(script, tmp_path, kill_at=7)
     resumed = start(script, tmp_path)
     assert not resumed.report.exact and "meter.rate" in resumed.warnings[0]

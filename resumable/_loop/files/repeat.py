@@ -45,7 +45,7 @@ class RepeatedWrites:
             folder = Path(location.identity, _JOURNAL)
             self._around.insert(0, folder.parent.parent)
         else:
-            folder = Path(tempfile.gettempdir(), f"resumable{_JOURNAL}-{xxh3_64_hexdigest(location.identity.encode())}")
+            folder = Path(tempfile.gettempdir(), f"resumable{_JOURNAL}-{xxh3_64_hexdigest(location.address.encode())}")
         self._journal, self._diverted = Journal(folder.resolve(), group.rank, group.size), Diverted()
         self._writers: Writers | None = None
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # For writing, with the path.

@@ -76,8 +76,8 @@ class Writers:
         self._watcher, self._namespaces = watcher, list(namespaces)
         self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
         found = ((getattr(sys.modules.get(module), name, None), paths) for (module, name), paths in _WRITERS.items())
-        calls = [(function, functools.partial(self._change, paths)) for function, paths in found if function]
-        self._stand_ins = [_StandIn(function, call, self) for function, call in [*calls, (open, self._open)]]
+        self._stand_ins = [_StandIn(f, functools.partial(self._change, paths), self) for f, paths in found if f]
+        self._stand_ins.append(_StandIn(open, self._open, self))
         self._exchange({id(stand_in.__wrapped__): stand_in for stand_in in self._stand_ins})
 
     def stop(self) -> None:
@@ -138,4 +138,4 @@ def _namespaces_of_modules() -> Iterator[dict[str, Any]]:
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and name not in _OF_THE_IMPORT_SYSTEM:
             yield object.__getattribute__(module, "__dict__")  # A lazy module would load itself at `vars`.
-    yield from path_accessor()
+    yield path_accessor()
