@@ -94,6 +94,12 @@ SCRIPTS = {
         "shutil.rmtree(out / f'{epoch}', ignore_errors=True); os.mkdir(out / f'{epoch}')",
         inside="(out / f'{epoch}' / str(score())).touch()",
     ),
+    "a folder that is made and a file that is removed, without asking": script("""
+        os.mkdir(out / f"{epoch}")
+        (out / f"{epoch}" / "score").write_text(str(score()))
+        if epoch:
+            os.remove(out / f"{epoch - 1}" / "score")
+    """),
     "weights that are read back after the inner loop": script(
         "torch.save(model[0].weight.data, out / 'start.pt')", after="log.append(torch.load(out / 'start.pt'))"
     ),

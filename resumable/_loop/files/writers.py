@@ -31,23 +31,31 @@ def _file(target: object) -> list[str]:
     return [os.path.realpath(os.fsdecode(target))] if isinstance(target, (str, bytes, os.PathLike)) else []
 
 
+def _entry(target: Any) -> str:
+    """A name itself, even if it is a link."""
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(target)))
+    return os.path.join(os.path.realpath(folder), name)
+
+
 def _tree(target: Any, *, dir_fd: int | None = None) -> list[str]:
-    """A name itself, even if it is a link, and all below it. Only `rmtree` is known to go by a folder's descriptor."""
+    """A name and all below it. Only `rmtree` is known to go by a folder's descriptor, and it has told the whole."""
     if dir_fd is not None:
         return []
-    folder, name = os.path.split(os.path.abspath(os.fsdecode(target)))
-    top = os.path.join(os.path.realpath(folder), name)
+    top = _entry(target)
     below = () if os.path.islink(top) else os.walk(top)
     return [top, *(os.path.join(folder, name) for folder, folders, files in below for name in (*folders, *files))]
 
 
 def _moved(src: Any, dst: Any) -> list[str]:
-    old, new = _tree(src), _tree(dst)[0]
+    old, new = _tree(src), _entry(dst)
     return [*old, *(new + path.removeprefix(old[0]) for path in old)]
 
 
-def _made(path: Any) -> list[str]:
-    return [] if os.path.lexists(path) else _tree(path)
+def _is_done_already(function: Any, path: str) -> bool:
+    """Whether the call would fail on finding its own work, as the killed run has left it."""
+    if function.__name__ in ("mkdir", "link", "symlink"):
+        return os.path.lexists(path)
+    return function.__name__ in ("remove", "unlink", "rmdir", "rmtree") and not os.path.lexists(path)
 
 
 # By module and name, what gives the paths that a call changes. `open` is apart, since its result matters too.
@@ -56,8 +64,8 @@ _WRITERS: dict[tuple[str, str], Callable[..., list[str]]] = {
     ("os", "truncate"): lambda path, length: _file(path),
     **dict.fromkeys([("os", "remove"), ("os", "unlink"), ("os", "rmdir")], lambda path, **at: _tree(path, **at)),
     **dict.fromkeys([("os", "rename"), ("os", "replace")], _moved),
-    **dict.fromkeys([("os", "link"), ("os", "symlink")], lambda src, dst, *rest, **options: _made(dst)),
-    ("os", "mkdir"): lambda path, mode=0: _made(path),
+    **dict.fromkeys([("os", "link"), ("os", "symlink")], lambda src, dst, *rest, **options: [_entry(dst)]),
+    ("os", "mkdir"): lambda path, mode=0: [_entry(path)],
     ("shutil", "rmtree"): lambda path, *rest, **options: _tree(path),
     ("torch.serialization", TORCH_WRITER.name): _file,
     ("safetensors", "serialize_file"): lambda tensors, filename, *rest, **options: _file(filename),
@@ -74,6 +82,7 @@ class Writers:
             import safetensors  # noqa: F401 - the script may import it only as it writes
 
         self._watcher, self._namespaces = watcher, list(namespaces)
+        self._changed: set[str] = set()
         self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
         found = ((getattr(sys.modules.get(module), name, None), paths) for (module, name), paths in _WRITERS.items())
         self._stand_ins = [_StandIn(f, functools.partial(self._change, paths), self) for f, paths in found if f]
@@ -101,6 +110,10 @@ class Writers:
             paths = paths_of(*arguments, **options)
         except (TypeError, ValueError):  # The function itself says what is wrong.
             paths = []
+        if paths and paths[0] not in self._changed and _is_done_already(function, paths[0]):
+            self._changed.add(paths[0])
+            return None
+        self._changed.update(paths)
         for path in paths:
             self._unwatched(self._watcher.changing, path)
         return function(*arguments, **options)
