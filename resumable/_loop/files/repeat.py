@@ -28,8 +28,8 @@ from .writers import Writers
 
 _JOURNAL = ".repeat"
 _CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
-_LOG = re.compile(r"\.(log|out|err)$|tfevents|\.wandb$")
-_MOST_SEARCHED = 2000  # Of the files and folders around the run.
+_OF_OTHERS = re.compile(r"\.(log|out|err|wandb)$|tfevents|^\.|^ckpt-\d+-")  # Logs, and other runs' checkpoints.
+_MOST_SEARCHED = 1000  # Of the files and folders around the run.
 _CHUNK = 1 << 20
 
 
@@ -157,12 +157,12 @@ class RepeatedWrites:
         self._journal.lend(former)
 
     def _written_since(self, moment: float) -> Iterator[str]:
-        """The files near the run's folder and the working directory, apart from logs."""
+        """The files near the run's folder and the working directory."""
         in_use = all_open()
         for entry in islice(_nearest_first(self._around), _MOST_SEARCHED):
             with suppress(OSError):
                 is_written = entry.is_file(follow_symlinks=False) and entry.stat().st_mtime >= moment
-                if is_written and not _LOG.search(entry.name) and identity_of(entry.path) not in in_use:
+                if is_written and not _OF_OTHERS.search(entry.name) and identity_of(entry.path) not in in_use:
                     yield entry.path
 
     def keep_all(self) -> None:
@@ -173,8 +173,9 @@ class RepeatedWrites:
 
     def end(self) -> list[str]:
         """As the iteration ends, in any way. Gives the lent files that the script has used."""
+        others_may_write = self._writers is not None and self._group.size > 1  # Then it is left to the next start.
         self._stop()
-        if not self._journal.formers:
+        if others_may_write or not self._journal.formers:
             return []
         formers, in_use = list(self._journal.formers.values()), all_open()
         used = [former.path for former in formers if former.path in self._lent and self._was_used(former)]

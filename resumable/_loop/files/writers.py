@@ -9,7 +9,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, Protocol
@@ -18,6 +18,8 @@ from ..._compat.files import TORCH_WRITER, path_accessor
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _OF_THE_IMPORT_SYSTEM = ("posix", "nt", "_io")  # Through these it writes bytecode.
+
+_without_writers: dict[str, tuple[int, int]] = {}  # By module, how many names it had, and how many were sought.
 
 
 class Watcher(Protocol):
@@ -101,9 +103,9 @@ class Writers:
 
     def _exchange(self, by_id: dict[int, Any]) -> None:
         """Under every name, such as that of `from os import remove`."""
-        for namespace in (*self._namespaces, *_namespaces_of_modules()):
-            if not by_id.keys().isdisjoint(map(id, list(namespace.values()))):
-                namespace.update({name: by_id[id(v)] for name, v in list(namespace.items()) if id(v) in by_id})
+        ids = {id(function) for stand_in in self._stand_ins for function in (stand_in, stand_in.__wrapped__)}
+        for namespace in (*self._namespaces, *_modules_with(ids), path_accessor()):
+            namespace.update({name: by_id[id(v)] for name, v in list(namespace.items()) if id(v) in by_id})
 
     def _change(self, paths_of: Callable[..., list[str]], function: Any, /, *arguments: Any, **options: Any) -> Any:
         try:
@@ -147,8 +149,14 @@ class _StandIn:
         return self.__wrapped__(*arguments, **options)
 
 
-def _namespaces_of_modules() -> Iterator[dict[str, Any]]:
+def _modules_with(ids: Collection[int]) -> Iterator[dict[str, Any]]:
+    """The namespaces that may hold one of these objects. One that held none is passed over until it grows."""
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and name not in _OF_THE_IMPORT_SYSTEM:
-            yield object.__getattribute__(module, "__dict__")  # A lazy module would load itself at `vars`.
-    yield path_accessor()
+            namespace = object.__getattribute__(module, "__dict__")  # A lazy module would load itself at `vars`.
+            if _without_writers.get(name) == (len(namespace), len(ids)):
+                continue
+            if set(map(id, list(namespace.values()))).isdisjoint(ids):
+                _without_writers[name] = len(namespace), len(ids)
+            else:
+                yield namespace
