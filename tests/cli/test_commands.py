@@ -196,3 +196,14 @@ def test_the_module_runs_on_a_terminal_without_unicode(trained, tmp_path):
 def test_a_sound_file_with_an_odd_optimizer_is_not_called_damaged(cli, optimizer):
     torch.save({"opt": optimizer}, "a")
     assert cli("inspect", "a").status == cli("diff", "a", "a").status == 0
+
+
+def test_two_equal_runs_of_loop_do_not_differ_in_mid_epoch(cli, tmp_path):
+    script = """
+        for epoch in loop(range(2), RUN):
+            for i in loop(range(3)):
+                learn()
+    """
+    for name in "ab":
+        start(script, tmp_path / name, kill_at=2)
+    assert cli("diff", tmp_path / "a", tmp_path / "b").status == 0

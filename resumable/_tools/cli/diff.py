@@ -24,6 +24,7 @@ _PIECE = 1 << 20
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Fields of our own files that torch's layouts have no place for.
 _EXTRAS = ("type", "frozen", "grads", "grad", "buffers", "lost")
+_TIME_OF_THE_SAVE = ("loop", "time")  # It differs between any two runs.
 
 
 def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str], int]:
@@ -35,7 +36,7 @@ def differences(a: Snapshot, b: Snapshot, *, everything: bool) -> tuple[list[str
     by_entry = defaultdict(list)
     with progress("comparing", total) as advance:
         for path, left, right in aligned(sides[0], sides[1], _items):
-            if detail := _difference(path, left, right):
+            if path[-2:] != _TIME_OF_THE_SAVE and (detail := _difference(path, left, right)):
                 by_entry[path[:1]].append((spell(without_secrets(path)) or "everything", detail))
             advance(left.nbytes if isinstance(left, LazyTensor) else 0)
     a.verify()
