@@ -12,6 +12,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.foreign.samples import CASES, checkpoint
+from tests.loop.scripts import start
 
 
 def test_inspect_shows_progress_versions_groups_and_histories(cli, trained):
