@@ -188,8 +188,6 @@ ELSEWHERE = {
     "a trainer's folder": 'os.makedirs("mine/checkpoint-8")',
     "a removal": 'os.remove("mine/last.pt")',
     "a removal of the folder": '__import__("shutil").rmtree("mine")',
-    "a shell's removal": 'os.system("true && rm -rf mine/*.pt")',
-    "a program's copy": f'{SAVE}; __import__("subprocess").run(["cp", f"{{out}}/model.safetensors", "mine"])',
     "TorchScript": 'torch.jit.script(nn.Identity()).save("mine/last.pt")',
     "this library": '__import__("resumable").ResumableState(model).save("mine/state")',
     "a bucket": '__import__("fsspec").filesystem("memory").pipe("/bucket/last.ckpt", b"")',

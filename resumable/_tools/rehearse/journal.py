@@ -29,6 +29,7 @@ class Plan:
     may_move: bool = False  # Whether the stop may move on to a checkpoint of the second epoch.
     needs: list[str] = field(default_factory=list)  # Globs. The stop's checkpoint must include one of them.
     caches: list[str] = field(default_factory=list)  # Folders in which libraries keep what they download or compile.
+    project: str = ""  # The user's working folder.
     # For a start that resumes:
     stop: int | None = None
     reference: str = ""  # The name of the start whose steps it should repeat.
@@ -38,6 +39,11 @@ class Plan:
     def out(self) -> Path:
         """What `{dir}` stands for."""
         return Path(self.scratch, "out")
+
+    @property
+    def marks(self) -> Path:
+        """Where the boundary notes which files elsewhere the script has made."""
+        return Path(self.scratch, "marks")
 
     def kept(self, stop: int) -> Path:
         """The copy of `out` as a kill at the stop would have left it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from ..._report import abridge
@@ -11,6 +12,7 @@ from .verdict import Verdict
 _USE_THE_FOLDER = (
     "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
 )
+_IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
 
 def unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
@@ -21,14 +23,25 @@ def halted(start: Start, which: str) -> Verdict | None:
     """The verdict, if this start has failed or had to be stopped."""
     if event := start.first("refused"):
         reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
-        return unknown(reason, _USE_THE_FOLDER)
+        return unknown(reason, _USE_THE_FOLDER, *[_IF_IT_IS_NONE] * os.path.lexists(event["path"]))
     if event := start.first("unusable"):
         reason = f"{event['python']} cannot import this package: {event['error']}."
         return unknown(reason, "Install torch-resumable in the script's environment.")
     if start.has_failed:
         how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
+        if event := start.first("denied"):
+            reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
+            return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
         return unknown(f"{which} failed, with {how}.", output=start.last_output())
     return None
+
+
+def about_files(start: Start) -> list[str]:
+    """How the user's files were guarded, where that may matter."""
+    notes = [start.unwatched] if start.unwatched else []
+    if denied := [event["path"] for event in start.events.get("denied", ())]:
+        notes.append(f"Kept read-only, outside the scratch folder: {abridge(denied, 3)}.")
+    return notes
 
 
 def was_refused_at_its_end(start: Start) -> bool:

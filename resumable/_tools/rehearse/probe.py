@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -88,6 +89,7 @@ class Probe:
             original(*args, **kwargs)
             if not guard.has_optimizer:
                 guard.has_optimizer = True
+                journal.note("training")
                 self._watch_steps()
 
     def _watch_steps(self) -> None:
@@ -178,7 +180,11 @@ class Probe:
             if loader.persistent_workers and loader.num_workers:
                 with self._guard.paused():
                     self._recorder.began_persistent_pass(loader)
-            return original(loader)
+            iterator = original(loader)
+            if loader.num_workers and sys.platform == "linux":
+                # torch now handles this signal. A call that waits for the warden must go on after it, and not fail.
+                signal.siginterrupt(signal.SIGCHLD, False)
+            return iterator
 
         @_wrap(LOADER_ITERATOR, "__next__")
         def draw(original: Any, iterator: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -15,9 +16,11 @@ from typing import Any
 
 import psutil
 
-from .journal import PLAN_VARIABLE, Plan
+from .journal import PLAN_VARIABLE, Journal, Plan
 
 _STARTUP = Path(__file__).with_name("startup")
+# As a package of its own, so that neither torch nor the rest of this one is imported.
+_WARDEN = "import sys; sys.path.append(sys.argv[1]); from rehearse.warden import main; main(sys.argv[2:])"
 _ENDINGS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -26,6 +29,10 @@ class Job:
 
     def __init__(self, command: Sequence[str], plan: Plan) -> None:
         self.output = plan.records / "output"
+        if sys.platform == "linux":
+            command = [sys.executable, "-I", "-S", "-B", "-c", _WARDEN, str(_STARTUP.parents[1]), *command]
+        else:
+            Journal(plan).note("unwatched", reason="it takes Linux")
         with self.output.open("wb") as output:
             self._first = subprocess.Popen(
                 command,
@@ -45,13 +52,13 @@ class Job:
                 self._known.add(process)
 
     def status(self, wait: float) -> int | None:
-        """The command's exit status, or None if it still runs after so many seconds."""
+        """The first process's exit status, or None if it still runs after so many seconds. A warden does."""
         with suppress(subprocess.TimeoutExpired):
             return self._first.wait(wait)
         return None
 
     def find_children(self) -> None:
-        """Once its parent has ended, a process can no longer be told for one of ours."""
+        """Without a warden, a process whose parent has ended can no longer be told for one of ours."""
         self._known = {process for process in self._known if process.is_running()}
         searched: set[psutil.Process] = set()
         for process in sorted(self._known, key=psutil.Process.create_time):

@@ -19,7 +19,7 @@ from ..._report import abridge
 from . import starts
 from .journal import Plan, is_part_of
 from .judge import Judge
-from .obstacles import unknown, unusable
+from .obstacles import about_files, unknown, unusable
 from .processes import caches, deferred_signals
 from .recorder import copy_folder
 from .starts import Progress, Start
@@ -58,7 +58,8 @@ def rehearse(
         scratch = Path(tempfile.mkdtemp(prefix="rehearse-")).resolve()
         try:
             plan = Plan(str(scratch), "", os.getpid(), 1 if after is None else after, steps, caches=caches())
-            plan = replace(plan, may_move=after is None and steps is None)
+            plan = replace(plan, may_move=after is None and steps is None, project=os.getcwd())
+            plan.marks.mkdir()
             return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
         finally:
             _remove(scratch)
@@ -71,15 +72,17 @@ class _Rehearsal:
         self._command, self._resume = command, resume
         self._seconds, self._progress, self._signals = seconds, progress, signals
         self._count = 0  # Of the starts.
+        self._notes: list[str] = []  # For any verdict.
         self._began = time.monotonic()
 
     def verdict(self, plan: Plan) -> Verdict:
         self._progress.say(f"Running the script to a checkpoint. Each start has a time limit of {self._seconds:g} s.")
         named = [path for word in self._resume if (path := _path_in(word))]
         try:
-            return self._attempt(replace(plan, needs=named), may_retry=True)
+            verdict = self._attempt(replace(plan, needs=named), may_retry=True)
         except _CannotStart as error:
             return unknown(str(error))
+        return replace(verdict, notes=[*verdict.notes, *dict.fromkeys(self._notes)])
 
     def _attempt(self, plan: Plan, *, may_retry: bool) -> Verdict:
         _remove(plan.out)
@@ -137,7 +140,9 @@ class _Rehearsal:
         plan = replace(plan, name=f"start-{self._count}")
         if shutil.which(words[0]) is None:
             raise _CannotStart(f"{words[0]} is no program that can be run. Begin the command with python or torchrun.")
-        return starts.run(words, plan, self._seconds, self._progress, lambda: bool(self._signals))
+        start = starts.run(words, plan, self._seconds, self._progress, lambda: bool(self._signals))
+        self._notes += about_files(start)
+        return start
 
 
 class _CannotStart(Exception):

@@ -51,6 +51,12 @@ class Start:
         """Whether the script came to its own end."""
         return self.status == 0 and "done" not in self.events
 
+    @property
+    def unwatched(self) -> str | None:
+        """The warning, if no warden sees its system calls."""
+        event = self.first("unwatched")
+        return f"Writers in C and other programs are not kept from your files: {event['reason']}." if event else None
+
     @cached_property
     def ranks(self) -> list[int]:
         return sorted(int(path.name.rpartition("-")[2]) for path in self.plan.records.glob("steps-*"))
@@ -95,6 +101,8 @@ def run(
         for event in events:
             if event["kind"] == "started":
                 job.adopt(event["pid"])
+            elif event["kind"] == "ended":
+                start.status = event["status"]
             else:
                 start.take(event)
         for fields in steps:
@@ -107,6 +115,7 @@ def run(
             if is_interrupted():
                 raise KeyboardInterrupt
             catch_up()
+            progress.warn(start.unwatched)
             progress.show(start.last_step, start.stop)
             start.timed_out = start.status is None and time.monotonic() - began > seconds
             if time.monotonic() - searched > _SEARCH_SECONDS:
@@ -114,9 +123,11 @@ def run(
                 job.find_children()
     finally:
         catch_up()
+        status = start.status
         job.kill()
         progress.close()
     catch_up()
+    start.status = status  # The warden may have seen the kill.
     if start.stop is not None:
         checkpoints = (event for event in Tail(plan.events) if event["kind"] == "checkpoint")
         start.at_stop = {event["path"] for event in checkpoints if event["step"] == start.stop}
@@ -130,11 +141,17 @@ class Progress:
         self._file = file
         self._bar: tqdm | None = None
         self._stop: int | None = None
+        self._warning: str | None = None
 
     def say(self, text: str) -> None:
         if self._file is not None:
             tqdm.write(text, file=self._file)
             self._file.flush()
+
+    def warn(self, warning: str | None) -> None:
+        if warning is not None and warning != self._warning:
+            self._warning = warning
+            self.say(warning)
 
     def show(self, step: int, stop: int | None) -> None:
         if stop is not None and stop != self._stop:

@@ -64,6 +64,8 @@ def start() -> None:
     journal = _load(f"{_PACKAGE}.journal", _HERE.parent / "journal.py").Journal.of_this_process()
     if journal is None:
         return
+    for name in ("files", "boundary"):
+        _load(f"{_PACKAGE}.{name}", _HERE.parent / f"{name}.py")
     guard = _load(f"{_PACKAGE}.guard", _HERE.parent / "guard.py").Guard(journal)
     sys.addaudithook(guard.audit)
 

@@ -1,0 +1,125 @@
+"""The rule for what a script may do to files outside the scratch folder. Imports only the standard library.
+
+It may make new files, but no checkpoint once it trains. It may not change a file of the user's that may hold state.
+The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from . import files
+from .journal import Plan
+
+_KERNELS_FOLDERS = ("/proc", "/sys")
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+class Boundary:
+    def __init__(
+        self,
+        plan: Plan,
+        is_training: Callable[[], bool],
+        refuse: Callable[[str, Path], NoReturn],
+        on_write: Callable[[Path, bool], object] = lambda path, is_checkpoint: None,
+    ) -> None:
+        """A process trains once it has an optimizer. Until then, what it writes is taken for a cache of data."""
+        self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
+        self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
+
+    def write(self, path: Path, *, is_checkpoint: bool = False) -> None:
+        """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
+        if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
+            self._refuse("write", path)
+        self._put(path, is_checkpoint)
+
+    def move(self, old: Path, new: Path) -> None:
+        self.remove(old, "move")
+        self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
+
+    def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
+        self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
+        if is_hard and self._holds_users_state(old):  # A write under the new name would change it.
+            self._mark(_inode(old)).touch()
+
+    def copy(self, old: Path, new: Path) -> None:
+        if self.is_scratch(old) and not self.is_scratch(new):
+            self.write(new, is_checkpoint=not self._is_free(new) and files.is_checkpoint(old))
+
+    def remove(self, path: Path, deed: str = "delete") -> None:
+        if self._holds_users_state(path):
+            self._refuse(deed, path)
+
+    def make_folder(self, path: Path) -> None:
+        if os.path.lexists(path):
+            return
+        if files.CHECKPOINT_FOLDER.fullmatch(path.name):
+            self._put(path, False)
+        elif not self.is_scratch(path) and not self._is_free(path):
+            self._claim(path)
+
+    def is_scratch(self, path: Path) -> bool:
+        return path.is_relative_to(self._plan.scratch)
+
+    def _put(self, path: Path, is_checkpoint: bool) -> None:
+        is_device = os.path.exists(path) and path.is_char_device()
+        if not self.is_scratch(path) and not is_device and (is_checkpoint or not self._is_free(path)):
+            is_new = not os.path.lexists(path)
+            replaces_users = not is_new and is_checkpoint and not self._is_scripts(path)
+            saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
+            if replaces_users or saves_elsewhere or self._holds_users_state(path):
+                self._refuse("write", path)
+            if is_new:
+                self._claim(path)
+        self._on_write(path, is_checkpoint)
+
+    def _holds_users_state(self, path: Path) -> bool:
+        if self.is_scratch(path) or self._is_free(path) or self._is_scripts(path):
+            return False
+        project, is_training = Path(self._plan.project), self._is_training()
+        return any(
+            files.may_hold_state(file, project, is_training=is_training) and not self._is_scripts(file)
+            for file in files.files_in(path)
+        )
+
+    def _is_free(self, path: Path) -> bool:
+        """Whatever lies there is a library's or the kernel's, even if it looks like a checkpoint."""
+        is_shared_memory = path.parent == _SHARED_MEMORY and not os.path.isdir(path) and not _has_suffix(path)
+        return is_shared_memory or any(map(path.is_relative_to, self._caches))
+
+    def _is_scripts(self, path: Path) -> bool:
+        """Whether it has made this, or a folder above it, in any start of this rehearsal."""
+        return any(self._mark(part).exists() for part in (path, *path.parents))
+
+    def _claim(self, path: Path) -> None:
+        if not self._is_scripts(path):
+            self._mark(path).touch()
+
+    def _mark(self, key: Path | str) -> Path:
+        """An empty file, so that all processes share what is known, and none keeps it in memory."""
+        return self._plan.marks / hashlib.sha256(os.fsencode(key)).hexdigest()
+
+
+def _has_suffix(path: Path) -> bool:
+    """Semaphores are called sem.NAME."""
+    return bool(path.suffix) and not path.name.startswith("sem.")
+
+
+def _inode(path: Path) -> str:
+    status = os.lstat(path)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def followed(path: str) -> Path:
+    """The file that a path leads to."""
+    return Path(os.path.realpath(path))
+
+
+def unfollowed(path: str) -> Path:
+    """Like `followed`, but a link at the end stands for itself."""
+    folder, name = os.path.split(path.rstrip(os.sep) or path)
+    return followed(path) if name in (os.curdir, os.pardir) else followed(folder) / name

@@ -1,0 +1,100 @@
+"""What a file outside the scratch folder is, by its name and by how it begins. Imports only the standard library."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+CHECKPOINT_FILE = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pkl|pickle|bin|npz|msgpack)($|[._-])", re.IGNORECASE)
+CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|global_step)[-_]?\d+", re.IGNORECASE)
+# How the files of torch.save, pickle and safetensors begin.
+_CHECKPOINT_START = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{", re.DOTALL)
+# These formats may hold weights, or only a curve. The rest of the name tells.
+_STORE = r"\.(npy|joblib|dill|h5|hdf5|onnx|tar|tgz|gz|bz2|xz|zst)"
+_STORED_CHECKPOINT = re.compile(
+    rf"(checkpoint|ckpt|state|weights|model|best|last|latest)[-_]?\d*({_STORE}|\.db|\.sqlite3?)+", re.IGNORECASE
+)
+# Beside a checkpoint, these may give its step or its settings.
+_SIDECAR = re.compile(r".*\.(json|ya?ml)|(latest|last|best)\w*\.txt")
+# Logs, pictures, sounds and code, whatever else their names say.
+_OUTPUT = re.compile(
+    r"\.(log|out|err|lock|html|md|png|jpe?g|gif|svg|pdf|wav|mp[34]|py|pyc|sh|diff|patch)(\.\d+)?$|\.tfevents\.",
+    re.IGNORECASE,
+)
+_TABLES = (".txt", ".csv", ".tsv", ".jsonl")
+_STATE_WORDS = {"checkpoint", "ckpt", "state", "weights", "resume", "zarr"}
+_LOG_WORDS = {"log", "logs", "loss", "losses", "metrics", "history", "results", "lock", "mlflow"}
+_DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "test"}
+_TOOLS_FOLDERS = {".git", ".aim", "mlruns", "wandb"}
+
+
+def is_named_like_checkpoint(path: Path) -> bool:
+    in_numbered_folder = any(map(CHECKPOINT_FOLDER.fullmatch, (path.name, path.parent.name)))
+    return in_numbered_folder or path.name in ("checkpoint", "ckpt") or _is_checkpoints_name(path.name)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Or a part of one."""
+    if is_named_like_checkpoint(path):
+        return True
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _CHECKPOINT_START.match(file.read(9)) is not None
+    return False
+
+
+def holds_checkpoint(path: Path) -> bool:
+    return any(map(is_checkpoint, files_in(path)))
+
+
+def files_in(path: Path) -> Iterator[Path]:
+    """A folder's, or the file itself."""
+    if os.path.isdir(path):
+        yield from (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    elif os.path.lexists(path):
+        yield path
+
+
+def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
+    """Any file may, in any format, unless it is plainly a log, a cache or, before the training, a data set."""
+    if is_checkpoint(path):
+        return True
+    if not os.path.isfile(path) or not os.path.getsize(path) or _OUTPUT.search(path.name):
+        return False
+    words = set(re.findall("[a-z]+", path.name.lower()))
+    if words & _STATE_WORDS:
+        return True
+    is_log = bool(words & _LOG_WORDS) and not re.fullmatch(_STORE, path.suffix)
+    is_data = _is_in_data_folder(path, project) or (path.suffix == ".npy" and bool(words & _DATA_WORDS))
+    if is_log or _is_in_cache(path, project) or (is_data and not is_training):
+        return False
+    if _SIDECAR.fullmatch(path.name):
+        return any(_is_checkpoints_name(name) or CHECKPOINT_FOLDER.fullmatch(name) for name in os.listdir(path.parent))
+    return path.suffix not in _TABLES
+
+
+def _is_checkpoints_name(name: str) -> bool:
+    return bool(CHECKPOINT_FILE.search(name) or _STORED_CHECKPOINT.fullmatch(name))
+
+
+def _is_in_cache(path: Path, project: Path) -> bool:
+    """Or among a program's own files. A folder that also holds the project says nothing about them."""
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    return any(
+        "cache" in part.name.lower() or part.name in _TOOLS_FOLDERS or (part.parent == home and part.name[0] == ".")
+        for part in (path, *path.parents)
+        if not project.is_relative_to(part)
+    )
+
+
+def _is_in_data_folder(path: Path, project: Path) -> bool:
+    """Outside the project, `data` is as often the name of a whole disk."""
+    return any(
+        folder.name in ("dataset", "datasets") or (folder.name == "data" and folder.is_relative_to(project))
+        for folder in path.parents
+        if not project.is_relative_to(folder)
+    )

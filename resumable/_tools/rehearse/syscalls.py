@@ -1,0 +1,166 @@
+"""Holding each system call that changes a file until it is answered. Imports only the standard library.
+
+This is Linux's seccomp_unotify(2). It needs no privilege, and threads and programs that start later inherit it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+
+# For each processor: its AUDIT_ARCH, the number of seccomp(2), and those of the calls that change files.
+_X86 = {"open": 2, "truncate": 76, "rename": 82, "mkdir": 83, "creat": 85, "link": 86, "unlink": 87, "symlink": 88}
+_X86 |= {"openat": 257, "mkdirat": 258, "unlinkat": 263, "renameat": 264, "linkat": 265, "symlinkat": 266}
+_ARM = {"mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "truncate": 45, "openat": 56}
+_PROCESSORS = {
+    "x86_64": (0xC000003E, 317, _X86 | {"renameat2": 316, "openat2": 437}),
+    "aarch64": (0xC00000B7, 277, _ARM | {"renameat2": 276, "openat2": 437}),
+}
+_IO_URING_SETUP = 425  # A ring opens files without a call. Its users fall back, as they do under Docker.
+_WITH_FOLDERS = re.compile(r"(open|mkdir|link|rename)at2?$")
+_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # Instructions of classic BPF.
+_NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16  # In struct seccomp_data.
+_ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
+_SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1, 4, 8, 32
+_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
+_AT_FDCWD, _PATH_MAX = -100, 4096
+
+
+@dataclass(frozen=True)
+class Call:
+    id: int
+    thread: int
+    name: str
+    arguments: tuple[int, ...]
+
+    @property
+    def kind(self) -> str:
+        """Its name, in the form that takes no folders."""
+        return _WITH_FOLDERS.sub(r"\1", self.name)
+
+    @property
+    def _has_folders(self) -> bool:
+        """Whether each path follows the descriptor of the folder that it starts from."""
+        return self.kind != self.name
+
+    def path(self) -> str:
+        return self._path(1 if self._has_folders else 0)
+
+    def new_path(self) -> str:
+        """Of a rename or a link. What a symbolic link leads to is a text, without a folder."""
+        return self._path(1 if not self._has_folders else 2 if self.kind == "symlink" else 3)
+
+    def flags(self) -> int:
+        """Of an open."""
+        if self.name == "openat2":
+            return int.from_bytes(_memory(self.thread, self.arguments[2], 8), "little")
+        return self.arguments[_FLAGS_ARGUMENT[self.name]]
+
+    def text(self, index: int) -> str:
+        return os.fsdecode(_memory(self.thread, self.arguments[index], _PATH_MAX).partition(b"\0")[0])
+
+    def _path(self, index: int) -> str:
+        """As this process can reach it."""
+        caller = f"/proc/{self.thread}"
+        folder = ctypes.c_int(self.arguments[index - 1]).value if self._has_folders else _AT_FDCWD
+        path = re.sub(r"^/proc/(thread-)?self(?=/)|^/dev(?=/fd/)", caller, self.text(index))
+        return os.path.join(f"{caller}/cwd" if folder == _AT_FDCWD else f"{caller}/fd/{folder}", path)
+
+
+class Listener:
+    """Holds the calls of the thread that makes it, and of all that this thread then starts. Another must answer them.
+
+    Raises an `OSError` if the system lacks the means. If the listener's process ends, the calls fail.
+    """
+
+    def __init__(self) -> None:
+        system = os.uname()
+        version = tuple(map(int, re.findall(r"\d+", system.release)[:2]))
+        if version < (5, 5) or system.machine not in _PROCESSORS or struct.calcsize("P") != 8:
+            raise OSError("it takes Linux 5.5 or later, on x86-64 or ARM64")
+        _try_reading_a_child()
+        processor, seccomp, numbers = _PROCESSORS[system.machine]
+        self._names = {number: name for name, number in numbers.items()}
+        instructions = _filter(processor, numbers)
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
+        program = ctypes.create_string_buffer(struct.pack("HP", len(instructions), ctypes.addressof(code)))
+        flags = _NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE * (version >= (5, 19))
+        _libc("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        self._descriptor = _libc("syscall", seccomp, _SET_MODE_FILTER, flags, ctypes.addressof(program))
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def receive(self) -> Call | None:
+        """None if the caller has gone meanwhile."""
+        notification = bytearray(_NOTIFICATION.size)
+        try:
+            fcntl.ioctl(self._descriptor, _RECEIVE, notification)
+        except (FileNotFoundError, InterruptedError):
+            return None
+        identity, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
+        return Call(identity, thread, self._names[number], tuple(arguments))
+
+    def answer(self, call: Call, error: int = 0) -> None:
+        """Let it go on, or fail with this error."""
+        with suppress(FileNotFoundError):
+            fcntl.ioctl(self._descriptor, _SEND, _RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE))
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, and so can still be found, and its memory read."""
+    with suppress(OSError):
+        _libc("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _filter(processor: int, numbers: dict[str, int]) -> list[tuple[int, int, int, int]]:
+    """Each instruction is a code, how many to skip if its test holds and if it does not, and a constant."""
+    allow, notify, fail = ((_RETURN, 0, 0, action) for action in (_ALLOW, _NOTIFY, _FAIL | errno.ENOSYS))
+    program = [(_LOAD, 0, 0, _PROCESSOR_AT), (_IF_EQUAL, 1, 0, processor), allow, (_LOAD, 0, 0, _NUMBER_AT)]
+    for name, number in numbers.items():
+        branch = [notify]
+        if name in _FLAGS_ARGUMENT:
+            flags_at = _ARGUMENTS_AT + 8 * _FLAGS_ARGUMENT[name]
+            branch = [(_LOAD, 0, 0, flags_at), (_IF_ANY_BIT, 0, 1, CHANGING), notify, allow]
+        program += [(_IF_EQUAL, 0, len(branch), number), *branch]
+    return [*program, (_IF_EQUAL, 0, 1, _IO_URING_SETUP), fail, allow]
+
+
+def _libc(function: str, *arguments: int) -> int:
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*map(ctypes.c_long, arguments))
+    if result < 0:
+        raise OSError(f"the kernel refuses seccomp ({os.strerror(ctypes.get_errno())})")
+    return result
+
+
+def _memory(thread: int, address: int, size: int) -> bytes:
+    with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)
+
+
+def _try_reading_a_child() -> None:
+    """A hardened system forbids it, and the paths of the calls lie in the caller's memory."""
+    sample, (reading, writing) = ctypes.create_string_buffer(1), os.pipe()
+    if not (child := os.fork()):
+        os.close(writing)
+        os.read(reading, 1)
+        os._exit(0)
+    try:
+        _memory(child, ctypes.addressof(sample), 1)
+    except OSError as error:
+        raise OSError(f"the kernel refuses to show a child's memory ({error.strerror})") from None
+    finally:
+        os.close(reading)
+        os.close(writing)
+        os.waitpid(child, 0)

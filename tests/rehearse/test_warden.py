@@ -1,0 +1,157 @@
+"""Writers in C and other programs cannot change the user's files. These scripts start in new interpreters."""
+
+import ctypes
+import sqlite3
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+
+from resumable._tools.rehearse.rehearsal import rehearse
+
+from .test_other_styles import COUNTED
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
+
+PRELUDE = """\
+import ctypes, os, sqlite3, subprocess, sys
+libc, out = ctypes.CDLL(None), sys.argv[1]
+def sh(line):
+    subprocess.run(line, shell=True, check=True)
+"""
+FILES = ("mine/last.pt", "mine/epoch3.h5", "mine/run7", "mine/store/0.0", "mine/store/zarr.json", "mine/latest.txt")
+
+
+def create(project, *names):
+    for name in names:
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text("weeks of work")
+
+
+def create_database(path, journal="delete"):
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(f"pragma journal_mode = {journal}; create table t (x); insert into t values (1)")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def rehearse_lines(lines):
+    """Without torch, which takes seconds to import."""
+    return rehearse([sys.executable, "-c", f"{PRELUDE}{lines}\nprint('reached its end')", "{dir}"])
+
+
+WAYS = {
+    "fopen": 'libc.fopen(b"mine/run7", b"w")',
+    "creat": 'libc.creat(b"mine/epoch3.h5", 0o600)',
+    "an open in place": 'libc.write(libc.open(b"mine/last.pt", os.O_RDWR), b"x", 1)',
+    "truncate": 'libc.truncate(b"mine/run7", ctypes.c_long(0))',
+    "unlink": 'libc.unlink(b"mine/latest.txt")',
+    "a folder's descriptor": 'libc.unlinkat(os.open("mine", os.O_RDONLY), b"run7", 0)',
+    "a file's descriptor": 'libc.fopen(b"/dev/fd/%d" % os.open("mine/run7", os.O_RDONLY), b"w")',
+    "a rename onto it": 'open(f"{out}/a", "w"); libc.rename(f"{out}/a".encode(), b"mine/run7")',
+    "a rename of its folder": 'libc.rename(b"mine/store", b"old")',
+    "an exchange": 'os.mkdir("new"); libc.renameat2(-100, b"new", -100, b"mine/store", 2)',
+    "a thread": 'import threading; t = threading.Thread(target=libc.unlink, args=[b"mine/run7"]); t.start(); t.join()',
+    "sqlite": 'sqlite3.connect("mine/state.db").executescript("delete from t")',
+    "sqlite, under any name": 'sqlite3.connect("mine/a.db").executescript("pragma journal_mode = off; delete from t")',
+    "a redirection": 'sh("cd mine && echo > run7")',
+    "an append": 'sh("echo >> mine/run7")',
+    "dd": 'sh("dd if=/dev/zero of=mine/epoch3.h5 count=1 conv=notrunc")',
+    "tar": 'sh("tar cf mine/run7 /dev/null")',
+    "rm": 'sh("rm -rf mine/store")',
+    "find": 'sh("find mine -name last.pt -delete")',
+    "cp": 'sh("cp /dev/null mine/last.pt")',
+    "a symbolic link": 'sh(f"ln -s $PWD/mine {out}/in && echo > {out}/in/run7")',
+    "a hard link": 'sh("ln mine/run7 twin && echo > twin")',
+    "an orphan": 'sh("(env -i setsid rm mine/run7 &) | cat")',
+    "an isolated Python": 'subprocess.run([sys.executable, "-I", "-c", "open(\'mine/run7\', \'w\')"])',
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_no_writer_changes_the_users_state(way, project):
+    create(project, *FILES)
+    create_database(project / "mine" / "state.db"), create_database(project / "mine" / "a.db")
+    before = contents(project / "mine")
+    verdict = rehearse_lines(WAYS[way])
+    assert contents(project / "mine") == before
+    assert verdict.status == 2 and "about to" in verdict.reason and "{dir}" in str(verdict), str(verdict)
+
+
+def test_nor_does_a_command_that_is_not_python(project):
+    create(project, "mine/last.pt")
+    verdict = rehearse(["sh", "-c", "rm -r mine; exec python train.py"])
+    assert "about to delete" in verdict.reason and (project / "mine" / "last.pt").exists()
+
+
+def test_logs_caches_and_new_files_are_free(project, monkeypatch):
+    logs = ["train.log", "nohup.out", "tb/events.out.tfevents.1.host", "samples.png", "mine/metrics.json", "args.yaml"]
+    caches = ["__pycache__/state.cpython-311.pyc", "home/.cache/a/b", "home/.nv/index", ".git/index", "labels.cache"]
+    data = ["data/shard-0.arrow", "train_tokens.npy"]
+    create(project, "mine/last.pt", *logs, *caches, *data)
+    create_database(project / "mlflow.db")
+    monkeypatch.setenv("HOME", str(project / "home"))
+    verdict = rehearse_lines(
+        f"for name in {logs + caches + data}: sh(f'echo > {{name}}; rm {{name}}')\n"
+        "for name in ('mlflow.db', 'new.db'): sqlite3.connect(name).executescript('create table u (x)')\n"
+        "sh('mkdir a.tmp; echo > a.tmp/x.bin; mv a.tmp a; echo > a/x.bin; rm -r a new.db; echo > /dev/stdout')\n"
+        "sh('echo > $TMPDIR/x.pt; rm $TMPDIR/x.pt')\n"
+        "from multiprocessing.shared_memory import SharedMemory\n"
+        "memory = SharedMemory(create=True, size=9); memory.buf[:2] = b'\\x80\\x04'; memory.unlink()"
+    )
+    assert verdict.output[-1:] == ["reached its end"] and not verdict.notes, str(verdict)
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_database_of_samples_can_be_read(journal, project):
+    create_database(project / "samples.db", journal)
+    verdict = rehearse_lines("assert sqlite3.connect('samples.db').execute('select x from t').fetchall() == [(1,)]")
+    assert verdict.output == ["reached its end"] and "samples.db" in verdict.notes[0], str(verdict)
+
+
+def test_a_daemon_that_has_lost_its_parent_ends_too(project):
+    rehearse_lines("sh('setsid sleep 60 & echo $! > pid')")
+    pid = int((project / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(("lines", "how"), [("sys.exit(3)", "exit status 3"), ("os.killpg(0, 15)", "signal 15")])
+def test_the_scripts_own_ending_is_told(lines, how, project):
+    assert rehearse_lines(lines).reason.endswith(f"failed, with {how}.")
+
+
+def test_a_system_that_cannot_watch_is_named_and_python_is_still_guarded(project):
+    create(project, "mine/run7")
+    personality, reports_linux_2_6 = ctypes.CDLL(None).personality, 0x20000
+    before = personality(reports_linux_2_6)
+    try:
+        verdict = rehearse_lines("open('mine/run7', 'w')")
+    finally:
+        personality(before)
+    assert "about to write" in verdict.reason and "Linux 5.5" in verdict.notes[0], str(verdict)
+
+
+def test_a_program_may_not_copy_a_new_checkpoint_out(project):
+    (project / "train.py").write_text(
+        COUNTED.edited("state()), path)", "state()), path), os.system(f'cp {path} .')").text
+    )
+    verdict = rehearse([sys.executable, "train.py", "{dir}"])
+    assert "about to write" in verdict.reason and not (project / "last.pt").exists(), str(verdict)
+
+
+@pytest.mark.slow
+def test_workers_that_come_and_go_disturb_nothing(project):
+    """Each one's end is a signal, which must not interrupt a call that waits for the warden."""
+    busy = (
+        "    list(torch.utils.data.DataLoader(range(4), num_workers=2, generator=torch.Generator()))\n"
+        "    children = [__import__('subprocess').Popen(['sleep', f'0.0{n}']) for n in range(10)]\n"
+        "    for _ in range(200):\n"
+        "        os.mkdir('empty'), os.rmdir('empty')\n"
+    )
+    script = COUNTED.edited(", torch.rand(1)", "", "    saves_at += 1\n", busy, "saves_at % 4 == 0", "step % 4 == 3")
+    (project / "train.py").write_text(script.text)
+    verdict = rehearse([sys.executable, "train.py", "{dir}"])
+    assert verdict.verdict == "exact", str(verdict)
