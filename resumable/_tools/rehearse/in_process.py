@@ -17,7 +17,7 @@ from ..._graph import Description, describe, is_users
 from ..._graph.forms import GENERATOR
 from ..._report import abridge, printable
 from ..._state import AnyState, ResumableState, engine_of
-from .names import is_gradient, is_timing, shown
+from .names import is_gradient, is_timing, shown, shown_value
 
 Described = dict[str, Description]
 
@@ -155,7 +155,7 @@ def _is_generator(seen: _Observation, name: str) -> bool:
 
 
 def _lost(name: str, before: _Observation, after: _Observation) -> str:
-    old, new = (seen.live[name].text if name in seen.live else "absent" for seen in (before, after))
+    old, new = (shown_value(name, seen.live[name]) if name in seen.live else "absent" for seen in (before, after))
     detail = f"{old}, not restored" if old == new else f"{old} before the stop, {new} after"
     advice = " No entry holds it." * (name not in before.objects and name not in after.objects)
     return printable(f"{shown(name)}: {detail}.{advice}")

@@ -107,9 +107,9 @@ class Judge:
         if any(suspect.is_decisive for suspect in self._suspects):
             causes = [suspect.cause for suspect in self._suspects if suspect.is_decisive]
             return self._differs(f"{steps} agree, but the resume loses state that matters later.", causes)
-        return Verdict(
-            "exact", f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit.", notes=self._limits()
-        )
+        reason = f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit."
+        reached_the_end = self._first.has_finished and self._resumed.last_step >= self._first.last_step
+        return Verdict("exact", reason + " No later step was compared." * (not reached_the_end), notes=self._limits())
 
     def _parted(self, parting: Parting, control: Start | None) -> Verdict:
         step = parting.actual.number

@@ -6,6 +6,7 @@ import os
 import re
 
 from ..._graph import Description, is_clock
+from ..._secrets import HIDDEN, hide
 
 # A reading of a monotonic clock, or a duration, is a number like any other.
 _TIMING = re.compile(
@@ -34,7 +35,13 @@ def holders_of(name: str) -> list[str]:
 def shown(name: str) -> str:
     """As the script would spell it, without the function whose variable it is."""
     root, slash, rest = name.partition("/")
-    return root.rpartition(":")[2].removeprefix("__main__.").removeprefix("__mp_main__.") + "." * bool(slash) + rest
+    variable = root.rpartition(":")[2].removeprefix("__main__.").removeprefix("__mp_main__.")
+    return str(hide(variable + "." * bool(slash) + rest))  # A dict's key may be a secret.
+
+
+def shown_value(name: str, found: Description) -> str:
+    """A description shows no string, but a password may be a number."""
+    return HIDDEN if hide(found.value, re.split("[./:]", name)) is HIDDEN else found.text
 
 
 def shown_path(file: str) -> str:

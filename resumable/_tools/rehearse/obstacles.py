@@ -6,12 +6,14 @@ import os
 from typing import Any
 
 from ..._report import abridge
+from .files import files_in
 from .starts import Start
 from .verdict import Verdict
 
 _USE_THE_FOLDER = (
     "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
 )
+_NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
 
@@ -65,6 +67,10 @@ def unusable(first: Start, seconds: float) -> Verdict | None:
         reason = f"no optimizer of torch.optim took a step {span}, and no checkpoint was written after one."
         return unknown(reason, *more_time, output=first.last_output())
     steps = f"{span}, at step {first.last_step:,}"
+    unnoticed = sorted(file.relative_to(first.plan.out).as_posix() for file in files_in(first.plan.out))
+    if not first.written and unnoticed:
+        reason = f"no checkpoint was written {steps}, unless it is among these in {{dir}}: {abridge(unnoticed, 4)}."
+        return unknown(reason, _NOTICED, "Have the script save there early and often.", *more_time)
     if not first.written:
         return unknown(
             f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time

@@ -12,6 +12,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from ..._secrets import hide
 from . import views
 from .journal import Event, Plan, Tail
 from .processes import Job
@@ -21,6 +22,7 @@ _POLL_SECONDS, _SEARCH_SECONDS = 0.05, 1.0
 _ENDING = ("done", "refused", "unusable")
 _OUTPUT_BYTES, _OUTPUT_LINES = 1 << 16, 20
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_END_OF_KEY = re.compile(r"-----END[A-Z ]*PRIVATE KEY-----")
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Start:
             text = _ESCAPES.sub("", file.read().decode(errors="replace"))
         if "ChildFailedError" in text and len(parts := text.split("Traceback (most recent call last):")) > 2:
             text = re.split(r"\n[WE]\d{4} ", parts[-2])[0]
+        text = "".join(map(hide, _END_OF_KEY.split(text)))  # Before the cuts, which would leave parts of a secret.
         lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
         return [line[:300] for line in lines if line][-_OUTPUT_LINES:]
 

@@ -27,7 +27,7 @@ from ..._graph import Description, describe, is_users, reach
 from ..._graph.contents import place_of
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
-from .names import is_timing
+from .names import is_timing, shown_value
 from .source import Identifier
 
 # The roles of objects that own what lies below them.
@@ -75,7 +75,9 @@ def _value(name: str, found: Description) -> Value:
     number = found.value.item() if isinstance(found.value, np.generic) else found.value
     is_whole = isinstance(number, float) and number.is_integer()
     digest = repr(int(number) if is_whole else number) if isinstance(number, (int, float)) else found.digest
-    return Value(digest, found.text, is_timing(name, found), number if isinstance(number, float) else None)
+    return Value(
+        digest, shown_value(name, found), is_timing(name, found), number if isinstance(number, float) else None
+    )
 
 
 def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], also: Collection[str] = ()) -> View:
