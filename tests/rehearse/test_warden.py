@@ -99,6 +99,7 @@ def test_logs_caches_and_new_files_are_free(project, monkeypatch):
         "for name in ('mlflow.db', 'new.db'): sqlite3.connect(name).executescript('create table u (x)')\n"
         "sh('mkdir a.tmp; echo > a.tmp/x.bin; mv a.tmp a; echo > a/x.bin; rm -r a new.db; echo > /dev/stdout')\n"
         "sh('echo > $TMPDIR/x.pt; rm $TMPDIR/x.pt')\n"
+        "import tempfile; tempfile.NamedTemporaryFile(dir='mine').close(); tempfile.TemporaryFile(dir='mine').close()\n"
         "from multiprocessing.shared_memory import SharedMemory\n"
         "memory = SharedMemory(create=True, size=9); memory.buf[:2] = b'\\x80\\x04'; memory.unlink()"
     )

@@ -33,6 +33,8 @@ class Boundary:
 
     def write(self, path: Path, *, is_checkpoint: bool = False) -> None:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
+        if os.path.isdir(path) and not is_checkpoint:  # `tempfile` opens a folder so, to make a file in it.
+            return
         if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
             self._refuse("write", path)
         self._put(path, is_checkpoint)

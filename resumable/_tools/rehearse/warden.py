@@ -73,7 +73,7 @@ class _Warden:
 
     def _open(self, path: Path, flags: int) -> int:
         """SQLite asks to write even if it will only read, and makes do without. So such a call only fails."""
-        if not flags & CHANGING or os.path.isdir(path):  # A folder is opened so for a file without a name.
+        if not flags & CHANGING:
             return 0
         try:
             self._boundary.write(path)
