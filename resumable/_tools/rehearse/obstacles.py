@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from ..._report import abridge
+from .files import files_in
 from .starts import Start
 from .verdict import Verdict
 
 _USE_THE_FOLDER = (
     "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
 )
+_NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
+_IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
 
 def unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
@@ -21,14 +25,25 @@ def halted(start: Start, which: str) -> Verdict | None:
     """The verdict, if this start has failed or had to be stopped."""
     if event := start.first("refused"):
         reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
-        return unknown(reason, _USE_THE_FOLDER)
+        return unknown(reason, _USE_THE_FOLDER, *[_IF_IT_IS_NONE] * os.path.lexists(event["path"]))
     if event := start.first("unusable"):
         reason = f"{event['python']} cannot import this package: {event['error']}."
         return unknown(reason, "Install torch-resumable in the script's environment.")
     if start.has_failed:
         how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
+        if event := start.first("denied"):
+            reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
+            return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
         return unknown(f"{which} failed, with {how}.", output=start.last_output())
     return None
+
+
+def about_files(start: Start) -> list[str]:
+    """How the user's files were guarded, where that may matter."""
+    notes = [start.unwatched] if start.unwatched else []
+    if denied := [event["path"] for event in start.events.get("denied", ())]:
+        notes.append(f"Kept read-only, outside the scratch folder: {abridge(denied, 3)}.")
+    return notes
 
 
 def was_refused_at_its_end(start: Start) -> bool:
@@ -52,6 +67,10 @@ def unusable(first: Start, seconds: float) -> Verdict | None:
         reason = f"no optimizer of torch.optim took a step {span}, and no checkpoint was written after one."
         return unknown(reason, *more_time, output=first.last_output())
     steps = f"{span}, at step {first.last_step:,}"
+    unnoticed = sorted(file.relative_to(first.plan.out).as_posix() for file in files_in(first.plan.out))
+    if not first.written and unnoticed:
+        reason = f"no checkpoint was written {steps}, unless it is among these in {{dir}}: {abridge(unnoticed, 4)}."
+        return unknown(reason, _NOTICED, "Have the script save there early and often.", *more_time)
     if not first.written:
         return unknown(
             f"no checkpoint was written {steps}.", _USE_THE_FOLDER, "Have it save early and often.", *more_time

@@ -12,6 +12,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from ..._secrets import hide
 from . import views
 from .journal import Event, Plan, Tail
 from .processes import Job
@@ -21,6 +22,7 @@ _POLL_SECONDS, _SEARCH_SECONDS = 0.05, 1.0
 _ENDING = ("done", "refused", "unusable")
 _OUTPUT_BYTES, _OUTPUT_LINES = 1 << 16, 20
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_END_OF_KEY = re.compile(r"-----END[A-Z ]*PRIVATE KEY-----")
 
 
 @dataclass
@@ -51,6 +53,12 @@ class Start:
         """Whether the script came to its own end."""
         return self.status == 0 and "done" not in self.events
 
+    @property
+    def unwatched(self) -> str | None:
+        """The warning, if no warden sees its system calls."""
+        event = self.first("unwatched")
+        return f"Writers in C and other programs are not kept from your files: {event['reason']}." if event else None
+
     @cached_property
     def ranks(self) -> list[int]:
         return sorted(int(path.name.rpartition("-")[2]) for path in self.plan.records.glob("steps-*"))
@@ -71,6 +79,7 @@ class Start:
             text = _ESCAPES.sub("", file.read().decode(errors="replace"))
         if "ChildFailedError" in text and len(parts := text.split("Traceback (most recent call last):")) > 2:
             text = re.split(r"\n[WE]\d{4} ", parts[-2])[0]
+        text = "".join(map(hide, _END_OF_KEY.split(text)))  # Before the cuts, which would leave parts of a secret.
         lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
         return [line[:300] for line in lines if line][-_OUTPUT_LINES:]
 
@@ -95,6 +104,8 @@ def run(
         for event in events:
             if event["kind"] == "started":
                 job.adopt(event["pid"])
+            elif event["kind"] == "ended":
+                start.status = event["status"]
             else:
                 start.take(event)
         for fields in steps:
@@ -107,6 +118,7 @@ def run(
             if is_interrupted():
                 raise KeyboardInterrupt
             catch_up()
+            progress.warn(start.unwatched)
             progress.show(start.last_step, start.stop)
             start.timed_out = start.status is None and time.monotonic() - began > seconds
             if time.monotonic() - searched > _SEARCH_SECONDS:
@@ -114,9 +126,11 @@ def run(
                 job.find_children()
     finally:
         catch_up()
+        status = start.status
         job.kill()
         progress.close()
     catch_up()
+    start.status = status  # The warden may have seen the kill.
     if start.stop is not None:
         checkpoints = (event for event in Tail(plan.events) if event["kind"] == "checkpoint")
         start.at_stop = {event["path"] for event in checkpoints if event["step"] == start.stop}
@@ -130,11 +144,17 @@ class Progress:
         self._file = file
         self._bar: tqdm | None = None
         self._stop: int | None = None
+        self._warning: str | None = None
 
     def say(self, text: str) -> None:
         if self._file is not None:
             tqdm.write(text, file=self._file)
             self._file.flush()
+
+    def warn(self, warning: str | None) -> None:
+        if warning is not None and warning != self._warning:
+            self._warning = warning
+            self.say(warning)
 
     def show(self, step: int, stop: int | None) -> None:
         if stop is not None and stop != self._stop:
