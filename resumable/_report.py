@@ -26,9 +26,11 @@ Kind = _Harmless | Literal[
 # What the first line says of the differences that leave `exact` true and may still make the run differ.
 _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "no entry holds {}": ("unlisted",),
+    "{} had stopped the run": ("stopped",),
     "the code has changed {}": ("code", "config"),
     "rounding may differ with another {}": ("version", "device", "threads"),
 }
+_ALWAYS_TOLD: tuple[Kind, ...] = ("unlisted", "stopped")  # Also where the first line says "not exactly".
 # For the kinds whose detail does not say it.
 _CURES: dict[Kind, str] = {
     "missing": "if it was saved under another name, pass rename; if it is new, skip says that this is meant",
@@ -90,7 +92,7 @@ class LoadReport:
         reservations = []
         for text, kinds in _RESERVATIONS.items():
             told = (
-                c for c in self.changes if c.kind in kinds and _may_matter(c) and (self.exact or c.kind == "unlisted")
+                c for c in self.changes if c.kind in kinds and _may_matter(c) and (self.exact or c.kind in _ALWAYS_TOLD)
             )
             if names := list(dict.fromkeys(join_name(change.entry, change.name) for change in told)):
                 reservations.append(printable(text.format(abridge(names))[:_MAX_WIDTH]))

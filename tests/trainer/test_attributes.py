@@ -226,12 +226,17 @@ class Signals(TrainerCallback):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [([Preemption(), Signals()], [Preemption()]), ([TimeLimit(7200)], [TimeLimit(0)])]
+    ("first", "second", "verdict"),
+    [
+        ([Preemption(), Signals()], [Preemption()], "Resumed exactly."),
+        ([TimeLimit(7200)], [TimeLimit(0)], "Resumed, but callbacks/TimeLimit had stopped the run."),
+    ],
 )
-def test_what_stopped_a_job_does_not_stop_the_next(first, second, tmp_path):
+def test_what_stopped_a_job_does_not_stop_the_next(first, second, verdict, tmp_path):
     assert fit(tmp_path, callbacks=first).state["step"] == 1
     resumed = fit(tmp_path, True, callbacks=second)
-    assert resumed.state["step"] == 6 and str(resumed.report) == "Resumed exactly."
+    assert resumed.state["step"] == 6 and resumed.report.exact and not resumed.warned
+    assert str(resumed.report).split("\n")[0] == verdict
 
 
 class Reads(TrainerCallback):

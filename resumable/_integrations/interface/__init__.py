@@ -9,12 +9,13 @@ from ..._errors import warn
 from ..._format.lazy import realize
 from ..._format.tree import detached_copy, is_flat, leaves, map_leaves
 from ..._generators import is_generator
-from ..._graph import is_clock
 from ..._report import brief
 from ..._storage.faults import CannotReplaceError
 from .data import PluginLoader
 from .earlier import Earlier
+from .epoch_start import EpochStart
 from .files import copy_to_cpu, is_native_file, replacing_folder, require_intact, save_atomically
+from .job import Job, remarks_on_resume
 from .models import clean_parameters, fingerprints, has_adapters, is_sharded, trusting, unwrapped
 from .seal import PROGRESS, SEAL, Seal, Sealer
 from .sharded import load_weights, open_shards
@@ -29,6 +30,8 @@ __all__ = [
     "CannotReplaceError",
     "Captured",
     "Earlier",
+    "EpochStart",
+    "Job",
     "LoadOptions",
     "Opened",
     "PluginLoader",
@@ -45,7 +48,6 @@ __all__ = [
     "drawing_from",
     "fingerprints",
     "has_adapters",
-    "is_clock",
     "is_flat",
     "is_generator",
     "is_native_file",
@@ -56,6 +58,7 @@ __all__ = [
     "open_shards",
     "random_state",
     "realize",
+    "remarks_on_resume",
     "replacing_folder",
     "require_intact",
     "save_atomically",

@@ -146,7 +146,7 @@ class Sealer:
             return
         parts = ranks.agree(lambda: keep_local_parts(state))
         hashes = ranks.agree(lambda: digests(state.tensors))
-        content = json.dumps(state.manifest["entries"]), hashes, stamps
+        content = json.dumps(state.manifest["entries"]), hashes, stamps, notes
         if all(ranks.all_gather(content == self._sealed)):
             return
         if stamps != self._stamps:

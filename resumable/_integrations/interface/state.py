@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,8 @@ from ..._errors import UnsupportedError, warn
 from ..._format.native import Encoded, encode, open_dict
 from ..._format.snapshot import SavedModule, Snapshot
 from ..._format.tensors import is_sharded
-from ..._graph import Claims, reach
+from ..._graph import Claims, Ignored, reach
+from ..._graph.forms import FIXED, FUNCTION, HANDLE, OPAQUE, form_of
 from ..._kinds.tracker import Variables
 from ..._plan.options import LoadOptions as LoadOptions
 from ..._plan.options import Options, parse_globs
@@ -48,6 +49,7 @@ class PluginState:
         self._applied = Applied().including(self._asked)
         self.ranks: Group = self._engine.group
         self.claims: Claims = self._engine.registry.tracker.claims
+        self._left_out: list[Callable[[], Iterable[tuple[Any, str]]]] = []
 
     @staticmethod
     def check(options: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
@@ -71,6 +73,40 @@ class PluginState:
         """The name and the object of all that these reach, short of what has been claimed."""
         return reach(objects, claims=self.claims)
 
+    def walks(self, value: object) -> bool:
+        """Whether what training changes in this object is saved."""
+        return self._engine.registry.tracker.baseline.knows(value) and not self.claims.is_closed(value)
+
+    def ignores(self, name: str) -> bool:
+        return Ignored(self._engine.ignore)(name)
+
+    def only_code_can_make(self, values: Mapping[str, Any]) -> list[str]:
+        """The names of the values that are or hold a new iterator, function, file or the like."""
+        claims = self.claims.copy()
+        for node in self._engine.registry.tracker.baseline.nodes if values else ():
+            claims.close(node.value)
+
+        def needs_code(value: object) -> bool:
+            new = (part for _, part in [("", value), *reach({"value": value}, claims=claims)])
+            return any(form_of(it) in (*OPAQUE, FIXED, FUNCTION, HANDLE) for it in new if not claims.is_closed(it))
+
+        return [name for name, value in values.items() if needs_code(value)]
+
+    def leave_out(self, attributes: Callable[[], Iterable[tuple[Any, str]]]) -> None:
+        """At each capture, this gives the owners and the names of attributes that are not to be saved in that one."""
+        self._left_out.append(attributes)
+
+    def _snapshot(self, engine: Engine, grads: bool | None) -> Snapshot:
+        tracker, claims = engine.registry.tracker, self.claims.copy()
+        for attributes in self._left_out:
+            for owner, name in attributes():
+                claims.hide(owner, name)
+        tracker.claims = claims
+        try:
+            return engine.capture(grads=grads)
+        finally:
+            tracker.claims = self.claims
+
     def settle(self) -> None:
         """Take all that is new by now as made by the code, and so as there again at the next start."""
         self._engine.settle()
@@ -85,7 +121,7 @@ class PluginState:
 
     def earlier(self, *, grads: bool | None = None) -> Earlier:
         """This rank's state as it is now, for a later `capture`."""
-        return Earlier(self._engine.capture(grads=grads))
+        return Earlier(self._snapshot(self._engine, grads))
 
     def __getitem__(self, name: str) -> Any:
         return self._engine.registry.values[name]
@@ -176,8 +212,8 @@ class PluginState:
         """This rank's state, for a `Sealer`. Its tensors are still the live ones."""
         return self._encode(self._engine, grads, without, None, earlier)
 
-    @staticmethod
     def _encode(
+        self,
         engine: Engine,
         grads: bool | None,
         without: Collection[str],
@@ -185,7 +221,7 @@ class PluginState:
         earlier: Earlier | None,
     ) -> Encoded:
         def snapshot() -> Snapshot:
-            captured = engine.capture(grads=grads) if earlier is None else earlier.snapshot
+            captured = self._snapshot(engine, grads) if earlier is None else earlier.snapshot
             entries = {name: saved for name, saved in captured.entries.items() if name not in without}
             model = entries.get("model")
             if weights is not None and isinstance(model, SavedModule) and set(weights) < model.weights.keys():

@@ -14,6 +14,7 @@ from .feed import Course, courses_of
 from .hooks import replaced
 from .loop import Loop
 from .stored import numbered
+from .watch import Watch
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -34,6 +35,8 @@ class Fit:
 
     def __init__(self, trainer: Trainer, options: Mapping[str, Any], ignore: Collection[str]) -> None:
         self.trainer, self.loop, self.state = trainer, Loop(trainer), PluginState(options, ignore)
+        self.watch = Watch(self.loop, self.state, self._data_attributes)
+        self.loop.turns.around = self.watch.around
         self.report = LoadReport(found=False, exact=False)
         self.settings = {name: getattr(trainer, name) for name in _SETTINGS}
         self.settings["gradient_clip_algorithm"] = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
@@ -63,6 +66,7 @@ class Fit:
             start()
             self._register_unless_tuning()
             self.state.settle()
+            self.watch.job.begin()
 
         patches.enter_context(replaced(strategy, "setup", setup))
         patches.enter_context(replaced(loop, private.SETUP_DATA.name, lambda: self._build_loaders(set_up_data)))
@@ -118,6 +122,7 @@ class Fit:
     def go_on_training(self) -> None:
         """A batch begins, so no stop is under way."""
         self.before_stop, self.loop.extra_hooks, self.loop.batch_end_arguments = None, [], (None, None)
+        self.watch.job.begin_step()
         self._note_surprises()
 
     def courses(self) -> dict[str, Course]:

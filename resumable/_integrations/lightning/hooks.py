@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,7 +55,7 @@ def _numbered(key: str, count: int) -> str:
 def listeners(trainer: Trainer, hook: str) -> dict[str, Any]:
     """The callbacks and the module, by name and in the order in which they get this hook."""
     module, late = trainer.lightning_module, classes(*_AFTER_MODULE.get(hook, ()))
-    callbacks = [callback for callback in callbacks_of(trainer) if callable(getattr(callback, hook))]
+    callbacks = [callback for callback in callbacks_of(trainer) if callable(getattr(callback, hook, None))]
     named, counts, everyone = {}, Counter[str](), list[Any]([*callbacks, module])
     for listener in sorted(everyone, key=lambda each: isinstance(each, late)):
         key = MODULE if listener is module else listener.state_key
@@ -68,6 +68,12 @@ def overrides(listener: object, hook: str, *bases: str) -> bool:
     """Whether it has another method than these classes of Lightning's have."""
     method = getattr(listener, hook)
     return all(getattr(method, "__func__", method) is not getattr(base, hook) for base in classes(*bases))
+
+
+def is_users(listener: object, hook: str) -> bool:
+    """Whether it has this hook, and the code is not Lightning's."""
+    package = str(getattr(getattr(listener, hook, None), "__module__", "")).partition(".")[0]
+    return hasattr(listener, hook) and package not in ("lightning", "pytorch_lightning")
 
 
 def acts_in(listener: Any, hook: str) -> bool:
@@ -90,6 +96,7 @@ class Turns:
         self._trainer = trainer
         self.running: Turn | None = None  # After an exception, the one that raised it.
         self.after_batch: Callable[[], None] = nothing  # Called when all have had their `on_train_batch_end`.
+        self.around: Callable[[Turn], AbstractContextManager[object]] = nullcontext  # Entered for any hook's turn.
         self._latest = Turn("", "")
         self._calls = Counter[str]()  # Of the latest hook, by `state_key`, which callbacks may share.
         self._postponed: list[tuple[Any, Callable[[], None]]] = []
@@ -102,6 +109,10 @@ class Turns:
             owner, _, hook = action.rpartition(".")
             if hook in _FOLLOWED and owner.startswith(("[Callback]", "[LightningModule]")):
                 return self._profiled(profile(action), self._next_turn(hook, owner))
+            if owner.startswith("[Callback]"):
+                return self._watched(profile(action), Turn(hook, owner.removeprefix("[Callback]")))
+            if owner.startswith("[LightningModule]") or (owner.startswith("[Strategy]") and hook.endswith("_step")):
+                return self._watched(profile(action), Turn(hook, MODULE))
             return profile(action)
 
         patches.enter_context(replaced(profiler, "profile", follow_action))
@@ -129,9 +140,15 @@ class Turns:
                 self.after_batch()
 
     @contextmanager
+    def _watched(self, action: AbstractContextManager[object], turn: Turn) -> Iterator[object]:
+        with action as name, self.around(turn):
+            yield name
+
+    @contextmanager
     def _taking(self, turn: Turn) -> Iterator[None]:
         outer, self.running = self.running, turn
-        yield
+        with self.around(turn):
+            yield
         self.running = outer
 
     def _postpone(self, saver: object, hook: Callable[..., None], *arguments: object) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from resumable import Change, MismatchError, ResumeWarning, read
+from resumable import Change, LoadReport, MismatchError, ResumeWarning, read
 
 from ..interface import (
     REST,
@@ -228,14 +228,18 @@ class Resume:
     def _load_ours(self, part: Mapping[str, Any]) -> None:
         fit, own, is_first_version = self._fit, self._own(part), part["lightning"] == 1
         edited = stored.edited(part, self._checkpoint, fit.objects)
-        differences = list(self._doubts(part, edited))
+        differences, reservations = fit.watch.remarks(part["ranks"])
+        differences += self._doubts(part, edited)
         callbacks.catch_up(fit.trainer, self._checkpoint, part)
+        differences += fit.watch.start_epoch_again(own, part["ranks"])
+        self._undo.enter_context(fit.watch.epoch_start.undo.pop_all())
         differences += self._changed_schedules(part.get("schedules", {}))
         if is_first_version:
             differences += migration.restore_attributes(fit, own["attributes"], self._undo)
         fit.register(**migration.generators(fit, part) if is_first_version else {})
         fit.state.settle()
         self._restore(differences, edited)
+        fit.report = LoadReport(True, fit.report.exact, [*fit.report.changes, *reservations])
         if is_first_version:
             migration.restore_rest(fit, own)
         vars(fit.trainer).update(part.get("changed_settings", {}))

@@ -113,6 +113,7 @@ def _own(fit: Fit, place: Place) -> dict[str, Any]:
         "validation_random": random_state() if place["stage"] == VALIDATION_END else None,
         "validation_generators": [each.get_state() for each in feed.generators_of(fit.loop.validation)],
         "loaders_origin": fit.loaders_origin,
+        **fit.watch.saved(place),
     }
 
 

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
-import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, cast
 
-from torch import nn
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
 
 from ... import Change
-from ..interface import PluginState, clean_parameters, fingerprints, is_clock
+from ..interface import PluginState, clean_parameters, fingerprints
 from .position import Tracker
-from .private import bookkeeping
+from .private import bookkeeping, saves_more_afterwards
 from .setups import model_of
 
 
@@ -75,21 +72,25 @@ def loose_parameters(trainer: Trainer, state: PluginState) -> dict[str, Any] | N
     return {found.get(id(parameter), str(place)): parameter for place, parameter in enumerate(loose)}
 
 
-def leave_to_this_process(trainer: Trainer, state: PluginState) -> None:
-    """Restored, the start of a time limit or the flag that a signal has set would stop the resumed run at once."""
-    for owner in trainer, *trainer.callback_handler.callbacks:
-        state.claims.hide(owner, *(name for name, value in vars(owner).items() if is_clock(name, value)))
-    for handler in map(signal.getsignal, signal.valid_signals()):
-        closure = inspect.getclosurevars(handler).nonlocals.values() if inspect.isfunction(handler) else ()
-        for owner in getattr(handler, "__self__", None), *(it for it in closure if isinstance(it, TrainerCallback)):
-            if hasattr(owner, "__dict__") and not isinstance(owner, (Trainer, nn.Module)):
-                state.claims.hide(owner, *(name for name, value in vars(owner).items() if value is False))
+def users(trainer: Trainer) -> dict[str, Any]:
+    """The callbacks that may bear on the run, by the names that reports give them."""
+    return {f"callbacks/{name}": callback for name, callback in _named(trainer) if not _only_reports(callback)}
 
 
-def follow_saves(trainer: Trainer) -> bool:
-    """Whether any has an `on_save` of its own."""
-    own = (callback for callback in trainer.callback_handler.callbacks if not _only_reports(callback))
-    return any(getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save for callback in own)
+def name_of(trainer: Trainer, callback: object) -> str:
+    return next(f"callbacks/{name}" for name, each in _named(trainer) if each is callback)
+
+
+def has_own(callback: object, event: str) -> bool:
+    """Whether its hook for this event is other code than transformers'."""
+    is_stock = str(getattr(getattr(callback, event), "__module__", "")).startswith("transformers.")
+    return not is_stock and not _only_reports(callback)
+
+
+def after_a_save(trainer: Trainer) -> list[str]:
+    """The names of the user's hooks that run once the folder is sealed."""
+    hooks = [f"{name}/on_save" for name, callback in users(trainer).items() if has_own(callback, "on_save")]
+    return ["trainer/_save_checkpoint", *hooks] if saves_more_afterwards(trainer) else hooks
 
 
 def names(trainer: Trainer) -> list[str]:

@@ -22,6 +22,7 @@ from ..interface import (
     unwrapped,
 )
 from . import callbacks
+from .events import Events
 from .folders import Folder
 from .position import Position
 from .private import HookedTrainer, rollouts
@@ -121,8 +122,10 @@ class Resume:
     state follow once the loop is back at the saved step. That undoes what the repeated hooks have drawn and counted.
     """
 
-    def __init__(self, trainer: HookedTrainer, state: PluginState, folder: Folder, start: Start) -> None:
-        self._trainer, self._state, self._folder, self._start = trainer, state, folder, start
+    def __init__(
+        self, trainer: HookedTrainer, state: PluginState, folder: Folder, start: Start, events: Events
+    ) -> None:
+        self._trainer, self._state, self._folder, self._start, self._events = trainer, state, folder, start, events
         self._skipped: list[str] = []
         self._version_1: dict[str, Any] = {}
         self.is_loaded = False
@@ -144,7 +147,11 @@ class Resume:
             state.restore(self._open, skip=self._skipped, dry_run=True)  # Neither stage starts unless both fit.
             stage = {"is_first_stage": True, "other_stage": ("loader",)}
         before = random_state()
-        differences = [*self._differences(), *differences, *callbacks.make_room_for_new_callbacks(trainer)]
+        is_in_epoch = bool(start.position.batches)
+        remarks, reservations = (
+            ([], []) if start.finished else self._events.resume(folder.notes, is_in_epoch=is_in_epoch)
+        )
+        differences = [*self._differences(), *differences, *remarks, *callbacks.make_room_for_new_callbacks(trainer)]
         # Whoever splits the same global batch anew knows that they did, and needs no warning.
         split = [it for it in differences if it.entry == "args" and it.name in SPLIT and not start.counted]
         differences = [it for it in differences if it not in split]
@@ -155,7 +162,8 @@ class Resume:
             callbacks.restore_from_trainer_state(trainer)
         self._restore_version_1()
         finished = [Change("finished", "", "training", f"{start.finished} to go on")] if start.finished else []
-        trainer.resume_report = LoadReport(True, report.exact and not split, [*report.changes, *split, *finished])
+        changes = [*report.changes, *split, *finished, *reservations]
+        trainer.resume_report = LoadReport(True, report.exact and not split, changes)
         self._trained = callbacks.trained_values(trainer)
         self.is_loaded = True
 
@@ -179,6 +187,11 @@ class Resume:
             found.append(
                 Change("trainer", "optimizer", "", "is layer-wise, so its state is not saved and starts fresh")
             )
+        detail = "had not returned when this checkpoint was left or copied, so what it changes is missing"
+        for name in callbacks.after_a_save(trainer):
+            if name in folder.notes.get("unfinished", ()) and not self._state.ignores(name):
+                entry, _, hook = name.rpartition("/")
+                found.append(Change("hook", entry, hook, f'{detail}; if that is nothing, pass ignore=["{name}"]'))
         if not start.finished:
             found += [Change("trainer", "", "evaluation", detail) for detail in folder.notes.get("evaluation", ())]
             detail = "was added or removed during training, and is as the code has it again"
@@ -212,7 +225,8 @@ class Resume:
         """
         report = self._trainer.resume_report
         assert report is not None  # There has been a load.
-        by_rank = self._state.ranks.all_gather((surprises, callbacks.changes_since(self._trained, self._trainer)))
+        by_hooks = [*callbacks.changes_since(self._trained, self._trainer), *self._events.epoch_start.differences]
+        by_rank = self._state.ranks.all_gather((surprises, by_hooks))
         by_data, by_callbacks = (list(dict.fromkeys(chain(*kind))) for kind in zip(*by_rank, strict=True))
         if by_data:  # The loader has warned of these itself.
             report = LoadReport(True, False, [*report.changes, *by_data])

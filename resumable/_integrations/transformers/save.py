@@ -25,7 +25,7 @@ from ..interface import (
 )
 from . import callbacks
 from .folders import Writing
-from .private import PUSH, HookedTrainer, saves_more_afterwards
+from .private import PUSH, HookedTrainer
 from .setups import model_of
 
 
@@ -50,7 +50,7 @@ class Saves:
         self._trainer.control.should_save = True
         self._state.ranks.on_first_rank(Writing(run, self._trainer.state.global_step).withdraw)
 
-    def save(self, run: Path, stock: Callable[[], None], notes: dict[str, Any]) -> None:
+    def save(self, run: Path, stock: Callable[[], None], notes: Callable[[], dict[str, Any]]) -> None:
         trainer, args, ranks = self._trainer, self._trainer.args, self._state.ranks
         writing, self._seal_again = Writing(run, trainer.state.global_step), None
         if self._random_at_stop:
@@ -63,8 +63,11 @@ class Saves:
             # A subclass may write something else than a checkpoint, such as one layer.
             if ranks.on_first_rank((writing.path / PROGRESS).exists):
                 seal = partial(self._seal, Sealer(writing.path, model_of(trainer), ranks), notes)
-                seal()
-                self._seal_again = seal
+                # A save that the loop has not asked for gets no `on_save`.
+                unfinished = callbacks.after_a_save(trainer) if trainer.control.should_save else []
+                unfinished = sorted(set().union(*ranks.all_gather(unfinished)))
+                seal(unfinished)
+                self._seal_again = partial(seal, []) if unfinished else None
         if not ranks.on_first_rank(writing.finish):
             return
         self._damaged.discard(writing.step)
@@ -73,8 +76,10 @@ class Saves:
         if args.push_to_hub:
             PUSH(trainer)(str(writing.path))
 
-    def _seal(self, sealer: Sealer, notes: dict[str, Any]) -> None:
-        """The Trainer leaves the gradients of a loss's own parameters. Those of a step that is taken again must go."""
+    def _seal(self, sealer: Sealer, take_notes: Callable[[], dict[str, Any]], unfinished: list[str]) -> None:
+        """`unfinished` names the hooks that may yet change the state."""
+        notes = take_notes() | {"unfinished": unfinished}
+        # The Trainer leaves the gradients of a loss's own parameters. Those of a step that is taken again must go.
         grads = not notes["in_step"]
         without = ("optimizer", "scheduler", "scaler") if self._trainer.args.save_only_model else ()
         is_intact = all(self._state.ranks.all_gather(self._at_stop is not None and self._at_stop.is_intact()))
@@ -85,15 +90,14 @@ class Saves:
             self._state.ranks.agree(partial(warn, f"This checkpoint has only what the stock Trainer saves. {error}"))
 
     def on_save(self, method: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:
-        """A run that resumes from this save does not call `on_save`.
+        """A run that resumes from this save does not call `on_save`, which may upload, move files or end the job.
 
         So its draws from the global generators are undone, and what else it changes is added to the checkpoint.
         """
         with drawing_from(random_state()):
             control = method(*args, **kwargs)
         seal, self._seal_again = self._seal_again, None
-        may_have_changed = callbacks.follow_saves(self._trainer) or saves_more_afterwards(self._trainer)
-        if seal and any(self._state.ranks.all_gather(may_have_changed)):
+        if seal:
             seal()
         return control
 

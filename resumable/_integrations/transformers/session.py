@@ -18,6 +18,7 @@ from ... import Change, CorruptError, LoadReport, MismatchError, UnsupportedErro
 from ..interface import PluginState, warn
 from . import callbacks
 from .data import Batches, start_evaluation_workers, without_own_seed
+from .events import Events
 from .folders import Folder, branch_from, choose
 from .position import RunningLoss, Tracker
 from .private import BATCH_SIZE, OUTPUT_DIR, HookedTrainer, StepCount, overriding, skips_in_its_own_way
@@ -54,6 +55,7 @@ class Session:
         """With `auto_find_batch_size` the loop may begin several times."""
         self._state = PluginState(self._options, self._ignore)
         self._saves = Saves(self._trainer, self._state, self._damaged)
+        self._events = Events(self._trainer, self._state, self._tracker, lambda: bool(self._start.finished))
         self._loss, self._clipping = RunningLoss(self._trainer), ClippingOrder(model_of(self._trainer))
         self._extent, self._start = Extent(), Start()
         self._batches: Batches | None = None
@@ -145,7 +147,7 @@ class Session:
         loss = self._loss
         with (
             overriding(trainer, training_step=loss.training_step, _maybe_log_save_evaluate=loss.log_save_evaluate),
-            overriding(trainer.callback_handler, on_save=self._saves.on_save),
+            overriding(trainer.callback_handler, on_save=self._saves.on_save, call_event=self._events.call),
             overriding(trainer.accelerator, clip_grad_norm_=self._clip),
         ):
             return method(batch_size, *args, **kwargs)
@@ -183,7 +185,7 @@ class Session:
         position, count = self._start.position, StepCount(trainer.state.global_step)
         count.start = position.epoch, position.steps(trainer.args.gradient_accumulation_steps)
         trainer.state.global_step, trainer.state.train_batch_size = count, BATCH_SIZE(trainer)
-        self._resume = Resume(trainer, self._state, folder, self._start)
+        self._resume = Resume(trainer, self._state, folder, self._start, self._events)
 
     def _put_off_load(self, method: Method, checkpoint: str | None, *args: Any, **kwargs: Any) -> None:
         """Until `on_train_begin`, since early releases read their `state` and replace callbacks after this call."""
@@ -234,7 +236,7 @@ class Session:
         self._set_at_begin = dict(notes.get("requires_grad_at_begin", {}))
         with callbacks.freezing_once(trainer, self._set_at_begin):
             control = method(*args, **kwargs)
-        callbacks.leave_to_this_process(trainer, state)
+        self._events.job.begin()
         state.settle()
         self._callbacks = set(callbacks.names(trainer))
         if start.position.epoch >= self._extent.epochs:  # The loop will run no epoch.
@@ -307,7 +309,7 @@ class Session:
             self._saves.put_off(Path(run))
         else:
             self._state["running_loss"] = self._loss.saved()
-            self._saves.save(Path(run), stock, self._notes())
+            self._saves.save(Path(run), stock, self._notes)
 
     def _notes(self) -> dict[str, Any]:
         trainer, args, control = self._trainer, self._trainer.args, self._trainer.control
@@ -332,6 +334,7 @@ class Session:
             "has_loader": self._batches is not None,
             "has_evaluated": self._has_evaluated,
             "evaluation": [detail for detail, applies in evaluation.items() if applies],
+            **self._events.notes(),
             **self._state.notes,
         }
 

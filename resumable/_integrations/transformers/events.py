@@ -1,0 +1,106 @@
+"""The Trainer's events, given to one callback at a time, so that what each does can be told from the others'."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerControl
+
+from ... import Change
+from ..interface import EpochStart, Job, PluginState, is_flat, remarks_on_resume
+from . import callbacks
+from .position import Tracker
+from .setups import model_of
+
+_GIVEN_METRICS = ("on_evaluate", "on_log")
+
+
+class Events:
+    """Those of one loop. `is_finished` says whether the run was over before the loop began."""
+
+    def __init__(self, trainer: Trainer, state: PluginState, tracker: Tracker, is_finished: Callable[[], bool]) -> None:
+        self._trainer, self._state, self._tracker = trainer, state, tracker
+        self._control = trainer.control  # A callback may return another.
+        self._between = ExitStack()  # The trainer's own turn.
+        self._is_in_event = False
+        self.job = Job(state, self._owners, lambda: self._control.should_training_stop and not is_finished())
+        self.epoch_start = EpochStart(state, lambda: {"model": model_of(trainer), **self._owners()}, self._attributes)
+        self.epoch_start.is_due = lambda _: tracker.position.spent and tracker.position.ended
+
+    def _owners(self) -> dict[str, Any]:
+        return {"trainer": self._trainer, **callbacks.users(self._trainer)}
+
+    def _attributes(self) -> dict[str, Any]:
+        """The scalars that training has changed in callbacks. The rest of one may be as large as the model."""
+        users = callbacks.users(self._trainer).items()
+        bulky = (f"{entry}/{name}" for entry, it in users for name, value in vars(it).items() if not is_flat([value]))
+        return self._state.changed_attributes(["model", "optimizer", "scheduler", "trainer", "running_loss", *bulky])
+
+    def call(self, _: object, event: str, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> Any:
+        """Stands in for the handler's `call_event`."""
+        handler = self._trainer.callback_handler
+        alone, self._control = copy.copy(handler), control
+        if event == "on_step_begin":
+            self.job.begin_step()
+        with self._outside_trainers_turn():
+            for callback in handler.callbacks:
+                alone.callbacks = [callback]
+                with self._turn(callback, event):
+                    self._control = control = type(handler).call_event(alone, event, args, state, control, **kwargs)
+        return control
+
+    @contextmanager
+    def _outside_trainers_turn(self) -> Iterator[None]:
+        """That lasts from one event to the next. A callback may cause an event of its own, as by logging."""
+        was_in_event, self._is_in_event = self._is_in_event, True
+        self._between.close()
+        try:
+            yield
+        finally:
+            self._is_in_event = was_in_event
+        if not was_in_event:
+            self._between.enter_context(self.job.turn("trainer", self._trainer, None))
+
+    @contextmanager
+    def _turn(self, callback: Any, event: str) -> Iterator[None]:
+        with ExitStack() as turns:
+            if callbacks.has_own(callback, event):
+                name, hook = callbacks.name_of(self._trainer, callback), getattr(callback, event)
+                turns.enter_context(self.job.turn(name, callback, hook, judges=event in _GIVEN_METRICS))
+                if event == "on_epoch_begin":
+                    turns.enter_context(self.epoch_start.turn(name, hook, self._tracker.position.epoch))
+            yield
+
+    def notes(self) -> dict[str, Any]:
+        """Of all ranks, as JSON."""
+        ranks, epoch = self._state.ranks, self._tracker.position.epoch
+        own = ranks.agree(lambda: (self.job.remarks(), _as_text(self.epoch_start.saved(epoch))))
+        remarks, starts = zip(*ranks.all_gather(own), strict=True)
+        return {"remarks": [remark for some in remarks for remark in some], "epoch_starts": list(starts)}
+
+    def resume(self, notes: Mapping[str, Any], *, is_in_epoch: bool) -> tuple[list[Change], list[Change]]:
+        """Returns what the notes have to say that spoils `exact`, and what does not."""
+        starts, rank = [_from_text(text) for text in notes.get("epoch_starts", [""])], self._state.ranks.rank
+        if is_in_epoch:
+            self.epoch_start.expect(starts[rank if rank < len(starts) else 0])
+        differences, reservations = remarks_on_resume(notes.get("remarks", ()), self._owners())
+        differences += dict.fromkeys(Change(**doubt) for start in starts for doubt in start.get("doubts", ()))
+        return differences, reservations
+
+
+def _as_text(saved: dict[str, Any]) -> str:
+    """Notes are JSON, and a random state has tensors."""
+    if not saved:
+        return ""
+    torch.save(saved, buffer := io.BytesIO())
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _from_text(text: str) -> dict[str, Any]:
+    return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True) if text else {}

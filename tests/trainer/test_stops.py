@@ -1,0 +1,171 @@
+"""A job that is killed in `on_save` or stopped by a callback, and what belongs to that job alone."""
+
+import os
+import shutil
+import signal
+import time
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+from transformers import TrainerCallback
+
+from .jobs import Kill, Stop, cases, fit
+
+
+class Uploads(TrainerCallback):
+    def __init__(self, target):
+        self.target = target
+
+    def on_save(self, args, state, control, **kwargs):
+        name = f"checkpoint-{state.global_step}"
+        shutil.copytree(Path(args.output_dir, name), self.target / name, dirs_exist_ok=True)
+
+
+class Shrinks(TrainerCallback):
+    def on_save(self, *args, model, **kwargs):
+        model.head.bias.data *= 0.5
+
+
+def test_a_kill_inside_on_save_is_named(tmp_path):
+    assert fit(tmp_path, callbacks=[Shrinks(), Kill(2)]) is None
+    resumed = fit(tmp_path, True, callbacks=[Shrinks()])
+    assert not resumed.report.exact and "callbacks/Shrinks/on_save" in resumed.warned[0]
+
+
+@pytest.mark.slow
+def test_a_copy_that_on_save_makes_is_named_unless_the_hook_is_ignored(tmp_path):
+    setup = {"callbacks": [Uploads(tmp_path / "copies")]}
+    unbroken = fit(tmp_path, **setup)
+    assert not fit(tmp_path, tmp_path / "copies/checkpoint-5", **setup).report.exact
+    assert str(fit(tmp_path, tmp_path / "checkpoint-5", **setup).report) == "Resumed exactly."
+    resumed = fit(tmp_path, tmp_path / "copies/checkpoint-2", **setup, extra={"ignore": ["callbacks/Uploads/on_save"]})
+    assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."
+
+
+class GoodEnough(TrainerCallback):
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        control.should_training_stop |= metrics["eval_loss"] < 100 and state.global_step == 2
+
+
+class StopsAfterSaving(TrainerCallback):
+    def on_save(self, args, state, control, **kwargs):
+        control.should_training_stop |= state.global_step == 2
+
+
+STOPS = {"GoodEnough": GoodEnough(), "Stop": Stop(2), "StopsAfterSaving": StopsAfterSaving()}
+
+
+@pytest.mark.parametrize("name", cases(STOPS, quick=["GoodEnough"]))
+def test_the_first_line_names_the_callback_that_had_stopped_the_run(name, tmp_path):
+    setup = {"callbacks": [STOPS[name]], "eval_strategy": "steps", "eval_steps": 2}
+    assert fit(tmp_path, **setup).state["step"] == 2
+    resumed = fit(tmp_path, True, **setup)
+    assert resumed.state["step"] == 6 and f"callbacks/{name} had stopped the run" in str(resumed.report).split("\n")[0]
+    assert resumed.report.exact == (name != "GoodEnough") == (not resumed.warned)
+
+
+class LooksLikeClocks(TrainerCallback):
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def on_train_begin(self, *args, model, **kwargs):
+        self.day, self.start_norm = datetime(2020, 1, 1), model.head.weight.norm().item()
+
+    def on_step_end(self, *args, model, **kwargs):
+        self.day, self.tokens = self.day + timedelta(1), self.tokens + 1000
+        model.head.bias.data += (self.day.day + self.tokens % 7 + self.start_norm) / 100
+
+
+class Listens(TrainerCallback):
+    """Only one of its flags is the signal handler's."""
+
+    def on_train_begin(self, *args, **kwargs):
+        self.is_asked = self.is_warm = False
+        signal.signal(signal.SIGUSR1, self.ask)
+
+    def ask(self, *args):
+        self.is_asked = True
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.is_warm |= state.global_step == 1
+        model.head.bias.data += self.is_warm + self.is_asked
+
+
+class WarmsUp(TrainerCallback):
+    steps, began = 0, None
+
+    def on_step_end(self, *args, **kwargs):
+        self.steps += 1
+        if self.steps == 1:
+            self.began = time.time()
+        assert time.time() >= self.began
+
+
+def test_state_that_is_like_a_clock_or_beside_a_signals_flag_comes_back(tmp_path):
+    setup = {"callbacks": [LooksLikeClocks(time.time() - 86400), Listens(), WarmsUp()]}
+    unbroken = fit(tmp_path, **setup)
+    resumed = fit(tmp_path, tmp_path / "checkpoint-4", **setup)
+    assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."
+
+
+class Signals(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == 0:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
+@pytest.mark.slow
+def test_a_signals_flag_with_which_the_run_went_on_is_named(tmp_path):
+    fit(tmp_path, callbacks=[Listens(), Signals(), Stop(4)])
+    for step in 1, 4:
+        report = fit(tmp_path / "next", tmp_path / f"checkpoint-{step}", callbacks=[Listens()]).report
+        assert not report.exact and "callbacks/Listens/is_asked" in str(report)
+
+
+class NotesTheSignal(TrainerCallback):
+    number = None
+
+    def on_train_begin(self, *args, **kwargs):
+        signal.signal(signal.SIGUSR1, lambda number, frame: setattr(self, "number", number))
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= self.number is not None
+
+
+class Deadline(TrainerCallback):
+    def __init__(self, seconds):
+        self.seconds = str(seconds)
+
+    def on_train_begin(self, *args, **kwargs):
+        self.end = time.monotonic() + float(self.seconds)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= time.monotonic() > self.end
+
+
+class StartsItsClockLate(Deadline):
+    began, is_up = None, False
+    on_train_begin = TrainerCallback.on_train_begin
+
+    def on_step_begin(self, *args, **kwargs):
+        self.began = self.began or time.time()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.is_up |= time.time() >= self.began + float(self.seconds)
+        control.should_training_stop |= self.is_up
+
+
+LIMITS = {
+    "signal": ([NotesTheSignal(), Signals()], [NotesTheSignal()]),
+    "deadline": ([Deadline(0)], [Deadline(3600)]),
+    "late clock": ([StartsItsClockLate(0)], [StartsItsClockLate(3600)]),
+}
+
+
+@pytest.mark.parametrize("name", cases(LIMITS, quick=["late clock"]))
+def test_a_limit_of_one_job_does_not_stop_the_next(name, tmp_path):
+    first, second = LIMITS[name]
+    assert fit(tmp_path, callbacks=first).state["step"] == 1
+    resumed = fit(tmp_path, True, callbacks=second)
+    assert resumed.state["step"] == 6 and resumed.report.exact and not resumed.warned
