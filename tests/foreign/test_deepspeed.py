@@ -195,6 +195,28 @@ def test_the_adam_of_deepspeeds_configuration_is_adamw(copy):
         ResumableState(model, torch.optim.Adam(model.parameters())).load(folder)
 
 
+class DynamicLossScaler:
+    """The fields of DeepSpeed's, 12 steps after an overflow."""
+
+    def __init__(self):
+        self.cur_scale, self.scale_factor, self.scale_window, self.dynamic = 512.0, 2.0, 5, True
+        self.cur_iter, self.last_overflow_iter = 20, 7
+
+
+def test_the_loss_scale_goes_to_a_grad_scaler_or_is_named(copy):
+    folder, model, scaler = copy("stage2"), zero.Model(), torch.amp.GradScaler("cpu")
+    for file in folder.glob("*/*_optim_states.pt"):
+        rewrite(file, lambda data: None)
+        data = resumable.read(file)
+        data["optimizer_state_dict"]["loss_scaler"] = DynamicLossScaler()
+        torch.save(data, file)
+    ResumableState(model, *zero.optimizer_and_scheduler(model), scaler=scaler).load(folder)
+    wanted = {"scale": 512.0, "growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 5, "_growth_tracker": 1}
+    assert scaler.state_dict() == wanted
+    assert "scaler" in str(ResumableState(model, *zero.optimizer_and_scheduler(model)).load(folder))
+    assert "scaler" not in resumable.read(FOLDERS / "stage2")
+
+
 def test_one_ranks_file_is_not_exported_as_if_it_were_the_model(tmp_path):
     with pytest.warns(ResumeWarning, match="one rank's part"):
         resumable.export(FOLDERS / "stage3" / TAG / "zero_pp_rank_0_mp_rank_00_model_states.pt", tmp_path / "a.pt")

@@ -93,12 +93,30 @@ class _Shard:
             self.stage = int(stage["args"][0] if isinstance(stage, Record) else stage)  # An enum's member.
             self.world_size = max(counts) if isinstance(counts, list) else int(counts)
             self.paddings = zero.get("param_alignment_paddings")  # By buffer, the gap after each parameter.
+            self.scaler = _as_grad_scaler(zero.get("loss_scaler"))
             flats = zero["fp32_flat_groups" if self.stage == 3 else "single_partition_of_fp32_groups"]
             if not all(isinstance(flat, View) and len(flat.shape) == 1 for flat in flats):
                 raise ValueError("its weights are not flat buffers")
             self.groups, states = _groups_and_states(zero, len(flats))
             self.buffers = [_Buffer(flat, *state) for flat, state in zip(flats, states, strict=True)]
             self.steps = [float(_scalar(buffer.state.get("step", 0))) for buffer in self.buffers]
+
+
+def _as_grad_scaler(scaler: Any) -> dict[str, Any] | None:
+    """The dynamic loss scale of fp16, as a `GradScaler`'s state dict. A static one is a setting of the code."""
+    if not isinstance(scaler, Record) or "scale_window" not in scaler:
+        return None
+    factor, window = float(scaler["scale_factor"]), int(scaler["scale_window"])
+    if not factor > 1 or window < 1:
+        raise ValueError("its loss scale cannot grow")
+    steps_without_overflow = int(scaler["cur_iter"]) - int(scaler["last_overflow_iter"]) - 1
+    return {
+        "scale": float(scaler["cur_scale"]),
+        "growth_factor": factor,
+        "backoff_factor": 1 / factor,
+        "growth_interval": window,
+        "_growth_tracker": max(0, steps_without_overflow - 1) % window,  # DeepSpeed grows it a step after the window.
+    }
 
 
 def _groups_and_states(zero: Mapping[str, Any], count: int) -> tuple[list[Any], list[tuple[Any, int]]]:
@@ -196,6 +214,8 @@ class _Folder:
                 states[len(states)] = {key: by_name[name] for key, by_name in by_key.items() if by_name}
         frozen = self.frozen(model, len(shards)) if stage == 3 else {}
         self.found.data["model"] = _state_dict(model, trained | frozen, is_partitioned=stage == 3)
+        if shards[0].scaler:
+            self.found.data["scaler"] = shards[0].scaler
         if unknown:
             keys = ", ".join(sorted(map(str, unknown)))
             self.found.info["notes"] = [f"the optimizer is left out, as its {keys} cannot be split among parameters"]
