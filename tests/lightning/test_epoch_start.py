@@ -178,3 +178,20 @@ def test_what_cannot_be_read_again_is_named_and_the_run_goes_on(module):
         warnings.simplefilter("ignore", ResumeWarning)
         path, _ = saved(job, index=EPOCH + 2)
     assert_named("model/extra", job, path)
+
+
+class Boosted(Learner):
+    def __init__(self):
+        super().__init__()
+        self.boost = None
+
+    def on_train_start(self):
+        self.boost = 3.0
+
+    def loss(self, batch):
+        boost, self.boost = self.boost or 1, None
+        return super().loss(batch) * boost
+
+
+def test_what_training_has_emptied_is_not_filled_again():
+    assert_exact(job_with(Boosted), *saved(job_with(Boosted)))

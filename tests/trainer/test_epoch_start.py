@@ -54,3 +54,24 @@ def test_an_iterator_that_gives_other_items_is_named(tmp_path):
     fit(tmp_path, callbacks=[Ranks()])
     resumed = fit(tmp_path, tmp_path / "checkpoint-2", callbacks=[Ranks()])
     assert not resumed.report.exact and "callbacks/Ranks/extra" in resumed.warned[0]
+
+
+class Boosts(TrainerCallback):
+    def __init__(self):
+        self.first = self.each = None
+
+    def on_train_begin(self, *args, **kwargs):
+        self.first = 1.0
+
+    def on_epoch_begin(self, *args, **kwargs):
+        self.each = self.once = 2.0
+
+    def on_step_end(self, *args, model, **kwargs):
+        model.head.bias.data += (self.first or 0) + (self.each or 0) + vars(self).pop("once", 0)
+        self.first = self.each = None
+
+
+def test_what_training_has_emptied_is_not_filled_again(tmp_path):
+    unbroken = fit(tmp_path, callbacks=[Boosts()])
+    resumed = fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[Boosts()])
+    assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."

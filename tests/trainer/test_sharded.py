@@ -18,7 +18,7 @@ import resumable
 from resumable import CorruptError, UnsupportedError
 from resumable.transformers import ResumableTrainer
 
-from .jobs import GROUPED, Kill, Stop, cases, fit, forked, gpt2, loaded, tokens, train
+from .jobs import GROUPED, Kill, Stop, build, cases, fit, forked, gpt2, loaded, tokens, train
 
 SHARDED, FULL = "SHARDED_STATE_DICT", "FULL_STATE_DICT"
 SETUP = {"model": gpt2, "data": partial(tokens, 16), "per_device_train_batch_size": 2, "max_steps": 6}
@@ -69,6 +69,23 @@ def test_a_killed_run_ends_as_an_unbroken_one(run, tmp_path):
     resumed = sharded(tmp_path, True, form=form, extra={"callbacks": [NeverGathers()] * (form == SHARDED)})
     assert results(resumed) == results(unbroken)
     assert all(rank.report.exact and not rank.warned for rank in resumed), resumed[0].report
+
+
+@pytest.mark.slow
+def test_full_checkpoints_are_gathered_no_more_than_by_the_stock_trainer(tmp_path):
+    def gathered(cls, resume):
+        def work():
+            sizes, redistribute = [], DTensor.redistribute
+            DTensor.redistribute = lambda it, *args, **kw: sizes.append(it.numel()) or redistribute(it, *args, **kw)
+            setup = SETUP | {"max_steps": 2, "lr_scheduler_type": "constant"}
+            trainer = build(tmp_path / cls.__name__, cls=with_fsdp(cls, FULL), **setup)
+            trainer.train(resume and str(tmp_path / cls.__name__ / resume))
+            return sum(sizes)
+
+        return forked(work, ranks=2)
+
+    for resume in None, "checkpoint-1":
+        assert gathered(ResumableTrainer, resume) == gathered(Trainer, resume) != [0, 0]
 
 
 def test_weights_and_moments_are_stored_once(run):

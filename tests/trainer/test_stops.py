@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from transformers import TrainerCallback
 
+from resumable.transformers import ResumableTrainer
+
 from .jobs import Kill, Stop, cases, fit
 
 
@@ -169,3 +171,16 @@ def test_a_limit_of_one_job_does_not_stop_the_next(name, tmp_path):
     assert fit(tmp_path, callbacks=first).state["step"] == 1
     resumed = fit(tmp_path, True, callbacks=second)
     assert resumed.state["step"] == 6 and resumed.report.exact and not resumed.warned
+
+
+class SamplesElsewhere(ResumableTrainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.args.use_vllm = True  # As TRL's arguments have it.
+
+
+@pytest.mark.slow
+def test_the_random_state_of_vllm_is_named(tmp_path):
+    fit(tmp_path, cls=SamplesElsewhere)
+    report = fit(tmp_path, tmp_path / "checkpoint-5", cls=SamplesElsewhere).report
+    assert not report.exact and "vLLM" in str(report)

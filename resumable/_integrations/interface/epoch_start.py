@@ -7,14 +7,11 @@ iterators are then read up to their saved places. The load comes afterwards, and
 from __future__ import annotations
 
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from io import IOBase
-from typing import Any, NamedTuple
-
-from torch import nn
+from typing import Any
 
 from ..._errors import warn
 from ..._format.tree import detached_copy
@@ -24,37 +21,8 @@ from ..._loader.randomness import global_states, mix
 from ..._report import Change, summarize
 from .assignments import assignments
 from .counted import Counted, is_bare_iterator
+from .slots import Filled, Slot, changed_slots
 from .state import PluginState, drawing_from, random_state
-
-_MOST_ITEMS = 64  # A longer list or dict holds data.
-
-
-class _Slot(NamedTuple):
-    """An attribute, or an item of a list or dict that is one."""
-
-    owner: Any
-    attribute: str
-    container: Any
-    key: Any
-    value: Any
-
-
-def _slots(owners: Mapping[str, Any]) -> dict[str, _Slot]:
-    """By the names that reports print."""
-    found = {}
-    for entry, root in owners.items():
-        for path, owner in root.named_modules() if isinstance(root, nn.Module) else [("", root)]:
-            for attribute, value in vars(owner).items():
-                name = f"{entry}/{path}{'.' * bool(path)}{attribute}"
-                found[name] = _Slot(owner, attribute, vars(owner), attribute, value)
-                if type(value) in (dict, OrderedDict, list) and len(value) <= _MOST_ITEMS:
-                    items = enumerate(value) if isinstance(value, list) else value.items()
-                    found |= {f"{name}.{key}": _Slot(owner, attribute, value, key, item) for key, item in items}
-    return found
-
-
-def _changed(before: Mapping[str, _Slot], now: Mapping[str, _Slot]) -> dict[str, _Slot]:
-    return {name: slot for name, slot in now.items() if name not in before or before[name].value is not slot.value}
 
 
 @dataclass
@@ -65,7 +33,6 @@ class _Call:
     origin: dict[str, Any]  # The random state and the attributes that it found.
     made: list[str]
     renewed: list[str]  # Those of them that every call replaces.
-    filled: list[str]  # All slots that were not None after it.
     functions: dict[str, Any]  # By slot, the code of each that it made.
     iterators: Mapping[str, Counted] = field(default_factory=dict)  # By slot, for as long as anything holds them.
 
@@ -74,7 +41,7 @@ class EpochStart:
     """`owners` gives by name the objects that hooks write to, and `attributes` what has changed in those so far."""
 
     def __init__(self, state: PluginState, owners: Callable[[], Mapping[str, Any]], attributes: Callable[[], Any]):
-        self._state, self._owners, self._attributes = state, owners, attributes
+        self._state, self._attributes, self.filled = state, attributes, Filled(state, owners)
         self.is_due: Callable[[str], bool] = lambda listener: False  # Whether it gets the hook before the next step.
         self.differences: list[Change] = []  # What has not come back.
         self.undo = ExitStack()  # Takes back the attributes that a repeated call was given.
@@ -82,24 +49,31 @@ class EpochStart:
         self._idle: set[str] = set()  # The listeners whose last turn made nothing.
         self._iterators = weakref.WeakKeyDictionary[Counted, str]()  # All that are alive, each with its slot.
         self._expected: dict[str, Any] = {}
+        self._emptied: dict[str, bool] = {}
         self._warned: set[Change] = set()
         state.leave_out(self._due_for_renewal)
 
     def expect(self, saved: Mapping[str, Any]) -> None:
         """The next turn of each listener in `saved["calls"]` repeats the saved one."""
-        self._expected = dict(saved.get("calls", {}))
+        self._expected, self._emptied = dict(saved.get("calls", {})), saved.get("emptied", {})
+
+    def rejoin(self) -> None:
+        """All hooks that a resume repeats have run, and the load is next."""
+        self.filled.empty_again(self._emptied)
+        self._expected, self._emptied = {}, {}
 
     @contextmanager
     def turn(self, listener: str, hook: object, epoch: int) -> Iterator[None]:
         """The listener's hook runs in the block."""
-        before, saved = _slots(self._owners()), self._expected.pop(listener, None)
+        before, saved = self.filled.slots(), self._expected.pop(listener, None)
         origin, epoch = (saved["origin"], saved["epoch"]) if saved else (self._origin(listener), epoch)
         if saved and origin["attributes"] is not None:
             self.undo.callback(self._state.restore_attributes(origin["attributes"]))
         with drawing_from(origin["random"] if saved else None):
-            found, seed = _slots(self._owners()) if saved else before, digest(global_states())
+            found, seed = self.filled.slots() if saved else before, digest(global_states())
             yield
-        made = self._made(_changed(found, _slots(self._owners())))
+        made = self._made(changed_slots(found, self.filled.slots()))
+        self.filled.note(None if made else before)  # A repeated call also gets back the attributes that it had found.
         if made:
             iterators = self._count(made, mix(seed, epoch))
             self._calls[listener] = self._describe(hook, epoch, origin, made, iterators)
@@ -107,7 +81,7 @@ class EpochStart:
         else:
             self._idle.add(listener)
         if saved:
-            self._rejoin(saved, self._calls[listener].iterators if made else {}, before)
+            self._seek(saved, self._calls[listener].iterators if made else {})
         if made:
             self._state.settle()
 
@@ -116,12 +90,12 @@ class EpochStart:
         attributes = None if listener in self._idle else detached_copy(self._attributes())
         return {"random": random_state(), "attributes": attributes}
 
-    def _made(self, changed: Mapping[str, _Slot]) -> dict[str, _Slot]:
+    def _made(self, changed: Mapping[str, Slot]) -> dict[str, Slot]:
         state = self._state
         values = {name: it.value for name, it in changed.items() if not is_leaf(it.value) and not state.ignores(name)}
         return {name: changed[name] for name in state.only_code_can_make(values)}
 
-    def _count(self, made: Mapping[str, _Slot], seed: int) -> Mapping[str, Counted]:
+    def _count(self, made: Mapping[str, Slot], seed: int) -> Mapping[str, Counted]:
         stand_ins, by_slot = dict[int, Counted](), weakref.WeakValueDictionary[str, Counted]()
         for name, slot in made.items():
             if is_bare_iterator(slot.value):
@@ -132,15 +106,14 @@ class EpochStart:
         return by_slot
 
     def _describe(
-        self, hook: object, epoch: int, origin: Any, made: Mapping[str, _Slot], iterators: Mapping[str, Counted]
+        self, hook: object, epoch: int, origin: Any, made: Mapping[str, Slot], iterators: Mapping[str, Counted]
     ) -> _Call:
         fresh = {each.attribute for each in assignments(hook) if each.is_fresh}
         renewed = [name for name, slot in made.items() if slot.attribute in fresh]
-        filled = [name for name, slot in _slots(self._owners()).items() if slot.value is not None]
         functions = {name: slot.value.__code__ for name, slot in made.items() if hasattr(slot.value, "__code__")}
-        return _Call(epoch, origin, list(made), renewed, filled, functions, iterators)
+        return _Call(epoch, origin, list(made), renewed, functions, iterators)
 
-    def _rejoin(self, saved: Mapping[str, Any], iterators: Mapping[str, Counted], before: Mapping[str, _Slot]) -> None:
+    def _seek(self, saved: Mapping[str, Any], iterators: Mapping[str, Counted]) -> None:
         for name, place in saved["places"].items():
             try:
                 is_back = name in iterators and iterators[name].seek(place)
@@ -152,29 +125,24 @@ class EpochStart:
                     self.differences.append(_unsaved(name, detail))
                 elif not place[0]:
                     self.differences.append(_unsaved(name, "was made again, and had given no item to check that by"))
-        # The load would keep these, as it does what newer code has added.
-        for name, slot in _changed(before, _slots(self._owners())).items():
-            if name in saved["emptied"]:
-                slot.container[slot.key] = None
-            elif name in saved["removed"] and isinstance(slot.container, dict):
-                slot.container.pop(slot.key, None)
 
     def _due_for_renewal(self) -> Iterator[tuple[Any, str]]:
         due = [name for listener, call in self._calls.items() if self.is_due(listener) for name in call.renewed]
-        slots = _slots(self._owners()) if due else {}
+        slots = self.filled.slots() if due else {}
         return ((slots[name].owner, slots[name].attribute) for name in due if name in slots)
 
     def saved(self, epoch: int) -> dict[str, Any]:
-        """This rank's, as plain data: the `calls` to repeat, and `doubts`, which are warned of once."""
+        """This rank's, as plain data: the `calls` to repeat, the slots `emptied`, and `doubts`, which warn once."""
+        emptied = self.filled.emptied()
         if not self._calls:
-            return {}
-        slots, calls, doubts, lost = _slots(self._owners()), {}, list[Change](), dict(self._iterators)
+            return {"emptied": emptied} if emptied else {}
+        slots, calls, doubts, lost = self.filled.slots(), {}, list[Change](), dict(self._iterators)
         for listener, call in self._calls.items():
             if self.is_due(listener):
                 kept = call.renewed
             else:
                 kept = call.made if call.epoch == epoch else []
-                calls[listener] = _to_repeat(call, slots, kept)
+                calls[listener] = _to_repeat(call, kept)
                 doubts += _doubts(call, slots)
             for iterator in (it for name, it in call.iterators.items() if name in kept):
                 del lost[iterator]
@@ -183,20 +151,18 @@ class EpochStart:
         if new := [doubt for doubt in doubts if doubt not in self._warned]:
             self._warned.update(new)
             warn(f"A resume from this checkpoint will not be exact:\n{summarize(new)}")
-        return {"calls": calls, "doubts": [asdict(doubt) for doubt in doubts]}
+        return {"calls": calls, "emptied": emptied, "doubts": [asdict(doubt) for doubt in doubts]}
 
 
-def _to_repeat(call: _Call, slots: Mapping[str, _Slot], kept: list[str]) -> dict[str, Any]:
+def _to_repeat(call: _Call, kept: list[str]) -> dict[str, Any]:
     return {
         "epoch": call.epoch,
         "origin": call.origin,
         "places": {name: iterator.place for name, iterator in call.iterators.items() if name in kept},
-        "emptied": [name for name in call.filled if name in slots and slots[name].value is None],
-        "removed": [name for name in call.filled if name not in slots],
     }
 
 
-def _doubts(call: _Call, slots: Mapping[str, _Slot]) -> Iterator[Change]:
+def _doubts(call: _Call, slots: Mapping[str, Slot]) -> Iterator[Change]:
     """What the repeated call would make, and the load would take for the saved thing."""
     for name in call.made:
         value = slots[name].value if name in slots else None

@@ -66,7 +66,7 @@ class Fit:
             start()
             self._register_unless_tuning()
             self.state.settle()
-            self.watch.job.begin()
+            self.watch.begin()
 
         patches.enter_context(replaced(strategy, "setup", setup))
         patches.enter_context(replaced(loop, private.SETUP_DATA.name, lambda: self._build_loaders(set_up_data)))
@@ -81,6 +81,7 @@ class Fit:
         objects.claim(self.state, self.trainer, self.objects)
         self.register(loaders=False)
         self.state.watch(self.objects)
+        self.watch.epoch_start.filled.take_baseline()
 
     def changed_settings(self) -> dict[str, Any]:
         """Those of the trainer that a hook has assigned."""

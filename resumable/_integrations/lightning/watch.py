@@ -29,6 +29,11 @@ class Watch:
     def _owners(self) -> dict[str, Any]:
         return {"model": self._trainer.lightning_module, **objects.users_objects(self._trainer)}
 
+    def begin(self) -> None:
+        """The hooks that start a fit have run."""
+        self.epoch_start.filled.note()
+        self.job.begin()
+
     def _taker(self, turn: Turn) -> tuple[str, Any] | None:
         """The name and the object whose turn it is, unless the hook is Lightning's own."""
         if turn not in self._takers:
@@ -73,6 +78,7 @@ class Watch:
             except Exception as error:  # Lightning alone would not have called it here.
                 self._loop.turns.running = None
                 failures.append(Change("hook", "trainer", name, f"its {EPOCH_START} ran again, and raised {error!r}"))
+        self.epoch_start.rejoin()
         return [*failures, *self.epoch_start.differences]
 
 

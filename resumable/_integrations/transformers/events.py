@@ -87,8 +87,8 @@ class Events:
     def resume(self, notes: Mapping[str, Any], *, is_in_epoch: bool) -> tuple[list[Change], list[Change]]:
         """Returns what the notes have to say that spoils `exact`, and what does not."""
         starts, rank = [_from_text(text) for text in notes.get("epoch_starts", [""])], self._state.ranks.rank
-        if is_in_epoch:
-            self.epoch_start.expect(starts[rank if rank < len(starts) else 0])
+        own = starts[rank if rank < len(starts) else 0]
+        self.epoch_start.expect(own if is_in_epoch else own | {"calls": {}})
         differences, reservations = remarks_on_resume(notes.get("remarks", ()), self._owners())
         differences += dict.fromkeys(Change(**doubt) for start in starts for doubt in start.get("doubts", ()))
         return differences, reservations

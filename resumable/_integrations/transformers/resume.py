@@ -148,9 +148,9 @@ class Resume:
             stage = {"is_first_stage": True, "other_stage": ("loader",)}
         before = random_state()
         is_in_epoch = bool(start.position.batches)
-        remarks, reservations = (
-            ([], []) if start.finished else self._events.resume(folder.notes, is_in_epoch=is_in_epoch)
-        )
+        remarks, reservations = self._events.resume(folder.notes, is_in_epoch=is_in_epoch and not start.finished)
+        if start.finished:  # No step is left that could differ.
+            remarks, reservations = [], []
         differences = [*self._differences(), *differences, *remarks, *callbacks.make_room_for_new_callbacks(trainer)]
         # Whoever splits the same global batch anew knows that they did, and needs no warning.
         split = [it for it in differences if it.entry == "args" and it.name in SPLIT and not start.counted]
@@ -187,6 +187,10 @@ class Resume:
             found.append(
                 Change("trainer", "optimizer", "", "is layer-wise, so its state is not saved and starts fresh")
             )
+        if getattr(trainer.args, "use_vllm", False) and not start.finished:
+            found.append(
+                Change("trainer", "", "vLLM", "its random state is not saved, so it samples other completions")
+            )
         detail = "had not returned when this checkpoint was left or copied, so what it changes is missing"
         for name in callbacks.after_a_save(trainer):
             if name in folder.notes.get("unfinished", ()) and not self._state.ignores(name):
@@ -203,6 +207,7 @@ class Resume:
         report, state = self._trainer.resume_report, self._state
         assert report is not None  # There has been a load.
         if self._folder.seal is not None:
+            self._events.epoch_start.rejoin()
             state.settle()
             missing = (change.entry for change in report.changes if change.kind == "missing")
             done = (*_LOADED_FIRST, *missing)

@@ -234,8 +234,10 @@ class Session:
             trainer.callback_handler.optimizer = trainer.optimizer
             trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
         self._set_at_begin = dict(notes.get("requires_grad_at_begin", {}))
+        self._events.epoch_start.filled.take_baseline()
         with callbacks.freezing_once(trainer, self._set_at_begin):
             control = method(*args, **kwargs)
+        self._events.epoch_start.filled.note()
         self._events.job.begin()
         state.settle()
         self._callbacks = set(callbacks.names(trainer))
