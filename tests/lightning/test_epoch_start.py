@@ -61,7 +61,7 @@ def assert_exact(job, path, expected, *callbacks):
     assert_same(outcome(resumed), expected)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (i > 1)) for i, k in enumerate(ITERATORS)])
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (i > 0)) for i, k in enumerate(ITERATORS)])
 def test_an_iterator_goes_on_and_does_so_again_after_a_second_stop(kind):
     job, again = job_with(lambda: SemiSupervised(kind)), SaveIn("again", ["on_train_batch_end"])
     path, expected = saved(job, index=EPOCH + 1)

@@ -71,6 +71,7 @@ class Boosts(TrainerCallback):
         self.first = self.each = None
 
 
+@pytest.mark.slow
 def test_what_training_has_emptied_is_not_filled_again(tmp_path):
     unbroken = fit(tmp_path, callbacks=[Boosts()])
     resumed = fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[Boosts()])
