@@ -191,13 +191,8 @@ class Resume:
         return not same_leaf(was, now) and (is_setting(was) or not is_setting(now))
 
     def _take_back_writes(self) -> None:
-        left = self._writes.take_back(self._saved.get("time", math.inf), self._saved.get("lengths", {}))
-        for path in left.begun_anew:
-            detail = "is still open, and lacks what was written to it before the stop"
-            self._changes[Change("file", path, "", detail)] = _Weight(warns=True)
-        for path in left.unseen:
-            detail = "was written by an unknown writer while statements ran again, and is not put back"
-            self._changes[Change("file", path, "", detail)] = _Weight()
+        for left in self._writes.take_back(self._saved.get("time", math.inf), self._saved.get("lengths", {})):
+            self._changes[Change("file", left.path, "", left.why)] = _Weight(warns=left.is_loss)
 
     def _goes_on(self, ending: Mapping[str, Any], exits: list[Exit]) -> bool:
         """With a loop that was left by `break` or `return`."""

@@ -8,7 +8,7 @@ import shutil
 import stat
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -49,6 +49,19 @@ def files_among(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         has_attributes = is_users(type(value)) and hasattr(value, "__dict__")
         yield from filter(is_written_in_order, list(vars(value).values()) if has_attributes else [value])
+
+
+def after_close(file: Any, then: Callable[[], None]) -> None:
+    """Call `then` once the script has closed a buffered file or let go of it. Its buffers close the raw file last."""
+    if (raw := getattr(getattr(file, "buffer", file), "raw", None)) is None:
+        return
+
+    def close() -> None:
+        del raw.close
+        raw.close()
+        then()
+
+    raw.close = close
 
 
 def key_of(file: Any) -> str:

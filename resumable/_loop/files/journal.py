@@ -2,6 +2,8 @@
 
 Each path has a folder with a record and a copy, which gets its name in one step. Of several ranks that write one path,
 only the first gets that name, and its copy is complete before any of them writes.
+
+Only what the repeat has written is ever replaced. Where that is in doubt, both versions are kept.
 """
 
 from __future__ import annotations
@@ -11,17 +13,20 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from ..._errors import warn
 from ..._storage.disk import make_folders, sync_file, sync_folder
 
-_RECORD, _COPY, _UNFINISHED = "record", "copy", "unfinished-"
+_RECORD, _COPY, _WRITTEN, _UNFINISHED = "record", "copy", "written", "unfinished-"
+_KEPT = "-kept"  # Ends the name of the folder, beside the journal, for versions that have no other place.
+_CHUNK = 1 << 20
 
 Kind = Literal["nothing", "file", "folder", "link", "other"]
 
@@ -44,6 +49,27 @@ def version_at(path: str) -> list[int]:
     return []
 
 
+def digest_of(path: str | Path, length: int) -> str:
+    """Of the start of a file."""
+    hasher = xxh3_128()
+    with open(path, "rb") as file:
+        for start in range(0, length, _CHUNK):
+            hasher.update(file.read(min(_CHUNK, length - start)))
+    return hasher.hexdigest()
+
+
+def starts_with(path: str | Path, start: str | Path) -> bool:
+    """Whether one file begins with all of another."""
+    length = os.path.getsize(start)
+    return os.path.getsize(path) >= length and digest_of(path, length) == digest_of(start, length)
+
+
+def _content_at(path: str) -> str:
+    """Unlike a version, it stays the same when the script copies times to the file."""
+    kind = kind_at(path)
+    return digest_of(path, os.path.getsize(path)) if kind == "file" else os.readlink(path) if kind == "link" else kind
+
+
 @dataclass
 class Former:
     """What was at one path."""
@@ -53,6 +79,7 @@ class Former:
     target: str  # Of a link.
     rank: int
     inode: int  # Of its folder in the journal. A journal that was copied or downloaded must not write anywhere.
+    folder_time: float  # When a name had last come or gone in the folder that holds the path.
     lent: list[int] | None = None  # The repeat's version, if the script was left with that.
 
     @property
@@ -66,8 +93,8 @@ class Journal:
         self.folder, self._rank, self._ranks = folder, rank, ranks
         self.formers: dict[str, Former] = {}  # By path, those that this process is to put back.
 
-    def recover(self) -> None:
-        """Put back what a killed process of this rank had changed."""
+    def recover(self) -> list[Former]:
+        """Put back what a killed process of this rank had changed, and give its records."""
         for entry in sorted(self.folder.iterdir()) if self.folder.is_dir() else ():
             with suppress(FileNotFoundError):  # Another rank has dealt with it.
                 if entry.name.startswith(_UNFINISHED):
@@ -77,7 +104,23 @@ class Journal:
                          "or by another user, so it is not put back. Take what you need, and delete it.")  # fmt: skip
                 elif former.rank % self._ranks == self._rank:
                     self.formers[former.path] = former
+        found = list(self.formers.values())
+        for former in (former for former in found if former.lent is None):
+            self._spare_later_writes(former)
         self.put_back(list(self.formers.values()))
+        return found
+
+    def _spare_later_writes(self, former: Former) -> None:
+        """Anyone may have written the file since the kill."""
+        path, entry = former.path, self._entry(former.path)
+        if self.is_anothers(former):
+            if kept := self.give_up(former):
+                warn(f"{path} was changed after an interrupted resume, and stays so. Its former content is in {kept}.")
+        elif kind_at(path) == "file" and not (entry / _WRITTEN).exists():
+            holds_news = not starts_with(entry / _COPY, path) if former.kind == "file" else os.path.getsize(path) > 0
+            if holds_news:
+                _copy(path, kept := self._place_to_keep(path))
+                warn(f"{path} was open as a resume was interrupted, and is put back. What it held is in {kept}.")
 
     def _read(self, entry: Path) -> Former | None:
         status, text = entry.stat(), (entry / _RECORD).read_bytes()
@@ -87,14 +130,17 @@ class Journal:
             return former if is_this_users and former.inode == status.st_ino else None
         return None
 
-    def keep(self, path: str) -> None:
-        """Before the path is changed. Only the first call counts."""
+    def keep(self, path: str, folder_time: float) -> None:
+        """Before the path is changed. Only the first call makes a copy."""
         kind = kind_at(path)
+        if path in self.formers:
+            (self._entry(path) / _WRITTEN).unlink(missing_ok=True)
         if path in self.formers or kind == "other" or Path(path).is_relative_to(self.folder):
             return
         make_folders(str(self.folder))
         unfinished = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=self.folder))
-        former = Former(path, kind, os.readlink(path) if kind == "link" else "", self._rank, unfinished.stat().st_ino)
+        target = os.readlink(path) if kind == "link" else ""
+        former = Former(path, kind, target, self._rank, unfinished.stat().st_ino, folder_time)
         try:
             if kind == "file":
                 _copy(path, unfinished / _COPY)
@@ -108,6 +154,31 @@ class Journal:
             sync_folder(str(self.folder))
             self.formers[path] = former
 
+    def note_content(self, path: str) -> None:
+        """Once the repeat has finished writing it."""
+        if path in self.formers and self.formers[path].lent is None:
+            with suppress(OSError):
+                (self._entry(path) / _WRITTEN).write_bytes(os.fsencode(_content_at(path)))
+
+    def is_anothers(self, former: Former) -> bool:
+        """Whether something else has written the path since the repeat had finished with it."""
+        with suppress(OSError):
+            written = os.fsdecode((self._entry(former.path) / _WRITTEN).read_bytes())
+            return kind_at(former.path) in ("file", "link") and _content_at(former.path) != written
+        return False
+
+    def give_up(self, former: Former) -> Path | None:
+        """Leave the path as it is. Gives the place of the former content, if that would be lost."""
+        kept, copy = None, self.copy_of(former)
+        if former.kind == "file" and not (kind_at(former.path) == "file" and starts_with(former.path, copy)):
+            kept = copy.rename(self._place_to_keep(former.path))
+        self.forget([former])
+        return kept
+
+    def _place_to_keep(self, path: str) -> Path:
+        make_folders(folder := f"{self.folder}{_KEPT}")
+        return Path(tempfile.mkdtemp(prefix="", dir=folder), os.path.basename(path))
+
     def copy_of(self, former: Former) -> Path:
         return self._entry(former.path) / _COPY
 
@@ -119,12 +190,16 @@ class Journal:
     def put_back(self, formers: list[Former]) -> None:
         due = sorted((former for former in formers if not former.is_superseded), key=lambda former: former.path)
         for former in reversed(due):
+            (self._entry(former.path) / _WRITTEN).unlink(missing_ok=True)
             _clear(former)
         for former in due:
             if former.kind != "nothing":
                 os.makedirs(former.path if former.kind == "folder" else os.path.dirname(former.path), exist_ok=True)
             if former.kind == "file":
                 _copy(self.copy_of(former), former.path)
+                if former.lent is not None:  # It is of a later step than the saves since, too.
+                    with suppress(OSError):
+                        os.utime(former.path, ns=(time.time_ns(),) * 2)
             elif former.kind == "link":
                 os.symlink(former.target, former.path)
         self.forget(formers)

@@ -2,7 +2,7 @@
 
 The files of the stop come back before the inner loop goes on. Where there is none, since the file is new or the killed
 run has written it again after its last save, the inner loop may need the repeat's version. So that is *lent* to the
-script until the iteration ends.
+script until the iteration ends. A file that cannot be put back stays, and is named.
 """
 
 from __future__ import annotations
@@ -12,30 +12,32 @@ import re
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from ..._distributed.group import Group
 from ..._storage import LocalPath, Location
-from .handles import Diverted, all_open, files_among, identity_of, is_written_in_order, key_of
-from .journal import Former, Journal, kind_at, version_at
+from .handles import Diverted, after_close, all_open, files_among, identity_of, is_written_in_order, key_of
+from .journal import Former, Journal, digest_of, kind_at, starts_with, version_at
 from .writers import Writers
 
 _JOURNAL = ".repeat"
 _CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
 _OF_OTHERS = re.compile(r"\.(log|out|err|wandb)$|tfevents|^\.|^ckpt-\d+-")  # Logs, and other runs' checkpoints.
 _MOST_SEARCHED = 1000  # Of the files and folders around the run.
-_CHUNK = 1 << 20
 
 
 class NotPutBack(NamedTuple):
-    begun_anew: list[str]  # Their writers are still at work, and could not go on in the former content.
-    unseen: list[str]  # Their writers are not watched.
+    path: str
+    why: str
+    is_loss: bool  # Whether the script's own write has replaced what was there.
 
 
 class RepeatedWrites:
@@ -51,10 +53,17 @@ class RepeatedWrites:
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # For writing, with the path.
         self._read: set[str] = set()
         self._seen: set[str] = set()  # The paths that were written, by a writer that is watched.
-        self._lent: dict[str, tuple[int, bytes]] = {}  # By path, the length and digest of the repeat's version.
+        self._lent: dict[str, tuple[int, str]] = {}  # By path, the length and digest of the repeat's version.
+        self._left: dict[str, NotPutBack] = {}
+        self._exposed: dict[str, list[int]] = {}  # The versions of those files, whose use would spoil the resume.
         self._began_at = 0.0
-        group.agree(self._journal.recover)
+        # By folder, when a name had last come or gone in it before any repeat.
+        self._folder_times: dict[str, float] = {}
+        group.agree(self._recover)
         self._journal.tidy()
+
+    def _recover(self) -> None:
+        self._folder_times = {os.path.dirname(former.path): former.folder_time for former in self._journal.recover()}
 
     def watch(self, values: Iterable[Any], namespaces: Iterable[dict[str, Any]]) -> None:
         """As the repeat begins. `values` are those of the script's variables."""
@@ -65,8 +74,20 @@ class RepeatedWrites:
 
     def changing(self, path: str) -> None:
         self._seen.add(path)
-        if not os.path.lexists(path) or os.access(path, os.R_OK):
-            self._journal.keep(path)
+        for folder in (os.path.dirname(path), path):
+            if folder not in self._folder_times and os.path.isdir(folder):
+                self._folder_times[folder] = os.stat(folder).st_mtime
+        if path not in self._left and (not os.path.lexists(path) or os.access(path, os.R_OK)):
+            try:
+                self._journal.keep(path, self._folder_times.get(os.path.dirname(path), 0.0))
+            except OSError as error:  # To raise it would stop every resume, where the script's own write may succeed.
+                why = f"could not be copied before it was changed again ({error.strerror}), and is not put back"
+                self._left[path] = NotPutBack(path, why, is_loss=True)
+
+    def changed(self, path: str) -> None:
+        is_still_open = any(opened == path and not file.closed for file, opened in list(self._opened.items()))
+        if self._writers is not None and not is_still_open:
+            self._journal.note_content(path)
 
     def open(self, path: str, mode: str, open_it: Callable[[], Any]) -> Any:
         if set(mode).isdisjoint("wax+"):
@@ -80,9 +101,11 @@ class RepeatedWrites:
             self._diverted.add(file)
         else:
             self._opened[file] = path
+            if "+" not in mode:  # Or a memory map may go on writing.
+                after_close(file, partial(self.changed, path))
         return file
 
-    def take_back(self, saved_at: float, lengths: Mapping[str, int]) -> NotPutBack:
+    def take_back(self, saved_at: float, lengths: Mapping[str, int]) -> list[NotPutBack]:
         """On all ranks, at an inner loop that was running.
 
         Args:
@@ -97,16 +120,31 @@ class RepeatedWrites:
             for path, file in held.items()
             if key_of(file) not in lengths and not hasattr(file, "encoding") and file.mode != "ab"
         ]
-        formers = self._journal.formers
-        lost = [path for path in begun_anew if path in formers and formers[path].kind == "file"]
-        self._journal.forget([formers[path] for path in begun_anew if path in formers])
+        seen = Counter(path for of_rank in self._group.all_gather(self._seen) for path in of_rank)
+        self._group.agree(lambda: self._leave_what_cannot_go_back(begun_anew, seen))
         self._group.agree(lambda: self._put_back(saved_at))
         for path in held.keys() - begun_anew:
             _go_on_writing(held[path], lengths)
         self._opened.clear()
         self._journal.tidy()
-        unseen = set(self._written_since(self._began_at)) if self._group.rank == 0 else set()
-        return NotPutBack(lost, sorted(unseen.difference(*self._group.all_gather(self._seen))))
+        for path in sorted(set(self._written_since(self._began_at)).difference(seen)) if self._group.rank == 0 else ():
+            why = "was written by an unknown writer while statements ran again, and is not put back"
+            self._left[path] = NotPutBack(path, why, is_loss=False)
+        left, self._left = list(self._left.values()), {}
+        self._exposed |= {it.path: _mark_unread(it.path) for it in left if kind_at(it.path) == "file"}
+        return left
+
+    def _leave_what_cannot_go_back(self, begun_anew: Collection[str], seen: Counter[str]) -> None:
+        """`seen` counts the ranks that have written each path."""
+        for former in list(self._journal.formers.values()):
+            if former.path in begun_anew:
+                why = "is still open, and lacks what was written to it before the stop"
+            elif seen[former.path] == 1 and former.lent is None and self._journal.is_anothers(former):
+                why = "was also written by an unknown writer while statements ran again, and is not put back"
+            else:
+                continue
+            if kept := self._journal.give_up(former):
+                self._left[former.path] = NotPutBack(former.path, f"{why}; its former content is in {kept}", True)
 
     def _stop(self, *, keeps_writes: bool = False) -> None:
         if self._writers is not None:
@@ -119,11 +157,17 @@ class RepeatedWrites:
 
     def _put_back(self, saved_at: float) -> None:
         journal, in_use, due = self._journal, all_open(), []
+        may_have_been_there = {path for path in journal.formers if self._time_of_nearest_folder(path) > saved_at}
         for former in list(journal.formers.values()):
             is_open = identity_of(former.path) in in_use
             is_new = former.kind == "nothing" and os.path.lexists(former.path)
             if is_new and (is_open or self._is_scratch(former.path)):
                 journal.forget([former])
+            elif is_new and former.path in may_have_been_there:
+                journal.forget([former])
+                if kind_at(former.path) == "file" and not _OF_OTHERS.search(os.path.basename(former.path)):
+                    why = "was not there, and has been written on the weights of the stop"
+                    self._left[former.path] = NotPutBack(former.path, why, is_loss=False)
             elif is_new or (not is_open and self._is_of_a_later_step(former, saved_at)):
                 self._lend(former)
             else:
@@ -131,6 +175,13 @@ class RepeatedWrites:
         # A folder and a file cannot both have one name.
         due += (f for f in journal.formers.values() if f.lent and any(_is_in_the_way(f, other) for other in due))
         journal.put_back(due)
+
+    def _time_of_nearest_folder(self, path: str) -> float:
+        """If no name has come or gone since the stop, a file that is new now was not there at the stop either."""
+        formers, folder = self._journal.formers, os.path.dirname(path)
+        while folder in formers and formers[folder].kind == "nothing":
+            folder = os.path.dirname(folder)
+        return self._folder_times.get(folder, 0.0)
 
     def _is_scratch(self, path: str) -> bool:
         """Whether it is in a cache or a temporary folder, where a library such as a compiler relies on it."""
@@ -145,15 +196,13 @@ class RepeatedWrites:
         copy = self._journal.copy_of(former)
         if not former.kind == kind_at(former.path) == "file" or copy.stat().st_mtime <= saved_at:
             return False
-        length = os.path.getsize(former.path)
-        return _digest(copy, length) != _digest(former.path, length)
+        return not starts_with(copy, former.path)
 
     def _lend(self, former: Former) -> None:
         if kind_at(former.path) == "file":
-            status = os.stat(former.path)
-            self._lent[former.path] = status.st_size, _digest(former.path, status.st_size)
-            with suppress(OSError):
-                os.utime(former.path, ns=(0, status.st_mtime_ns))  # A read from now on, by any process, will show.
+            length = os.path.getsize(former.path)
+            self._lent[former.path] = length, digest_of(former.path, length)
+            _mark_unread(former.path)
         self._journal.lend(former)
 
     def _written_since(self, moment: float) -> Iterator[str]:
@@ -172,11 +221,12 @@ class RepeatedWrites:
             self._journal.forget([former for former in self._journal.formers.values() if former.lent is None])
 
     def end(self) -> list[str]:
-        """As the iteration ends, in any way. Gives the lent files that the script has used."""
+        """As the iteration ends, in any way. Gives the lent and left files that the script has used."""
         others_may_write = self._writers is not None and self._group.size > 1  # Then it is left to the next start.
         self._stop()
+        exposed = [path for path, version in self._exposed.items() if self._was_read(path, version)]
         if others_may_write or not self._journal.formers:
-            return []
+            return exposed
         formers, in_use = list(self._journal.formers.values()), all_open()
         used = [former.path for former in formers if former.path in self._lent and self._was_used(former)]
         new = (former for former in formers if former.kind == "nothing" and former.lent is not None)
@@ -184,7 +234,13 @@ class RepeatedWrites:
         self._journal.forget([*needed, *(f for f in formers if f.lent and not version_at(f.path) and f not in needed)])
         self._journal.put_back(list(self._journal.formers.values()))
         self._journal.tidy()
-        return used
+        return [*exposed, *used]
+
+    def _was_read(self, path: str, version: list[int]) -> bool:
+        """If the script's own file is gone, it may have been read first."""
+        if not (now := version_at(path)):
+            return path in self._seen
+        return now == version and os.stat(path).st_atime_ns != 0
 
     def _was_used(self, former: Former) -> bool:
         """Whether it was read or taken away, or added to in the place of the killed run's."""
@@ -194,7 +250,7 @@ class RepeatedWrites:
             return os.stat(former.path).st_atime_ns != 0
         length, digest = self._lent[former.path]
         is_longer = os.path.getsize(former.path) > length
-        return former.kind == "file" and is_longer and _digest(former.path, length) == digest
+        return former.kind == "file" and is_longer and digest_of(former.path, length) == digest
 
 
 def _is_in_the_way(lent: Former, due: Former) -> bool:
@@ -209,13 +265,12 @@ def _go_on_writing(file: Any, lengths: Mapping[str, int]) -> None:
         file.truncate()
 
 
-def _digest(path: str | Path, length: int) -> bytes:
-    """Of the start of a file."""
-    hasher = xxh3_64()
-    with open(path, "rb") as file:
-        for start in range(0, length, _CHUNK):
-            hasher.update(file.read(min(_CHUNK, length - start)))
-    return hasher.digest()
+def _mark_unread(path: str) -> list[int]:
+    """A read from now on, by any process, will show. Gives the file's version, if it could be marked."""
+    with suppress(OSError):
+        os.utime(path, ns=(0, os.stat(path).st_mtime_ns))
+        return version_at(path)
+    return []
 
 
 def _nearest_first(roots: Iterable[Path]) -> Iterator[os.DirEntry[str]]:

@@ -25,6 +25,8 @@ _without_writers: dict[str, tuple[int, int]] = {}  # By module, how many names i
 class Watcher(Protocol):
     def changing(self, path: str) -> None: ...
 
+    def changed(self, path: str) -> None: ...
+
     def open(self, path: str, mode: str, open_it: Callable[[], Any]) -> Any: ...
 
 
@@ -39,10 +41,13 @@ def _entry(target: Any) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def _tree(target: Any, *, dir_fd: int | None = None) -> list[str]:
-    """A name and all below it. Only `rmtree` is known to go by a folder's descriptor, and it has told the whole."""
-    if dir_fd is not None:
-        return []
+def _removed(path: Any, *, dir_fd: int | None = None) -> list[str]:
+    """Only `rmtree` is known to go by a folder's descriptor, and it has told the whole."""
+    return [_entry(path)] if dir_fd is None else []
+
+
+def _tree(target: Any) -> list[str]:
+    """A name and all below it."""
     top = _entry(target)
     below = () if os.path.islink(top) else os.walk(top)
     return [top, *(os.path.join(folder, name) for folder, folders, files in below for name in (*folders, *files))]
@@ -64,15 +69,17 @@ def _is_done_already(function: Any, path: str) -> bool:
 _WRITERS: dict[tuple[str, str], Callable[..., list[str]]] = {
     ("os", "open"): lambda path, flags, mode=0, dir_fd=None: _file(path) if flags & _CHANGING and not dir_fd else [],
     ("os", "truncate"): lambda path, length: _file(path),
-    **dict.fromkeys([("os", "remove"), ("os", "unlink"), ("os", "rmdir")], lambda path, **at: _tree(path, **at)),
+    **dict.fromkeys([("os", "remove"), ("os", "unlink"), ("os", "rmdir")], _removed),
     **dict.fromkeys([("os", "rename"), ("os", "replace")], _moved),
     **dict.fromkeys([("os", "link"), ("os", "symlink")], lambda src, dst, *rest, **options: [_entry(dst)]),
     ("os", "mkdir"): lambda path, mode=0: [_entry(path)],
     ("shutil", "rmtree"): lambda path, *rest, **options: _tree(path),
+    ("torch", "save"): lambda obj, f, *rest, **options: _file(f),
     ("torch.serialization", TORCH_WRITER.name): _file,
     ("safetensors", "serialize_file"): lambda tensors, filename, *rest, **options: _file(filename),
     ("cv2", "imwrite"): lambda filename, *rest, **options: _file(filename),
 }
+_ONLY_OPENING = ("open", TORCH_WRITER.name)  # The writes come after these have returned.
 
 
 class Writers:
@@ -118,7 +125,10 @@ class Writers:
         self._changed.update(paths)
         for path in paths:
             self._unwatched(self._watcher.changing, path)
-        return function(*arguments, **options)
+        result = function(*arguments, **options)
+        for path in () if function.__name__ in _ONLY_OPENING else paths:
+            self._unwatched(self._watcher.changed, path)
+        return result
 
     def _open(self, function: Any, /, file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
         open_it, paths = functools.partial(function, file, mode, *rest, **options), _file(file)
