@@ -116,13 +116,14 @@ class BatchMaker(TaskRunner):
     def _probe(self, make: Callable[[], Any]) -> tuple[Any, dict[str, str]]:
         """The batch, and by name the counts and generators that move on in a worker, where no save can see them."""
         roots, scope = self._roots(), DataScope(self._plain, is_shared)
-        own = set(map(id, self._generators().values()))
+        own = {id(generator): generator for generator in self._generators().values()}
         seeded = held(roots, lambda value: id(value) in own, scope)
         before = describe(roots, claims=scope)
         batch = make()
         after = describe(roots, claims=scope)
         changed = [name for name in after if before.get(name) != after[name]]
         generators = [name for name in changed if after[name].text == GENERATOR.description and name not in seeded]
+        generators += (name for name, generator in self._generators().items() if id(generator) not in own)
         counts = [name for name in changed if _has_counted(name, before, after)]
         has_edited_contents = any(" of shape " in after[name].text for name in changed if name in before)
         if counts and not has_edited_contents:

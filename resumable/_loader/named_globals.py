@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -50,9 +51,10 @@ def _named_by(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Also through the user's other modules, as in `utils.rng`."""
+    """Also through the user's other modules, as in `utils.rng`, and those that the function itself imports."""
     of_globals, of_attributes = _names_in(function.__code__)
-    searches = [(function.__globals__, of_globals)]
+    imported = filter(is_users, filter(None, map(sys.modules.get, _imports_in(function.__code__))))
+    searches = [(function.__globals__, of_globals), *((vars(module), of_attributes) for module in imported)]
     for namespace, names in searches:
         module = str(namespace.get("__name__")).replace("__mp_main__", "__main__")
         for name in filter(namespace.__contains__, names):
@@ -60,6 +62,12 @@ def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 yield f"{module}.{name}", value
             elif is_users(value) and not any(vars(value) is searched for searched, _ in searches):
                 searches.append((vars(value), of_attributes))
+
+
+@lru_cache(maxsize=4096)
+def _imports_in(code: CodeType) -> list[str]:
+    steps = (step for inner in nested_codes(code) for step in dis.get_instructions(inner))
+    return [step.argval for step in steps if step.opname == "IMPORT_NAME"]
 
 
 @lru_cache(maxsize=4096)

@@ -149,7 +149,25 @@ class Jitter:
         return (lambda: jitter(value))()
 
 
-@pytest.mark.parametrize("dataset", [JitteredByAFunction, JitteredByAnObject])
+class JitteredAfterAnImport(JitteredByAFunction):
+    def __getitem__(self, index):
+        from tests.loader.test_memory import NOISE as noise
+
+        return index + noise["source"].random()
+
+
+class JitteredFromFirstUse(JitteredByAFunction):
+    def __getitem__(self, index):
+        return index + NOISE.setdefault("source", random.Random(0)).random()
+
+
+def test_a_generator_that_a_worker_creates_in_a_global_is_named():
+    NOISE.clear()
+    mid_epoch, between = verdicts(lambda: wrap(JitteredFromFirstUse(), num_workers=1), [0, 3])
+    assert "NOISE" in mid_epoch and not between
+
+
+@pytest.mark.parametrize("dataset", [JitteredByAFunction, JitteredByAnObject, JitteredAfterAnImport])
 def test_a_generator_in_a_global_that_the_dataset_uses_is_seeded_for_each_batch(dataset):
     def make(workers):
         NOISE["source"] = np.random.default_rng(0)
