@@ -5,6 +5,7 @@ One that the code has made is filled in place, so that whatever else refers to i
 
 from __future__ import annotations
 
+import mmap
 from functools import cached_property
 from typing import Any
 
@@ -67,7 +68,7 @@ class Counterparts:
             self._taken.add(memory)
             return True
         if column.sort == "array":
-            return is_made_by_code and live.base is None and live.flags.writeable
+            return is_made_by_code and (live.base is None or isinstance(live.base, mmap.mmap)) and live.flags.writeable
         return is_made_by_code and (not isinstance(form, Holder) or form.is_mutable)
 
     @cached_property
@@ -88,5 +89,5 @@ def _is_same_sort(column: StoredColumn, row: int, live: Any, form: Form) -> bool
         return bool(fits and contents.is_storable(live, TENSOR)) or (is_alike and column.sort == "weight")
     if column.sort == "array":
         saved = tuple(stored["shape"]), parse_dtype(stored["dtype"])
-        return type(live) is np.ndarray and (live.shape, live.dtype) == saved
+        return type(live) in (np.ndarray, np.memmap) and (live.shape, live.dtype) == saved
     return form is HOOKS or (column.sort in ("object", "generator") and cls == stored["class"])

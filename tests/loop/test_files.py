@@ -100,6 +100,11 @@ SCRIPTS = {
         if epoch:
             os.remove(out / f"{epoch - 1}" / "score")
     """),
+    "a memory map that the inner loop fills": script(
+        "scores = np.memmap(out / f'{epoch}', 'f4', 'w+', shape=5); scores[0], at = score(), 0",
+        inside="at += 1; scores[at] = score()",
+        after="scores.flush()",
+    ),
     "weights that are read back after the inner loop": script(
         "torch.save(model[0].weight.data, out / 'start.pt')", after="log.append(torch.load(out / 'start.pt'))"
     ),
