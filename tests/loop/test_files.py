@@ -100,6 +100,20 @@ SCRIPTS = {
         if epoch:
             os.remove(out / f"{epoch - 1}" / "score")
     """),
+    "a flag that is looked for by removing it, and a folder that is claimed by making it": script(
+        """
+        try:
+            (out / "stop").unlink()
+            break
+        except FileNotFoundError:
+            pass
+        try:
+            os.mkdir(out)
+            break
+        except (KeyError, OSError):
+            pass
+    """
+    ),
     "a memory map that the inner loop fills": script(
         "scores = np.memmap(out / f'{epoch}', 'f4', 'w+', shape=5); scores[0], at = score(), 0",
         inside="at += 1; scores[at] = score()",

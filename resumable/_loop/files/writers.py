@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from ..._compat.files import TORCH_WRITER, path_accessor
+from .handlers import is_handled
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _OF_THE_IMPORT_SYSTEM = ("posix", "nt", "_io")  # Through these it writes bytecode.
@@ -59,10 +60,11 @@ def _moved(src: Any, dst: Any) -> list[str]:
 
 
 def _is_done_already(function: Any, path: str) -> bool:
-    """Whether the call would fail on finding its own work, as the killed run has left it."""
+    """Whether the call would fail on finding its own work, as the killed run has left it, and the script would too."""
     if function.__name__ in ("mkdir", "link", "symlink"):
-        return os.path.lexists(path)
-    return function.__name__ in ("remove", "unlink", "rmdir", "rmtree") and not os.path.lexists(path)
+        return os.path.lexists(path) and not is_handled(FileExistsError)
+    is_gone = function.__name__ in ("remove", "unlink", "rmdir", "rmtree") and not os.path.lexists(path)
+    return is_gone and not is_handled(FileNotFoundError)
 
 
 # By module and name, what gives the paths that a call changes. `open` is apart, since its result matters too.
