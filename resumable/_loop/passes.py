@@ -24,6 +24,7 @@ class Habits:
     trains: bool = False
     sets_best: bool = False
     keeps_tensors_aside: bool = False  # Whether a `with` around it holds some that a save would miss.
+    has_told_of_pending: bool = False  # Whether the logger has said that a statement in it makes saves wait.
     graphs: Graphs = field(default_factory=Graphs)
 
 

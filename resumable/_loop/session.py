@@ -111,6 +111,8 @@ class Session:
         parent.has_inner, parent.habits.since_inner_loop = True, 0
         is_repeatable, pending = judge_pending([parent.frame, *between], parent, self._script)
         parent.blocks_saves |= parent.mark is None or not is_repeatable
+        if not is_repeatable:
+            self._tell_of_pending(parent)
         pass_ = self._open(iterable, consumer, [*parent.frames, *between], between)
         pass_.pending = pending
         try:
@@ -121,6 +123,14 @@ class Session:
             self.leave(pass_, None)
             raise
         return pass_, goes_on
+
+    def _tell_of_pending(self, parent: Pass) -> None:
+        """Or a user would learn only from a killed job that SIGTERM has not been answered."""
+        if parent.mark is not None and not parent.habits.has_told_of_pending and self._engine.group.rank == 0:
+            parent.habits.has_told_of_pending = True
+            place = f"{parent.frame.f_code.co_filename}:{parent.frame.f_lineno}"
+            _log(f"From {place} on, saves wait for the end of the iteration, since a statement holds a value that a "
+                 "resume would compute again. Call the inner loop's function in a statement of its own.")  # fmt: skip
 
     def _open(self, iterable: Any, consumer: Consumer, frames: list[FrameType], new: list[FrameType]) -> Pass:
         self._script.frames = frames

@@ -84,9 +84,10 @@ GO_ON = [
 @pytest.mark.parametrize(
     "statement", [*WAIT[::2], *(pytest.param(one, marks=pytest.mark.slow) for one in WAIT[1::2]), *GO_ON]
 )
-def test_a_save_waits_unless_all_that_the_statement_holds_will_come_out_the_same(statement, tmp_path):
+def test_a_save_waits_unless_all_that_the_statement_holds_will_come_out_the_same(statement, tmp_path, caplog):
     script = SCRIPT.replace("STATEMENT", statement)
     start(script, tmp_path / "a", kill_at=7, every_steps=2)
+    assert caplog.text.count("saves wait") == (statement in WAIT)
     resumed = start(script, tmp_path / "a", every_steps=100)
     assert_same_result(resumed, start(script, tmp_path / "b", every_steps=100))
     assert resumed.report.exact and resumed.ticks == (4 if statement in WAIT else 2)
