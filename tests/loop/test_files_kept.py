@@ -56,8 +56,9 @@ def test_a_file_that_was_open_at_that_kill_is_put_back_and_what_it_held_is_kept(
     assert files(tmp_path)["1"] == former and set_aside(tmp_path) == [b"the user's"]
 
 
-def test_what_another_process_writes_after_the_repeat_has_stays(tmp_path):
-    body = script(f"if epoch == 1: (out / 'shared').write_text('ours'); {OTHER}")
+@pytest.mark.parametrize("mode", ["w", "w+"])
+def test_what_another_process_writes_after_the_repeat_has_stays(mode, tmp_path):
+    body = script(f"if epoch == 1:\n    with open(out / 'shared', '{mode}') as file: file.write('ours')\n    {OTHER}")
     start(body, tmp_path / "run", 7)
     (tmp_path / "resumed").touch()
     assert ".repeat-kept" in start(body, tmp_path / "run").warnings[0]

@@ -85,8 +85,8 @@ class RepeatedWrites:
                 self._left[path] = NotPutBack(path, why, is_loss=True)
 
     def changed(self, path: str) -> None:
-        is_still_open = any(opened == path and not file.closed for file, opened in list(self._opened.items()))
-        if self._writers is not None and not is_still_open:
+        """A memory map, too, keeps its file open."""
+        if self._writers is not None and not (kind_at(path) == "file" and identity_of(path) in all_open()):
             self._journal.note_content(path)
 
     def open(self, path: str, mode: str, open_it: Callable[[], Any]) -> Any:
@@ -101,8 +101,7 @@ class RepeatedWrites:
             self._diverted.add(file)
         else:
             self._opened[file] = path
-            if "+" not in mode:  # Or a memory map may go on writing.
-                after_close(file, partial(self.changed, path))
+            after_close(file, partial(self.changed, path))
         return file
 
     def take_back(self, saved_at: float, lengths: Mapping[str, int]) -> list[NotPutBack]:
