@@ -1,7 +1,10 @@
 """What `on_train_epoch_start` makes and no checkpoint can hold."""
 
+import copy
 import csv
+import inspect
 import itertools
+import pickle
 import random
 import warnings
 from pathlib import Path
@@ -195,3 +198,20 @@ class Boosted(Learner):
 
 def test_what_training_has_emptied_is_not_filled_again():
     assert_exact(job_with(Boosted), *saved(job_with(Boosted)))
+
+
+class LooksAhead(Learner):
+    def on_train_epoch_start(self):
+        self.numbers, self.rows, self.extra = iter(range(99)), endless([1]), iter(loader())
+
+    def loss(self, batch):
+        assert inspect.isgenerator(self.rows) and isinstance(self.extra, type(iter(loader())))
+        copies = copy.copy(self.numbers), copy.deepcopy(self.numbers), pickle.loads(pickle.dumps(self.numbers))
+        number = next(self.numbers)
+        assert [next(each) for each in copies] == [number] * 3
+        return super().loss(batch + next(self.extra)) * (number + next(self.rows))
+
+
+def test_a_stand_in_has_its_iterators_class_and_copies():
+    path, expected = saved(job_with(LooksAhead), index=1)
+    assert_exact(job_with(LooksAhead), path, expected)

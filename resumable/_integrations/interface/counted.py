@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from io import IOBase
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ..._graph import is_handle
 from ..._graph.forms import ITERATOR, form_of
@@ -30,6 +31,15 @@ class Counted(Iterator[Any]):
         if name in ("send", "throw", "close", "_reset"):  # These move it unseen.
             self._digest = digest(name, self._digest)
         return found
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`."""
+        return type(self._iterator)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A copy is one of the iterator, and moves by itself."""
+        return iter, (copy.copy(self._iterator),)
 
     def __len__(self) -> int:
         return len(self._iterator)  # type: ignore[arg-type]  # A DataLoader's has one.
