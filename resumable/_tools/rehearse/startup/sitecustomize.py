@@ -25,6 +25,8 @@ class _AfterImport:
     def __init__(self) -> None:
         self._waiting: dict[str, Callable[[Any], object]] = {}
         self._searching: set[str] = set()
+        self._unfinished: set[str] = set()  # Those of this package that are being imported.
+        self._put_off: list[Callable[[], object]] = []
 
     def call(self, name: str, function: Callable[[Any], object]) -> None:
         if name in sys.modules:
@@ -32,8 +34,16 @@ class _AfterImport:
         else:
             self._waiting[name] = function
 
+    def once_this_package_is_whole(self, function: Callable[[], object]) -> None:
+        """One of its modules may be what imports torch, and the probe needs that module too."""
+        if self._unfinished:
+            self._put_off.append(function)
+        else:
+            function()
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name not in self._waiting or name in self._searching:
+        is_ours = name.partition(".")[0] == "resumable"
+        if not (is_ours or name in self._waiting) or name in self._searching:
             return None
         self._searching.add(name)
         try:
@@ -44,7 +54,14 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def execute_and_call(module: ModuleType) -> None:
-                execute(module)
+                if is_ours:
+                    self._unfinished.add(name)
+                try:
+                    execute(module)
+                finally:
+                    self._unfinished.discard(name)
+                    while self._put_off and not self._unfinished:
+                        self._put_off.pop()()
                 self._waiting.pop(name, lambda module: None)(module)
 
             spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
@@ -69,26 +86,18 @@ def start() -> None:
     guard = _load(f"{_PACKAGE}.guard", _HERE.parent / "guard.py").Guard(journal)
     sys.addaudithook(guard.audit)
 
-    def attach(module: ModuleType) -> None:
-        """Either of torch and this package may be what imports the other, and both must be whole."""
-        if module.__name__ == "torch" and "resumable" in sys.modules and not is_whole["resumable"]:
-            return
-        is_whole[module.__name__] = True
-        if "torch" in sys.modules and not is_whole["probe"]:
-            is_whole["probe"] = True
-            try:
-                _load("resumable", _HERE.parents[2] / "__init__.py")
-                importlib.import_module(f"{_PACKAGE}.probe").attach(journal, guard)
-            except ImportError as error:
-                journal.halt("unusable", python=sys.executable, error=str(error))
+    def attach() -> None:
+        try:
+            _load("resumable", _HERE.parents[2] / "__init__.py")
+            importlib.import_module(f"{_PACKAGE}.probe").attach(journal, guard)
+        except ImportError as error:
+            journal.halt("unusable", python=sys.executable, error=str(error))
 
-    is_whole = {"resumable": False, "probe": False}
     finder = _AfterImport()
     sys.meta_path.insert(0, finder)
     finder.call("safetensors", guard.watch_safetensors)
     finder.call("fsspec", guard.watch_fsspec)
-    finder.call("resumable", attach)
-    finder.call("torch", attach)
+    finder.call("torch", lambda torch: finder.once_this_package_is_whole(attach))
 
 
 def _run_the_one_that_this_hides() -> None:
