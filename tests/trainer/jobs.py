@@ -56,6 +56,10 @@ def cases(values, quick):
     return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
 
 
+def needs(cls, name):
+    return pytest.mark.skipif(not hasattr(cls, name), reason=f"this transformers has no {name}")
+
+
 class Net(nn.Module):
     def __init__(self, defined=("first", "second"), classes=3, frozen=()):
         super().__init__()

@@ -9,11 +9,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 from resumable import MismatchError, UnsupportedError
 from resumable.transformers import ResumableMixin, ResumableTrainer
 
-from .jobs import Kill, Net, Rows, Stop, Stream, build, cases, fit, forked, loaded, stock
-
-
-def needs(cls, name):
-    return pytest.mark.skipif(not hasattr(cls, name), reason=f"this transformers has no {name}")
+from .jobs import Kill, Net, Rows, Stop, Stream, build, cases, fit, forked, loaded, needs, stock
 
 
 @pytest.fixture(scope="module")

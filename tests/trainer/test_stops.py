@@ -1,6 +1,7 @@
 """A job that is killed in `on_save` or stopped by a callback, and what belongs to that job alone."""
 
 import os
+import random
 import shutil
 import signal
 import time
@@ -8,11 +9,11 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 
 from resumable.transformers import ResumableTrainer
 
-from .jobs import Kill, Stop, cases, fit
+from .jobs import Kill, Stop, cases, fit, needs
 
 
 class Uploads(TrainerCallback):
@@ -184,3 +185,77 @@ def test_the_random_state_of_vllm_is_named(tmp_path):
     fit(tmp_path, cls=SamplesElsewhere)
     report = fit(tmp_path, tmp_path / "checkpoint-5", cls=SamplesElsewhere).report
     assert not report.exact and "vLLM" in str(report)
+
+
+class SeedsByTheClock(TrainerCallback):
+    def on_train_begin(self, *args, **kwargs):
+        self.seed = self.began = time.time()
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.head.bias.data += self.draw(state.global_step)
+
+    def draw(self, step):
+        return hash((self.seed, step)) % 1000 / 1000
+
+
+class SeedsByItsStart(SeedsByTheClock):
+    def draw(self, step):
+        return random.Random(self.began + step).random()
+
+
+class AlsoLimitsByIt(SeedsByItsStart):
+    def on_step_begin(self, args, state, control, **kwargs):
+        control.should_training_stop |= time.time() > self.began + 3600
+
+
+SEEDS = {"by its name": SeedsByTheClock, "by its use": SeedsByItsStart, "and a limit": AlsoLimitsByIt}
+
+
+@pytest.mark.parametrize("name", cases(SEEDS, quick=["by its use"]))
+def test_a_time_that_is_a_seed_comes_back_or_is_named(name, tmp_path):
+    unbroken = fit(tmp_path, callbacks=[SEEDS[name]()])
+    resumed = fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[SEEDS[name]()])
+    if name == "and a limit":
+        assert not resumed.report.exact and "callbacks/AlsoLimitsByIt/began" in str(resumed.report)
+    else:
+        assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."
+
+
+class ShrinksInEachHook(Shrinks):
+    on_step_end = on_epoch_end = on_log = Shrinks.on_save
+
+
+class PreemptedTrainer(ResumableTrainer):
+    """Its just-in-time callback is told of the signal straight before this event of this step."""
+
+    def __init__(self, *args, event, step, **kwargs):
+        super().__init__(*args, **kwargs)
+        (manager,) = (it.jit_manager for it in self.callback_handler.callbacks if hasattr(it, "jit_manager"))
+
+        def request(args, state, *others, **kwargs):
+            manager.is_checkpoint_requested = state.global_step == step
+
+        setattr(signalled := TrainerCallback(), event, request)
+        self.callback_handler.callbacks.insert(0, signalled)
+
+
+PREEMPTIONS = {
+    "a save is due": ("on_step_end", 2, {"save_steps": 2}),
+    "none is due": ("on_step_end", 2, {"save_steps": 5}),
+    "an evaluation is due": ("on_step_end", 2, {"save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}),
+    "before the update": ("on_pre_optimizer_step", 1, {"save_steps": 5}),
+    "at an epoch's end": ("on_epoch_end", 3, {"save_strategy": "epoch"}),
+    "at an epoch's end, with none due": ("on_epoch_end", 3, {"save_steps": 5}),
+    "in an epoch's last step": ("on_step_end", 3, {"save_steps": 5}),
+}
+
+
+@needs(TrainingArguments, "enable_jit_checkpoint")
+@pytest.mark.parametrize("name", cases(PREEMPTIONS, quick=["a save is due"]))
+def test_a_just_in_time_save_neither_skips_a_hook_nor_adds_one(name, tmp_path):
+    event, step, arguments = PREEMPTIONS[name]
+    setup = {"callbacks": [ShrinksInEachHook()], "enable_jit_checkpoint": True, **arguments}
+    assert fit(tmp_path, cls=PreemptedTrainer, extra={"event": event, "step": step}, **setup).state["step"] < 6
+    resumed, unbroken = fit(tmp_path, True, **setup), fit(tmp_path / "unbroken", **setup)
+    assert str(resumed.report) == "Resumed exactly."
+    assert resumed.state == unbroken.state and resumed.history == unbroken.history

@@ -1,4 +1,4 @@
-"""Which attributes a function assigns, as its bytecode shows."""
+"""Which attributes a function assigns and reads, as its bytecode shows."""
 
 from __future__ import annotations
 
@@ -19,6 +19,32 @@ class Assignment(NamedTuple):
 
 def code_of(function: object) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+
+
+def readings(owner: object, attribute: str) -> tuple[frozenset[str], ...]:
+    """The names in each statement of its methods that reads this attribute, of any object."""
+    cls: type = type(owner)
+    return _readings(cls, attribute)
+
+
+@cache
+def _readings(cls: type, attribute: str) -> tuple[frozenset[str], ...]:
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    functions = (member.fget if isinstance(member, property) else member for member in members)
+    codes = [code for function in functions if inspect.isfunction(function) and (code := code_of(function))]
+    found = []
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        in_statement, is_read = set[str](), False
+        for step in dis.get_instructions(code) if attribute in code.co_names else ():
+            if isinstance(step.argval, str) and step.opname != "LOAD_CONST":
+                in_statement.add(step.argval)
+                is_read |= step.opname == "LOAD_ATTR" and step.argval == attribute
+            if step.opname.startswith(("STORE_", "POP_", "RETURN_")):
+                if is_read:
+                    found.append(frozenset(in_statement))
+                in_statement, is_read = set(), False
+    return tuple(found)
 
 
 def assignments(function: object) -> tuple[Assignment, ...]:

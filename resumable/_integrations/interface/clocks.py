@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import time
 from datetime import datetime
 from typing import NamedTuple
 
 from ..._graph import is_clock
-from .assignments import assignments
+from .assignments import assignments, readings
 
 _CLOCK_FUNCTIONS = {"time", "monotonic", "perf_counter", "now", "utcnow"}
+_SEEDING = re.compile(r"seed|^Random(State)?$|^default_rng$", re.IGNORECASE)
 
 
 class Moment(NamedTuple):
@@ -30,6 +32,16 @@ def is_time_taken(name: str, value: object, hook: object, since: Moment) -> bool
     if isinstance(value, datetime):
         return since.wall - 1 <= value.timestamp() <= time.time() + 1 or _is_from_a_clock(name, hook)
     return type(value) is int and is_clock(name, value) and _is_from_a_clock(name, hook)
+
+
+def is_seed(owner: object, name: str) -> bool:
+    """Whether the attribute is named so, or its class seeds a generator with it."""
+    return any(map(_SEEDING.search, {name}.union(*readings(owner, name))))
+
+
+def is_only_a_seed(owner: object, name: str) -> bool:
+    """Whether it is one, and is never held against a clock."""
+    return is_seed(owner, name) and not any(names & _CLOCK_FUNCTIONS for names in readings(owner, name))
 
 
 def _is_from_a_clock(name: str, hook: object) -> bool:

@@ -12,11 +12,13 @@ from typing import Any
 
 from ..._graph import is_clock, is_leaf
 from ..._report import Change
-from .clocks import Moment, is_time_taken
+from .clocks import Moment, is_only_a_seed, is_seed, is_time_taken
 from .signals import signal_flags
 from .state import PluginState
 
 _Key = tuple[int, str]  # An object's id, and the name of one of its attributes.
+_LOST_FLAG = "was set, and stays as this process has it, since a signal handler assigns it"
+_LOST_SEED = "is a seed, and stays as this process has it, since it is also held against a clock"
 
 
 @dataclass
@@ -70,7 +72,8 @@ class Job:
     def begin(self) -> None:
         """The hooks that start a training have run."""
         attributes = ((owner, *item) for owner in self._owners().values() for item in vars(owner).items())
-        self._set_at_start = {*self._times, *((id(at), name) for at, name, it in attributes if is_clock(name, it))}
+        clocks = ((at, name) for at, name, it in attributes if is_clock(name, it))
+        self._set_at_start = {*self._times, *((id(at), name) for at, name in clocks if not is_only_a_seed(at, name))}
         self._find_flags()
 
     def _find_flags(self) -> None:
@@ -98,7 +101,7 @@ class Job:
         attributes, changed = vars(turn.owner), turn.changed()
         for name in changed:
             key = id(turn.owner), name
-            if is_time_taken(name, attributes[name], turn.hook, turn.since):
+            if is_time_taken(name, attributes[name], turn.hook, turn.since) and not is_only_a_seed(turn.owner, name):
                 self._times[key] = turn.owner, attributes[name]
             if key in self._flags:
                 self._flags[key].is_set_by_hook = self._flags[key].is_set
@@ -117,13 +120,21 @@ class Job:
         self._find_flags()
         return self._stopper if self._is_stopping() else None
 
-    def _own_attributes(self) -> Iterator[tuple[Any, str]]:
-        """A time that is first taken in mid-run is saved, unless it may be the start of a limit that has run out."""
+    def _limited(self) -> Any:
+        """The owner that is stopping the run, if that may be for a limit of this job."""
         stopper = self._catch_up()
-        limited = stopper.owner if stopper and not stopper.judges else None
+        return stopper.owner if stopper and not stopper.judges else None
+
+    def _own_times(self) -> Iterator[tuple[Any, str]]:
+        """A time that is first taken in mid-run is saved, unless it may be the start of a limit that has run out."""
+        limited = self._limited()
         for (at, name), (owner, taken) in self._times.items():
             if vars(owner).get(name) is taken and ((at, name) in self._set_at_start or owner is limited):
                 yield owner, name
+
+    def _own_attributes(self) -> Iterator[tuple[Any, str]]:
+        yield from self._own_times()
+        limited = self._limited()
         yield from ((limited, name) for name in self._time_is_up if limited is not None)
         yield from ((flag.owner, flag.name) for flag in self._flags.values())
 
@@ -136,12 +147,13 @@ class Job:
             may_be_read = stopper is not None and (flag.owner is stopper.owner or id(flag.owner) not in names)
             return may_be_read and (len(flags) == 1 or not flag.may_steer)
 
+        lost = [(flag.owner, flag.name, _LOST_FLAG) for flag in flags if not is_cause(flag)]
+        lost += [(owner, name, _LOST_SEED) for owner, name in self._own_times() if is_seed(owner, name)]
         found = []
-        for flag in flags:
-            entry = names.get(id(flag.owner), type(flag.owner).__name__)
-            if not is_cause(flag) and not self._state.ignores(f"{entry}/{flag.name}"):
-                detail = "was set, and stays as this process has it, since a signal handler assigns it"
-                found.append(_remark(Change("unsaved", entry, flag.name, detail), spoils=True))
+        for owner, name, detail in lost:
+            entry = names.get(id(owner), type(owner).__name__)
+            if not self._state.ignores(f"{entry}/{name}"):
+                found.append(_remark(Change("unsaved", entry, name, detail), spoils=True))
         if stopper is not None and not any(is_cause(flag) and not flag.may_steer for flag in flags):
             if has_judged := stopper.judges and not self._keeps_time(stopper.owner):
                 detail = "had ended this run on seeing its metrics, and now it trains on"

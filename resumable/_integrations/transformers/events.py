@@ -29,6 +29,7 @@ class Events:
         self._control = trainer.control  # A callback may return another.
         self._between = ExitStack()  # The trainer's own turn.
         self._is_in_event = False
+        self.is_just_in_time = False  # Whether the callback of `enable_jit_checkpoint` has the event.
         self.job = Job(state, self._owners, lambda: self._control.should_training_stop and not is_finished())
         self.epoch_start = EpochStart(state, lambda: {"model": model_of(trainer), **self._owners()}, self._attributes)
         self.epoch_start.is_due = lambda _: tracker.position.spent and tracker.position.ended
@@ -70,12 +71,24 @@ class Events:
     @contextmanager
     def _turn(self, callback: Any, event: str) -> Iterator[None]:
         with ExitStack() as turns:
+            if hasattr(callback, "jit_manager"):
+                turns.enter_context(self._just_in_time_turn())
             if callbacks.has_own(callback, event):
                 name, hook = callbacks.name_of(self._trainer, callback), getattr(callback, event)
                 turns.enter_context(self.job.turn(name, callback, hook, judges=event in _GIVEN_METRICS))
                 if event == "on_epoch_begin":
                     turns.enter_context(self.epoch_start.turn(name, hook, self._tracker.position.epoch))
             yield
+
+    @contextmanager
+    def _just_in_time_turn(self) -> Iterator[None]:
+        """That callback calls off the save that is due, and `on_save` with it, which a run that goes on would get."""
+        was_due, self.is_just_in_time = self._control.should_save, True
+        try:
+            yield
+        finally:
+            self.is_just_in_time = False
+        self._control.should_save |= was_due
 
     def notes(self) -> dict[str, Any]:
         """Of all ranks, as JSON."""

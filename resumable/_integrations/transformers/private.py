@@ -26,6 +26,7 @@ TOTAL_LOSS = Private("transformers", "_total_loss_scalar")
 BATCH_SIZE = Private("transformers", "_train_batch_size")
 OUTPUT_DIR = Private("transformers", "_get_output_dir")
 PUSH = Private("transformers", "_push_from_checkpoint")
+SAVE = Private("transformers", "_save_checkpoint")
 
 # The Trainer's public attributes that describe this call of `train`, or that come back in another way.
 _BOOKKEEPING = (

@@ -37,22 +37,25 @@ class Saves:
         self._random_at_stop: RandomState | None = None
         self._at_stop: Earlier | None = None
         self._seal_again: Callable[[], None] | None = None
+        self.is_owed = False  # Whether a save has been put off until the Trainer's own would be due.
 
     def note_stop(self) -> None:
         """What follows, a run that did not stop here would not do. So it stays out of a checkpoint."""
         if self._random_at_stop is None:
             self._random_at_stop = random_state()
-            if self._trainer.control.should_save or self._trainer.args.save_strategy in ("epoch", "best"):
+            is_due = self.is_owed or self._trainer.control.should_save
+            if is_due or self._trainer.args.save_strategy in ("epoch", "best"):
                 self._at_stop = self._state.earlier(grads=True)
 
     def put_off(self, run: Path) -> None:
-        """Until the end of this step."""
-        self._trainer.control.should_save = True
+        """Until the end of this step or epoch."""
+        self.is_owed = True
         self._state.ranks.on_first_rank(Writing(run, self._trainer.state.global_step).withdraw)
 
     def save(self, run: Path, stock: Callable[[], None], notes: Callable[[], dict[str, Any]]) -> None:
         trainer, args, ranks = self._trainer, self._trainer.args, self._state.ranks
         writing, self._seal_again = Writing(run, trainer.state.global_step), None
+        self.is_owed = False
         if self._random_at_stop:
             set_random_state(self._random_at_stop)
         ranks.on_first_rank(writing.begin)

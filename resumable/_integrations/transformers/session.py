@@ -21,7 +21,7 @@ from .data import Batches, start_evaluation_workers, without_own_seed
 from .events import Events
 from .folders import Folder, branch_from, choose
 from .position import RunningLoss, Tracker
-from .private import BATCH_SIZE, OUTPUT_DIR, HookedTrainer, StepCount, overriding, skips_in_its_own_way
+from .private import BATCH_SIZE, OUTPUT_DIR, SAVE, HookedTrainer, StepCount, overriding, skips_in_its_own_way
 from .resume import Extent, Resume, Start, find_start, opened
 from .save import Saves
 from .setups import ClippingOrder, batching, is_split, model_entry, model_of, settings
@@ -144,9 +144,8 @@ class Session:
             if batch_size != self._built_batch_size and not trainer.args.auto_find_batch_size:
                 batch_size = trainer.args.train_batch_size
                 BATCH_SIZE.set(trainer, batch_size)
-        loss = self._loss
         with (
-            overriding(trainer, training_step=loss.training_step, _maybe_log_save_evaluate=loss.log_save_evaluate),
+            overriding(trainer, training_step=self._loss.training_step, _maybe_log_save_evaluate=self._wind_up),
             overriding(trainer.callback_handler, on_save=self._saves.on_save, call_event=self._events.call),
             overriding(trainer.accelerator, clip_grad_norm_=self._clip),
         ):
@@ -287,6 +286,12 @@ class Session:
     def _clip(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         return self._clipping.clip(method, *args, **kwargs)
 
+    def _wind_up(self, method: Method, *args: Any, **kwargs: Any) -> None:
+        """The end of a step or an epoch. A save that the Trainer has not asked for gets no `on_save`."""
+        self._loss.log_save_evaluate(method, *args, **kwargs)
+        if self._saves.is_owed:
+            SAVE(self._trainer)(self._trainer.model, self._trial)
+
     def _evaluate(self, method: Method, *args: Any, **kwargs: Any) -> dict[str, float]:
         state, position = self._trainer.state, self._tracker.position
         if self._folder and not self._tracker.has_begun:
@@ -305,13 +310,16 @@ class Session:
         self._saves.note_stop()
 
     def save(self, run: str, stock: Callable[[], None]) -> None:
+        """A step that is all but done is saved at its end, and also now if an evaluation would delay that."""
+        hooks_are_left = self._events.is_just_in_time and not self._tracker.in_step
         if not self._has_begun:
             stock()
-        elif self._tracker.has_gradients:  # The step is all but done, and its end can be resumed exactly.
+        elif self._tracker.has_gradients or (hooks_are_left and not self._trainer.control.should_evaluate):
             self._saves.put_off(Path(run))
         else:
             self._state["running_loss"] = self._loss.saved()
             self._saves.save(Path(run), stock, self._notes)
+            self._saves.is_owed = hooks_are_left
 
     def _notes(self) -> dict[str, Any]:
         trainer, args, control = self._trainer, self._trainer.args, self._trainer.control
