@@ -1,6 +1,7 @@
 """Writers in C and other programs cannot change the user's files. These scripts start in new interpreters."""
 
 import ctypes
+import os
 import sqlite3
 import sys
 from contextlib import closing
@@ -89,6 +90,7 @@ def test_nor_does_a_command_that_is_not_python(project):
 
 def test_logs_caches_and_new_files_are_free(project, monkeypatch):
     logs = ["train.log", "nohup.out", "tb/events.out.tfevents.1.host", "samples.png", "mine/metrics.json", "args.yaml"]
+    logs += ["train.pid", "pids/pid", "DONE", "job/stderr", "tb/projector_config.pbtxt", "config.toml", "a.webp"]
     caches = ["__pycache__/state.cpython-311.pyc", "home/.cache/a/b", "home/.nv/index", ".git/index", "labels.cache"]
     data = ["data/shard-0.arrow", "train_tokens.npy"]
     create(project, "mine/last.pt", *logs, *caches, *data)
@@ -156,3 +158,30 @@ def test_workers_that_come_and_go_disturb_nothing(project):
     (project / "train.py").write_text(script.text)
     verdict = rehearse([sys.executable, "train.py", "{dir}"])
     assert verdict.verdict == "exact", str(verdict)
+
+
+@pytest.mark.parametrize(
+    "first", ["from resumable import ResumableState", pytest.param("import resumable.testing", marks=pytest.mark.slow)]
+)
+def test_this_package_may_be_what_imports_torch(first):
+    lines = "import torch\ntorch.optim.SGD([torch.ones(1)]), torch.save(1, 'last.pt')"
+    assert "about to write" in rehearse_lines(f"{first}\n{lines}").reason
+
+
+@pytest.mark.slow
+def test_what_a_rehearsal_has_left_stops_no_later_one_until_the_user_changes_it(project):
+    try:
+        os.setxattr(project, "user.test", b"")
+    except OSError:
+        pytest.skip("This filesystem has no extended attributes.")
+    lines = "import torch; torch.optim.SGD([torch.ones(1)])\nsh('mkdir -p a; echo 1 > a/scores.npy; echo 2 >> b.xml')"
+    for _ in range(3):
+        assert rehearse_lines(lines).output[-1:] == ["reached its end"]
+    create(project, "a/scores.npy")
+    assert "about to write" in rehearse_lines(lines).reason
+    assert (project / "a/scores.npy").read_text() == "weeks of work"
+
+
+def test_what_it_has_made_before_training_is_the_users_since_a_real_run_may_use_it():
+    assert rehearse_lines("sh('echo 1 > words.model')").output == ["reached its end"]
+    assert "about to write" in rehearse_lines("sh('echo 1 > words.model')").reason

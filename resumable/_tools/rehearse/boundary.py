@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +19,7 @@ from .journal import Plan
 
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
+_LEFTOVER = "user.resumable.leftover"  # An extended attribute, with the size and the time that the file was left with.
 
 
 class Boundary:
@@ -75,7 +78,10 @@ class Boundary:
             saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
             if replaces_users or saves_elsewhere or self._holds_users_state(path):
                 self._refuse("write", path)
-            if is_new:
+            if _is_leftover(path) or (is_new and self._is_training()):
+                self._mark(path).touch()
+                self._mark(path).with_suffix(".output").write_bytes(os.fsencode(path))
+            elif is_new:
                 self._claim(path)
         self._on_write(path, is_checkpoint)
 
@@ -94,8 +100,8 @@ class Boundary:
         return is_shared_memory or any(map(path.is_relative_to, self._caches))
 
     def _is_scripts(self, path: Path) -> bool:
-        """Whether it has made this, or a folder above it, in any start of this rehearsal."""
-        return any(self._mark(part).exists() for part in (path, *path.parents))
+        """Whether it has made this, or a folder above it, in this rehearsal, or has left it in an earlier one."""
+        return any(self._mark(part).exists() for part in (path, *path.parents)) or _is_leftover(path)
 
     def _claim(self, path: Path) -> None:
         if not self._is_scripts(path):
@@ -104,6 +110,28 @@ class Boundary:
     def _mark(self, key: Path | str) -> Path:
         """An empty file, so that all processes share what is known, and none keeps it in memory."""
         return self._plan.marks / hashlib.sha256(os.fsencode(key)).hexdigest()
+
+
+def label_leftovers(plan: Plan) -> None:
+    """The files that the script has made while it trained, so that they do not stop the next rehearsal."""
+    for mark in plan.marks.glob("*.output"):
+        path = Path(os.fsdecode(mark.read_bytes()))
+        with suppress(OSError):
+            is_obstacle = path.is_file() and files.may_hold_state(path, Path(plan.project), is_training=True)
+            if sys.platform == "linux" and is_obstacle and not files.is_checkpoint(path):
+                os.setxattr(path, _LEFTOVER, _version(path), follow_symlinks=False)
+
+
+def _is_leftover(path: Path) -> bool:
+    with suppress(OSError):
+        return sys.platform == "linux" and os.getxattr(path, _LEFTOVER, follow_symlinks=False) == _version(path)
+    return False
+
+
+def _version(path: Path) -> bytes:
+    """With its path, since a file that the user has moved or copied keeps the attribute."""
+    status = os.lstat(path)
+    return f"{status.st_size}:{status.st_mtime_ns}:".encode() + os.fsencode(path)
 
 
 def _has_suffix(path: Path) -> bool:

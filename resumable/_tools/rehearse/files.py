@@ -18,10 +18,12 @@ _STORED_CHECKPOINT = re.compile(
     rf"(checkpoint|ckpt|state|weights|model|best|last|latest)[-_]?\d*({_STORE}|\.db|\.sqlite3?)+", re.IGNORECASE
 )
 # Beside a checkpoint, these may give its step or its settings.
-_SIDECAR = re.compile(r".*\.(json|ya?ml)|(latest|last|best)\w*\.txt")
-# Logs, pictures, sounds and code, whatever else their names say.
+_SIDECAR = re.compile(r".*\.(json|ya?ml|toml|ini)|(latest|last|best)\w*\.txt")
+# Logs, markers, reports, pictures, sounds and code, whatever else their names say.
 _OUTPUT = re.compile(
-    r"\.(log|out|err|lock|html|md|png|jpe?g|gif|svg|pdf|wav|mp[34]|py|pyc|sh|diff|patch)(\.\d+)?$|\.tfevents\.",
+    r"(\.(log|out|err|lock|flag|prof|html|md|tex|pdf|png|jpe?g|gif|svg|eps|bmp|webp|wav|flac|ogg|mp[34]|avi|webm"
+    r"|py|pyc|sh|diff|patch)|(^|[._-])(pid|done|success|heartbeat|stdout|stderr))(\.\d+)?$"
+    r"|\.tfevents\.|^projector_config\.pbtxt$",
     re.IGNORECASE,
 )
 _TABLES = (".txt", ".csv", ".tsv", ".jsonl")

@@ -17,6 +17,7 @@ from typing import Any, TextIO
 
 from ..._report import abridge
 from . import starts
+from .boundary import label_leftovers
 from .journal import Plan, is_part_of
 from .judge import Judge
 from .obstacles import about_files, unknown, unusable
@@ -60,7 +61,10 @@ def rehearse(
             plan = Plan(str(scratch), "", os.getpid(), 1 if after is None else after, steps, caches=caches())
             plan = replace(plan, may_move=after is None and steps is None, project=os.getcwd())
             plan.marks.mkdir()
-            return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
+            try:
+                return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
+            finally:
+                label_leftovers(plan)
         finally:
             _remove(scratch)
 
