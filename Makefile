@@ -80,8 +80,9 @@ lint: docs
 docs: $(READY)
 	$(BIN)/mkdocs build
 
+# SPEED holds the arguments of the speed benchmark, such as sections or `--page docs/benchmarks.md`.
 bench: $(READY) $(SEAWEEDFS_IF_AT_HAND)
-	SEAWEEDFS=$(SEAWEEDFS_IF_AT_HAND) $(BIN)/python -m benchmarks.speed
+	SEAWEEDFS=$(SEAWEEDFS_IF_AT_HAND) $(BIN)/python -m benchmarks.speed $(SPEED)
 	$(BIN)/python -m benchmarks.robustness
 
 test-s3: $(READY) $(SEAWEEDFS)

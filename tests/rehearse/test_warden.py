@@ -163,7 +163,7 @@ def test_workers_that_come_and_go_disturb_nothing(project):
 @pytest.mark.parametrize(
     "first", ["from resumable import ResumableState", pytest.param("import resumable.testing", marks=pytest.mark.slow)]
 )
-def test_this_package_may_be_what_imports_torch(first):
+def test_this_package_may_be_what_imports_torch(first, project):
     lines = "import torch\ntorch.optim.SGD([torch.ones(1)]), torch.save(1, 'last.pt')"
     assert "about to write" in rehearse_lines(f"{first}\n{lines}").reason
 
@@ -182,6 +182,6 @@ def test_what_a_rehearsal_has_left_stops_no_later_one_until_the_user_changes_it(
     assert (project / "a/scores.npy").read_text() == "weeks of work"
 
 
-def test_what_it_has_made_before_training_is_the_users_since_a_real_run_may_use_it():
+def test_what_it_has_made_before_training_is_the_users_since_a_real_run_may_use_it(project):
     assert rehearse_lines("sh('echo 1 > words.model')").output == ["reached its end"]
     assert "about to write" in rehearse_lines("sh('echo 1 > words.model')").reason
