@@ -216,7 +216,7 @@ class Indexed:
             self.surprises.warn(
                 f"The sampler does not repeat the order that it gave before the stop, so the resume is not exact."
                 f"{outcome} Build the sampler as before, and let it draw only from the global generators or from "
-                "ones that it holds."
+                "ones that it alone holds."
             )
 
     def _shuffle_to_keep(self, saved: State) -> Any:

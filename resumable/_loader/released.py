@@ -93,19 +93,13 @@ def restore(roots: Mapping[str, Any], state: Mapping[str, Any], *, generators: b
         attributes, name = _slot(roots, path)
         if isinstance(items := attributes.get(name), list) and len(items) == order["length"]:
             _assign(attributes, name, [items[place] for place in order["places"].tolist()], order["rebound"])
-    values = {path: value for path, value in state["values"].items() if tables or is_flat([value])}
-    catch_up(roots, {**state, "values": values, "generators": state["generators"] if generators else {}}, whole=True)
-
-
-def catch_up(roots: Mapping[str, Any], state: Mapping[str, Any], *, whole: bool) -> None:
-    """Write the state's values where others are here. If not `whole`, only the counts of a stream's helpers."""
-    for path, counts in state.get("counts", {}).items():
+    for path, counts in state.get("counts", {}).items():  # Of a stream's helpers.
         for name, count in counts.items():
             _slot(roots, f"{path}.{name}")[0][name] = count
-    if whole:
-        for path, value in state["values"].items():
+    for path, value in state["values"].items():
+        if tables or is_flat([value]):
             _assign(*_slot(roots, path), detached_copy(value), path in state["rebound"])
-        restore_generators(roots, state["generators"])
+    restore_generators(roots, state["generators"] if generators else {})
 
 
 def restore_generators(roots: Mapping[str, Any], states: Mapping[str, Any]) -> None:

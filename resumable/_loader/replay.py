@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from .._graph import Note, Terms
-from . import released
 from .scope import differing, digests
 from .tracked import State, StateFit, Tracked, holder_name, is_within_any, with_holders
 
@@ -14,12 +13,13 @@ from .tracked import State, StateFit, Tracked, holder_name, is_within_any, with_
 class Replay:
     """Takes loaded objects back to the start of their epoch. Once it has been run again, `finish` takes them on.
 
-    Only what differs from the stop is then written, since a running iterator holds these objects.
+    They end as they were found, and not as they were saved: since the load, the script or another loader may have
+    changed what it shares with this one. Only what differs is written, since a running iterator holds these objects.
     """
 
     def __init__(self, tracked: Tracked, stop: State, start: State | None, fit: StateFit) -> None:
-        self._tracked, self._stop, self._fit = tracked, stop, fit
-        self._at_stop = self._at_start = self._digests()
+        self._tracked, self._found = tracked, tracked.attributes_now()
+        self._as_found = self._at_start = self._digests()
         if start is not None:
             # What neither state has as changed stays, so that a script may still change it after the load.
             names = [*stop.get("names", ()), *start.get("names", ()), *self._tracked.own_digests()]
@@ -34,14 +34,11 @@ class Replay:
         """`keeps` says which values stay as they are if the replay has changed them. Returns what is amiss."""
         tracked, now = self._tracked, self._digests()
         kept = set(filter(keeps, differing(self._at_start, now)))
-        names = [name for name in differing(self._at_stop, now) if name not in kept]
+        names = [name for name in differing(self._as_found, now) if name not in kept]
         if not names:
             return []
-        if released.is_released(self._stop):
-            released.catch_up(tracked.released_roots(), self._stop, whole=not kept and self._fit.is_same)
-            return []
         is_unrelated = _is_unrelated_to(names)
-        tracked.restore(self._stop, self._fit, Terms(skips=lambda name: name in kept or is_unrelated(name)))
+        tracked.restore(self._found, StateFit(), Terms(skips=lambda name: name in kept or is_unrelated(name)))
         return [note for note in tracked.unrestored if not note.exact]
 
 

@@ -177,7 +177,7 @@ class Streamed:
             self.surprises.warn(
                 "The stream does not serve the data that it served before the stop, so the resume is not exact. The "
                 "rest of this epoch may repeat or miss samples. Build the stream as before, over the same data, and "
-                "let it draw only from the global generators or from ones that it seeds or holds."
+                "let it draw only from the global generators or from ones that it alone seeds or holds."
             )
         if resumption is not None:
             for reading, _ in islice(batches, resumption.passed_over):

@@ -112,6 +112,10 @@ class Tracked:
     def capture(self) -> dict[str, Any]:
         return self._state(self._changes())
 
+    def attributes_now(self) -> dict[str, Any]:
+        """What `restore` takes, without whatever a subclass adds to the state."""
+        return Tracked._state(self, self._changes())
+
     def worker_digests(self, changed: Collection[str] | None = None) -> dict[str, str]:
         """By name, of what a worker has its own copy of. `changed` are the `names` of a state that was just captured.
 

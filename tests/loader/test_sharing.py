@@ -1,0 +1,94 @@
+"""Two loaders that share something which they change. One takes up its epoch after the other has gone on."""
+
+import random
+import warnings
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRandomSampler
+
+from resumable import ResumableLoader, ResumableState
+
+from .streams import listed
+
+BATCH_SIZES, STEPS = (1, 2), 20
+
+
+class Shuffled(IterableDataset):
+    def __init__(self):
+        self.items, self.rng = list(range(6)), random.Random(0)
+
+    def __iter__(self):
+        self.rng.shuffle(self.items)
+        return iter(self.items.copy())
+
+
+class DrawsAsItGoes(IterableDataset, Sampler):
+    def __init__(self, rng):
+        self.rng = rng
+
+    def __iter__(self):
+        return (self.rng.randrange(6) for _ in range(6))
+
+
+def share_a_generator():
+    generator = torch.Generator().manual_seed(1)
+    return [DataLoader(range(6), size, shuffle=True, generator=generator) for size in BATCH_SIZES]
+
+
+def share_a_samplers_generator():
+    generator = torch.Generator().manual_seed(1)
+    samplers = [WeightedRandomSampler([1] * 6, 6, generator=generator) for _ in BATCH_SIZES]
+    return [DataLoader(range(6), size, sampler=sampler) for size, sampler in zip(BATCH_SIZES, samplers, strict=True)]
+
+
+def share_a_stream():
+    stream = Shuffled()
+    return [DataLoader(stream, size) for size in BATCH_SIZES]
+
+
+def streams_draw_in_turn():
+    rng = random.Random(0)
+    return [DataLoader(DrawsAsItGoes(rng), size) for size in BATCH_SIZES]
+
+
+def samplers_draw_in_turn():
+    rng = random.Random(0)
+    return [DataLoader(range(6), size, sampler=DrawsAsItGoes(rng)) for size in BATCH_SIZES]
+
+
+def build(make):
+    torch.manual_seed(0)
+    first, second = map(ResumableLoader, make())
+    return ResumableState(first=first, second=second)
+
+
+def train(state, steps):
+    pairs = zip(state.first.forever(), state.second.forever(), strict=True)
+    return [(listed(x), listed(y)) for x, y in islice(pairs, steps)]
+
+
+def resumed_at(stop, make):
+    stopped = build(make)
+    batches, saved = train(stopped, stop), stopped.state_dict()
+    state = build(make)
+    assert state.load(saved).exact
+    return batches + train(state, STEPS - stop)
+
+
+@pytest.mark.parametrize("make", [share_a_generator, share_a_samplers_generator, share_a_stream])
+def test_a_resumed_epoch_does_not_take_back_what_the_other_loader_has_drawn(make):
+    unbroken = train(build(make), STEPS)
+    for stop in range(1, 8):
+        assert resumed_at(stop, make) == unbroken
+
+
+@pytest.mark.parametrize("make", [streams_draw_in_turn, samplers_draw_in_turn])
+def test_draws_in_turn_go_on_or_warn(make):
+    unbroken = train(build(make), STEPS)
+    for stop in range(1, 8):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            differs = resumed_at(stop, make) != unbroken
+        assert differs == any("that it alone" in str(warning.message) for warning in caught)
