@@ -203,7 +203,7 @@ def test_a_just_in_time_save_inside_a_step(event, exact, tmp_path):
         trainer.train()
 
     forked(preempted)
-    resumed = fit(tmp_path / "run", True)
+    resumed = fit(tmp_path / "run", exact or tmp_path / "run/checkpoint-1")  # As if the step had not got to its end.
     assert resumed.report.exact == exact
     if exact:
         assert resumed.state == fit(tmp_path / "unbroken").state and not resumed.warned

@@ -1,5 +1,7 @@
 """What `on_epoch_begin` makes and no checkpoint can hold."""
 
+import random
+
 import pytest
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
@@ -75,4 +77,22 @@ class Boosts(TrainerCallback):
 def test_what_training_has_emptied_is_not_filled_again(tmp_path):
     unbroken = fit(tmp_path, callbacks=[Boosts()])
     resumed = fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[Boosts()])
+    assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."
+
+
+class DrawsFromItsOwn(TrainerCallback):
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def on_epoch_begin(self, *args, **kwargs):
+        self.noise = iter(self.generator.random, None)
+
+    def on_step_end(self, *args, model, **kwargs):
+        model.head.bias.data += next(self.noise)
+
+
+@pytest.mark.slow
+def test_an_iterator_may_draw_from_its_callbacks_generator(tmp_path):
+    unbroken = fit(tmp_path, callbacks=[DrawsFromItsOwn()])
+    resumed = fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[DrawsFromItsOwn()])
     assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."

@@ -159,7 +159,36 @@ class StartsItsClockLate(Deadline):
         control.should_training_stop |= self.is_up
 
 
+TAKEN = []
+
+
+class Stopwatch:
+    def start(self):
+        self.began = time.perf_counter_ns()
+
+
+class HasHelpers(Deadline):
+    """It checks that each of its three times is still the one that this job has taken."""
+
+    def __init__(self, seconds):
+        self.seconds, self.watch, self.times = str(seconds), Stopwatch(), {}
+
+    def on_train_begin(self, *args, **kwargs):
+        self.watch.start()
+        self.times["start"] = time.time()
+        self.set_deadline()
+        TAKEN[:] = self.watch.began, self.times["start"], self.end
+
+    def set_deadline(self):
+        self.end = time.monotonic() + float(self.seconds)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        assert [self.watch.began, self.times["start"], self.end] == TAKEN
+        super().on_step_end(args, state, control)
+
+
 LIMITS = {
+    "helpers": ([HasHelpers(0)], [HasHelpers(3600)]),
     "signal": ([NotesTheSignal(), Signals()], [NotesTheSignal()]),
     "deadline": ([Deadline(0)], [Deadline(3600)]),
     "late clock": ([StartsItsClockLate(0)], [StartsItsClockLate(3600)]),
@@ -172,6 +201,26 @@ def test_a_limit_of_one_job_does_not_stop_the_next(name, tmp_path):
     assert fit(tmp_path, callbacks=first).state["step"] == 1
     resumed = fit(tmp_path, True, callbacks=second)
     assert resumed.state["step"] == 6 and resumed.report.exact and not resumed.warned
+
+
+class ObeysAFile(TrainerCallback):
+    def __init__(self, file):
+        self.file, self.is_asked = file, False
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.is_asked |= self.file.exists()
+        control.should_training_stop |= self.is_asked
+
+
+@pytest.mark.slow
+def test_an_attribute_that_stops_the_next_job_at_once_is_named_with_its_cure(tmp_path):
+    (file := tmp_path / "stop").touch()
+    assert fit(tmp_path, callbacks=[ObeysAFile(file)]).state["step"] == 1
+    file.unlink()
+    resumed = fit(tmp_path, True, callbacks=[ObeysAFile(file)])
+    assert resumed.state["step"] == 2 and 'ignore=["callbacks/ObeysAFile/is_asked"]' in resumed.warned[0]
+    cured = fit(tmp_path, True, callbacks=[ObeysAFile(file)], extra={"ignore": ["callbacks/ObeysAFile/is_asked"]})
+    assert cured.state["step"] == 6 and cured.report.exact and not cured.warned
 
 
 class SamplesElsewhere(ResumableTrainer):
@@ -243,6 +292,8 @@ PREEMPTIONS = {
     "a save is due": ("on_step_end", 2, {"save_steps": 2}),
     "none is due": ("on_step_end", 2, {"save_steps": 5}),
     "an evaluation is due": ("on_step_end", 2, {"save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}),
+    "at a step's start": ("on_step_begin", 1, {"save_steps": 5}),
+    "at the start of a step of two batches": ("on_step_begin", 1, {"save_steps": 5, "gradient_accumulation_steps": 2}),
     "before the update": ("on_pre_optimizer_step", 1, {"save_steps": 5}),
     "at an epoch's end": ("on_epoch_end", 3, {"save_strategy": "epoch"}),
     "at an epoch's end, with none due": ("on_epoch_end", 3, {"save_steps": 5}),
@@ -259,3 +310,11 @@ def test_a_just_in_time_save_neither_skips_a_hook_nor_adds_one(name, tmp_path):
     resumed, unbroken = fit(tmp_path, True, **setup), fit(tmp_path / "unbroken", **setup)
     assert str(resumed.report) == "Resumed exactly."
     assert resumed.state == unbroken.state and resumed.history == unbroken.history
+
+
+@needs(TrainingArguments, "enable_jit_checkpoint")
+@pytest.mark.slow
+def test_a_just_in_time_save_does_not_spoil_the_checkpoint_of_the_step_before(tmp_path):
+    setup = {"enable_jit_checkpoint": True, "save_steps": 2}
+    fit(tmp_path, cls=PreemptedTrainer, extra={"event": "on_step_begin", "step": 2}, **setup)
+    assert str(fit(tmp_path / "next", tmp_path / "checkpoint-2", **setup).report) == "Resumed exactly."

@@ -13,9 +13,9 @@ from ..._report import brief
 from ..._storage.faults import CannotReplaceError
 from .data import PluginLoader
 from .earlier import Earlier
-from .epoch_start import EpochStart
+from .epoch_start import EpochStart, is_bulky
 from .files import copy_to_cpu, is_native_file, replacing_folder, require_intact, save_atomically
-from .job import Job, remarks_on_resume
+from .job import Job
 from .models import clean_parameters, fingerprints, has_adapters, is_sharded, trusting, unwrapped
 from .seal import PROGRESS, SEAL, Seal, Sealer
 from .sharded import load_weights, open_shards
@@ -48,6 +48,7 @@ __all__ = [
     "drawing_from",
     "fingerprints",
     "has_adapters",
+    "is_bulky",
     "is_flat",
     "is_generator",
     "is_native_file",
@@ -58,7 +59,6 @@ __all__ = [
     "open_shards",
     "random_state",
     "realize",
-    "remarks_on_resume",
     "replacing_folder",
     "require_intact",
     "save_atomically",

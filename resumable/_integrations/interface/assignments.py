@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dis
 import inspect
+from collections.abc import Iterable
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -27,11 +28,15 @@ def readings(owner: object, attribute: str) -> tuple[frozenset[str], ...]:
     return _readings(cls, attribute)
 
 
+def methods(classes: Iterable[type]) -> list[FunctionType]:
+    members = (member for cls in classes for member in vars(cls).values())
+    functions = (member.fget if isinstance(member, property) else member for member in members)
+    return [function for function in functions if inspect.isfunction(function)]
+
+
 @cache
 def _readings(cls: type, attribute: str) -> tuple[frozenset[str], ...]:
-    members = (member for base in cls.__mro__ for member in vars(base).values())
-    functions = (member.fget if isinstance(member, property) else member for member in members)
-    codes = [code for function in functions if inspect.isfunction(function) and (code := code_of(function))]
+    codes = [code for function in methods(cls.__mro__) if (code := code_of(function))]
     found = []
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Iterable
 from datetime import datetime
+from functools import cache
 from typing import NamedTuple
 
-from ..._graph import is_clock
-from .assignments import assignments, readings
+from ..._graph import is_clock, is_users
+from .assignments import assignments, methods, readings
 
 _CLOCK_FUNCTIONS = {"time", "monotonic", "perf_counter", "now", "utcnow"}
 _SEEDING = re.compile(r"seed|^Random(State)?$|^default_rng$", re.IGNORECASE)
@@ -23,15 +25,20 @@ class Moment(NamedTuple):
     def now(cls) -> Moment:
         return cls(time.time(), time.monotonic(), time.perf_counter())
 
+    def has_passed(self, seconds: float) -> bool:
+        """Whether one of the clocks has shown this since."""
+        return any(start <= seconds <= end for start, end in zip(self, Moment.now(), strict=True))
 
-def is_time_taken(name: str, value: object, hook: object, since: Moment) -> bool:
+
+def is_time_taken(holder: object, name: str, value: object, hook: object, since: Moment) -> bool:
     """Whether the hook, which began at `since`, has put the time or a deadline into this attribute."""
     if isinstance(value, float):
-        is_reading = any(start <= value <= end for start, end in zip(since, Moment.now(), strict=True))
-        return is_reading or _is_from_a_clock(name, hook)
+        return since.has_passed(value) or _is_from_a_clock(holder, name, hook)
     if isinstance(value, datetime):
-        return since.wall - 1 <= value.timestamp() <= time.time() + 1 or _is_from_a_clock(name, hook)
-    return type(value) is int and is_clock(name, value) and _is_from_a_clock(name, hook)
+        return since.wall - 1 <= value.timestamp() <= time.time() + 1 or _is_from_a_clock(holder, name, hook)
+    if type(value) is not int or abs(value) >= 1 << 63:
+        return False
+    return since.has_passed(value / 1e9) or (is_clock(name, value) and _is_from_a_clock(holder, name, hook))
 
 
 def is_seed(owner: object, name: str) -> bool:
@@ -44,7 +51,18 @@ def is_only_a_seed(owner: object, name: str) -> bool:
     return is_seed(owner, name) and not any(names & _CLOCK_FUNCTIONS for names in readings(owner, name))
 
 
-def _is_from_a_clock(name: str, hook: object) -> bool:
+def _is_from_a_clock(holder: object, name: str, hook: object) -> bool:
+    """In the hook, or in a method of the holder, which the hook may have called."""
+    cls: type = type(holder)
+    return name in _set_from_clocks([hook]) or name in _set_from_clocks_by(cls)
+
+
+@cache
+def _set_from_clocks_by(cls: type) -> set[str]:
+    return _set_from_clocks(methods(filter(is_users, cls.__mro__)))
+
+
+def _set_from_clocks(functions: Iterable[object]) -> set[str]:
     """A sum of durations is not, since it builds on its own value."""
-    statements = (each.mentions for each in assignments(hook) if each.attribute == name)
-    return any(names & _CLOCK_FUNCTIONS and name not in names for names in statements)
+    timed = (each for function in functions for each in assignments(function) if each.mentions & _CLOCK_FUNCTIONS)
+    return {each.attribute for each in timed if each.attribute not in each.mentions}

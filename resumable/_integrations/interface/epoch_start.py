@@ -14,7 +14,8 @@ from io import IOBase
 from typing import Any
 
 from ..._errors import warn
-from ..._format.tree import detached_copy
+from ..._format.tree import detached_copy, is_flat
+from ..._generators import is_generator
 from ..._graph import is_handle, is_leaf
 from ..._loader.digest import digest
 from ..._loader.randomness import global_states, mix
@@ -23,6 +24,11 @@ from .assignments import assignments
 from .counted import Counted, is_bare_iterator
 from .slots import Filled, Slot, changed_slots
 from .state import PluginState, drawing_from, random_state
+
+
+def is_bulky(value: object) -> bool:
+    """Whether a callback's attribute may be too large to keep as an epoch's start has found it."""
+    return not is_flat([value]) and not is_generator(value)
 
 
 @dataclass

@@ -5,13 +5,15 @@ Restored, the start of a time limit or a signal's flag would stop the next job a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..._errors import warn
 from ..._graph import is_clock, is_leaf
-from ..._report import Change
+from ..._graph.classes import users_classes
+from ..._report import Change, abridge
 from .clocks import Moment, is_only_a_seed, is_seed, is_time_taken
 from .signals import signal_flags
 from .state import PluginState
@@ -19,6 +21,25 @@ from .state import PluginState
 _Key = tuple[int, str]  # An object's id, and the name of one of its attributes.
 _LOST_FLAG = "was set, and stays as this process has it, since a signal handler assigns it"
 _LOST_SEED = "is a seed, and stays as this process has it, since it is also held against a clock"
+_SMALL = 16  # The most items of a dict that is looked into for times.
+
+
+def _fields(holder: Any) -> dict[Any, Any]:
+    return holder if type(holder) is dict else vars(holder)
+
+
+def _holders(owner: Any) -> Iterator[Any]:
+    """Where it may keep a time: in itself, in a helper such as a stopwatch, or in a dict."""
+    yield owner
+    for value in vars(owner).values():
+        if len(value) <= _SMALL if type(value) is dict else users_classes(value) and hasattr(value, "__dict__"):
+            yield value
+
+
+class _Time(NamedTuple):
+    owner: Any
+    holder: Any
+    value: object
 
 
 @dataclass
@@ -28,11 +49,15 @@ class _Turn:
     hook: object
     judges: bool
     was_stopping: bool
-    before: dict[str, Any]
+    before: list[tuple[Any, dict[Any, Any]]]  # Each holder, with the fields that it had.
     since: Moment = field(default_factory=Moment.now)
 
-    def changed(self) -> list[str]:
-        return [name for name, value in vars(self.owner).items() if self.before.get(name, self) is not value]
+    def changed(self) -> Iterator[tuple[Any, str, Any]]:
+        """The holder, the name and the new value of each."""
+        for holder, before in self.before:
+            for name, value in list(_fields(holder).items()):
+                if before.get(name, self) is not value and isinstance(name, str):
+                    yield holder, name, value
 
 
 @dataclass
@@ -62,11 +87,14 @@ class Job:
     def __init__(self, state: PluginState, owners: Callable[[], Mapping[str, Any]], is_stopping: Callable[[], bool]):
         self._state, self._owners, self._is_stopping = state, owners, is_stopping
         self._turns: list[_Turn] = []  # Those under way, the outermost first.
-        self._times: dict[_Key, tuple[Any, object]] = {}  # The owner, and the time that a hook has put there.
+        self._times: dict[_Key, _Time] = {}  # Those that hooks have taken.
         self._set_at_start: set[_Key] = set()  # The clocks that the next job will have too.
         self._flags: dict[_Key, _Flag] = {}
         self._stopper: _Turn | None = None
         self._time_is_up: list[str] = []  # The stopper's flags that say so.
+        self._steps = 0  # Those that this job has begun.
+        self._stopped_last_job: set[str] = set()
+        self._brought_back: list[str] = []  # The attributes that a resume has given those.
         state.leave_out(self._own_attributes)
 
     def begin(self) -> None:
@@ -81,7 +109,17 @@ class Job:
             if self._state.walks(owner):
                 self._flags.setdefault((id(owner), name), _Flag(owner, name, getattr(owner, name)))
 
+    def resume(self, remarks: Iterable[Mapping[str, Any]]) -> tuple[list[Change], list[Change]]:
+        """The saved `remarks` that spoil `exact`, and the others. A stop by a callback that is gone needs no word."""
+        changes = {Change(**remark["change"]): remark["spoils"] for remark in remarks}
+        told = [change for change in changes if change.kind != "stopped" or change.entry in self._owners()]
+        self._stopped_last_job = {change.entry for change in told if change.kind == "stopped" and not changes[change]}
+        return [change for change in told if changes[change]], [change for change in told if not changes[change]]
+
     def begin_step(self) -> None:
+        self._steps += 1
+        if self._steps == 1 and self._stopped_last_job:
+            self._brought_back = self._state.changed_names()
         for flag in self._flags.values():
             flag.steps = flag.steps + 1 if flag.is_set else 0
 
@@ -90,7 +128,8 @@ class Job:
         """The user's code runs in the block. `judges`: it is given the results of an evaluation, or of a log."""
         if not (was_stopping := self._is_stopping()):
             self._stopper, self._time_is_up = None, []
-        self._turns.append(turn := _Turn(name, owner, hook, judges, was_stopping, dict(vars(owner))))
+        before = [(holder, dict(_fields(holder))) for holder in _holders(owner)]
+        self._turns.append(turn := _Turn(name, owner, hook, judges, was_stopping, before))
         try:
             yield
         finally:
@@ -98,20 +137,33 @@ class Job:
         self._review(turn)
 
     def _review(self, turn: _Turn) -> None:
-        attributes, changed = vars(turn.owner), turn.changed()
-        for name in changed:
-            key = id(turn.owner), name
-            if is_time_taken(name, attributes[name], turn.hook, turn.since) and not is_only_a_seed(turn.owner, name):
-                self._times[key] = turn.owner, attributes[name]
+        changed = list(turn.changed())
+        for holder, name, value in changed:
+            key = id(holder), name
+            is_time = is_time_taken(holder, name, value, turn.hook, turn.since) and not is_only_a_seed(holder, name)
+            if is_time and (holder is turn.owner or self._state.walks(holder)):  # A new one is stored as a whole.
+                self._times[key] = _Time(turn.owner, holder, value)
             if key in self._flags:
                 self._flags[key].is_set_by_hook = self._flags[key].is_set
         if self._stopper is None and not turn.was_stopping and self._is_stopping():
             self._stopper = turn
             if not turn.judges and self._keeps_time(turn.owner):
-                self._time_is_up = [name for name in changed if attributes[name] is True]
+                self._time_is_up = [name for holder, name, value in changed if holder is turn.owner and value is True]
+            if self._steps == 1 and turn.name in self._stopped_last_job:
+                self._warn_of_standstill(turn.name)
+
+    def _warn_of_standstill(self, stopper: str) -> None:
+        """No rule finds all that belongs to one job. What is missed would stop each later job too."""
+        if names := [name for name in self._brought_back if name.startswith(f"{stopper}/")]:
+            warn(
+                f"{stopper} had stopped the last job, and stops this one in its first step. The resume has brought "
+                f"back {abridge(names)}. If that belongs to one job, as a time or a request to stop does, leave it "
+                f'out, as with ignore=["{names[0]}"].'
+            )
 
     def _keeps_time(self, owner: object) -> bool:
-        return any(at == id(owner) for at, _ in (*self._times, *self._set_at_start))
+        has_taken_one = any(time.owner is owner for time in self._times.values())
+        return has_taken_one or any(at == id(owner) for at, _ in self._set_at_start)
 
     def _catch_up(self) -> _Turn | None:
         """A save may come in the middle of a turn. Returns the turn that is stopping the run, if one is."""
@@ -128,9 +180,9 @@ class Job:
     def _own_times(self) -> Iterator[tuple[Any, str]]:
         """A time that is first taken in mid-run is saved, unless it may be the start of a limit that has run out."""
         limited = self._limited()
-        for (at, name), (owner, taken) in self._times.items():
-            if vars(owner).get(name) is taken and ((at, name) in self._set_at_start or owner is limited):
-                yield owner, name
+        for (at, name), (owner, holder, taken) in self._times.items():
+            if _fields(holder).get(name) is taken and ((at, name) in self._set_at_start or owner is limited):
+                yield holder, name
 
     def _own_attributes(self) -> Iterator[tuple[Any, str]]:
         yield from self._own_times()
@@ -139,7 +191,7 @@ class Job:
         yield from ((flag.owner, flag.name) for flag in self._flags.values())
 
     def remarks(self) -> list[dict[str, Any]]:
-        """What a resume from here has to say, as plain data for `remarks_on_resume`."""
+        """What a resume from here has to say, as plain data for `resume`."""
         stopper, names = self._catch_up(), {id(owner): name for name, owner in self._owners().items()}
         flags = [flag for flag in self._flags.values() if flag.is_set]
 
@@ -165,10 +217,3 @@ class Job:
 
 def _remark(change: Change, *, spoils: bool) -> dict[str, Any]:
     return {"change": asdict(change), "spoils": spoils}
-
-
-def remarks_on_resume(remarks: Iterable[Mapping[str, Any]], here: Collection[str]) -> tuple[list[Change], list[Change]]:
-    """Those that spoil `exact`, and the others. A stop by a callback that is no longer `here` needs no word."""
-    changes = {Change(**remark["change"]): remark["spoils"] for remark in remarks}
-    told = [change for change in changes if change.kind != "stopped" or change.entry in here]
-    return [change for change in told if changes[change]], [change for change in told if not changes[change]]

@@ -97,13 +97,25 @@ class PluginState:
         self._left_out.append(attributes)
 
     def _snapshot(self, engine: Engine, grads: bool | None) -> Snapshot:
+        with self._leaving_out(engine):
+            return engine.capture(grads=grads)
+
+    def changed_names(self) -> list[str]:
+        """Of the attributes that a capture would store now."""
+        tracker, entries = self._engine.registry.tracker, self._engine.registry.entries()
+        with self._leaving_out(self._engine):
+            roots, claims = tracker.roots(entries), tracker.claims_of(entries)
+            return tracker.baseline.changes(roots, self._engine.ignore, claims).names
+
+    @contextmanager
+    def _leaving_out(self, engine: Engine) -> Iterator[None]:
         tracker, claims = engine.registry.tracker, self.claims.copy()
         for attributes in self._left_out:
             for owner, name in attributes():
                 claims.hide(owner, name)
         tracker.claims = claims
         try:
-            return engine.capture(grads=grads)
+            yield
         finally:
             tracker.claims = self.claims
 

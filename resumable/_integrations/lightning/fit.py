@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resumable import LoadReport
 
-from ..interface import Earlier, PluginState, RandomState, is_flat, random_state
+from ..interface import Earlier, PluginState, RandomState, is_bulky, random_state
 from . import feed, files, objects, private
 from .feed import Course, courses_of
 from .hooks import replaced
@@ -109,15 +109,12 @@ class Fit:
             self.register()
 
     def _data_attributes(self) -> dict[str, Any] | None:
-        """What has changed in the datamodule, in the module apart from its layers, and in callbacks' scalars.
-
-        The rest of a callback may be as large as the model.
-        """
+        """What has changed in the datamodule, in the module apart from its layers, and in callbacks' small parts."""
         if self._settings_at_start is None:
             return None
         layers = (f"model/{name}" for name, _ in self.trainer.lightning_module.named_children())
         attributes = objects.attributes(self.trainer).items()
-        bulky = (name for name, value in attributes if name.startswith("callbacks/") and not is_flat([value]))
+        bulky = (name for name, value in attributes if name.startswith("callbacks/") and is_bulky(value))
         return self.state.changed_attributes(["optimizer*", "scheduler*", *layers, *bulky])
 
     def go_on_training(self) -> None:

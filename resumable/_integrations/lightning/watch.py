@@ -8,7 +8,7 @@ from typing import Any
 
 from resumable import Change
 
-from ..interface import EpochStart, Job, PluginState, remarks_on_resume
+from ..interface import EpochStart, Job, PluginState
 from . import objects, private
 from .hooks import EPOCH_END, EPOCH_START, VALIDATION_END, Turn, is_users, listeners, replaced
 from .loop import BETWEEN_EPOCHS, Loop, Place
@@ -62,7 +62,7 @@ class Watch:
 
     def remarks(self, ranks: Sequence[Mapping[str, Any]]) -> tuple[list[Change], list[Change]]:
         """What the saved ranks have to say that spoils `exact`, and what does not."""
-        differences, others = remarks_on_resume((it for own in ranks for it in own.get("remarks", ())), self._owners())
+        differences, others = self.job.resume(it for own in ranks for it in own.get("remarks", ()))
         doubts = (doubt for own in ranks for doubt in own.get("epoch_start", {}).get("doubts", ()))
         return [*differences, *(Change(**doubt) for doubt in doubts)], others
 

@@ -13,7 +13,7 @@ import torch
 from transformers import Trainer, TrainerControl
 
 from ... import Change
-from ..interface import EpochStart, Job, PluginState, is_flat, remarks_on_resume
+from ..interface import EpochStart, Job, PluginState, is_bulky
 from . import callbacks
 from .position import Tracker
 from .setups import model_of
@@ -38,9 +38,9 @@ class Events:
         return {"trainer": self._trainer, **callbacks.users(self._trainer)}
 
     def _attributes(self) -> dict[str, Any]:
-        """The scalars that training has changed in callbacks. The rest of one may be as large as the model."""
+        """The scalars and generators that training has changed in callbacks. The rest may be as large as the model."""
         users = callbacks.users(self._trainer).items()
-        bulky = (f"{entry}/{name}" for entry, it in users for name, value in vars(it).items() if not is_flat([value]))
+        bulky = (f"{entry}/{name}" for entry, it in users for name, value in vars(it).items() if is_bulky(value))
         return self._state.changed_attributes(["model", "optimizer", "scheduler", "trainer", "running_loss", *bulky])
 
     def call(self, _: object, event: str, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ class Events:
     def _turn(self, callback: Any, event: str) -> Iterator[None]:
         with ExitStack() as turns:
             if hasattr(callback, "jit_manager"):
-                turns.enter_context(self._just_in_time_turn())
+                turns.enter_context(self._just_in_time_turn(callback.jit_manager, event))
             if callbacks.has_own(callback, event):
                 name, hook = callbacks.name_of(self._trainer, callback), getattr(callback, event)
                 turns.enter_context(self.job.turn(name, callback, hook, judges=event in _GIVEN_METRICS))
@@ -81,14 +81,23 @@ class Events:
             yield
 
     @contextmanager
-    def _just_in_time_turn(self) -> Iterator[None]:
-        """That callback calls off the save that is due, and `on_save` with it, which a run that goes on would get."""
-        was_due, self.is_just_in_time = self._control.should_save, True
+    def _just_in_time_turn(self, manager: Any, event: str) -> Iterator[None]:
+        """That callback calls off the save that is due, and `on_save` with it, which a run that goes on would get.
+
+        What it saves at the start of a step is not exact. So its request stands until the step's end.
+        """
+        was_due, was_stopping, self.is_just_in_time = (
+            self._control.should_save,
+            self._control.should_training_stop,
+            True,
+        )
         try:
             yield
         finally:
             self.is_just_in_time = False
         self._control.should_save |= was_due
+        if event == "on_step_begin" and self._control.should_training_stop and not was_stopping:
+            self._control.should_training_stop, manager.is_checkpoint_requested = False, True
 
     def notes(self) -> dict[str, Any]:
         """Of all ranks, as JSON."""
@@ -102,7 +111,7 @@ class Events:
         starts, rank = [_from_text(text) for text in notes.get("epoch_starts", [""])], self._state.ranks.rank
         own = starts[rank if rank < len(starts) else 0]
         self.epoch_start.expect(own if is_in_epoch else own | {"calls": {}})
-        differences, reservations = remarks_on_resume(notes.get("remarks", ()), self._owners())
+        differences, reservations = self.job.resume(notes.get("remarks", ()))
         differences += dict.fromkeys(Change(**doubt) for start in starts for doubt in start.get("doubts", ()))
         return differences, reservations
 

@@ -37,6 +37,7 @@ class Saves:
         self._random_at_stop: RandomState | None = None
         self._at_stop: Earlier | None = None
         self._seal_again: Callable[[], None] | None = None
+        self.latest: int | None = None  # The step of this loop's last one.
         self.is_owed = False  # Whether a save has been put off until the Trainer's own would be due.
 
     def note_stop(self) -> None:
@@ -73,6 +74,7 @@ class Saves:
                 self._seal_again = partial(seal, []) if unfinished else None
         if not ranks.on_first_rank(writing.finish):
             return
+        self.latest = writing.step
         self._damaged.discard(writing.step)
         best = trainer.state.best_model_checkpoint
         ranks.on_first_rank(partial(writing.prune, args.save_total_limit, best, self._damaged))

@@ -310,11 +310,16 @@ class Session:
         self._saves.note_stop()
 
     def save(self, run: str, stock: Callable[[], None]) -> None:
-        """A step that is all but done is saved at its end, and also now if an evaluation would delay that."""
-        hooks_are_left = self._events.is_just_in_time and not self._tracker.in_step
+        """A step that is all but done is saved at its end, and also now if an evaluation would delay that.
+
+        One that has only begun does not replace the exact checkpoint that was saved just before it.
+        """
+        trainer, tracker = self._trainer, self._tracker
+        hooks_are_left = self._events.is_just_in_time and not tracker.in_step
+        is_saved = self._events.is_just_in_time and tracker.in_step and self._saves.latest == trainer.state.global_step
         if not self._has_begun:
             stock()
-        elif self._tracker.has_gradients or (hooks_are_left and not self._trainer.control.should_evaluate):
+        elif tracker.has_gradients or is_saved or (hooks_are_left and not trainer.control.should_evaluate):
             self._saves.put_off(Path(run))
         else:
             self._state["running_loss"] = self._loss.saved()
