@@ -11,6 +11,7 @@ from resumable import ResumableState
 from resumable._tools.rehearse.rehearsal import rehearse
 from resumable.testing import assert_resumes
 
+from .scripts import TRAINER
 from .test_other_styles import COUNTED
 
 TOKEN = "hf_" + "Zq" * 17
@@ -69,3 +70,25 @@ def test_nor_a_failure_of_assert_resumes():
     with pytest.raises(AssertionError, match=r"uses\.<hidden>") as failure:
         assert_resumes(build, step)
     assert "ZqZq" not in str(failure.value)
+
+
+@pytest.mark.slow
+def test_a_trainers_own_evaluation_loaders_are_no_cause(verdict_on):
+    script = TRAINER.edited(
+        *("in rows])", "in rows]).roll(self.batches, 1)"),
+        *("= Weighted(", "= Trainer("),
+        *("use_cpu=True", 'use_cpu=True, eval_strategy="steps", eval_steps=2'),
+        *("train_dataset=rows", "train_dataset=rows, eval_dataset=rows"),
+    )
+    verdict = verdict_on(script)
+    assert [cause.name for cause in verdict.causes] == ["trainer.data_collator.batches"], str(verdict)
+
+
+@pytest.mark.slow
+def test_a_script_that_has_the_plug_in_is_not_told_to_add_it(verdict_on):
+    script = TRAINER.edited(
+        *("class Weighted(Trainer)", "from resumable.transformers import *\nclass Weighted(ResumableTrainer)"),
+        *("use_cpu=True", "use_cpu=True, save_only_model=True"),
+    )
+    verdict = verdict_on(script)
+    assert verdict.verdict == "differs" and "ResumableTrainer, which" not in str(verdict)

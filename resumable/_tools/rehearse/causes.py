@@ -119,6 +119,7 @@ class _Inquiry:
         lead, *others = sorted(group, key=lambda found: -scores[found.name])
         is_generator = lead.sort is Sort.GENERATOR
         is_input = self._is_drawn_from(lead) if is_generator else lead.role in (views.ARRAY, views.COPY)
+        is_users = lead.is_users and (is_generator or not self._is_base_classes(lead))
         return Suspect(
             cause_of(
                 [lead, *(found for found in others if found.history is lead.history)], self._evidence, self._source
@@ -126,7 +127,7 @@ class _Inquiry:
             scores[lead.name],
             is_decisive=any(map(self._is_decisive, group)),
             is_certain=is_input and not self._is_effect(lead) and scores[lead.name] >= _LISTED,
-            is_lost=lead.history is History.LOST and lead.is_users and (is_input or not is_generator),
+            is_lost=lead.history is History.LOST and is_users and (is_input or not is_generator),
             is_effect=self._is_effect(lead),
         )
 
@@ -166,7 +167,7 @@ class _Inquiry:
             return 2 * _HINT if "rate" in self._symptoms or self._parting is None else -_HINT
         if found.is_users and identifier.text not in _READ_BY_TORCH and self._source.is_only_logged(identifier):
             return _UNLIKELY
-        if is_private(found.name) and not self._source.mentions(identifier):  # A base class in a library keeps it.
+        if self._is_base_classes(found):
             return _UNLIKELY
         if self._parting is not None and self._source.only_times_saves(identifier):
             return _EFFECT  # It is lost, but does not explain the step that differs.
@@ -175,6 +176,10 @@ class _Inquiry:
         return _HINT * bool(self._source.changed_at(identifier)) + _LIKE_A_LOG * (
             is_named_like_a_log and not is_a_setting
         )
+
+    def _is_base_classes(self, found: Difference) -> bool:
+        """Whether a base class in a library keeps it."""
+        return is_private(found.name) and not self._source.mentions(self._evidence.identifier(found.name))
 
     def _is_record(self, found: Difference) -> bool:
         """A best value so far, or a count of the validations since."""

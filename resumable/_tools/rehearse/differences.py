@@ -16,6 +16,8 @@ from .steps import GENERATORS, Comparison
 from .views import Thing, Value, View
 
 _PLAIN_CLASSES = {"Namespace", "SimpleNamespace", "defaultdict", "OrderedDict", "deque", "Counter", "function"}
+# By a GradScaler's load, and by `save_pretrained`.
+_SET_BY_CHECKPOINTS = re.compile(r"_init_growth_tracker|_init_scale|[./]config\.architectures")
 _OWNERS = (views.MODULE, views.OPTIMIZER, views.SCHEDULER, views.SCALER, views.DATA)
 
 
@@ -130,8 +132,12 @@ def differences(evidence: Evidence) -> Iterator[Difference]:
         is_users = holder is None or holder[1].is_users
         is_text = any(value is not None and value.text.endswith(("a str", "Path")) for value in (expected, actual))
         is_scratch = role != views.WEIGHT and owner is None and _is_scratch(root, evidence)
+        # A trainer builds the loaders and iterators of an evaluation when it needs them.
+        is_data = role == views.UNSEEN or (owner is not None and owner[1].role == views.DATA)
+        is_yet_to_be_built = is_data and actual is None and not is_users and bool(ours.drivers)
         if (
             is_scratch
+            or is_yet_to_be_built
             or role == views.ALIAS
             or expected.is_timing
             or (is_text and not (is_users and history is History.LOST))
@@ -206,7 +212,7 @@ def _same(one: Value | None, other: Value | None) -> bool:
 def _is_comparable(name: str, evidence: Evidence) -> bool:
     if is_gradient(name):  # Unless some were waiting for a step at the save, they are only an effect.
         return evidence.saved is not None and bool(evidence.saved.facts.get("pending"))
-    return "_init_growth_tracker" not in name and "_init_scale" not in name  # A GradScaler's load changes these.
+    return _SET_BY_CHECKPOINTS.search(name) is None
 
 
 def _is_scratch(root: str, evidence: Evidence) -> bool:

@@ -81,6 +81,7 @@ class Probe:
         self._recorder: Recorder = kind(journal, self._wait_for_writes)
         self._stepping: list[Optimizer] = []  # More than one where an optimizer wraps another.
         self._engines: set[Engine] = set()
+        self._is_adopted = False
         self._errands: list[threading.Thread | Future[Any]] = []
         guard.on_write, guard.on_read = self._recorder.wrote, self._recorder.read
 
@@ -130,14 +131,20 @@ class Probe:
             with self._guard.saving(f):
                 return original(module, f, **options)
 
+        @_wrap(Engine, "capture")
+        def capture(original: Any, *args: Any, **kwargs: Any) -> Any:
+            """A trainer's plug-in captures, and leaves the writing to the trainer."""
+            if not self._is_adopted:
+                self._is_adopted = True
+                self._journal.note("adopted")
+            return original(*args, **kwargs)
+
         @_wrap(Engine, "save")
         def save_state(original: Any, engine: Engine, location: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(location, OpenFile):  # Whoever opened it has been seen doing so.
                 return original(engine, location, *args, **kwargs)
             if not isinstance(location, LocalPath):
                 self._guard.refuse("write", location)
-            if not self._engines:
-                self._journal.note("adopted")
             self._engines.add(engine)
             with self._guard.saving(location.path):
                 return original(engine, location, *args, **kwargs)
