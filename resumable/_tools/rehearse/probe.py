@@ -26,6 +26,7 @@ from xxhash import xxh3_64_hexdigest
 from ..._compat.bookkeeping import LOADER_ITERATOR
 from ..._engine import Engine
 from ..._graph import is_users
+from ..._loop.run import LoopRun
 from ..._run import Run
 from ..._storage import LocalPath, OpenFile
 from .guard import Guard
@@ -173,6 +174,11 @@ class Probe:
             original(run, directory, *args, **options)
             if options.get("every_seconds") and not options.get("every_steps"):
                 timed.add(id(run))
+
+        @_wrap(LoopRun, "counts_quietly")
+        def counts_quietly(original: Any, run: LoopRun) -> bool:
+            """A loop's shortcut would go past `step`."""
+            return id(run) not in timed and original(run)
 
         @_wrap(Run, "step")
         def step(original: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
