@@ -111,7 +111,7 @@ class Run:
         self._checkpointer = Checkpointer(self._engine, locate(directory, storage_options), keep_last, rules)
         self._folder = self._checkpointer.folder
         self._checkpointer.unlisted = self._unlisted = self._watch_variables()
-        self._entered = False
+        self._entered = self._was_told_to_save = False
         self._owed = False  # Whether a save is due, as soon as all ranks can take part.
         self._start_verifying()
         self._mark_saved()
@@ -279,7 +279,10 @@ class Run:
             if saves:
                 path = self._save()
             if saves or hindmost == _Call.EXIT:
-                self._checkpointer.warn_if_none_competes(only_once_logged=hindmost == _Call.STEP)
+                # The score of the first `save` may still follow it.
+                is_early = hindmost == _Call.STEP or (hindmost == _Call.SAVE and not self._was_told_to_save)
+                self._was_told_to_save |= hindmost == _Call.SAVE
+                self._checkpointer.warn_if_none_competes(only_once_logged=is_early)
             if hindmost == call:
                 break
         return path

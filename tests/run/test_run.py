@@ -129,6 +129,16 @@ def test_periodic_saves_before_the_first_validation_do_not_warn(tmp_path):
     assert run.best == run.latest
 
 
+def test_the_first_score_may_follow_its_save_without_a_warning(tmp_path):
+    with Run(tmp_path, small(), keep_last=1, keep_best="val", every_steps=2) as run:
+        for _ in range(5):
+            learn(run.state)
+            run.step()
+        run.save()
+        run.state.log(val=1.0)
+    assert step_of(run.best) == 5
+
+
 @pytest.mark.parametrize(("logged", "warns_at"), [("val", 2), ("misspelt", 3)])
 def test_periodic_saves_that_never_compete_warn_once_that_is_clear(tmp_path, logged, warns_at):
     run = Run(tmp_path, small(), keep_last=1, keep_best="val", every_steps=1, background=False)
