@@ -46,14 +46,17 @@ _URL_QUERY = re.compile(r"""\?[\w.%-]+=[^\s'"]*""")
 _QUERY_VALUE = re.compile(r"=[^&]+")
 _ASSIGNED_NAME = re.compile(r"""(?<![\w-])(?:([\w-]+)["']?[ \t]*[=:][ \t]*|(--[\w-]+)[ \t]+(?!-))""")
 _ASSIGNED_VALUE = re.compile(r"""b?"([^"]*)"|b?'([^']*)'|((?:Bearer |Basic )?[^\s,;&)}"']+)""")
+_OWNERS_OF_IDS = {"account", "bot", "client", "hub", "session"}  # Their `key` may well just say which one is meant.
 _CREDENTIAL_NAME = re.compile(
     rf"(pass(word|wd|phrase)|apikey|authorization|credential|client secret|secret key"
-    rf"|\b({'|'.join(sorted(_SECRET_OWNERS))}) (key|token))s?$"
+    rf"|\b({'|'.join(sorted(_SECRET_OWNERS))}) token|\b({'|'.join(sorted(_SECRET_OWNERS - _OWNERS_OF_IDS))}) key)s?$"
 )
 _URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^\s/:@]*:[^\s/@]+@\S+")
+_AROUND_A_TOKEN = re.compile(r"^Bearer |^https?://(?=[^\s/@]+@)|@\S+$")
+_MADE_OF_WORDS = re.compile(r"sk(-[a-z\d]+)([-_]+[a-z\d]+){3,}[-_]*")  # As sk-hynix-opens-a-plant.
 # A language model's `token` is a word, and a login's is a long random text.
-_BARE_NAME = re.compile(r"(^|[./:])_*(token|secret)$", re.IGNORECASE)
-_RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$)(?=.*\d)(?=.*[A-Za-z]).*")
+_DOUBTFUL_NAME = re.compile(rf"((^|[./:])_*(token|secret)|({'|'.join(sorted(_OWNERS_OF_IDS))})[_-]?keys?)$", re.I)
+_RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$).*(\d[A-Za-z]|[A-Za-z]\d).*")
 SHORTEST_SECRET = 8  # A shorter text is stored when training puts it somewhere else, unless its name tells.
 _LONGEST_CREDENTIAL = 1 << 14
 
@@ -62,18 +65,33 @@ class Credentials:
     """Tells them by the name of their slot, by their form, and by the environment's secrets as they are now."""
 
     @cached_property
-    def _of_the_environment(self) -> set[str]:
-        named = (value for name, value in os.environ.items() if _names_a_credential(name) or _ends_as_a_key(name))
-        return {value for value in named if len(value) >= SHORTEST_SECRET}
+    def _of_the_environment(self) -> dict[str, str]:
+        """The names of the variables, by value."""
+        return {
+            value.strip(): name
+            for name, value in os.environ.items()
+            if _names_a_credential(name) or (_ends_as_a_key(name) and _is_secret(name, value))
+            if len(value.strip()) >= SHORTEST_SECRET
+        }
+
+    @cached_property
+    def _unmistakable(self) -> list[str]:
+        """Those of the environment that no other text has in it by chance. A mere `KEY` may be part of a path."""
+        found = self._of_the_environment.items()
+        secret = (value for value, name in found if _names_a_credential(name) or not name.upper().endswith("_KEY"))
+        return [value for value in secret if _RANDOM_TEXT.fullmatch(value)]
 
     def is_one(self, value: object, name: str = "") -> bool:
         if type(value) is bytes and len(value) <= _LONGEST_CREDENTIAL:
             value = value.decode("latin-1")
         if type(value) is not str or not value:
             return False
-        if value in self._of_the_environment or has_credential_form(value) or _names_a_credential(name[-64:]):
+        text = value.strip()  # One that is read from a file ends with a newline.
+        if text in self._of_the_environment or has_credential_form(text) or _names_a_credential(name[-64:]):
             return True
-        return _RANDOM_TEXT.fullmatch(value) is not None and _BARE_NAME.search(name) is not None
+        if self._unmistakable and any(secret in text for secret in self._unmistakable):
+            return True
+        return _RANDOM_TEXT.fullmatch(text) is not None and _DOUBTFUL_NAME.search(name) is not None
 
     def may_be_among(self, texts: Iterable[str]) -> bool:
         """Whether any is a credential, or the name of one."""
@@ -84,9 +102,9 @@ def has_credential_form(text: str) -> bool:
     """Of the whole text. A sample of a corpus may well quote a token, and is data all the same."""
     if not SHORTEST_SECRET <= len(text) <= _LONGEST_CREDENTIAL:
         return False
-    is_token = _KNOWN_FORMS.fullmatch(text.removeprefix("Bearer ")) is not None
-    is_made_of_words = text.startswith("sk-") and text.islower() and text.count("-") > 3  # As sk-hynix-opens-a-plant.
-    return (is_token and not is_made_of_words) or _URL_WITH_PASSWORD.fullmatch(text) is not None
+    bare = _AROUND_A_TOKEN.sub("", text) if text.startswith(("Bearer ", "http")) else text
+    is_token = _KNOWN_FORMS.fullmatch(bare) is not None
+    return (is_token and not _MADE_OF_WORDS.fullmatch(text)) or _URL_WITH_PASSWORD.fullmatch(text) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -29,6 +28,7 @@ from .marks import SHORT, Mark, Path, Rewind, apply_edits, is_data, reinstate, w
 
 POSITION = "loop"  # The entry that says where the loops stand.
 PRIME = "'"  # Follows the name of a variable where an entry has that name.
+_ENVIRONMENT = frozenset({"os", "environ", "getenv"})
 _OF_THE_STATE = frozenset({"step", "epoch", "rng", "metrics", POSITION, CHANGES})
 
 
@@ -95,7 +95,7 @@ class Script:
         ):
             return False
         if type(value) is str and len(value) >= SHORTEST_SECRET and len(variable.lines) <= 1:
-            return not _is_handed_to_the_run(value, variable.bare, self.frames)
+            return not _is_handed_to_the_run(variable)
         return not variable.is_for_later_cells or is_data(value, self.is_known)
 
     def today(self, saved: str) -> str:
@@ -265,7 +265,14 @@ def _is_set_in_a_loop(variable: Variable) -> bool:
     return any(flow.is_assigned_in(variable.bare, loop) for loop in flow.loops.values())
 
 
-def _is_handed_to_the_run(text: str, name: str, frames: list[FrameType]) -> bool:
-    """Whether this may be a secret that training has not made, so that the code will fetch or spell it again."""
-    is_spelled_out = any(text in frame.f_code.co_consts for frame in frames)
-    return text in os.environ.values() or has_credential_form(text) or (is_spelled_out and hide(text, [name]) != text)
+def _is_handed_to_the_run(variable: Variable) -> bool:
+    """Whether this text may be a secret, and the code will fetch or spell it again before it is read."""
+    name, text = variable.bare, variable.value
+    flows = [flow for flow in variable.flows if name in flow.assignments]
+    if any(name in f.live_at(loop.head) and f.is_assigned_in(name, loop) for f in flows for loop in f.loops.values()):
+        return False
+    lines = variable.lines
+    statement = [instruction for flow in flows for instruction in flow.instructions if instruction.line in lines]
+    reads = {read for instruction in statement for read, assigns in instruction.accesses if not assigns}
+    is_fixed = bool(statement) and reads <= _ENVIRONMENT  # So training has no say in it.
+    return has_credential_form(text) or (is_fixed and (bool(reads) or hide(text, [name]) != text))

@@ -119,6 +119,10 @@ SETTERS = {
     "by name": lambda slots: slots.update(api_key=OLD),
     "by form": lambda slots: slots.update(text=TOKEN),
     "random text": lambda slots: slots.update(token=f"0123456789{OLD}"),
+    "read from a file": lambda slots: slots.update(text=f"{TOKEN}\n"),
+    "random key": lambda slots: slots.update(client_key=f"0123456789{OLD}"),
+    "user of a url": lambda slots: slots.update(remote=f"https://{TOKEN}@hub.example/me/model"),
+    "within a text": lambda slots: slots.update(command=f"upload -t {os.environ['UPLOAD_TOKEN']} model.pt"),
     "bytes": lambda slots: slots.update(text=TOKEN.encode()),
     "from the environment": lambda slots: slots.update(text=os.environ["SERVICE_TOKEN"]),
     "url": lambda slots: slots.update(address=f"postgres://me:{OLD}@db/runs"),
@@ -136,6 +140,7 @@ each_owner = pytest.mark.parametrize(("make", "slots_of"), OWNERS.values(), ids=
 @pytest.fixture
 def _token_in_the_environment(monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", OLD)
+    monkeypatch.setenv("UPLOAD_TOKEN", f"9876543210{OLD}")
 
 
 def assert_no_credential(path):
@@ -201,8 +206,20 @@ def test_what_training_counts_under_a_token_comes_back_under_the_codes_token(pat
 
 
 @each_owner
-def test_texts_that_only_look_like_secrets_are_restored(make, slots_of, path):
+def test_texts_that_only_look_like_secrets_are_restored(make, slots_of, path, monkeypatch):
+    for name, value in {
+        "PAD_TOKEN": "<|endoftext|>",
+        "S3_KEY": "imagenet1k-train-2024",
+        "PASSWORD": "postgres",
+    }.items():
+        monkeypatch.setenv(name, value)
     texts = {
+        "last": "<|endoftext|>",
+        "shard": "s3://data/imagenet1k-train-2024/0001.tar",
+        "question": "What is postgres?",
+        "client_key": "client_3",
+        "_token": "reserved_special_token_12",
+        "baseline": "sk-learn_baseline_run_number_1",
         "token": "the",
         "secret_word": "apple",
         "next_page_token": "Ab3dEf6hIj9",

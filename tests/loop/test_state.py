@@ -195,6 +195,28 @@ def test_a_text_that_training_changes_comes_back_whatever_its_name(tmp_path):
     assert_survives_every_kill(script, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "token = 'positive' if model[0].bias.sum() == first else 'negative'",
+        "token = sources[0] if model[0].bias.sum() == first else 'none of them'",
+        "if epoch == 0: token = os.environ['DATASET']",
+    ],
+    ids=["spelled out", "also in the environment", "fetched once"],
+)
+def test_a_text_that_one_line_sets_comes_back_if_training_had_a_say(choice, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATASET", "wikitext-103")
+    script = f"""
+        import os
+        sources, first = [os.environ["DATASET"]], model[0].bias.sum().item()
+        for epoch in loop(range(2), RUN):
+            {choice}
+            for i in loop(range(2)):
+                log.append(learn(weight=ord(token[0]) / 100))
+    """
+    assert_survives_every_kill(script.replace(": token", ":\n                token"), tmp_path)
+
+
 def resumed_after(edit, folder, kill_at=5, script=EPOCHS, **options):
     start(script, folder, kill_at)
     return start(edit(script), folder, **options)
