@@ -59,7 +59,7 @@ def _markable(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def begin_marking(optimizer: Optimizer) -> bool:
-    """Judge the gradients that are there already, and return whether there are any."""
+    """Judge the gradients that are there already, and return whether training has begun."""
     _has_stepped[optimizer] = False
     unread = _unread_gradients(optimizer)
     pairs = list(_markable(optimizer))
@@ -67,7 +67,7 @@ def begin_marking(optimizer: Optimizer) -> bool:
     habit = _LOOKS_USED if not unread and all(_only_a_step_reads(*pair) for pair in doubted) else _UNKNOWN
     for _, grad in doubted:
         setattr(grad, USE_MARK, (write_count(grad), habit, {}, False))
-    return bool(pairs)
+    return bool(pairs or optimizer.state)
 
 
 def _only_a_step_reads(parameter: Tensor, grad: Tensor) -> bool:

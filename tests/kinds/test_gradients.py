@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -167,3 +168,18 @@ def test_an_optimizer_that_joins_the_state_inside_a_window(path):
     state.optimizer = torch.optim.Adam(model.parameters())
     state.save(path)
     assert b"model/grads/" in path.read_bytes()
+
+
+def test_a_state_built_just_to_save_between_windows_spares_the_next_one_its_guess(path):
+    optimizer = torch.optim.Adam((model := Net()).parameters())
+    loss_of(model).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    ResumableState(model, optimizer).save(path)
+    gc.collect()
+    loss_of(model).backward()
+    unused = [parameter.grad.clone() for parameter in model.parameters()]  # A step is not their only reader.
+    ResumableState(model, optimizer).save(path)
+    optimizer.zero_grad()
+    assert str(ResumableState(model, optimizer).load(path)).strip() == "Resumed exactly."
+    assert_same([parameter.grad for parameter in model.parameters()], unused)
