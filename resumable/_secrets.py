@@ -48,14 +48,20 @@ _ASSIGNED_NAME = re.compile(r"""(?<![\w-])(?:([\w-]+)["']?[ \t]*[=:][ \t]*|(--[\
 _ASSIGNED_VALUE = re.compile(r"""b?"([^"]*)"|b?'([^']*)'|((?:Bearer |Basic )?[^\s,;&)}"']+)""")
 _OWNERS_OF_IDS = {"account", "bot", "client", "hub", "session"}  # Their `key` may well just say which one is meant.
 _CREDENTIAL_NAME = re.compile(
-    rf"(pass(word|wd|phrase)|apikey|authorization|credential|client secret|secret key"
+    rf"(pass(word|wd|phrase)|apikey|authorization|credential|client secret|secret key|\bauth|webhook( url)?"
     rf"|\b({'|'.join(sorted(_SECRET_OWNERS))}) token|\b({'|'.join(sorted(_SECRET_OWNERS - _OWNERS_OF_IDS))}) key)s?$"
 )
-_URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^\s/:@]*:[^\s/@]+@\S+")
+_SECRET_URL = re.compile(  # With a password or a signature, or a webhook's.
+    r"""[\w+]+://(?: [^\s/:@]*:[^\s/@]+@ | [^\s?]*\?(?:\S*&)?(?i:[\w-]*signature|sig)=[^\s&]{15}
+    | hooks\.slack\.com/ | discord\.com/api/webhooks/ )\S+""",
+    re.VERBOSE,
+)
 _AROUND_A_TOKEN = re.compile(r"^Bearer |^https?://(?=[^\s/@]+@)|@\S+$")
 _MADE_OF_WORDS = re.compile(r"sk(-[a-z\d]+)([-_]+[a-z\d]+){3,}[-_]*")  # As sk-hynix-opens-a-plant.
 # A language model's `token` is a word, and a login's is a long random text.
-_DOUBTFUL_NAME = re.compile(rf"((^|[./:])_*(token|secret)|({'|'.join(sorted(_OWNERS_OF_IDS))})[_-]?keys?)$", re.I)
+_DOUBTFUL_NAME = re.compile(rf"(token|secret|({'|'.join(sorted(_OWNERS_OF_IDS))})[_-]?keys?)$", re.I)
+_NAME_OF_A_PLACE = re.compile(r"(page|next|continuation|cursor|resume|start|starting|sync)[_-]?token$", re.I)
+_PART_OF_A_NAME = re.compile(r"pass|key|token|auth|credential|secret|webhook")  # Of any of the above.
 _RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$).*(\d[A-Za-z]|[A-Za-z]\d).*")
 SHORTEST_SECRET = 8  # A shorter text is stored when training puts it somewhere else, unless its name tells.
 _LONGEST_CREDENTIAL = 1 << 14
@@ -91,11 +97,11 @@ class Credentials:
             return True
         if self._unmistakable and any(secret in text for secret in self._unmistakable):
             return True
-        return _RANDOM_TEXT.fullmatch(text) is not None and _DOUBTFUL_NAME.search(name) is not None
+        return bool(_RANDOM_TEXT.fullmatch(text) and _DOUBTFUL_NAME.search(name) and not _NAME_OF_A_PLACE.search(name))
 
     def may_be_among(self, texts: Iterable[str]) -> bool:
         """Whether any is a credential, or the name of one."""
-        return any(self.is_one(text, text) for text in texts)
+        return any(self.is_one(text, text if _PART_OF_A_NAME.search(text[-64:].lower()) else "") for text in texts)
 
 
 def has_credential_form(text: str) -> bool:
@@ -104,7 +110,7 @@ def has_credential_form(text: str) -> bool:
         return False
     bare = _AROUND_A_TOKEN.sub("", text) if text.startswith(("Bearer ", "http")) else text
     is_token = _KNOWN_FORMS.fullmatch(bare) is not None
-    return (is_token and not _MADE_OF_WORDS.fullmatch(text)) or _URL_WITH_PASSWORD.fullmatch(text) is not None
+    return (is_token and not _MADE_OF_WORDS.fullmatch(text)) or _SECRET_URL.fullmatch(text) is not None
 
 
 @lru_cache(maxsize=4096)

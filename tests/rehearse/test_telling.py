@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from resumable import ResumableState
+from resumable import ResumableState, ResumeWarning
 from resumable._tools.rehearse.rehearsal import rehearse
 from resumable.testing import assert_resumes
 
@@ -66,6 +66,6 @@ def test_nor_a_failure_of_assert_resumes():
         state.uses[TOKEN] += next(numbers)
 
     numbers = iter(range(99))
-    with pytest.raises(AssertionError, match=r"uses\.<hidden>") as failure:
+    with pytest.warns(ResumeWarning, match="uses") as caught, pytest.raises(AssertionError, match="uses") as failure:
         assert_resumes(build, step)
-    assert "ZqZq" not in str(failure.value)
+    assert not any("ZqZq" in str(told) for told in (failure.value, *(warning.message for warning in caught)))
