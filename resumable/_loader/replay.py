@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
+
 from .._graph import Note, Terms
-from .scope import differing, digests
+from .scope import DataScope, differing, digests
 from .tracked import State, StateFit, Tracked, holder_name, is_within_any, with_holders
 
 
@@ -20,6 +22,7 @@ class Replay:
     def __init__(self, tracked: Tracked, stop: State, start: State | None, fit: StateFit) -> None:
         self._tracked, self._found = tracked, tracked.attributes_now()
         self._as_found = self._at_start = self._digests()
+        self._in_models = self._models_digests()
         if start is not None:
             # What neither state has as changed stays, so that a script may still change it after the load.
             names = [*stop.get("names", ()), *start.get("names", ()), *self._tracked.own_digests()]
@@ -30,16 +33,28 @@ class Replay:
     def _digests(self) -> dict[str, str]:
         return digests(self._tracked.roots(), self._tracked.scope) | self._tracked.own_digests()
 
+    def _models_digests(self) -> dict[str, str]:
+        """Of the plain attributes of the models that the data refers to. The loader cannot take those back."""
+        objects, scope = self._tracked.objects, self._tracked.scope
+        models = {name: it for name, it in objects.items() if isinstance(it, torch.nn.Module) and scope.is_closed(it)}
+        torchs = vars(torch.nn.Module())
+        own = {
+            f"{at}.{key}": it for at, model in models.items() for key, it in vars(model).items() if key not in torchs
+        }
+        return digests(own, DataScope(objects.values()))
+
     def finish(self, keeps: Callable[[str], bool] = lambda name: False) -> list[Note]:
         """`keeps` says which values stay as they are if the replay has changed them. Returns what is amiss."""
         tracked, now = self._tracked, self._digests()
         kept = set(filter(keeps, differing(self._at_start, now)))
         names = [name for name in differing(self._as_found, now) if name not in kept]
+        detail = "belongs to a model, and reading the epoch again has changed it; save at the end of an epoch"
+        notes = [Note("loader", name, detail) for name in differing(self._in_models, self._models_digests())[:1]]
         if not names:
-            return []
+            return notes
         is_unrelated = _is_unrelated_to(names)
         tracked.restore(self._found, StateFit(), Terms(skips=lambda name: name in kept or is_unrelated(name)))
-        return [note for note in tracked.unrestored if not note.exact]
+        return notes + [note for note in tracked.unrestored if not note.exact]
 
 
 def _is_unrelated_to(names: Collection[str]) -> Callable[[str], bool]:

@@ -1,4 +1,4 @@
-"""Two loaders that share something which they change. One takes up its epoch after the other has gone on."""
+"""A loader that changes something which it shares, with another loader or with the model."""
 
 import random
 import warnings
@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRandomSampler
 
-from resumable import ResumableLoader, ResumableState
+from resumable import ResumableLoader, ResumableState, ResumeWarning
 
 from .streams import listed
 
@@ -92,3 +92,46 @@ def test_draws_in_turn_go_on_or_warn(make):
             warnings.simplefilter("always")
             differs = resumed_at(stop, make) != unbroken
         assert differs == any("that it alone" in str(warning.message) for warning in caught)
+
+
+class Calls(IterableDataset):
+    def __init__(self, play):
+        self.play = play
+
+    def __iter__(self):
+        return self.play()
+
+
+class Agent(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.rollout = [0]
+
+    def reads(self):
+        return iter(self.rollout * 4)
+
+    def collects(self):
+        self.rollout += range(4)
+        yield from self.rollout
+
+
+def resumed_agent(method):
+    def build():
+        agent = Agent()
+        return ResumableState(agent, loader=ResumableLoader(DataLoader(Calls(getattr(agent, method)))))
+
+    stopped, state = build(), build()
+    next(batches := iter(stopped.loader))
+    state.load(stopped.state_dict())
+    return state, list(batches)
+
+
+def test_a_stream_that_changes_the_model_as_it_is_read_again_is_named():
+    state, _ = resumed_agent("collects")
+    with pytest.warns(ResumeWarning, match="rollout: belongs to a model"):
+        iter(state.loader)
+
+
+def test_one_that_only_reads_the_model_goes_on():
+    state, rest = resumed_agent("reads")
+    assert list(state.loader) == rest

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 from resumable import CorruptError
 from resumable.transformers import ResumableTrainer
 
-from .jobs import Kill, fit, gpt2, stock, tokens
+from .jobs import Kill, Stop, fit, gpt2, stock, tokens
 
 FILES = ["model.safetensors", "optimizer.pt", "resumable.state", "rng_state.pth", "scheduler.pt", "trainer_state.json"]
 FIRST_IS_BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": False}
@@ -202,6 +202,14 @@ def test_a_failed_save_puts_the_folder_back_as_it_was(run):
 def test_steps_that_the_run_has_gone_back_behind_do_not_outrank_newer_saves(run, reference):
     fit(run, reference[0] / "checkpoint-1", callbacks=[Kill(2)])
     assert f"{run}/checkpoint-2: Resumed exactly." in fit(run, True).logged
+
+
+def test_a_stopped_run_keeps_its_last_checkpoint_and_a_finished_one_only_the_best(tmp_path):
+    setup = FIRST_IS_BEST | {"save_total_limit": 1}
+    fit(tmp_path, callbacks=[Stop(4)], **setup)
+    assert names(tmp_path) == ["checkpoint-1", "checkpoint-4"]
+    assert "checkpoint-4" in fit(tmp_path, True, **setup).logged[-1]
+    assert names(tmp_path) == ["checkpoint-1"]
 
 
 def test_a_damaged_best_checkpoint_is_not_loaded_and_does_not_replace_the_last(tmp_path):

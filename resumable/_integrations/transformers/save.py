@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class Saves:
         self._random_at_stop: RandomState | None = None
         self._at_stop: Earlier | None = None
         self._seal_again: Callable[[], None] | None = None
+        self.ending = ExitStack()  # From the last save of a stopped run until `on_train_end`.
         self.latest: int | None = None  # The step of this loop's last one.
         self.is_owed = False  # Whether a save has been put off until the Trainer's own would be due.
 
@@ -80,6 +81,14 @@ class Saves:
         ranks.on_first_rank(partial(writing.prune, args.save_total_limit, best, self._damaged))
         if args.push_to_hub:
             PUSH(trainer)(str(writing.path))
+
+    def spare_last(self) -> None:
+        """With a limit of 1 the Trainer ends by deleting all but the best, and a stopped run goes on from the last."""
+        self.ending.enter_context(_without_rotation_and_push(self._trainer.args))
+
+    def on_train_end(self, method: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:
+        self.ending.close()
+        return method(*args, **kwargs)
 
     def _seal(self, sealer: Sealer, take_notes: Callable[[], dict[str, Any]], unfinished: list[str]) -> None:
         """`unfinished` names the hooks that may yet change the state."""

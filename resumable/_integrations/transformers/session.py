@@ -147,6 +147,8 @@ class Session:
         with (
             overriding(trainer, training_step=self._loss.training_step, _maybe_log_save_evaluate=self._wind_up),
             overriding(trainer.callback_handler, on_save=self._saves.on_save, call_event=self._events.call),
+            overriding(trainer.callback_handler, on_train_end=self._saves.on_train_end),
+            self._saves.ending,
             overriding(trainer.accelerator, clip_grad_norm_=self._clip),
         ):
             return method(batch_size, *args, **kwargs)
@@ -291,6 +293,9 @@ class Session:
         self._loss.log_save_evaluate(method, *args, **kwargs)
         if self._saves.is_owed:
             SAVE(self._trainer)(self._trainer.model, self._trial)
+        state, is_leaving = self._trainer.state, self._trainer.control.should_training_stop
+        if is_leaving and self._tracker.position.ended and state.global_step < state.max_steps:
+            self._saves.spare_last()
 
     def _evaluate(self, method: Method, *args: Any, **kwargs: Any) -> dict[str, float]:
         state, position = self._trainer.state, self._tracker.position
