@@ -43,3 +43,8 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % mark.args[0]:
                 item.add_marker(pytest.mark.slow)
             seen[item.function] += 1
+
+
+def pytest_collection_finish():
+    """The imported libraries are millions of objects, which each full collection would visit."""
+    gc.freeze()

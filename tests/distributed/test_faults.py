@@ -100,6 +100,7 @@ def failed_save(kind, path, fault, victim, background=False):
         ("zero", "value", 1, False, [UnsupportedError] * 2),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_fault_in_a_save_keeps_the_previous_checkpoint(kind, fault, victim, background, expected, ranks, path):
     saved = ranks(2, save, kind, path)[0]
     outcomes = ranks(2, failed_save, kind, path, fault, victim, background, errors=True)

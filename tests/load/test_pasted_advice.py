@@ -162,7 +162,7 @@ def fits(a, b):
     return a is not None and b is not None and (a.width, a.is_norm) == (b.width, b.is_norm)
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 4000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 4000), marks=pytest.mark.slow)], ids=str)
 def test_pasted_advice_never_moves_a_weight_to_another_layer(seeds):
     offered = sum(map(check, seeds))
     assert offered > len(seeds) / 4  # Offering nothing would be safe too.

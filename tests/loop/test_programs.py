@@ -105,6 +105,6 @@ def check(seed, folder):
         assert resumed.result == expected, f"{checkpoint.name}\n{text}"
 
 
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(s, marks=pytest.mark.slow) for s in range(10, 100))])
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(s, marks=pytest.mark.slow) for s in range(5, 100))])
 def test_a_random_program_resumes_from_every_iteration(seed, tmp_path):
     check(seed, tmp_path)

@@ -107,6 +107,7 @@ def test_unseeded_fixed_noise_comes_back(tmp_path):
 
 
 @pytest.mark.parametrize("through", ["validation", "loop(ahead(validation))"])
+@pytest.mark.sampled(2)
 def test_a_bare_loader_with_persistent_workers(through, tmp_path):
     script = f"""
         def ahead(loader):

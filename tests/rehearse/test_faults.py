@@ -20,6 +20,7 @@ def test_a_script_without_a_fault_is_called_exact(name, verdict_on, project):
 
 
 @pytest.mark.parametrize("name", cases(FAULTS))
+@pytest.mark.sampled(2)
 def test_a_planted_fault_comes_first(name, verdict_on):
     script, cause = FAULTS[name]
     verdict = verdict_on(script)

@@ -263,6 +263,7 @@ def rehearse_anew(*command):
     return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=False).stdout)
 
 
+@pytest.mark.slow
 def test_a_module_that_sets_up_its_environment_before_it_imports_torch(project):
     (project / "package").mkdir()
     first = "import sys, builtins\nassert 'torch' not in sys.modules and builtins.CUSTOMISED\nimport resumable\n"
