@@ -17,9 +17,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(DEMO_READY)
 	$(BIN)/python examples/digits.py
 
-# One worker more than two cores, since many tests wait for other processes.
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 3
+	$(BIN)/python -m pytest -q -n 2
 
 # The core's tests, which run in pytest's own process.
 QUICK_TESTS := tests/cli tests/format tests/graph tests/kinds tests/load tests/foreign tests/loop/test_places.py \

@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def _imports_frozen():
     """The imported libraries are millions of objects, which each full collection would visit."""
+    gc.collect()
     gc.freeze()

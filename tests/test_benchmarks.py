@@ -73,6 +73,7 @@ def test_measured_rows_replace_those_of_the_page_or_join_them():
     assert len(added) == 3 and len(updated.splitlines()) == len(page.splitlines()) + 1
 
 
+@pytest.mark.slow
 def test_memory_is_measured_in_a_new_process(tmp_path):
     results = memory.measure(Setup(SIZES["tiny"], "cpu", 1, tmp_path), peers=(Resumable,))
     assert [target.value <= target.limit for result in results for target in result.targets] == [True, True]

@@ -15,6 +15,7 @@ from ..trainer.jobs import build, forked  # noqa: E402
 
 
 @pytest.mark.parametrize("name", compat.OVERRIDDEN)
+@pytest.mark.sampled(2)
 def test_the_trainer_calls_each_hook_and_its_absence_is_a_clear_error(name, monkeypatch):
     compat.require_hooks()
     assert f"self.{name}" in inspect.getsource(transformers.Trainer)

@@ -39,6 +39,7 @@ def flip(file, at):
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete", "swap"])
+@pytest.mark.sampled(2)
 def test_a_bad_shard_raises_on_every_rank_and_loads_on_none(damage, ranks, path):
     ranks(2, save, "fsdp", path)
     (shard,) = path.glob("*/shard-1.safetensors")
@@ -143,6 +144,7 @@ def job(kind, folder, signal_at=None):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.sampled(2)
 def test_a_signal_to_one_rank_stops_all_at_one_step(kind, ranks, tmp_path):
     assert ranks(2, job, kind, tmp_path / "run", 4) == [(128 + signal.SIGTERM, 5)] * 2
     assert_same(ranks(2, job, kind, tmp_path / "run"), ranks(2, job, kind, tmp_path / "unbroken"))

@@ -50,6 +50,7 @@ def slow_and_absent(path):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_long_write_is_waited_for_but_a_rank_that_never_calls_is_not(ranks, path):
     ranks(2, slow_and_absent, path)
     assert not path.exists()

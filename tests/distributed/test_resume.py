@@ -32,6 +32,7 @@ def twice(kind, path, background):
 
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero", "tp"])
+@pytest.mark.sampled(2)
 def test_two_ranks_resume_bit_for_bit_with_dropout(kind, background, ranks, path):
     for resumed, unbroken in ranks(2, twice, kind, path, background):
         assert_same(resumed, unbroken)
@@ -40,6 +41,7 @@ def test_two_ranks_resume_bit_for_bit_with_dropout(kind, background, ranks, path
 
 
 @pytest.mark.parametrize("kind", ["fixed", "fsdp"])
+@pytest.mark.sampled(2)
 def test_three_ranks_resume_bit_for_bit_where_sums_keep_their_order(kind, ranks, path):
     for resumed, unbroken in ranks(3, twice, kind, path, False):
         assert_same(resumed, unbroken)
@@ -84,7 +86,7 @@ def load(kind, path, options=None, changes=None):
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_weights_and_moments_move_to_another_world_size(first, second, ranks, path):
     saved = ranks(first[1], save, first[0], path)[0]
     outcomes = ranks(second[1], load, second[0], path)
@@ -96,6 +98,7 @@ def test_weights_and_moments_move_to_another_world_size(first, second, ranks, pa
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "zero"])
+@pytest.mark.sampled(2)
 def test_rename_skip_and_resize_work_across_shards(kind, ranks, path):
     saved = ranks(2, save, kind, path)[0]
     options = {"rename": {"fc2": "body"}, "resize": ["head.*"], "skip": ["fc1.*"]}

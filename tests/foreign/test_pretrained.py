@@ -275,7 +275,7 @@ def test_a_trained_weight_that_an_adapter_file_lacks_is_missing(change, tmp_path
 
 @pytest.mark.parametrize("groups", [2, 1])
 @pytest.mark.parametrize("build", [vit, mixtral, ADAPTERS["modules to save"], ADAPTERS["named"]])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_trainers_moments_follow_the_weights(build, groups, tmp_path):
     def trainer(model):
         sample = {"input_ids": torch.arange(6), "labels": torch.arange(6)}

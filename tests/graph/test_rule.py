@@ -112,6 +112,7 @@ OWNERS = {
 
 
 @pytest.mark.parametrize(("place", "owner"), list(zip([*HIDING_PLACES] * 2, itertools.cycle(OWNERS), strict=False)))
+@pytest.mark.sampled(2)
 def test_state_comes_back_from_wherever_it_hides(place, owner, path):
     attributes, compute = HIDING_PLACES[place]
 

@@ -67,6 +67,7 @@ def closure_step(state):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(2)
 def test_optimizer_resumes_bit_for_bit(name, reverse, dtype, path):
     def build(reverse=False):
         model = (Lookup() if name == "SparseAdam" else Net()).to(dtype)
@@ -86,6 +87,7 @@ def test_every_scheduler_in_torch_is_covered():
 @pytest.mark.parametrize("stops", [(2, 5), (0, 3)])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.sampled(2)
 def test_scheduler_resumes_bit_for_bit(name, reverse, stops, path):
     def build(reverse=False):
         model = Net()

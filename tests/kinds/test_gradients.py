@@ -26,6 +26,7 @@ def build():
 @pytest.mark.parametrize("window", [1, 3])
 @pytest.mark.parametrize("early", [False, True], ids=["cleared after the step", "cleared before the backward pass"])
 @pytest.mark.parametrize("clearing", CLEARINGS)
+@pytest.mark.sampled(2)
 def test_a_stop_at_any_micro_step_with_a_layer_that_some_steps_leave_out(clearing, early, window, path):
     def step(state):
         if early and state.step % window == 0:

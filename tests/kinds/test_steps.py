@@ -78,6 +78,7 @@ def test_a_held_optimizer_steps_gradients_made_in_inference_mode(path):
 
 
 @pytest.mark.parametrize("clears", [False, True])
+@pytest.mark.sampled(2)
 def test_compiled_autograd_resumes_exactly(clears, path):
     def step(state):
         if clears:
@@ -112,6 +113,7 @@ def test_compiled_autograd_resumes_exactly(clears, path):
         ("bs", "", "bs", False),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_state_built_just_to_save_resumes_exactly_or_warns(before, after, cycle, is_exact, loose, set_to_none, path):
     def run(calls):
         torch.manual_seed(0)

@@ -92,7 +92,7 @@ def weights(state):
 
 @pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 def test_resumes_wherever_plain_torch_does(name, path):
     try:
         expected = plain_torch(name, stops=())

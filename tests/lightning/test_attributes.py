@@ -156,6 +156,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.sampled(2)
 def test_they_come_back_in_each_hook_and_at_a_second_stop(name, tmp_path):
     job, first, second = JOBS[name], SaveIn(tmp_path / "first"), SaveIn(tmp_path / "second", ["on_train_batch_end"])
     unbroken = fit(job, first)

@@ -178,6 +178,7 @@ def test_the_tuner_and_later_calls_work_as_ever():
 @pytest.mark.parametrize(
     "finder", [partial(LearningRateFinder, num_training_steps=14), partial(BatchSizeFinder, max_trials=1)]
 )
+@pytest.mark.sampled(2)
 def test_a_resume_does_not_repeat_the_tuners_search(finder):
     def job():
         return Tunable(), {}, {"callbacks": [finder()], "limit_val_batches": 0}

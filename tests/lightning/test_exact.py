@@ -163,7 +163,7 @@ def assert_goes_on(unbroken, expected, resumed, path):
 
 
 @pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_JOBS)])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_from_every_hook_of_every_step(name, tmp_path):
     job, saver = (JOBS | SLOW_JOBS)[name], SaveIn(tmp_path)
     unbroken = fit(job, saver)
@@ -224,6 +224,7 @@ class StopAt(Callback):
 
 
 @pytest.mark.parametrize("how", ["max_steps", "should_stop"])
+@pytest.mark.sampled(2)
 def test_an_epoch_that_a_stop_has_cut_short_goes_on(how, tmp_path):
     def job():
         return Tally(monitor="train_loss", plateau_interval="step"), data(), {}

@@ -55,6 +55,7 @@ INEXACT = {
 
 
 @pytest.mark.parametrize("cause", INEXACT)
+@pytest.mark.sampled(2)
 def test_what_cannot_be_exact_is_named(cause):
     assert_named(cause, INEXACT[cause], saved(INEXACT[cause])[0])
 

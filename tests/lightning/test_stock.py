@@ -103,7 +103,7 @@ def results(trainer):
 
 
 @pytest.mark.parametrize("name", [*SETUPS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_SETUPS)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_it_resumes_in_silence(name, tmp_path):
     def job():
         return Classifier(), {"datamodule": Data()}, (SETUPS | SLOW_SETUPS)[name]() | {"max_epochs": 3}

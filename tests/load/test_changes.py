@@ -62,6 +62,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("case", range(48))
+@pytest.mark.sampled(2)
 def test_random_changes_continue_like_a_hand_over_by_name(case, path):
     chosen = random.Random(case)
     name = list(OPTIMIZERS)[case % len(OPTIMIZERS)]

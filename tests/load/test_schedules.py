@@ -63,6 +63,7 @@ def test_skipping_the_optimizer_keeps_past_decay(name, path):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("layout", [[("fc1", "norm", "fc2", "head")], [("head",), ("fc1",), ("fc2", "norm")]])
+@pytest.mark.sampled(2)
 def test_split_and_merged_groups_resume_bit_for_bit(name, layout, path):
     unbroken, resumed = unbroken_and_resumed(lambda: build(name), path, rebuild=lambda: build(name, layout=layout))
     assert_same(contents(resumed), contents(unbroken))

@@ -66,11 +66,13 @@ INEXACT = {
 
 
 @pytest.mark.parametrize("kind", EXACT)
+@pytest.mark.sampled(2)
 def test_one_that_is_exact_is_called_exact(kind):
     assert train(EXACT[kind], {1, 2, 8}) == train(EXACT[kind])
 
 
 @pytest.mark.parametrize("kind", INEXACT)
+@pytest.mark.sampled(2)
 def test_one_that_goes_on_differently_is_not_called_exact_and_the_cure_is_named(kind):
     reports = []
     assert train(INEXACT[kind], {7}, reports=reports) != train(INEXACT[kind])
@@ -223,6 +225,7 @@ SUBCLASSES = {
 
 
 @pytest.mark.parametrize("kind", SUBCLASSES)
+@pytest.mark.sampled(2)
 def test_a_subclass_with_its_own_position_does_not_shift_the_dropout(kind):
     assert train(SUBCLASSES[kind], {1, 4, 5, 7, 8}) == train(SUBCLASSES[kind])
 

@@ -94,7 +94,7 @@ def train(make, stops=(), save_only=False, limit=None):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_batches_and_dropout_resume_exactly_across_two_stops(kind):
     unbroken = train(LOADERS[kind])
     assert train(LOADERS[kind], range(20), save_only=True) == unbroken

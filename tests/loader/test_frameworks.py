@@ -18,6 +18,7 @@ either_way = pytest.mark.parametrize("handed", [False, True], ids=["wrapping", "
 
 @either_way
 @pytest.mark.parametrize("data", ["shuffled", "seedable", "dispatched stream"])
+@pytest.mark.sampled(2)
 def test_accelerate_resumes_at_every_batch_of_an_accumulation_window(data, handed, path):
     frameworks.check_like_stock_accelerate(data, handed)
     frameworks.check_resumes(frameworks.under_accelerate, data, handed, path)
@@ -25,6 +26,7 @@ def test_accelerate_resumes_at_every_batch_of_an_accumulation_window(data, hande
 
 @either_way
 @pytest.mark.parametrize("data", ["shuffled", "stream"])
+@pytest.mark.sampled(2)
 def test_fabric_resumes_at_every_batch(data, handed, path):
     frameworks.check_like_stock_fabric(handed)
     frameworks.check_resumes(frameworks.under_fabric, data, handed, path)

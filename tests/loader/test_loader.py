@@ -69,7 +69,7 @@ def run(loaders, stops=(), epochs=3):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_two_stops_anywhere_give_the_batches_of_an_unbroken_run(kind):
     unbroken = run([build(kind)])
     for stop in range(1, len(unbroken) - 1):

@@ -381,6 +381,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("kind", EXACT)
+@pytest.mark.sampled(2)
 def test_what_training_has_changed_comes_back_in_any_epoch(kind):
     assert train(EXACT[kind], {0, 3, 5, 6, 9}) == train(EXACT[kind])
 

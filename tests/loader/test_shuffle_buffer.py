@@ -139,6 +139,7 @@ def test_a_stop_straight_after_a_resume_is_as_cheap():
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.sampled(2)
 def test_a_pass_that_is_left_closes_its_source_without_the_cycle_collector(name):
     def open_sources():
         return sum(

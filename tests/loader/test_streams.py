@@ -37,6 +37,7 @@ def check_stops(name, stops, batch_size=4, **options):
 
 
 @pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.sampled(2)
 def test_stops_at_every_place_give_the_batches_of_an_unbroken_run(name):
     check_stops(name, [set(range(first, 13, 2)) for first in range(2)])
 
@@ -63,7 +64,7 @@ def test_a_state_that_is_not_enough_is_not_trusted_by_chance(name):
         ("buffering", "persistent"),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_workers_go_on_with_their_order_and_their_randomness(name, workers):
     check_stops(name, [{2, 6, 10}], **WORKERS[workers])
 

@@ -126,6 +126,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.sampled(2)
 def test_a_resume_leaves_the_files_of_an_unbroken_run(name, tmp_path):
     assert_same_files(SCRIPTS[name], tmp_path)
 

@@ -84,6 +84,7 @@ GO_ON = [
 @pytest.mark.parametrize(
     "statement", [*WAIT[::2], *(pytest.param(one, marks=pytest.mark.slow) for one in WAIT[1::2]), *GO_ON]
 )
+@pytest.mark.sampled(2)
 def test_a_save_waits_unless_all_that_the_statement_holds_will_come_out_the_same(statement, tmp_path, caplog):
     script = SCRIPT.replace("STATEMENT", statement)
     start(script, tmp_path / "a", kill_at=7, every_steps=2)

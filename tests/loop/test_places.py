@@ -433,6 +433,7 @@ BARS = "import io\nfrom tqdm.auto import tqdm\nsink = io.StringIO()\n"
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.sampled(2)
 def test_wrappers_around_an_inner_loop_or_inside_it(spelling, tmp_path):
     script = f"""{BARS}
 XS, XS2 = DataLoader(data, 4, shuffle=True), DataLoader(-data, 4, shuffle=True)
@@ -444,6 +445,7 @@ for epoch in loop(range(2), RUN):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.sampled(2)
 def test_wrappers_of_the_outermost_loop_give_the_values_that_they_give_without_it(spelling, tmp_path):
     before, _, inside = spelling.partition("loop(")
     end = next(at for at in range(len(inside)) if inside[: at + 1].count(")") > inside[: at + 1].count("("))

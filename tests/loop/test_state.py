@@ -234,6 +234,7 @@ def resumed_after(edit, folder, kill_at=5, script=EPOCHS, **options):
     ],
     ids=["new lines", "inner target", "outer target", "function", "operand"],
 )
+@pytest.mark.sampled(2)
 def test_edits_that_change_nothing_resume_exactly(edit, tmp_path):
     resumed = resumed_after(edit, tmp_path / "a")
     assert resumed.report.exact and not resumed.warnings

@@ -86,6 +86,7 @@ def test_a_plain_value_is_named_in_the_first_line_and_leaves_the_resume_exact(na
 
 
 @pytest.mark.parametrize("name", SERIOUS)
+@pytest.mark.sampled(2)
 def test_what_trains_or_draws_spoils_the_resume_and_warns_unless_it_is_ignored(name, tmp_path):
     report, (warning,) = resumed(tmp_path / "a", **SERIOUS[name])
     assert str(report).splitlines()[0] == f"Resumed, but not exactly: no entry holds {name}."

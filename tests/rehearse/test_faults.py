@@ -12,6 +12,7 @@ def cases(names):
 
 
 @pytest.mark.parametrize("name", cases(EXACT))
+@pytest.mark.sampled(2)
 def test_a_script_without_a_fault_is_called_exact(name, verdict_on, project):
     verdict = verdict_on(EXACT[name])
     assert (verdict.verdict, verdict.causes) == ("exact", []), str(verdict)

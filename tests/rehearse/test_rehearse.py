@@ -135,6 +135,7 @@ UNKNOWN = {
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
+@pytest.mark.sampled(2)
 def test_it_says_what_it_cannot_tell(name, verdict_on):
     script, reason = UNKNOWN[name]
     verdict = verdict_on(script)
@@ -195,6 +196,7 @@ ELSEWHERE = {
 
 
 @pytest.mark.parametrize("way", ELSEWHERE)
+@pytest.mark.sampled(2)
 def test_a_script_is_stopped_before_it_touches_the_users_checkpoints(way, verdict_on, project):
     (project / "mine").mkdir()
     files = {"last.pt": b"weeks of work", "plain": b"PK\x03\x04 more", "progress.json": b"{}"}

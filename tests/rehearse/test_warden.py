@@ -73,6 +73,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled(2)
 def test_no_writer_changes_the_users_state(way, project):
     create(project, *FILES)
     create_database(project / "mine" / "state.db"), create_database(project / "mine" / "a.db")

@@ -130,6 +130,7 @@ def test_entering_leaves_no_file(tmp_path):
         assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_leaves_no_handler_lock_or_flag_behind(tmp_path):
     package = os.path.dirname(resumable.__file__)
     files = [f"{package}/{name}.py" for name in ("_run/run", "_run/signals", "_storage/disk", "_shield")]

@@ -112,6 +112,7 @@ def session(folder, options, saves, kill_at):
 
 @pytest.mark.filterwarnings("ignore:Checkpoints are being pruned, but none has competed")  # Some log no finite score.
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
+@pytest.mark.sampled(2)
 def test_saves_kills_and_reopenings_never_lose_what_a_rule_kept(tmp_path, seed):
     chance, logged, milestones, contests, kills = random.Random(seed), {}, set(), {}, 0
     expected = set()

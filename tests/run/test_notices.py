@@ -66,6 +66,7 @@ def trainer(pipe, folder, method, wrapped, early):
         pytest.param("forkserver", True, True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(2)
 def test_sigterm_to_the_whole_job_saves_however_its_workers_were_started(tmp_path, method, wrapped, early):
     with job_of(trainer, tmp_path, method, wrapped, early) as (job, pipe):
         assert len(pipe.recv()) == 1

@@ -81,6 +81,7 @@ def signal_each_process(job, number):
         pytest.param(with_run, "forkserver", signal.SIGTERM, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_job_saves_leaves_no_process_and_resumes_exactly(tmp_path, script, method, number):
     with job_of(trainer, script, tmp_path / "stopped", method) as (job, pipe):
         pipe.recv()
@@ -117,6 +118,7 @@ class Noise(Dataset):
 
 
 @pytest.mark.parametrize("package", ["torch", "torchdata"])
+@pytest.mark.sampled(2)
 def test_no_batch_and_no_draw_changes(tmp_path, package):
     cls = DataLoader
     if package == "torchdata":

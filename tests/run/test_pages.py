@@ -66,6 +66,7 @@ def slurm_job(folder, index, trainer, **variables):
 
 
 @pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, "requeue 77\n"), (signal.SIGTERM, "")])
+@pytest.mark.sampled(2)
 def test_the_slurm_script_lets_the_trainer_save_and_requeues_at_the_time_limit(tmp_path, number, requeued):
     with slurm_job(tmp_path, -1, TRAINER) as script:
         script.send_signal(number)

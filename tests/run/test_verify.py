@@ -114,7 +114,7 @@ class OneBias(Script):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("script", [OtherBatch, OtherMask, OtherRate, OtherScale, OneBias])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_counter_that_no_entry_holds_warns_once_with_the_step_and_the_entries(tmp_path, script, optimizer):
     with pytest.warns(
         ResumeWarning, match=r"likely cause is self/count,.*\nAt step 11 these entries differ: (model|optimizer)"
@@ -158,7 +158,7 @@ PRECISIONS = {"float32": {}, "autocast": {"autocast": True}, "bfloat16": {"dtype
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_rounding_is_told_from_another_batch(tmp_path, optimizer, precision):
     runs = []
     for order, verdict in (1, None), (2, True):

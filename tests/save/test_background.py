@@ -102,6 +102,7 @@ def test_a_load_sees_the_write_in_flight(tmp_path):
         assert state.data[0] == value
 
 
+@pytest.mark.slow
 def test_hundreds_of_saves_reuse_their_buffers_and_leave_nothing_behind(tmp_path):
     def census():
         state.wait()

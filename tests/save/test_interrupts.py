@@ -80,7 +80,7 @@ def step(state):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("background", [False, True, "overlap"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_after_an_interrupt_at_any_line_training_and_saving_go_on(background, path):
     model = nn.Linear(2, 2, bias=False)
     nn.init.zeros_(model.weight)

@@ -37,6 +37,7 @@ def is_commit(request):
 
 
 @pytest.mark.parametrize("fault", ["drop", "throttle", "cut"])
+@pytest.mark.sampled(2)
 def test_a_fault_in_the_first_try_of_every_request_is_retried(server, bucket, proxy, fault):
     tried = set()
 

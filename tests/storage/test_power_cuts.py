@@ -66,6 +66,7 @@ def check_power_cuts(way, root, *, mixtures, first=0):
 @pytest.mark.parametrize("mixtures", [1, pytest.param(40, marks=SLOW)])
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("way", [Saves, Runs])
+@pytest.mark.sampled(2)
 def test_a_power_cut_at_any_moment(way, sharded, mixtures, root, ranks):  # noqa: F811
     run = partial(ranks, 2, record) if sharded else record
     run(way.save, root, [1, 2])

@@ -90,6 +90,7 @@ def test_names_are_never_taken_for_globs(server, bucket, protocol):
 
 @pytest.mark.parametrize("protocol", ["s3", "memory"])
 @pytest.mark.parametrize("mebibytes", [1, 20])
+@pytest.mark.sampled(2)
 def test_a_write_that_is_interrupted_commits_nothing(server, bucket, protocol, mebibytes):
     url, options = (bucket, server.options) if protocol == "s3" else (bucket.replace("s3", "memory", 1), None)
     holding(1).save(f"{url}/c", storage_options=options)

@@ -40,6 +40,7 @@ def test_a_checkpoint_is_replaced_whole(cloud):
     assert list(cloud.objects) == ["run/c[1]"]
 
 
+@pytest.mark.sampled(2)
 def test_the_old_checkpoint_stands_during_a_write_and_after_an_interrupt(cloud):
     holding(1).save(f"{cloud.folder}/c", storage_options=cloud.options)
     before, location = dict(cloud.objects), locate(f"{cloud.folder}/c", cloud.options)

@@ -171,6 +171,7 @@ SETUPS = {
 
 
 @pytest.mark.parametrize("name", cases(SETUPS, quick=["callbacks", "trainer and layer"]))
+@pytest.mark.sampled(2)
 def test_they_come_back_inside_an_epoch_and_at_its_end(name, tmp_path):
     unbroken = fit(tmp_path, **SETUPS[name])
     for step in 2, 3:
@@ -232,6 +233,7 @@ class Signals(TrainerCallback):
         ([TimeLimit(7200)], [TimeLimit(0)], "Resumed, but callbacks/TimeLimit had stopped the run."),
     ],
 )
+@pytest.mark.sampled(2)
 def test_what_stopped_a_job_does_not_stop_the_next(first, second, verdict, tmp_path):
     assert fit(tmp_path, callbacks=first).state["step"] == 1
     resumed = fit(tmp_path, True, callbacks=second)

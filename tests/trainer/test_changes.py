@@ -117,6 +117,7 @@ class Freezes(TrainerCallback):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.sampled(2)
 def test_a_change_spoils_exact_by_name(change, named, checkpoint, tmp_path):
     resumed = fit(tmp_path, checkpoint, **change, save_strategy="epoch")
     assert not resumed.report.exact and named in str(resumed.report)

@@ -79,7 +79,7 @@ SETUPS = {
 @pytest.mark.parametrize(
     "name", cases(SETUPS, quick=["accumulation", "workers", "callbacks", "stream with accumulation"])
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_resume_from_each_step_of_two_epochs(name, tmp_path):
     unbroken = fit(tmp_path / "unbroken", **SETUPS[name])
     checkpoints = sorted((tmp_path / "unbroken").glob("checkpoint-*"))

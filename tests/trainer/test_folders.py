@@ -65,6 +65,7 @@ def dying(at_save, how=lambda: os.kill(os.getpid(), signal.SIGKILL)):
 @pytest.mark.parametrize(
     ("harm", "name"), [*((flip, name) for name in FILES), (cut, FILES[0]), (cut, FILES[2]), (os.remove, FILES[1])]
 )
+@pytest.mark.sampled(2)
 def test_a_damaged_folder_is_passed_over_with_a_warning(harm, name, run, reference):
     harm(run / "checkpoint-4" / name)
     resumed = fit(run, True)

@@ -79,7 +79,7 @@ def size(folder):
 
 
 @pytest.mark.parametrize("name", cases(MODELS, quick=["mixtral", "seq2seq", "lora"]))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_model_resumes_exactly_from_either_trainers_checkpoint_at_the_stock_size(name, tmp_path):
     setup = MODELS[name]
     unbroken = stock(tmp_path / "theirs", **setup | {"cls": Seq2SeqTrainer if name == "seq2seq" else Trainer})
