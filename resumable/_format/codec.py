@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from .._compat.modules import versions_of, with_versions
+from .._compat.sets import make_set, members_of, with_layout
 from .._errors import UnsupportedError
 from . import arrays
 from .lazy import LazyTensor
@@ -114,7 +115,9 @@ class Encoder:
         if cls in (set, frozenset):
             if any(isinstance(item, Tensor) for item in value):
                 raise refusal(path, "it is a set of tensors", "Use a list")
-            return [tag, *items(sorted(value, key=repr))]
+            if (members := members_of(value)).layout is None:
+                return [tag, *items(sorted(members, key=repr))]
+            return ["layout", tag, self.encode(members.layout, f"{path}/layout"), *items(members)]
         if tag in _SEQUENCES:
             return [tag, *items(value)]
         if cls is OrderedDict and isinstance(metadata := versions_of(value), dict):
@@ -293,6 +296,9 @@ class Decoder:
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](self._items(args, depth))
         items, pairs = partial(self._items, depth=depth), partial(self._pairs, depth=depth)
+        if tag == "layout":
+            cls = {"set": set, "frozenset": frozenset}[args[0]]
+            return make_set(cls, with_layout(items(args[2:]), self.decode(args[1], depth + 1)))
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](pairs(args))
         if tag in _NAMESPACES:

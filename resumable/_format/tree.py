@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._compat.sets import make_set
 from .._secrets import hide, holds_secrets
 from .tensors import local_part
 
@@ -149,6 +150,8 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
         return marshal.loads(marshal.dumps(tree, 2))  # A deep copy in C. Version 2 shares nothing within it.
     if children(tree) is not None:
         return map_children(tree, lambda _, item: map_leaves(item, convert))
+    if type(tree) is set:
+        return convert(make_set(set, tree))
     return convert(copy.copy(tree) if isinstance(tree, (set, bytearray, np.ndarray)) else tree)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from .._compat.sets import layout_of
 from .._secrets import has_credential_form
 from .classes import is_users
 from .forms import CLASS, FIXED, FUNCTION, HANDLE, METHOD, TENSOR, form_of, is_address, is_handle, is_leaf, same_leaf
@@ -54,6 +55,7 @@ def is_untouched(node: Node, now: Slots) -> bool:
         and all(map(is_, now.fields.values(), old.fields.values()))
         and all(map(is_, now.fields, old.fields))
         and all(map(is_, now.items, old.items))
+        and layout_of(now.items) == layout_of(old.items)
     )
 
 
@@ -94,7 +96,8 @@ def difference(
         ]
         found.is_reordered = not all(a is b or same_leaf(a, b) for a, b in zip(kept_order, now.fields, strict=True))
     same_items = len(now.items) == len(old.items) and all(map(is_same, now.items, old.items))
-    only_handles = is_handle(now.items) or (not now.items and is_handle(old.items))
+    same_items = same_items and layout_of(now.items) == layout_of(old.items)
+    only_handles = is_handle(list(now.items or old.items))
     found.has_other_items = not same_items and not only_handles
     return found
 

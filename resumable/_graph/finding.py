@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from .._compat.sets import layout_of
 from .._format.tensors import is_sharded
 from .._format.tree import type_name
 from . import contents
@@ -30,6 +31,10 @@ def find_changes(graph: Graph, built: Built, roots: Mapping[str, Any], claims: C
 
 def _was_empty(node: Node) -> bool:
     return node.slots is not None and not node.slots.fields and not node.slots.items and not node.long
+
+
+def _layout_edit(items: list[Any]) -> Edit:
+    return {"layout": layout} if (layout := layout_of(items)) else {}
 
 
 def _may_have_changed_unseen(node: Node) -> bool:
@@ -146,6 +151,7 @@ class _Pass:
             "items": packed(self.table.add_all(now.items, node.prefix)),
             "is_whole": True,
         }
+        self.changes.edits[node.name] |= _layout_edit(now.items)
         self.changes.names.append(node.name)
 
     def _record(self, node: Node, found: Difference) -> None:
@@ -187,6 +193,7 @@ class _Pass:
             edit["order"] = packed(table.add_keys(fields, node.prefix))
         if found.has_other_items:
             edit["items"] = packed(table.add_items_of(node, items))
+            edit |= _layout_edit(items)
         if found.is_reordered or found.has_other_items:
             self.changes.names.append(node.name)
         return edit

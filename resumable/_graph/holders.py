@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import bookkeeping
+from .._compat.sets import fill_set, make_set, members_of, with_layout
 from .classes import is_in, native_base
 
 
@@ -177,16 +178,26 @@ class MappingForm(Holder):
 class SequenceForm(Holder):
     """Of lists, deques and sets."""
 
+    @functools.cached_property
+    def is_set(self) -> bool:
+        return self.native in (set, frozenset)
+
     def read(self, value: Any) -> Slots:
         has_attributes = self._has_dict or self._members
-        return Slots(self.attributes(value) if has_attributes else {}, list(self.native.__iter__(value)))
+        items = members_of(value) if self.is_set else list(self.native.__iter__(value))
+        return Slots(self.attributes(value) if has_attributes else {}, items)
 
     def write(self, value: Any, slots: Slots) -> None:
-        self.native.clear(value)
-        (set.update if self.native is set else self.native.extend)(value, slots.items)
+        if self.is_set:
+            fill_set(value, slots.items)
+        else:
+            self.native.clear(value)
+            self.native.extend(value, slots.items)
         self.set_attributes(value, slots.fields)
 
     def detail(self, value: Any) -> Any:
+        if self.is_set:
+            return members_of(value).layout
         return value.maxlen if self.native is deque else None
 
     def make(self, detail: Any, items: list[Any]) -> Any:
@@ -205,7 +216,7 @@ class FrozenForm(SequenceForm):
         self.set_attributes(value, slots.fields)
 
     def make(self, detail: Any, items: list[Any]) -> Any:
-        return self.native.__new__(self.cls, items)
+        return make_set(self.cls, with_layout(items, detail)) if self.is_set else self.native.__new__(self.cls, items)
 
 
 class ObjectArrayForm(Holder):

@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from .._compat.sets import members_of
 from .._format.tensors import is_raw, memory
 from .forms import ATOMS, LEAF, form_of
 from .holders import Holder, MappingForm, SequenceForm
@@ -100,7 +101,9 @@ def long_digest(container: Any) -> str | None:
                 whole.update(as_bytes(some, seen))
     except ValueError:
         return None
-    whole.update(b"".join(sorted(unordered)))
+    if isinstance(container, (set, frozenset)):
+        layout = members_of(container, trusts_seed=False).layout if container else None
+        whole.update(b"".join([*sorted(unordered), layout or b""]))
     return whole.hexdigest()
 
 

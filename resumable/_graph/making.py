@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._compat.sets import with_layout
 from .._format.codec import FACTORIES
 from .._format.lazy import LazyTensor, fill, realize
 from .._format.tensors import DTYPES
@@ -329,6 +330,8 @@ class Maker:
             else:
                 named = zip(map(values.__getitem__, keys), map(values.__getitem__, fields), strict=True)
                 slots = Slots(dict(named), list(map(values.__getitem__, items)))
+            if form.native is set and self.failures.keys().isdisjoint(items):
+                slots = Slots(slots.fields, with_layout(slots.items, column.rows[row]))
             if index in self._reused:
                 if form.native is deque and len(items) > (value.maxlen or len(items)):
                     self.gaps.append(Failure(f"a deque has room for {value.maxlen} of its {len(items)} saved items"))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._compat.modules import is_parametrized_class, match_class_to_parametrizations
+from .._compat.sets import with_layout
 from .._format.damage import parsing
 from .._format.tree import type_name
 from .._plan.options import Prefer
@@ -213,7 +214,8 @@ class Restoration:
                 return write
             write.fields = {maker[key]: maker[value] for key, value in zip(keys, values, strict=True)}
             write.removed = [key for key in self._read(node).fields if key not in write.fields]
-            write.order, write.items = list(write.fields), [maker[item] for item in items]
+            write.order = list(write.fields)
+            write.items = with_layout([maker[item] for item in items], edit.get("layout"))
             return write
         live, lacks_a_part = self._read(node).fields, False
         for label, key, value in zip(edit.get("labels", ()), keys, values, strict=True):
@@ -233,7 +235,7 @@ class Restoration:
         if failure := next((failures[item] for item in items if item in failures), None):
             self._note_failure(node.name, failure._replace(is_handle=False))
         elif "items" in edit:
-            write.items = [maker[item] for item in items]
+            write.items = with_layout([maker[item] for item in items], edit.get("layout"))
             maxlen = getattr(node.value, "maxlen", None) if self._form(node).native.__name__ == "deque" else None
             if maxlen is not None and len(items) > maxlen:
                 self.notes.append(Note("truncated", node.name, f"{len(items)} items saved, room for {maxlen} here"))

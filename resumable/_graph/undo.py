@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._compat.sets import fill_set
 from .._format.tensors import is_sharded
 from .._format.tree import identical
 from .._generators import get_whole_state, set_whole_state
@@ -72,7 +73,9 @@ def _put_back_slots(node: Node) -> None:
 def refill(container: Any, content: Any) -> None:
     """Give a dict, list, deque or set another content, in place."""
     container.clear()
-    if type(container) is dict or isinstance(container, set):
+    if isinstance(container, set):
+        fill_set(container, content)
+    elif type(container) is dict:
         container.update(content)
     elif isinstance(container, dict):
         for key, item in content.items():  # A subclass's update() may do more, as a Counter's adds.

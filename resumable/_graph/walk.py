@@ -219,7 +219,7 @@ class Graph:
             if label is not key and (type(key) is str or not is_leaf(key)):
                 yield f"<key {position}>", None, key
             yield label, key, item
-        is_set = isinstance(node.form, SequenceForm) and node.form.native in (set, frozenset)
+        is_set = isinstance(node.form, SequenceForm) and node.form.is_set
         for position, item in enumerate(slots.items):
             yield None if is_set else str(position), position, item
         for cls in users_classes(node.value):
@@ -272,7 +272,8 @@ class Graph:
         for node in (self.top, *self.nodes.values()):
             if node.slots is not None and (node.children is None or not replacements.keys().isdisjoint(node.children)):
                 fields = {new.get(id(k), k): new.get(id(item), item) for k, item in node.slots.fields.items()}
-                node.slots = Slots(fields, [new.get(id(item), item) for item in node.slots.items])
+                node.slots.items[:] = [new.get(id(item), item) for item in node.slots.items]
+                node.slots = Slots(fields, node.slots.items)
         assert self.top.slots is not None
         self.top.value = self.top.slots.fields
         for node, value in replacements.items():

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._compat.sets import make_set, members_of, with_layout
 from .._format.codec import UnknownFactory, as_record
 from .._format.lazy import LazyTensor, Transfer, fill, realize
 from .._format.subclasses import as_tensor_record, make_tensor
@@ -103,14 +104,15 @@ class Rebuild:
         if isinstance(saved, Record):
             return self._record(saved, live, path)
         if isinstance(saved, (set, frozenset)) and not is_flat(saved):
-            saved = type(saved)(self._key(member, live, path) for member in saved)
+            members = members_of(saved)
+            saved = make_set(type(saved), with_layout([self._key(it, live, path) for it in members], members.layout))
         if isinstance(saved, dict) and not is_flat(saved):
             pairs, saved = saved.items(), copy.copy(saved)
             saved.clear()
             for key, item in pairs:
                 saved[self._key(key, live, path)] = item
         if isinstance(saved, (set, bytearray)):
-            return self._refill(saved.copy, saved, live, path)
+            return self._refill(partial(detached_copy, saved), saved, live, path)
         items = children(saved)
         if items is None:
             return lambda: saved

@@ -17,6 +17,7 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 
+from .._compat.sets import make_set
 from .._format.codec import FACTORIES
 from .._generators import get_state, global_generators, set_state
 from .._graph.forms import (
@@ -31,6 +32,7 @@ from .._graph.forms import (
     form_of,
     is_leaf,
 )
+from .._graph.undo import refill
 from .._loader import ResumableLoader
 
 Path = tuple[Any, ...]  # A root's name, then keys, indices and attributes.
@@ -114,7 +116,7 @@ class Mark:
                 assigned = {key: item for key, item in _items(old) if key not in table or key in taken_back}
                 _apply(value, {"assigned": assigned, "added": [key for key in taken_back if key not in old]})
             elif not _holds_same(table, old) and is_data(list(table), is_known):
-                _refill(table, old)
+                refill(table, old)
 
 
 def apply_edits(rewind: Rewind, roots: Mapping[str, Any]) -> None:
@@ -143,7 +145,7 @@ def reinstate(displaced: Mapping[Path, Any], roots: dict[str, Any], is_known: Is
             table.clear()
             _apply(own, {"assigned": _table(other), "added": []})
         else:
-            _refill(table, list(other))
+            refill(table, _copy_of(other))
         holder[path[-1]] = own
 
 
@@ -205,7 +207,7 @@ def _copies(roots: Mapping[str, Any], longest: int) -> Iterator[tuple[Path, Any,
             yield path, value, value.copy() if isinstance(value, np.ndarray) else value.clone()
         elif (table := _table(value)) is not None and len(table) <= longest:
             if not isinstance(table, tuple):
-                yield path, value, dict(dict.items(table)) if isinstance(table, dict) else list(table)
+                yield path, value, dict(dict.items(table)) if isinstance(table, dict) else _copy_of(table)
             is_module, items = type(form_of(value)) is ModuleForm, islice(_items(table), SHORT)
             pending += (
                 ((*path, key), item)
@@ -236,7 +238,9 @@ def _is_total(value: Any) -> bool:
     return can_be_written and value.numel() <= _LARGEST_TOTAL
 
 
-def _holds_same(table: Any, old: list[Any]) -> bool:
+def _holds_same(table: Any, old: Any) -> bool:
+    if isinstance(table, set):
+        return set.__eq__(table, old)
     return len(table) == len(old) and all(map(is_, table, old))
 
 
@@ -256,7 +260,8 @@ def _edit(value: Any, old: Any, is_known: IsKnown) -> dict[str, Any] | None:
     if _holds_same(table, old):
         return None
     has_only_grown = not isinstance(table, set) and len(table) > len(old) and all(map(is_, table, old))
-    is_of_groups = bool(old) and type(old[0]) is dict and "params" in old[0]  # A load makes an optimizer's anew.
+    first = next(iter(old), None)
+    is_of_groups = type(first) is dict and "params" in first  # A load makes an optimizer's anew.
     if has_only_grown or is_of_groups:
         return {"length": len(old)}
     return {"items": old} if is_data(old, is_known) else None
@@ -278,9 +283,8 @@ def _apply(value: Any, edit: Mapping[str, Any] | None) -> None:
         for key, item in edit["assigned"].items():  # A counter's `update` would add.
             table[key] = item
     elif isinstance(table, (list, deque, set)) and ("length" in edit or "items" in edit):
-        _refill(table, edit["items"] if "items" in edit else list(islice(table, edit["length"])))
+        refill(table, edit["items"] if "items" in edit else list(islice(table, edit["length"])))
 
 
-def _refill(table: Any, items: list[Any]) -> None:
-    table.clear()
-    (table.update if isinstance(table, set) else table.extend)(items)
+def _copy_of(table: Any) -> Any:
+    return make_set(set, table) if isinstance(table, set) else list(table)

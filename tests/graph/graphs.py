@@ -156,7 +156,7 @@ def picture(root):
             state = getattr(value, "getstate", None) or getattr(value, "get_state", None)
             return repr(state() if state else value.bit_generator.state)
         if isinstance(value, (set, bytearray, array.array)):
-            return sorted(value) if isinstance(value, set) else list(value)
+            return list(value)
         extra = getattr(value, "maxlen", None), getattr(value, "default_factory", None)
         return extra, [(repr(key), shown(item)) for key, item in parts(value)]
 
