@@ -56,6 +56,14 @@ def set_state(generator: Any, state: Any) -> None:
         _bits(generator).state = state
 
 
+def is_same_state(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return all(is_same_state(a[key], b[key]) for key in a)
+    if isinstance(a, (torch.Tensor, np.ndarray)):
+        return bool(np.array_equal(a, b))
+    return bool(a == b)
+
+
 def _for_numpy(state: Any) -> Any:
     """NumPy reads a Mersenne Twister's key item by item, which is far quicker from a list than from an array."""
     if isinstance(state, list):

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -63,6 +63,9 @@ _DOUBTFUL_NAME = re.compile(rf"(token|secret|({'|'.join(sorted(_OWNERS_OF_IDS))}
 _NAME_OF_A_PLACE = re.compile(r"(page|next|continuation|cursor|resume|start|starting|sync)[_-]?token$", re.I)
 _PART_OF_A_NAME = re.compile(r"pass|key|token|auth|credential|secret|webhook")  # Of any of the above.
 _RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$).*(\d[A-Za-z]|[A-Za-z]\d).*")
+_OPTION = re.compile(r"(^| )--?[A-Za-z]")
+_ARGUMENT_BREAK = re.compile(r"""[\s='"]+""")
+_NAME_OF_AN_ARGUMENT = re.compile(r"--[\w-]+|[A-Z][A-Z\d_]+")
 SHORTEST_SECRET = 8  # A shorter text is stored when training puts it somewhere else, unless its name tells.
 _LONGEST_CREDENTIAL = 1 << 14
 
@@ -97,11 +100,27 @@ class Credentials:
             return True
         if self._unmistakable and any(secret in text for secret in self._unmistakable):
             return True
+        if "-" in text and _is_command_line(text) and self._is_in_command(text):
+            return True
         return bool(_RANDOM_TEXT.fullmatch(text) and _DOUBTFUL_NAME.search(name) and not _NAME_OF_A_PLACE.search(name))
+
+    def is_argument(self, before: object, word: object) -> bool:
+        """Whether this word of a command is one, by its form or by the option or variable before it."""
+        if type(word) is not str or len(word) < SHORTEST_SECRET or word.startswith(("-", "$")):
+            return False
+        is_named = type(before) is str and _NAME_OF_AN_ARGUMENT.fullmatch(before) is not None
+        return self.is_one(word, str(before)) if is_named else has_credential_form(word)
+
+    def _is_in_command(self, text: str) -> bool:
+        return any(starmap(self.is_argument, pairwise(["", *_ARGUMENT_BREAK.split(text)])))
 
     def may_be_among(self, texts: Iterable[str]) -> bool:
         """Whether any is a credential, or the name of one."""
         return any(self.is_one(text, text if _PART_OF_A_NAME.search(text[-64:].lower()) else "") for text in texts)
+
+
+def _is_command_line(text: str) -> bool:
+    return len(text) <= _LONGEST_CREDENTIAL and "\n" not in text and _OPTION.search(text) is not None
 
 
 def has_credential_form(text: str) -> bool:

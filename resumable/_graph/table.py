@@ -12,7 +12,7 @@ import enum
 from collections import deque
 from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from itertools import count, repeat
+from itertools import count, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +90,7 @@ class Table:
     def __init__(self, graph: Graph, built: Built, claims: Claims, ignored: Ignored) -> None:
         self._graph, self._built, self._claims, self._ignored = graph, built, claims, ignored
         self._credentials = Credentials()
+        self._arguments: set[str] = set()  # The names of the words of commands that are credentials.
         self._referred_to: list[Node] = []
         self._weights = set(map(id, claims.weights.values()))
         self._columns: dict[Any, _Column] = {}
@@ -121,7 +122,7 @@ class Table:
             return self._put(index, node.name, "known", sort="known")
         if (place := self._built.texts.get(id(value))) is not None:
             return self._put(index, [place[0].name, place[1]], "member", sort="member")
-        if (cls is str or cls is bytes) and self._credentials.is_one(value, name):
+        if (cls is str or cls is bytes) and (name in self._arguments or self._credentials.is_one(value, name)):
             return self._add_other(index, value, CREDENTIAL, name)
         form = form or form_of(value)
         if form is LEAF:
@@ -147,6 +148,9 @@ class Table:
             return array.array("i", map(self.add, values, repeat(prefix.removesuffix(_MANY) + _MANY)))
         if prefix.endswith(_MANY):
             return [self.add(value, prefix) for value in values]
+        for position, (before, word) in enumerate(pairwise(values), 1):
+            if type(word) is str and self._credentials.is_argument(before, word):
+                self._arguments.add(f"{prefix}{position}")
         return [self._add_named(value, f"{prefix}{position}") for position, value in enumerate(values)]
 
     def add_keys(self, keys: Iterable[Any], prefix: str) -> list[int]:

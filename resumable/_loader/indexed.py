@@ -16,6 +16,7 @@ from .._format.tree import is_flat
 from .._graph import Ignored, Note, Terms
 from .maker import BatchMaker
 from .order import IndexEpoch
+from .outside import notes_of_obstacles
 from .randomness import mix
 from .replay import Replay, WorkersCopy, notes_of_missed
 from .sampling import Sampling, differences, is_seedable, length_of, released_sampler_roots, sampler_roots
@@ -87,6 +88,7 @@ class Indexed:
             "last_indices": _storable(self._last_indices),
             "in_workers": {name: why for name, why in in_workers.items() if not ignored(name)},
             "uncopied": [name for name in missed if not ignored(name)],
+            "obstacles": epoch.outside.obstacles(ignored) if epoch else {},
             "position": position,
         }
 
@@ -138,6 +140,7 @@ class Indexed:
             *lost_in([saved["data"], (saved["position"] or saved)["sampler"]]),
             *(Note("unsaved", name, f"{why} {_IN_WORKERS}") for name, why in saved["in_workers"].items()),
             *notes_of_missed(saved["uncopied"]),
+            *notes_of_obstacles(saved),
         ]
 
     def _layout_notes(self, saved: State) -> list[Note]:
@@ -165,8 +168,8 @@ class Indexed:
 
     def start(self, seed: int, number: int) -> IndexEpoch:
         self._begin(seed, number)
-        start = self._samplers.begin_pass()
-        return IndexEpoch(Sampling(self._dataloader), seed, number, start, sets_epoch=self._owner.tells_epoch)
+        start, objects = self._samplers.begin_pass(), self._samplers.objects
+        return IndexEpoch(Sampling(self._dataloader), seed, number, start, objects, sets_epoch=self._owner.tells_epoch)
 
     def resume(self, seed: int, saved: State) -> IndexEpoch:
         position, (data_fit, sampler_fit) = saved["position"], self._fits(saved)
@@ -177,9 +180,9 @@ class Indexed:
 
         def restart(omitted: bytes | None) -> tuple[IndexEpoch, Replay]:
             replay = Replay(self._samplers, saved["sampler"], position["sampler"], sampler_fit)
-            start = self._samplers.begin_pass()
+            start, objects = self._samplers.begin_pass(), self._samplers.objects
             options = {"sets_epoch": self._owner.tells_epoch, "omitted": omitted, "kept_shuffle": shuffle}
-            epoch = IndexEpoch(Sampling(self._dataloader), seed, position["epoch"], start, **options)
+            epoch = IndexEpoch(Sampling(self._dataloader), seed, position["epoch"], start, objects, **options)
             epoch.batches = batches
             return epoch, replay
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
+from .outside import Outside
 from .randomness import Draws, mix
 from .sampling import Sampling, shuffled
 from .workers import items_of
@@ -44,6 +45,7 @@ class IndexEpoch:
 
     Args:
         start: The samplers' state as the epoch begins, which the caller has put in place.
+        objects: All that the samplers reach, by name.
         sets_epoch: Whether the samplers are told the epoch's number.
         omitted: A bitmap of samples to leave out.
         kept_shuffle: The seed of the order with which the epoch began on another number of ranks. It replaces the
@@ -56,6 +58,7 @@ class IndexEpoch:
         seed: int,
         number: int,
         start: dict[str, Any],
+        objects: Mapping[str, Any],
         *,
         sets_epoch: bool,
         omitted: bytes | None = None,
@@ -78,6 +81,7 @@ class IndexEpoch:
             self.keeps_shuffle = kept_shuffle is not None and own_shuffle is not None
             self.shuffle_seed: Any = kept_shuffle if self.keeps_shuffle else own_shuffle
             self._source = self._open()
+        self.outside = Outside(objects)
 
     def _open(self) -> Iterator[_Batch]:
         sampling = self.sampling
@@ -96,6 +100,7 @@ class IndexEpoch:
             while left > 0 and (indices := self._skip_some(left)) is not None:
                 self._tally.add(indices)
                 left -= len(indices)
+        self.outside.end_turn({})
         return self._tally.digest
 
     def skip_batches(self, count: int) -> None:
@@ -116,9 +121,15 @@ class IndexEpoch:
         """Have the indices of the next `count` batches ready."""
         missing = count - len(self._queue)
         if missing > 0 and not self._exhausted:
+            moved = self.outside.begin_turn()
             with self._draws.active():
                 self._queue.extend(islice(self._source, missing))
             self._exhausted = len(self._queue) < count
+            self.outside.end_turn({} if self._has_ended else moved)  # torch's shuffle draws once more as it ends.
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._exhausted or (isinstance(self._source, _Cutter) and self._source.ended)
 
     def has_batch(self, number: int) -> bool:
         self.draw(number - self.batches + 1)
@@ -151,12 +162,11 @@ class IndexEpoch:
         self._draw_ahead()
 
     def state_dict(self) -> dict[str, Any]:
-        ended = self._exhausted or (isinstance(self._source, _Cutter) and self._source.ended)
         return {
             "epoch": self.number,
             "batches": self.batches,
             "samples": self._samples,
-            "drawn_ahead": len(self._queue) + ended,
+            "drawn_ahead": len(self._queue) + self._has_ended,
             "digest": self._tally.digest,
             "seen": self._tally.seen,
             "omitted": self._omitted,

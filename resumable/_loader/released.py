@@ -142,6 +142,6 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **dict.fromkeys(("global_batch", "turn_size", "shuffle", "data", "seeded", "last_indices", "workers")),
         **{"accumulation": 1, "bare_workers": False, "sees_all": None, "uncopied": [], "in_workers": late},
-        "first_version": 1,
+        **{"first_version": 1, "obstacles": {}},
         **state,
     }

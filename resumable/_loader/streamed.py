@@ -15,6 +15,7 @@ from .._format.tree import detached_copy
 from .._graph import Ignored, Note, Terms
 from . import hub
 from .frameworks import Delivery
+from .outside import Outside, notes_of_obstacles
 from .randomness import mix
 from .reader import Open, Reading, ShareProgress, StreamReader, TrackedStream, set_epoch
 from .replay import Replay, WorkersCopy, notes_of_missed
@@ -70,6 +71,8 @@ class Streamed:
             "memory": memory,
             "carried": detached_copy(list(map(self._tracked.without_ignored, self._carried))),
             "uncopied": [name for name in missed if not ignored(name)],
+            # A stream that goes on from a bookmark has no need to make its first batch again.
+            "obstacles": epoch.outside.obstacles(ignored, with_models=not epoch.has_bookmarks) if epoch else {},
             "position": position,
         }
 
@@ -87,7 +90,7 @@ class Streamed:
             at_epoch_start = [saved["memory"], *saved["carried"]]
         else:
             at_epoch_start = [position["memory"], *(share["memory"] for share in position["shares"])]
-        return [*lost_in(at_epoch_start), *notes_of_missed(saved["uncopied"])]
+        return [*lost_in(at_epoch_start), *notes_of_missed(saved["uncopied"]), *notes_of_obstacles(saved)]
 
     def _layout_notes(self, saved: Mapping[str, Any]) -> list[Note]:
         live = self._describe()
@@ -141,7 +144,8 @@ class Streamed:
         self._tell_epoch(seed, number)
         if len(self._carried) != (workers := self._dataloader.num_workers or 1):
             self._carried = [None] * workers
-        return StreamEpoch(seed, number, start, self._carried)
+        outside = Outside({} if self._cut_by.num_workers else self._tracked.objects)
+        return StreamEpoch(seed, number, start, self._carried, outside)
 
     def _tell_epoch(self, seed: int, number: int) -> None:
         if self._owner.tells_epoch and hasattr(self._dataloader.dataset, "set_epoch"):
@@ -171,6 +175,7 @@ class Streamed:
     def run(self, epoch: StreamEpoch) -> Iterator[tuple[Reading, Any]]:
         workers = self._workers_for(epoch.seed)
         answers = workers.run(epoch.tasks(), mix(epoch.seed, 0 if workers.persistent else epoch.number, "workers"))
+        answers = epoch.outside.reading(answers)
         repeated = all(list(islice(answers, epoch.workers)))
         batches, resumption, self._resumption = filter(epoch.takes, answers), self._resumption, None
         if not repeated:
@@ -252,8 +257,8 @@ class Streamed:
 class StreamEpoch:
     """`start` is the stream's memory when the epoch began. `carried` is kept up to date for the next epoch."""
 
-    def __init__(self, seed: int, number: int, start: dict[str, Any], carried: Carried) -> None:
-        self.seed, self.number, self.batches = seed, number, 0
+    def __init__(self, seed: int, number: int, start: dict[str, Any], carried: Carried, outside: Outside) -> None:
+        self.seed, self.number, self.batches, self.outside = seed, number, 0, outside
         self.first_version = VERSION  # Of the loader's state when the epoch began.
         self._start, self._carried, self._carried_at_start = start, carried, list(carried)
         self._progress = [ShareProgress() for _ in carried]

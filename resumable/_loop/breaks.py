@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from types import FrameType
 
 from .._frames.interpreter import get_locals
-from .marks import is_same_state, random_states
+from .._generators import is_same_state
+from .marks import random_states
 
 _NOT_FOR_EVAL = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)
 

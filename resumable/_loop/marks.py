@@ -19,7 +19,7 @@ import torch
 
 from .._compat.sets import make_set
 from .._format.codec import FACTORIES
-from .._generators import get_state, global_generators, set_state
+from .._generators import get_state, global_generators, is_same_state, set_state
 from .._graph.forms import (
     ARRAY,
     ATOMS,
@@ -63,14 +63,6 @@ def set_random_states(states: list[Any]) -> None:
             set_state(generator, state)
     if len(states) > len(global_generators()) and states[-1] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(states[-1].cpu())
-
-
-def is_same_state(a: Any, b: Any) -> bool:
-    if isinstance(a, dict):
-        return all(is_same_state(a[key], b[key]) for key in a)
-    if isinstance(a, (torch.Tensor, np.ndarray)):
-        return bool(np.array_equal(a, b))
-    return bool(a == b)
 
 
 class Mark:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from .._frames.interpreter import get_locals, set_locals
+from .._generators import is_same_state
 from .._graph.forms import ITERATOR, form_of
 from .._loader import ResumableLoader
 from .entries import wrapped
-from .marks import LONG, Mark, apply_edits, is_data, is_same_state, random_states, set_random_states
+from .marks import LONG, Mark, apply_edits, is_data, random_states, set_random_states
 from .sources import Feed, Loaded, digest, is_unstarted, sample
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class Passing(Loaded):
             stop = Mark(roots, LONG)
             if remnants.get("start"):
                 apply_edits(remnants["start"], roots)
-            self._start_mark, self.loader = Mark(roots, LONG), wrapped(self._dataloader) or self.loader
+            self._start_mark, anew = Mark(roots, LONG), wrapped(self._dataloader)
+            self.loader = self.loader if anew is None else anew
             stop.put_back(script.is_known)
             set_random_states(stop.random)
             self.loader.load_state_dict(state["position"])

@@ -21,7 +21,7 @@ from .._frames.flow import instruction_of, place_of
 from .._frames.variables import stack
 from .._generators import preserved
 from .._graph import is_handle, is_users
-from .._loader import ResumableLoader
+from .._loader import ResumableLoader, cursor_of
 from .._plan.options import parse_globs
 from .._report import Change, LoadReport, printable, summarize
 from .._run.run import between_steps
@@ -37,7 +37,7 @@ from .position import Position
 from .rereading import Reread
 from .resume import Resume
 from .run import LoopRun
-from .script import PRIME, Script
+from .script import POSITION, PRIME, Script
 from .sites import Site
 from .sources import Loaded
 from .spelling import Consumer
@@ -67,6 +67,7 @@ class Session:
         self.is_reading = False  # Whether an iterable is making an item. A loop inside that only iterates.
         self._resume: Resume | None = None
         self._report: LoadReport | None = None
+        self._owes_news = False
         self._writes: RepeatedWrites | None = None  # Until the first iteration of the outermost loop has ended.
         self._habits: dict[tuple[int, int], Habits] = {}
         self._is_alone = self._engine.group.size == 1
@@ -172,6 +173,8 @@ class Session:
                 item = next(pass_.source)
             finally:
                 self.is_reading = False
+                if self._owes_news:
+                    self._tell_news()
         habits, now = pass_.habits, time.monotonic()
         is_slow = self._is_alone and now - pass_.began_at > _SLOW_SECONDS and pass_.began_at
         if habits.since_inner_loop < _MARKED_AFTER_INNER_LOOP or is_slow:
@@ -203,7 +206,7 @@ class Session:
         detail = "was written again on the weights of the stop, and the script has used it since"
         used = [Change("place", path, "", detail) for path in (writes.end() if writes else ())]
         if used and self._report is not None:
-            self._report = replace(self._report, exact=False, changes=[*self._report.changes, *used])
+            self._spoil(used)
             warn(f"The resume is not exact if one of these files depends on the weights:\n{summarize(used)}")
 
     def _pause(self, pass_: Pass, *, is_step: bool, may_save: bool = True) -> None:
@@ -290,6 +293,8 @@ class Session:
     def close(self, error: BaseException | None) -> None:
         """Without an error, save what is unsaved. In any case finish the write and give the signals back."""
         try:
+            if self._owes_news:
+                self._tell_news()
             self.run.__exit__(None, error, None)
         finally:
             self.run.may_save = False
@@ -307,10 +312,23 @@ class Session:
         if self._resume is None or not self._resume.is_over:
             return
         self._report, self._resume = self._resume.report, None
+        self._owes_news = True
         if self._best:
             self._best.pass_over(self._script.frames)
+
+    def _tell_news(self) -> None:
+        """Once the first item is there, since only that shows whether a loader has repeated its epoch."""
+        assert self._report is not None
+        self._owes_news = False
+        for feed in (feed for pass_ in self.passes for feed in pass_.source.feeds if isinstance(feed, Loaded)):
+            if isinstance(feed.loader, ResumableLoader) and (found := cursor_of(feed.loader).source.surprises):
+                self._spoil([Change("loader", feed.entry or POSITION, "", text) for text in found])
         if self._engine.group.rank == 0:
             _log(self._news(self._report))
+
+    def _spoil(self, changes: list[Change]) -> None:
+        assert self._report is not None
+        self._report = replace(self._report, exact=False, changes=[*self._report.changes, *changes])
 
     def _news(self, report: LoadReport) -> str:
         folder = self.run.location

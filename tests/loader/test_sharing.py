@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from itertools import islice
 
 import pytest
@@ -85,13 +86,31 @@ def test_a_resumed_epoch_does_not_take_back_what_the_other_loader_has_drawn(make
 
 
 @pytest.mark.parametrize("make", [streams_draw_in_turn, samplers_draw_in_turn])
-def test_draws_in_turn_go_on_or_warn(make):
+def test_draws_in_turn_go_on_or_are_named_at_the_save_and_in_the_report(make):
     unbroken = train(build(make), STEPS)
     for stop in range(1, 8):
-        with warnings.catch_warnings(record=True) as caught:
+        stopped, state = build(make), build(make)
+        with warnings.catch_warnings(record=True) as at_save:
             warnings.simplefilter("always")
-            differs = resumed_at(stop, make) != unbroken
-        assert differs == any("that it alone" in str(warning.message) for warning in caught)
+            batches, saved = train(stopped, stop), stopped.state_dict()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            report = state.load(saved)
+            is_same = batches + train(state, STEPS - stop) == unbroken
+        assert is_same or not report.exact, stop
+        assert report.exact == (stop in (1, 7)) == (not at_save), stop  # There both epochs have just begun.
+        assert report.exact or "rng: is also drawn from between" in str(report)
+
+
+@pytest.mark.parametrize("wrap", [DataLoader, lambda drawn: DataLoader(range(6), sampler=drawn)])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_generator_that_the_training_step_draws_from_too_is_named(wrap, is_shared):
+    rng = random.Random(0)
+    state = ResumableState(loader=ResumableLoader(wrap(DrawsAsItGoes(rng))))
+    for _ in islice(state.loader, 3):
+        (rng if is_shared else random).random()
+    with pytest.warns(ResumeWarning, match="give the loader its own") if is_shared else nullcontext():
+        assert state.load(state.state_dict()).exact != is_shared
 
 
 class Calls(IterableDataset):
@@ -109,6 +128,9 @@ class Agent(torch.nn.Linear):
 
     def reads(self):
         return iter(self.rollout * 4)
+
+    def plays(self):
+        yield from self(torch.ones(4, 1)).detach()
 
     def collects(self):
         self.rollout += range(4)
@@ -135,3 +157,19 @@ def test_a_stream_that_changes_the_model_as_it_is_read_again_is_named():
 def test_one_that_only_reads_the_model_goes_on():
     state, rest = resumed_agent("reads")
     assert list(state.loader) == rest
+
+
+@pytest.mark.parametrize(("method", "trains"), [("plays", True), ("plays", False), ("reads", True)])
+def test_a_stream_that_runs_a_model_in_training_is_named_at_the_save(method, trains):
+    agent = Agent()
+    optimizer = torch.optim.SGD(agent.parameters())
+    state = ResumableState(agent, optimizer, loader=ResumableLoader(DataLoader(Calls(getattr(agent, method)))))
+    next(batches := iter(state.loader))
+    if trains:
+        agent(torch.ones(1)).backward()
+        optimizer.step()
+    is_lost = trains and method == "plays"
+    with pytest.warns(ResumeWarning, match="has been trained since") if is_lost else nullcontext():
+        assert state.load(state.state_dict(), dry_run=True).exact != is_lost
+    list(batches)
+    assert state.load(state.state_dict()).exact

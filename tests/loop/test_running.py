@@ -245,3 +245,19 @@ def test_loops_in_other_threads_and_in_forked_children_just_iterate(tmp_path):
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0 and seen == [0, 1, 2]
     assert steps_in(tmp_path) == [1]
+
+
+def test_the_logged_report_waits_for_the_loaders_check_of_its_epoch(tmp_path, caplog):
+    script = """
+        class Lines(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(data + {})
+
+        for epoch in loop(range(2), RUN):
+            for x in loop(DataLoader(Lines(), 3)):
+                learn(x)
+    """
+    start(script.format(0), tmp_path, kill_at=3)
+    resumed = start(script.format(1), tmp_path)
+    assert not resumed.report.exact and "does not serve the data" in str(resumed.report)
+    assert caplog.messages[-1].startswith("Resumed, but not exactly")

@@ -1,0 +1,89 @@
+"""What an epoch depends on that others change between its batches. A replay cannot repeat such an epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from .._compat.modules import write_count
+from .._generators import get_state, is_generator, is_global_generator, is_same_state
+from .._graph import Ignored, Note
+
+T = TypeVar("T")
+_TURNS_OF_A_START = 2  # Making a stream's iterator, and its first batch.
+_SHARED = "is also drawn from between this loader's batches, so the epoch cannot be run again; give the loader its own"
+_TRAINED = "makes the stream's data and has been trained since, so the epoch cannot be read again; save at its end"
+
+
+class Outside:
+    """Follows one epoch of a sampler, or of a stream without workers. `objects` are all that it reaches, by name."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._generators = {
+            name: it for name, it in objects.items() if is_generator(it) and not is_global_generator(it)
+        }
+        self._models = {name: it for name, it in objects.items() if isinstance(it, torch.nn.Module)}
+        self._left_at = self._states()
+        self._shared: set[str] = set()
+        self._weights: dict[torch.Tensor, tuple[str, int]] = {}  # That were used, with their model and write count.
+
+    def _states(self) -> dict[str, Any]:
+        return {name: get_state(generator) for name, generator in self._generators.items()}
+
+    def begin_turn(self) -> dict[str, Any]:
+        """The states of the generators that someone else has drawn from since the last turn."""
+        return {name: now for name, now in self._states().items() if not is_same_state(now, self._left_at[name])}
+
+    def end_turn(self, moved: Mapping[str, Any]) -> None:
+        self._left_at = self._states()
+        self._shared.update(name for name, state in moved.items() if not is_same_state(state, self._left_at[name]))
+
+    def reading(self, items: Iterator[T]) -> Iterator[T]:
+        """The items, each made in a turn."""
+        return _Turns(self, items) if self._generators or self._models else items
+
+    @contextmanager
+    def noting_layers(self) -> Iterator[None]:
+        """Of those that the block runs. This is too slow for every batch."""
+
+        def note(layer: torch.nn.Module, *_: object) -> None:
+            if not torch.compiler.is_compiling():
+                used = (p for p in layer.parameters(recurse=False) if not p.is_inference())
+                self._weights |= {p: (layers[layer], write_count(p)) for p in used}
+
+        layers = {layer: name for name, model in self._models.items() for layer in model.modules()}
+        with ExitStack() as hooks:
+            for layer in layers:
+                if not isinstance(layer, torch.jit.ScriptModule):  # That takes no hooks.
+                    hooks.enter_context(layer.register_forward_hook(note))
+            yield
+
+    def obstacles(self, ignored: Ignored, *, with_models: bool = True) -> dict[str, str]:
+        """By name, why the epoch so far would come out otherwise."""
+        trained = (name for p, (name, count) in self._weights.items() if with_models and write_count(p) != count)
+        found = dict.fromkeys(sorted(self._shared), _SHARED) | dict.fromkeys(trained, _TRAINED)
+        return {name: why for name, why in found.items() if not ignored(name)}
+
+
+class _Turns(Iterator[T]):
+    """A class and no generator, so that it goes on after an error of the stream's."""
+
+    def __init__(self, outside: Outside, items: Iterator[T]) -> None:
+        self._outside, self._items, self._count = outside, items, 0
+
+    def __next__(self) -> T:
+        moved, self._count = self._outside.begin_turn(), self._count + 1
+        if self._count <= _TURNS_OF_A_START:
+            with self._outside.noting_layers():
+                item = next(self._items)
+        else:
+            item = next(self._items)
+        self._outside.end_turn(moved)
+        return item
+
+
+def notes_of_obstacles(saved: Mapping[str, Any]) -> list[Note]:
+    return [Note("loader", name, why) for name, why in saved["obstacles"].items()]
