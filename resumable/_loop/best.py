@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from .._frames.flow import ForLoop, flow_of
+from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals
 from .._state import AnyState
+from .passes import Pass
 
 
 class BestVariable:
@@ -36,6 +37,16 @@ class BestVariable:
             if name == self._name
         ]
         return any(assigns and (line, False) not in accesses for line, assigns in accesses)
+
+    def is_settled(self, outer: Pass, inner: Pass) -> bool:
+        """Whether the iteration has given the variable its last value by the time that this inner loop starts."""
+        if outer.loop is None or not outer.habits.sets_best:
+            return False
+        flow = flow_of(outer.frame.f_code)
+        ahead = flow.reachable(place_of(outer.frame), ends=[outer.loop.head]) & outer.loop.body
+        is_assigned_later = any((self._name, True) in flow.instructions[place].accesses for place in ahead)
+        may_be_added_to = inner.frame is outer.frame and inner.loop and flow.is_read_in(self._name, inner.loop)
+        return flow.is_assigned_in(self._name, outer.loop) and not is_assigned_later and not may_be_added_to
 
     def pass_over(self, frames: Sequence[FrameType]) -> None:
         """The value that it has now is not a new one."""

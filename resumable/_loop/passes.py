@@ -47,6 +47,7 @@ class Pass:
     has_zip: bool = False
     around: dict[str, str] = field(default_factory=dict)  # The items of the unwrapped loops since the pass further out.
     pending: dict[str, Any] = field(default_factory=dict)  # The numbers that half-run statements have read since then.
+    follows_score: bool = False  # Until its first pause: whether it started after `keep_best` had got its value.
     began_at: float = 0.0  # Of the present iteration, like the fields below.
     is_open: bool = False  # Whether an iteration is under way.
     repeats: bool = False  # Whether a resume has to serve its item again.

@@ -144,11 +144,10 @@ class Reread(Feed):
 
     def attached(self) -> list[Any]:
         """The iterators that the iterable has put into its own attributes, during this pass or as the loop made it."""
-        if self._iterator is None:
-            return []
         is_known = self._script.is_known
         made = () if is_known(self._iterable) else getattr(self._iterable, "__dict__", {}).values()
-        held = (*self._start.changed_slots(), *(value for value in made if not is_known(value)))
+        put_there = () if self._iterator is None else self._start.changed_slots()
+        held = (*put_there, *(value for value in made if not is_known(value)))
         return [value for value in held if form_of(value) is ITERATOR]
 
     def state(self, script: Script) -> dict[str, Any]:

@@ -116,6 +116,7 @@ class Session:
             self._tell_of_pending(parent)
         pass_ = self._open(iterable, consumer, [*parent.frames, *between], between)
         pass_.pending = pending
+        pass_.follows_score = self._best is not None and is_repeatable and self._best.is_settled(parent, pass_)
         try:
             goes_on = self._resume is None or self._resume.meet(pass_) is not False
             self._end_resume_if_over()
@@ -165,6 +166,8 @@ class Session:
         if pass_.is_open:
             self._end_iteration(pass_)
             self._pause(pass_, is_step=not pass_.has_inner)
+        elif pass_.follows_score:  # The loop may train, so the weights that were scored are saved first.
+            self._pause(pass_, is_step=False)
         if pass_.repeats:
             item, pass_.repeats = pass_.source.current(), False
         else:
@@ -213,7 +216,8 @@ class Session:
         run, is_best = self.run, False
         if self._resume is not None or not pass_.habits.trains:
             return
-        best = self._best if pass_.habits.sets_best else None
+        best = self._best if pass_.habits.sets_best or pass_.follows_score else None
+        pass_.follows_score = False
         if best is not None and best.has_improved(pass_.frames) and self._engine.group.rank == 0:
             between_steps(run, save=True)
             is_best = True

@@ -261,3 +261,26 @@ def test_the_logged_report_waits_for_the_loaders_check_of_its_epoch(tmp_path, ca
     resumed = start(script.format(1), tmp_path)
     assert not resumed.report.exact and "does not serve the data" in str(resumed.report)
     assert caplog.messages[-1].startswith("Resumed, but not exactly")
+
+
+VALIDATES_FIRST = """
+    def train():
+        for x in loop(DataLoader(data, 4, shuffle=True)):
+            learn(x)
+
+    for epoch, score in loop(enumerate([5.0, 4.0, 2.0, 3.0]), RUN):
+        val_loss = score
+        log.append(model[0].weight.tolist())
+        train()
+"""
+
+
+@pytest.mark.parametrize("kill_at", [None, 7, 8])
+def test_keep_best_keeps_the_weights_that_were_scored_before_the_epochs_training(kill_at, tmp_path):
+    options = {"keep_best": "val_loss", "keep_last": 1, "every_steps": 100 if kill_at != 8 else 1}
+    start(VALIDATES_FIRST, tmp_path / "a", kill_at=kill_at, **options)
+    resumed = start(VALIDATES_FIRST, tmp_path / "a", **options)
+    (best,) = (record for record in resumable.checkpoints(tmp_path / "a") if record.metrics.get("val_loss") == 2)
+    assert resumable.read(best)["model"]["0.weight"].tolist() == resumed.names["log"][2]
+    assert resumed.report.exact and not resumed.warnings
+    assert_same_result(resumed, start(VALIDATES_FIRST, tmp_path / "b"))
