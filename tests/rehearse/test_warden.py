@@ -21,6 +21,8 @@ libc, out = ctypes.CDLL(None), sys.argv[1]
 def sh(line):
     subprocess.run(line, shell=True, check=True)
 """
+# What making an optimizer does, without the seconds that torch takes.
+AS_IF_TRAINING = "sys.modules['resumable._tools.rehearse.journal'].Journal.of_this_process().note('training')\n"
 FILES = ("mine/last.pt", "mine/epoch3.h5", "mine/run7", "mine/store/0.0", "mine/store/zarr.json", "mine/latest.txt")
 
 
@@ -127,15 +129,57 @@ def test_the_scripts_own_ending_is_told(lines, how, project):
     assert rehearse_lines(lines).reason.endswith(f"failed, with {how}.")
 
 
-def test_a_system_that_cannot_watch_is_named_and_python_is_still_guarded(project):
-    create(project, "mine/run7")
+@pytest.fixture
+def unwatched():
     personality, reports_linux_2_6 = ctypes.CDLL(None).personality, 0x20000
     before = personality(reports_linux_2_6)
-    try:
-        verdict = rehearse_lines("open('mine/run7', 'w')")
-    finally:
-        personality(before)
+    yield
+    personality(before)
+
+
+def test_a_system_that_cannot_watch_is_named_and_python_is_still_guarded(project, unwatched):
+    create(project, "mine/run7")
+    verdict = rehearse_lines("open('mine/run7', 'w')")
     assert "about to write" in verdict.reason and "Linux 5.5" in verdict.notes[0], str(verdict)
+
+
+UNWATCHED_WAYS = {
+    **{way: WAYS[way] for way in ("sqlite", "sqlite, under any name", "a redirection", "find", "cp")},
+    "a pattern": 'os.system("rm mine/*.pt")',
+    "a folder above": 'os.system("rm -r mine")',
+    "another working folder": 'subprocess.run(["dd", "if=/dev/null", "of=last.pt"], cwd="mine")',
+    "a copy out, onto any name": 'open(f"{out}/a", "w"); subprocess.run(["cp", f"{out}/a", "mine/run7"])',
+    "an archive": 'sh(f"tar cf mine/run7 {out}")',
+    "an exec": 'os.execvp("rm", ["rm", "mine/last.pt"])',
+    "h5py": 'import h5py; h5py.File("mine/epoch3.h5", "w")',
+}
+
+
+@pytest.mark.parametrize("way", UNWATCHED_WAYS)
+@pytest.mark.sampled(2)
+def test_there_a_writer_is_stopped_by_the_names_that_it_is_given(way, project, unwatched):
+    if way == "h5py":
+        pytest.importorskip("h5py")
+    create(project, *FILES)
+    create_database(project / "mine" / "state.db"), create_database(project / "mine" / "a.db")
+    before = contents(project / "mine")
+    paths = f"sys.path += {sys.path}\n"
+    verdict = rehearse_lines(paths + UNWATCHED_WAYS[way])
+    assert contents(project / "mine") == before
+    assert verdict.status == 2 and "about to" in verdict.reason and "{dir}" in str(verdict), str(verdict)
+
+
+def test_there_data_can_still_be_prepared_and_read(project, unwatched):
+    create(project, "mine/last.pt", "data/train.bin", "notes.txt")
+    create_database(project / "samples.db")
+    verdict = rehearse_lines(
+        "import zipfile; zipfile.ZipFile(f'{out}/a.zip', 'w').close()\n"
+        "sh(f'ls . data > /dev/null; echo > notes.txt'), sh(f'cp {out}/a.zip {out}/b.zip')\n"
+        "subprocess.run([sys.executable, '-c', '', 'mine/last.pt'])\n"
+        "assert sqlite3.connect('samples.db').execute('select x from t').fetchall() == [(1,)]\n"
+        "for name in ('new.db', 'new.db', ':memory:'): sqlite3.connect(name).execute('pragma user_version = 1')"
+    )
+    assert verdict.output == ["reached its end"] and "samples.db" in verdict.notes[1], str(verdict)
 
 
 def test_a_program_may_not_copy_a_new_checkpoint_out(project):

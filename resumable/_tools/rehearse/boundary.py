@@ -48,7 +48,7 @@ class Boundary:
 
     def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
-        if is_hard and self._holds_users_state(old):  # A write under the new name would change it.
+        if is_hard and self.holds_users_state(old):  # A write under the new name would change it.
             self._mark(_inode(old)).touch()
 
     def copy(self, old: Path, new: Path) -> None:
@@ -56,7 +56,7 @@ class Boundary:
             self.write(new, is_checkpoint=not self._is_free(new) and files.is_checkpoint(old))
 
     def remove(self, path: Path, deed: str = "delete") -> None:
-        if self._holds_users_state(path):
+        if self.holds_users_state(path):
             self._refuse(deed, path)
 
     def make_folder(self, path: Path) -> None:
@@ -67,6 +67,18 @@ class Boundary:
         elif not self.is_scratch(path) and not self._is_free(path):
             self._claim(path)
 
+    def hand_over(self, paths: list[Path]) -> None:
+        """To a program that no warden watches. If it also gets something in `{dir}`, it is taken to copy that out."""
+        project = Path(self._plan.project)
+        copies_out = any(path.is_relative_to(self._plan.out) for path in paths)
+        for path in paths:
+            is_program = os.path.isfile(path) and os.access(path, os.X_OK) and not files.is_checkpoint(path)
+            if is_program or self.is_scratch(path) or (project.is_relative_to(path) and not copies_out):
+                continue
+            at_risk = files.checkpoints_at(path, project, is_training=self._is_training())
+            for file in [path] if copies_out and os.path.isfile(path) else at_risk:
+                self.remove(file, "let another program have")
+
     def is_scratch(self, path: Path) -> bool:
         return path.is_relative_to(self._plan.scratch)
 
@@ -76,7 +88,7 @@ class Boundary:
             is_new = not os.path.lexists(path)
             replaces_users = not is_new and is_checkpoint and not self._is_scripts(path)
             saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
-            if replaces_users or saves_elsewhere or self._holds_users_state(path):
+            if replaces_users or saves_elsewhere or self.holds_users_state(path):
                 self._refuse("write", path)
             if _is_leftover(path) or (is_new and self._is_training()):
                 self._mark(path).touch()
@@ -85,7 +97,7 @@ class Boundary:
                 self._claim(path)
         self._on_write(path, is_checkpoint)
 
-    def _holds_users_state(self, path: Path) -> bool:
+    def holds_users_state(self, path: Path) -> bool:
         if self.is_scratch(path) or self._is_free(path) or self._is_scripts(path):
             return False
         project, is_training = Path(self._plan.project), self._is_training()

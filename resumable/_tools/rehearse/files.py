@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 CHECKPOINT_FILE = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pkl|pickle|bin|npz|msgpack)($|[._-])", re.IGNORECASE)
@@ -31,11 +32,19 @@ _STATE_WORDS = {"checkpoint", "ckpt", "state", "weights", "resume", "zarr"}
 _LOG_WORDS = {"log", "logs", "loss", "losses", "metrics", "history", "results", "lock", "mlflow"}
 _DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "test"}
 _TOOLS_FOLDERS = {".git", ".aim", "mlruns", "wandb"}
+_SEARCHED_FILES = 20_000
 
 
 def is_named_like_checkpoint(path: Path) -> bool:
     in_numbered_folder = any(map(CHECKPOINT_FOLDER.fullmatch, (path.name, path.parent.name)))
     return in_numbered_folder or path.name in ("checkpoint", "ckpt") or _is_checkpoints_name(path.name)
+
+
+def is_named_like_log(path: Path) -> bool:
+    """For a file on a server, of which nothing else is known."""
+    words = set(re.findall("[a-z]+", path.name.lower()))
+    is_table = path.suffix in (*_TABLES, ".json") and bool(words & _LOG_WORDS) and not words & _STATE_WORDS
+    return (is_table or bool(_OUTPUT.search(path.name))) and not is_named_like_checkpoint(path)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -51,6 +60,15 @@ def is_checkpoint(path: Path) -> bool:
 
 def holds_checkpoint(path: Path) -> bool:
     return any(map(is_checkpoint, files_in(path)))
+
+
+def checkpoints_at(path: Path, project: Path, *, is_training: bool) -> Iterator[Path]:
+    """Not the archives and data that a script has unpacked. A large folder is searched only in part, and by names."""
+    if os.path.isdir(path):
+        found = filter(is_named_like_checkpoint, islice(files_in(path), _SEARCHED_FILES))
+    else:
+        found = filter(is_checkpoint, [path] * (path.suffix != ".zip"))
+    return (file for file in found if is_training or not _is_in_data_folder(file, project))
 
 
 def files_in(path: Path) -> Iterator[Path]:

@@ -13,6 +13,9 @@ from .verdict import Verdict
 _USE_THE_FOLDER = (
     "Give the script {dir} for its checkpoints, as in --out {dir}. Or start it there: env -C {dir} python ..."
 )
+_NO_UPLOADS = (
+    "That could change a checkpoint on a server. Turn it off for the rehearsal, and have the script save to {dir}."
+)
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
@@ -24,6 +27,8 @@ def unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
 def halted(start: Start, which: str) -> Verdict | None:
     """The verdict, if this start has failed or had to be stopped."""
     if event := start.first("refused"):
+        if event["is_remote"]:
+            return unknown(f"{which} was about to {event['deed']} {event['path']}, and was stopped.", _NO_UPLOADS)
         reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
         return unknown(reason, _USE_THE_FOLDER, *[_IF_IT_IS_NONE] * os.path.lexists(event["path"]))
     if event := start.first("unusable"):

@@ -23,6 +23,7 @@ from .judge import Judge
 from .obstacles import about_files, unknown, unusable
 from .processes import caches, deferred_signals
 from .recorder import copy_folder
+from .servers import commands_in, is_changing_command
 from .starts import Progress, Start
 from .verdict import Verdict
 
@@ -144,6 +145,11 @@ class _Rehearsal:
         plan = replace(plan, name=f"start-{self._count}")
         if shutil.which(words[0]) is None:
             raise _CannotStart(f"{words[0]} is no program that can be run. Begin the command with python or torchrun.")
+        for program, *_ in filter(is_changing_command, commands_in(words)):
+            raise _CannotStart(
+                f"{program} could change a checkpoint on a server, unseen, and was not started. "
+                f"Rehearse where the script runs, and have it save to {FOLDER}."
+            )
         start = starts.run(words, plan, self._seconds, self._progress, lambda: bool(self._signals))
         self._notes += about_files(start)
         return start

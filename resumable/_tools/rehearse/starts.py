@@ -57,7 +57,11 @@ class Start:
     def unwatched(self) -> str | None:
         """The warning, if no warden sees its system calls."""
         event = self.first("unwatched")
-        return f"Writers in C and other programs are not kept from your files: {event['reason']}." if event else None
+        return (
+            f"Your files are kept from writers in C and other programs only in part: {event['reason']}."
+            if event
+            else None
+        )
 
     @cached_property
     def ranks(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Holding each system call that changes a file until it is answered. Imports only the standard library.
+"""Holding each system call that changes a file or connects, until it is answered. Imports only the standard library.
 
 This is Linux's seccomp_unotify(2). It needs no privilege, and threads and programs that start later inherit it.
 """
@@ -10,17 +10,18 @@ import errno
 import fcntl
 import os
 import re
+import socket
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
 
-# For each processor: its AUDIT_ARCH, the number of seccomp(2), and those of the calls that change files.
+# For each processor: its AUDIT_ARCH, the number of seccomp(2), and those of the calls that are held.
 _X86 = {"open": 2, "truncate": 76, "rename": 82, "mkdir": 83, "creat": 85, "link": 86, "unlink": 87, "symlink": 88}
 _X86 |= {"openat": 257, "mkdirat": 258, "unlinkat": 263, "renameat": 264, "linkat": 265, "symlinkat": 266}
 _ARM = {"mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "truncate": 45, "openat": 56}
 _PROCESSORS = {
-    "x86_64": (0xC000003E, 317, _X86 | {"renameat2": 316, "openat2": 437}),
-    "aarch64": (0xC00000B7, 277, _ARM | {"renameat2": 276, "openat2": 437}),
+    "x86_64": (0xC000003E, 317, _X86 | {"renameat2": 316, "openat2": 437, "connect": 42}),
+    "aarch64": (0xC00000B7, 277, _ARM | {"renameat2": 276, "openat2": 437, "connect": 203}),
 }
 _IO_URING_SETUP = 425  # A ring opens files without a call. Its users fall back, as they do under Docker.
 _WITH_FOLDERS = re.compile(r"(open|mkdir|link|rename)at2?$")
@@ -66,6 +67,11 @@ class Call:
         if self.name == "openat2":
             return int.from_bytes(_memory(self.thread, self.arguments[2], 8), "little")
         return self.arguments[_FLAGS_ARGUMENT[self.name]]
+
+    def port(self) -> int | None:
+        """Of a connect. None for a socket that is not the internet's."""
+        family, port = struct.unpack("H2s", _memory(self.thread, self.arguments[1], 4).ljust(4, b"\0"))
+        return int.from_bytes(port, "big") if family in (socket.AF_INET, socket.AF_INET6) else None
 
     def text(self, index: int) -> str:
         return os.fsdecode(_memory(self.thread, self.arguments[index], _PATH_MAX).partition(b"\0")[0])

@@ -1,4 +1,4 @@
-"""The parent of the script, on Linux: it judges every system call that changes a file, whichever program makes it.
+"""The parent of the script, on Linux: it judges each system call that changes a file or connects, in any program.
 
 It is a process of its own, which imports only the standard library, and runs until the rehearsal kills it.
 """
@@ -14,6 +14,7 @@ import signal
 import subprocess
 import threading
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -21,15 +22,18 @@ from typing import NoReturn
 from . import files
 from .boundary import Boundary, followed, unfollowed
 from .journal import HALTED, PLAN_VARIABLE, Journal, Plan, Tail
+from .servers import is_changing_command
 from .syscalls import CHANGING, Call, Listener, adopt_orphans
 
 _CANNOT_RUN = 126  # As a shell's exit status.
 _POLL_SECONDS = 1.0
+_LOOKUP_PORTS = (None, 0, 53)  # To find a user or a host by name, a program asks local services and DNS.
+_FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process.
 
 
 class _Refused(Exception):
-    def __init__(self, deed: str, path: Path) -> None:
-        self.deed, self.path = deed, path
+    def __init__(self, deed: str, path: Path | str, is_remote: bool = False) -> None:
+        self.deed, self.path, self.is_remote = deed, path, is_remote
 
 
 class _Warden:
@@ -45,7 +49,7 @@ class _Warden:
         try:
             error = self._judge(call)
         except _Refused as refusal:  # Without an answer, the caller waits for its kill.
-            self._journal.note("refused", deed=refusal.deed, path=str(refusal.path))
+            self._journal.note("refused", deed=refusal.deed, path=str(refusal.path), is_remote=refusal.is_remote)
         except OSError as failure:  # What cannot be judged does not happen.
             listener.answer(call, failure.errno or errno.EACCES)
         else:
@@ -56,7 +60,9 @@ class _Warden:
         kind, boundary = call.kind, self._boundary
         if kind == "open":
             return self._open(followed(call.path()), call.flags())
-        if kind in ("creat", "truncate"):
+        if kind == "connect":
+            self._connect(call)
+        elif kind in ("creat", "truncate"):
             boundary.write(followed(call.path()))
         elif kind == "mkdir":
             boundary.make_folder(unfollowed(call.path()))
@@ -86,6 +92,34 @@ class _Warden:
                 self._journal.note("denied", path=str(path))
             return errno.EROFS
         return 0
+
+    def _connect(self, call: Call) -> None:
+        """What a program sends cannot be read. Once there may be a checkpoint, its words must show that it is none."""
+        if call.thread in self._trains:
+            return
+        is_training, programs = self._is_training(), list(self._unguarded(call.thread))
+        for words in reversed(programs):  # The outermost knows best: `scp` and `git` connect through `ssh`.
+            if (changes := is_changing_command(words)) is not None:
+                break
+        else:
+            changes = bool(programs) and is_training and call.port() not in _LOOKUP_PORTS
+        if changes:
+            raise _Refused("reach a server with", os.path.basename(words[0]).partition(" ")[0], is_remote=True)
+
+    def _unguarded(self, thread: int) -> Iterator[list[str]]:
+        """The command lines of its process and of those above, as far as one that has a guard."""
+        with suppress(OSError):  # One has just ended.
+            while thread != os.getpid() and not self._has_guard(thread):
+                yield os.fsdecode(Path(f"/proc/{thread}/cmdline").read_bytes()).removesuffix("\0").split("\0")
+                thread = _ids(thread)[1]
+
+    def _has_guard(self, thread: int) -> bool:
+        """A Python process that has reported has one, and so has a fork of it."""
+        process, parent = _ids(thread)
+        if process in self._trains:
+            return True
+        flags = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[6])
+        return bool(flags & _FORKED_WITHOUT_EXEC) and self._has_guard(parent)
 
     def _refuse(self, deed: str, path: Path) -> NoReturn:
         raise _Refused(deed, path)

@@ -81,9 +81,10 @@ def start() -> None:
     journal = _load(f"{_PACKAGE}.journal", _HERE.parent / "journal.py").Journal.of_this_process()
     if journal is None:
         return
-    for name in ("files", "boundary"):
+    for name in ("files", "boundary", "servers"):
         _load(f"{_PACKAGE}.{name}", _HERE.parent / f"{name}.py")
     guard = _load(f"{_PACKAGE}.guard", _HERE.parent / "guard.py").Guard(journal)
+    outlets = _load(f"{_PACKAGE}.outlets", _HERE.parent / "outlets.py").Outlets(journal, guard)
     sys.addaudithook(guard.audit)
 
     def attach() -> None:
@@ -96,7 +97,8 @@ def start() -> None:
     finder = _AfterImport()
     sys.meta_path.insert(0, finder)
     finder.call("safetensors", guard.watch_safetensors)
-    finder.call("fsspec", guard.watch_fsspec)
+    for name, watch in outlets.watchers().items():
+        finder.call(name, watch)
     finder.call("torch", lambda torch: finder.once_this_package_is_whole(attach))
 
 
