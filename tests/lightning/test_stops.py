@@ -11,8 +11,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from resumable import ResumeWarning
 
 from ..support import assert_same
-from .jobs import fit, outcome, plain_job, report_of
-from .stops import job_with
+from . import limits
+from .jobs import Learner, SaveIn, fit, outcome, plain_job, report_of
+from .stops import assert_named, job_with, saved
 
 
 class TimeLimit(Callback):
@@ -52,9 +53,14 @@ class Signals(Callback):
         os.kill(os.getpid(), signal.SIGUSR2)
 
 
-def test_a_signal_stops_only_the_job_that_got_it(request):
+@pytest.fixture(autouse=True)
+def _handlers():
     before = signal.getsignal(signal.SIGUSR2)
-    request.addfinalizer(lambda: signal.signal(signal.SIGUSR2, before))
+    yield
+    signal.signal(signal.SIGUSR2, before)
+
+
+def test_a_signal_stops_only_the_job_that_got_it():
     assert fit(job_with(), Preemption(), Signals(), ModelCheckpoint(".", "stopped")).global_step == 1
     resumed = fit(job_with(), Preemption(), resume="stopped.ckpt")
     assert resumed.current_epoch == 2 and str(report_of(resumed)) == "Resumed exactly."
@@ -70,3 +76,115 @@ def test_going_on_after_the_users_early_stopping_is_not_exact():
     with pytest.warns(ResumeWarning, match="callbacks/GoodEnough"):
         report = report_of(fit(plain_job, GoodEnough(), resume="stopped.ckpt"))
     assert not report.exact and "callbacks/GoodEnough had stopped the run" in str(report).split("\n")[0]
+
+
+class AsCallback(Callback):
+    def on_train_start(self, trainer, module):
+        self.start()
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        trainer.should_stop |= self.step(trainer.global_step, list(module.parameters())[-1].data)
+
+
+def as_callback(kind):
+    return type("Mine", (kind, AsCallback), {})()
+
+
+def stopped(job, *callbacks, resume=None, at=2):
+    """Returns the number of steps. The checkpoint is stopped.ckpt."""
+    with limits.job(stops_at=at):
+        saver = ModelCheckpoint(".", "stopped", enable_version_counter=False)
+        return fit(job, *callbacks, saver, resume=resume).global_step
+
+
+@pytest.mark.parametrize("name", limits.STOPS)
+def test_a_request_to_stop_ends_only_its_own_job(name):
+    kind, verdict = limits.STOPS[name]
+    assert stopped(job_with(), as_callback(kind)) == 2
+    resumed = fit(job_with(), as_callback(kind), resume="stopped.ckpt")
+    assert_same(outcome(resumed), outcome(fit(job_with(), as_callback(kind))))
+    assert report_of(resumed).exact and str(report_of(resumed)).split("\n")[0] == verdict
+
+
+@pytest.mark.parametrize("kind", limits.TIMERS)
+def test_a_killed_job_leaves_no_time_to_the_next(kind):
+    path, _ = saved(None, as_callback(kind))
+    with limits.later():
+        resumed = fit(job_with(), as_callback(kind), resume=path)
+    assert resumed.global_step == 8 and str(report_of(resumed)) == "Resumed exactly."
+
+
+def test_each_job_gets_its_own_budget():
+    assert stopped(job_with(), as_callback(limits.Budget)) == 2
+    for end in 4, 6:
+        with pytest.warns(ResumeWarning, match="callbacks/Mine/steps"):
+            assert stopped(job_with(), as_callback(limits.Budget), resume="stopped.ckpt") == end
+
+
+class Obeys(limits.Counts, Learner):
+    def on_train_batch_end(self, *arguments):
+        self.trainer.should_stop |= self.step(self.global_step, list(self.parameters())[-1].data)
+
+
+def test_a_module_loses_its_flag_and_keeps_its_counter():
+    assert stopped(job_with(Obeys)) == 2
+    resumed = fit(job_with(Obeys), resume="stopped.ckpt")
+    assert_same(outcome(resumed), outcome(fit(job_with(Obeys))))
+    assert report_of(resumed).exact and "model/is_asked had stopped the run" in str(report_of(resumed))
+
+
+class StopsAtTheEpochsEnd(Learner):
+    is_asked = False
+
+    def on_train_start(self):
+        signal.signal(signal.SIGUSR2, self.ask)
+
+    def ask(self, *arguments):
+        self.is_asked = True
+
+    def on_train_epoch_end(self):
+        self.trainer.should_stop |= self.is_asked
+
+
+def test_a_checkpoint_between_the_signal_and_the_stop_does_not_stop_the_next_job():
+    first = fit(job_with(StopsAtTheEpochsEnd), Signals(), saver := SaveIn("saved", ["on_train_batch_end"]))
+    assert first.global_step == 4
+    assert_named("model/is_asked", job_with(StopsAtTheEpochsEnd), saver.paths[1])
+
+
+class SavesFirst(limits.File, Callback):
+    def on_train_batch_end(self, trainer, *arguments):
+        if self.step(trainer.global_step, None):
+            trainer.save_checkpoint("own.ckpt")
+            trainer.should_stop = True
+
+
+def test_a_flag_that_is_set_ahead_of_the_callbacks_own_save_does_not_come_back():
+    assert stopped(job_with(), SavesFirst()) == 2
+    assert_named("callbacks/SavesFirst/is_asked", job_with(callbacks=[SavesFirst()]), "own.ckpt")
+
+
+class SavesInItsHandler(Preemption):
+    def on_train_start(self, trainer, module):
+        signal.signal(signal.SIGUSR2, lambda *_: (self.ask(), trainer.save_checkpoint("own.ckpt")))
+
+
+def test_a_flag_that_a_handler_sets_ahead_of_its_own_save_does_not_come_back():
+    assert fit(job_with(), SavesInItsHandler(), Signals()).global_step == 1
+    assert_named("callbacks/SavesInItsHandler/is_asked", job_with(callbacks=[SavesInItsHandler()]), "own.ckpt")
+
+
+class Patient(Callback):
+    def __init__(self, patience):
+        self.patience, self.waited, self.has_stopped = str(patience), 0, False
+
+    def on_validation_end(self, trainer, module):
+        self.waited += not trainer.sanity_checking
+        self.has_stopped |= self.waited >= int(self.patience)
+        trainer.should_stop |= self.has_stopped
+
+
+def test_the_users_early_stopping_goes_on_counting_under_more_patience():
+    assert fit(plain_job, Patient(1), ModelCheckpoint(".", "stopped")).current_epoch == 1
+    with pytest.warns(ResumeWarning, match="callbacks/Patient"):
+        assert fit(plain_job, Patient(3), resume="stopped.ckpt", max_epochs=9).current_epoch == 3

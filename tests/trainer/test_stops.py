@@ -9,11 +9,14 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 from transformers import TrainerCallback, TrainingArguments
 
 from resumable.transformers import ResumableTrainer
 
-from .jobs import Kill, Stop, cases, fit, needs
+from ..lightning import limits
+from .jobs import Kill, Stop, cases, fit, forked, needs, train
 
 
 class Uploads(TrainerCallback):
@@ -203,24 +206,114 @@ def test_a_limit_of_one_job_does_not_stop_the_next(name, tmp_path):
     assert resumed.state["step"] == 6 and resumed.report.exact and not resumed.warned
 
 
-class ObeysAFile(TrainerCallback):
-    def __init__(self, file):
-        self.file, self.is_asked = file, False
+class AsCallback(TrainerCallback):
+    def on_train_begin(self, *args, **kwargs):
+        self.start()
 
-    def on_step_end(self, args, state, control, **kwargs):
-        self.is_asked |= self.file.exists()
-        control.should_training_stop |= self.is_asked
+    def on_step_end(self, args, state, control, model, **kwargs):
+        control.should_training_stop |= self.step(state.global_step, model.head.bias.data)
+
+
+def as_callback(kind):
+    return type("Mine", (kind, AsCallback), {})()
+
+
+@pytest.mark.parametrize("name", cases(limits.STOPS, quick=["a file"]))
+def test_a_request_to_stop_ends_only_its_own_job(name, tmp_path):
+    kind, verdict = limits.STOPS[name]
+    with limits.job(stops_at=2):
+        assert fit(tmp_path, callbacks=[as_callback(kind)]).state["step"] == 2
+    resumed = fit(tmp_path, True, callbacks=[as_callback(kind)])
+    assert resumed.state == fit(tmp_path / "unbroken", callbacks=[as_callback(kind)]).state
+    assert str(resumed.report).split("\n")[0] == verdict and resumed.report.exact and not resumed.warned
 
 
 @pytest.mark.slow
-def test_an_attribute_that_stops_the_next_job_at_once_is_named_with_its_cure(tmp_path):
-    (file := tmp_path / "stop").touch()
-    assert fit(tmp_path, callbacks=[ObeysAFile(file)]).state["step"] == 1
-    file.unlink()
-    resumed = fit(tmp_path, True, callbacks=[ObeysAFile(file)])
-    assert resumed.state["step"] == 2 and 'ignore=["callbacks/ObeysAFile/is_asked"]' in resumed.warned[0]
-    cured = fit(tmp_path, True, callbacks=[ObeysAFile(file)], extra={"ignore": ["callbacks/ObeysAFile/is_asked"]})
-    assert cured.state["step"] == 6 and cured.report.exact and not cured.warned
+@pytest.mark.parametrize("kind", limits.TIMERS)
+def test_a_killed_job_leaves_no_time_to_the_next(kind, tmp_path):
+    fit(tmp_path, callbacks=[as_callback(kind)])
+    with limits.later():
+        resumed = fit(tmp_path, tmp_path / "checkpoint-2", callbacks=[as_callback(kind)])
+    assert resumed.state["step"] == 6 and str(resumed.report) == "Resumed exactly."
+
+
+@pytest.mark.slow
+def test_each_job_gets_its_own_budget(tmp_path):
+    assert fit(tmp_path, callbacks=[as_callback(limits.Budget)]).state["step"] == 2
+    second = fit(tmp_path, True, callbacks=[as_callback(limits.Budget)])
+    assert second.state["step"] == 4 and not second.report.exact and "callbacks/Mine/steps" in second.warned[0]
+    third = fit(tmp_path, True, callbacks=[as_callback(limits.Budget)], extra={"ignore": ["callbacks/Mine/steps"]})
+    assert third.state["step"] == 6 and third.report.exact and not third.warned
+
+
+@pytest.mark.slow
+def test_a_budget_that_a_kill_has_left_half_spent_is_named_with_its_cure(tmp_path):
+    fit(tmp_path, callbacks=[as_callback(limits.Budget)])
+    resumed = fit(tmp_path, tmp_path / "checkpoint-1", callbacks=[as_callback(limits.Budget)])
+    assert resumed.state["step"] == 2 and 'ignore=["callbacks/Mine/steps"]' in resumed.warned[0]
+
+
+@pytest.mark.slow
+def test_a_signal_handler_is_the_users_own_again_afterwards(tmp_path):
+    def work():
+        train(tmp_path, callbacks=[callback := Listens()])
+        return signal.getsignal(signal.SIGUSR1) == callback.ask
+
+    assert forked(work) == [True]
+
+
+class TellsTheOthers(limits.Counts):
+    def step(self, step, bias):
+        with limits.job(stops_at=None if dist.get_rank() else limits.WORLD["stops at"]):
+            dist.broadcast(is_asked := torch.tensor(int(super().step(step, bias))), 0)
+        return bool(is_asked)
+
+
+@pytest.mark.slow
+def test_a_flag_on_one_rank_costs_the_others_no_counter(tmp_path):
+    def run(folder, resume=None):
+        return forked(lambda: train(folder, resume, callbacks=[as_callback(TellsTheOthers)]), ranks=2)
+
+    with limits.job(stops_at=2):
+        assert run(tmp_path)[1].state["step"] == 2
+    for resumed, unbroken in zip(run(tmp_path, True), run(tmp_path / "unbroken"), strict=True):
+        assert resumed.state == unbroken.state and resumed.report.exact
+
+
+class Obeys(limits.File, ResumableTrainer):
+    def __init__(self, *args, **kwargs):
+        ResumableTrainer.__init__(self, *args, **kwargs)
+        self.is_asked, self.count = False, 0
+
+    def training_step(self, model, *args, **kwargs):
+        self.count += 1
+        model.head.bias.data += self.count
+        self.control.should_training_stop |= self.step(self.state.global_step + 1, None)
+        return super().training_step(model, *args, **kwargs)
+
+
+@pytest.mark.slow
+def test_a_subclass_loses_its_flag_and_keeps_its_counter(tmp_path):
+    with limits.job(stops_at=2):
+        assert fit(tmp_path, cls=Obeys).state["step"] == 2
+    resumed = fit(tmp_path, True, cls=Obeys)
+    assert resumed.state == fit(tmp_path / "unbroken", cls=Obeys).state and resumed.report.exact
+
+
+class ExitsAfterSaving(limits.File, TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        self.step(state.global_step, None)
+
+    def on_save(self, *args, **kwargs):
+        if self.is_asked:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_flag_on_which_on_save_exits_does_not_come_back(tmp_path):
+    with limits.job(stops_at=2):
+        assert fit(tmp_path, callbacks=[ExitsAfterSaving()]) is None
+    assert fit(tmp_path, True, callbacks=[ExitsAfterSaving()]).state["step"] == 6
 
 
 class SamplesElsewhere(ResumableTrainer):
@@ -264,8 +357,8 @@ SEEDS = {"by its name": SeedsByTheClock, "by its use": SeedsByItsStart, "and a l
 def test_a_time_that_is_a_seed_comes_back_or_is_named(name, tmp_path):
     unbroken = fit(tmp_path, callbacks=[SEEDS[name]()])
     resumed = fit(tmp_path, tmp_path / "checkpoint-4", callbacks=[SEEDS[name]()])
-    if name == "and a limit":
-        assert not resumed.report.exact and "callbacks/AlsoLimitsByIt/began" in str(resumed.report)
+    if name != "by its name":
+        assert not resumed.report.exact and f"callbacks/{SEEDS[name].__name__}/began" in str(resumed.report)
     else:
         assert resumed.state == unbroken.state and str(resumed.report) == "Resumed exactly."
 

@@ -1,77 +1,24 @@
-"""Which attributes a function assigns and reads, as its bytecode shows."""
+"""Which attributes a function assigns anew in every call, as its bytecode shows."""
 
 from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Iterable
-from functools import cache
-from types import CodeType, FunctionType
-from typing import NamedTuple
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
-class Assignment(NamedTuple):
-    attribute: str
-    mentions: frozenset[str]  # The names in its statement.
-    is_fresh: bool  # Every call makes it, and has not looked at the old value.
-
-
-def code_of(function: object) -> CodeType | None:
-    return getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
-
-
-def readings(owner: object, attribute: str) -> tuple[frozenset[str], ...]:
-    """The names in each statement of its methods that reads this attribute, of any object."""
-    cls: type = type(owner)
-    return _readings(cls, attribute)
-
-
-def methods(classes: Iterable[type]) -> list[FunctionType]:
-    members = (member for cls in classes for member in vars(cls).values())
-    functions = (member.fget if isinstance(member, property) else member for member in members)
-    return [function for function in functions if inspect.isfunction(function)]
-
-
-@cache
-def _readings(cls: type, attribute: str) -> tuple[frozenset[str], ...]:
-    codes = [code for function in methods(cls.__mro__) if (code := code_of(function))]
-    found = []
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        in_statement, is_read = set[str](), False
-        for step in dis.get_instructions(code) if attribute in code.co_names else ():
-            if isinstance(step.argval, str) and step.opname != "LOAD_CONST":
-                in_statement.add(step.argval)
-                is_read |= step.opname == "LOAD_ATTR" and step.argval == attribute
-            if step.opname.startswith(("STORE_", "POP_", "RETURN_")):
-                if is_read:
-                    found.append(frozenset(in_statement))
-                in_statement, is_read = set(), False
-    return tuple(found)
-
-
-def assignments(function: object) -> tuple[Assignment, ...]:
-    """Those in its own body, to any object."""
-    code = code_of(function)
-    return () if code is None else _assignments(code)
-
-
-@cache
-def _assignments(code: CodeType) -> tuple[Assignment, ...]:
-    found, mentioned, in_statement = [], set[str](), set[str]()
-    skippable_until, may_have_returned = 0, False
-    for step in dis.get_instructions(code):
-        if step.opname == "STORE_ATTR":
-            is_certain = step.offset >= skippable_until and not may_have_returned
-            found.append(Assignment(step.argval, frozenset(in_statement), is_certain and step.argval not in mentioned))
-        if step.opname.startswith(("STORE_", "POP_TOP")):
-            in_statement.clear()
+def always_assigned(function: object) -> set[str]:
+    """Those of any object that its own body assigns, whichever way it goes, before it has looked at the old value."""
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    found, mentioned, skippable_until = set[str](), set[str](), 0
+    for step in dis.get_instructions(code) if code else ():
+        if step.opname.startswith("RETURN_"):
+            break
+        if step.opname == "STORE_ATTR" and step.offset >= skippable_until and step.argval not in mentioned:
+            found.add(step.argval)
         elif step.opcode in _JUMPS:
             skippable_until = max(skippable_until, step.argval)
-        elif isinstance(step.argval, str):
+        elif isinstance(step.argval, str) and not step.opname.startswith("STORE_"):
             mentioned.add(step.argval)
-            in_statement.add(step.argval)
-        may_have_returned |= step.opname.startswith("RETURN_")
-    return tuple(found)
+    return found

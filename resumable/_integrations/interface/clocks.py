@@ -1,68 +1,67 @@
-"""Telling a time that a hook has just taken from a number that only looks like one."""
+"""Telling by its value that a hook has just taken a time, and taking that time again in another job."""
 
 from __future__ import annotations
 
+import math
 import re
 import time
-from collections.abc import Iterable
 from datetime import datetime
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..._graph import is_clock, is_users
-from .assignments import assignments, methods, readings
+import numpy as np
 
-_CLOCK_FUNCTIONS = {"time", "monotonic", "perf_counter", "now", "utcnow"}
+Moment = tuple[float, ...]  # What each clock showed.
+_WALL = 0
+_MONTH = 30 * 24 * 3600
+_BRIEF = 0.1  # In a longer hook, too many numbers are whole seconds away from one of its moments.
 _SEEDING = re.compile(r"seed|^Random(State)?$|^default_rng$", re.IGNORECASE)
 
 
-class Moment(NamedTuple):
-    wall: float
-    monotonic: float
-    counter: float
-
-    @classmethod
-    def now(cls) -> Moment:
-        return cls(time.time(), time.monotonic(), time.perf_counter())
-
-    def has_passed(self, seconds: float) -> bool:
-        """Whether one of the clocks has shown this since."""
-        return any(start <= seconds <= end for start, end in zip(self, Moment.now(), strict=True))
+def now() -> Moment:
+    return time.time(), time.monotonic(), time.perf_counter()
 
 
-def is_time_taken(holder: object, name: str, value: object, hook: object, since: Moment) -> bool:
-    """Whether the hook, which began at `since`, has put the time or a deadline into this attribute."""
-    if isinstance(value, float):
-        return since.has_passed(value) or _is_from_a_clock(holder, name, hook)
+class Time(NamedTuple):
+    """Part of the stored format."""
+
+    clock: int
+    ahead: float = 0.0  # The seconds that were added to the reading, as for a deadline.
+    ticks: int = 1  # In a second.
+
+    def again(self, like: Any) -> Any:
+        seconds = now()[self.clock] + self.ahead
+        if isinstance(like, datetime):
+            return datetime.fromtimestamp(seconds, like.tzinfo)
+        return type(like)(seconds * self.ticks) if type(like) in (int, float) else like
+
+
+def is_unset(value: object) -> bool:
+    """Whether it stands for a time that has yet to be taken."""
+    return not isinstance(value, datetime) and (not isinstance(value, (int, float)) or value in (0, -1, math.inf))
+
+
+def time_taken(value: object, since: Moment, *, is_first: bool) -> Time | None:
+    """Of a value that was assigned after `since`. `is_first`: it replaces no number, so it is no running sum."""
     if isinstance(value, datetime):
-        return since.wall - 1 <= value.timestamp() <= time.time() + 1 or _is_from_a_clock(holder, name, hook)
-    if type(value) is not int or abs(value) >= 1 << 63:
-        return False
-    return since.has_passed(value / 1e9) or (is_clock(name, value) and _is_from_a_clock(holder, name, hook))
+        value = value.timestamp() if abs(value.year - time.gmtime().tm_year) <= 1 else None
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 < value < 1 << 63:
+        return None
+    has_all_digits = isinstance(value, float) and float(np.float32(value)) != value  # Unlike a tensor's item.
+    for clock, (start, end) in enumerate(zip(since, now(), strict=True)):
+        least, most = value - end - 1e-6, value - start + 1e-6  # What may have been added. A datetime is rounded.
+        if isinstance(value, int) and start <= value / 1e9 <= end:
+            return Time(clock, ticks=10**9)
+        if least <= 0 <= most if has_all_digits else clock == _WALL and int(start) <= value <= end:
+            return Time(clock)
+        is_whole = has_all_digits and most - least < _BRIEF and math.floor(most) >= least
+        # A monotonic clock counts from the machine's start, so any number may lie ahead of it.
+        if abs(most) < _MONTH and ((is_first or is_whole) if clock == _WALL else is_first and is_whole and most > 0):
+            return Time(clock, most)
+    return None
 
 
-def is_seed(owner: object, name: str) -> bool:
-    """Whether the attribute is named so, or its class seeds a generator with it."""
-    return any(map(_SEEDING.search, {name}.union(*readings(owner, name))))
-
-
-def is_only_a_seed(owner: object, name: str) -> bool:
-    """Whether it is one, and is never held against a clock."""
-    return is_seed(owner, name) and not any(names & _CLOCK_FUNCTIONS for names in readings(owner, name))
-
-
-def _is_from_a_clock(holder: object, name: str, hook: object) -> bool:
-    """In the hook, or in a method of the holder, which the hook may have called."""
-    cls: type = type(holder)
-    return name in _set_from_clocks([hook]) or name in _set_from_clocks_by(cls)
-
-
-@cache
-def _set_from_clocks_by(cls: type) -> set[str]:
-    return _set_from_clocks(methods(filter(is_users, cls.__mro__)))
-
-
-def _set_from_clocks(functions: Iterable[object]) -> set[str]:
-    """A sum of durations is not, since it builds on its own value."""
-    timed = (each for function in functions for each in assignments(function) if each.mentions & _CLOCK_FUNCTIONS)
-    return {each.attribute for each in timed if each.attribute not in each.mentions}
+def may_seed(holder: object, attribute: str) -> bool:
+    """Whether a method that reads no clock names both this attribute and a way to seed. It decides only the verdict."""
+    members = (member for cls in type(holder).__mro__ for member in vars(cls).values())
+    named = (member.__code__.co_names for member in members if type(member) is type(may_seed))
+    return any(attribute in names and "time" not in names and any(map(_SEEDING.search, names)) for names in named)

@@ -20,7 +20,7 @@ from ..._graph import is_handle, is_leaf
 from ..._loader.digest import digest
 from ..._loader.randomness import global_states, mix
 from ..._report import Change, summarize
-from .assignments import assignments
+from .assignments import always_assigned
 from .counted import Counted, is_bare_iterator
 from .slots import Filled, Slot, changed_slots
 from .state import PluginState, drawing_from, random_state
@@ -114,7 +114,7 @@ class EpochStart:
     def _describe(
         self, hook: object, epoch: int, origin: Any, made: Mapping[str, Slot], iterators: Mapping[str, Counted]
     ) -> _Call:
-        fresh = {each.attribute for each in assignments(hook) if each.is_fresh}
+        fresh = always_assigned(hook)
         renewed = [name for name, slot in made.items() if slot.attribute in fresh]
         functions = {name: slot.value.__code__ for name, slot in made.items() if hasattr(slot.value, "__code__")}
         return _Call(epoch, origin, list(made), renewed, functions, iterators)

@@ -1,84 +1,44 @@
-"""What belongs to one job and not to the run: the times that hooks take, what signals set, and the stop that follows.
+"""What belongs to one job and not to the run: its times, what its signals have set, and what has made it stop.
 
-Restored, the start of a time limit or a signal's flag would stop the next job at once. So those are not saved.
+Restored, those would stop the next job too. They are told by watching the plain values of the user's objects. A
+checkpoint names them, and its resume puts back the new process's own after the load.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
 
 from ..._errors import warn
-from ..._graph import is_clock, is_leaf
-from ..._graph.classes import users_classes
-from ..._report import Change, abridge
-from .clocks import Moment, is_only_a_seed, is_seed, is_time_taken
-from .signals import signal_flags
+from ..._format.tree import is_flat
+from ..._generators import is_generator
+from ..._graph import is_clock
+from ..._report import Change, Kind, abridge
+from . import clocks
+from .clocks import Moment, Time
+from .signals import release_handlers, watch_handlers
 from .state import PluginState
+from .values import Kept, Path, Seen, holder_of, label, plain_values
 
-_Key = tuple[int, str]  # An object's id, and the name of one of its attributes.
-_LOST_FLAG = "was set, and stays as this process has it, since a signal handler assigns it"
-_LOST_SEED = "is a seed, and stays as this process has it, since it is also held against a clock"
-_SMALL = 16  # The most items of a dict that is looked into for times.
-
-
-def _fields(holder: Any) -> dict[Any, Any]:
-    return holder if type(holder) is dict else vars(holder)
-
-
-def _holders(owner: Any) -> Iterator[Any]:
-    """Where it may keep a time: in itself, in a helper such as a stopwatch, or in a dict."""
-    yield owner
-    for value in vars(owner).values():
-        if len(value) <= _SMALL if type(value) is dict else users_classes(value) and hasattr(value, "__dict__"):
-            yield value
-
-
-class _Time(NamedTuple):
-    owner: Any
-    holder: Any
-    value: object
+# Plain data, and part of the stored format. Each has some of: a `change` and whether it `spoils`; the `path` of a value
+# that is left, and the `time` that it holds; whether it `explains` an owner's stop, or holds only `unless` one does.
+Remark = dict[str, Any]
+_MODE = ("training",)  # A module's, which validation turns.
+_LEFT = "stays as this process has it"
 
 
 @dataclass
 class _Turn:
     name: str
-    owner: Any
-    hook: object
     judges: bool
     was_stopping: bool
-    before: list[tuple[Any, dict[Any, Any]]]  # Each holder, with the fields that it had.
-    since: Moment = field(default_factory=Moment.now)
-
-    def changed(self) -> Iterator[tuple[Any, str, Any]]:
-        """The holder, the name and the new value of each."""
-        for holder, before in self.before:
-            for name, value in list(_fields(holder).items()):
-                if before.get(name, self) is not value and isinstance(name, str):
-                    yield holder, name, value
-
-
-@dataclass
-class _Flag:
-    """An attribute that a signal handler assigns."""
-
-    owner: Any
-    name: str
-    unset: Any
-    steps: int = 0  # Those that have begun with it set.
-    is_set_by_hook: bool = False
-
-    @property
-    def is_set(self) -> bool:
-        value = getattr(self.owner, self.name, self.unset)
-        return value is not self.unset and not (is_leaf(value) and is_leaf(self.unset) and value == self.unset)
-
-    @property
-    def may_steer(self) -> bool:
-        """Whether it has done more than to stop the run at the end of the step."""
-        return self.steps > 1 or self.is_set_by_hook
+    since: Moment = field(default_factory=clocks.now)
+    step: int = 0  # That in which it has asked for a stop, if it has.
 
 
 class Job:
@@ -87,133 +47,277 @@ class Job:
     def __init__(self, state: PluginState, owners: Callable[[], Mapping[str, Any]], is_stopping: Callable[[], bool]):
         self._state, self._owners, self._is_stopping = state, owners, is_stopping
         self._turns: list[_Turn] = []  # Those under way, the outermost first.
-        self._times: dict[_Key, _Time] = {}  # Those that hooks have taken.
-        self._set_at_start: set[_Key] = set()  # The clocks that the next job will have too.
-        self._flags: dict[_Key, _Flag] = {}
         self._stopper: _Turn | None = None
-        self._time_is_up: list[str] = []  # The stopper's flags that say so.
         self._steps = 0  # Those that this job has begun.
-        self._stopped_last_job: set[str] = set()
-        self._brought_back: list[str] = []  # The attributes that a resume has given those.
-        state.leave_out(self._own_attributes)
+        self._has_begun = self._is_resumed = self._has_saved = self._has_had_signal = False
+        self._seen: dict[str, dict[Path, Seen]] = {}  # By owner, at the last look.
+        self._changed: set[Path] = set()  # By training, in this job or an earlier one.
+        self._flips: dict[Path, int | None] = {}  # The step in which a bool has turned. None if in several.
+        self._times: dict[Path, Time] = {}
+        self._signalled: dict[Path, tuple[Seen, int]] = {}  # What a handler has left there, and in which step.
+        self._before_handlers: list[dict[Path, Seen]] = []  # For each that is under way.
+        self._left: dict[Path, Time | None] = {}  # By the checkpoint that is being resumed.
+        self._kept: dict[Path, Kept] = {}
+
+    def resume(self, remarks: Iterable[Remark]) -> tuple[list[Change], list[Change]]:
+        """Take all ranks' `remarks`. Returns the changes that spoil `exact`, and the others."""
+        remarks, owners = list(remarks), self._owners()
+        explained = {remark["explains"] for remark in remarks if "explains" in remark}
+        remarks = [it for it in remarks if it.get("unless") not in explained]
+        remarks = [it for it in remarks if "path" not in it or self._can_leave(*it["path"][:2])]
+        left = (it for it in remarks if "path" in it)
+        self._left = {tuple(it["path"]): Time(*it["time"]) if "time" in it else None for it in left}
+        self._is_resumed = True
+        changes = {Change(**it["change"]): it["spoils"] for it in remarks if "change" in it}
+        told = [change for change in changes if change.entry in owners]  # A callback that is gone needs no word.
+        told = [it for it in told if not it.name or not self._state.ignores(f"{it.entry}/{it.name}")]
+        return [change for change in told if changes[change]], [change for change in told if not changes[change]]
+
+    def _can_leave(self, name: str, attribute: str) -> bool:
+        """What an owner has put into its own state dict is meant to come back."""
+        owner, state = self._owners().get(name), None
+        if owner is not None and not isinstance(owner, nn.Module):
+            with suppress(Exception):  # It may have none, or none before training has begun.
+                state = owner.state_dict()
+        keys = {str(key).strip("_") for key in state} if isinstance(state, Mapping) else ()
+        return owner is not None and attribute.strip("_") not in keys
+
+    @contextmanager
+    def loading_early(self) -> Iterator[None]:
+        """The block restores attributes ahead of the hooks that start a training."""
+        self._keep()
+        yield
+        self._put_back()
 
     def begin(self) -> None:
         """The hooks that start a training have run."""
-        attributes = ((owner, *item) for owner in self._owners().values() for item in vars(owner).items())
-        clocks = ((at, name) for at, name, it in attributes if is_clock(name, it))
-        self._set_at_start = {*self._times, *((id(at), name) for at, name in clocks if not is_only_a_seed(at, name))}
-        self._find_flags()
+        self._keep()
+        self._has_begun = True
+        watch_handlers(self._in_handler)
 
-    def _find_flags(self) -> None:
-        for owner, name in signal_flags():
-            if self._state.walks(owner):
-                self._flags.setdefault((id(owner), name), _Flag(owner, name, getattr(owner, name)))
+    def _keep(self) -> None:
+        owners = self._owners()
+        self._kept = {path: Kept(owners[path[0]], path) for path in self._left if path[0] in owners}
+        for name, owner in owners.items():
+            self._look(name, owner, notes=False)
 
-    def resume(self, remarks: Iterable[Mapping[str, Any]]) -> tuple[list[Change], list[Change]]:
-        """The saved `remarks` that spoil `exact`, and the others. A stop by a callback that is gone needs no word."""
-        changes = {Change(**remark["change"]): remark["spoils"] for remark in remarks}
-        told = [change for change in changes if change.kind != "stopped" or change.entry in self._owners()]
-        self._stopped_last_job = {change.entry for change in told if change.kind == "stopped" and not changes[change]}
-        return [change for change in told if changes[change]], [change for change in told if not changes[change]]
+    def _put_back(self) -> None:
+        for kept in self._kept.values():
+            kept.put_back()
+        times = dict(self._times)
+        for name, owner in self._owners().items():
+            self._look(name, owner, notes=True)
+        self._times = times
+
+    def rejoin(self) -> None:
+        """All is loaded. A time that this process has not taken by itself is taken now, as the saved one was."""
+        owners, renewed = self._owners(), {}
+        for path, kept in list(self._kept.items()):
+            if (time := self._left[path]) is not None and clocks.is_unset(kept.value) and path[0] in owners:
+                self._kept.pop(path).put(time.again(Kept(owners[path[0]], path).value))
+                renewed[path] = time
+        self._put_back()
+        self._times |= renewed
+        self._changed -= self._left.keys()
+        self._flips = {path: None for path in self._flips if path not in self._left}
+        self._left, self._kept = {}, {}
 
     def begin_step(self) -> None:
         self._steps += 1
-        if self._steps == 1 and self._stopped_last_job:
-            self._brought_back = self._state.changed_names()
-        for flag in self._flags.values():
-            flag.steps = flag.steps + 1 if flag.is_set else 0
+        watch_handlers(self._in_handler)
+
+    def close(self) -> None:
+        release_handlers(self._in_handler)
 
     @contextmanager
-    def turn(self, name: str, owner: Any, hook: object, *, judges: bool = False) -> Iterator[None]:
+    def _in_handler(self) -> Iterator[None]:
+        """It may interrupt any other method, so it leaves their records alone."""
+        self._has_had_signal = True
+        self._before_handlers.append(self._all_values())
+        try:
+            yield
+        finally:
+            self._note_handler(self._before_handlers.pop())
+
+    def _note_handler(self, before: Mapping[Path, Seen]) -> None:
+        changed = {path: seen for path, seen in self._all_values().items() if not seen.is_like(before.get(path))}
+        self._signalled = self._signalled | {path: (seen, self._steps) for path, seen in changed.items()}
+
+    def _all_values(self) -> dict[Path, Seen]:
+        return {path: seen for item in self._owners().items() for path, seen in plain_values(*item).items()}
+
+    @contextmanager
+    def turn(self, name: str, owner: Any, *, judges: bool = False) -> Iterator[None]:
         """The user's code runs in the block. `judges`: it is given the results of an evaluation, or of a log."""
         if not (was_stopping := self._is_stopping()):
-            self._stopper, self._time_is_up = None, []
-        before = [(holder, dict(_fields(holder))) for holder in _holders(owner)]
-        self._turns.append(turn := _Turn(name, owner, hook, judges, was_stopping, before))
+            self._stopper = None
+        if name not in self._seen:
+            self._look(name, owner, notes=False)
+        self._turns.append(turn := _Turn(name, judges, was_stopping))
         try:
             yield
         finally:
             self._turns.pop()
-        self._review(turn)
+        self._review(turn, owner)
 
-    def _review(self, turn: _Turn) -> None:
-        changed = list(turn.changed())
-        for holder, name, value in changed:
-            key = id(holder), name
-            is_time = is_time_taken(holder, name, value, turn.hook, turn.since) and not is_only_a_seed(holder, name)
-            if is_time and (holder is turn.owner or self._state.walks(holder)):  # A new one is stored as a whole.
-                self._times[key] = _Time(turn.owner, holder, value)
-            if key in self._flags:
-                self._flags[key].is_set_by_hook = self._flags[key].is_set
+    def _review(self, turn: _Turn, owner: Any) -> None:
+        self._look(turn.name, owner, notes=self._has_begun, since=turn.since)
         if self._stopper is None and not turn.was_stopping and self._is_stopping():
-            self._stopper = turn
-            if not turn.judges and self._keeps_time(turn.owner):
-                self._time_is_up = [name for holder, name, value in changed if holder is turn.owner and value is True]
-            if self._steps == 1 and turn.name in self._stopped_last_job:
+            self._stopper, turn.step = turn, self._steps
+            if self._is_resumed and not self._has_saved and not turn.judges and not self._is_explained(turn):
                 self._warn_of_standstill(turn.name)
 
+    def _look(self, name: str, owner: Any, *, notes: bool, since: Moment | None = None) -> None:
+        """`notes`: what has changed since the last look is training's doing. `since`: when its hook began."""
+        before, now = self._seen.get(name, {}), plain_values(name, owner)
+        self._seen[name] = now
+        for path, seen in now.items():
+            if seen.is_like(old := before.get(path)):
+                continue
+            was = old.value if old else getattr(type(holder_of(owner, path)), path[-1], None)
+            is_first = clocks.is_unset(was) or not self._has_begun
+            if since and "seed" not in path[-1] and (time := clocks.time_taken(seen.value, since, is_first=is_first)):
+                self._times[path] = time
+            else:
+                self._times.pop(path, None)
+            if notes:
+                self._changed.add(path)
+                if type(seen.value) is bool and seen.value != (was is True):
+                    self._flips[path] = None if path in self._flips else self._steps
+
     def _warn_of_standstill(self, stopper: str) -> None:
-        """No rule finds all that belongs to one job. What is missed would stop each later job too."""
-        if names := [name for name in self._brought_back if name.startswith(f"{stopper}/")]:
+        """Without a later checkpoint, each later job would end here too."""
+        times = {f"{path[0]}/{label(path)}" for path in self._times}
+        names = [name for name in self._state.changed_names() if name.startswith(f"{stopper}/") and name not in times]
+        if names and (self._steps <= 1 or self._is_plain(stopper)):
             warn(
-                f"{stopper} had stopped the last job, and stops this one in its first step. The resume has brought "
-                f"back {abridge(names)}. If that belongs to one job, as a time or a request to stop does, leave it "
-                f'out, as with ignore=["{names[0]}"].'
+                f"{stopper} stops this job before its first save, and a resume brings back {abridge(names)}. If that "
+                f'belongs to one job, as a budget or a request to stop does, pass ignore=["{names[0]}"].'
             )
 
-    def _keeps_time(self, owner: object) -> bool:
-        has_taken_one = any(time.owner is owner for time in self._times.values())
-        return has_taken_one or any(at == id(owner) for at, _ in self._set_at_start)
-
-    def _catch_up(self) -> _Turn | None:
-        """A save may come in the middle of a turn. Returns the turn that is stopping the run, if one is."""
-        for turn in reversed(self._turns):
-            self._review(turn)
-        self._find_flags()
-        return self._stopper if self._is_stopping() else None
-
-    def _limited(self) -> Any:
-        """The owner that is stopping the run, if that may be for a limit of this job."""
-        stopper = self._catch_up()
-        return stopper.owner if stopper and not stopper.judges else None
-
-    def _own_times(self) -> Iterator[tuple[Any, str]]:
-        """A time that is first taken in mid-run is saved, unless it may be the start of a limit that has run out."""
-        limited = self._limited()
-        for (at, name), (owner, holder, taken) in self._times.items():
-            if _fields(holder).get(name) is taken and ((at, name) in self._set_at_start or owner is limited):
-                yield holder, name
-
-    def _own_attributes(self) -> Iterator[tuple[Any, str]]:
-        yield from self._own_times()
-        limited = self._limited()
-        yield from ((limited, name) for name in self._time_is_up if limited is not None)
-        yield from ((flag.owner, flag.name) for flag in self._flags.values())
-
-    def remarks(self) -> list[dict[str, Any]]:
-        """What a resume from here has to say, as plain data for `resume`."""
-        stopper, names = self._catch_up(), {id(owner): name for name, owner in self._owners().items()}
-        flags = [flag for flag in self._flags.values() if flag.is_set]
-
-        def is_cause(flag: _Flag) -> bool:
-            may_be_read = stopper is not None and (flag.owner is stopper.owner or id(flag.owner) not in names)
-            return may_be_read and (len(flags) == 1 or not flag.may_steer)
-
-        lost = [(flag.owner, flag.name, _LOST_FLAG) for flag in flags if not is_cause(flag)]
-        lost += [(owner, name, _LOST_SEED) for owner, name in self._own_times() if is_seed(owner, name)]
-        found = []
-        for owner, name, detail in lost:
-            entry = names.get(id(owner), type(owner).__name__)
-            if not self._state.ignores(f"{entry}/{name}"):
-                found.append(_remark(Change("unsaved", entry, name, detail), spoils=True))
-        if stopper is not None and not any(is_cause(flag) and not flag.may_steer for flag in flags):
-            if has_judged := stopper.judges and not self._keeps_time(stopper.owner):
-                detail = "had ended this run on seeing its metrics, and now it trains on"
-            else:
-                detail = "its stop counts as a pause, and the run goes on"
-            found.append(_remark(Change("stopped", stopper.name, "", detail), spoils=has_judged))
+    def _own(self, paths: Iterable[Path], name: str | None = None) -> list[Path]:
+        """Those that are there, and that the trainer does not look after."""
+        owners, claims, found = self._owners(), self._state.claims, []
+        for path in sorted(paths):
+            if name in (None, path[0]) and path[0] in owners and path in self._seen[path[0]]:
+                owner = owners[path[0]]
+                holder = holder_of(owner, path)
+                is_claimed = path[1] in claims.hidden(owner) or path[-1] in claims.hidden(holder)
+                if not is_claimed and not claims.is_closed(holder) and path[1:] != _MODE:
+                    found.append(path)
         return found
 
+    def _set_by_signals(self) -> list[Path]:
+        set_so = self._signalled.items()
+        return self._own(path for path, (seen, _) in set_so if seen.is_like(self._seen.get(path[0], {}).get(path)))
 
-def _remark(change: Change, *, spoils: bool) -> dict[str, Any]:
-    return {"change": asdict(change), "spoils": spoils}
+    def _flags(self, name: str, step: int) -> list[Path]:
+        """The bools that have turned in this step, and in no other."""
+        turned = (path for path, when in self._flips.items() if when == step and path not in self._signalled)
+        return self._own(turned, name)
+
+    def _keeps_time(self, name: str) -> bool:
+        as_built = (path for path in self._seen[name] if path not in self._changed)
+        return bool(self._own([*self._times, *(it for it in as_built if self._is_clock(it))], name))
+
+    def _is_clock(self, path: Path) -> bool:
+        return "seed" not in path[-1] and is_clock(path[-1], self._seen[path[0]][path].value)
+
+    def _is_plain(self, name: str) -> bool:
+        """Whether it holds nothing to train with, so that its counters are likelier to be limits."""
+        owner = self._owners()[name]
+        parts = (part for _, part in self._state.reach({"owner": owner}))
+        return not any(isinstance(part, (Tensor, np.ndarray)) or is_generator(part) for part in parts)
+
+    def _is_explained(self, stopper: _Turn) -> bool:
+        """Whether something else than its counters accounts for its stop."""
+        name = stopper.name
+        is_ignored = (self._state.ignores(f"{name}/{label(path)}") for path in self._changed if path[0] == name)
+        if self._has_had_signal or self._flags(name, stopper.step) or any(is_ignored):
+            return True
+        return not self._is_at_once(stopper) and (stopper.judges or self._keeps_time(name))
+
+    def _is_at_once(self, stopper: _Turn) -> bool:
+        return self._is_resumed and stopper.step <= 1
+
+    def remarks(self, *, may_exit: Collection[str], stop_counts: bool = True) -> list[Remark]:
+        """What a resume from here has to know. `may_exit` names those who could end the job straight after the save."""
+        owners, self._has_saved = self._owners(), True
+        for before in self._before_handlers:  # A save may come in the middle of a handler, or of a turn.
+            self._note_handler(before)
+        for turn in reversed(self._turns):
+            if turn.name in owners:
+                self._review(turn, owners[turn.name])
+        for name, owner in owners.items():
+            self._look(name, owner, notes=self._has_begun)
+        stopper = self._stopper if stop_counts and self._is_stopping() else None
+        stopper = stopper if stopper and stopper.name in owners else None
+        found = [*self._of_times(stopper), *self._of_signals(stopper, may_exit)]
+        found += self._of_stop(stopper) if stopper else ()
+        detail = f"was set just before the save, as a request to stop would be, and {_LEFT}"
+        others = (name for name in may_exit if not stopper or name != stopper.name)
+        flags = (path for name in others for path in self._flags(name, self._steps))
+        return [*found, *(_left("unsaved", path, detail, spoils=True) for path in flags)]
+
+    @property
+    def running(self) -> list[str]:
+        """Those whose hooks are under way."""
+        return [turn.name for turn in self._turns]
+
+    def _of_times(self, stopper: _Turn | None) -> Iterator[Remark]:
+        for path in self._own(self._times):
+            time, holder = self._times[path], holder_of(self._owners()[path[0]], path)
+            if self._state.ignores(f"{path[0]}/{label(path)}"):
+                continue
+            has_run_out = stopper is not None and stopper.name == path[0] and time.ahead
+            remark: Remark = {"path": list(path)} if has_run_out else {"path": list(path), "time": list(time)}
+            if clocks.may_seed(holder, path[-1]):
+                detail = 'is a time, so it is taken anew, and may be a seed; one with "seed" in its name comes back'
+                remark |= _left("unsaved", path, detail, spoils=True)
+            yield remark
+
+    def _follows(self, path: Path) -> bool:
+        """Whether no whole step has been taken since the signal."""
+        return self._steps - self._signalled[path][1] <= 1
+
+    def _of_signals(self, stopper: _Turn | None, may_exit: Collection[str]) -> Iterator[Remark]:
+        for path in self._set_by_signals():
+            is_ending = stopper is not None or path[0] in may_exit
+            if (is_ending and self._follows(path)) or (stopper is not None and path[0] == stopper.name):
+                yield {"path": list(path)}
+            else:
+                yield _left("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
+
+    def _of_counters(self, name: str) -> Iterator[Remark]:
+        """They come back after all if another rank knows why the run has stopped."""
+        for path in self._own(self._changed - self._times.keys(), name):
+            value, length = self._seen[name][path]
+            if length is None or is_flat(value):
+                cure = f'if it counts for one job, pass ignore=["{name}/{label(path)}"]; if not, put it in a state_dict'
+                detail = f"may have caused the stop, so it {_LEFT}; {cure}"
+                yield _left("unsaved", path, detail, spoils=True) | {"unless": name}
+
+    def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
+        name, flags = stopper.name, self._flags(stopper.name, stopper.step)
+        if self._is_explained(stopper):
+            yield {"explains": name}
+        elif self._is_at_once(stopper) or self._is_plain(name):
+            yield from self._of_counters(name)
+        if any(map(self._follows, self._set_by_signals())):
+            yield from ({"path": list(path)} for path in flags)
+            return
+        # Of several flags, one may be about something else.
+        for path in flags:
+            yield _left("stopped", path, f"was set at the stop, and {_LEFT}", spoils=len(flags) > 1)
+        if stopper.judges and not self._has_had_signal and not self._keeps_time(name):
+            yield _told("stopped", name, "", "had ended this run on seeing its metrics, and now it trains on", True)
+        elif not flags:
+            yield _told("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
+
+
+def _told(kind: Kind, entry: str, name: str, detail: str, spoils: bool) -> Remark:
+    return {"change": asdict(Change(kind, entry, name, detail)), "spoils": spoils}
+
+
+def _left(kind: Kind, path: Path, detail: str, *, spoils: bool) -> Remark:
+    return _told(kind, path[0], label(path), detail, spoils) | {"path": list(path)}

@@ -1,43 +1,40 @@
-"""The attributes that the installed signal handlers assign."""
+"""Seeing what the process's signal handlers do."""
 
 from __future__ import annotations
 
-import inspect
 import signal
-from collections.abc import Iterator
-from functools import partial
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from .assignments import assignments, code_of
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGURG", "SIGCONT")
+_NOTICES = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
-def signal_flags() -> Iterator[tuple[Any, str]]:
-    """Each as its owner and its name."""
-    for installed in map(signal.getsignal, signal.valid_signals()):
-        for handler in getattr(installed, "signal_handlers", [installed]):  # Lightning chains the user's to its own.
-            function, given = (handler.func, handler.args) if isinstance(handler, partial) else (handler, ())
-            if inspect.isfunction(function) or inspect.ismethod(function):
-                for owner in (*given, *_objects_of(function)):
-                    if hasattr(owner, "__dict__") and not inspect.ismodule(owner):
-                        yield from ((owner, name) for name in _assigned(function, owner) if hasattr(owner, name))
+class _Watched:
+    def __init__(self, handler: Callable[..., Any], around: Callable[[], AbstractContextManager[None]]) -> None:
+        self.handler, self.around = handler, around
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self.around():
+            return self.handler(*arguments)
 
 
-def _objects_of(function: Any) -> list[Any]:
-    try:
-        variables = inspect.getclosurevars(function)
-    except (TypeError, ValueError):  # A method of something else than a function, or a variable that is unbound.
-        return []
-    return [getattr(function, "__self__", None), *variables.nonlocals.values(), *variables.globals.values()]
+def watch_handlers(around: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have each handler that is installed by now run inside `around`."""
+    for number, handler in _handlers():
+        if callable(handler) and handler is not signal.default_int_handler and not isinstance(handler, _Watched):
+            signal.signal(number, _Watched(handler, around))
 
 
-def _assigned(handler: Any, owner: object) -> set[str]:
-    """By the handler, and by the owner's methods that it calls."""
-    functions, names = [handler], set[str]()
-    for function in functions:
-        if (code := code_of(function)) is not None:
-            names.update(each.attribute for each in assignments(function))
-            if "setattr" in code.co_names:
-                names.update(constant for constant in code.co_consts if isinstance(constant, str))
-            called = (inspect.getattr_static(owner, name, None) for name in code.co_names)
-            functions += [method for method in called if inspect.isfunction(method) and method not in functions]
-    return names
+def release_handlers(around: Callable[[], AbstractContextManager[None]]) -> None:
+    for number, handler in _handlers():
+        if isinstance(handler, _Watched) and handler.around == around:
+            signal.signal(number, handler.handler)
+
+
+def _handlers() -> list[tuple[int, Any]]:
+    """Only the main thread can install one."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return [(number, signal.getsignal(number)) for number in _NOTICES] if is_main else []

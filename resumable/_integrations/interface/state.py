@@ -73,10 +73,6 @@ class PluginState:
         """The name and the object of all that these reach, short of what has been claimed."""
         return reach(objects, claims=self.claims)
 
-    def walks(self, value: object) -> bool:
-        """Whether what training changes in this object is saved."""
-        return self._engine.registry.tracker.baseline.knows(value) and not self.claims.is_closed(value)
-
     def ignores(self, name: str) -> bool:
         return Ignored(self._engine.ignore)(name)
 

@@ -71,6 +71,7 @@ class Fit:
         patches.enter_context(replaced(strategy, "setup", setup))
         patches.enter_context(replaced(loop, private.SETUP_DATA.name, lambda: self._build_loaders(set_up_data)))
         patches.enter_context(replaced(loop, private.ON_RUN_START.name, on_run_start))
+        patches.callback(self.watch.job.close)
         self.loop.follow(patches)
         files.follow(self.trainer, self.loop.turns, patches)
 

@@ -83,6 +83,7 @@ class Resume:
         self._preloaded: frozenset[str] = frozenset()  # The attributes that Lightning's load has set, through hooks.
         self._undo = ExitStack()  # For what is done ahead of the load, in case the checkpoint does not fit.
         self._part = stored.our_part(checkpoint)
+        self._remarks: tuple[list[Change], list[Change]] = [], []  # What spoils `exact`, and what does not.
         self._why_stock = "saved without Resumable"  # Why it is loaded as a stock one, if it is.
         fit.state.continue_from(self._part["applied"] if self._part else {})
         fit.unloaded = dict(checkpoint)
@@ -158,7 +159,9 @@ class Resume:
         def run_from_checkpoint() -> None:
             only_once.close()
             if self._part:
-                self._build_loaders(self._part)
+                self._remarks = self._fit.watch.remarks(self._part["ranks"])
+                with self._fit.watch.job.loading_early():
+                    self._build_loaders(self._part)
                 until_loaded.enter_context(replaced(loop.fit, private.SETUP_DATA.name, nothing))
             until_loaded.enter_context(replaced(loop.fit, private.ON_RUN_START.name, on_run_start))
             run()
@@ -228,7 +231,7 @@ class Resume:
     def _load_ours(self, part: Mapping[str, Any]) -> None:
         fit, own, is_first_version = self._fit, self._own(part), part["lightning"] == 1
         edited = stored.edited(part, self._checkpoint, fit.objects)
-        differences, reservations = fit.watch.remarks(part["ranks"])
+        differences, reservations = self._remarks
         differences += self._doubts(part, edited)
         callbacks.catch_up(fit.trainer, self._checkpoint, part)
         differences += fit.watch.start_epoch_again(own, part["ranks"])
@@ -239,6 +242,7 @@ class Resume:
         fit.register(**migration.generators(fit, part) if is_first_version else {})
         fit.state.settle()
         self._restore(differences, edited)
+        fit.watch.job.rejoin()
         fit.report = LoadReport(True, fit.report.exact, [*fit.report.changes, *reservations])
         if is_first_version:
             migration.restore_rest(fit, own)

@@ -50,14 +50,14 @@ class Watch:
         name, listener = taker
         hook = getattr(listener, turn.hook)
         with ExitStack() as turns:
-            turns.enter_context(self.job.turn(name, listener, hook, judges=turn.hook in _GIVEN_METRICS))
+            turns.enter_context(self.job.turn(name, listener, judges=turn.hook in _GIVEN_METRICS))
             if turn.hook == EPOCH_START:
                 turns.enter_context(self.epoch_start.turn(turn.listener, hook, self._trainer.current_epoch))
             yield
 
     def saved(self, place: Place) -> dict[str, Any]:
         """This rank's. A stop that is pending is restored, so the run does not go on beyond it."""
-        remarks = [it for it in self.job.remarks() if it["change"]["kind"] != "stopped" or not place["stop_is_pending"]]
+        remarks = self.job.remarks(may_exit=self.job.running, stop_counts=not place["stop_is_pending"])
         return {"remarks": remarks, "epoch_start": self.epoch_start.saved(place["epoch"])}
 
     def remarks(self, ranks: Sequence[Mapping[str, Any]]) -> tuple[list[Change], list[Change]]:

@@ -66,7 +66,7 @@ class Events:
         finally:
             self._is_in_event = was_in_event
         if not was_in_event:
-            self._between.enter_context(self.job.turn("trainer", self._trainer, None))
+            self._between.enter_context(self.job.turn("trainer", self._trainer))
 
     @contextmanager
     def _turn(self, callback: Any, event: str) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Events:
                 turns.enter_context(self._just_in_time_turn(callback.jit_manager, event))
             if callbacks.has_own(callback, event):
                 name, hook = callbacks.name_of(self._trainer, callback), getattr(callback, event)
-                turns.enter_context(self.job.turn(name, callback, hook, judges=event in _GIVEN_METRICS))
+                turns.enter_context(self.job.turn(name, callback, judges=event in _GIVEN_METRICS))
                 if event == "on_epoch_begin":
                     turns.enter_context(self.epoch_start.turn(name, hook, self._tracker.position.epoch))
             yield
@@ -102,7 +102,9 @@ class Events:
     def notes(self) -> dict[str, Any]:
         """Of all ranks, as JSON."""
         ranks, epoch = self._state.ranks, self._tracker.position.epoch
-        own = ranks.agree(lambda: (self.job.remarks(), _as_text(self.epoch_start.saved(epoch))))
+        hooks = callbacks.after_a_save(self._trainer) if self._trainer.control.should_save else []
+        may_exit = [hook.rpartition("/")[0] for hook in hooks if not self._state.ignores(hook)]
+        own = ranks.agree(lambda: (self.job.remarks(may_exit=may_exit), _as_text(self.epoch_start.saved(epoch))))
         remarks, starts = zip(*ranks.all_gather(own), strict=True)
         return {"remarks": [remark for some in remarks for remark in some], "epoch_starts": list(starts)}
 

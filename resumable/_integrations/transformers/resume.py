@@ -155,7 +155,8 @@ class Resume:
         # Whoever splits the same global batch anew knows that they did, and needs no warning.
         split = [it for it in differences if it.entry == "args" and it.name in SPLIT and not start.counted]
         differences = [it for it in differences if it not in split]
-        report = state.restore(self._open, differences=differences, skip=self._skipped, **stage)
+        with self._events.job.loading_early():
+            report = state.restore(self._open, differences=differences, skip=self._skipped, **stage)
         self._random = random_state()
         set_random_state(before)  # A loader that is left to the Trainer may shuffle from these, as it did at first.
         if folder.seal is None:
@@ -213,6 +214,7 @@ class Resume:
             done = (*_LOADED_FIRST, *missing)
             fresh = rollouts(self._trainer)
             second = state.restore(self._open, skip=self._skipped, other_stage=done, keeps_new=True)
+            self._events.job.rejoin()
             if self._start.counted:
                 vars(self._trainer).update(fresh)  # It generates again, as it does without the plug-in.
             new = [change for change in second.changes if change not in report.changes and not _is_argument(change)]

@@ -37,7 +37,7 @@ class Saves:
         self._random_at_stop: RandomState | None = None
         self._at_stop: Earlier | None = None
         self._seal_again: Callable[[], None] | None = None
-        self.ending = ExitStack()  # From the last save of a stopped run until `on_train_end`.
+        self.ending = ExitStack()  # From `spare_last` until `on_train_end`.
         self.latest: int | None = None  # The step of this loop's last one.
         self.is_owed = False  # Whether a save has been put off until the Trainer's own would be due.
 
@@ -83,7 +83,7 @@ class Saves:
             PUSH(trainer)(str(writing.path))
 
     def spare_last(self) -> None:
-        """With a limit of 1 the Trainer ends by deleting all but the best, and a stopped run goes on from the last."""
+        """With a limit of 1 the Trainer ends by deleting all but the best, though the last may yet be needed."""
         self.ending.enter_context(_without_rotation_and_push(self._trainer.args))
 
     def on_train_end(self, method: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
@@ -144,11 +144,12 @@ class Session:
             if batch_size != self._built_batch_size and not trainer.args.auto_find_batch_size:
                 batch_size = trainer.args.train_batch_size
                 BATCH_SIZE.set(trainer, batch_size)
+        handler, events, saves = trainer.callback_handler, self._events, self._saves
         with (
             overriding(trainer, training_step=self._loss.training_step, _maybe_log_save_evaluate=self._wind_up),
-            overriding(trainer.callback_handler, on_save=self._saves.on_save, call_event=self._events.call),
-            overriding(trainer.callback_handler, on_train_end=self._saves.on_train_end),
-            self._saves.ending,
+            overriding(handler, call_event=events.call, on_save=saves.on_save, on_train_end=saves.on_train_end),
+            saves.ending,
+            closing(events.job),
             overriding(trainer.accelerator, clip_grad_norm_=self._clip),
         ):
             return method(batch_size, *args, **kwargs)
@@ -363,7 +364,7 @@ class Session:
             self._best().verify(self._state.ranks, weights_only=True)
             method()
         except (CorruptError, MismatchError, FileNotFoundError) as error:
-            self._trainer.state.best_model_checkpoint = None  # Or save_total_limit=1 would delete the last one for it.
+            self._saves.spare_last()
             warn(f"The model keeps its last weights, since the best ones cannot be loaded. {error}")
 
     def _best(self) -> Folder:

@@ -1,0 +1,93 @@
+"""The plain values of a callback or the like, where a time or a request to stop may be kept."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..._graph.classes import users_classes
+from ..._graph.undo import refill
+
+Path = tuple[str, ...]  # The owner's name, an attribute, and perhaps a key or an attribute of what that holds.
+ABSENT: Any = object()
+_SCALARS = frozenset({bool, int, float, str, datetime, type(None)})
+_CONTAINERS = frozenset({list, set, deque})
+_SMALL = 16  # The most items of a dict that is looked into.
+
+
+class Seen(NamedTuple):
+    """A value, with what shows that a container has changed in place."""
+
+    value: Any
+    length: int | None = None
+
+    def is_like(self, other: Seen | None) -> bool:
+        if other is None or type(self.value) is not type(other.value) or self.length != other.length:
+            return False
+        return self.value is other.value or (self.length is None and self.value == other.value)
+
+
+def plain_values(name: str, owner: Any) -> dict[Path, Seen]:
+    """Those in its attributes, its class, its small dicts and its helpers of the user's own classes."""
+    holders: list[tuple[Path, Any]] = [((name,), vars(owner)), ((name, "__class__"), vars(type(owner)))]
+    for attribute, value in list(vars(owner).items()):
+        if type(value) is dict and len(value) <= _SMALL:
+            holders.append(((name, attribute), value))
+        elif type(value) not in _SCALARS and _is_helper(value):
+            holders.append(((name, attribute), vars(value)))
+    return {
+        (*path, key): Seen(value, len(value) if type(value) in _CONTAINERS else None)
+        for path, fields in holders
+        for key, value in list(fields.items())
+        if type(key) is str and (type(value) in _SCALARS or type(value) in _CONTAINERS)
+    }
+
+
+def _is_helper(value: object) -> bool:
+    return bool(users_classes(value)) and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
+
+
+def label(path: Path) -> str:
+    """The name within its owner, as reports print it."""
+    return ".".join(path[1:])
+
+
+def holder_of(owner: Any, path: Path) -> Any:
+    """None if there is none."""
+    return owner if len(path) == 2 else getattr(owner, path[1], None)
+
+
+class Kept:
+    """A value as it is now, or its absence, to be put back after a load."""
+
+    def __init__(self, owner: Any, path: Path) -> None:
+        self._owner, self._path = owner, path
+        self._had_holder = holder_of(owner, path) is not None
+        self.value = self._fields().get(path[-1], ABSENT)
+        self._items = copy.copy(self.value) if type(self.value) in _CONTAINERS else None
+
+    def _fields(self) -> Any:
+        holder = holder_of(self._owner, self._path)
+        return holder if type(holder) is dict else getattr(holder, "__dict__", {})
+
+    def put_back(self) -> None:
+        """A helper that only the load has made keeps all that it holds, since it may not do without."""
+        if self._items is not None:
+            refill(self.value, self._items)
+        if self._had_holder:
+            self.put(self.value)
+
+    def put(self, value: Any) -> None:
+        holder, fields, key = holder_of(self._owner, self._path), self._fields(), self._path[-1]
+        if fields.get(key, ABSENT) is value:
+            return
+        if isinstance(holder, type):
+            delattr(holder, key) if value is ABSENT else setattr(holder, key, value)
+        elif value is ABSENT:
+            del fields[key]
+        else:
+            fields[key] = value
