@@ -69,7 +69,7 @@ class Job:
         self._left = {tuple(it["path"]): Time(*it["time"]) if "time" in it else None for it in left}
         self._is_resumed = True
         changes = {Change(**it["change"]): it["spoils"] for it in remarks if "change" in it}
-        told = [change for change in changes if change.entry in owners]  # A callback that is gone needs no word.
+        told = [it for it in changes if it.kind != "stopped" or it.entry in owners]  # One that is gone needs no word.
         told = [it for it in told if not it.name or not self._state.ignores(f"{it.entry}/{it.name}")]
         return [change for change in told if changes[change]], [change for change in told if not changes[change]]
 
