@@ -115,7 +115,18 @@ class Budget(Limit):
 
     def step(self, step, bias):
         self.steps += 1
-        return self.steps == 2
+        return self.steps >= 2
+
+
+class Records(Limit):
+    def __init__(self):
+        self.count, self.seen = 0, []
+
+    def step(self, step, bias):
+        self.count += 1
+        self.seen.append(step)
+        bias += self.count + sum(self.seen)
+        return is_due(step)
 
 
 class Stopwatch:
@@ -160,6 +171,7 @@ STOPS = {
     "a list of signals": (Signals, "Resumed exactly."),
     "a flag beside counters": (Counts, _BY("/is_asked")),
     "an average": (Averages, _BY("")),
+    "a counter and a log": (Records, _BY("")),
     "a state dict": (Declares, _BY("")),
     "a stopwatch": (Timed, _BY("")),
 }

@@ -114,9 +114,9 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind):
     assert resumed.global_step == 8 and str(report_of(resumed)) == "Resumed exactly."
 
 
-def test_each_job_gets_its_own_budget():
+def test_a_budget_that_stops_a_job_at_once_is_named_and_starts_anew_in_the_next():
     assert stopped(job_with(), as_callback(limits.Budget)) == 2
-    for end in 4, 6:
+    for end in 3, 5:
         with pytest.warns(ResumeWarning, match="callbacks/Mine/steps"):
             assert stopped(job_with(), as_callback(limits.Budget), resume="stopped.ckpt") == end
 

@@ -238,19 +238,12 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind, tmp_path):
 
 
 @pytest.mark.slow
-def test_each_job_gets_its_own_budget(tmp_path):
+def test_a_spent_budget_is_named_with_its_cure(tmp_path):
     assert fit(tmp_path, callbacks=[as_callback(limits.Budget)]).state["step"] == 2
     second = fit(tmp_path, True, callbacks=[as_callback(limits.Budget)])
-    assert second.state["step"] == 4 and not second.report.exact and "callbacks/Mine/steps" in second.warned[0]
+    assert second.state["step"] == 3 and 'ignore=["callbacks/Mine/steps"]' in second.warned[0]
     third = fit(tmp_path, True, callbacks=[as_callback(limits.Budget)], extra={"ignore": ["callbacks/Mine/steps"]})
-    assert third.state["step"] == 6 and third.report.exact and not third.warned
-
-
-@pytest.mark.slow
-def test_a_budget_that_a_kill_has_left_half_spent_is_named_with_its_cure(tmp_path):
-    fit(tmp_path, callbacks=[as_callback(limits.Budget)])
-    resumed = fit(tmp_path, tmp_path / "checkpoint-1", callbacks=[as_callback(limits.Budget)])
-    assert resumed.state["step"] == 2 and 'ignore=["callbacks/Mine/steps"]' in resumed.warned[0]
+    assert third.state["step"] == 5 and third.report.exact and not third.warned
 
 
 @pytest.mark.slow

@@ -11,12 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from ..._errors import warn
 from ..._format.tree import is_flat
-from ..._generators import is_generator
 from ..._graph import is_clock
 from ..._report import Change, Kind, abridge
 from . import clocks
@@ -128,6 +126,10 @@ class Job:
 
     def close(self) -> None:
         release_handlers(self._in_handler)
+        stopper = self._stopper if self._stopper and self._stopper.name in self._owners() else None
+        is_stuck = stopper and self._is_resumed and (not self._has_saved or self._is_at_once(stopper))
+        if stopper and is_stuck and not stopper.judges and not self._is_explained(stopper):
+            self._warn_of_standstill(stopper.name)
 
     @contextmanager
     def _in_handler(self) -> Iterator[None]:
@@ -164,8 +166,6 @@ class Job:
         self._look(turn.name, owner, notes=self._has_begun, since=turn.since)
         if self._stopper is None and not turn.was_stopping and self._is_stopping():
             self._stopper, turn.step = turn, self._steps
-            if self._is_resumed and not self._has_saved and not turn.judges and not self._is_explained(turn):
-                self._warn_of_standstill(turn.name)
 
     def _look(self, name: str, owner: Any, *, notes: bool, since: Moment | None = None) -> None:
         """`notes`: what has changed since the last look is training's doing. `since`: when its hook began."""
@@ -186,12 +186,11 @@ class Job:
                     self._flips[path] = None if path in self._flips else self._steps
 
     def _warn_of_standstill(self, stopper: str) -> None:
-        """Without a later checkpoint, each later job would end here too."""
         times = {f"{path[0]}/{label(path)}" for path in self._times}
         names = [name for name in self._state.changed_names() if name.startswith(f"{stopper}/") and name not in times]
-        if names and (self._steps <= 1 or self._is_plain(stopper)):
+        if names:
             warn(
-                f"{stopper} stops this job before its first save, and a resume brings back {abridge(names)}. If that "
+                f"{stopper} has stopped this job early, and a resume had brought back {abridge(names)}. If that "
                 f'belongs to one job, as a budget or a request to stop does, pass ignore=["{names[0]}"].'
             )
 
@@ -222,12 +221,6 @@ class Job:
 
     def _is_clock(self, path: Path) -> bool:
         return "seed" not in path[-1] and is_clock(path[-1], self._seen[path[0]][path].value)
-
-    def _is_plain(self, name: str) -> bool:
-        """Whether it holds nothing to train with, so that its counters are likelier to be limits."""
-        owner = self._owners()[name]
-        parts = (part for _, part in self._state.reach({"owner": owner}))
-        return not any(isinstance(part, (Tensor, np.ndarray)) or is_generator(part) for part in parts)
 
     def _is_explained(self, stopper: _Turn) -> bool:
         """Whether something else than its counters accounts for its stop."""
@@ -301,7 +294,7 @@ class Job:
         name, flags = stopper.name, self._flags(stopper.name, stopper.step)
         if self._is_explained(stopper):
             yield {"explains": name}
-        elif self._is_at_once(stopper) or self._is_plain(name):
+        elif self._is_at_once(stopper):
             yield from self._of_counters(name)
         if any(map(self._follows, self._set_by_signals())):
             yield from ({"path": list(path)} for path in flags)
