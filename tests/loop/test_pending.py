@@ -104,3 +104,8 @@ def test_a_number_that_only_the_repeat_changes_is_named(tmp_path):
     start(script, tmp_path, kill_at=7)
     resumed = start(script, tmp_path)
     assert not resumed.report.exact and "meter.rate" in resumed.warnings[0]
+
+
+def test_a_star_import_holds_no_save_up(tmp_path, caplog):
+    start("from bisect import *" + SCRIPT.replace("STATEMENT", "train()"), tmp_path)
+    assert "saves wait" not in caplog.text
