@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from .._graph.classes import is_users
+from .._graph.forms import ITERATOR, form_of
 from .flow import Flow, flow_of, place_of
 from .interpreter import assigns_globals, caller, get_locals, is_function, nested_codes, set_locals
 
@@ -112,11 +113,13 @@ def locals_of(frame: FrameType, prefix: str) -> Iterator[Variable]:
     if values is frame.f_globals:
         return
     live = flow.live_at(place_of(frame)) | flow.read_by_functions | set(frame.f_code.co_freevars)
-    all_are_live = _reads_any_variable(flow.live_at(place_of(frame)), frame.f_globals)
+    reads_any = _reads_any_variable(flow.live_at(place_of(frame)), frame.f_globals)
     owner = frame if is_function(frame.f_code) else values
     for name in filter(_is_variable, flow.local_names or dict.fromkeys([*values, *flow.assignments])):
         if owner is values or name in flow.local_names:
-            yield Variable(prefix + name, name, values.get(name, _UNBOUND), all_are_live or name in live, owner, [flow])
+            value = values.get(name, _UNBOUND)
+            is_live = name in live or (reads_any and _is_read_by_name(value))
+            yield Variable(prefix + name, name, value, is_live, owner, [flow])
 
 
 def _globals_of(
@@ -132,7 +135,7 @@ def _globals_of(
         *(flow.live_at(place_of(frame)) | flow.read_by_functions for frame, flow in zip(frames, flows, strict=True)),
         *(flow.outer_reads for flow in functions),
     )
-    all_are_live = not frames or _reads_any_variable(live, namespace)
+    reads_any = _reads_any_variable(live, namespace)
     is_cell = any(flow.code.co_filename != namespace.get("__file__") for flow in flows)
     assigned = [name for flow in flows for name in flow.assignments]
     assigned += [name for flow in functions for name in flow.outer_assignments]
@@ -140,7 +143,7 @@ def _globals_of(
         value = namespace.get(name, _UNBOUND)
         if _is_imported(value) or (name in hidden and hidden[name] is value):
             continue
-        is_live = all_are_live or name in live
+        is_live = not frames or name in live or (reads_any and _is_read_by_name(value))
         for_later = is_cell and not is_live and name in assigned and _is_small(value)
         full = f"{namespace.get('__name__')}.{name}" if name in taken else prefix + name
         yield Variable(full, name, value, is_live or for_later, namespace, flows + functions, for_later)
@@ -180,6 +183,11 @@ def _of_the_shell(namespace: Namespace) -> Namespace:
 
 def _reads_any_variable(reads: Iterable[str], namespace: Namespace) -> bool:
     return any(name not in namespace for name in _READS_ANY_VARIABLE.intersection(reads))
+
+
+def _is_read_by_name(value: object) -> bool:
+    """Scripts use `locals()` and its like to log and to configure, and not to take an iterator's next item."""
+    return form_of(value) is not ITERATOR
 
 
 def _assigning_codes(namespace: Namespace) -> list[CodeType]:

@@ -284,3 +284,21 @@ def test_keep_best_keeps_the_weights_that_were_scored_before_the_epochs_training
     assert resumable.read(best)["model"]["0.weight"].tolist() == resumed.names["log"][2]
     assert resumed.report.exact and not resumed.warnings
     assert_same_result(resumed, start(VALIDATES_FIRST, tmp_path / "b"))
+
+
+def test_iterators_that_only_locals_could_read_are_no_state(tmp_path):
+    script = """
+        def main():
+            loader = DataLoader(data, 4, shuffle=True)
+            for epoch in loop(range(2), RUN):
+                batches = iter(loader)
+                for x in loop(batches):
+                    learn(x)
+            log.append(locals()["epoch"])
+
+        main()
+    """
+    start(script, tmp_path / "a", kill_at=3)
+    resumed = start(script, tmp_path / "a")
+    assert resumed.report.exact and not resumed.warnings
+    assert_same_result(resumed, start(script, tmp_path / "b"))
