@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import inspect
 import os
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -18,8 +19,8 @@ import numpy as np
 
 _EMPTY, _TAKEN, _VACATED = range(3)
 _SMALLEST_TABLE, _FINGER_BYTES = 8, 8
-# Every process hashes these alike. Each hashes text in its own way, unless it is given a seed.
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+# Every process hashes these alike, None from Python 3.12 on. Each hashes text in its own way, unless it has a seed.
+_NUMBERS = (int, float, complex, np.number, np.bool_, type(None))
 
 
 class Members(list[Any]):
@@ -31,21 +32,33 @@ class Members(list[Any]):
 
 
 class _Header(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_ssize_t) for name in ("fill", "used", "mask", "table", "hash", "finger")]
+    _fields_ = [
+        *((name, ctypes.c_ssize_t) for name in ("fill", "used", "mask")),
+        ("table", ctypes.POINTER(ctypes.c_char)),
+        *((name, ctypes.c_ssize_t) for name in ("hash", "finger")),
+    ]
 
 
-def members_of(value: set[Any] | frozenset[Any], *, trusts_seed: bool = True) -> Members:
-    """A script may set PYTHONHASHSEED itself, too late for any effect. What is compared must not trust it."""
+def members_of(value: set[Any] | frozenset[Any]) -> Members:
     items = list((set if isinstance(value, set) else frozenset).__iter__(value))  # type: ignore[arg-type]
-    header = _header(value)
-    is_unused = not (header.fill or header.finger or header.mask >= _SMALLEST_TABLE)
-    is_seeded = trusts_seed and not is_unused and os.environ.get("PYTHONHASHSEED", "").isdigit()
-    leaves = (*_NUMBERS, str, bytes) if is_seeded else _NUMBERS
-    if _vacated_key() is None or is_unused or not _are_made_of(items, leaves):
+    if _vacated_key() is None or is_unused(value):
+        return Members(items, None)
+    is_seeded = os.environ.get("PYTHONHASHSEED", "").isdigit()
+    if not _are_made_of(items, (*_NUMBERS, str, bytes) if is_seeded else _NUMBERS):
         return Members(items, None)
     keys = _table(value)[:, 0]
     slots = (keys != 0).astype(np.uint8) + (keys == _vacated_key())
-    return Members(items, header.finger.to_bytes(_FINGER_BYTES, "little") + slots.tobytes())
+    if np.count_nonzero(slots == _TAKEN) != len(items):  # Another thread has just changed it.
+        return Members(items, None)
+    return Members(items, _header(value).finger.to_bytes(_FINGER_BYTES, "little") + slots.tobytes())
+
+
+def is_unused(value: set[Any] | frozenset[Any]) -> bool:
+    """Whether it is like a new one. A set that has been emptied is not."""
+    if value or _vacated_key() is None:
+        return not value
+    header = _header(value)
+    return not (header.fill or header.finger or header.mask >= _SMALLEST_TABLE)
 
 
 def layout_of(items: Collection[Any]) -> bytes | None:
@@ -68,6 +81,8 @@ def fill_set(target: set[Any], items: Collection[Any]) -> None:
     """Give it these members, and their layout if they are a set or have one."""
     items = members_of(items) if isinstance(items, (set, frozenset)) else items
     set.clear(target)
+    if _vacated_key() is not None:
+        _header(target).finger = 0  # `clear` leaves it.
     if (layout := layout_of(items)) is None:
         set.update(target, items)
         return
@@ -100,26 +115,35 @@ def make_set(cls: Any, items: Collection[Any]) -> Any:
 def _lay_out(target: Any, items: Collection[Any], layout: bytes) -> bool:
     """Move the members within a table of the right size, unless their hashes do not lead to those slots here."""
     slots = np.frombuffer(layout, np.uint8, offset=_FINGER_BYTES)
-    if _vacated_key() is None or ((header := _header(target)).mask + 1, header.used) != (len(slots), len(items)):
+    if _vacated_key() is None or len(before := _table(target)) != len(slots):
         return False
-    table = _table(target)
-    before, after = table.copy(), np.zeros_like(table)
-    by_address = before[np.argsort(before[:, 0])]
-    after[slots == _TAKEN] = by_address[np.searchsorted(by_address[:, 0], np.fromiter(map(id, items), np.intp))]
+    header, after, addresses = _header(target), np.zeros_like(before), np.fromiter(map(id, items), np.intp)
+    taken = before[(before[:, 0] != 0) & (before[:, 0] != _vacated_key())]
+    by_address = taken[np.argsort(taken[:, 0])]
+    if not np.array_equal(by_address[:, 0], np.sort(addresses)):  # Only its own members, and each of them once.
+        return False
+    after[slots == _TAKEN] = by_address[np.searchsorted(by_address[:, 0], addresses)]
     after[slots == _VACATED] = _vacated_key(), -1
     fill, finger = header.fill, int.from_bytes(layout[:_FINGER_BYTES], "little") % 2**62
-    _overwrite(target, after, np.count_nonzero(slots))
+    if not _replace(target, before, after, int(np.count_nonzero(slots))):
+        return False
     if not (set if isinstance(target, set) else frozenset).issuperset(target, items):
-        _overwrite(target, before, fill)
+        _replace(target, after, before, fill)
         return False
     header.finger = finger
     return True
 
 
-def _overwrite(target: Any, table: np.ndarray, fill: Any) -> None:
-    """In one step that holds the interpreter's lock, so that the collector never sees half a table."""
-    _table(target).data.cast("B")[:] = table.tobytes()
-    _header(target).fill = int(fill)
+def _replace(target: Any, old: np.ndarray, new: np.ndarray, fill: int) -> bool:
+    """Unless another thread has changed the table."""
+    header, expected, content = _header(target), old.tobytes(), new.tobytes()
+    address = ctypes.c_ssize_t.from_buffer(header, _Header.table.offset)
+    start = address.value
+    live = memoryview((ctypes.c_char * len(content)).from_address(start)).cast("B")
+    # No call comes between the test and the writes, so neither a thread nor the collector runs there.
+    if is_as_read := address.value == start and header.table[: 16 * (header.mask + 1)] == expected:
+        live[:], header.fill = content, fill
+    return is_as_read
 
 
 def _header(value: object) -> _Header:
@@ -127,9 +151,12 @@ def _header(value: object) -> _Header:
 
 
 def _table(value: object) -> np.ndarray:
-    """The live one, with a row for each slot: the member's address and its hash."""
+    """A copy, with a row for each slot: the member's address and its hash.
+
+    It is taken without a call, during which another thread could grow the set and so free the table.
+    """
     header = _header(value)
-    return np.frombuffer((ctypes.c_char * (16 * (header.mask + 1))).from_address(header.table), np.intp).reshape(-1, 2)
+    return np.frombuffer(header.table[: 16 * (header.mask + 1)], np.intp).reshape(-1, 2)
 
 
 @cache
@@ -145,7 +172,7 @@ def _vacated_key() -> int | None:
 
 def _are_made_of(items: Collection[Any], leaves: tuple[type, ...]) -> bool:
     others = {cls for cls in set(map(type, items)) if not issubclass(cls, leaves)}
-    if not all(issubclass(cls, (tuple, frozenset)) or dataclasses.is_dataclass(cls) for cls in others):
+    if any(not issubclass(cls, (tuple, frozenset)) and not inspect.isfunction(cls.__hash__) for cls in others):
         return False
     parts = (_parts(item) for item in items if type(item) in others)
     return not others or _are_made_of(list(chain.from_iterable(parts)), leaves)
@@ -154,6 +181,6 @@ def _are_made_of(items: Collection[Any], leaves: tuple[type, ...]) -> bool:
 def _parts(item: Any) -> Iterable[Any]:
     if isinstance(item, (tuple, frozenset)):
         return (tuple if isinstance(item, tuple) else frozenset).__iter__(item)  # type: ignore[arg-type]
-    is_by_value = type(item).__hash__ is not object.__hash__
-    hashed = (field.name for field in dataclasses.fields(item) if field.compare)
-    return [object.__getattribute__(item, name) for name in hashed] if is_by_value else [None]
+    if not dataclasses.is_dataclass(item):
+        return ()  # What its own `__hash__` goes by is unknown. A layout that does not fit is not used.
+    return [object.__getattribute__(item, field.name) for field in dataclasses.fields(item) if field.compare]

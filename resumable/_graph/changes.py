@@ -20,7 +20,7 @@ class Edit(TypedDict, total=False):
     removed: dict[str, int]  # By label.
     order: Any  # All keys, if the order is not what the edit alone would give.
     items: Any  # All items of a sequence or set.
-    layout: bytes  # Of a set's items.
+    layout: bytes | None  # Of a set's items. Only a set has this key.
     is_whole: bool  # `keys` are all that the object has.
 
 

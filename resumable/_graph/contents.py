@@ -22,7 +22,7 @@ from .._format.tensors import DTYPES, axis_order, copy_overlap, dtype_name, is_s
 from .._generators import blank, get_state, get_whole_state, set_whole_state
 from .forms import ARRAY, BYTES, GENERATOR, TENSOR
 from .holders import Form
-from .long import as_bytes
+from .long import Seen, as_bytes
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
@@ -57,14 +57,14 @@ def digest(value: Any, form: Form) -> str:
         return "file" if _is_read_only_file(value) else _tensor_digest(from_numpy(value))
     if form is BYTES:
         return xxh3_64_hexdigest(memoryview(value).cast("B"))
-    return xxh3_64_hexdigest(as_bytes([get_whole_state(value)], {}))
+    return xxh3_64_hexdigest(as_bytes([get_whole_state(value)], Seen()))
 
 
 def data_frame_digest(frame: Any) -> str:
     """Of its shape and its columns of numbers."""
     columns = [column for _, column in frame.items()] if frame.ndim == 2 else [frame]
     arrays = [np.asarray(column) for column in columns if getattr(column.dtype, "kind", "") in "biufc"]
-    return xxh3_64_hexdigest(as_bytes([frame.shape, *(some for some in arrays if not some.dtype.hasobject)], {}))
+    return xxh3_64_hexdigest(as_bytes([frame.shape, *(some for some in arrays if not some.dtype.hasobject)], Seen()))
 
 
 def _tensor_digest(tensor: Tensor) -> str:

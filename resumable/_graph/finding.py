@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from .._compat.sets import layout_of
+from .._compat.sets import Members, is_unused
 from .._format.tensors import is_sharded
 from .._format.tree import type_name
 from . import contents
@@ -21,7 +21,7 @@ from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent, without
 
 SMALL = 256 << 10  # An unchanged content of up to this many bytes is stored, in case the next start makes another.
 ALL_SMALL = 4 << 20  # So many bytes of those are, the smallest first.
-_TABLES = (dict, OrderedDict, set)
+_TABLES = (dict, OrderedDict)
 _LEAST_SIZE = 1 << 10  # What one costs, however small.
 
 
@@ -29,12 +29,16 @@ def find_changes(graph: Graph, built: Built, roots: Mapping[str, Any], claims: C
     return _Pass(graph, built, claims, ignored).run(roots)
 
 
+def _is_blank(value: Any) -> bool:
+    return is_unused(value) if type(value) is set else type(value) in _TABLES and not value
+
+
 def _was_empty(node: Node) -> bool:
     return node.slots is not None and not node.slots.fields and not node.slots.items and not node.long
 
 
 def _layout_edit(items: list[Any]) -> Edit:
-    return {"layout": layout} if (layout := layout_of(items)) else {}
+    return {"layout": items.layout} if type(items) is Members else {}
 
 
 def _may_have_changed_unseen(node: Node) -> bool:
@@ -83,7 +87,7 @@ class _Pass:
 
     def _visit(self, node: Node) -> None:
         value, form, old = node.value, node.form, node.slots
-        if type(value) in _TABLES and not value and _was_empty(node) and not self.claims.hidden(value):
+        if _is_blank(value) and _was_empty(node) and not self.claims.hidden(value):
             return  # Most nodes of a model are its layers' empty tables.
         if (self.ignored and self.ignored(node.name)) or self.claims.is_closed(value):
             return
@@ -140,7 +144,7 @@ class _Pass:
             changes.opaque[node.name] = "a special tensor or array"
 
     def _visit_long(self, node: Node, form: Holder, long: LongBaseline) -> None:
-        if long.digest_of(node.value) == long.digest:
+        if long.is_like(node.value):
             is_small = isinstance(node.value, list) and len(node.value) * 8 <= SMALL and all(map(is_number, node.value))
             self._unchanged.append((len(node.value) * 8 if is_small else SMALL + 1, node))
             return

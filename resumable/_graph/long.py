@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from .._compat.sets import members_of
 from .._format.tensors import is_raw, memory
@@ -35,22 +35,30 @@ def is_long(value: Any, form: Holder) -> bool:
     return size >= LONG or (type(value) is list and {int, float}.issuperset(map(type, value)))
 
 
+class Seen:
+    """What a digest has met on its way."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[int, int] = {}  # Of the mutable objects, by id.
+        self.order = 0  # A hash of the sets' layouts.
+
+
 class LongBaseline:
     """A long container as the code built it.
 
     Items that cannot change are kept, so a save only has to see that each is still in its place.
     """
 
-    def __init__(self, digest: str | None, items: list[Any] | None = None) -> None:
-        self._digest, self._items = digest, items
+    def __init__(self, digest: str | None, items: list[Any] | None = None, order: int = 0) -> None:
+        self._digest, self._items, self._order = digest, items, order
 
     @classmethod
     def of(cls, container: Any) -> LongBaseline | None:
         """None if it holds more than `long_digest` takes."""
         if type(container) in (list, tuple) and all(map(_are_flat, _batches(container))):
             return cls(None, list(container))
-        digest = long_digest(container)
-        return None if digest is None else cls(digest)
+        digest = long_digest(container, seen := Seen())
+        return None if digest is None else cls(digest, order=seen.order)
 
     @property
     def is_flat(self) -> bool:
@@ -65,11 +73,15 @@ class LongBaseline:
             self._digest = whole.hexdigest()
         return self._digest
 
-    def digest_of(self, container: Any) -> str | None:
+    def digest_of(self, container: Any, seen: Seen | None = None) -> str | None:
         """The `long_digest` of the container as it is now."""
         items = self._items
         is_untouched = items is not None and len(items) == len(container) and all(map(is_, items, container))
-        return self.digest if is_untouched else long_digest(container)
+        return self.digest if is_untouched else long_digest(container, seen)
+
+    def is_like(self, container: Any) -> bool:
+        """A set's order counts here and not in the digest, since the next process may build it in another."""
+        return self.digest_of(container, seen := Seen()) == self.digest and seen.order == self._order
 
 
 def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
@@ -89,26 +101,28 @@ def _flat_bytes(values: list[Any]) -> bytes:
     return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
 
 
-def long_digest(container: Any) -> str | None:
+def long_digest(container: Any, outer: Seen | None = None) -> str | None:
     """None if it holds more than plain data, simple objects, arrays and constant tensors."""
     items = dict.items(container) if isinstance(container, dict) else container
-    whole, unordered, seen = xxh3_64(), [], {id(container): -1}
+    whole, unordered, seen = xxh3_64(), [], Seen()
+    seen.numbers[id(container)] = -1
     try:
         for some in _batches(items):
             if isinstance(container, (set, frozenset)):
-                unordered += [as_bytes([item], {}) for item in some]
+                unordered += [as_bytes([item], Seen()) for item in some]
             else:
                 whole.update(as_bytes(some, seen))
     except ValueError:
         return None
-    if isinstance(container, (set, frozenset)):
-        layout = members_of(container, trusts_seed=False).layout if container else None
-        whole.update(b"".join([*sorted(unordered), layout or b""]))
+    whole.update(b"".join(sorted(unordered)))
+    layout = members_of(container).layout if outer and isinstance(container, set) else None
+    if outer and (layout or seen.order):
+        outer.order = xxh3_64_intdigest(layout or str(seen.order).encode(), outer.order)
     return whole.hexdigest()
 
 
-def as_bytes(values: list[Any], seen: dict[int, int], depth: int = 0) -> bytes:
-    """To be hashed. It goes level by level, so that the loops run in C. `seen` numbers the mutable objects by id."""
+def as_bytes(values: list[Any], seen: Seen, depth: int = 0) -> bytes:
+    """To be hashed. It goes level by level, so that the loops run in C."""
     if not values or _are_flat(values):
         return _flat_bytes(values)
     if depth == _PLAIN_DEPTH:
@@ -122,7 +136,7 @@ def as_bytes(values: list[Any], seen: dict[int, int], depth: int = 0) -> bytes:
     return order + b"".join(as_bytes(alike, seen, depth) for alike in by_class.values())
 
 
-def _parts(alike: list[Any], seen: dict[int, int]) -> list[Any]:
+def _parts(alike: list[Any], seen: Seen) -> list[Any]:
     """Simpler values that stand for these, which are all of one class."""
     cls, form = type(alike[0]), form_of(alike[0])
     if form is LEAF:
@@ -131,14 +145,14 @@ def _parts(alike: list[Any], seen: dict[int, int]) -> list[Any]:
         return [xxh3_64_hexdigest(value.tobytes()) for value in alike]
     if cls is Tensor and all(is_raw(value) and not value.requires_grad for value in alike):
         return [xxh3_64_hexdigest(memory(value)) for value in alike]
-    if cls in (set, frozenset) and None not in (unordered := list(map(long_digest, alike))):
+    if cls in (set, frozenset) and None not in (unordered := [long_digest(one, seen) for one in alike]):
         return unordered
     if not isinstance(form, Holder) or not form.is_data or cls in (np.ndarray, set, frozenset):
         raise ValueError("not plain data")
     numbers: list[int] = []
     if form.is_mutable:  # One that has been met before stands for itself by its number, which also ends a cycle.
-        first = len(seen) * _MOST_AT_ONCE
-        numbers = list(map(seen.setdefault, map(id, alike), count(first)))
+        first = len(seen.numbers) * _MOST_AT_ONCE
+        numbers = list(map(seen.numbers.setdefault, map(id, alike), count(first)))
         alike = list(compress(alike, map(eq, numbers, count(first))))
     if form.has_only_a_dict:
         alike, cls = list(map(vars, alike)), dict

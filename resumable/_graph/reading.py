@@ -92,7 +92,8 @@ class _Table:
         """A list, set or long dict of the baseline, which an edit gives whole."""
         if edit.get("is_whole") and (keys := unpacked(edit["keys"])):
             return self._mapping(keys, unpacked(edit["values"]))
-        return [self[index] for index in unpacked(edit["items"])]
+        items = [self[index] for index in unpacked(edit["items"])]
+        return _as_set(items) if "layout" in edit else items
 
     def _mapping(self, keys: Sequence[int], values: Sequence[int]) -> dict[Any, Any]:
         pairs = enumerate(zip(map(self.__getitem__, keys), map(self.__getitem__, values), strict=True))
@@ -139,7 +140,7 @@ class _Table:
         if name in _SEQUENCES:
             return _SEQUENCES[name](items)
         if name in _SETS:
-            return set(items) if all(map(_can_be_a_key, items)) else items
+            return _as_set(items)
         if name in _MAPPINGS:
             fields.pop("default_factory", None)
             versions = fields.pop(VERSIONS) if isinstance(fields.get(VERSIONS), dict) else None
@@ -147,6 +148,10 @@ class _Table:
         if all(isinstance(fields.get(table), dict) for table in ("_parameters", "_buffers", "_modules")):
             return _state_dict(fields)
         return Record(name, {**fields, "items": items} if items else fields)
+
+
+def _as_set(items: list[Any]) -> Any:
+    return set(items) if all(map(_can_be_a_key, items)) else items
 
 
 def _can_be_a_key(value: Any) -> bool:

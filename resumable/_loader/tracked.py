@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._compat.sets import make_set
 from .._format.damage import parsing
 from .._format.lazy import as_lazy
 from .._format.tree import detached_copy
@@ -299,7 +300,7 @@ class Tracked:
         for name in (self.objects.keys() & names) - self._as_built.keys():
             value = self.objects[name]
             if name in self.plain and not isinstance(value, (tuple, frozenset)):
-                self._as_built[name] = copy.copy(value)
+                self._as_built[name] = make_set(set, value) if isinstance(value, set) else copy.copy(value)
             elif self._has_content(name):
                 self._as_built[name] = detached_copy(contents.content(value, form_of(value)))
 

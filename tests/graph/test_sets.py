@@ -1,6 +1,8 @@
 """A restored set iterates, pops and grows like the one that was saved."""
 
 import random
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -16,12 +18,24 @@ class Cell:
     column: int
 
 
+class Key:
+    def __init__(self, number):
+        self.number = number
+
+    def __hash__(self):
+        return hash(self.number)
+
+    def __eq__(self, other):
+        return self.number == other.number
+
+
 class Pool:
     def __init__(self, members):
         self.members = members
 
 
 MEMBERS = {"int": int, "float": lambda n: n / 7, "tuple": lambda n: (n % 9, n), "dataclass": lambda n: Cell(n % 9, n)}
+MEMBERS |= {"with None": lambda n: (n, None), "own hash": Key}
 
 
 def churn(members, rng, make=int):
@@ -42,7 +56,7 @@ def churn(members, rng, make=int):
 
 @pytest.mark.parametrize("member", MEMBERS)
 def test_a_copy_goes_on_like_the_original(member):
-    for seed in range(60):
+    for seed in range(60 if member != "own hash" else 10):
         original = set()
         churn(original, random.Random(seed), MEMBERS[member])
         copy = make_set(set, original)
@@ -121,3 +135,59 @@ def test_a_set_that_was_emptied_and_filled_again_pops_on_from_its_place(tmp_path
         saved.short.members.pop(),
         saved.long.members.pop(),
     )
+
+
+def test_an_emptied_set_and_one_among_many_keep_their_order(tmp_path):
+    def build():
+        return ResumableState(emptied=Pool(set()), many=Pool([set(range(9)) for _ in range(1000)]))
+
+    saved, loaded = build(), build()
+    saved.emptied.members.update(range(50))
+    saved.emptied.members.difference_update(range(50))
+    saved.many.members[3].add(saved.many.members[3].pop())
+    saved.save(tmp_path / "a")
+    loaded.load(tmp_path / "a")
+    for state in saved, loaded:
+        state.emptied.members.update([9, 2])
+    assert list(loaded.emptied.members) == list(saved.emptied.members)
+    assert loaded.many.members[3].pop() == saved.many.members[3].pop()
+
+
+def test_an_unchanged_set_that_is_built_in_another_order_is_the_same(tmp_path):
+    numbers = random.Random(0).sample(range(10**6), 3000)
+    ResumableState(pool=Pool(set(numbers))).save(tmp_path / "a")
+    assert ResumableState(pool=Pool({*sorted(numbers)})).load(tmp_path / "a").exact
+
+
+def test_a_set_that_training_has_filled_is_read_as_a_set(tmp_path):
+    state = ResumableState(pool=Pool(set()))
+    state.pool.members.update("abc")
+    state.save(tmp_path / "a")
+    assert resumable.read(tmp_path / "a")["pool"]["members"] == set("abc")
+
+
+CHANGED_MEANWHILE = """
+import sys, threading
+from resumable._compat.sets import fill_set, layout_of, members_of, with_layout
+
+def change():
+    while True:
+        for start in range(0, 90_000, 9_000):
+            shared.update(range(start, start + 9_000))
+        shared.clear()
+
+shared = set()
+sys.setswitchinterval(1e-6)
+threading.Thread(target=change, daemon=True).start()
+for _ in range(300):
+    try:
+        members = members_of(shared)
+    except RuntimeError:  # It has changed while it was listed.
+        continue
+    fill_set(shared, with_layout(members, layout_of(members)))
+"""
+
+
+@pytest.mark.slow
+def test_a_set_that_another_thread_changes_crashes_nothing():
+    subprocess.run([sys.executable, "-c", CHANGED_MEANWHILE], check=True)
