@@ -15,6 +15,7 @@ from .._errors import UserCodeError, user_code
 from .._format.tree import is_flat
 from .._graph import Ignored, Note, Terms
 from .maker import BatchMaker
+from .named_globals import named_generators
 from .order import IndexEpoch
 from .outside import notes_of_obstacles
 from .randomness import mix
@@ -38,11 +39,12 @@ def track_samplers(dataloader: DataLoader[Any], owner: Owner, data: Tracked | No
     """Without the dataset. If that is tracked as `data`, also without the datasets that it wraps."""
     closed = [value for value in (data.objects.values() if data else ()) if isinstance(value, Dataset)]
     roots = sampler_roots(dataloader).values()
-    scope = DataScope(value for value in (dataloader.dataset, *closed) if not any(value is root for root in roots))
+    closed = [value for value in (dataloader.dataset, *closed) if not any(value is root for root in roots)]
+    scope, named = DataScope(closed), named_generators(sampler_roots(dataloader), closed)
     for sampler in filter(is_seedable, roots):
         scope.hide(sampler, "initial_seed")
     released_roots = partial(released_sampler_roots, dataloader)
-    return Tracked(partial(sampler_roots, dataloader), scope, owner, released_roots=released_roots)
+    return Tracked(lambda: sampler_roots(dataloader) | named, scope, owner, released_roots=released_roots)
 
 
 class Indexed:

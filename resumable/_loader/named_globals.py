@@ -30,6 +30,13 @@ def generators_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict
     return found
 
 
+def named_generators(roots: Mapping[str, Any], closed: Iterable[object] = ()) -> dict[str, Any]:
+    """A further root for those that only the code names, if there are any."""
+    in_use = generators_in_use(roots, closed).items()
+    named = {name: generator for name, generator in in_use if name.partition("/")[0] not in roots}
+    return {"globals": named} if named else {}
+
+
 def _is_data(value: Any) -> bool:
     return is_leaf(value) or (type(value) in (list, tuple, dict, set) and len(value) >= LONG)
 

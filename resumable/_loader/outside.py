@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from .._compat.modules import write_count
 from .._generators import get_state, is_generator, is_global_generator, is_same_state
@@ -47,18 +48,21 @@ class Outside:
 
     @contextmanager
     def noting_layers(self) -> Iterator[None]:
-        """Of those that the block runs. This is too slow for every batch."""
+        """Of those that the block runs. This is too slow for every batch.
+
+        A hook on a layer would be copied and pickled with it, and would turn off a transformer's fused kernel.
+        """
 
         def note(layer: torch.nn.Module, *_: object) -> None:
-            if not torch.compiler.is_compiling():
-                used = (p for p in layer.parameters(recurse=False) if not p.is_inference())
-                self._weights |= {p: (layers[layer], write_count(p)) for p in used}
+            if not torch.compiler.is_compiling() and id(layer) in names:
+                is_whole = isinstance(layer, torch.jit.ScriptModule)  # Its layers call no hooks.
+                used = (p for p in layer.parameters(recurse=is_whole) if not p.is_inference())
+                self._weights |= {p: (names[id(layer)], write_count(p)) for p in used}
 
-        layers = {layer: name for name, model in self._models.items() for layer in model.modules()}
-        with ExitStack() as hooks:
-            for layer in layers:
-                if not isinstance(layer, torch.jit.ScriptModule):  # That takes no hooks.
-                    hooks.enter_context(layer.register_forward_hook(note))
+        layers = [(layer, name) for name, model in self._models.items() for layer in model.modules()]
+        names = {id(layer): name for layer, name in layers}
+        is_compiled = any(type(layer).__name__ == "OptimizedModule" for layer, _ in layers)  # It warns of such a hook.
+        with register_module_forward_hook(note) if layers and not is_compiled else nullcontext():
             yield
 
     def obstacles(self, ignored: Ignored, *, with_models: bool = True) -> dict[str, str]:

@@ -17,6 +17,7 @@ from .._generators import get_state, global_states, set_global_states
 from .._graph import Terms
 from . import hub, released
 from .digest import digest
+from .named_globals import named_generators
 from .randomness import Draws, mix
 from .scope import DataScope, has_state, held_generators, is_plain, is_shared
 from .shuffle_buffer import StaleMarkError
@@ -80,7 +81,8 @@ class TrackedStream(Tracked):
         roots = {"dataset": dataset, "collate_fn": collate_fn, "map": hub.functions_of(self.hub_streams.values())}
         old_roots = roots | {"dataset": dataset if released_dataset is None else released_dataset}
         scope = DataScope(also=is_shared) if in_worker else DataScope()
-        super().__init__((roots | dict(more or {})).copy, scope, owner, released_roots=old_roots.copy)
+        roots |= more or {}
+        super().__init__((roots | named_generators(roots)).copy, scope, owner, released_roots=old_roots.copy)
         self.has_run = False  # Until then, the stream's `state_dict` has nothing to add, and may not work.
 
     def _state(self, changes: Any) -> dict[str, Any]:
@@ -189,7 +191,8 @@ class StreamReader(TaskRunner):
         if task.bookmark is not None:
             tracked, rng = self._track(), global_states()
             start = tracked.begin_pass()
-            with suppress(StaleMarkError):
+            # A bookmark may not fit at all, if another pass over the same stream has put its position in the way.
+            with suppress(StaleMarkError, LookupError):
                 self._begin(pickle.loads(task.bookmark))
                 # Until it is read, a stream may not give the loaded position back, so it is not asked for it.
                 self._unproven = self._progress.samples, task.bookmark

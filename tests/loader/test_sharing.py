@@ -1,5 +1,6 @@
 """A loader that changes something which it shares, with another loader or with the model."""
 
+import copy
 import random
 import warnings
 from contextlib import nullcontext
@@ -132,6 +133,9 @@ class Agent(torch.nn.Linear):
     def plays(self):
         yield from self(torch.ones(4, 1)).detach()
 
+    def plays_a_copy(self):
+        yield from copy.deepcopy(self)(torch.ones(4, 1)).detach()
+
     def collects(self):
         self.rollout += range(4)
         yield from self.rollout
@@ -173,3 +177,32 @@ def test_a_stream_that_runs_a_model_in_training_is_named_at_the_save(method, tra
         assert state.load(state.state_dict(), dry_run=True).exact != is_lost
     list(batches)
     assert state.load(state.state_dict()).exact
+
+
+def test_a_stream_may_copy_its_model():
+    assert len(list(ResumableLoader(DataLoader(Calls(Agent().plays_a_copy))))) == 4
+
+
+MODULES_RNG = random.Random()
+
+
+class DrawsFromAGlobal(IterableDataset):
+    def __iter__(self):
+        return (MODULES_RNG.randrange(99) for _ in range(6))
+
+
+@pytest.mark.parametrize("wrap", [DataLoader, lambda drawn: DataLoader(range(99), sampler=drawn)])
+def test_a_generator_among_the_globals_is_followed_like_one_that_is_held(wrap):
+    def start():
+        MODULES_RNG.seed(0)
+        return ResumableState(loader=ResumableLoader(wrap(DrawsFromAGlobal())))
+
+    list((state := start()).loader)
+    next(batches := iter(state.loader))
+    saved, rest = state.state_dict(), list(batches)
+    state = start()
+    assert state.load(saved).exact and list(state.loader) == rest
+    for _ in islice(state.loader, 3):
+        MODULES_RNG.random()
+    with pytest.warns(ResumeWarning, match="MODULES_RNG: is also drawn from"):
+        state.load(state.state_dict(), dry_run=True)

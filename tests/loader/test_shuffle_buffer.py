@@ -158,3 +158,15 @@ def test_a_pass_that_is_left_closes_its_source_without_the_cycle_collector(name)
         assert open_sources() == 0
     finally:
         gc.enable()
+
+
+def test_a_position_that_another_pass_over_the_stream_has_left_is_not_used():
+    def build():
+        stream = shuffled(hub(length=120))
+        return stream, ResumableState(loader=wrap(stream))
+
+    stream, state = build()
+    for _ in islice(batches := iter(state.loader), 4):
+        next(iter(stream))  # As a validation does.
+    saved, (_, resumed) = state.state_dict(), build()
+    assert resumed.load(saved).exact and list(map(listed, resumed.loader)) == list(map(listed, batches))
