@@ -65,7 +65,8 @@ _PART_OF_A_NAME = re.compile(r"pass|key|token|auth|credential|secret|webhook")  
 _RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$).*(\d[A-Za-z]|[A-Za-z]\d).*")
 _OPTION = re.compile(r"(^| )--?[A-Za-z]")
 _ARGUMENT_BREAK = re.compile(r"""[\s='"]+""")
-_NAME_OF_AN_ARGUMENT = re.compile(r"--[\w-]+|[A-Z][A-Z\d_]+")
+_NAME_OF_AN_ARGUMENT = re.compile(r"--(?!no-)[\w-]+|[A-Z\d]+_[A-Z\d_]+")  # One word in capitals may be prose.
+_VARIABLE = re.compile(r"(?<!\S)([A-Z]+)=")
 SHORTEST_SECRET = 8  # A shorter text is stored when training puts it somewhere else, unless its name tells.
 _LONGEST_CREDENTIAL = 1 << 14
 
@@ -112,7 +113,8 @@ class Credentials:
         return self.is_one(word, str(before)) if is_named else has_credential_form(word)
 
     def _is_in_command(self, text: str) -> bool:
-        return any(starmap(self.is_argument, pairwise(["", *_ARGUMENT_BREAK.split(text)])))
+        words = _ARGUMENT_BREAK.split(_VARIABLE.sub(r"--\1=", text))
+        return any(starmap(self.is_argument, pairwise(["", *words])))
 
     def may_be_among(self, texts: Iterable[str]) -> bool:
         """Whether any is a credential, or the name of one."""

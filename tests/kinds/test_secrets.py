@@ -126,6 +126,7 @@ SETTERS = {
     "an option": lambda slots: slots.update(command=f"upload --token 0123456789{OLD} model.pt"),
     "an option's word": lambda slots: slots.update(command=["upload", f"--password={OLD}!"]),
     "an option's next word": lambda slots: slots.update(command=["upload", "--password", f"{OLD}!"]),
+    "a variable": lambda slots: slots.update(command=f"PASSWORD={OLD} upload -v"),
     "an argument": lambda slots: slots.update(command=f"curl -H 'Authorization: Bearer {TOKEN}' -T model.pt"),
     "a service's token": lambda slots: slots.update(mlflow_token=f"0123456789{OLD}"),
     "signed url": lambda slots: slots.update(link=f"https://b.example/a.tar?Expires=9&X-Amz-Signature=0123456789{OLD}"),
@@ -234,6 +235,9 @@ def test_texts_that_only_look_like_secrets_are_restored(make, slots_of, path, mo
         "continuation_token": "Ab3dEf6hIj9Ab3dEf6hIj9Ab3dEf6hIj9",
         "page": "https://data.example/rows?offset=100&design=2",
         "sample": f"Set HF_TOKEN={TOKEN} and password: hunter2 in your shell.",
+        "quote": "Change your PASSWORD regularly --the admins",
+        "words": ["AUTHORIZATION", "required", "here"],
+        "command": "evaluate --no-auth runs/last.pt",
         "slug": "sk-hynix-opens-a-plant-in-2024",
         "image": "https://cdn.example/a@2x.png?signature=abc",
     }
