@@ -42,7 +42,7 @@ class Difference(NamedTuple):
 
 
 @dataclass
-class _Trail:
+class Trail:
     """The fingerprints that one rank took after one checkpoint."""
 
     location: Location
@@ -59,7 +59,7 @@ class _Trail:
             write(data)
 
     @classmethod
-    def read(cls, location: Location) -> _Trail | None:
+    def read(cls, location: Location) -> Trail | None:
         """None if it is absent, damaged or of no use here."""
         try:
             with closing(location.open()) as source:
@@ -107,7 +107,7 @@ class Verifier:
         self.difference: Difference | None = None
         self._loads = engine.loads
         self._steps_since = 0  # Since the checkpoint that was last saved or resumed.
-        self._trail: _Trail | None = None  # The one being recorded.
+        self._trail: Trail | None = None  # The one being recorded.
         self._expected: dict[int, Fingerprints] = {}  # By step: what an earlier run recorded, and is still to come.
         self._expected_unlisted: dict[int, dict[str, str]] = {}
         self._suspects: dict[str, None] = {}  # The unlisted names that have differed, in the order that they first did.
@@ -115,12 +115,12 @@ class Verifier:
 
     def saved(self, name: Name) -> None:
         self._forget_if_loaded()
-        self._trail, self._steps_since = _Trail(self._location(name), _kernels()), 0
+        self._trail, self._steps_since = Trail(self._location(name), _kernels()), 0
 
     def resumed(self, name: Name) -> None:
         """Call after a load of this checkpoint that `is_comparable`."""
         self._forget_if_loaded()
-        earlier = _Trail.read(self._location(name))
+        earlier = Trail.read(self._location(name))
         if earlier is None:
             self.saved(name)
         elif (start := self._take()) is not None:

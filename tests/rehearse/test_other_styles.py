@@ -129,3 +129,10 @@ def test_state_in_other_formats_is_guarded_and_a_new_curve_is_not(deed, verdict_
 def test_an_iterator_read_with_next_gets_a_fix_that_mends_it(verdict_on):
     assert "train.py:8   next() of resumable.ResumableLoader(dataloader).forever()" in str(verdict_on(DRAWN))
     assert verdict_on(DRAWN.edited("iter(loader)", "resumable.ResumableLoader(loader).forever()")).verdict == "exact"
+
+
+@pytest.mark.slow
+def test_the_fingerprints_of_a_run_that_verifies_are_no_checkpoint(verdict_on):
+    script = DRAWN.edited("every_steps=4", "every_steps=4, verify=True", "next(batches)", "torch.rand(1)")
+    verdict = verdict_on(script, after=5)
+    assert verdict.verdict == "exact" and "after step 8" in str(verdict), str(verdict)

@@ -28,6 +28,7 @@ from ..._engine import Engine
 from ..._graph import is_users
 from ..._loop.run import LoopRun
 from ..._run import Run
+from ..._run.verifier import Trail
 from ..._storage import LocalPath, OpenFile
 from .guard import Guard
 from .journal import Journal
@@ -174,6 +175,12 @@ class Probe:
             original(run, directory, *args, **options)
             if options.get("every_seconds") and not options.get("every_steps"):
                 timed.add(id(run))
+
+        @_wrap(Trail, "write")
+        def write_fingerprints(original: Any, trail: Trail) -> None:
+            """Their file has the name of a checkpoint, and is none."""
+            with self._guard.paused():
+                original(trail)
 
         @_wrap(LoopRun, "counts_quietly")
         def counts_quietly(original: Any, run: LoopRun) -> bool:

@@ -28,6 +28,8 @@ _UPLOAD_OPTIONS = {
 _COPIERS = ("aws", "gcloud", "gsutil", "rclone", "rsync", "s3cmd", "s5cmd", "scp")
 _REMOTE_PATH = re.compile(r"(?!https?:)[\w@.-]+:")
 _LOOKING = {"cat", "du", "get", "ls", "lsd", "lsf", "lsjson", "lsl", "size", "stat"}
+_COPYING = re.compile(r"((s3 |storage )?(copy|cp|rsync|sync))?")
+_MOVING = {"move", "moveto", "mv", "--remove-source-files"}
 # What these have a server do is out of sight.
 _REMOTE_SHELLS, _CONTAINERS = ("sbatch", "srun", "ssh"), ("docker", "kubectl")
 _STARTING = {"apply", "cp", "create", "exec", "run", "start", "up"}
@@ -61,15 +63,25 @@ def is_changing_command(words: Sequence[str]) -> bool | None:
     if program in _UPLOAD_OPTIONS:
         return any(map(_UPLOAD_OPTIONS[program].fullmatch, arguments)) and not any(map(_HARMLESS.search, arguments))
     if program in _COPIERS and (remote := [i for i, word in enumerate(words) if _REMOTE_PATH.match(word)]):
-        is_a_source = any(word == "-" or not word.startswith("-") for word in words[remote[-1] + 1 :][:1])
-        return not is_a_source and _LOOKING.isdisjoint(arguments)
+        is_download = _is_a_source(words, remote[-1]) and _MOVING.isdisjoint(arguments)
+        return not is_download and _LOOKING.isdisjoint(arguments)
     if program == "git":
-        return "push" in arguments
+        return "push" in arguments and arguments[0] != "stash"
     if program in _REMOTE_SHELLS and list(arguments) not in (["--version"], ["-V"], ["--help"]):
         return True
     if program in _CONTAINERS and not _STARTING.isdisjoint(arguments):
         return True
     return False if program == "wandb-core" else None  # It sends metrics, and only if the user has turned it on.
+
+
+def _is_a_source(words: Sequence[str], place: int) -> bool:
+    """A word after an option may be that option's value, so it counts only if no operand came before this one."""
+    is_first = _COPYING.fullmatch(" ".join(_operands(words[1:place]))) is not None
+    return bool(_operands(words[place + 1 : None if is_first else place + 2]))
+
+
+def _operands(words: Sequence[str]) -> list[str]:
+    return [word for word in words if word == "-" or not word.startswith("-")]
 
 
 def commands_in(words: Sequence[str]) -> Iterator[list[str]]:
