@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from .._compat.sets import members_of
 from .._format.tensors import is_sharded
 from .._garbage import collection_postponed
 from .._generators import get_spawning, get_state
@@ -78,4 +79,7 @@ def _of_node(node: Node) -> Description | None:
     size = form.native.__len__(value)
     text = f"a {type(value).__name__} of {size:,} item{'s' * (size != 1)}"
     is_set = form.native in (set, frozenset)
-    return Description(node.long.digest if node.long else (is_set and long_digest(value)) or str(size), text)
+    digest = node.long.digest if node.long else (is_set and long_digest(value)) or str(size)
+    # Only numbers are sure to have one order in both processes.
+    layout = members_of(value).layout if is_set and size and all(map(is_number, value)) else None
+    return Description(digest + (xxh3_64_hexdigest(layout) if layout else ""), text)

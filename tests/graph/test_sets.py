@@ -10,6 +10,7 @@ import pytest
 import resumable
 from resumable import ResumableState
 from resumable._compat.sets import make_set, members_of, with_layout
+from resumable._graph.description import describe
 
 
 @dataclass(frozen=True)
@@ -191,3 +192,9 @@ for _ in range(300):
 @pytest.mark.slow
 def test_a_set_that_another_thread_changes_crashes_nothing():
     subprocess.run([sys.executable, "-c", CHANGED_MEANWHILE], check=True)
+
+
+def test_a_rehearsal_tells_a_set_from_a_copy_that_has_lost_its_order():
+    pool = set(range(9))
+    pool.add(pool.pop())
+    assert describe({"a": pool}) == describe({"a": make_set(set, pool)}) != describe({"a": set(range(9))})
