@@ -66,6 +66,7 @@ _RANDOM_TEXT = re.compile(r"(?=[\w.+/=-]{20,512}$).*(\d[A-Za-z]|[A-Za-z]\d).*")
 _OPTION = re.compile(r"(^| )--?[A-Za-z]")
 _ARGUMENT_BREAK = re.compile(r"""[\s='"]+""")
 _NAME_OF_AN_ARGUMENT = re.compile(r"--(?!no-)[\w-]+|[A-Z\d]+_[A-Z\d_]+")  # One word in capitals may be prose.
+_LOGIN = re.compile(r"[A-Za-z][\w.@-]*:(?!/)\S{6,}")  # As curl takes it.
 _VARIABLE = re.compile(r"(?<!\S)([A-Z]+)=")
 SHORTEST_SECRET = 8  # A shorter text is stored when training puts it somewhere else, unless its name tells.
 _LONGEST_CREDENTIAL = 1 << 14
@@ -109,6 +110,8 @@ class Credentials:
         """Whether this word of a command is one, by its form or by the option or variable before it."""
         if type(word) is not str or len(word) < SHORTEST_SECRET or word.startswith(("-", "$")):
             return False
+        if before in ("-u", "--user") and _LOGIN.fullmatch(word):
+            return True
         is_named = type(before) is str and _NAME_OF_AN_ARGUMENT.fullmatch(before) is not None
         return self.is_one(word, str(before)) if is_named else has_credential_form(word)
 

@@ -127,6 +127,7 @@ SETTERS = {
     "an option's word": lambda slots: slots.update(command=["upload", f"--password={OLD}!"]),
     "an option's next word": lambda slots: slots.update(command=["upload", "--password", f"{OLD}!"]),
     "a variable": lambda slots: slots.update(command=f"PASSWORD={OLD} upload -v"),
+    "curl's login": lambda slots: slots.update(command=f"curl -u me:{OLD} -T model.pt"),
     "an argument": lambda slots: slots.update(command=f"curl -H 'Authorization: Bearer {TOKEN}' -T model.pt"),
     "a service's token": lambda slots: slots.update(mlflow_token=f"0123456789{OLD}"),
     "signed url": lambda slots: slots.update(link=f"https://b.example/a.tar?Expires=9&X-Amz-Signature=0123456789{OLD}"),
