@@ -1,11 +1,13 @@
 """Ways to stop a job, for either trainer. `start` begins a job, and `step` says whether to stop after this step."""
 
+import math
 import os
 import signal
 import threading
 import time
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 WORLD = {"stops at": None}
@@ -76,6 +78,36 @@ class Signals(Limit):
         return bool(self.received)
 
 
+class InANamespace(Signals):
+    def start(self):
+        self.news = SimpleNamespace(number=None)
+        signal.signal(signal.SIGUSR2, lambda number, frame: setattr(self.news, "number", number))
+
+    def step(self, step, bias):
+        super().step(step, bias)
+        return self.news.number is not None
+
+
+class Waits(Limit):
+    """It learns of the request a step before it obeys."""
+
+    stop_reason = None
+
+    def step(self, step, bias):
+        if self.stop_reason:
+            return True
+        self.stop_reason = "a file" if is_due(step + 1) else None
+        return False
+
+
+class AlsoNotesIt(File):
+    has_stopped = False
+
+    def step(self, step, bias):
+        self.has_stopped |= super().step(step, bias)
+        return self.has_stopped
+
+
 class Counts(File):
     count, is_warm, is_odd = 0, False, False
 
@@ -111,11 +143,15 @@ class Declares(Limit):
 
 
 class Budget(Limit):
-    steps = 0
+    steps, limit = 0, 2
 
     def step(self, step, bias):
         self.steps += 1
-        return self.steps >= 2
+        return self.steps >= self.limit
+
+
+class LongerBudget(Budget):
+    limit = 5
 
 
 class Records(Limit):
@@ -126,6 +162,48 @@ class Records(Limit):
         self.count += 1
         self.seen.append(step)
         bias += self.count + sum(self.seen)
+        return is_due(step)
+
+
+class StopsAt(Records):
+    def __init__(self):
+        super().__init__()
+        self.stop_at = WORLD["stops at"] or math.inf
+
+    def step(self, step, bias):
+        super().step(step, bias)
+        return step >= self.stop_at
+
+
+class BeginsAPhase(Limit):
+    is_warm = False
+
+    def step(self, step, bias):
+        self.is_warm |= step == 2
+        return is_due(step)
+
+
+class BeginsAPhaseAtASignal(Signals, BeginsAPhase):
+    def step(self, step, bias):
+        self.is_warm |= step == 2
+        return super().step(step, bias)
+
+
+def by_chance(name, ahead=0):
+    """A number that a clock happens to show."""
+    WORLD["numbers"] = [*WORLD.get("numbers", ()), getattr(time, name)() + ahead]
+    return WORLD["numbers"][-1]
+
+
+class Resembles(Limit):
+    """A drawn number, a perplexity and a sum. Its code reads no clock."""
+
+    drawn, best, total = None, math.inf, 1.5
+
+    def step(self, step, bias):
+        if step == 2:
+            self.drawn = int(by_chance("time", 12345))
+            self.best, self.total = by_chance("monotonic", 5000), by_chance("monotonic")
         return is_due(step)
 
 
@@ -169,6 +247,9 @@ STOPS = {
     "a thread": (Thread, _BY("/flags.running")),
     "a flag on the class": (OnItsClass, _BY("/__class__.is_asked")),
     "a list of signals": (Signals, "Resumed exactly."),
+    "a signal in a namespace": (InANamespace, "Resumed exactly."),
+    "a request that waits": (Waits, _BY("/stop_reason")),
+    "two flags": (AlsoNotesIt, _BY("/has_stopped, callbacks/Mine/is_asked")),
     "a flag beside counters": (Counts, _BY("/is_asked")),
     "an average": (Averages, _BY("")),
     "a counter and a log": (Records, _BY("")),

@@ -1,13 +1,17 @@
 """What cannot be exact is named."""
 
+import logging
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+from resumable import ResumeWarning
 
 from ..support import assert_same
 from .jobs import EPOCH, QUIET, Hooked, Learner, Noisy, Opaque, SaveIn, Stream, fit, outcome, plain_job
@@ -141,3 +145,48 @@ def test_a_save_on_an_exception_is_named(hook):
     with pytest.raises(ZeroDivisionError):
         fit(job_with(), Fail(hook), OnExceptionCheckpoint("."))
     assert_named("saved on a ZeroDivisionError", job_with(), "on_exception.ckpt")
+
+
+class Experience(IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return self.source()
+
+
+class Plays(Learner):
+    def act(self, state):
+        return self.net(state).sum()
+
+    def play(self):
+        for _ in range(EPOCH):
+            with torch.no_grad():
+                batch = torch.randn(4, 6) + self.act(torch.randn(4, 6))
+            yield batch
+
+    def train_dataloader(self):
+        return DataLoader(Experience(self.play), batch_size=None)
+
+
+class ReadsItsWeights(Plays):
+    def act(self, state):
+        return self.net.fc1.weight.sum()  # No layer runs, so only the resume's first batch shows it.
+
+
+@pytest.mark.parametrize("module", [Plays, ReadsItsWeights])
+def test_data_that_the_model_makes_is_not_logged_as_exact(module, caplog):
+    def job():
+        return module(), {}, {}
+
+    with pytest.warns(ResumeWarning, match="makes the stream's data") if module is Plays else nullcontext():
+        path, _ = saved(job)
+    logger = logging.getLogger("lightning.pytorch")
+    logger.addHandler(caplog.handler)
+    try:
+        with caplog.at_level(logging.INFO, logger.name), pytest.warns(ResumeWarning, match="stream"):
+            fit(job, resume=path)
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "Resumed, but not exactly" in caplog.text and "Resumed exactly" not in caplog.text
+    assert module is ReadsItsWeights or "makes the stream's data" in caplog.text

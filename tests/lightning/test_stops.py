@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from resumable import ResumeWarning
+from resumable._integrations.interface import PluginState
 
 from ..support import assert_same
 from . import limits
@@ -119,6 +120,80 @@ def test_a_budget_that_stops_a_job_at_once_is_named_and_starts_anew_in_the_next(
     for end in 3, 5:
         with pytest.warns(ResumeWarning, match="callbacks/Mine/steps"):
             assert stopped(job_with(), as_callback(limits.Budget), resume="stopped.ckpt") == end
+
+
+def test_a_budget_that_ends_a_resumed_job_before_its_first_save_is_named():
+    path, _ = saved(None, as_callback(limits.LongerBudget))
+    with pytest.warns(ResumeWarning, match=r'has stopped this job early.*ignore=\["callbacks/Mine/steps"\]'):
+        assert fit(job_with(), as_callback(limits.LongerBudget), resume=path).global_step == 5
+    assert stopped(job_with(), as_callback(limits.LongerBudget), resume=path) == 5  # With a save, there is no warning.
+
+
+def test_a_callback_that_is_told_where_to_stop_keeps_its_counters_at_consecutive_steps():
+    for step in 1, 2, 3:
+        with limits.job(stops_at=step):
+            callback = as_callback(limits.StopsAt)
+        assert stopped(job_with(), callback, resume="stopped.ckpt" if step > 1 else None) == step
+    resumed = fit(job_with(), as_callback(limits.StopsAt), resume="stopped.ckpt")
+    assert_same(outcome(resumed), outcome(fit(job_with(), as_callback(limits.StopsAt))))
+    assert report_of(resumed).exact
+
+
+@pytest.mark.parametrize("kind", [limits.BeginsAPhase, limits.BeginsAPhaseAtASignal])
+def test_another_flag_that_turns_in_the_step_of_the_stop_is_named(kind):
+    assert stopped(job_with(), as_callback(kind)) == 2
+    assert_named("callbacks/Mine/is_warm", job_with(callbacks=[as_callback(kind)]), "stopped.ckpt")
+
+
+def test_numbers_that_resemble_a_clocks_come_back():
+    stopped(job_with(), first := as_callback(limits.Resembles))
+    resumed = fit(job_with(), second := as_callback(limits.Resembles), resume="stopped.ckpt")
+    assert (second.drawn, second.best, second.total) == (first.drawn, first.best, first.total)
+    assert report_of(resumed).exact
+
+
+class Chains(Preemption):
+    """It keeps the handler that it finds, which is Lightning's, and compares its own."""
+
+    def on_train_start(self, trainer, module):
+        self.earlier = signal.signal(signal.SIGTERM, self.ask)
+
+    def on_train_batch_start(self, *arguments):
+        handler = signal.getsignal(signal.SIGTERM)
+        assert handler == self.ask and handler in {self.ask} and handler.__self__ is self
+
+
+def test_a_wrapped_handler_passes_for_the_users_own():
+    path, _ = saved(None, Chains())
+    assert report_of(fit(job_with(), Chains(), resume=path)).exact
+
+
+def test_a_wrapped_handler_that_the_user_installs_again_is_watched_in_the_next_fit():
+    class Looks(Callback):
+        def on_train_batch_start(self, *arguments):
+            found.append(signal.getsignal(signal.SIGUSR2))
+
+    class Listens(Preemption):
+        on_train_start = Callback.on_train_start
+
+    found, callback = [], Listens()
+    signal.signal(signal.SIGUSR2, handler := callback.ask)
+    fit(job_with(), Looks(), max_steps=1)
+    signal.signal(signal.SIGUSR2, found[0])
+    assert stopped(job_with(), callback, Signals()) == 1 and signal.getsignal(signal.SIGUSR2) is handler
+    assert str(report_of(fit(job_with(), Listens(), resume="stopped.ckpt"))) == "Resumed exactly."
+
+
+def test_a_signal_during_the_resume_stops_the_job(monkeypatch):
+    path, _ = saved(None, Preemption())
+    restore = PluginState.restore
+
+    def signalled(*arguments, **options):
+        os.kill(os.getpid(), signal.SIGUSR2)
+        return restore(*arguments, **options)
+
+    monkeypatch.setattr(PluginState, "restore", signalled)
+    assert fit(job_with(), Preemption(), resume=path).global_step == 3
 
 
 class Obeys(limits.Counts, Learner):

@@ -19,6 +19,7 @@ from .job import Job
 from .models import clean_parameters, fingerprints, has_adapters, is_sharded, trusting, unwrapped
 from .seal import PROGRESS, SEAL, Seal, Sealer
 from .sharded import load_weights, open_shards
+from .signals import own_handler
 from .state import LoadOptions, PluginState, RandomState, drawing_from, random_state, set_random_state
 from .stored import OTHER_SHARDS, REST, Captured, Opened, decode_value, stripped_entries
 
@@ -57,6 +58,7 @@ __all__ = [
     "load_weights",
     "map_leaves",
     "open_shards",
+    "own_handler",
     "random_state",
     "realize",
     "replacing_folder",

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,7 +22,7 @@ from . import clocks
 from .clocks import Moment, Time
 from .signals import release_handlers, watch_handlers
 from .state import PluginState
-from .values import Kept, Path, Seen, holder_of, label, plain_values
+from .values import Kept, Path, Seen, holder_of, is_about_a_stop, is_request, label, plain_values
 
 # Plain data, and part of the stored format. Each has some of: a `change` and whether it `spoils`; the `path` of a value
 # that is left, and the `time` that it holds; whether it `explains` an owner's stop, or holds only `unless` one does.
@@ -47,15 +48,17 @@ class Job:
         self._turns: list[_Turn] = []  # Those under way, the outermost first.
         self._stopper: _Turn | None = None
         self._steps = 0  # Those that this job has begun.
-        self._has_begun = self._is_resumed = self._has_saved = self._has_had_signal = False
+        self._first_step = 0  # Its number in the run.
+        self._has_begun = self._is_resumed = self._has_had_signal = False
+        self.has_saved = False  # The plug-in sets it, since it may ask for `remarks` that no save will use.
         self._seen: dict[str, dict[Path, Seen]] = {}  # By owner, at the last look.
         self._changed: set[Path] = set()  # By training, in this job or an earlier one.
-        self._flips: dict[Path, int | None] = {}  # The step in which a bool has turned. None if in several.
+        self._flips: dict[Path, int | None] = {}  # The step in which a flag has turned. None if in several.
         self._times: dict[Path, Time] = {}
         self._signalled: dict[Path, tuple[Seen, int]] = {}  # What a handler has left there, and in which step.
         self._before_handlers: list[dict[Path, Seen]] = []  # For each that is under way.
         self._left: dict[Path, Time | None] = {}  # By the checkpoint that is being resumed.
-        self._kept: dict[Path, Kept] = {}
+        self._kept: dict[Path, Kept] = {}  # Those, and what a signal sets meanwhile, as this process has them.
 
     def resume(self, remarks: Iterable[Remark]) -> tuple[list[Change], list[Change]]:
         """Take all ranks' `remarks`. Returns the changes that spoil `exact`, and the others."""
@@ -91,13 +94,16 @@ class Job:
         """The hooks that start a training have run."""
         self._keep()
         self._has_begun = True
-        watch_handlers(self._in_handler)
 
     def _keep(self) -> None:
-        owners = self._owners()
-        self._kept = {path: Kept(owners[path[0]], path) for path in self._left if path[0] in owners}
-        for name, owner in owners.items():
+        watch_handlers(self._in_handler)
+        self._kept = self._as_they_are([*self._left, *self._signalled])
+        for name, owner in self._owners().items():
             self._look(name, owner, notes=False)
+
+    def _as_they_are(self, paths: Iterable[Path]) -> dict[Path, Kept]:
+        owners = self._owners()
+        return {path: Kept(owners[path[0]], path) for path in paths if path[0] in owners}
 
     def _put_back(self) -> None:
         for kept in self._kept.values():
@@ -111,7 +117,7 @@ class Job:
         """All is loaded. A time that this process has not taken by itself is taken now, as the saved one was."""
         owners, renewed = self._owners(), {}
         for path, kept in list(self._kept.items()):
-            if (time := self._left[path]) is not None and clocks.is_unset(kept.value) and path[0] in owners:
+            if (time := self._left.get(path)) is not None and clocks.is_unset(kept.value) and path[0] in owners:
                 self._kept.pop(path).put(time.again(Kept(owners[path[0]], path).value))
                 renewed[path] = time
         self._put_back()
@@ -120,14 +126,16 @@ class Job:
         self._flips = {path: None for path in self._flips if path not in self._left}
         self._left, self._kept = {}, {}
 
-    def begin_step(self) -> None:
+    def begin_step(self, done: int) -> None:
+        """`done` counts the steps of the whole run."""
         self._steps += 1
+        self._first_step = self._first_step or done + 1
         watch_handlers(self._in_handler)
 
     def close(self) -> None:
         release_handlers(self._in_handler)
         stopper = self._stopper if self._stopper and self._stopper.name in self._owners() else None
-        is_stuck = stopper and self._is_resumed and (not self._has_saved or self._is_at_once(stopper))
+        is_stuck = stopper and self._is_resumed and (not self.has_saved or self._is_at_once(stopper))
         if stopper and is_stuck and not stopper.judges and not self._is_explained(stopper):
             self._warn_of_standstill(stopper.name)
 
@@ -144,6 +152,7 @@ class Job:
     def _note_handler(self, before: Mapping[Path, Seen]) -> None:
         changed = {path: seen for path, seen in self._all_values().items() if not seen.is_like(before.get(path))}
         self._signalled = self._signalled | {path: (seen, self._steps) for path, seen in changed.items()}
+        self._kept = self._kept | self._as_they_are(changed)
 
     def _all_values(self) -> dict[Path, Seen]:
         return {path: seen for item in self._owners().items() for path, seen in plain_values(*item).items()}
@@ -153,6 +162,8 @@ class Job:
         """The user's code runs in the block. `judges`: it is given the results of an evaluation, or of a log."""
         if not (was_stopping := self._is_stopping()):
             self._stopper = None
+        if not self._has_begun:  # A hook that keeps the earlier handler finds the same one as in the first job.
+            release_handlers(self._in_handler)
         if name not in self._seen:
             self._look(name, owner, notes=False)
         self._turns.append(turn := _Turn(name, judges, was_stopping))
@@ -160,6 +171,8 @@ class Job:
             yield
         finally:
             self._turns.pop()
+        if self._is_resumed and not self._steps:  # The load would undo what a signal sets now.
+            watch_handlers(self._in_handler)
         self._review(turn, owner)
 
     def _review(self, turn: _Turn, owner: Any) -> None:
@@ -176,13 +189,16 @@ class Job:
                 continue
             was = old.value if old else getattr(type(holder_of(owner, path)), path[-1], None)
             is_first = clocks.is_unset(was) or not self._has_begun
-            if since and "seed" not in path[-1] and (time := clocks.time_taken(seen.value, since, is_first=is_first)):
+            is_timed = partial(_is_timed, owner, path)
+            time = since and clocks.time_taken(seen.value, since, is_first=is_first, is_timed=is_timed)
+            if time and "seed" not in path[-1]:
                 self._times[path] = time
             else:
                 self._times.pop(path, None)
             if notes:
                 self._changed.add(path)
-                if type(seen.value) is bool and seen.value != (was is True):
+                has_turned = type(seen.value) is bool and seen.value != (was is True)
+                if has_turned or (type(seen.value) is str and is_request(path)):
                     self._flips[path] = None if path in self._flips else self._steps
 
     def _warn_of_standstill(self, stopper: str) -> None:
@@ -211,9 +227,9 @@ class Job:
         return self._own(path for path, (seen, _) in set_so if seen.is_like(self._seen.get(path[0], {}).get(path)))
 
     def _flags(self, name: str, step: int) -> list[Path]:
-        """The bools that have turned in this step, and in no other."""
-        turned = (path for path, when in self._flips.items() if when == step and path not in self._signalled)
-        return self._own(turned, name)
+        """The bools that have turned in this step, and in no other. And requests to stop, which may have waited."""
+        once = ((path, when) for path, when in self._flips.items() if when is not None and path not in self._signalled)
+        return self._own((path for path, when in once if when == step or is_request(path)), name)
 
     def _keeps_time(self, name: str) -> bool:
         as_built = (path for path in self._seen[name] if path not in self._changed)
@@ -231,11 +247,17 @@ class Job:
         return not self._is_at_once(stopper) and (stopper.judges or self._keeps_time(name))
 
     def _is_at_once(self, stopper: _Turn) -> bool:
-        return self._is_resumed and stopper.step <= 1
+        """In a resumed job's first step, unless the code has given it the number of that step, as in `stop_at=3`."""
+        if not self._is_resumed or stopper.step > 1:
+            return False
+        attributes = vars(self._owners()[stopper.name]).items()
+        as_built = (value for name, value in attributes if (stopper.name, name) not in self._changed)
+        items = (it for value in as_built for it in (value if type(value) in (list, tuple, set) else [value]))
+        return not any(type(item) is int and item == self._first_step for item in items)
 
     def remarks(self, *, may_exit: Collection[str], stop_counts: bool = True) -> list[Remark]:
         """What a resume from here has to know. `may_exit` names those who could end the job straight after the save."""
-        owners, self._has_saved = self._owners(), True
+        owners = self._owners()
         for before in self._before_handlers:  # A save may come in the middle of a handler, or of a turn.
             self._note_handler(before)
         for turn in reversed(self._turns):
@@ -296,16 +318,24 @@ class Job:
             yield {"explains": name}
         elif self._is_at_once(stopper):
             yield from self._of_counters(name)
-        if any(map(self._follows, self._set_by_signals())):
-            yield from ({"path": list(path)} for path in flags)
-            return
-        # Of several flags, one may be about something else.
+        is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
-            yield _left("stopped", path, f"was set at the stop, and {_LEFT}", spoils=len(flags) > 1)
+            if not is_about_a_stop(path):
+                cure = f'if it is about the stop, pass ignore=["{name}/{label(path)}"]; if not, put it in a state_dict'
+                yield _left("unsaved", path, f"{detail}; {cure}", spoils=True)
+            else:
+                yield {"path": list(path)} if is_signalled else _left("stopped", path, detail, spoils=False)
+        if is_signalled:
+            return
         if stopper.judges and not self._has_had_signal and not self._keeps_time(name):
             yield _told("stopped", name, "", "had ended this run on seeing its metrics, and now it trains on", True)
-        elif not flags:
+        elif not any(map(is_about_a_stop, flags)):
             yield _told("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
+
+
+def _is_timed(owner: Any, path: Path) -> bool:
+    classes: tuple[type, ...] = type(owner), type(holder_of(owner, path))
+    return any(clocks.is_timed(cls, attribute) for cls in classes for attribute in path[1:])
 
 
 def _told(kind: Kind, entry: str, name: str, detail: str, spoils: bool) -> Remark:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import deque
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,6 +19,16 @@ ABSENT: Any = object()
 _SCALARS = frozenset({bool, int, float, str, datetime, type(None)})
 _CONTAINERS = frozenset({list, set, deque})
 _SMALL = 16  # The most items of a dict that is looked into.
+_REQUEST = re.compile(
+    r"_*((should|is|has|was|do|request)_)?(stop(ped|ping)?|(preempt|interrupt|abort)(ed|ion)?|terminated?|exit|shutdown)"
+    r"(_(requested|training|reason|flag|now))?_*",
+    re.IGNORECASE,
+)
+_ABOUT_A_STOP = re.compile(
+    r"(?<![a-z])(stop(?!_?grad)|ask|quit|sig(nal|term|usr|int)|request|interrupt|preempt|requeue|terminat|kill|abort"
+    r"|exit|halt|cancel|shut_?down|running$|expire|timed?_?(out|up)|is_up$|time_?limit|deadline|saved?$|logged$)",
+    re.IGNORECASE,
+)
 
 
 class Seen(NamedTuple):
@@ -48,7 +60,18 @@ def plain_values(name: str, owner: Any) -> dict[Path, Seen]:
 
 
 def _is_helper(value: object) -> bool:
-    return bool(users_classes(value)) and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
+    is_own = bool(users_classes(value)) or type(value) is SimpleNamespace
+    return is_own and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
+
+
+def is_request(path: Path) -> bool:
+    """Whether its name says "stop" and nothing else, as `should_stop` and `stop_reason` do."""
+    return _REQUEST.fullmatch(path[-1]) is not None
+
+
+def is_about_a_stop(path: Path) -> bool:
+    """By its name. Nothing that can be watched tells such a flag from a phase that begins in the same step."""
+    return _ABOUT_A_STOP.search(path[-1]) is not None
 
 
 def label(path: Path) -> str:

@@ -13,6 +13,7 @@ from . import feed, files, objects, private
 from .feed import Course, courses_of
 from .hooks import replaced
 from .loop import Loop
+from .packages import package_of
 from .stored import numbered
 from .watch import Watch
 
@@ -46,7 +47,7 @@ class Fit:
         # What `train_dataloader` may have gone by when it was last called: the generators, and changed attributes.
         self.loaders_origin: tuple[RandomState, Any] | None = None
         self.objects: dict[str, Any] = {}  # The callbacks and the datamodule.
-        self._has_tuned = False
+        self._has_tuned = self._has_logged = False
         self._courses: dict[str, Course] = {}
         self._settings_at_start: dict[str, Any] | None = None  # None until the strategy has been set up.
 
@@ -72,6 +73,7 @@ class Fit:
         patches.enter_context(replaced(loop, private.SETUP_DATA.name, lambda: self._build_loaders(set_up_data)))
         patches.enter_context(replaced(loop, private.ON_RUN_START.name, on_run_start))
         patches.callback(self.watch.job.close)
+        patches.callback(self._log_report)
         self.loop.follow(patches)
         files.follow(self.trainer, self.loop.turns, patches)
 
@@ -121,8 +123,15 @@ class Fit:
     def go_on_training(self) -> None:
         """A batch begins, so no stop is under way."""
         self.before_stop, self.loop.extra_hooks, self.loop.batch_end_arguments = None, [], (None, None)
-        self.watch.job.begin_step()
+        self.watch.job.begin_step(self.trainer.global_step)
         self._note_surprises()
+        self._log_report()
+
+    def _log_report(self) -> None:
+        """Not at the load, since the first batch may yet show that the data differs."""
+        if self.report.found and not self._has_logged:
+            self._has_logged = True
+            package_of(self.trainer).utilities.rank_zero_info(str(self.report))
 
     def courses(self) -> dict[str, Course]:
         """By entry name. They are kept after the fit, when the loop has the user's loaders back."""

@@ -207,7 +207,6 @@ class Resume:
             raise
         self._undo.pop_all()
         fit.unloaded, self._checkpoint, self._withheld = None, {}, {}
-        package_of(fit.trainer).utilities.rank_zero_info(str(fit.report))
 
     def _restore(self, differences: Iterable[Change], edited: Collection[str] = ()) -> None:
         fit = self._fit

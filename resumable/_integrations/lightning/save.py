@@ -30,6 +30,7 @@ def save(fit: Fit, checkpoint: dict[str, Any], path: Any, write: Callable[[dict[
         sharded.write(path, fit.state, partial(write, checkpoint), other_shards)
     else:
         write(checkpoint, path)
+    fit.watch.job.has_saved = True
 
 
 def _save_again(fit: Fit, unloaded: dict[str, Any], path: Any, write: Callable[[dict[str, Any], Any], None]) -> None:

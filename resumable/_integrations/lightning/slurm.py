@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
+from ..interface import own_handler
 from . import private
 from .fit import Fit
 from .packages import classes
@@ -18,7 +19,7 @@ def postpone_requeue(fit: Fit) -> None:
     requeues = isinstance(environment, classes("plugins.environments.SLURMEnvironment")) and environment.auto_requeue
     if not requeues or environment.requeue_signal is None or threading.current_thread() is not threading.main_thread():
         return
-    if callable(handler := signal.getsignal(environment.requeue_signal)):
+    if callable(handler := own_handler(environment.requeue_signal)):
         notice = _Notice(fit, environment.requeue_signal, handler)
         signal.signal(environment.requeue_signal, notice.receive)  # Lightning puts back the first after the fit.
         fit.loop.turns.after_batch = notice.handle_if_received

@@ -48,7 +48,7 @@ class Events:
         handler = self._trainer.callback_handler
         alone, self._control = copy.copy(handler), control
         if event == "on_step_begin":
-            self.job.begin_step()
+            self.job.begin_step(state.global_step)
         with self._outside_trainers_turn():
             for callback in handler.callbacks:
                 alone.callbacks = [callback]

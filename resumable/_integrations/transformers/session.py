@@ -330,7 +330,7 @@ class Session:
         else:
             self._state["running_loss"] = self._loss.saved()
             self._saves.save(Path(run), stock, self._notes)
-            self._saves.is_owed = hooks_are_left
+            self._saves.is_owed, self._events.job.has_saved = hooks_are_left, True
 
     def _notes(self) -> dict[str, Any]:
         trainer, args, control = self._trainer, self._trainer.args, self._trainer.control
