@@ -174,7 +174,7 @@ class ReadsItsWeights(Plays):
         return self.net.fc1.weight.sum()  # No layer runs, so only the resume's first batch shows it.
 
 
-@pytest.mark.parametrize("module", [Plays, ReadsItsWeights])
+@pytest.mark.parametrize("module", [pytest.param(Plays, marks=pytest.mark.slow), ReadsItsWeights])
 def test_data_that_the_model_makes_is_not_logged_as_exact(module, caplog):
     def job():
         return module(), {}, {}

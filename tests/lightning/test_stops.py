@@ -139,7 +139,9 @@ def test_a_callback_that_is_told_where_to_stop_keeps_its_counters_at_consecutive
     assert report_of(resumed).exact
 
 
-@pytest.mark.parametrize("kind", [limits.BeginsAPhase, limits.BeginsAPhaseAtASignal])
+@pytest.mark.parametrize(
+    "kind", [limits.BeginsAPhase, pytest.param(limits.BeginsAPhaseAtASignal, marks=pytest.mark.slow)]
+)
 def test_another_flag_that_turns_in_the_step_of_the_stop_is_named(kind):
     assert stopped(job_with(), as_callback(kind)) == 2
     assert_named("callbacks/Mine/is_warm", job_with(callbacks=[as_callback(kind)]), "stopped.ckpt")
@@ -163,11 +165,13 @@ class Chains(Preemption):
         assert handler == self.ask and handler in {self.ask} and handler.__self__ is self
 
 
+@pytest.mark.slow
 def test_a_wrapped_handler_passes_for_the_users_own():
     path, _ = saved(None, Chains())
     assert report_of(fit(job_with(), Chains(), resume=path)).exact
 
 
+@pytest.mark.slow
 def test_a_wrapped_handler_that_the_user_installs_again_is_watched_in_the_next_fit():
     class Looks(Callback):
         def on_train_batch_start(self, *arguments):
@@ -184,6 +188,7 @@ def test_a_wrapped_handler_that_the_user_installs_again_is_watched_in_the_next_f
     assert str(report_of(fit(job_with(), Listens(), resume="stopped.ckpt"))) == "Resumed exactly."
 
 
+@pytest.mark.slow
 def test_a_signal_during_the_resume_stops_the_job(monkeypatch):
     path, _ = saved(None, Preemption())
     restore = PluginState.restore
