@@ -268,3 +268,16 @@ def test_the_users_early_stopping_goes_on_counting_under_more_patience():
     assert fit(plain_job, Patient(1), ModelCheckpoint(".", "stopped")).current_epoch == 1
     with pytest.warns(ResumeWarning, match="callbacks/Patient"):
         assert fit(plain_job, Patient(3), resume="stopped.ckpt", max_epochs=9).current_epoch == 3
+
+
+class EndsAPhase(limits.Limit):
+    stop_mixup = False
+
+    def step(self, step, bias):
+        self.stop_mixup |= step == 2
+        return limits.is_due(step)
+
+
+def test_a_flag_that_stops_something_else_than_the_run_is_named():
+    assert stopped(job_with(), as_callback(EndsAPhase)) == 2
+    assert_named("callbacks/Mine/stop_mixup", job_with(callbacks=[as_callback(EndsAPhase)]), "stopped.ckpt")

@@ -26,9 +26,14 @@ _REQUEST = re.compile(
 )
 _ABOUT_A_STOP = re.compile(
     r"(?<![a-z])(stop(?!_?grad)|ask|quit|sig(nal|term|usr|int)|request|interrupt|preempt|requeue|terminat|kill|abort"
-    r"|exit|halt|cancel|shut_?down|running$|expire|timed?_?(out|up)|is_up$|time_?limit|deadline|saved?$|logged$)",
+    r"|exit|halt|cancel|shut_?down|running$|expire|timed?_?(out|up)|is_up$|time_?limit|deadline|saved?$|logged$)[a-z]*",
     re.IGNORECASE,
 )
+_SAY_NO_MORE = {
+    *("", "is", "has", "was", "should", "must", "do", "got", "to", "be", "been", "already", "now", "flag", "reason"),
+    *("received", "caught", "seen", "pending", "keep", "early", "file", "job", "run", "train", "training"),
+    "checkpoint",
+}
 
 
 class Seen(NamedTuple):
@@ -71,7 +76,8 @@ def is_request(path: Path) -> bool:
 
 def is_about_a_stop(path: Path) -> bool:
     """By its name. Nothing that can be watched tells such a flag from a phase that begins in the same step."""
-    return _ABOUT_A_STOP.search(path[-1]) is not None
+    rest, count = _ABOUT_A_STOP.subn("", path[-1])
+    return count > 0 and _SAY_NO_MORE.issuperset(re.split(r"[_\d]", rest.lower()))
 
 
 def label(path: Path) -> str:
