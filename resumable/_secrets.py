@@ -110,7 +110,7 @@ class Credentials:
         """Whether this word of a command is one, by its form or by the option or variable before it."""
         if type(word) is not str or len(word) < SHORTEST_SECRET or word.startswith(("-", "$")):
             return False
-        if before in ("-u", "--user") and _LOGIN.fullmatch(word):
+        if type(before) is str and before in ("-u", "--user") and _LOGIN.fullmatch(word):
             return True
         is_named = type(before) is str and _NAME_OF_AN_ARGUMENT.fullmatch(before) is not None
         return self.is_one(word, str(before)) if is_named else has_credential_form(word)
