@@ -59,7 +59,9 @@ def test_a_run_gives_tables_samples_and_a_chart_and_leaves_nothing_else(tmp_path
     printed = capsys.readouterr().out
     targets = [target for result in json.loads(samples.read_text())["results"] for target in result["targets"]]
     assert len(targets) >= len(sections)
-    assert all(target["value"] > 0 and target["work"] in printed for target in targets)
+    for target in targets:
+        is_a_difference = target["work"].startswith("What `loop` adds")  # Of two timings, so noise decides its sign.
+        assert (target["value"] > 0 or is_a_difference) and target["work"] in printed, target
     chart.main([str(samples), str(picture)])
     assert "safetensors" in picture.read_text()
     assert sorted(tmp_path.iterdir()) == [samples, picture]

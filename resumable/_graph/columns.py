@@ -71,6 +71,8 @@ class StoredTable:
         self._column_of, self._row_of = np.zeros(self.count, np.int32), np.full(self.count, -1, np.int32)
         for number, column in enumerate(self._columns):
             if column.sort not in ("attributes", "item"):  # These say more of values that another column has.
+                if (self._row_of[column.at] >= 0).any():  # One column could fill the live object that another names.
+                    raise ValueError("two columns hold one value")
                 self._column_of[column.at], self._row_of[column.at] = number, np.arange(len(column.at))
 
     def columns(self, *sorts: str) -> Iterator[StoredColumn]:

@@ -82,7 +82,7 @@ def places(node):
 
 
 @pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 30_000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[*range(300), 14_231], pytest.param(range(300, 30_000), marks=pytest.mark.slow)])
 def test_changes_of_any_form_are_loaded_or_refused_with_nothing_changed(seeds):
     junk = [None, -1, 0, 1, 7, 10**6, 0.5, "", "graph", "os.system", "subprocess.Popen", ["list"], ["dict"], True]
     originals = {}
