@@ -46,6 +46,7 @@ def assert_command_resumes(
     resume: str | Sequence[str | os.PathLike[str]] = (),
     after: int | None = None,
     steps: int | None = None,
+    allow: str | Sequence[str] = (),
 ) -> None:
     """Rehearse a training script's resume, as `resumable rehearse` does. The script need not use this library.
 
@@ -54,12 +55,13 @@ def assert_command_resumes(
         resume: The words to add to the command to make it resume, if it does not do so by itself.
         after: Resume from the first checkpoint from this optimizer step on.
         steps: How many optimizer steps to compare. By default, past another checkpoint and an epoch's end.
+        allow: The hosts and programs that the script may send to, as for `--allow`.
 
     Raises:
         AssertionError: The resume is not exact, with the likeliest cause first, or that could not be told.
     """
     from ._tools.rehearse.rehearsal import rehearse
 
-    verdict = rehearse(command, resume=resume, after=after, steps=steps)
+    verdict = rehearse(command, resume=resume, after=after, steps=steps, allow=allow)
     if verdict.verdict != "exact":
         raise AssertionError(verdict.as_failure())

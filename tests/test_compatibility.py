@@ -54,7 +54,7 @@ SIGNATURES = {
     "trainable": "(model)",
     "optimizer_state_dict": "(optimizer, model)",
     "load_optimizer_state_dict": "(optimizer, saved, model, *, order=None)",
-    "testing.assert_command_resumes": "(command, *, resume=(), after=None, steps=None)",
+    "testing.assert_command_resumes": "(command, *, resume=(), after=None, steps=None, allow=())",
     "testing.assert_resumes": "(build, step, *, steps=6, stops=(2, 4))",
 }
 

@@ -23,7 +23,7 @@ def calling(function, *arguments):
 def python():
     """The words that stand for `python`."""
     with tempfile.TemporaryDirectory() as folder:
-        address = os.path.join(folder, "socket")
+        address = os.path.join(folder, "socket")  # Only a name: the socket is abstract, so a rehearsal lets it be.
         with subprocess.Popen(
             [sys.executable, *calling("serve", address)], env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE
         ) as server:

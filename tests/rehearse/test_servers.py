@@ -1,7 +1,8 @@
-"""A script cannot replace or delete what a server holds, and can still download and log. The servers are local."""
+"""A script cannot replace or delete what a server holds, and can still download. The servers are local."""
 
 import json
 import shutil
+import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,47 +11,37 @@ import pytest
 
 from benchmarks.s3_server import ENVIRONMENT, S3Server
 from resumable._tools.rehearse.rehearsal import rehearse
-from resumable._tools.rehearse.servers import commands_in, is_changing_command, is_changing_request
+from resumable._tools.rehearse.servers import commands_in, is_changing_command, is_download
 
 from .scripts import TRAINER
 from .test_other_styles import COUNTED
 from .test_warden import AS_IF_TRAINING, create, rehearse_lines
 
-JSON = {"content-type": "application/json"}
-CHANGING_REQUESTS = [
-    ("PUT", "/bucket/run/0.0", {}),
-    ("PUT", "/bucket/config.json", JSON),
-    ("PUT", "/bucket/checkpoint-8/metrics.json", JSON),
-    ("DELETE", "/api/repos/delete", JSON),
-    ("PATCH", "/container/a?action=append", {}),
-    ("MOVE", "/dav/a", {}),
-    ("POST", "/bucket?delete", {"content-length": "90"}),
-    ("POST", "/bucket/a?uploads", {}),
-    ("POST", "/store/last.pt", {"content-length": "90"}),
-    ("POST", "/store", {"content-length": "900000"}),
-    ("POST", "/store", {"transfer-encoding": "chunked"}),
-    ("POST", "/store", {"content-type": "multipart/form-data; boundary=a"}),
-    ("POST", "/upload/storage/v1/b/bucket/o?uploadType=resumable", JSON),
-    ("POST", "/storage/v1/b/bucket/o/a/rewriteTo/b/bucket/o/b", JSON),
-    ("POST", "/api/models/me/a/commit/main", {"content-type": "application/x-ndjson"}),
-]
+watched = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
 OTHER_REQUESTS = [
-    ("GET", "/bucket/last.pt", {}),
-    ("HEAD", "/me/a/resolve/main/model.safetensors", {}),
-    ("CONNECT", "store:443", {}),
-    ("POST", "/api/datasets/me/a/paths-info/main", {"content-type": "application/x-www-form-urlencoded"}),
-    ("POST", "/api/2.0/mlflow/runs/log-batch", {**JSON, "content-length": "900000"}),
-    ("POST", "/notify", {"content-length": "90"}),
-    ("PUT", "/latest/api/token", {}),
-    ("PUT", "/metrics/job/training", {}),
-    ("PUT", "/bucket/tb/events.out.tfevents.1.host", {}),
-    ("PUT", "/bucket/run%2Fmetrics.csv", {}),
+    "PUT /bucket/run/0.0",
+    "PUT /bucket/run%2Fmetrics.csv",
+    "PUT /bucket/token",
+    "DELETE /token",
+    "PATCH /container/a?action=append",
+    "MOVE /dav/a",
+    "POST /bucket?delete",
+    "POST /store?then=/token",
+    "POST /api/models/me/a/commit/main",
+    "POST /api/2.0/mlflow/runs/log-batch",
+]
+DOWNLOADS = [
+    "GET /bucket/last.pt",
+    "HEAD /me/a/resolve/main/model.safetensors",
+    "CONNECT store:443",
+    "POST /api/datasets/me/a/paths-info/main",
+    "POST /tenant/oauth2/v2.0/token",
+    "PUT /latest/api/token",
 ]
 
 
-def test_a_request_tells_by_its_head():
-    assert [request for request in CHANGING_REQUESTS if not is_changing_request(*request)] == []
-    assert [request for request in OTHER_REQUESTS if is_changing_request(*request)] == []
+def test_a_download_tells_by_its_head():
+    assert [request for request in OTHER_REQUESTS + DOWNLOADS if is_download(*request.split())] == DOWNLOADS
 
 
 COMMANDS = {
@@ -67,6 +58,7 @@ COMMANDS = {
         "curl -sT a http://host",
         "curl -XDELETE http://host",
         "curl --data-binary @a http://host",
+        "curl -d finished http://host",
         "wget --post-file=a http://host",
         "git -C a push",
         "docker run image",
@@ -82,7 +74,6 @@ COMMANDS = {
         "gsutil ls gs://b",
         "scp host:a .",
         "curl -fsSL -o File http://host",
-        "curl -d finished http://host",
         "wget -T 5 http://host",
     ],
     None: ["docker ps", "srun --version", "which ssh", "rsync -a a b", "echo '"],
@@ -156,6 +147,7 @@ UPLOADS = [
     pytest.param("import httpx2; httpx2.delete(url)", id="httpx"),
     pytest.param(AIOHTTP, id="aiohttp"),
     pytest.param("os.system('curl -u me:hunter2 -T mine/a $URL')", id="curl"),
+    pytest.param("from urllib.request import urlopen; urlopen(url, b'forget=a')", id="a small POST"),
     slow("import httpx2, asyncio; asyncio.run(httpx2.AsyncClient().put(url))", id="httpx, async"),
     slow("import requests; requests.post(url, files={'a': open('mine/a')})", id="a form"),
     slow(HUB + "hub.upload_file(path_or_fileobj='mine/a', path_in_repo='a', repo_id='me/a')", id="a file to the Hub"),
@@ -174,22 +166,22 @@ def test_an_upload_is_stopped_before_it_is_sent(lines, web):
 
 
 PROGRAMS = [
-    pytest.param("curl", "curl -T mine/a $URL", "", id="curl"),
-    pytest.param("bash", "echo > /dev/tcp/127.0.0.1/$PORT", AS_IF_TRAINING, id="any program, in training"),
-    slow("git", "git init -q . && git push $URL/a.git :main", "", id="git"),
-    slow("scp", "scp -F /dev/null -P $PORT mine/a 127.0.0.1:a", "", id="scp"),
-    slow("ssh", "ssh -F /dev/null -p $PORT 127.0.0.1 true", "", id="ssh"),
-    slow("docker", "docker --config cache -H tcp://127.0.0.1:$PORT run image", "", id="docker"),
+    pytest.param("curl", "curl -T mine/a $URL", id="curl"),
+    pytest.param("bash", "echo > /dev/tcp/127.0.0.1/$PORT", id="any program"),
+    slow("git", "git init -q . && git push $URL/a.git :main", id="git"),
+    slow("scp", "scp -F /dev/null -P $PORT mine/a 127.0.0.1:a", id="scp"),
+    slow("ssh", "ssh -F /dev/null -p $PORT 127.0.0.1 true", id="ssh"),
+    slow("docker", "docker --config cache -H tcp://127.0.0.1:$PORT run image", id="docker"),
 ]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
-@pytest.mark.parametrize(("program", "line", "first"), PROGRAMS)
-def test_a_program_within_a_shell_script_is_stopped_as_it_connects(program, line, first, web, project):
+@watched
+@pytest.mark.parametrize(("program", "line"), PROGRAMS)
+def test_a_program_within_a_shell_script_is_stopped_as_it_connects(program, line, web, project):
     if not shutil.which(program):
         pytest.skip(f"It needs {program}.")
     (project / "send.sh").write_text(line)
-    assert_stopped(rehearse_lines(f"{first}sh('bash send.sh')"))
+    assert_stopped(rehearse_lines("sh('bash send.sh')"))
     assert web.requests == []
 
 
@@ -201,16 +193,82 @@ def test_a_command_that_hands_the_script_to_a_server_is_not_started(project):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="It needs curl.")
-def test_downloads_metrics_and_local_programs_go_on(web):
+def test_downloads_and_local_programs_go_on(web):
     verdict = rehearse_lines(
-        f"{URL}sh('bash -c \"echo > /dev/tcp/127.0.0.1/$PORT\"')\n{AS_IF_TRAINING}"
-        "from urllib.request import urlopen; urlopen(f'{url}/metric', b'loss=1')\n"
+        f"{URL}{AS_IF_TRAINING}from urllib.request import urlopen; urlopen(f'{{url}}/data')\n"
         "sh('curl -fsS $URL/shard.tar; id; ls -l')\n"
         "if not os.fork(): urlopen(f'{url}/sample'), os._exit(0)\n"
         "os.wait()"
     )
-    assert verdict.output[-1:] == ["reached its end"], str(verdict)
-    assert web.requests == ["POST /metric", "GET /shard.tar", "GET /sample"]
+    assert verdict.output[-1:] == ["reached its end"] and not verdict.notes, str(verdict)
+    assert web.requests == ["GET /data", "GET /shard.tar", "GET /sample"]
+
+
+@pytest.mark.slow
+def test_each_watched_client_can_download(web):
+    lines = (
+        "import aiohttp, asyncio, httpx2, requests\nurl = url.replace('127.0.0.1', 'localhost')\n"
+        "async def get(): await aiohttp.ClientSession().get(url), await httpx2.AsyncClient().get(url)\n"
+        "asyncio.run(get()), httpx2.get(url), requests.get(url)"
+    )
+    assert "reached its end" in rehearse_lines(URL + lines).output and web.requests == ["GET /"] * 4
+
+
+RAW = "import socket; s = socket.create_connection(('127.0.0.1', os.environ['PORT']))\n"
+RAW += "s.send(b'PUT /a HTTP/1.0\\r\\n\\r\\n'), s.recv(1)"
+ARROW = "import pyarrow.fs as fs; fs.S3FileSystem(endpoint_override=url, anonymous=True, region='a').delete_file('b/a')"
+GRPC = "import grpc; grpc.insecure_channel(url.removeprefix('http://')).unary_unary('/Store/Put')(b'', timeout=9)"
+
+
+@watched
+@pytest.mark.parametrize("lines", [pytest.param(RAW, id="a socket"), slow(ARROW, id="pyarrow"), slow(GRPC, id="gRPC")])
+def test_a_client_whose_requests_cannot_be_seen_is_stopped_as_it_connects(lines, web):
+    verdict = rehearse_lines(URL + lines)
+    assert_stopped(verdict)
+    assert f"--allow 127.0.0.1:{web.server_port}" in str(verdict) and web.requests == []
+
+
+@watched
+@pytest.mark.parametrize("name", ["127.0.0.1:{}", "127.0.0.*", "localhost"])
+def test_a_server_that_is_allowed_takes_anything(name, web):
+    lines = f"{URL}{RAW}\nfrom urllib.request import urlopen; urlopen(f'{{url}}/metric', b'loss=1')"
+    verdict = rehearse_lines(lines, allow=[name.format(web.server_port)])
+    assert verdict.output == ["reached its end"] and web.requests == ["PUT /a", "POST /metric"], str(verdict)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="It needs curl.")
+def test_so_may_a_program_send_and_another_port_is_no_leave(web):
+    assert_stopped(rehearse_lines("sh('curl -d done $URL')", allow=["127.0.0.1:1"]))
+    assert rehearse_lines("sh('curl -d done $URL')", allow="curl").status == 2 and web.requests == ["POST /"]
+
+
+OWN_SERVERS = """\
+import socket, socketserver, http.server, urllib.request
+class Takes(http.server.BaseHTTPRequestHandler):
+    def do_POST(self): self.send_response(200), self.end_headers()
+web, unix = socketserver.TCPServer(("127.0.0.1", 0), Takes), socket.socket(socket.AF_UNIX)
+unix.bind("own.sock"), unix.listen()
+if not os.fork(): web.serve_forever()
+urllib.request.urlopen("http://%s:%d" % web.server_address, b"")
+socket.create_connection(web.server_address), socket.socket(socket.AF_UNIX).connect("own.sock")
+socket.socket(type=socket.SOCK_DGRAM).connect(("127.0.0.1", int(os.environ["PORT"])))
+"""
+
+
+@watched
+def test_a_script_talks_to_its_own_processes(web):
+    verdict = rehearse_lines(OWN_SERVERS)
+    assert "reached its end" in verdict.output and not verdict.notes, str(verdict)
+
+
+@watched
+def test_a_unix_socket_of_another_process_is_out_of_reach_until_it_is_allowed(project):
+    with socket.socket(socket.AF_UNIX) as database:
+        database.bind("db.sock"), database.listen()
+        lines = "import socket; socket.socket(socket.AF_UNIX).connect('db.sock')"
+        verdict = rehearse_lines(lines)
+        assert "ConnectionRefusedError" in verdict.output[-1] and f"--allow {project / 'db.sock'}" in str(verdict)
+        assert rehearse_lines(lines, allow=[project / "db.sock"]).output == ["reached its end"]
 
 
 @pytest.mark.slow
@@ -268,5 +326,5 @@ def test_a_script_that_reads_from_a_bucket_and_logs_to_it_is_rehearsed(s3, proje
     logs += f"    s3.put_object(Bucket={bucket!r}, Key='a.log')\n"
     script = COUNTED.edited(", torch.rand(1)", "", "saves_at % 4 == 0", "step % 4 == 3", "    saves_at += 1\n", logs)
     (project / "train.py").write_text(f"import os\n{BOTO}{script.text}")
-    verdict = rehearse([sys.executable, "train.py", "{dir}"])
+    verdict = rehearse([sys.executable, "train.py", "{dir}"], allow="127.0.0.1")
     assert verdict.verdict == "exact" and s3.client.exists(f"{bucket}/a.log"), str(verdict)

@@ -41,9 +41,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def rehearse_lines(lines):
+def rehearse_lines(lines, **options):
     """Without torch, which takes seconds to import."""
-    return rehearse([sys.executable, "-c", f"{PRELUDE}{lines}\nprint('reached its end')", "{dir}"])
+    return rehearse([sys.executable, "-c", f"{PRELUDE}{lines}\nprint('reached its end')", "{dir}"], **options)
 
 
 WAYS = {
@@ -109,6 +109,18 @@ def test_logs_caches_and_new_files_are_free(project, monkeypatch):
         "memory = SharedMemory(create=True, size=9); memory.buf[:2] = b'\\x80\\x04'; memory.unlink()"
     )
     assert verdict.output[-1:] == ["reached its end"] and not verdict.notes, str(verdict)
+
+
+def test_a_log_or_table_that_it_replaces_or_deletes_is_put_back(project):
+    create(project, "a.log", "results.csv", "logs/old/history.json", "args.yaml", "b.log", "c.log", "appended.log")
+    before = contents(project)
+    verdict = rehearse_lines(
+        "for text in 'ab': open('a.log', 'w').write(text)\n"
+        "libc.fopen(b'results.csv', b'w'), sh('rm -r logs; echo > new; mv new args.yaml; mv b.log c.log')\n"
+        "os.symlink('a.log', 'b.log'), open('appended.log', 'a').write('!')"
+    )
+    assert verdict.output == ["reached its end"], str(verdict)
+    assert contents(project) == before | {project / "appended.log": b"weeks of work!"}
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])

@@ -12,7 +12,7 @@ import sys
 
 def ask(address, *arguments):
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
+        connection.connect(f"\0{address}")
         socket.send_fds(connection, [json.dumps([arguments, dict(os.environ), os.getcwd()]).encode()], [1, 2])
         sys.exit(int(connection.recv(8) or 1))
 
@@ -32,7 +32,7 @@ def serve(address):
         setattr(safetensors.torch, name, lambda *args, name=name, **kwargs: getattr(safetensors, name)(*args, **kwargs))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as server:
-        server.bind(address)
+        server.bind(f"\0{address}")
         server.listen()
         print("ready", flush=True)
         while True:

@@ -33,6 +33,9 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--time-limit", type=float, default=TIME_LIMIT, metavar="SECONDS", help="for each start; default: %(default)g"
     )
+    parser.add_argument(
+        "--allow", action="append", default=[], metavar="SERVER", help="a host or program that the script may send to"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="as in: python train.py --out {dir}")
 
@@ -49,7 +52,7 @@ def joined(argv: Sequence[str]) -> list[str]:
 
 def _run(arguments: argparse.Namespace) -> int:
     command = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
-    options = {name: getattr(arguments, name) for name in ("resume", "after", "steps", "time_limit")}
+    options = {name: getattr(arguments, name) for name in ("resume", "after", "steps", "allow", "time_limit")}
     try:
         verdict = rehearse(command, **options, progress=sys.stderr)
     except WrongCall as error:

@@ -1,6 +1,7 @@
 """The rule for what a script may do to files outside the scratch folder. Imports only the standard library.
 
 It may make new files, but no checkpoint once it trains. It may not change a file of the user's that may hold state.
+Any other that it replaces or deletes, such as a log, is copied first and put back after the rehearsal.
 The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
 """
 
@@ -8,8 +9,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -34,13 +37,13 @@ class Boundary:
         self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
 
-    def write(self, path: Path, *, is_checkpoint: bool = False) -> None:
+    def write(self, path: Path, *, is_checkpoint: bool = False, is_replaced: bool = True) -> None:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
         if os.path.isdir(path) and not is_checkpoint:  # `tempfile` opens a folder so, to make a file in it.
             return
         if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
             self._refuse("write", path)
-        self._put(path, is_checkpoint)
+        self._put(path, is_checkpoint, is_replaced=is_replaced)
 
     def move(self, old: Path, new: Path) -> None:
         self.remove(old, "move")
@@ -58,6 +61,7 @@ class Boundary:
     def remove(self, path: Path, deed: str = "delete") -> None:
         if self.holds_users_state(path):
             self._refuse(deed, path)
+        self._keep_copies(path)
 
     def make_folder(self, path: Path) -> None:
         if os.path.lexists(path):
@@ -77,12 +81,13 @@ class Boundary:
                 continue
             at_risk = files.checkpoints_at(path, project, is_training=self._is_training())
             for file in [path] if copies_out and os.path.isfile(path) else at_risk:
-                self.remove(file, "let another program have")
+                if self.holds_users_state(file):
+                    self._refuse("let another program have", file)
 
     def is_scratch(self, path: Path) -> bool:
         return path.is_relative_to(self._plan.scratch)
 
-    def _put(self, path: Path, is_checkpoint: bool) -> None:
+    def _put(self, path: Path, is_checkpoint: bool, *, is_replaced: bool = True) -> None:
         is_device = os.path.exists(path) and path.is_char_device()
         if not self.is_scratch(path) and not is_device and (is_checkpoint or not self._is_free(path)):
             is_new = not os.path.lexists(path)
@@ -90,6 +95,8 @@ class Boundary:
             saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
             if replaces_users or saves_elsewhere or self.holds_users_state(path):
                 self._refuse("write", path)
+            if is_replaced:
+                self._keep_copies(path)
             if _is_leftover(path) or (is_new and self._is_training()):
                 self._mark(path).touch()
                 self._mark(path).with_suffix(".output").write_bytes(os.fsencode(path))
@@ -98,13 +105,23 @@ class Boundary:
         self._on_write(path, is_checkpoint)
 
     def holds_users_state(self, path: Path) -> bool:
-        if self.is_scratch(path) or self._is_free(path) or self._is_scripts(path):
-            return False
-        project, is_training = Path(self._plan.project), self._is_training()
-        return any(
-            files.may_hold_state(file, project, is_training=is_training) and not self._is_scripts(file)
-            for file in files.files_in(path)
-        )
+        project = Path(self._plan.project)
+        return any(files.may_hold_state(file, project, is_training=self._is_training()) for file in self._users(path))
+
+    def _keep_copies(self, path: Path) -> None:
+        project = Path(self._plan.project)
+        for file in self._users(path):
+            copy, is_plain = self._mark(file).with_suffix(".copy"), os.path.isfile(file) and not file.is_symlink()
+            if is_plain and not files.can_be_made_again(file, project, is_training=self._is_training()):
+                with suppress(FileExistsError), tempfile.TemporaryDirectory(dir=self._plan.marks) as folder:
+                    if not copy.exists():  # Of two processes that get here, the first has the user's version.
+                        copy.with_suffix(".origin").write_bytes(os.fsencode(file))
+                        os.link(shutil.copy2(file, folder), copy)
+
+    def _users(self, path: Path) -> Iterator[Path]:
+        """The files at this path that were there before the rehearsal."""
+        if not (self.is_scratch(path) or self._is_free(path) or self._is_scripts(path)):
+            yield from (file for file in files.files_in(path) if not self._is_scripts(file))
 
     def _is_free(self, path: Path) -> bool:
         """Whatever lies there is a library's or the kernel's, even if it looks like a checkpoint."""
@@ -122,6 +139,16 @@ class Boundary:
     def _mark(self, key: Path | str) -> Path:
         """An empty file, so that all processes share what is known, and none keeps it in memory."""
         return self._plan.marks / hashlib.sha256(os.fsencode(key)).hexdigest()
+
+
+def put_back(plan: Plan) -> None:
+    """The user's files that the script has replaced or deleted."""
+    for copy in plan.marks.glob("*.copy"):
+        path = Path(os.fsdecode(copy.with_suffix(".origin").read_bytes()))
+        if path.is_symlink():
+            path.unlink()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(copy, path)
 
 
 def label_leftovers(plan: Plan) -> None:

@@ -40,13 +40,6 @@ def is_named_like_checkpoint(path: Path) -> bool:
     return in_numbered_folder or path.name in ("checkpoint", "ckpt") or _is_checkpoints_name(path.name)
 
 
-def is_named_like_log(path: Path) -> bool:
-    """For a file on a server, of which nothing else is known."""
-    words = set(re.findall("[a-z]+", path.name.lower()))
-    is_table = path.suffix in (*_TABLES, ".json") and bool(words & _LOG_WORDS) and not words & _STATE_WORDS
-    return (is_table or bool(_OUTPUT.search(path.name))) and not is_named_like_checkpoint(path)
-
-
 def is_checkpoint(path: Path) -> bool:
     """Or a part of one."""
     if is_named_like_checkpoint(path):
@@ -85,16 +78,25 @@ def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
         return True
     if not os.path.isfile(path) or not os.path.getsize(path) or _OUTPUT.search(path.name):
         return False
-    words = set(re.findall("[a-z]+", path.name.lower()))
+    words = _words(path)
     if words & _STATE_WORDS:
         return True
     is_log = bool(words & _LOG_WORDS) and not re.fullmatch(_STORE, path.suffix)
-    is_data = _is_in_data_folder(path, project) or (path.suffix == ".npy" and bool(words & _DATA_WORDS))
-    if is_log or _is_in_cache(path, project) or (is_data and not is_training):
+    if is_log or can_be_made_again(path, project, is_training=is_training):
         return False
     if _SIDECAR.fullmatch(path.name):
         return any(_is_checkpoints_name(name) or CHECKPOINT_FOLDER.fullmatch(name) for name in os.listdir(path.parent))
     return path.suffix not in _TABLES
+
+
+def can_be_made_again(path: Path, project: Path, *, is_training: bool) -> bool:
+    """Whether it is a cache, or data that the script prepares before it trains."""
+    is_data = _is_in_data_folder(path, project) or (path.suffix == ".npy" and bool(_words(path) & _DATA_WORDS))
+    return _is_in_cache(path, project) or (is_data and not is_training)
+
+
+def _words(path: Path) -> set[str]:
+    return set(re.findall("[a-z]+", path.name.lower()))
 
 
 def _is_checkpoints_name(name: str) -> bool:

@@ -76,8 +76,9 @@ class Guard:
         finally:
             self.writers -= 1
 
-    def refuse(self, deed: str, path: object, is_remote: bool = False) -> NoReturn:
-        self._journal.halt("refused", deed=deed, path=str(path), is_remote=is_remote)
+    def refuse(self, deed: str, path: object, server: str = "") -> NoReturn:
+        """`server` is what the user would have to allow."""
+        self._journal.halt("refused", deed=deed, path=str(path), server=server)
 
     def watch_safetensors(self, package: Any) -> None:
         """It opens its files in Rust, where no audit event is raised."""
@@ -97,7 +98,7 @@ class Guard:
         if flags & _WRITING:
             if path := _resolved(target):
                 self._just_made = None if path.exists() else path
-                self.boundary.write(path)
+                self.boundary.write(path, is_replaced=bool(flags & os.O_TRUNC))
         elif self._plan.stop is not None and (path := _resolved(target)) and path.is_relative_to(self._plan.out):
             self.on_read(path)
 

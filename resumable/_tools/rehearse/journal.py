@@ -30,6 +30,7 @@ class Plan:
     needs: list[str] = field(default_factory=list)  # Globs. The stop's checkpoint must include one of them.
     caches: list[str] = field(default_factory=list)  # Folders in which libraries keep what they download or compile.
     project: str = ""  # The user's working folder.
+    allowed: list[str] = field(default_factory=list)  # Globs of the servers and programs that the script may use.
     # For a start that resumes:
     stop: int | None = None
     reference: str = ""  # The name of the start whose steps it should repeat.
@@ -44,6 +45,10 @@ class Plan:
     def marks(self) -> Path:
         """Where the boundary notes which files elsewhere the script has made."""
         return Path(self.scratch, "marks")
+
+    def client_mark(self, inode: int) -> Path:
+        """Tells the warden that this socket's requests are judged one by one, in the script's process."""
+        return self.marks / f"socket-{inode}"
 
     def kept(self, stop: int) -> Path:
         """The copy of `out` as a kill at the stop would have left it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from typing import Any
 
 from ..._report import abridge
@@ -27,8 +28,9 @@ def unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
 def halted(start: Start, which: str) -> Verdict | None:
     """The verdict, if this start has failed or had to be stopped."""
     if event := start.first("refused"):
-        if event["is_remote"]:
-            return unknown(f"{which} was about to {event['deed']} {event['path']}, and was stopped.", _NO_UPLOADS)
+        if event["server"]:
+            reason = f"{which} was about to {event['deed']} {event['path']}, and was stopped."
+            return unknown(reason, _NO_UPLOADS, _how_to_allow(event["server"]))
         reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
         return unknown(reason, _USE_THE_FOLDER, *[_IF_IT_IS_NONE] * os.path.lexists(event["path"]))
     if event := start.first("unusable"):
@@ -36,7 +38,7 @@ def halted(start: Start, which: str) -> Verdict | None:
         return unknown(reason, "Install torch-resumable in the script's environment.")
     if start.has_failed:
         how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
-        if event := start.first("denied"):
+        if event := next((event for event in start.events.get("denied", ()) if not event["server"]), None):
             reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
             return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
         return unknown(f"{which} failed, with {how}.", output=start.last_output())
@@ -46,9 +48,16 @@ def halted(start: Start, which: str) -> Verdict | None:
 def about_files(start: Start) -> list[str]:
     """How the user's files were guarded, where that may matter."""
     notes = [start.unwatched] if start.unwatched else []
-    if denied := [event["path"] for event in start.events.get("denied", ())]:
-        notes.append(f"Kept read-only, outside the scratch folder: {abridge(denied, 3)}.")
+    denied = start.events.get("denied", ())
+    if paths := [event["path"] for event in denied if not event["server"]]:
+        notes.append(f"Kept read-only, outside the scratch folder: {abridge(paths, 3)}.")
+    if servers := [event["server"] for event in denied if event["server"]]:
+        notes.append(f"Kept from connecting to {abridge(servers, 3)}. {_how_to_allow(servers[0])}")
     return notes
+
+
+def _how_to_allow(server: str) -> str:
+    return f"If no checkpoint of yours is at stake there, pass --allow {shlex.quote(server)}."
 
 
 def was_refused_at_its_end(start: Start) -> bool:

@@ -7,20 +7,26 @@ from __future__ import annotations
 
 import functools
 import glob
+import inspect
 import os
 import re
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from . import peers
 from .boundary import followed
 from .files import is_checkpoint, is_named_like_checkpoint
 from .guard import Guard
 from .journal import Journal, Tail
-from .servers import commands_in, is_changing_command, is_changing_request, shown_address
+from .servers import commands_in, host_and_port, is_allowed, is_download, refused_programs, shown_address
 
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
+_HOST_FIELD = re.compile(rb"\r\nhost: *(\S+)", re.IGNORECASE)
+# The modules whose requests are judged, and those in whose tasks they connect.
+_WATCHED_CLIENT = re.compile(r"(http\.client|urllib3|httpcore2?|anyio\._core\._sockets|aiohttp|aiohappyeyeballs)\b")
 _REMOTE_CHANGES = ("open", "pipe", "pipe_file", "put", "put_file", "rm", "rm_file", "mv")
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed", re.IGNORECASE)  # Each gets a guard of its own.
 
@@ -28,9 +34,11 @@ _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed", re.IGNORECAS
 class Outlets:
     def __init__(self, journal: Journal, guard: Guard) -> None:
         self._journal, self._guard = journal, guard
-        self._has_warden = next(iter(Tail(journal.plan.events)))["kind"] != "unwatched"
+        first = next(iter(Tail(journal.plan.events)))  # On Linux it is from the parent of all the script's processes.
+        self._has_warden, self._ancestor = first["kind"] == "watched", first["pid"]
         guard.handlers |= {
             "http.client.send": self._sent,
+            "socket.connect": self._connected,
             "subprocess.Popen": lambda program, words, folder, environment: self._started(words, folder),
             "os.system": lambda line: self._started(["sh", "-c", line]),
             "os.exec": lambda program, words, environment: self._started(words),
@@ -43,16 +51,23 @@ class Outlets:
         writers = {} if self._has_warden else {"h5py": self._watch_h5py, "sqlite3": self._watch_sqlite}
         return {**clients, "aiohttp.http_writer": self._watch_aiohttp, **writers}
 
-    def _request(self, method: str, target: str, headers: Iterable[tuple[str, str]]) -> None:
-        named = {name.lower(): value.strip() for name, value in headers}
-        if is_changing_request(method, target, named):
-            self._guard.refuse(f"send {method} to", shown_address(named.get("host", "a server"), target), True)
+    def _request(self, method: str, target: str, server: str) -> None:
+        if is_download(method, target) or is_allowed(server, self._journal.plan.allowed):
+            return
+        host, port = host_and_port(server)
+        if not (port and peers.is_local(host) and peers.are_held_under(self._ancestor, peers.at_port(int(port)))):
+            self._guard.refuse(f"send {method} to", shown_address(server, target), server)
+
+    def _connected(self, connection: Any, address: object) -> None:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if self._has_warden and isinstance(address, tuple) and any(map(_WATCHED_CLIENT.match, callers)):
+            self._journal.plan.client_mark(os.fstat(connection.fileno()).st_ino).touch()
 
     def _sent(self, connection: object, data: object) -> None:
         """`http.client`, under urllib, requests and the clouds' clients, sends a request's head in one piece."""
         if isinstance(data, bytes) and (line := _REQUEST_LINE.match(data)):
-            fields = data[line.end() :].partition(b"\r\n\r\n")[0].decode("latin-1").split("\r\n")
-            self._request(line[1].decode(), line[2].decode("latin-1"), (each.partition(":")[::2] for each in fields))
+            host = _HOST_FIELD.search(data.partition(b"\r\n\r\n")[0])
+            self._request(line[1].decode(), line[2].decode("latin-1"), host[1].decode("latin-1") if host else "")
 
     def _watch_httpcore(self, package: Any) -> None:
         """httpx makes one of these for each request, as it is about to send it."""
@@ -61,8 +76,8 @@ class Outlets:
         @functools.wraps(build)
         def build_and_judge(request: Any, *arguments: Any, **options: Any) -> None:
             build(request, *arguments, **options)
-            headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in request.headers)
-            self._request(request.method.decode(), request.url.target.decode("latin-1"), headers)
+            host = next((value for name, value in request.headers if name.lower() == b"host"), request.url.host)
+            self._request(request.method.decode(), request.url.target.decode("latin-1"), host.decode("latin-1"))
 
         package.Request.__init__ = build_and_judge
 
@@ -72,7 +87,7 @@ class Outlets:
         async def write_headers(writer: object, status_line: str, headers: Any) -> None:
             if not status_line.startswith("HTTP/"):  # As a server's answer does.
                 method, target, *_ = status_line.split()
-                self._request(method, target, headers.items())
+                self._request(method, target, headers.get("Host", ""))
             await write(writer, status_line, headers)
 
         module.StreamWriter.write_headers = write_headers
@@ -102,9 +117,8 @@ class Outlets:
     def _started(self, words: Any, folder: Any = None) -> None:
         words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
         commands = list(commands_in([os.fsdecode(word) for word in words]))
-        for command in commands:
-            if is_changing_command(command):
-                self._guard.refuse("run", os.path.basename(command[0]), True)
+        for program in refused_programs(commands, self._journal.plan.allowed):
+            self._guard.refuse("run", program, program)
         if not self._has_warden:
             unseen = (word for each in commands if not _PYTHON.fullmatch(os.path.basename(each[0])) for word in each)
             self._guard.boundary.hand_over([path for word in unseen for path in _named_by(word, folder or os.curdir)])
@@ -133,7 +147,7 @@ class Outlets:
                 self._write(path)
             connection = connect(database, *rest, **options)
             if is_denied:
-                self._journal.note("denied", path=str(path))
+                self._journal.note("denied", path=str(path), server="")
                 connection.execute("pragma query_only = on")
             return connection
 
@@ -142,7 +156,7 @@ class Outlets:
     def _write(self, path: Path) -> None:
         if not self._guard.boundary.is_scratch(path):
             with self._guard.paused():
-                self._guard.boundary.write(path)
+                self._guard.boundary.write(path, is_replaced=False)
 
 
 def _named_by(word: str, folder: Any) -> list[Path]:

@@ -118,6 +118,7 @@ def _environment(plan: Plan) -> dict[str, str]:
     temporary.mkdir(exist_ok=True)
     return {
         "WANDB_MODE": "disabled",  # A rehearsal is no experiment.
+        "HF_HUB_DISABLE_XET": "1",  # Its requests cannot be seen, so that a download would pass for an upload.
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",

@@ -17,13 +17,13 @@ from typing import Any, TextIO
 
 from ..._report import abridge
 from . import starts
-from .boundary import label_leftovers
+from .boundary import label_leftovers, put_back
 from .journal import Plan, is_part_of
 from .judge import Judge
 from .obstacles import about_files, unknown, unusable
 from .processes import caches, deferred_signals
 from .recorder import copy_folder
-from .servers import commands_in, is_changing_command
+from .servers import commands_in, refused_programs, with_addresses
 from .starts import Progress, Start
 from .verdict import Verdict
 
@@ -44,6 +44,7 @@ def rehearse(
     resume: Words = (),
     after: int | None = None,
     steps: int | None = None,
+    allow: Words = (),
     time_limit: float = TIME_LIMIT,
     progress: TextIO | None = None,
 ) -> Verdict:
@@ -61,11 +62,13 @@ def rehearse(
         try:
             plan = Plan(str(scratch), "", os.getpid(), 1 if after is None else after, steps, caches=caches())
             plan = replace(plan, may_move=after is None and steps is None, project=os.getcwd())
+            plan = replace(plan, allowed=with_addresses(_split(allow, "allow")))
             plan.marks.mkdir()
             try:
                 return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
             finally:
                 label_leftovers(plan)
+                put_back(plan)
         finally:
             _remove(scratch)
 
@@ -145,7 +148,7 @@ class _Rehearsal:
         plan = replace(plan, name=f"start-{self._count}")
         if shutil.which(words[0]) is None:
             raise _CannotStart(f"{words[0]} is no program that can be run. Begin the command with python or torchrun.")
-        for program, *_ in filter(is_changing_command, commands_in(words)):
+        for program in refused_programs(commands_in(words), plan.allowed):
             raise _CannotStart(
                 f"{program} could change a checkpoint on a server, unseen, and was not started. "
                 f"Rehearse where the script runs, and have it save to {FOLDER}."

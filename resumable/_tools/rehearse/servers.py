@@ -1,6 +1,6 @@
-"""The rule for servers: a script may read from them and send them messages, but not replace or delete what they hold.
+"""The rule for servers: a script may download, and talk to its own processes. For anything else the user must allow it.
 
-A request tells which it does by its head, and a program by its command line. Imports only the standard library.
+A request shows a download by its head, and a program by its command line. Imports only the standard library.
 """
 
 from __future__ import annotations
@@ -8,22 +8,22 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
-from urllib.parse import parse_qs, unquote
+from urllib.parse import unquote
 
 from . import files
 
 _READING = ("GET", "HEAD", "OPTIONS", "PROPFIND", "CONNECT")
-# These take a PUT: a cloud machine's token, without which it cannot download, and Prometheus's gateway for metrics.
-_HARMLESS = re.compile(r"/latest/api/token$|^/metrics/job/")
-_CARRIES_FILES = re.compile(r"multipart/|octet-stream|x-ndjson")  # The last is how the Hub takes a commit.
-_ACTIONS = {"upload", "uploads", "preupload", "delete", "compose", "copyTo", "moveTo", "rewriteTo"}
-_MESSAGE_BYTES = 1 << 16  # A longer body that is not JSON is taken for a file.
+# A download may have to ask for a token first, or ask the Hub about some paths.
+_BEFORE_A_DOWNLOAD = re.compile(r"^/(latest/api/)?token$|/oauth2/(v[\d.]+/)?token$|^/api/.+/paths-info/")
 
 _UPLOAD_OPTIONS = {
-    "curl": re.compile(r"-[fiksvLS#]*[TF].*|--(upload-file|form)|(-d)?@.+|(-\w*X)?(PUT|PATCH|DELETE)"),
-    "wget": re.compile(r"--(post|body)-file.*|(--method=)?(PUT|PATCH|DELETE)"),
+    "curl": re.compile(r"-[fiksvLS#]*[TFd].*|--(upload-file|form|json|data.*)|(-\w*X)?(POST|PUT|PATCH|DELETE)"),
+    "wget": re.compile(r"--(post|body)-(file|data).*|(--method=)?(POST|PUT|PATCH|DELETE)"),
 }
 _COPIERS = ("aws", "gcloud", "gsutil", "rclone", "rsync", "s3cmd", "s5cmd", "scp")
 _REMOTE_PATH = re.compile(r"(?!https?:)[\w@.-]+:")
@@ -37,18 +37,28 @@ _BEFORE_THE_PROGRAM = re.compile(r"\w+=.*|-.*|[\d.]+[smh]?|(.*/)?(env|exec|nice|
 _SHELL = re.compile(r"(ba|da|z)?sh")
 
 
-def is_changing_request(method: str, target: str, headers: Mapping[str, str]) -> bool:
-    """The headers' names are in lower case. POST serves for queries and metrics as well as for uploads."""
-    path, _, query = target.partition("?")
-    name = Path(unquote(path))
-    if method in _READING or _HARMLESS.search(path) or files.is_named_like_log(name):
-        return False
-    if method != "POST" or files.is_named_like_checkpoint(name):
-        return True
-    kind, length = headers.get("content-type", "").lower(), headers.get("content-length", "")
-    is_long = int(length) > _MESSAGE_BYTES if length.isdecimal() else "transfer-encoding" in headers
-    names_action = not _ACTIONS.isdisjoint([*name.parts, *parse_qs(query, keep_blank_values=True)])
-    return names_action or bool(_CARRIES_FILES.search(kind)) or (is_long and "json" not in kind)
+def is_download(method: str, target: str) -> bool:
+    return method in _READING or (method != "DELETE" and bool(_BEFORE_A_DOWNLOAD.search(target.partition("?")[0])))
+
+
+def is_allowed(name: str, allowed: Sequence[str]) -> bool:
+    """Of a program, a Unix socket, or a host with or without its port. `allowed` has globs, and may leave ports out."""
+    names = name, host_and_port(name)[0]
+    return any(fnmatchcase(each, glob) for glob in allowed for each in names)
+
+
+def with_addresses(allowed: Sequence[str]) -> list[str]:
+    """Also under the numbers of their hosts, which are all that a system call shows."""
+    found = list(allowed)
+    for host, port in map(host_and_port, allowed):
+        with suppress(OSError, UnicodeError):
+            found += (f"{info[4][0]}:{port or '*'}" for info in socket.getaddrinfo(host, None))
+    return found
+
+
+def host_and_port(name: str) -> tuple[str, str]:
+    host, _, port = name.rpartition(":")
+    return (host.strip("[]"), port) if host and port.isdecimal() else (name, "")
 
 
 def shown_address(host: str, target: str) -> str:
@@ -57,21 +67,24 @@ def shown_address(host: str, target: str) -> str:
     return f"{host} for {name}" if files.is_named_like_checkpoint(Path(name)) else host
 
 
+def refused_programs(commands: Iterable[Sequence[str]], allowed: Sequence[str]) -> list[str]:
+    programs = (os.path.basename(words[0]) for words in commands if is_changing_command(words))
+    return [program for program in programs if not is_allowed(program, allowed)]
+
+
 def is_changing_command(words: Sequence[str]) -> bool | None:
     """None if its words do not tell."""
     program, arguments = os.path.basename(words[0]), words[1:]
     if program in _UPLOAD_OPTIONS:
-        return any(map(_UPLOAD_OPTIONS[program].fullmatch, arguments)) and not any(map(_HARMLESS.search, arguments))
+        return any(map(_UPLOAD_OPTIONS[program].fullmatch, arguments))
     if program in _COPIERS and (remote := [i for i, word in enumerate(words) if _REMOTE_PATH.match(word)]):
-        is_download = _is_a_source(words, remote[-1]) and _MOVING.isdisjoint(arguments)
-        return not is_download and _LOOKING.isdisjoint(arguments)
+        only_fetches = _is_a_source(words, remote[-1]) and _MOVING.isdisjoint(arguments)
+        return not only_fetches and _LOOKING.isdisjoint(arguments)
     if program == "git":
         return "push" in arguments and arguments[0] != "stash"
     if program in _REMOTE_SHELLS and list(arguments) not in (["--version"], ["-V"], ["--help"]):
         return True
-    if program in _CONTAINERS and not _STARTING.isdisjoint(arguments):
-        return True
-    return False if program == "wandb-core" else None  # It sends metrics, and only if the user has turned it on.
+    return True if program in _CONTAINERS and not _STARTING.isdisjoint(arguments) else None
 
 
 def _is_a_source(words: Sequence[str], place: int) -> bool:

@@ -36,6 +36,7 @@ _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
 _AT_FDCWD, _PATH_MAX = -100, 4096
+_HOST_AT, _ADDRESS_SIZE = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}, 24  # In struct sockaddr.
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,19 @@ class Call:
             return int.from_bytes(_memory(self.thread, self.arguments[2], 8), "little")
         return self.arguments[_FLAGS_ARGUMENT[self.name]]
 
-    def port(self) -> int | None:
-        """Of a connect. None for a socket that is not the internet's."""
-        family, port = struct.unpack("H2s", _memory(self.thread, self.arguments[1], 4).ljust(4, b"\0"))
-        return int.from_bytes(port, "big") if family in (socket.AF_INET, socket.AF_INET6) else None
+    def socket_file(self) -> str:
+        """Of a connect: its socket, as this process can reach it."""
+        return f"/proc/{self.thread}/fd/{self.arguments[0]}"
+
+    def peer(self) -> tuple[str, int] | str | None:
+        """Of a connect: a host and a TCP port, or the path of a Unix socket. None if it is neither."""
+        address = _memory(self.thread, self.arguments[1], min(self.arguments[2], _PATH_MAX)).ljust(_ADDRESS_SIZE, b"\0")
+        family, port = struct.unpack_from("H", address)[0], int.from_bytes(address[2:4], "big")
+        if family == socket.AF_UNIX:
+            return os.fsdecode(address[2:].partition(b"\0")[0]) or None
+        if family not in _HOST_AT or b"TCP" not in os.getxattr(self.socket_file(), "system.sockprotoname"):
+            return None
+        return socket.inet_ntop(family, address[_HOST_AT[family]]).removeprefix("::ffff:"), port
 
     def text(self, index: int) -> str:
         return os.fsdecode(_memory(self.thread, self.arguments[index], _PATH_MAX).partition(b"\0")[0])

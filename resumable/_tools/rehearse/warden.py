@@ -19,21 +19,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from . import files
+from . import files, peers
 from .boundary import Boundary, followed, unfollowed
 from .journal import HALTED, PLAN_VARIABLE, Journal, Plan, Tail
-from .servers import is_changing_command
+from .servers import is_allowed, is_changing_command
 from .syscalls import CHANGING, Call, Listener, adopt_orphans
 
 _CANNOT_RUN = 126  # As a shell's exit status.
 _POLL_SECONDS = 1.0
-_LOOKUP_PORTS = (None, 0, 53)  # To find a user or a host by name, a program asks local services and DNS.
+_DNS_PORT = 53
+_SYSTEMS_SOCKETS = ("/run/", "/dev/", "/var/lib/")  # Such as those that find a user or a host by name.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process.
 
 
 class _Refused(Exception):
-    def __init__(self, deed: str, path: Path | str, is_remote: bool = False) -> None:
-        self.deed, self.path, self.is_remote = deed, path, is_remote
+    def __init__(self, deed: str, path: Path | str, server: str = "") -> None:
+        self.deed, self.path, self.server = deed, path, server
 
 
 class _Warden:
@@ -49,7 +50,7 @@ class _Warden:
         try:
             error = self._judge(call)
         except _Refused as refusal:  # Without an answer, the caller waits for its kill.
-            self._journal.note("refused", deed=refusal.deed, path=str(refusal.path), is_remote=refusal.is_remote)
+            self._journal.note("refused", deed=refusal.deed, path=str(refusal.path), server=refusal.server)
         except OSError as failure:  # What cannot be judged does not happen.
             listener.answer(call, failure.errno or errno.EACCES)
         else:
@@ -61,8 +62,8 @@ class _Warden:
         if kind == "open":
             return self._open(followed(call.path()), call.flags())
         if kind == "connect":
-            self._connect(call)
-        elif kind in ("creat", "truncate"):
+            return self._connect(call)
+        if kind in ("creat", "truncate"):
             boundary.write(followed(call.path()))
         elif kind == "mkdir":
             boundary.make_folder(unfollowed(call.path()))
@@ -82,40 +83,73 @@ class _Warden:
         if not flags & CHANGING:
             return 0
         try:
-            self._boundary.write(path)
+            self._boundary.write(path, is_replaced=bool(flags & os.O_TRUNC))
         except _Refused:
             may_only_read = flags & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR
             if not may_only_read or files.is_checkpoint(path):
                 raise
-            if path not in self._denied:
-                self._denied.add(path)
-                self._journal.note("denied", path=str(path))
-            return errno.EROFS
+            return self._deny(path, errno.EROFS)
         return 0
 
-    def _connect(self, call: Call) -> None:
-        """What a program sends cannot be read. Once there may be a checkpoint, its words must show that it is none."""
-        if call.thread in self._trains:
-            return
-        is_training, programs = self._is_training(), list(self._unguarded(call.thread))
-        for words in reversed(programs):  # The outermost knows best: `scp` and `git` connect through `ssh`.
-            if (changes := is_changing_command(words)) is not None:
-                break
-        else:
-            changes = bool(programs) and is_training and call.port() not in _LOOKUP_PORTS
-        if changes:
-            raise _Refused("reach a server with", os.path.basename(words[0]).partition(" ")[0], is_remote=True)
+    def _connect(self, call: Call) -> int:
+        """What is sent cannot be read here. So it takes a server of the script's own, or a client that downloads."""
+        peer, plan = call.peer(), self._journal.plan
+        if isinstance(peer, str):
+            return self._connect_to_path(call, peer)
+        if peer is None or peer[1] == _DNS_PORT:
+            return 0
+        with suppress(FileNotFoundError):
+            plan.client_mark(os.stat(call.socket_file()).st_ino).unlink()
+            return 0
+        if peers.is_local(peer[0]):
+            if not (sockets := peers.at_port(peer[1])):
+                return errno.ECONNREFUSED
+            if peers.are_held_under(os.getpid(), sockets):
+                return 0
+        address = f"{peer[0]}:{peer[1]}"
+        if not is_allowed(address, plan.allowed) and not self._may_reach_servers(call.thread):
+            raise _Refused("connect to", address, server=address)
+        return 0
+
+    def _connect_to_path(self, call: Call, name: str) -> int:
+        """Libraries try the desktop's services, and make do without. So such a call only fails."""
+        path = followed(os.path.join(f"/proc/{call.thread}/cwd", name))
+        if self._boundary.is_scratch(path) or is_allowed(str(path), self._journal.plan.allowed):
+            return 0
+        if peers.are_held_under(os.getpid(), peers.at_path(name)) or self._may_reach_servers(call.thread):
+            return 0
+        is_the_systems = os.stat(path).st_uid == 0 and str(path).startswith(_SYSTEMS_SOCKETS)
+        return 0 if is_the_systems else self._deny(path, errno.ECONNREFUSED, server=str(path))
+
+    def _may_reach_servers(self, thread: int) -> bool:
+        """Whether it is a program that the user has allowed, or whose words show a download."""
+        self._read_events()
+        for words in reversed(list(self._unguarded(thread))):  # The outermost knows best: `scp` connects through `ssh`.
+            program = os.path.basename(words[0]).partition(" ")[0]
+            if is_allowed(program, self._journal.plan.allowed):
+                return True
+            if changes := is_changing_command(words):
+                raise _Refused("reach a server with", program, server=program)
+            if changes is not None:
+                return True
+        return False
+
+    def _deny(self, path: Path, error: int, server: str = "") -> int:
+        if path not in self._denied:
+            self._denied.add(path)
+            self._journal.note("denied", path=str(path), server=server)
+        return error
 
     def _unguarded(self, thread: int) -> Iterator[list[str]]:
         """The command lines of its process and of those above, as far as one that has a guard."""
         with suppress(OSError):  # One has just ended.
             while thread != os.getpid() and not self._has_guard(thread):
                 yield os.fsdecode(Path(f"/proc/{thread}/cmdline").read_bytes()).removesuffix("\0").split("\0")
-                thread = _ids(thread)[1]
+                thread = peers.ids(thread)[1]
 
     def _has_guard(self, thread: int) -> bool:
         """A Python process that has reported has one, and so has a fork of it."""
-        process, parent = _ids(thread)
+        process, parent = peers.ids(thread)
         if process in self._trains:
             return True
         flags = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[6])
@@ -124,24 +158,21 @@ class _Warden:
     def _refuse(self, deed: str, path: Path) -> NoReturn:
         raise _Refused(deed, path)
 
-    def _is_training(self) -> bool:
-        """A program, or a forked worker, does if the Python process above it does."""
+    def _read_events(self) -> None:
         for event in self._events:
             if event["kind"] in ("started", "training"):
                 self._trains[event["pid"]] = event["kind"] == "training"
-        process, parent = _ids(self._caller)
+
+    def _is_training(self) -> bool:
+        """A program, or a forked worker, does if the Python process above it does."""
+        self._read_events()
+        process, parent = peers.ids(self._caller)
         while process not in self._trains and os.getpid() not in (process, parent):
             try:
-                process, parent = _ids(parent)
+                process, parent = peers.ids(parent)
             except OSError:  # It has just ended.
                 break
         return self._trains.get(process, any(self._trains.values()))
-
-
-def _ids(thread: int) -> tuple[int, int]:
-    """Of its process, and of that one's parent."""
-    fields = dict(line.split(b":", 1) for line in Path(f"/proc/{thread}/status").read_bytes().splitlines())
-    return int(fields[b"Tgid"]), int(fields[b"PPid"])
 
 
 def _keep_watch(journal: Journal, listeners: queue.SimpleQueue[Listener | None], scripts: list[int]) -> None:
@@ -172,6 +203,8 @@ def main(command: list[str]) -> None:
     except OSError as error:
         listeners.put(None)
         journal.note("unwatched", reason=str(error))
+    else:
+        journal.note("watched")
     try:
         script = subprocess.Popen(command, start_new_session=True)
     except OSError as error:
