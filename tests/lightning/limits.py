@@ -10,6 +10,8 @@ from datetime import datetime, timedelta
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
 WORLD = {"stops at": None}
 
 
@@ -152,6 +154,76 @@ class Budget(Limit):
 
 class LongerBudget(Budget):
     limit = 5
+
+
+class CountsDown(Limit):
+    def __init__(self):
+        self.left = 2
+
+    def step(self, step, bias):
+        self.left -= 1
+        print(f"{self.left} to go")
+        if self.left > 0:
+            return False
+        print("The budget is spent.")
+        return True
+
+
+SECONDS = 1.5
+
+
+class SumsSeconds(Limit):
+    spent = 0.0
+
+    def step(self, step, bias):
+        began = time.perf_counter()
+        self.spent += 1 + time.perf_counter() - began
+        is_over = self.spent > SECONDS
+        return is_over
+
+
+class Purse:
+    def __init__(self):
+        self.spent = 0
+
+    @property
+    def is_empty(self):
+        return self.spent == 2
+
+
+class HasAPurse(Limit):
+    """Its other counter only says when to look."""
+
+    def __init__(self):
+        self.purse, self.count = Purse(), 0
+
+    def step(self, step, bias):
+        self.purse.spent += 1
+        self.count += 1
+        assert self.count == step
+        return self.count % 1 == 0 and self.purse.is_empty
+
+
+class InATensor(Limit):
+    def __init__(self):
+        self.steps = torch.zeros(())
+
+    def step(self, step, bias):
+        self.steps += 1
+        return self.steps.item() >= 2
+
+
+class TrainsByItsBudget(Limit):
+    def __init__(self):
+        self.steps, self.limit = 0, WORLD["stops at"]
+
+    def step(self, step, bias):
+        self.steps += 1
+        bias += self.steps
+        return self.limit is not None and self.steps >= self.limit
+
+
+BUDGETS = {Budget: "steps", CountsDown: "left", SumsSeconds: "spent", HasAPurse: "purse.spent", InATensor: "steps"}
 
 
 class Records(Limit):

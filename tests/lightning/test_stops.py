@@ -115,11 +115,28 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind):
     assert resumed.global_step == 8 and str(report_of(resumed)) == "Resumed exactly."
 
 
-def test_a_budget_that_stops_a_job_at_once_is_named_and_starts_anew_in_the_next():
-    assert stopped(job_with(), as_callback(limits.Budget)) == 2
-    for end in 3, 5:
-        with pytest.warns(ResumeWarning, match="callbacks/Mine/steps"):
-            assert stopped(job_with(), as_callback(limits.Budget), resume="stopped.ckpt") == end
+@pytest.mark.parametrize("kind", limits.BUDGETS)
+def test_each_job_gets_its_whole_budget(kind):
+    assert stopped(job_with(), as_callback(kind)) == 2
+    assert stopped(job_with(), as_callback(kind), resume="stopped.ckpt") == 4
+    third = fit(job_with(), as_callback(kind), resume="stopped.ckpt")
+    assert third.global_step == 6 and report_of(third).exact
+    assert f"callbacks/Mine/{limits.BUDGETS[kind]}" in str(report_of(third)).split("\n")[0]
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+def test_a_count_comes_back_if_its_limit_has_been_raised_or_turned_off(limit):
+    def built(limit):
+        with limits.job(stops_at=limit):
+            return as_callback(limits.TrainsByItsBudget)
+
+    assert stopped(job_with(), built(2)) == 2
+    resumed = fit(job_with(), built(limit), ModelCheckpoint("later"), resume="stopped.ckpt")
+    assert_same(outcome(resumed), outcome(fit(job_with(), built(limit))))
+    assert report_of(resumed).exact
+    with pytest.warns(ResumeWarning, match="callbacks/Mine/steps"):
+        alike = fit(job_with(), built(2), resume="stopped.ckpt")
+    assert alike.global_step == 4 and not report_of(alike).exact
 
 
 def test_a_budget_that_ends_a_resumed_job_before_its_first_save_is_named():

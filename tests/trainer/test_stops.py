@@ -238,12 +238,10 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_spent_budget_is_named_with_its_cure(tmp_path):
-    assert fit(tmp_path, callbacks=[as_callback(limits.Budget)]).state["step"] == 2
-    second = fit(tmp_path, True, callbacks=[as_callback(limits.Budget)])
-    assert second.state["step"] == 3 and 'ignore=["callbacks/Mine/steps"]' in second.warned[0]
-    third = fit(tmp_path, True, callbacks=[as_callback(limits.Budget)], extra={"ignore": ["callbacks/Mine/steps"]})
-    assert third.state["step"] == 5 and third.report.exact and not third.warned
+@pytest.mark.parametrize("kind", limits.BUDGETS)
+def test_each_job_gets_its_whole_budget(kind, tmp_path):
+    jobs = [fit(tmp_path, resume, callbacks=[as_callback(kind)]) for resume in (None, True)]
+    assert [job.state["step"] for job in jobs] == [2, 4] and jobs[1].report.exact and not jobs[1].warned
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ checkpoint names them, and its resume puts back the new process's own after the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -15,17 +16,17 @@ from typing import Any
 from torch import nn
 
 from ..._errors import warn
-from ..._format.tree import is_flat
 from ..._graph import is_clock
 from ..._report import Change, Kind, abridge
 from . import clocks
 from .clocks import Moment, Time
+from .decision import Decision
 from .signals import release_handlers, watch_handlers
 from .state import PluginState
-from .values import Kept, Path, Seen, holder_of, is_about_a_stop, is_request, label, plain_values
+from .values import Kept, Path, Sighting, holder_of, is_about_a_stop, is_number, is_request, label, plain_values
 
 # Plain data, and part of the stored format. Each has some of: a `change` and whether it `spoils`; the `path` of a value
-# that is left, and the `time` that it holds; whether it `explains` an owner's stop, or holds only `unless` one does.
+# that is left, and the `time` that it holds, or the `limits` against which it had counted.
 Remark = dict[str, Any]
 _MODE = ("training",)  # A module's, which validation turns.
 _LEFT = "stays as this process has it"
@@ -51,24 +52,24 @@ class Job:
         self._first_step = 0  # Its number in the run.
         self._has_begun = self._is_resumed = self._has_had_signal = False
         self.has_saved = False  # The plug-in sets it, since it may ask for `remarks` that no save will use.
-        self._seen: dict[str, dict[Path, Seen]] = {}  # By owner, at the last look.
+        self._seen: dict[str, dict[Path, Sighting]] = {}  # By owner, at the last look.
         self._changed: set[Path] = set()  # By training, in this job or an earlier one.
         self._flips: dict[Path, int | None] = {}  # The step in which a flag has turned. None if in several.
         self._times: dict[Path, Time] = {}
-        self._signalled: dict[Path, tuple[Seen, int]] = {}  # What a handler has left there, and in which step.
-        self._before_handlers: list[dict[Path, Seen]] = []  # For each that is under way.
+        self._signalled: dict[Path, tuple[Sighting, int]] = {}  # What a handler has left there, and in which step.
+        self._before_handlers: list[dict[Path, Sighting]] = []  # For each that is under way.
         self._left: dict[Path, Time | None] = {}  # By the checkpoint that is being resumed.
+        self._with_new_budget: set[str] = set()  # The owners for which that checkpoint has left one.
         self._kept: dict[Path, Kept] = {}  # Those, and what a signal sets meanwhile, as this process has them.
 
     def resume(self, remarks: Iterable[Remark]) -> tuple[list[Change], list[Change]]:
         """Take all ranks' `remarks`. Returns the changes that spoil `exact`, and the others."""
         remarks, owners = list(remarks), self._owners()
-        explained = {remark["explains"] for remark in remarks if "explains" in remark}
-        remarks = [it for it in remarks if it.get("unless") not in explained]
         remarks = [it for it in remarks if "path" not in it or self._can_leave(*it["path"][:2])]
+        remarks = [it for it in remarks if "limits" not in it or not self._is_raised(it["path"][0], it["limits"])]
         left = (it for it in remarks if "path" in it)
         self._left = {tuple(it["path"]): Time(*it["time"]) if "time" in it else None for it in left}
-        self._is_resumed = True
+        self._is_resumed, self._with_new_budget = True, {it["path"][0] for it in remarks if "limits" in it}
         changes = {Change(**it["change"]): it["spoils"] for it in remarks if "change" in it}
         told = [it for it in changes if it.kind != "stopped" or it.entry in owners]  # One that is gone needs no word.
         told = [it for it in told if not it.name or not self._state.ignores(f"{it.entry}/{it.name}")]
@@ -149,12 +150,12 @@ class Job:
         finally:
             self._note_handler(self._before_handlers.pop())
 
-    def _note_handler(self, before: Mapping[Path, Seen]) -> None:
+    def _note_handler(self, before: Mapping[Path, Sighting]) -> None:
         changed = {path: seen for path, seen in self._all_values().items() if not seen.is_like(before.get(path))}
         self._signalled = self._signalled | {path: (seen, self._steps) for path, seen in changed.items()}
         self._kept = self._kept | self._as_they_are(changed)
 
-    def _all_values(self) -> dict[Path, Seen]:
+    def _all_values(self) -> dict[Path, Sighting]:
         return {path: seen for item in self._owners().items() for path, seen in plain_values(*item).items()}
 
     @contextmanager
@@ -232,17 +233,14 @@ class Job:
         return self._own((path for path, when in once if when == step or is_request(path)), name)
 
     def _keeps_time(self, name: str) -> bool:
-        as_built = (path for path in self._seen[name] if path not in self._changed)
-        return bool(self._own([*self._times, *(it for it in as_built if self._is_clock(it))], name))
-
-    def _is_clock(self, path: Path) -> bool:
-        return "seed" not in path[-1] and is_clock(path[-1], self._seen[path[0]][path].value)
+        as_built = ((path, seen.value) for path, seen in self._seen[name].items() if path not in self._changed)
+        return bool(self._own([*self._times, *(path for path, value in as_built if _is_clock(path, value))], name))
 
     def _is_explained(self, stopper: _Turn) -> bool:
-        """Whether something else than its counters accounts for its stop."""
+        """Whether something else than restored counters accounts for its stop."""
         name = stopper.name
         is_ignored = (self._state.ignores(f"{name}/{label(path)}") for path in self._changed if path[0] == name)
-        if self._has_had_signal or self._flags(name, stopper.step) or any(is_ignored):
+        if self._has_had_signal or self._flags(name, stopper.step) or any(is_ignored) or name in self._with_new_budget:
             return True
         return not self._is_at_once(stopper) and (stopper.judges or self._keeps_time(name))
 
@@ -303,21 +301,28 @@ class Job:
             else:
                 yield _left("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
-    def _of_counters(self, name: str) -> Iterator[Remark]:
-        """They come back after all if another rank knows why the run has stopped."""
-        for path in self._own(self._changed - self._times.keys(), name):
-            value, length = self._seen[name][path]
-            if length is None or is_flat(value):
-                cure = f'if it counts for one job, pass ignore=["{name}/{label(path)}"]; if not, put it in a state_dict'
-                detail = f"may have caused the stop, so it {_LEFT}; {cure}"
-                yield _left("unsaved", path, detail, spoils=True) | {"unless": name}
+    def _of_budgets(self, name: str) -> Iterator[Remark]:
+        """The counters and sums that the decision to stop has read. Restored, they would be spent already."""
+        decision, changed = Decision(name, self._owners()[name]), self._state.changed_names()
+        numbers = {path: it for path in sorted(decision.reads) if is_number(it := decision.value_of(path))}
+        numbers = {path: it for path, it in numbers.items() if path not in self._times and not _is_clock(path, it)}
+        spent = [path for path in numbers if len(path) <= 3 and f"{path[0]}/{label(path)}" in changed]
+        limits = [[path, float(it)] for path, it in numbers.items() if path not in spent and math.isfinite(it)]
+        detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
+        for path in spent:
+            yield _left("stopped", path, detail, spoils=not decision.is_only_reader(path)) | {"limits": limits}
+
+    def _is_raised(self, name: str, limits: Iterable[tuple[Path, float]]) -> bool:
+        """Whether the code has raised one of a budget's limits since the save, or has turned it off."""
+        decision = Decision(name, self._owners()[name])
+        pairs = ((decision.value_of(path), saved) for path, saved in limits)
+        return any(now != saved and not (is_number(now) and 0 < now < saved) for now, saved in pairs)
 
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
         name, flags = stopper.name, self._flags(stopper.name, stopper.step)
-        if self._is_explained(stopper):
-            yield {"explains": name}
-        elif self._is_at_once(stopper):
-            yield from self._of_counters(name)
+        is_early_stopping = stopper.judges and not self._has_had_signal and not self._keeps_time(name)
+        if not (is_early_stopping or self._has_had_signal or any(map(is_request, flags))):
+            yield from self._of_budgets(name)
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
             if not is_about_a_stop(path):
@@ -327,10 +332,14 @@ class Job:
                 yield {"path": list(path)} if is_signalled else _left("stopped", path, detail, spoils=False)
         if is_signalled:
             return
-        if stopper.judges and not self._has_had_signal and not self._keeps_time(name):
+        if is_early_stopping:
             yield _told("stopped", name, "", "had ended this run on seeing its metrics, and now it trains on", True)
         elif not any(map(is_about_a_stop, flags)):
             yield _told("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
+
+
+def _is_clock(path: Path, value: object) -> bool:
+    return "seed" not in path[-1] and is_clock(path[-1], value)
 
 
 def _is_timed(owner: Any, path: Path) -> bool:

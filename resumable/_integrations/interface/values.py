@@ -9,7 +9,7 @@ from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._graph.classes import users_classes
 from ..._graph.undo import refill
@@ -36,37 +36,41 @@ _SAY_NO_MORE = {
 }
 
 
-class Seen(NamedTuple):
+class Sighting(NamedTuple):
     """A value, with what shows that a container has changed in place."""
 
     value: Any
     length: int | None = None
 
-    def is_like(self, other: Seen | None) -> bool:
+    def is_like(self, other: Sighting | None) -> bool:
         if other is None or type(self.value) is not type(other.value) or self.length != other.length:
             return False
         return self.value is other.value or (self.length is None and self.value == other.value)
 
 
-def plain_values(name: str, owner: Any) -> dict[Path, Seen]:
+def plain_values(name: str, owner: Any) -> dict[Path, Sighting]:
     """Those in its attributes, its class, its small dicts and its helpers of the user's own classes."""
     holders: list[tuple[Path, Any]] = [((name,), vars(owner)), ((name, "__class__"), vars(type(owner)))]
     for attribute, value in list(vars(owner).items()):
         if type(value) is dict and len(value) <= _SMALL:
             holders.append(((name, attribute), value))
-        elif type(value) not in _SCALARS and _is_helper(value):
+        elif type(value) not in _SCALARS and is_helper(value):
             holders.append(((name, attribute), vars(value)))
     return {
-        (*path, key): Seen(value, len(value) if type(value) in _CONTAINERS else None)
+        (*path, key): Sighting(value, len(value) if type(value) in _CONTAINERS else None)
         for path, fields in holders
         for key, value in list(fields.items())
         if type(key) is str and (type(value) in _SCALARS or type(value) in _CONTAINERS)
     }
 
 
-def _is_helper(value: object) -> bool:
+def is_helper(value: object) -> bool:
     is_own = bool(users_classes(value)) or type(value) is SimpleNamespace
     return is_own and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1 and not value.is_complex())
 
 
 def is_request(path: Path) -> bool:
@@ -98,6 +102,7 @@ class Kept:
         self._had_holder = holder_of(owner, path) is not None
         self.value = self._fields().get(path[-1], ABSENT)
         self._items = copy.copy(self.value) if type(self.value) in _CONTAINERS else None
+        self._elements = self.value.detach().clone() if isinstance(self.value, Tensor) else None
 
     def _fields(self) -> Any:
         holder = holder_of(self._owner, self._path)
@@ -107,6 +112,8 @@ class Kept:
         """A helper that only the load has made keeps all that it holds, since it may not do without."""
         if self._items is not None:
             refill(self.value, self._items)
+        if self._elements is not None:
+            self.value.data = self._elements.clone()
         if self._had_holder:
             self.put(self.value)
 
