@@ -86,14 +86,18 @@ def fill_set(target: set[Any], items: Collection[Any]) -> None:
     if (layout := layout_of(items)) is None:
         set.update(target, items)
         return
-    # Merging a set of n members gives the smallest table that has more than 2n slots.
-    size = len(layout) - _FINGER_BYTES
-    count = max(size // 4, 5) if size > _SMALLEST_TABLE else 0
-    padding = [object() for _ in range(count - len(items))]
-    set.update(target, set(islice(chain(items, padding), count)), iter(items))
-    for item in padding:
-        set.discard(target, item)
+    set.update(target, sizing := _sizing(items, layout))
+    set.symmetric_difference_update(target, sizing.symmetric_difference(items))
     _lay_out(target, items, layout)
+
+
+def _sizing(items: Collection[Any], layout: bytes) -> set[Any]:
+    """Some of the items, or all and some padding: as many as give an empty set the layout's size if they are merged in.
+
+    Merging n members gives the smallest table that has more than 2n slots.
+    """
+    size = len(layout) - _FINGER_BYTES
+    return set(islice(chain(items, iter(object, None)), max(size // 4, 5) if size > _SMALLEST_TABLE else 0))
 
 
 def make_set(cls: Any, items: Collection[Any]) -> Any:
@@ -104,12 +108,14 @@ def make_set(cls: Any, items: Collection[Any]) -> Any:
         return made
     if not items or (layout := layout_of(items)) is None:
         return frozenset.__new__(cls, items)
-    # Its table has the size that adding its members gives, or merging them, once or twice.
-    once = set(items)
-    for made in (frozenset.__new__(cls, items), frozenset.__new__(cls, once), frozenset(items).union(once)):
-        if type(made) is cls and _lay_out(made, items, layout):
+    if cls is frozenset:  # A symmetric difference merges its argument, and then adds and discards without shrinking.
+        sizing = _sizing(items, layout)
+        _lay_out(made := frozenset(sizing.symmetric_difference(items)).symmetric_difference(sizing), items, layout)
+        return made
+    for source in (items, set(items)):  # A subclass's table has the size that adding or merging its members gives.
+        if _lay_out(made := frozenset.__new__(cls, source), items, layout):
             break
-    return made if type(made) is cls else frozenset.__new__(cls, items)
+    return made
 
 
 def _lay_out(target: Any, items: Collection[Any], layout: bytes) -> bool:

@@ -72,10 +72,11 @@ def _put_back_slots(node: Node) -> None:
 
 def refill(container: Any, content: Any) -> None:
     """Give a dict, list, deque or set another content, in place."""
-    container.clear()
     if isinstance(container, set):
         fill_set(container, content)
-    elif type(container) is dict:
+        return
+    container.clear()
+    if type(container) is dict:
         container.update(content)
     elif isinstance(container, dict):
         for key, item in content.items():  # A subclass's update() may do more, as a Counter's adds.

@@ -91,6 +91,7 @@ def test_frozen_sets_keep_their_order(tmp_path):
     rng = random.Random(0)
     lists = [rng.sample(range(10_000), rng.choice([3, 6, 30, 200])) for _ in range(40)]
     frozen = [make(items) for items in lists for make in (frozenset, lambda items: frozenset(set(items)))]
+    frozen += [frozenset(items) ^ frozenset(items[rng.randrange(1, 9) :]) for items in lists]  # Few, in a large table.
     saved, loaded = (ResumableState(plain=None, pool=Pool(None)) for _ in range(2))
     saved.plain = saved.pool.members = frozen
     saved.save(tmp_path / "a")
