@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -113,12 +113,11 @@ def locals_of(frame: FrameType, prefix: str) -> Iterator[Variable]:
     if values is frame.f_globals:
         return
     live = flow.live_at(place_of(frame)) | flow.read_by_functions | set(frame.f_code.co_freevars)
-    reads_any = _reads_any_variable(flow.live_at(place_of(frame)), frame.f_globals)
     owner = frame if is_function(frame.f_code) else values
     for name in filter(_is_variable, flow.local_names or dict.fromkeys([*values, *flow.assignments])):
         if owner is values or name in flow.local_names:
             value = values.get(name, _UNBOUND)
-            is_live = name in live or (reads_any and _is_read_by_name(value))
+            is_live = name in live or _is_read_by_name(value, flow.live_at(place_of(frame)), frame.f_globals)
             yield Variable(prefix + name, name, value, is_live, owner, [flow])
 
 
@@ -135,7 +134,6 @@ def _globals_of(
         *(flow.live_at(place_of(frame)) | flow.read_by_functions for frame, flow in zip(frames, flows, strict=True)),
         *(flow.outer_reads for flow in functions),
     )
-    reads_any = _reads_any_variable(live, namespace)
     is_cell = any(flow.code.co_filename != namespace.get("__file__") for flow in flows)
     assigned = [name for flow in flows for name in flow.assignments]
     assigned += [name for flow in functions for name in flow.outer_assignments]
@@ -143,7 +141,7 @@ def _globals_of(
         value = namespace.get(name, _UNBOUND)
         if _is_imported(value) or (name in hidden and hidden[name] is value):
             continue
-        is_live = not frames or name in live or (reads_any and _is_read_by_name(value))
+        is_live = not frames or name in live or _is_read_by_name(value, live, namespace)
         for_later = is_cell and not is_live and name in assigned and _is_small(value)
         full = f"{namespace.get('__name__')}.{name}" if name in taken else prefix + name
         yield Variable(full, name, value, is_live or for_later, namespace, flows + functions, for_later)
@@ -181,13 +179,10 @@ def _of_the_shell(namespace: Namespace) -> Namespace:
     return getattr(shell, "user_ns_hidden", {})
 
 
-def _reads_any_variable(reads: Iterable[str], namespace: Namespace) -> bool:
-    return any(name not in namespace for name in _READS_ANY_VARIABLE.intersection(reads))
-
-
-def _is_read_by_name(value: object) -> bool:
-    """Scripts use `locals()` and its like to log and to configure, and not to take an iterator's next item."""
-    return form_of(value) is not ITERATOR
+def _is_read_by_name(value: object, reads: Container[str], namespace: Namespace) -> bool:
+    """Scripts mostly use `locals()` and its like to log and to configure, so an iterator counts only beside `next`."""
+    reads_any = any(name in reads and name not in namespace for name in _READS_ANY_VARIABLE)
+    return reads_any and ("next" in reads or form_of(value) is not ITERATOR)
 
 
 def _assigning_codes(namespace: Namespace) -> list[CodeType]:

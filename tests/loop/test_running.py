@@ -302,3 +302,15 @@ def test_iterators_that_only_locals_could_read_are_no_state(tmp_path):
     resumed = start(script, tmp_path / "a")
     assert resumed.report.exact and not resumed.warnings
     assert_same_result(resumed, start(script, tmp_path / "b"))
+
+
+def test_one_whose_next_item_is_taken_through_locals_is_named(tmp_path):
+    script = """
+        def main():
+            train_batches = (x for x in data.split(1))
+            for step in loop(range(4), RUN):
+                learn(next(locals()["train" + "_batches"]))
+
+        main()
+    """
+    assert "train_batches" in str(start(script, tmp_path, kill_at=3).warnings)
