@@ -10,7 +10,7 @@ _MAX_WIDTH = 400
 
 _Harmless = Literal[
     "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored", "file",
-    "config", "version", "device", "threads", "gradients",
+    "config", "version", "device", "threads", "gradients", "model-in-data",
 ]  # fmt: skip
 Kind = _Harmless | Literal[
     # The code has changed.
@@ -27,6 +27,8 @@ Kind = _Harmless | Literal[
 _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "no entry holds {}": ("unlisted",),
     "{} had stopped the run": ("stopped",),
+    "the rest of the last step, which uses {}, is skipped": ("place",),
+    "the data differs if it is made with {}, which training may have changed": ("model-in-data",),
     "the code has changed {}": ("code", "config"),
     "the save could not tell whether a step had used the gradients of {}": ("gradients",),
     "rounding may differ with another {}": ("version", "device", "threads"),

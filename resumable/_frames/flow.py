@@ -176,6 +176,21 @@ class Flow:
             pending += new.difference(ends)
         return found
 
+    def rest_of_iteration(self, place: int) -> tuple[list[int], bool]:
+        """The places that may follow this one until the innermost loop goes round, and whether there is a loop."""
+        ahead, turns = {place}, dict[int, int]()  # The latter has, by each loop's head, the last jump back to it.
+        for at in range(place, len(self.instructions)):
+            for after in self.successors(at) if at in ahead else ():
+                ahead.add(after)
+                turns |= {after: at} if after <= place else {}
+        if not turns:
+            return sorted(ahead - {place}), False
+        ways = {head := max(turns)}
+        for at in range(turns[head], place, -1):
+            if at in ahead and not ways.isdisjoint(self.successors(at)):
+                ways.add(at)
+        return sorted(ways - {head}), True
+
     def is_read_in(self, name: str, loop: ForLoop) -> bool:
         return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))
 

@@ -17,7 +17,7 @@ from .._graph import Ignored, Note, Terms
 from .maker import BatchMaker
 from .named_globals import named_generators
 from .order import IndexEpoch
-from .outside import notes_of_obstacles
+from .outside import notes_of_models, notes_of_obstacles
 from .randomness import mix
 from .replay import Replay, WorkersCopy, notes_of_missed
 from .sampling import Sampling, differences, is_seedable, length_of, released_sampler_roots, sampler_roots
@@ -135,7 +135,18 @@ class Indexed:
         notes += self._data.notes(saved["data"], data_fit, terms) if saved["data"] is not None else ()
         subsets = self._subset_indices()
         notes = [Note("loader", note.name, _OTHER_SUBSET) if note.name in subsets else note for note in notes]
-        return self._layout_notes(saved) or notes
+        return self._layout_notes(saved) or notes + self._notes_of_models(saved)
+
+    def _notes_of_models(self, saved: State) -> list[Note]:
+        """A sampler is run again from the epoch's start, and workers have the weights with which they began."""
+        dataset, is_in_epoch = self._dataloader.dataset, saved["position"] is not None
+        roots = sampler_roots(self._dataloader) if is_in_epoch else {}
+        closed = [*self._samplers.plain.values(), *self._data.plain.values()]
+        if saved["workers"] and (is_in_epoch or is_persistent(self._dataloader)):
+            roots = {"dataset": dataset, **roots}
+        else:
+            closed.append(dataset)
+        return notes_of_models(roots, closed, self._owner.entries().values())
 
     def lost(self, saved: State) -> list[Note]:
         return [

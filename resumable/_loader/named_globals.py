@@ -1,4 +1,4 @@
-"""The generators that a dataset's code reaches through the globals of the user's modules."""
+"""The generators and models that a dataset's code reaches through the globals of the user's modules."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ from .scope import DataScope
 
 
 def generators_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
+    in_use = objects_in_use(roots, plain).items()
+    return {name: value for name, value in in_use if is_generator(value) and not is_global_generator(value)}
+
+
+def objects_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
     """By name, those that the roots hold and then those that their code names. `plain` need no search."""
     graph, scope, found = Graph(), DataScope(plain), dict[str, Any]()
     while roots:
         reached = {node.name: node.value for node in graph.add(roots, scope)}
-        found |= {
-            name: value for name, value in reached.items() if is_generator(value) and not is_global_generator(value)
-        }
+        found |= reached
         named = dict(pair for value in reached.values() for pair in _named_by(value))
         roots = {name: value for name, value in named.items() if name not in graph.top.value and not _is_data(value)}
     return found

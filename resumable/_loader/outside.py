@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -12,11 +12,15 @@ from torch.nn.modules.module import register_module_forward_hook
 from .._compat.modules import write_count
 from .._generators import get_state, is_generator, is_global_generator, is_same_state
 from .._graph import Ignored, Note
+from .named_globals import objects_in_use
 
 T = TypeVar("T")
 _TURNS_OF_A_START = 2  # Making a stream's iterator, and its first batch.
 _SHARED = "is also drawn from between this loader's batches, so the epoch cannot be run again; give the loader its own"
 _TRAINED = "makes the stream's data and has been trained since, so the epoch cannot be read again; save at its end"
+_REACHED = (
+    "now has the weights of the save, and not those of the epoch's start; if it makes data, save at an epoch's end"
+)
 
 
 class Outside:
@@ -87,6 +91,14 @@ class _Turns(Iterator[T]):
             item = next(self._items)
         self._outside.end_turn(moved)
         return item
+
+
+def notes_of_models(roots: Mapping[str, Any], plain: Iterable[object], entries: Iterable[object]) -> list[Note]:
+    """Of the restored models that the roots could run. `Outside` sees only some of the runs."""
+    restored = {id(p) for entry in entries if isinstance(entry, torch.nn.Module) for p in entry.parameters()}
+    models = {name: it for name, it in objects_in_use(roots, plain).items() if isinstance(it, torch.nn.Module)}
+    names = (name for name, model in models.items() if not restored.isdisjoint(map(id, model.parameters())))
+    return [Note("model-in-data", name, _REACHED, exact=True, warn=False) for name in names]
 
 
 def notes_of_obstacles(saved: Mapping[str, Any]) -> list[Note]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from .._errors import warn
 from .._graph import Note, Terms
+from .._report import Change
 
 VERSION = 2  # Of a loader's state.
 
@@ -41,11 +42,11 @@ class Owner:
 
     def count(self, name: str) -> int:
         """`state.step` or `state.epoch`, and 0 without a state."""
-        return _as_count(self._values().get(name))
+        return _as_count(self.entries().get(name))
 
     def counts(self) -> tuple[int, int]:
         """The step and the epoch, in one look, since every batch asks."""
-        values = self._values()
+        values = self.entries()
         return _as_count(values.get("step")), _as_count(values.get("epoch"))
 
     def takes_same_step(self, saved: Mapping[str, Any], global_batch: int | None) -> bool:
@@ -53,7 +54,7 @@ class Owner:
         before = saved["global_batch"]
         return bool(before and global_batch and before * saved["accumulation"] == global_batch * self.accumulation)
 
-    def _values(self) -> Mapping[str, Any]:
+    def entries(self) -> Mapping[str, Any]:
         entries = None if self._entries is None else self._entries()
         return {} if entries is None else entries()
 
@@ -72,6 +73,9 @@ class Surprises(list[str]):
     def warn_of(self, notes: Iterable[Note]) -> None:
         for note in notes:
             self.warn(f"The resume is not exact: the loader's {note.name.replace('/', '.')}: {note.detail}.")
+
+    def as_changes(self, entry: str) -> list[Change]:
+        return [Change("loader", entry, "", text) for text in self]
 
 
 class Epoch(Protocol):

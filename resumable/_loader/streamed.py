@@ -15,7 +15,7 @@ from .._format.tree import detached_copy
 from .._graph import Ignored, Note, Terms
 from . import hub
 from .frameworks import Delivery
-from .outside import Outside, notes_of_obstacles
+from .outside import Outside, notes_of_models, notes_of_obstacles
 from .randomness import mix
 from .reader import Open, Reading, ShareProgress, StreamReader, TrackedStream, set_epoch
 from .replay import Replay, WorkersCopy, notes_of_missed
@@ -83,7 +83,11 @@ class Streamed:
         return saved["seed"] if saved["seed"] is None or fit.generators else mix(saved["seed"], self._tracked.origin)
 
     def notes(self, saved: Mapping[str, Any], terms: Terms) -> list[Note]:
-        return self._layout_notes(saved) or self._tracked.notes(saved["memory"], self._fit(saved), terms)
+        notes = self._layout_notes(saved) or self._tracked.notes(saved["memory"], self._fit(saved), terms)
+        if not saved["obstacles"] and (saved["position"] is not None or is_persistent(self._dataloader)):
+            roots = {name: root for name, root in self._tracked.roots().items() if name != "collate_fn"}
+            notes += notes_of_models(roots, self._tracked.plain.values(), self._owner.entries().values())
+        return notes
 
     def lost(self, saved: Mapping[str, Any]) -> list[Note]:
         if (position := saved["position"]) is None:

@@ -52,13 +52,13 @@ class LoopRun(Run):
         self._owed |= call is _Call.SAVE
         return None
 
-    def _save(self) -> str | None:
+    def _save(self, call: _Call) -> str | None:
         (must_wait,) = self._engine.group.highest(self.must_wait is not None and self.must_wait())
         self._owed = bool(must_wait)
         if must_wait:
             return None
         with self.capturing():
-            return super()._save()
+            return super()._save(call)
 
     def _mark_saved(self) -> None:
         super()._mark_saved()

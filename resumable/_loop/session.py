@@ -326,7 +326,7 @@ class Session:
         self._owes_news = False
         for feed in (feed for pass_ in self.passes for feed in pass_.source.feeds if isinstance(feed, Loaded)):
             if isinstance(feed.loader, ResumableLoader) and (found := cursor_of(feed.loader).source.surprises):
-                self._spoil([Change("loader", feed.entry or POSITION, "", text) for text in found])
+                self._spoil(found.as_changes(feed.entry or POSITION))
         if self._engine.group.rank == 0:
             _log(self._news(self._report))
 

@@ -20,6 +20,7 @@ from . import retention
 from .folder import Folder, Writers
 from .retention import Best, Policy, Rule, Spared, of_history, valid_ones
 from .scores import Scores
+from .skipped import SKIPPED
 from .unlisted import UNLISTED, Unlisted
 from .verifier import Verifier, is_comparable
 
@@ -194,7 +195,7 @@ class Checkpointer:
         if self._group.on_first_rank(is_of_this_folder):
             self._history = history
 
-    def save(self, options: SaveOptions, *, lock: bool) -> str | None:
+    def save(self, options: SaveOptions, *, lock: bool, ends_a_step: bool) -> str | None:
         """Gives the path, or None on a rank that leaves the writing to rank 0."""
         engine, group, folder = self._engine, self._group, self.folder
         if self._writers is not None and not self._writers.includes_this_rank():
@@ -216,6 +217,8 @@ class Checkpointer:
         by_rank = group.all_gather(group.agree(self.unlisted.find)) if self.unlisted else []
         if unlisted := {name: what for found in by_rank for name, what in found.items()}:
             notes[UNLISTED] = unlisted
+        if self.unlisted and (skipped := group.on_first_rank(partial(self.unlisted.skipped, ends_a_step=ends_a_step))):
+            notes[SKIPPED] = [list(use) for use in skipped]
         engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, name, policy))
         engine.origin = self._followed = Origin(str(name), notes)
         valid = valid_ones(of_history(history, [*present, Checkpoint(name, notes)]))

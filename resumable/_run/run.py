@@ -277,7 +277,7 @@ class Run:
             self._announce(Verdict(verdict))
             saves = owed or hindmost == _Call.SAVE or (signal and hindmost == _Call.STEP)
             if saves:
-                path = self._save()
+                path = self._save(call)
             if saves or hindmost == _Call.EXIT:
                 # The score of the first `save` may still follow it.
                 is_early = hindmost == _Call.STEP or (hindmost == _Call.SAVE and not self._was_told_to_save)
@@ -287,15 +287,15 @@ class Run:
                 break
         return path
 
-    def _save(self) -> str | None:
+    def _save(self, call: _Call) -> str | None:
         group, signals = self._engine.group, self._signals
         self._owed = False
         try:
             group.agree(self._engine.wait)
         except Exception:
-            self._write(background=False)  # The error ends the training, so its work is saved first.
+            self._write(call, background=False)  # The error ends the training, so its work is saved first.
             raise
-        path = self._write(background=self._options.background)
+        path = self._write(call, background=self._options.background)
         while signal := group.highest(signals.pending)[0]:  # One that came meanwhile needs no second save.
             signals.answered = True
             group.agree(self._engine.wait)
@@ -303,11 +303,11 @@ class Run:
         self._checkpointer.warn_if_not_pruned()
         return path
 
-    def _write(self, *, background: Background) -> str | None:
+    def _write(self, call: _Call, *, background: Background) -> str | None:
         (signal,) = self._engine.group.highest(self._signals.pending)
         self._signals.answered = bool(signal)
         options = replace(self._options, background=False if signal else background)
-        path = self._checkpointer.save(options, lock=self._entered)
+        path = self._checkpointer.save(options, lock=self._entered, ends_a_step=call == _Call.STEP)
         self._mark_saved()
         return path
 

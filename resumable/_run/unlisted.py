@@ -24,6 +24,7 @@ from .._loader import ResumableLoader
 from .._loader.workers import has_started_workers
 from .._plan.options import Options
 from .._plan.plan import Plan
+from .skipped import SKIPPED, Use, note_skipped, skipped_uses
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
 _LARGE = 256 << 10  # In bytes. A larger tensor is judged by its count of writes, and a larger array not at all.
@@ -58,6 +59,7 @@ class Unlisted:
         self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
         self._late: set[str] = set()  # The variables that were first seen after a step.
         self.names: Mapping[str, str] = {}  # As the last save has noted them, or the last resume has read them.
+        self._skipped: list[Use] = []  # As the last resume has read them.
         self._has_stepped = False
 
     def open(self) -> None:
@@ -125,6 +127,10 @@ class Unlisted:
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}
         return self.names
 
+    def skipped(self, *, ends_a_step: bool) -> list[Use]:
+        """At a save: the uses of the entries that the rest of the iteration has."""
+        return skipped_uses(self._frames(users_frames()), self._engine.registry.values, ends_a_step=ends_a_step)
+
     def roots(self) -> tuple[dict[str, Any], Claims]:
         """The variables as they are now, with what a walk from them should leave out."""
         return {name: variable.value for name, variable in self.variables().items()}, _Listed(self._engine)
@@ -137,12 +143,14 @@ class Unlisted:
         return [*serious, *counters] or suspects
 
     def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
-        saved = None if options.weights_only else snapshot.info.get("run", {}).get(UNLISTED)
-        self.names = saved if isinstance(saved, dict) else {}
+        notes = {} if options.weights_only else snapshot.info.get("run", {})
+        self.names = saved if isinstance(saved := notes.get(UNLISTED), dict) else {}
+        self._skipped = [Use(*use) for use in notes.get(SKIPPED, ())]
         return options
 
     def review_plan(self, plan: Plan) -> None:
         ignored = Ignored(self._engine.ignore)
+        note_skipped(plan, [use for use in self._skipped if not ignored(use.entry)])
         for name, what in self.names.items():
             root, _, inner = str(name).partition("/")
             if ignored(str(name)):

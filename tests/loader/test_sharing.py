@@ -179,6 +179,52 @@ def test_a_stream_that_runs_a_model_in_training_is_named_at_the_save(method, tra
     assert state.load(state.state_dict()).exact
 
 
+AGENT = Agent()
+
+
+class PlaysAGlobal(IterableDataset):
+    def __iter__(self):
+        return AGENT.plays()
+
+
+class Mines:
+    def __init__(self, model):
+        self.model = model
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(self.model(torch.arange(4.0)[:, None])[:, 0].argsort().tolist())
+
+
+class Labels:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return AGENT(torch.ones(1)).detach()
+
+
+RUNS_A_MODEL = {
+    "a global": lambda: DataLoader(PlaysAGlobal()),
+    "a stream's worker": lambda: DataLoader(Calls(AGENT.plays), num_workers=1),
+    "a sampler": lambda: DataLoader(range(4), sampler=Mines(AGENT)),
+    "a dataset's worker": lambda: DataLoader(Labels(), num_workers=1),
+}
+
+
+@pytest.mark.parametrize("way", [*RUNS_A_MODEL, None])
+def test_the_first_line_names_a_model_whose_calls_no_save_can_see(way):
+    loader = RUNS_A_MODEL[way]() if way else DataLoader(Labels())
+    state = ResumableState(AGENT, loader=ResumableLoader(loader))
+    next(batches := iter(state.loader))
+    verdict = str(state.load(state.state_dict(), dry_run=True)).split("\n")[0]
+    assert "the data differs if it is made with loader/" in verdict if way else verdict == "Resumed exactly."
+    list(batches)
+    assert str(state.load(state.state_dict())) == "Resumed exactly."
+
+
 def test_a_stream_may_copy_its_model():
     assert len(list(ResumableLoader(DataLoader(Calls(Agent().plays_a_copy))))) == 4
 

@@ -30,7 +30,7 @@ class PluginLoader:
 
     def surprises(self, entry: str) -> list[Change]:
         """What the first batch after a load has shown to differ. The loader has warned of it."""
-        return [Change("loader", entry, "", text) for text in cursor_of(self.loader).source.surprises]
+        return cursor_of(self.loader).source.surprises.as_changes(entry)
 
     def seeded_iterator(self, epoch: int, *seed: int | str) -> Iterator[Any]:
         """A pass whose draws depend only on the arguments, and which leaves the global generators alone."""
