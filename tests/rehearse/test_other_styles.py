@@ -86,6 +86,12 @@ def names(verdict):
     return [cause.name for cause in verdict.causes]
 
 
+def test_steps_that_change_no_weight_prove_nothing(verdict_on):
+    diverged = SOLVER.without("self.opt.load_state_dict").edited("torch.ones(4)", "torch.full([4], torch.nan)")
+    verdict = verdict_on(diverged)
+    assert verdict.verdict == "unknown" and "change no weight" in verdict.reason, str(verdict)
+
+
 def test_an_optimizer_in_an_attribute_goes_by_the_scripts_name_for_it(verdict_on):
     verdict = verdict_on(SOLVER.without("self.opt.load_state_dict"))
     assert names(verdict) == ["solver.opt.state"]

@@ -341,3 +341,13 @@ def test_two_ranks_under_torchrun(has_fault, project):
     assert found["verdict"] == ("differs" if has_fault else "exact"), found
     if has_fault:
         assert found["causes"][0]["name"] == "torch's generator" and "rank 1" in found["causes"][0]["detail"]
+
+
+@pytest.mark.slow
+def test_a_rank_may_lag_behind_the_one_that_saves(project):
+    script = TWO_RANKS.edited("optimizer.step()", "__import__('time').sleep(rank / 10), optimizer.step()")
+    (project / "train.py").write_text(script.text)
+    found = rehearse_anew(
+        "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"
+    )
+    assert found["verdict"] == "exact" and "time limit" not in str(found), found

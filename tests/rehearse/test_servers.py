@@ -242,6 +242,24 @@ def test_so_may_a_program_send_and_another_port_is_no_leave(web):
     assert rehearse_lines("sh('curl -d done $URL')", allow="curl").status == 2 and web.requests == ["POST /"]
 
 
+@watched
+@pytest.mark.parametrize("line", ["urlopen('http://[::1]:%d' % port, b'')", "socket.create_connection(('::1', port))"])
+def test_what_the_message_gives_allows_an_ipv6_server(line, project):
+    try:
+        server = type("Server", (ThreadingHTTPServer,), {"address_family": socket.AF_INET6})(("::1", 0), StandIn)
+    except OSError:
+        pytest.skip("It needs IPv6.")
+    with server:
+        server.requests, server.url = [], ""
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        lines = f"import socket; from urllib.request import urlopen; port = {server.server_port}\n{line}"
+        stopped = rehearse_lines(lines)
+        allowed = rehearse_lines(lines, allow=str(stopped).rpartition("--allow ")[2].removesuffix("."))
+        server.shutdown()
+    assert_stopped(stopped)
+    assert allowed.output == ["reached its end"], str(allowed)
+
+
 OWN_SERVERS = """\
 import socket, socketserver, http.server, urllib.request
 class Takes(http.server.BaseHTTPRequestHandler):

@@ -130,6 +130,19 @@ def test_a_database_of_samples_can_be_read(journal, project):
     assert verdict.output == ["reached its end"] and "samples.db" in verdict.notes[0], str(verdict)
 
 
+def test_a_long_temporary_folder_leaves_room_for_sockets(project, monkeypatch):
+    (long := project / ("t" * 80)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(long))
+    verdict = rehearse_lines("import multiprocessing; multiprocessing.Manager().dict(); print(os.environ['TMPDIR'])")
+    assert verdict.output[-1] == "reached its end" and not os.path.lexists(verdict.output[0]), str(verdict)
+
+
+@pytest.mark.slow
+def test_joblib_may_hand_arrays_to_its_workers(project):
+    work = "import joblib, numpy as np; joblib.Parallel(2)([joblib.delayed(len)(np.ones(400_000))])"
+    assert "reached its end" in rehearse_lines(AS_IF_TRAINING + work).output
+
+
 def test_a_daemon_that_has_lost_its_parent_ends_too(project):
     rehearse_lines("sh('setsid sleep 60 & echo $! > pid')")
     pid = int((project / "pid").read_text())

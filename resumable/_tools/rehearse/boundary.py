@@ -9,16 +9,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from . import files
-from .journal import Plan
+from . import copies, files, peers
+from .journal import Plan, first_event
 
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
@@ -109,19 +107,26 @@ class Boundary:
         return any(files.may_hold_state(file, project, is_training=self._is_training()) for file in self._users(path))
 
     def _keep_copies(self, path: Path) -> None:
+        """A copy could not give another writer back what it goes on to write."""
         project = Path(self._plan.project)
-        for file in self._users(path):
-            copy, is_plain = self._mark(file).with_suffix(".copy"), os.path.isfile(file) and not file.is_symlink()
-            if is_plain and not files.can_be_made_again(file, project, is_training=self._is_training()):
-                with suppress(FileExistsError), tempfile.TemporaryDirectory(dir=self._plan.marks) as folder:
-                    if not copy.exists():  # Of two processes that get here, the first has the user's version.
-                        copy.with_suffix(".origin").write_bytes(os.fsencode(file))
-                        os.link(shutil.copy2(file, folder), copy)
+        wanted = {
+            file: copy
+            for file in self._users(path, through_link=False)
+            if (file.is_file() or file.is_symlink())
+            and not (copy := self._mark(file).with_suffix(copies.SUFFIX)).exists()
+            and not files.can_be_made_again(file, project, is_training=self._is_training())
+        }
+        in_use = peers.files_being_written(unless_under=first_event(self._plan)["pid"]) if wanted else ()
+        for file, copy in wanted.items():
+            if str(file) in in_use:
+                self._refuse("replace a file that another process is writing,", file)
+            copies.keep(file, copy)
 
-    def _users(self, path: Path) -> Iterator[Path]:
+    def _users(self, path: Path, *, through_link: bool = True) -> Iterator[Path]:
         """The files at this path that were there before the rehearsal."""
         if not (self.is_scratch(path) or self._is_free(path) or self._is_scripts(path)):
-            yield from (file for file in files.files_in(path) if not self._is_scripts(file))
+            found = [path] if path.is_symlink() and not through_link else files.files_in(path)
+            yield from (file for file in found if not self._is_scripts(file))
 
     def _is_free(self, path: Path) -> bool:
         """Whatever lies there is a library's or the kernel's, even if it looks like a checkpoint."""
@@ -139,16 +144,6 @@ class Boundary:
     def _mark(self, key: Path | str) -> Path:
         """An empty file, so that all processes share what is known, and none keeps it in memory."""
         return self._plan.marks / hashlib.sha256(os.fsencode(key)).hexdigest()
-
-
-def put_back(plan: Plan) -> None:
-    """The user's files that the script has replaced or deleted."""
-    for copy in plan.marks.glob("*.copy"):
-        path = Path(os.fsdecode(copy.with_suffix(".origin").read_bytes()))
-        if path.is_symlink():
-            path.unlink()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(copy, path)
 
 
 def label_leftovers(plan: Plan) -> None:

@@ -15,8 +15,9 @@ CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|global_step)[-_]?\d+", re.IGNO
 _CHECKPOINT_START = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{4}\0{4}\{", re.DOTALL)
 # These formats may hold weights, or only a curve. The rest of the name tells.
 _STORE = r"\.(npy|joblib|dill|h5|hdf5|onnx|tar|tgz|gz|bz2|xz|zst)"
+_DATABASE = r"\.(db|sqlite3?)(-\w+)?"  # With its journal. A copy of only one of the two would not fit the other.
 _STORED_CHECKPOINT = re.compile(
-    rf"(checkpoint|ckpt|state|weights|model|best|last|latest)[-_]?\d*({_STORE}|\.db|\.sqlite3?)+", re.IGNORECASE
+    rf"(checkpoint|ckpt|state|weights|model|best|last|latest)[-_]?\d*({_STORE}|{_DATABASE})+", re.IGNORECASE
 )
 # Beside a checkpoint, these may give its step or its settings.
 _SIDECAR = re.compile(r".*\.(json|ya?ml|toml|ini)|(latest|last|best)\w*\.txt")
@@ -31,7 +32,8 @@ _TABLES = (".txt", ".csv", ".tsv", ".jsonl")
 _STATE_WORDS = {"checkpoint", "ckpt", "state", "weights", "resume", "zarr"}
 _LOG_WORDS = {"log", "logs", "loss", "losses", "metrics", "history", "results", "lock", "mlflow"}
 _DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "test"}
-_TOOLS_FOLDERS = {".git", ".aim", "mlruns", "wandb"}
+_TOOLS_OWN = re.compile(r"\.git|\.aim|mlruns|mlflow\.db(-\w+)?|wandb")
+_LOCK_BYTES = 100  # A larger lock file lists packages.
 _SEARCHED_FILES = 20_000
 
 
@@ -81,7 +83,7 @@ def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
     words = _words(path)
     if words & _STATE_WORDS:
         return True
-    is_log = bool(words & _LOG_WORDS) and not re.fullmatch(_STORE, path.suffix)
+    is_log = bool(words & _LOG_WORDS) and not re.fullmatch(f"{_STORE}|{_DATABASE}", path.suffix)
     if is_log or can_be_made_again(path, project, is_training=is_training):
         return False
     if _SIDECAR.fullmatch(path.name):
@@ -90,9 +92,15 @@ def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
 
 
 def can_be_made_again(path: Path, project: Path, *, is_training: bool) -> bool:
-    """Whether it is a cache, or data that the script prepares before it trains."""
+    """Whether it is a cache, a lock, or data that the script prepares before it trains."""
     is_data = _is_in_data_folder(path, project) or (path.suffix == ".npy" and bool(_words(path) & _DATA_WORDS))
-    return _is_in_cache(path, project) or (is_data and not is_training)
+    is_lock = path.suffix == ".lock" and path.lstat().st_size < _LOCK_BYTES
+    return is_lock or _is_in_cache(path, project) or (is_data and not is_training)
+
+
+def may_overwrite(flags: int) -> bool:
+    """Of an open for writing."""
+    return bool(flags & os.O_TRUNC) or not flags & os.O_APPEND
 
 
 def _words(path: Path) -> set[str]:
@@ -107,7 +115,7 @@ def _is_in_cache(path: Path, project: Path) -> bool:
     """Or among a program's own files. A folder that also holds the project says nothing about them."""
     home = Path(os.path.realpath(os.path.expanduser("~")))
     return any(
-        "cache" in part.name.lower() or part.name in _TOOLS_FOLDERS or (part.parent == home and part.name[0] == ".")
+        "cache" in part.name.lower() or _TOOLS_OWN.fullmatch(part.name) or (part.parent == home and part.name[0] == ".")
         for part in (path, *path.parents)
         if not project.is_relative_to(part)
     )

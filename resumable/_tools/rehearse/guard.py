@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import files
 from .boundary import Boundary, followed, unfollowed
-from .files import CHECKPOINT_FILE
 from .journal import Journal
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -98,7 +98,7 @@ class Guard:
         if flags & _WRITING:
             if path := _resolved(target):
                 self._just_made = None if path.exists() else path
-                self.boundary.write(path, is_replaced=bool(flags & os.O_TRUNC))
+                self.boundary.write(path, is_replaced=files.may_overwrite(flags))
         elif self._plan.stop is not None and (path := _resolved(target)) and path.is_relative_to(self._plan.out):
             self.on_read(path)
 
@@ -131,7 +131,7 @@ class Guard:
     def _wrote(self, path: Path, is_checkpoint: bool) -> None:
         if path.is_relative_to(self._plan.out):
             is_named = path.relative_to(self._plan.out).as_posix() in self._plan.needs
-            if is_checkpoint or is_named or self._has_filled_buffer or CHECKPOINT_FILE.search(path.name):
+            if is_checkpoint or is_named or self._has_filled_buffer or files.CHECKPOINT_FILE.search(path.name):
                 self._has_filled_buffer = False
                 self.on_write(path)
         elif not self.boundary.is_scratch(path):

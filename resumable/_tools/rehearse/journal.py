@@ -77,6 +77,12 @@ def is_part_of(path: str, glob: str) -> bool:
     return any(fnmatchcase(part.as_posix(), glob) for part in (PurePath(path), *PurePath(path).parents))
 
 
+def first_event(plan: Plan) -> Event:
+    """On Linux it is from the warden, the parent of all the script's processes."""
+    event: Event = next(iter(Tail(plan.events)))
+    return event
+
+
 class Journal:
     """A process's side: it appends events to the one file that all processes of a start share."""
 

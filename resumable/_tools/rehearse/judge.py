@@ -62,6 +62,13 @@ class Judge:
         return start is not None and has_first_weights and resumed.counts == start.counts != unbroken.counts
 
     @property
+    def _stood_still(self) -> bool:
+        """Such steps agree whatever the resume has lost."""
+        return bool(self._evidence) and all(
+            each.comparison.weights == each.unbroken.facts["weights"] for each in self._evidence
+        )
+
+    @property
     def agrees(self) -> bool:
         return self._parting is None and not self._resumed.has_failed and not self._ends_elsewhere
 
@@ -107,6 +114,11 @@ class Judge:
         if any(suspect.is_decisive for suspect in self._suspects):
             causes = [suspect.cause for suspect in self._suspects if suspect.is_decisive]
             return self._differs(f"{steps} agree, but the resume loses state that matters later.", causes)
+        if self._stood_still:
+            advice = (
+                "Look for a loss that is NaN, a rate of zero, or an optimizer that does not hold the model's weights."
+            )
+            return unknown(f"{steps} agree, but they change no weight.", advice, notes=self._unrestored())
         reason = f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit."
         reached_the_end = self._first.has_finished and self._resumed.last_step >= self._first.last_step
         return Verdict("exact", reason + " No later step was compared." * (not reached_the_end), notes=self._limits())

@@ -20,7 +20,7 @@ from . import peers
 from .boundary import followed
 from .files import is_checkpoint, is_named_like_checkpoint
 from .guard import Guard
-from .journal import Journal, Tail
+from .journal import Journal, first_event
 from .servers import commands_in, host_and_port, is_allowed, is_download, refused_programs, shown_address
 
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
@@ -34,7 +34,7 @@ _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed", re.IGNORECAS
 class Outlets:
     def __init__(self, journal: Journal, guard: Guard) -> None:
         self._journal, self._guard = journal, guard
-        first = next(iter(Tail(journal.plan.events)))  # On Linux it is from the parent of all the script's processes.
+        first = first_event(journal.plan)
         self._has_warden, self._ancestor = first["kind"] == "watched", first["pid"]
         guard.handlers |= {
             "http.client.send": self._sent,
@@ -156,7 +156,7 @@ class Outlets:
     def _write(self, path: Path) -> None:
         if not self._guard.boundary.is_scratch(path):
             with self._guard.paused():
-                self._guard.boundary.write(path, is_replaced=False)
+                self._guard.boundary.write(path)
 
 
 def _named_by(word: str, folder: Any) -> list[Path]:

@@ -1,9 +1,10 @@
-"""Who listens at an address of this host, as Linux's /proc shows. Imports only the standard library."""
+"""Who listens at an address or writes a file, as Linux's /proc shows. Imports only the standard library."""
 
 from __future__ import annotations
 
 import os
 import socket
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -33,11 +34,17 @@ def at_path(path: str) -> set[str]:
 def are_held_under(ancestor: int, inodes: set[str]) -> bool:
     """Whether a process that descends from this one has one of these sockets open."""
     links = {f"socket:[{inode}]" for inode in inodes}
-    for process in filter(str.isdecimal, os.listdir("/proc") if links else ()):
-        with suppress(OSError):  # It has just ended.
-            if _descends(int(process), ancestor) and not links.isdisjoint(_open_files(process)):
-                return True
-    return False
+    return bool(links) and any(not links.isdisjoint(_open_files(process)) for process in descendants(ancestor))
+
+
+def files_being_written(unless_under: int | None = None) -> set[str]:
+    """The paths that any process has open for writing, except the descendants of this one."""
+    others = set(_processes()).difference(descendants(unless_under) if unless_under else ())
+    return {path for process in others for path in _open_files(process, only_written=True)}
+
+
+def descendants(ancestor: int) -> list[int]:
+    return [process for process in _processes() if _descends(process, ancestor)]
 
 
 def ids(thread: int) -> tuple[int, int]:
@@ -46,15 +53,24 @@ def ids(thread: int) -> tuple[int, int]:
     return int(fields[b"Tgid"]), int(fields[b"PPid"])
 
 
+def _processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()] if os.path.isdir("/proc") else []
+
+
 def _descends(process: int, ancestor: int) -> bool:
-    parent = ids(process)[1]
+    try:
+        parent = ids(process)[1]
+    except OSError:  # It has just ended.
+        return False
     return parent == ancestor or (parent > 0 and _descends(parent, ancestor))
 
 
-def _open_files(process: str) -> Iterator[str]:
-    for descriptor in os.listdir(f"/proc/{process}/fd"):
-        with suppress(OSError):
-            yield os.readlink(f"/proc/{process}/fd/{descriptor}")
+def _open_files(process: int, *, only_written: bool = False) -> Iterator[str]:
+    with suppress(OSError):  # It has just ended, or is another user's.
+        for link in Path(f"/proc/{process}/fd").iterdir():
+            with suppress(OSError):
+                if not only_written or link.lstat().st_mode & stat.S_IWUSR:
+                    yield os.readlink(link)
 
 
 def _rows(table: str) -> list[list[str]]:

@@ -21,6 +21,7 @@ from .journal import PLAN_VARIABLE, Journal, Plan
 _STARTUP = Path(__file__).with_name("startup")
 # As a package of its own, so that neither torch nor the rest of this one is imported.
 _WARDEN = "import sys; sys.path.append(sys.argv[1]); from rehearse.warden import main; main(sys.argv[2:])"
+_LONGEST_TMPDIR = 60  # The whole path of a socket may have 103 bytes.
 _ENDINGS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -29,6 +30,9 @@ class Job:
 
     def __init__(self, command: Sequence[str], plan: Plan) -> None:
         self.output = plan.records / "output"
+        temporary = Path(plan.scratch, "tmp")
+        temporary.mkdir(exist_ok=True)
+        self._link = _short_name(temporary)
         if sys.platform == "linux":
             command = [sys.executable, "-I", "-S", "-B", "-c", _WARDEN, str(_STARTUP.parents[1]), *command]
         else:
@@ -36,7 +40,7 @@ class Job:
         with self.output.open("wb") as output:
             self._first = subprocess.Popen(
                 command,
-                env=_environment(plan),
+                env=_environment(plan, self._link or temporary),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -87,6 +91,8 @@ class Job:
             if not any(map(_is_alive, stopped)):
                 break
             time.sleep(0.05)
+        if self._link:
+            self._link.unlink(missing_ok=True)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -113,12 +119,20 @@ def _compiler_cache() -> list[str]:
     return named or [usual] * os.path.isdir(usual)
 
 
-def _environment(plan: Plan) -> dict[str, str]:
-    temporary = Path(plan.scratch, "tmp")
-    temporary.mkdir(exist_ok=True)
+def _short_name(folder: Path) -> Path | None:
+    """A link to it, if its path leaves no room for the sockets that a loader's workers make there."""
+    if os.name == "posix" and len(os.fsencode(folder)) > _LONGEST_TMPDIR:
+        with suppress(OSError):
+            (link := Path("/tmp", f"{folder.parent.name}-tmp")).symlink_to(folder)
+            return link
+    return None
+
+
+def _environment(plan: Plan, temporary: Path) -> dict[str, str]:
     return {
         "WANDB_MODE": "disabled",  # A rehearsal is no experiment.
         "HF_HUB_DISABLE_XET": "1",  # Its requests cannot be seen, so that a download would pass for an upload.
+        "JOBLIB_TEMP_FOLDER": str(temporary),  # The arrays that it hands to its workers are named like checkpoints.
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",

@@ -124,6 +124,7 @@ class FirstRecorder(Recorder):
     def __init__(self, journal: Journal, wait_for_writes: Callable[[], None]) -> None:
         super().__init__(journal, wait_for_writes)
         self._events = Tail(self._plan.events)
+        self._early: list[Event] = []
         self._thread: threading.Thread | None = None  # The one that trains.
         self._window: Window | None = None
         self._viewed_at: tuple[int, object] | None = (
@@ -179,7 +180,7 @@ class FirstRecorder(Recorder):
             self._view("start", optimizer)
         if self.seeks_stop:
             self._wait_for_writes()
-        written = [event for event in self._events if event["kind"] == "checkpoint"]
+        written = self._new_checkpoints()
         stop = self._stop_among(written) if self.seeks_stop else None
         if stop is not None and (self._window is None or (stop == self.count and self._is_in_mid_epoch())):
             self._take_stop(optimizer, stop)
@@ -194,10 +195,18 @@ class FirstRecorder(Recorder):
             self._stepped = optimizer, steps.checksum(steps.gradients_of(optimizer))
         return super().after_step(optimizer)
 
+    def _new_checkpoints(self) -> list[Event]:
+        """A faster rank may already have saved after the step that this one is about to take."""
+        heard = [*self._early, *(event for event in self._events if event["kind"] == "checkpoint")]
+        self._early = [event for event in heard if event["step"] > self.count]
+        return [event for event in heard if event["step"] <= self.count]
+
     def _stop_among(self, written: list[Event]) -> int | None:
         for event in reversed(written):
             is_needed = not self._plan.needs or any(is_part_of(event["path"], glob) for glob in self._plan.needs)
-            if event["step"] >= self._plan.after and is_needed and os.path.lexists(self._plan.out / event["path"]):
+            # The first rank may have made its copy, gone on, and deleted the file.
+            is_there = os.path.lexists(self._plan.out / event["path"]) or self._plan.kept(event["step"]).exists()
+            if event["step"] >= self._plan.after and is_needed and is_there:
                 return int(event["step"])
         return None
 

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -17,7 +18,8 @@ from typing import Any, TextIO
 
 from ..._report import abridge
 from . import starts
-from .boundary import label_leftovers, put_back
+from .boundary import label_leftovers
+from .copies import put_back
 from .journal import Plan, is_part_of
 from .judge import Judge
 from .obstacles import about_files, unknown, unusable
@@ -65,12 +67,19 @@ def rehearse(
             plan = replace(plan, allowed=with_addresses(_split(allow, "allow")))
             plan.marks.mkdir()
             try:
-                return _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
-            finally:
-                label_leftovers(plan)
-                put_back(plan)
+                verdict = _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)
+            except BaseException:
+                for note in _tidy_up(plan):
+                    Progress(progress or sys.stderr).say(note)
+                raise
+            return replace(verdict, notes=[*verdict.notes, *_tidy_up(plan)])
         finally:
             _remove(scratch)
+
+
+def _tidy_up(plan: Plan) -> list[str]:
+    label_leftovers(plan)
+    return put_back(plan)
 
 
 class _Rehearsal:

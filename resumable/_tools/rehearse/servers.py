@@ -44,7 +44,7 @@ def is_download(method: str, target: str) -> bool:
 def is_allowed(name: str, allowed: Sequence[str]) -> bool:
     """Of a program, a Unix socket, or a host with or without its port. `allowed` has globs, and may leave ports out."""
     names = name, host_and_port(name)[0]
-    return any(fnmatchcase(each, glob) for glob in allowed for each in names)
+    return any(fnmatchcase(each, glob.replace("[", "[[]")) for glob in allowed for each in names)
 
 
 def with_addresses(allowed: Sequence[str]) -> list[str]:
@@ -52,13 +52,18 @@ def with_addresses(allowed: Sequence[str]) -> list[str]:
     found = list(allowed)
     for host, port in map(host_and_port, allowed):
         with suppress(OSError, UnicodeError):
-            found += (f"{info[4][0]}:{port or '*'}" for info in socket.getaddrinfo(host, None))
+            found += (joined(str(info[4][0]), port or "*") for info in socket.getaddrinfo(host, None))
     return found
 
 
 def host_and_port(name: str) -> tuple[str, str]:
-    host, _, port = name.rpartition(":")
-    return (host.strip("[]"), port) if host and port.isdecimal() else (name, "")
+    """An IPv6 address has a port only after brackets."""
+    found = re.fullmatch(r"(\[.+\]|[^:]+)(?::(\d+))?", name)
+    return (found[1].strip("[]"), found[2] or "") if found else (name, "")
+
+
+def joined(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def shown_address(host: str, target: str) -> str:

@@ -177,6 +177,7 @@ class Comparison:
 
     same: int = 0  # How many steps agree.
     parting: Parting | None = None
+    weights: int | None = None  # The checksum, if all those steps have the same.
     used: frozenset[str] = frozenset()  # The global generators that the first run has drawn from between these steps.
     often_used: frozenset[str] = frozenset()  # Those that it has drawn from for many of them.
     rates_vary: bool = False  # Over these steps.
@@ -194,6 +195,7 @@ def compare(expected: Path, actual: Path, stop: int) -> Comparison:
         if ours.weights != theirs.weights:
             result.parting = Parting(ours, theirs)
             break
+        result.weights = ours.weights if not result.same or result.weights == ours.weights else None
         result.same += 1
     draws, count = Counter[str](), 0
     for count, pair in enumerate(pairwise(read_steps(expected, stop)), 1):  # noqa: B007

@@ -13,20 +13,21 @@ import select
 import signal
 import subprocess
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from . import files, peers
+from . import copies, files, peers
 from .boundary import Boundary, followed, unfollowed
 from .journal import HALTED, PLAN_VARIABLE, Journal, Plan, Tail
-from .servers import is_allowed, is_changing_command
+from .servers import is_allowed, is_changing_command, joined
 from .syscalls import CHANGING, Call, Listener, adopt_orphans
 
 _CANNOT_RUN = 126  # As a shell's exit status.
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _ENDING_SECONDS = 1.0, 10.0
 _DNS_PORT = 53
 _SYSTEMS_SOCKETS = ("/run/", "/dev/", "/var/lib/")  # Such as those that find a user or a host by name.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process.
@@ -83,7 +84,7 @@ class _Warden:
         if not flags & CHANGING:
             return 0
         try:
-            self._boundary.write(path, is_replaced=bool(flags & os.O_TRUNC))
+            self._boundary.write(path, is_replaced=files.may_overwrite(flags))
         except _Refused:
             may_only_read = flags & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR
             if not may_only_read or files.is_checkpoint(path):
@@ -106,7 +107,7 @@ class _Warden:
                 return errno.ECONNREFUSED
             if peers.are_held_under(os.getpid(), sockets):
                 return 0
-        address = f"{peer[0]}:{peer[1]}"
+        address = joined(*peer)
         if not is_allowed(address, plan.allowed) and not self._may_reach_servers(call.thread):
             raise _Refused("connect to", address, server=address)
         return 0
@@ -175,10 +176,11 @@ class _Warden:
         return self._trains.get(process, any(self._trains.values()))
 
 
-def _keep_watch(journal: Journal, listeners: queue.SimpleQueue[Listener | None], scripts: list[int]) -> None:
-    """If the rehearsal itself is killed, the script goes with it."""
+def _keep_watch(journal: Journal, listeners: queue.SimpleQueue[Listener | None]) -> None:
+    """If the rehearsal itself is killed, the script goes with it, and the user's files are put back from here."""
+    parent = os.getppid()
     try:
-        parent, warden, listener = os.getppid(), _Warden(journal), listeners.get()
+        warden, listener = _Warden(journal), listeners.get()
         while os.getppid() == parent:
             is_called = select.select([listener] if listener else [], [], [], _POLL_SECONDS)[0]
             if listener and is_called and (call := listener.receive()):
@@ -186,17 +188,28 @@ def _keep_watch(journal: Journal, listeners: queue.SimpleQueue[Listener | None],
     except Exception:
         traceback.print_exc()
     finally:
-        with suppress(OSError, IndexError):
-            os.killpg(scripts[0], signal.SIGKILL)
+        with suppress(OSError):
+            _end_the_script()
+            if os.getppid() != parent:
+                copies.put_back(journal.plan)
         os._exit(HALTED)
+
+
+def _end_the_script() -> None:
+    """The main thread reaps them."""
+    deadline = time.monotonic() + _ENDING_SECONDS
+    while (processes := peers.descendants(os.getpid())) and time.monotonic() < deadline:
+        for process in processes:
+            with suppress(OSError):
+                os.kill(process, signal.SIGKILL)
+        time.sleep(0.01)
 
 
 def main(command: list[str]) -> None:
     journal = Journal(Plan(**json.loads(os.environ[PLAN_VARIABLE])))
     listeners: queue.SimpleQueue[Listener | None] = queue.SimpleQueue()
-    scripts: list[int] = []
     # Started first, so that its own calls are not held.
-    threading.Thread(target=_keep_watch, args=(journal, listeners, scripts)).start()
+    threading.Thread(target=_keep_watch, args=(journal, listeners)).start()
     adopt_orphans()
     try:
         listeners.put(Listener())
@@ -210,7 +223,6 @@ def main(command: list[str]) -> None:
     except OSError as error:
         print(error, flush=True)
         os._exit(_CANNOT_RUN)
-    scripts.append(script.pid)
     with suppress(ChildProcessError):
         while True:
             child, status = os.wait()

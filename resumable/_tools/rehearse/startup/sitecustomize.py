@@ -81,7 +81,7 @@ def start() -> None:
     journal = _load(f"{_PACKAGE}.journal", _HERE.parent / "journal.py").Journal.of_this_process()
     if journal is None:
         return
-    for name in ("files", "boundary", "servers", "peers"):
+    for name in ("files", "peers", "copies", "boundary", "servers"):
         _load(f"{_PACKAGE}.{name}", _HERE.parent / f"{name}.py")
     guard = _load(f"{_PACKAGE}.guard", _HERE.parent / "guard.py").Guard(journal)
     outlets = _load(f"{_PACKAGE}.outlets", _HERE.parent / "outlets.py").Outlets(journal, guard)

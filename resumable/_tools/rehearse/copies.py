@@ -1,0 +1,59 @@
+"""Copies of the user's logs that a script replaces or deletes, and their return. Imports only the standard library."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from . import peers
+from .journal import Plan
+
+SUFFIX = ".copy"  # Of a folder among the marks. It holds the file, and a note of where that came from.
+
+
+def keep(file: Path, folder: Path) -> None:
+    """Of two processes that get here, the first has the user's version."""
+    draft = Path(tempfile.mkdtemp(dir=folder.parent))
+    (draft / "origin").write_bytes(b"%d %b" % (file.lstat().st_ino, os.fsencode(file)))
+    try:
+        shutil.copy2(file, draft / "file", follow_symlinks=False)
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():
+            raise
+
+
+def put_back(plan: Plan) -> list[str]:
+    """Returns a note for each file whose place is taken. That one is moved out of the scratch folder instead."""
+    notes, in_use, spare = [], peers.files_being_written(), None
+    for folder in sorted(plan.marks.glob(f"*{SUFFIX}")):
+        inode, _, name = (folder / "origin").read_bytes().partition(b" ")
+        copy, path = folder / "file", Path(os.fsdecode(name))
+        try:
+            _restore(copy, path, int(inode), is_in_use=str(path) in in_use)
+        except OSError as error:
+            spare = spare or Path(tempfile.mkdtemp(prefix="not-put-back-", dir=Path(plan.scratch).parent))
+            kept = copy.rename(spare / (folder.stem if os.path.lexists(spare / path.name) else path.name))
+            notes.append(f"Could not put back {path}: {error.strerror or error}. Your version is now {kept}.")
+    return notes
+
+
+def _restore(copy: Path, path: Path, inode: int, *, is_in_use: bool) -> None:
+    """Into the same file if that is still there, for the sake of its owner and its other names."""
+    if Path(os.path.realpath(path.parent)) != path.parent:
+        raise OSError("its folder has become a link")
+    with suppress(FileNotFoundError):
+        ours, found = copy.lstat(), path.lstat()
+        if (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino):
+            return
+        if is_in_use:
+            raise OSError("another process is writing it")
+        if found.st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
+            path.unlink()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(copy, path, follow_symlinks=False)
+    with suppress(PermissionError):  # Only its owner may set a file's times.
+        shutil.copystat(copy, path, follow_symlinks=False)

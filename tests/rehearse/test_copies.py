@@ -1,0 +1,87 @@
+"""Putting the user's logs back loses and damages nothing."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from .test_warden import contents, create, create_database, rehearse_lines
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
+
+
+@pytest.fixture(autouse=True)
+def temporary(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("t")
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    monkeypatch.setenv("TMPDIR", str(folder))
+
+
+def test_a_file_that_is_changed_in_place_is_put_back_under_all_its_names(project):
+    create(project, "results.csv", "a.log", "b.log")
+    os.link("a.log", "twin.log"), os.chmod("b.log", 0o444)
+    before = contents(project)
+    verdict = rehearse_lines("open('results.csv', 'r+').write('x'), sh('truncate -s 0 a.log; rm -f b.log')")
+    assert contents(project) == before and not verdict.notes, str(verdict)
+    assert os.path.samefile("a.log", "twin.log") and os.stat("b.log").st_mode & 0o777 == 0o444
+
+
+def test_a_link_is_put_back_as_a_link(project):
+    create(project, "old/train.log")
+    os.symlink("old", "latest"), os.symlink("old/train.log", "latest.log")
+    rehearse_lines("sh('mkdir new; echo > new/train.log; ln -sfn new latest; rm latest.log')")
+    assert [os.readlink(name) for name in ("latest", "latest.log")] == ["old", "old/train.log"]
+    assert Path("new/train.log").read_text() == "\n"
+
+
+@pytest.mark.parametrize(
+    "line", ["rm a/b.log; mkdir a/b.log", "rm -r a; echo > a", "rm -r a; mkdir c; echo > c/b.log; ln -s c a"]
+)
+def test_a_file_whose_place_is_taken_is_kept_elsewhere_and_the_rest_go_back(line, project):
+    create(project, "a/b.log", *(others := [f"{n}.log" for n in range(5)]))
+    verdict = rehearse_lines(f"sh('rm ?.log; {line}')")
+    (note,) = verdict.notes
+    kept = note.rpartition(" is now ")[2].removesuffix(".")
+    assert {Path(name).read_text() for name in (kept, *others)} == {"weeks of work"}
+
+
+@pytest.mark.parametrize("lines", ["open('logs/a.log', 'w')", "sh('rm -r logs')"])
+def test_a_log_that_another_process_is_writing_stops_the_script(lines, project):
+    create(project, "logs/a.log")
+    with open("logs/a.log", "a") as log:
+        assert "another process is writing" in rehearse_lines(lines).reason
+        log.write("!")
+    assert Path("logs/a.log").read_text() == "weeks of work!"
+
+
+def test_its_own_writers_and_a_lock_do_not(project):
+    create(project, "a.log", "data.lock")
+    with open("data.lock", "a"):
+        verdict = rehearse_lines("log = open('a.log', 'a'); open('data.lock', 'w'), sh('rm a.log')")
+    assert verdict.output == ["reached its end"] and Path("a.log").read_text() == "weeks of work", str(verdict)
+
+
+def test_a_database_of_results_keeps_its_rows(project):
+    create_database(project / "results.db")
+    before = contents(project)
+    assert "results.db" in rehearse_lines("sqlite3.connect('results.db').executescript('drop table t')").reason
+    assert contents(project) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_rehearsal_that_is_ended_puts_back_too(name, project):
+    create(project, "a.log")
+    script = "exec > a.log; touch ready; while sleep 0.01; do echo more; done"
+    with subprocess.Popen([sys.executable, "-m", "resumable", "rehearse", "--", "sh", "-c", script]) as rehearsal:
+        while not os.path.exists("ready") and rehearsal.poll() is None:
+            time.sleep(0.05)
+        rehearsal.send_signal(getattr(signal, name))
+    deadline = time.monotonic() + 30
+    while Path("a.log").read_text() != "weeks of work" and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert os.path.exists("ready") and Path("a.log").read_text() == "weeks of work"
