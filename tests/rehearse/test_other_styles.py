@@ -92,6 +92,14 @@ def test_steps_that_change_no_weight_prove_nothing(verdict_on):
     assert verdict.verdict == "unknown" and "change no weight" in verdict.reason, str(verdict)
 
 
+@pytest.mark.slow
+def test_a_resumed_script_that_hangs_is_not_exact(verdict_on):
+    hangs = "    while first and step == 6: __import__('time').sleep(1)\n"
+    script = COUNTED.edited(", torch.rand(1)", "", "    saves_at += 1\n", f"{hangs}    saves_at += 1\n")
+    verdict = verdict_on(script, time_limit=5)
+    assert verdict.verdict == "unknown" and "hangs" in str(verdict), str(verdict)
+
+
 def test_an_optimizer_in_an_attribute_goes_by_the_scripts_name_for_it(verdict_on):
     verdict = verdict_on(SOLVER.without("self.opt.load_state_dict"))
     assert names(verdict) == ["solver.opt.state"]

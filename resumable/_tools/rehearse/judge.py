@@ -114,6 +114,11 @@ class Judge:
         if any(suspect.is_decisive for suspect in self._suspects):
             causes = [suspect.cause for suspect in self._suspects if suspect.is_decisive]
             return self._differs(f"{steps} agree, but the resume loses state that matters later.", causes)
+        if self._resumed.timed_out and not self._first.timed_out and self._resumed.last_step < self._first.last_step:
+            reason = f"{steps} agree, but the resumed script then met the time limit, and the unbroken one did not."
+            return unknown(
+                reason, "Look for where it hangs, or raise --time-limit.", output=self._resumed.last_output()
+            )
         if self._stood_still:
             advice = (
                 "Look for a loss that is NaN, a rate of zero, or an optimizer that does not hold the model's weights."

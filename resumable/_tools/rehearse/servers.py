@@ -21,9 +21,14 @@ _READING = ("GET", "HEAD", "OPTIONS", "PROPFIND", "CONNECT")
 # A download may have to ask for a token first, or ask the Hub about some paths.
 _BEFORE_A_DOWNLOAD = re.compile(r"^/(latest/api/)?token$|/oauth2/(v[\d.]+/)?token$|^/api/.+/paths-info/")
 
+# Those that send, name a method that does not read, or take more options from a file.
+_NO_READING = r"(?![ =]?(?i:GET|HEAD)\b)"
 _UPLOAD_OPTIONS = {
-    "curl": re.compile(r"-[fiksvLS#]*[TFd].*|--(upload-file|form|json|data.*)|(-\w*X)?(POST|PUT|PATCH|DELETE)"),
-    "wget": re.compile(r"--(post|body)-(file|data).*|(--method=)?(POST|PUT|PATCH|DELETE)"),
+    "curl": re.compile(
+        rf" -[#\d:aBfgGiIjJklLnNOpqRsSvZ]*([dFKQT]|X{_NO_READING})"
+        rf"| --(config|data|form|json|quote|upload-file|request{_NO_READING})"
+    ),
+    "wget": re.compile(rf" --(config|(post|body)-(file|data)|method{_NO_READING})"),
 }
 _COPIERS = ("aws", "gcloud", "gsutil", "rclone", "rsync", "s3cmd", "s5cmd", "scp")
 _REMOTE_PATH = re.compile(r"(?!https?:)[\w@.-]+:")
@@ -81,7 +86,7 @@ def is_changing_command(words: Sequence[str]) -> bool | None:
     """None if its words do not tell."""
     program, arguments = os.path.basename(words[0]), words[1:]
     if program in _UPLOAD_OPTIONS:
-        return any(map(_UPLOAD_OPTIONS[program].fullmatch, arguments))
+        return _UPLOAD_OPTIONS[program].search(" ".join(words)) is not None
     if program in _COPIERS and (remote := [i for i, word in enumerate(words) if _REMOTE_PATH.match(word)]):
         only_fetches = _is_a_source(words, remote[-1]) and _MOVING.isdisjoint(arguments)
         return not only_fetches and _LOOKING.isdisjoint(arguments)
