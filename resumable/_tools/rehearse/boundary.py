@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from .journal import Plan, first_event
 
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
+_SEARCH_SECONDS = 1.0
 _LEFTOVER = "user.resumable.leftover"  # An extended attribute, with the size and the time that the file was left with.
 
 
@@ -34,6 +36,7 @@ class Boundary:
         """A process trains once it has an optimizer. Until then, what it writes is taken for a cache of data."""
         self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
+        self._in_use, self._search_due = set[str](), 0.0
 
     def write(self, path: Path, *, is_checkpoint: bool = False, is_replaced: bool = True) -> None:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
@@ -109,18 +112,20 @@ class Boundary:
     def _keep_copies(self, path: Path) -> None:
         """A copy could not give another writer back what it goes on to write."""
         project = Path(self._plan.project)
-        wanted = {
-            file: copy
-            for file in self._users(path, through_link=False)
-            if (file.is_file() or file.is_symlink())
-            and not (copy := self._mark(file).with_suffix(copies.SUFFIX)).exists()
-            and not files.can_be_made_again(file, project, is_training=self._is_training())
-        }
-        in_use = peers.files_being_written(unless_under=first_event(self._plan)["pid"]) if wanted else ()
-        for file, copy in wanted.items():
-            if str(file) in in_use:
-                self._refuse("replace a file that another process is writing,", file)
-            copies.keep(file, copy)
+        for file in self._users(path, through_link=False):
+            copy = self._mark(file).with_suffix(copies.SUFFIX)
+            is_wanted = (file.is_file() or file.is_symlink()) and not copy.exists()
+            if is_wanted and not files.can_be_made_again(file, project, is_training=self._is_training()):
+                if self._has_other_writer(file):
+                    self._refuse("replace a file that another process is writing,", file)
+                copies.keep(file, copy)
+
+    def _has_other_writer(self, file: Path) -> bool:
+        """One search of all processes serves a while, since a folder may be deleted file by file."""
+        if time.monotonic() >= self._search_due:
+            self._in_use = peers.files_being_written(unless_under=first_event(self._plan)["pid"])
+            self._search_due = time.monotonic() + _SEARCH_SECONDS
+        return str(file) in self._in_use
 
     def _users(self, path: Path, *, through_link: bool = True) -> Iterator[Path]:
         """The files at this path that were there before the rehearsal."""
