@@ -59,6 +59,10 @@ COMMANDS = {
         "curl -XDELETE http://host",
         "curl --data-binary @a http://host",
         "curl -d finished http://host",
+        "curl -4OT a http://host",
+        "curl -K upload.cfg",
+        "curl --request MOVE http://host",
+        "wget --method delete http://host",
         "wget --post-file=a http://host",
         "git -C a push",
         "docker run image",
@@ -74,6 +78,7 @@ COMMANDS = {
         "gsutil ls gs://b",
         "scp host:a .",
         "curl -fsSL -o File http://host",
+        "curl -X GET -oData http://host",
         "wget -T 5 http://host",
     ],
     None: ["docker ps", "srun --version", "which ssh", "rsync -a a b", "echo '"],
@@ -240,6 +245,24 @@ def test_a_server_that_is_allowed_takes_anything(name, web):
 def test_so_may_a_program_send_and_another_port_is_no_leave(web):
     assert_stopped(rehearse_lines("sh('curl -d done $URL')", allow=["127.0.0.1:1"]))
     assert rehearse_lines("sh('curl -d done $URL')", allow="curl").status == 2 and web.requests == ["POST /"]
+
+
+@watched
+@pytest.mark.parametrize("line", ["urlopen('http://[::1]:%d' % port, b'')", "socket.create_connection(('::1', port))"])
+def test_what_the_message_gives_allows_an_ipv6_server(line, project):
+    try:
+        server = type("Server", (ThreadingHTTPServer,), {"address_family": socket.AF_INET6})(("::1", 0), StandIn)
+    except OSError:
+        pytest.skip("It needs IPv6.")
+    with server:
+        server.requests, server.url = [], ""
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        lines = f"import socket; from urllib.request import urlopen; port = {server.server_port}\n{line}"
+        stopped = rehearse_lines(lines)
+        allowed = rehearse_lines(lines, allow=str(stopped).rpartition("--allow ")[2].removesuffix("."))
+        server.shutdown()
+    assert_stopped(stopped)
+    assert allowed.output == ["reached its end"], str(allowed)
 
 
 OWN_SERVERS = """\

@@ -21,9 +21,14 @@ _READING = ("GET", "HEAD", "OPTIONS", "PROPFIND", "CONNECT")
 # A download may have to ask for a token first, or ask the Hub about some paths.
 _BEFORE_A_DOWNLOAD = re.compile(r"^/(latest/api/)?token$|/oauth2/(v[\d.]+/)?token$|^/api/.+/paths-info/")
 
+# Those that send, name a method that does not read, or take more options from a file.
+_NO_READING = r"(?![ =]?(?i:GET|HEAD)\b)"
 _UPLOAD_OPTIONS = {
-    "curl": re.compile(r"-[fiksvLS#]*[TFd].*|--(upload-file|form|json|data.*)|(-\w*X)?(POST|PUT|PATCH|DELETE)"),
-    "wget": re.compile(r"--(post|body)-(file|data).*|(--method=)?(POST|PUT|PATCH|DELETE)"),
+    "curl": re.compile(
+        rf" -[#\d:aBfgGiIjJklLnNOpqRsSvZ]*([dFKQT]|X{_NO_READING})"
+        rf"| --(config|data|form|json|quote|upload-file|request{_NO_READING})"
+    ),
+    "wget": re.compile(rf" --(config|(post|body)-(file|data)|method{_NO_READING})"),
 }
 _COPIERS = ("aws", "gcloud", "gsutil", "rclone", "rsync", "s3cmd", "s5cmd", "scp")
 _REMOTE_PATH = re.compile(r"(?!https?:)[\w@.-]+:")
@@ -44,7 +49,7 @@ def is_download(method: str, target: str) -> bool:
 def is_allowed(name: str, allowed: Sequence[str]) -> bool:
     """Of a program, a Unix socket, or a host with or without its port. `allowed` has globs, and may leave ports out."""
     names = name, host_and_port(name)[0]
-    return any(fnmatchcase(each, glob) for glob in allowed for each in names)
+    return any(fnmatchcase(each, glob.replace("[", "[[]")) for glob in allowed for each in names)
 
 
 def with_addresses(allowed: Sequence[str]) -> list[str]:
@@ -52,13 +57,18 @@ def with_addresses(allowed: Sequence[str]) -> list[str]:
     found = list(allowed)
     for host, port in map(host_and_port, allowed):
         with suppress(OSError, UnicodeError):
-            found += (f"{info[4][0]}:{port or '*'}" for info in socket.getaddrinfo(host, None))
+            found += (joined(str(info[4][0]), port or "*") for info in socket.getaddrinfo(host, None))
     return found
 
 
 def host_and_port(name: str) -> tuple[str, str]:
-    host, _, port = name.rpartition(":")
-    return (host.strip("[]"), port) if host and port.isdecimal() else (name, "")
+    """An IPv6 address has a port only after brackets."""
+    found = re.fullmatch(r"(\[.+\]|[^:]+)(?::(\d+))?", name)
+    return (found[1].strip("[]"), found[2] or "") if found else (name, "")
+
+
+def joined(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def shown_address(host: str, target: str) -> str:
@@ -76,7 +86,7 @@ def is_changing_command(words: Sequence[str]) -> bool | None:
     """None if its words do not tell."""
     program, arguments = os.path.basename(words[0]), words[1:]
     if program in _UPLOAD_OPTIONS:
-        return any(map(_UPLOAD_OPTIONS[program].fullmatch, arguments))
+        return _UPLOAD_OPTIONS[program].search(" ".join(words)) is not None
     if program in _COPIERS and (remote := [i for i, word in enumerate(words) if _REMOTE_PATH.match(word)]):
         only_fetches = _is_a_source(words, remote[-1]) and _MOVING.isdisjoint(arguments)
         return not only_fetches and _LOOKING.isdisjoint(arguments)
