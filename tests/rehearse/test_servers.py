@@ -153,6 +153,8 @@ UPLOADS = [
     pytest.param(AIOHTTP, id="aiohttp"),
     pytest.param("os.system('curl -u me:hunter2 -T mine/a $URL')", id="curl"),
     pytest.param("from urllib.request import urlopen; urlopen(url, b'forget=a')", id="a small POST"),
+    slow(AIOHTTP.replace(".put(", ".ws_connect("), id="a WebSocket"),
+    slow("import anyio; anyio.run(anyio.connect_tcp, '127.0.0.1', int(os.environ['PORT']))", id="anyio"),
     slow("import httpx2, asyncio; asyncio.run(httpx2.AsyncClient().put(url))", id="httpx, async"),
     slow("import requests; requests.post(url, files={'a': open('mine/a')})", id="a form"),
     slow(HUB + "hub.upload_file(path_or_fileobj='mine/a', path_in_repo='a', repo_id='me/a')", id="a file to the Hub"),

@@ -12,6 +12,8 @@ import os
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -26,7 +28,8 @@ from .servers import commands_in, host_and_port, is_allowed, is_download, refuse
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
 _HOST_FIELD = re.compile(rb"\r\nhost: *(\S+)", re.IGNORECASE)
 # The modules whose requests are judged, and those in whose tasks they connect.
-_WATCHED_CLIENT = re.compile(r"(http\.client|urllib3|httpcore2?|anyio\._core\._sockets|aiohttp|aiohappyeyeballs)\b")
+_WATCHED_CLIENT = re.compile(r"(http\.client|urllib3|httpcore2?|aiohttp|aiohappyeyeballs)\b")
+_connects_for_httpx = ContextVar("connects_for_httpx", default=False)  # In a task of anyio's, which others use too.
 _REMOTE_CHANGES = ("open", "pipe", "pipe_file", "put", "put_file", "rm", "rm_file", "mv")
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed", re.IGNORECASE)  # Each gets a guard of its own.
 
@@ -60,7 +63,8 @@ class Outlets:
 
     def _connected(self, connection: Any, address: object) -> None:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        if self._has_warden and isinstance(address, tuple) and any(map(_WATCHED_CLIENT.match, callers)):
+        is_watched = _connects_for_httpx.get() or any(map(_WATCHED_CLIENT.match, callers))
+        if self._has_warden and isinstance(address, tuple) and is_watched:
             self._journal.plan.client_mark(os.fstat(connection.fileno()).st_ino).touch()
 
     def _sent(self, connection: object, data: object) -> None:
@@ -79,7 +83,17 @@ class Outlets:
             host = next((value for name, value in request.headers if name.lower() == b"host"), request.url.host)
             self._request(request.method.decode(), request.url.target.decode("latin-1"), host.decode("latin-1"))
 
+        async def connect_tcp(*arguments: Any, **options: Any) -> Any:
+            token = _connects_for_httpx.set(True)
+            try:
+                return await connect(*arguments, **options)
+            finally:
+                _connects_for_httpx.reset(token)
+
         package.Request.__init__ = build_and_judge
+        with suppress(AttributeError):  # It has none without anyio.
+            connect = package.AnyIOBackend.connect_tcp
+            package.AnyIOBackend.connect_tcp = connect_tcp
 
     def _watch_aiohttp(self, module: Any) -> None:
         write = module.StreamWriter.write_headers
@@ -87,7 +101,7 @@ class Outlets:
         async def write_headers(writer: object, status_line: str, headers: Any) -> None:
             if not status_line.startswith("HTTP/"):  # As a server's answer does.
                 method, target, *_ = status_line.split()
-                self._request(method, target, headers.get("Host", ""))
+                self._request("UPGRADE" if "Upgrade" in headers else method, target, headers.get("Host", ""))
             await write(writer, status_line, headers)
 
         module.StreamWriter.write_headers = write_headers
