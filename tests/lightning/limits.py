@@ -223,7 +223,85 @@ class TrainsByItsBudget(Limit):
         return self.limit is not None and self.steps >= self.limit
 
 
+class NotesItsStop(Budget):
+    stopped = False
+
+    def step(self, step, bias):
+        self.stopped |= super().step(step, bias)
+        return self.stopped
+
+
+class LogsItsRate(Budget):
+    def step(self, step, bias):
+        self.steps += 1
+        if self.steps % 2 == 0:
+            rate = self.steps / time.perf_counter()
+            print(rate)
+        if self.steps >= self.limit:
+            self.report()
+            return True
+        return False
+
+    def report(self):
+        print("The budget is spent.")
+
+
 BUDGETS = {Budget: "steps", CountsDown: "left", SumsSeconds: "spent", HasAPurse: "purse.spent", InATensor: "steps"}
+BUDGETS |= {NotesItsStop: "steps", LogsItsRate: "steps"}
+
+
+class WarmsUpFirst(Limit):
+    count = 0
+
+    def step(self, step, bias):
+        self.count += 1
+        if self.count <= 1:
+            return False
+        if is_due(step):
+            bias += 1
+            return True
+        bias += 1
+        return False
+
+
+class WarmsUpOrLooks(WarmsUpFirst):
+    def step(self, step, bias):
+        self.count += 1
+        if self.count <= 1:
+            bias.add_(1)
+        elif is_due(step):
+            return True
+        return False
+
+
+class WatchesItsAverage(Limit):
+    average = 0.0
+
+    def step(self, step, bias):
+        self.average = 0.9 * self.average + 0.1 * bias.sum().item()
+        bias += self.average
+        return math.isnan(self.average) or is_due(step)
+
+
+class IsFarFromItsLimit(Limit):
+    count, limit = 0, 1000
+
+    def step(self, step, bias):
+        self.count += 1
+        bias += self.count
+        return self.count >= self.limit or is_due(self.count)
+
+
+class IsToldByTheEnvironment(Limit):
+    count = 0
+
+    def step(self, step, bias):
+        self.count += 1
+        bias += self.count
+        return self.count == int(os.environ.get("STOP_AT", "-1"))
+
+
+NO_BUDGETS = [WarmsUpFirst, WarmsUpOrLooks, WatchesItsAverage, IsFarFromItsLimit, IsToldByTheEnvironment]
 
 
 class Records(Limit):

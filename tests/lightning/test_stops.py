@@ -124,6 +124,36 @@ def test_each_job_gets_its_whole_budget(kind):
     assert f"callbacks/Mine/{limits.BUDGETS[kind]}" in str(report_of(third)).split("\n")[0]
 
 
+@pytest.mark.parametrize("kind", limits.NO_BUDGETS)
+def test_a_number_that_the_stop_reads_comes_back_if_it_is_no_budget(kind, monkeypatch):
+    with monkeypatch.context() as first_job:
+        first_job.setenv("STOP_AT", "3")
+        assert stopped(job_with(), as_callback(kind), at=3) == 3
+    resumed = fit(job_with(), as_callback(kind), resume="stopped.ckpt")
+    assert_same(outcome(resumed), outcome(fit(job_with(), as_callback(kind))))
+    assert report_of(resumed).exact
+
+
+def test_a_warm_up_that_ends_at_the_stop_is_named():
+    assert stopped(job_with(), as_callback(limits.WarmsUpFirst)) == 2
+    assert_named("callbacks/Mine/count", job_with(callbacks=[as_callback(limits.WarmsUpFirst)]), "stopped.ckpt")
+
+
+class CountsFromItsStart(Callback):
+    began = 0
+
+    def on_train_start(self, trainer, module):
+        self.began, self.limit = trainer.global_step, 2
+
+    def on_train_batch_end(self, trainer, *arguments):
+        trainer.should_stop |= trainer.global_step - self.began >= self.limit
+
+
+def test_the_step_at_which_a_job_began_is_that_jobs_own():
+    steps = [stopped(job_with(), CountsFromItsStart(), resume=path) for path in (None, "stopped.ckpt", "stopped.ckpt")]
+    assert steps == [2, 4, 6]
+
+
 @pytest.mark.parametrize("limit", [None, 5])
 def test_a_count_comes_back_if_its_limit_has_been_raised_or_turned_off(limit):
     def built(limit):

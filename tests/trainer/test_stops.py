@@ -271,6 +271,20 @@ def test_a_flag_on_one_rank_costs_the_others_no_counter(tmp_path):
         assert resumed.state == unbroken.state and resumed.report.exact
 
 
+class SharesItsBudget(limits.Budget):
+    def step(self, step, bias):
+        is_spent = torch.tensor(int(dist.get_rank() == 0 and super().step(step, bias)))
+        dist.broadcast(is_spent, 0)
+        return bool(is_spent)
+
+
+@pytest.mark.slow
+def test_a_budget_that_one_rank_counts_is_whole_in_each_job(tmp_path):
+    forked(lambda: train(tmp_path, callbacks=[as_callback(SharesItsBudget)]), ranks=2)
+    for resumed in forked(lambda: train(tmp_path, True, callbacks=[as_callback(SharesItsBudget)]), ranks=2):
+        assert resumed.state["step"] == 4 and resumed.report.exact
+
+
 class Obeys(limits.File, ResumableTrainer):
     def __init__(self, *args, **kwargs):
         ResumableTrainer.__init__(self, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,37 +17,50 @@ from .values import Path, is_helper
 _REQUESTS = ("should_training_stop", "should_stop")  # The Trainer's and Lightning's.
 _STOP: Path = ("<stop>",)
 _CALLED = "<called>"
-_TELLING = ("print", "info", "debug", "warning", "warn")
+_ENVIRON = "<environ>"
+_PROGRESS = ("global_step", "current_epoch", "epoch", "num_input_tokens_seen")  # The trainers' own counts.
+_TELLING = ("print", "info", "debug", "warning", "warn", "log", "log_metrics", "add_scalar", "rank_zero_info")
+_SHARING = ("broadcast", "broadcast_object_list", "all_reduce")  # How ranks agree on a stop.
+
+_Conditions = tuple[tuple[ast.expr, bool], ...]  # The outermost first, each with whether it holds.
 
 
 class _Statement(NamedTuple):
     sets: set[Path]
-    reads: dict[Path, list[ast.AST]]  # With the places in the source, also of the conditions under which it runs.
+    value: ast.AST
+    conditions: _Conditions
+    reads: set[Path]  # In both of those.
+    method: _Method
+    is_aside: bool = False  # It is a test, gives a value to a local variable, or only tells of a value.
 
 
 class _Method:
     """Its paths begin with the owner's name for `self`, and with the method's own for any other variable."""
 
     def __init__(self, function: Any, tree: ast.FunctionDef, holder: Path) -> None:
-        self._holder, self._tree, self._path = holder, tree, (*holder, tree.name)
+        self._holder, self._tree, self.path = holder, tree, (*holder, tree.name)
         self.scope = f"{function.__qualname__}()"
         self._arguments = {(self.scope, it.arg) for it in tree.args.args}  # What is done to these decides nothing.
         self.outer: dict[str, Any] = {}  # The globals and the closure's variables that it names.
         with suppress(ValueError):  # A cell is still empty.
             variables = inspect.getclosurevars(function)
             self.outer = {**variables.globals, **variables.nonlocals}
-        self.statements = list(self._statements(tree.body, []))
+        self.statements = list(self._statements(tree.body, ()))
 
-    def uses(self) -> Iterator[tuple[Path, ast.AST]]:
-        """All that it reads, apart from what it prints or logs."""
-        calls = (it for it in ast.walk(self._tree) if isinstance(it, ast.Call))
-        told = {part for it in calls if ast.unparse(it.func).rpartition(".")[2] in _TELLING for part in ast.walk(it)}
-        loads = (it for it in ast.walk(self._tree) if isinstance(getattr(it, "ctx", None), ast.Load))
-        return ((self._path_of(it), it) for it in loads if it not in told)
+    def loads(self, within: ast.AST | None = None) -> Iterator[tuple[Path, ast.AST]]:
+        nodes = ast.walk(within or self._tree)
+        return ((self._path_of(it), it) for it in nodes if isinstance(getattr(it, "ctx", None), ast.Load))
+
+    def mentions(self, paths: set[Path], within: ast.AST) -> bool:
+        return any(path in paths for path, _ in self.loads(within))
 
     def _path_of(self, node: ast.AST) -> Path:
         """Empty for an expression that is no chain of attributes and keys."""
         match node:
+            case ast.Call(source, [ast.Constant(str(name)), *_]) | ast.Subscript(source, ast.Constant(str(name))) if (
+                ast.unparse(source).removeprefix("os.") in ("environ", "environ.get", "getenv")
+            ):
+                return _ENVIRON, name
             case ast.Attribute(inner, name) | ast.Subscript(inner, ast.Constant(str(name))):
                 return (*start, name) if (start := self._path_of(inner)) else ()
             case ast.Name("self") | ast.Call(ast.Name("super")):
@@ -55,31 +69,43 @@ class _Method:
                 return self.scope, name
         return ()
 
-    def _statements(self, body: Sequence[ast.AST], conditions: list[ast.expr]) -> Iterator[_Statement]:
+    def _statements(self, body: Sequence[ast.AST], conditions: _Conditions) -> Iterator[_Statement]:
         for node in body:
-            tests = [node.test] if isinstance(node, (ast.If, ast.While)) else []
-            if parts := [it for it in ast.iter_child_nodes(node) if isinstance(it, (ast.stmt, ast.excepthandler))]:
-                yield from self._statements(parts, conditions + tests)
+            if isinstance(node, (ast.If, ast.While)):
+                yield from self._of_value(set(), node.test, conditions, is_aside=True)
+                yield from self._statements(node.body, (*conditions, (node.test, True)))
+                yield from self._statements(node.orelse, (*conditions, (node.test, False)))
                 if any(isinstance(it, (ast.Return, ast.Break, ast.Continue)) for it in ast.walk(node)):
-                    conditions = conditions + tests
+                    conditions = (*conditions, (node.test, False))
+            elif parts := [it for it in ast.iter_child_nodes(node) if isinstance(it, (ast.stmt, ast.excepthandler))]:
+                yield from self._statements(parts, conditions)
+                leaves = (it for it in ast.walk(node) if isinstance(it, ast.If) and isinstance(it.body[-1], ast.Return))
+                conditions = (*conditions, *((it.test, False) for it in leaves))
             elif pairs := _single_assignments(node):
                 yield from self._statements(pairs, conditions)
             elif value := getattr(node, "value", None):
                 targets = [it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store)]
                 sets = {_STOP if _is_request(it) else self._path_of(it) for it in targets} - self._arguments
-                returns = [self._path] * isinstance(node, ast.Return)
-                yield _Statement({*sets, *returns}, self._reads([value, *conditions]))
-                called = (self._path_of(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
-                yield _Statement({(*path, _CALLED) for path in called}, self._reads(conditions))
+                returns = [self.path] * isinstance(node, ast.Return)
+                yield from self._of_value({*sets, *returns}, value, conditions, is_aside=_is_aside(node))
 
-    def _reads(self, expressions: Iterable[ast.AST]) -> dict[Path, list[ast.AST]]:
+    def _of_value(
+        self, sets: set[Path], value: ast.AST, conditions: _Conditions, *, is_aside: bool
+    ) -> Iterator[_Statement]:
+        """A call counts as a statement of its own, which sets that the callee runs."""
+        under = {(*self.path, _CALLED), *self._reads(test for test, _ in conditions)}
+        yield _Statement(sets, value, conditions, under | self._reads([value]), self, is_aside)
+        called = (self._path_of(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
+        yield _Statement({(*path, _CALLED) for path in called}, ast.Pass(), conditions, under, self, is_aside=True)
+
+    def _reads(self, expressions: Iterable[ast.AST]) -> set[Path]:
         """A remainder, as in `steps % 10 == 0`, only says when to look, and is left out."""
-        found: dict[Path, list[ast.AST]] = {(*self._path, _CALLED): []}
+        found = set[Path]()
         for node in (pending := list(expressions)):
             if not isinstance(getattr(node, "op", None), ast.Mod):
-                found.setdefault(self._path_of(node), []).append(node)
+                found.add(self._path_of(node))
                 pending += ast.iter_child_nodes(node)
-        return {path: places for path, places in found.items() if path}
+        return found - {()}
 
 
 class Decision:
@@ -88,25 +114,80 @@ class Decision:
         holders |= {(name, key): value for key, value in vars(owner).items() if is_helper(value)}
         self._methods = [method for path, holder in holders.items() for method in _methods_of(holder, path)]
         self._roots = {name: owner} | {method.scope: method.outer for method in self._methods}
-        self._statements: list[_Statement] = []  # Those that lead to the stop.
+        self._all = [statement for method in self._methods for statement in method.statements]
         self.reads = {_STOP}
-        pending = [statement for method in self._methods for statement in method.statements]
-        while found := [it for it in pending if it.sets & self.reads]:
-            pending = [it for it in pending if not it.sets & self.reads]
-            self._statements += found
-            self.reads.update(*(it.reads for it in found))
+        while more := {path for it in self._all if it.sets & self.reads for path in it.reads} - self.reads:
+            self.reads |= more
+        self._leading = [it for it in self._all if it.sets & self.reads]  # To the stop.
 
     def value_of(self, path: Path) -> Any:
         """None if there is none, as for a local variable. No property is run."""
+        if path[0] == _ENVIRON:
+            return _as_number(os.environ.get(path[1]))
         return reduce(_part, path[1:], self._roots.get(path[0]))
 
+    def written_limits(self) -> set[float]:
+        """The numbers that its comparisons spell out."""
+        expressions = (part for it in self._leading for part in (it.value, *(test for test, _ in it.conditions)))
+        comparisons = (it for part in expressions for it in ast.walk(part) if isinstance(it, ast.Compare))
+        numbers = (_as_number(it.value) for part in comparisons for it in ast.walk(part) if type(it) is ast.Constant)
+        return {number for number in numbers if number is not None}
+
+    def marks(self) -> set[Path]:
+        """What is computed from the trainer's progress, as the step at which a job began is."""
+        return self._derived({path for path in self.reads if path[-1] in _PROGRESS}, self._leading)
+
     def is_only_reader(self, path: Path) -> bool:
-        """Of this value, and of those that are computed from it."""
-        derived = {path}
-        while more := {new for it in self._statements if derived & it.reads.keys() for new in it.sets} - derived:
-            derived |= more
-        own = {place for it in self._statements for places in it.reads.values() for place in places}
-        return all(place in own for method in self._methods for used, place in method.uses() if used in derived)
+        """Whether this value, and those that are computed from it, decide nothing but the stop."""
+        idle = [it for it in self._all if it.is_aside or it.sets & self.reads]
+        derived = self._derived({path}, idle, or_under=True)
+        places = {place for it in idle for place in ast.walk(it.value)}
+        if any(used in derived and at not in places for method in self._methods for used, at in method.loads()):
+            return False
+        own = {(*method.path, _CALLED) for method in self._methods}
+        work = (it for it in self._all if it.sets & own or not (it.is_aside or it.sets & self.reads))
+        return not any(self._is_steered(it, derived) for it in work)
+
+    def _derived(self, paths: set[Path], statements: list[_Statement], *, or_under: bool = False) -> set[Path]:
+        def follows(it: _Statement) -> bool:
+            tests = (test for test, _ in it.conditions if or_under)
+            return any(it.method.mentions(paths, part) for part in (it.value, *tests))
+
+        while more := {new for it in statements if it.sets - paths and follows(it) for new in it.sets} - paths:
+            paths = paths | more
+        return paths
+
+    def _is_steered(self, work: _Statement, paths: set[Path]) -> bool:
+        """By one of these. It is not if it goes with the stop, or only has to wait for the stop's own test."""
+        stops = [it.conditions for it in self._leading if it.conditions and self._asks(it)]
+        if any(work.conditions[: len(conditions)] == conditions for conditions in stops):
+            return False
+        tests = {test for test, _ in work.conditions} - {conditions[-1][0] for conditions in stops}
+        return any(work.method.mentions(paths, test) for test in tests)
+
+    def _asks(self, statement: _Statement) -> bool:
+        """For the stop: it sets or returns True, or calls a method that does so in any case."""
+        always = (it for it in self._leading if not it.conditions and _is_true(it.value))
+        return _is_true(statement.value) or any((*it.method.path, _CALLED) in statement.sets for it in always)
+
+
+def _is_true(value: ast.AST) -> bool:
+    return isinstance(value, ast.Constant) and value.value is True
+
+
+def _as_number(value: object) -> float | None:
+    with suppress(ValueError, OverflowError):
+        return float(value) if type(value) is int or isinstance(value, (float, str)) else None
+    return None
+
+
+def _is_aside(node: ast.AST) -> bool:
+    match node:
+        case ast.Expr(ast.Call(function)):
+            return ast.unparse(function).rpartition(".")[2] in (*_TELLING, *_SHARING)
+        case ast.Assign([ast.Name()]) | ast.Return(ast.Constant() | ast.Name("control")):
+            return True
+    return False
 
 
 def _single_assignments(node: ast.AST) -> list[ast.Assign]:

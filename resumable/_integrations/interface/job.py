@@ -55,6 +55,7 @@ class Job:
         self._seen: dict[str, dict[Path, Sighting]] = {}  # By owner, at the last look.
         self._changed: set[Path] = set()  # By training, in this job or an earlier one.
         self._flips: dict[Path, int | None] = {}  # The step in which a flag has turned. None if in several.
+        self._earlier: dict[Path, float] = {}  # What a number was before this job's steps last changed it.
         self._times: dict[Path, Time] = {}
         self._signalled: dict[Path, tuple[Sighting, int]] = {}  # What a handler has left there, and in which step.
         self._before_handlers: list[dict[Path, Sighting]] = []  # For each that is under way.
@@ -125,7 +126,7 @@ class Job:
         self._times |= renewed
         self._changed -= self._left.keys()
         self._flips = {path: None for path in self._flips if path not in self._left}
-        self._left, self._kept = {}, {}
+        self._left, self._kept, self._earlier = {}, {}, {}
 
     def begin_step(self, done: int) -> None:
         """`done` counts the steps of the whole run."""
@@ -198,6 +199,8 @@ class Job:
                 self._times.pop(path, None)
             if notes:
                 self._changed.add(path)
+                if was is not None and is_number(was):
+                    self._earlier[path] = was
                 has_turned = type(seen.value) is bool and seen.value != (was is True)
                 if has_turned or (type(seen.value) is str and is_request(path)):
                     self._flips[path] = None if path in self._flips else self._steps
@@ -302,15 +305,25 @@ class Job:
                 yield _left("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
     def _of_budgets(self, name: str) -> Iterator[Remark]:
-        """The counters and sums that the decision to stop has read. Restored, they would be spent already."""
+        """The numbers that have brought about the stop. Restored, they would be spent already."""
         decision, changed = Decision(name, self._owners()[name]), self._state.changed_names()
         numbers = {path: it for path in sorted(decision.reads) if is_number(it := decision.value_of(path))}
         numbers = {path: it for path, it in numbers.items() if path not in self._times and not _is_clock(path, it)}
-        spent = [path for path in numbers if len(path) <= 3 and f"{path[0]}/{label(path)}" in changed]
-        limits = [[path, float(it)] for path, it in numbers.items() if path not in spent and math.isfinite(it)]
+        marks = decision.marks().intersection(self._own(numbers, name))
+        moving = [path for path in numbers if path in marks or f"{path[0]}/{label(path)}" in changed]
+        limits = {path: float(it) for path, it in numbers.items() if path not in moving and math.isfinite(it)}
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
-        for path in spent:
-            yield _left("stopped", path, detail, spoils=not decision.is_only_reader(path)) | {"limits": limits}
+        for path in (path for path in moving if len(path) <= 3):
+            if path in self._earlier or path not in self._seen[name]:  # It has counted, or is not watched, as a tensor.
+                low, high = sorted((self._earlier.get(path, numbers[path]), numbers[path]))
+            elif path in marks:
+                low = high = self._steps
+            else:
+                continue
+            reached = {it for it in (*limits.values(), *decision.written_limits()) if low <= it <= high}
+            if (is_only_for_the_stop := decision.is_only_reader(path)) or reached:
+                own = [[at, it] for at, it in limits.items() if it in reached or not reached]
+                yield _left("stopped", path, detail, spoils=not is_only_for_the_stop) | {"limits": own}
 
     def _is_raised(self, name: str, limits: Iterable[tuple[Path, float]]) -> bool:
         """Whether the code has raised one of a budget's limits since the save, or has turned it off."""
@@ -321,7 +334,7 @@ class Job:
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
         name, flags = stopper.name, self._flags(stopper.name, stopper.step)
         is_early_stopping = stopper.judges and not self._has_had_signal and not self._keeps_time(name)
-        if not (is_early_stopping or self._has_had_signal or any(map(is_request, flags))):
+        if not (is_early_stopping or self._has_had_signal):
             yield from self._of_budgets(name)
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
