@@ -176,20 +176,23 @@ class Flow:
             pending += new.difference(ends)
         return found
 
-    def rest_of_iteration(self, place: int) -> tuple[list[int], bool]:
-        """The places that may follow this one until the innermost loop goes round, and whether there is a loop."""
+    def rest_of_iteration(self, place: int) -> tuple[list[int], int | None]:
+        """The places that may follow this one until the innermost loop goes round, and that loop's head."""
         ahead, turns = {place}, dict[int, int]()  # The latter has, by each loop's head, the last jump back to it.
         for at in range(place, len(self.instructions)):
             for after in self.successors(at) if at in ahead else ():
                 ahead.add(after)
                 turns |= {after: at} if after <= place else {}
         if not turns:
-            return sorted(ahead - {place}), False
-        ways = {head := max(turns)}
-        for at in range(turns[head], place, -1):
-            if at in ahead and not ways.isdisjoint(self.successors(at)):
-                ways.add(at)
-        return sorted(ways - {head}), True
+            return sorted(at for at in ahead if at > place), None
+        head = max(turns)
+        # A `while` may have a second head, its test, to which a `continue` jumps.
+        ways = {at for at in turns if at == head or (turns[at] < turns[head] and not self.loops.keys() & {at, head})}
+        inside = sorted((at for at in ahead if at > place), reverse=True)
+        count = 0
+        while count < (count := len(ways)):  # The body of an inner loop leads on by a jump back.
+            ways.update(at for at in inside if not ways.isdisjoint(self.successors(at)))
+        return sorted(at for at in ways if at > place), head
 
     def is_read_in(self, name: str, loop: ForLoop) -> bool:
         return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))

@@ -3,11 +3,27 @@
 import warnings
 
 import pytest
-import torch  # noqa: F401 - for the script
+import torch
 
-from resumable import ResumableState, ResumeWarning, Run  # noqa: F401
+from resumable import ResumableState, ResumeWarning, Run
 
-from ..support import Net, loss_of  # noqa: F401
+from ..support import Net, loss_of
+
+
+class Agent:
+    def __init__(self, net, rate):
+        self.net, self.rate = net, rate
+
+    def tick(self):
+        self.rate.step()
+
+    @torch.no_grad()
+    def evaluate(self):
+        return loss_of(self.net)
+
+    def log(self):
+        print(self.rate.get_last_lr())
+
 
 SCRIPT = """
 def main():
@@ -17,6 +33,9 @@ def main():
     state = ResumableState(model, optimizer, schedule)
     def finish():
         run.step()
+    def tick(schedule):
+        schedule.step()
+    agent = Agent(model, schedule)
     with Run(folder, state, every_steps=2, background=False) as run:
         report = run.resume()
         for _ in range(1):
@@ -39,6 +58,12 @@ ENDINGS = {
     "finish(); state.scheduler.step()": INEXACT,
     "state.step += 1; run.save(); schedule.step()": INEXACT,
     "run.step(); state.step % 100 or loss_of(model)": RESERVED,
+    "run.step(); agent.evaluate()": RESERVED,
+    "run.step(); agent.log(); Agent(None, None).step = state.step": EXACT,
+    "run.step(); tick(schedule)": INEXACT,
+    "run.step(); agent.tick()": INEXACT,
+    "run.step(); agent.rate.step()": INEXACT,
+    "run.step(); state.epoch += 1": INEXACT,
 }
 
 
@@ -57,8 +82,44 @@ def resumed(folder, header, last, first=""):
 @pytest.mark.parametrize("last", ENDINGS)
 def test_the_rest_of_the_iteration_is_named(header, last, tmp_path):
     report = resumed(tmp_path, header, last)
-    assert report.split("\n")[0].endswith(ENDINGS[last]) and ("<string>:17" in report) == (ENDINGS[last] != EXACT)
+    assert report.split("\n")[0].endswith(ENDINGS[last]) and ("<string>:20" in report) == (ENDINGS[last] != EXACT)
 
 
 def test_a_save_ahead_of_the_training_skips_nothing(tmp_path):
     assert resumed(tmp_path, "while True", "state.step += 1", first="run.save()") == EXACT
+
+
+def test_what_stands_ahead_of_the_training_is_done_again(tmp_path):
+    assert resumed(tmp_path, "while True", "state.step += 1", first="run.save(); schedule.step()") == EXACT
+
+
+LINES = {
+    "an inner loop": "run.step()\nfor _ in range(2):\n    schedule.step()",
+    "an inner while": "run.step()\nwhile state.step < 0:\n    schedule.step()",
+    "before a continue": "run.step()\nif state.step < 0:\n    schedule.step()\n    continue",
+    "lines after a save": "state.step += 1\nrun.save()\nprint()\nschedule.step()",
+    "the run's own step": "state.step += 1\nrun.save()\nif state.step < 0:\n    run.step()",
+}
+
+
+@pytest.mark.parametrize("header", ["for _ in range(9)", "while state.step < 9"])
+@pytest.mark.parametrize("name", LINES)
+def test_all_lines_of_the_iteration_count(header, name, tmp_path):
+    assert resumed(tmp_path, header, LINES[name].replace("\n", "\n" + " " * 16)).startswith(INEXACT)
+
+
+def test_a_loop_over_several_runs_skips_nothing(tmp_path):
+    def sweep():
+        for stage in "ab":
+            state = ResumableState(model := Net(), optimizer := torch.optim.SGD(model.parameters(), 0.1))
+            with Run(tmp_path / stage, state, every_steps=5, background=False) as run:
+                yield str(run.resume())
+                while state.step < 2:
+                    loss_of(model).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    run.step()
+            state.epoch += 1
+
+    list(sweep())
+    assert list(sweep()) == [EXACT, EXACT]
