@@ -146,7 +146,7 @@ class Indexed:
             roots = {"dataset": dataset, **roots}
         else:
             closed.append(dataset)
-        return notes_of_models(roots, closed, self._owner.entries().values())
+        return notes_of_models(roots, closed, self._owner.entries().values(), saved["sampler"])
 
     def lost(self, saved: State) -> list[Note]:
         return [

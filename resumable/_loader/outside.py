@@ -93,12 +93,18 @@ class _Turns(Iterator[T]):
         return item
 
 
-def notes_of_models(roots: Mapping[str, Any], plain: Iterable[object], entries: Iterable[object]) -> list[Note]:
-    """Of the restored models that the roots could run. `Outside` sees only some of the runs."""
+def notes_of_models(
+    roots: Mapping[str, Any], plain: Iterable[object], entries: Iterable[object], saved: Mapping[str, Any]
+) -> list[Note]:
+    """Of the restored models that the roots could run. `Outside` sees only some of the runs.
+
+    `saved` is a tracked state, which says what the save was told to ignore.
+    """
+    ignored = Ignored(saved.get("changes", {}).get("ignore", ()))
     restored = {id(p) for entry in entries if isinstance(entry, torch.nn.Module) for p in entry.parameters()}
     models = {name: it for name, it in objects_in_use(roots, plain).items() if isinstance(it, torch.nn.Module)}
     names = (name for name, model in models.items() if not restored.isdisjoint(map(id, model.parameters())))
-    return [Note("model-in-data", name, _REACHED, exact=True, warn=False) for name in names]
+    return [Note("model-in-data", name, _REACHED, exact=True, warn=False) for name in names if not ignored(name)]
 
 
 def notes_of_obstacles(saved: Mapping[str, Any]) -> list[Note]:

@@ -225,6 +225,16 @@ def test_the_first_line_names_a_model_whose_calls_no_save_can_see(way):
     assert str(state.load(state.state_dict())) == "Resumed exactly."
 
 
+@pytest.mark.parametrize("way", RUNS_A_MODEL)
+def test_a_model_that_the_save_has_ignored_is_not_named(way, tmp_path):
+    state, other = (ResumableState(AGENT, loader=ResumableLoader(RUNS_A_MODEL[way]())) for _ in range(2))
+    next(batches := iter(state.loader))
+    (change,) = state.load(state.state_dict(), dry_run=True).changes
+    state.save(path := tmp_path / "ckpt.safetensors", ignore=[f"{change.entry}/{change.name}"])
+    list(batches)
+    assert str(other.load(path)) == "Resumed exactly."
+
+
 def test_a_stream_may_copy_its_model():
     assert len(list(ResumableLoader(DataLoader(Calls(Agent().plays_a_copy))))) == 4
 
