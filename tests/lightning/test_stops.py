@@ -12,7 +12,7 @@ from resumable import ResumeWarning
 from resumable._integrations.interface import PluginState
 
 from ..support import assert_same
-from . import limits
+from . import budgets, limits
 from .jobs import Learner, SaveIn, fit, outcome, plain_job, report_of
 from .stops import assert_named, job_with, saved
 
@@ -115,16 +115,16 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind):
     assert resumed.global_step == 8 and str(report_of(resumed)) == "Resumed exactly."
 
 
-@pytest.mark.parametrize("kind", limits.BUDGETS)
+@pytest.mark.parametrize("kind", budgets.BUDGETS)
 def test_each_job_gets_its_whole_budget(kind):
     assert stopped(job_with(), as_callback(kind)) == 2
     assert stopped(job_with(), as_callback(kind), resume="stopped.ckpt") == 4
     third = fit(job_with(), as_callback(kind), resume="stopped.ckpt")
     assert third.global_step == 6 and report_of(third).exact
-    assert f"callbacks/Mine/{limits.BUDGETS[kind]}" in str(report_of(third)).split("\n")[0]
+    assert f"callbacks/Mine/{budgets.BUDGETS[kind]}" in str(report_of(third)).split("\n")[0]
 
 
-@pytest.mark.parametrize("kind", limits.NO_BUDGETS)
+@pytest.mark.parametrize("kind", budgets.NO_BUDGETS)
 def test_a_number_that_the_stop_reads_comes_back_if_it_is_no_budget(kind, monkeypatch):
     with monkeypatch.context() as first_job:
         first_job.setenv("STOP_AT", "3")
@@ -135,8 +135,8 @@ def test_a_number_that_the_stop_reads_comes_back_if_it_is_no_budget(kind, monkey
 
 
 def test_a_warm_up_that_ends_at_the_stop_is_named():
-    assert stopped(job_with(), as_callback(limits.WarmsUpFirst)) == 2
-    assert_named("callbacks/Mine/count", job_with(callbacks=[as_callback(limits.WarmsUpFirst)]), "stopped.ckpt")
+    assert stopped(job_with(), as_callback(budgets.WarmsUpFirst)) == 2
+    assert_named("callbacks/Mine/count", job_with(callbacks=[as_callback(budgets.WarmsUpFirst)]), "stopped.ckpt")
 
 
 class CountsFromItsStart(Callback):
@@ -158,7 +158,7 @@ def test_the_step_at_which_a_job_began_is_that_jobs_own():
 def test_a_count_comes_back_if_its_limit_has_been_raised_or_turned_off(limit):
     def built(limit):
         with limits.job(stops_at=limit):
-            return as_callback(limits.TrainsByItsBudget)
+            return as_callback(budgets.TrainsByItsBudget)
 
     assert stopped(job_with(), built(2)) == 2
     resumed = fit(job_with(), built(limit), ModelCheckpoint("later"), resume="stopped.ckpt")
@@ -170,10 +170,10 @@ def test_a_count_comes_back_if_its_limit_has_been_raised_or_turned_off(limit):
 
 
 def test_a_budget_that_ends_a_resumed_job_before_its_first_save_is_named():
-    path, _ = saved(None, as_callback(limits.LongerBudget))
+    path, _ = saved(None, as_callback(budgets.LongerBudget))
     with pytest.warns(ResumeWarning, match=r'has stopped this job early.*ignore=\["callbacks/Mine/steps"\]'):
-        assert fit(job_with(), as_callback(limits.LongerBudget), resume=path).global_step == 5
-    assert stopped(job_with(), as_callback(limits.LongerBudget), resume=path) == 5  # With a save, there is no warning.
+        assert fit(job_with(), as_callback(budgets.LongerBudget), resume=path).global_step == 5
+    assert stopped(job_with(), as_callback(budgets.LongerBudget), resume=path) == 5  # With a save, there is no warning.
 
 
 def test_a_callback_that_is_told_where_to_stop_keeps_its_counters_at_consecutive_steps():

@@ -6,7 +6,7 @@ import signal
 import pytest
 from transformers import TrainerCallback
 
-from ..lightning import limits
+from ..lightning import budgets, limits
 from .jobs import fit
 from .test_stops import NotesTheSignal, as_callback
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_budget_that_ends_a_resumed_job_before_its_first_save_is_named(tmp_path):
-    fit(tmp_path, callbacks=[as_callback(limits.LongerBudget)], save_steps=2)
-    setup = {"resume": tmp_path / "checkpoint-2", "callbacks": [as_callback(limits.LongerBudget)]}
+    fit(tmp_path, callbacks=[as_callback(budgets.LongerBudget)], save_steps=2)
+    setup = {"resume": tmp_path / "checkpoint-2", "callbacks": [as_callback(budgets.LongerBudget)]}
     stuck = fit(tmp_path / "next", save_strategy="no", **setup)
     assert stuck.state["step"] == 5 and 'ignore=["callbacks/Mine/steps"]' in stuck.warned[0]
     assert not fit(tmp_path / "next", **setup).warned

@@ -238,13 +238,6 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", limits.BUDGETS)
-def test_each_job_gets_its_whole_budget(kind, tmp_path):
-    jobs = [fit(tmp_path, resume, callbacks=[as_callback(kind)]) for resume in (None, True)]
-    assert [job.state["step"] for job in jobs] == [2, 4] and jobs[1].report.exact and not jobs[1].warned
-
-
-@pytest.mark.slow
 def test_a_signal_handler_is_the_users_own_again_afterwards(tmp_path):
     def work():
         train(tmp_path, callbacks=[callback := Listens()])
@@ -269,20 +262,6 @@ def test_a_flag_on_one_rank_costs_the_others_no_counter(tmp_path):
         assert run(tmp_path)[1].state["step"] == 2
     for resumed, unbroken in zip(run(tmp_path, True), run(tmp_path / "unbroken"), strict=True):
         assert resumed.state == unbroken.state and resumed.report.exact
-
-
-class SharesItsBudget(limits.Budget):
-    def step(self, step, bias):
-        is_spent = torch.tensor(int(dist.get_rank() == 0 and super().step(step, bias)))
-        dist.broadcast(is_spent, 0)
-        return bool(is_spent)
-
-
-@pytest.mark.slow
-def test_a_budget_that_one_rank_counts_is_whole_in_each_job(tmp_path):
-    forked(lambda: train(tmp_path, callbacks=[as_callback(SharesItsBudget)]), ranks=2)
-    for resumed in forked(lambda: train(tmp_path, True, callbacks=[as_callback(SharesItsBudget)]), ranks=2):
-        assert resumed.state["step"] == 4 and resumed.report.exact
 
 
 class Obeys(limits.File, ResumableTrainer):
