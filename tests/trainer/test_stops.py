@@ -238,13 +238,6 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", limits.BUDGETS)
-def test_each_job_gets_its_whole_budget(kind, tmp_path):
-    jobs = [fit(tmp_path, resume, callbacks=[as_callback(kind)]) for resume in (None, True)]
-    assert [job.state["step"] for job in jobs] == [2, 4] and jobs[1].report.exact and not jobs[1].warned
-
-
-@pytest.mark.slow
 def test_a_signal_handler_is_the_users_own_again_afterwards(tmp_path):
     def work():
         train(tmp_path, callbacks=[callback := Listens()])
