@@ -143,7 +143,7 @@ class Indexed:
         roots = sampler_roots(self._dataloader) if is_in_epoch else {}
         closed = [*self._samplers.plain.values(), *self._data.plain.values()]
         if saved["workers"] and (is_in_epoch or is_persistent(self._dataloader)):
-            roots = {"dataset": dataset, **roots}
+            roots = data_roots(self._dataloader) | roots
         else:
             closed.append(dataset)
         return notes_of_models(roots, closed, self._owner.entries().values(), saved["sampler"])

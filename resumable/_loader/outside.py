@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -100,11 +101,17 @@ def notes_of_models(
 
     `saved` is a tracked state, which says what the save was told to ignore.
     """
+    roots = {name: root for name, root in roots.items() if name != "collate_fn" or not _only_refers(root)}
     ignored = Ignored(saved.get("changes", {}).get("ignore", ()))
     restored = {id(p) for entry in entries if isinstance(entry, torch.nn.Module) for p in entry.parameters()}
     models = {name: it for name, it in objects_in_use(roots, plain).items() if isinstance(it, torch.nn.Module)}
     names = (name for name, model in models.items() if not restored.isdisjoint(map(id, model.parameters())))
     return [Note("model-in-data", name, _REACHED, exact=True, warn=False) for name in names if not ignored(name)]
+
+
+def _only_refers(collate: object) -> bool:
+    """To a model that it does not run: transformers' collators hold one, and a LightningModule's methods are one's."""
+    return type(collate) is MethodType or type(collate).__module__.startswith("transformers.")
 
 
 def notes_of_obstacles(saved: Mapping[str, Any]) -> list[Note]:

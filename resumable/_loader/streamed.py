@@ -85,10 +85,8 @@ class Streamed:
     def notes(self, saved: Mapping[str, Any], terms: Terms) -> list[Note]:
         notes = self._layout_notes(saved) or self._tracked.notes(saved["memory"], self._fit(saved), terms)
         if not saved["obstacles"] and (saved["position"] is not None or is_persistent(self._dataloader)):
-            roots = {name: root for name, root in self._tracked.roots().items() if name != "collate_fn"}
-            notes += notes_of_models(
-                roots, self._tracked.plain.values(), self._owner.entries().values(), saved["memory"]
-            )
+            roots, plain = self._tracked.roots(), self._tracked.plain.values()
+            notes += notes_of_models(roots, plain, self._owner.entries().values(), saved["memory"])
         return notes
 
     def lost(self, saved: Mapping[str, Any]) -> list[Note]:

@@ -111,6 +111,25 @@ class LogsItsRate(Budget):
         print("The budget is spent.")
 
 
+class FillsAList(Limit):
+    def __init__(self):
+        self.steps = []
+
+    def step(self, step, bias):
+        self.steps.append(step)
+        bias += len(self.steps)
+        return len(self.steps) >= 2
+
+
+class ComputesItsLimit(Limit):
+    steps, share = 0, 0.125
+
+    def step(self, step, bias):
+        self.steps += 1
+        bias += self.steps
+        return self.steps >= self.share * 16
+
+
 BUDGETS = {Budget: "steps", CountsDown: "left", SumsSeconds: "spent", HasAPurse: "purse.spent", InATensor: "steps"}
 BUDGETS |= {NotesItsStop: "steps", LogsItsRate: "steps"}
 

@@ -139,6 +139,39 @@ def test_a_warm_up_that_ends_at_the_stop_is_named():
     assert_named("callbacks/Mine/count", job_with(callbacks=[as_callback(budgets.WarmsUpFirst)]), "stopped.ckpt")
 
 
+class Patience(Callback):
+    waited = 0
+
+    def on_train_batch_end(self, trainer, module, outputs, *arguments):
+        self.waited += bool(outputs["loss"] > -1)
+        trainer.should_stop |= self.waited == 2
+
+
+def test_patience_is_no_budget_in_any_hook():
+    assert stopped(job_with(), Patience()) == 2
+    assert_named("callbacks/Patience", job_with(callbacks=[patience := Patience()]), "stopped.ckpt")
+    assert patience.waited == 8
+
+
+class ReadsTheBudget(Callback):
+    def on_train_batch_start(self, trainer, module, *arguments):
+        next(module.parameters()).data += BUDGET[0].steps
+
+
+BUDGET = []
+
+
+@pytest.mark.parametrize("kind", [budgets.Budget, budgets.FillsAList, budgets.ComputesItsLimit])
+def test_a_budget_that_other_code_uses_starts_anew_and_is_named(kind):
+    def callbacks():
+        BUDGET[:] = [as_callback(kind)]
+        return [*BUDGET, ReadsTheBudget()] if kind is budgets.Budget else BUDGET
+
+    assert stopped(job_with(), *callbacks()) == 2
+    with pytest.warns(ResumeWarning, match="callbacks/Mine/steps"):
+        assert stopped(job_with(), *callbacks(), resume="stopped.ckpt") == 4
+
+
 class CountsFromItsStart(Callback):
     began = 0
 

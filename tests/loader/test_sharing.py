@@ -209,6 +209,7 @@ class Labels:
 RUNS_A_MODEL = {
     "a global": lambda: DataLoader(PlaysAGlobal()),
     "a stream's worker": lambda: DataLoader(Calls(AGENT.plays), num_workers=1),
+    "a collator's worker": lambda: DataLoader(range(4), collate_fn=lambda _: Labels()[0], num_workers=1),
     "a sampler": lambda: DataLoader(range(4), sampler=Mines(AGENT)),
     "a dataset's worker": lambda: DataLoader(Labels(), num_workers=1),
 }

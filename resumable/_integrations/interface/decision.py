@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import operator
 import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,8 @@ _STOP: Path = ("<stop>",)
 _CALLED = "<called>"
 _ENVIRON = "<environ>"
 _PROGRESS = ("global_step", "current_epoch", "epoch", "num_input_tokens_seen")  # The trainers' own counts.
+_RESULTS = {"metrics", "logs", "outputs", "callback_metrics", "logged_metrics", "log_history", "best_metric"}
+_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _TELLING = ("print", "info", "debug", "warning", "warn", "log", "log_metrics", "add_scalar", "rank_zero_info")
 _SHARING = ("broadcast", "broadcast_object_list", "all_reduce")  # How ranks agree on a stop.
 
@@ -49,12 +52,12 @@ class _Method:
 
     def loads(self, within: ast.AST | None = None) -> Iterator[tuple[Path, ast.AST]]:
         nodes = ast.walk(within or self._tree)
-        return ((self._path_of(it), it) for it in nodes if isinstance(getattr(it, "ctx", None), ast.Load))
+        return ((self.path_of(it), it) for it in nodes if isinstance(getattr(it, "ctx", None), ast.Load))
 
     def mentions(self, paths: set[Path], within: ast.AST) -> bool:
         return any(path in paths for path, _ in self.loads(within))
 
-    def _path_of(self, node: ast.AST) -> Path:
+    def path_of(self, node: ast.AST) -> Path:
         """Empty for an expression that is no chain of attributes and keys."""
         match node:
             case ast.Call(source, [ast.Constant(str(name)), *_]) | ast.Subscript(source, ast.Constant(str(name))) if (
@@ -62,7 +65,7 @@ class _Method:
             ):
                 return _ENVIRON, name
             case ast.Attribute(inner, name) | ast.Subscript(inner, ast.Constant(str(name))):
-                return (*start, name) if (start := self._path_of(inner)) else ()
+                return (*start, name) if (start := self.path_of(inner)) else ()
             case ast.Name("self") | ast.Call(ast.Name("super")):
                 return self._holder
             case ast.Name(name):
@@ -85,7 +88,7 @@ class _Method:
                 yield from self._statements(pairs, conditions)
             elif value := getattr(node, "value", None):
                 targets = [it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store)]
-                sets = {_STOP if _is_request(it) else self._path_of(it) for it in targets} - self._arguments
+                sets = {_STOP if _is_request(it) else self.path_of(it) for it in targets} - self._arguments
                 returns = [self.path] * isinstance(node, ast.Return)
                 yield from self._of_value({*sets, *returns}, value, conditions, is_aside=_is_aside(node))
 
@@ -95,7 +98,7 @@ class _Method:
         """A call counts as a statement of its own, which sets that the callee runs."""
         under = {(*self.path, _CALLED), *self._reads(test for test, _ in conditions)}
         yield _Statement(sets, value, conditions, under | self._reads([value]), self, is_aside)
-        called = (self._path_of(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
+        called = (self.path_of(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
         yield _Statement({(*path, _CALLED) for path in called}, ast.Pass(), conditions, under, self, is_aside=True)
 
     def _reads(self, expressions: Iterable[ast.AST]) -> set[Path]:
@@ -103,7 +106,7 @@ class _Method:
         found = set[Path]()
         for node in (pending := list(expressions)):
             if not isinstance(getattr(node, "op", None), ast.Mod):
-                found.add(self._path_of(node))
+                found.add(self.path_of(node))
                 pending += ast.iter_child_nodes(node)
         return found - {()}
 
@@ -126,12 +129,27 @@ class Decision:
             return _as_number(os.environ.get(path[1]))
         return reduce(_part, path[1:], self._roots.get(path[0]))
 
-    def written_limits(self) -> set[float]:
-        """The numbers that its comparisons spell out."""
-        expressions = (part for it in self._leading for part in (it.value, *(test for test, _ in it.conditions)))
-        comparisons = (it for part in expressions for it in ast.walk(part) if isinstance(it, ast.Compare))
-        numbers = (_as_number(it.value) for part in comparisons for it in ast.walk(part) if type(it) is ast.Constant)
-        return {number for number in numbers if number is not None}
+    @property
+    def reads_results(self) -> bool:
+        """As early stopping does."""
+        return any(not _RESULTS.isdisjoint(path) for path in self.reads)
+
+    def compared_with(self, path: Path) -> Iterator[float]:
+        """The numbers that its comparisons spell out or compute, where they need not this one for that."""
+        for it in self._leading:
+            nodes = (node for part in (it.value, *(test for test, _ in it.conditions)) for node in ast.walk(part))
+            operands = (part for node in nodes if isinstance(node, ast.Compare) for part in ast.walk(node))
+            for operand in (part for part in operands if isinstance(part, (ast.Constant, ast.BinOp))):
+                with suppress(TypeError, KeyError, ZeroDivisionError):
+                    yield from [self._number(operand, it.method)] * (not it.method.mentions({path}, operand))
+
+    def _number(self, node: ast.AST, method: _Method) -> float:
+        if isinstance(node, ast.BinOp):
+            return float(_ARITHMETIC[type(node.op)](self._number(node.left, method), self._number(node.right, method)))
+        path = method.path_of(node)
+        if (number := _as_number(self.value_of(path) if path else getattr(node, "value", None))) is None:
+            raise TypeError("no number")
+        return number
 
     def marks(self) -> set[Path]:
         """What is computed from the trainer's progress, as the step at which a job began is."""
@@ -169,6 +187,12 @@ class Decision:
         """For the stop: it sets or returns True, or calls a method that does so in any case."""
         always = (it for it in self._leading if not it.conditions and _is_true(it.value))
         return _is_true(statement.value) or any((*it.method.path, _CALLED) in statement.sets for it in always)
+
+
+def names_attribute(owner: object, name: str) -> bool:
+    """Whether a method of the user's reads an attribute of this name, of any object."""
+    loads = (node for method in _methods_of(owner, ("",)) for _, node in method.loads())
+    return any(isinstance(node, ast.Attribute) and node.attr == name for node in loads)
 
 
 def _is_true(value: ast.AST) -> bool:

@@ -20,7 +20,7 @@ from ..._graph import is_clock
 from ..._report import Change, Kind, abridge
 from . import clocks
 from .clocks import Moment, Time
-from .decision import Decision
+from .decision import Decision, names_attribute
 from .signals import release_handlers, watch_handlers
 from .state import PluginState
 from .values import Kept, Path, Sighting, holder_of, is_about_a_stop, is_number, is_request, label, plain_values
@@ -199,8 +199,8 @@ class Job:
                 self._times.pop(path, None)
             if notes:
                 self._changed.add(path)
-                if was is not None and is_number(was):
-                    self._earlier[path] = was
+                if (count := was if old is None or old.length is None else old.length) is not None and is_number(count):
+                    self._earlier[path] = count
                 has_turned = type(seen.value) is bool and seen.value != (was is True)
                 if has_turned or (type(seen.value) is str and is_request(path)):
                     self._flips[path] = None if path in self._flips else self._steps
@@ -304,14 +304,16 @@ class Job:
             else:
                 yield _left("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
-    def _of_budgets(self, name: str) -> Iterator[Remark]:
+    def _of_budgets(self, name: str, decision: Decision) -> Iterator[Remark]:
         """The numbers that have brought about the stop. Restored, they would be spent already."""
-        decision, changed = Decision(name, self._owners()[name]), self._state.changed_names()
-        numbers = {path: it for path in sorted(decision.reads) if is_number(it := decision.value_of(path))}
+        changed = self._state.changed_names()
+        values = {path: decision.value_of(path) for path in sorted(decision.reads)}
+        numbers = {path: n for path, it in values.items() if is_number(n := len(it) if type(it) is list else it)}
         numbers = {path: it for path, it in numbers.items() if path not in self._times and not _is_clock(path, it)}
         marks = decision.marks().intersection(self._own(numbers, name))
         moving = [path for path in numbers if path in marks or f"{path[0]}/{label(path)}" in changed]
         limits = {path: float(it) for path, it in numbers.items() if path not in moving and math.isfinite(it)}
+        limits = {path: it for path, it in limits.items() if type(values[path]) is not list}
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
         for path in (path for path in moving if len(path) <= 3):
             if path in self._earlier or path not in self._seen[name]:  # It has counted, or is not watched, as a tensor.
@@ -320,10 +322,12 @@ class Job:
                 low = high = self._steps
             else:
                 continue
-            reached = {it for it in (*limits.values(), *decision.written_limits()) if low <= it <= high}
+            reached = {it for it in (*limits.values(), *decision.compared_with(path)) if low <= it <= high}
             if (is_only_for_the_stop := decision.is_only_reader(path)) or reached:
-                own = [[at, it] for at, it in limits.items() if it in reached or not reached]
-                yield _left("stopped", path, detail, spoils=not is_only_for_the_stop) | {"limits": own}
+                own = [[at, it] for at, it in limits.items() if it in reached or reached.isdisjoint(limits.values())]
+                others = (it for it in self._owners().values() if not hasattr(it, path[-1]))
+                spoils = not is_only_for_the_stop or any(names_attribute(it, path[-1]) for it in others)
+                yield _left("stopped", path, detail, spoils=spoils) | {"limits": own}
 
     def _is_raised(self, name: str, limits: Iterable[tuple[Path, float]]) -> bool:
         """Whether the code has raised one of a budget's limits since the save, or has turned it off."""
@@ -333,9 +337,11 @@ class Job:
 
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
         name, flags = stopper.name, self._flags(stopper.name, stopper.step)
-        is_early_stopping = stopper.judges and not self._has_had_signal and not self._keeps_time(name)
+        decision = Decision(name, self._owners()[name])
+        judges = stopper.judges or decision.reads_results
+        is_early_stopping = judges and not self._has_had_signal and not self._keeps_time(name)
         if not (is_early_stopping or self._has_had_signal):
-            yield from self._of_budgets(name)
+            yield from self._of_budgets(name, decision)
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
             if not is_about_a_stop(path):
