@@ -43,8 +43,8 @@ test-hosts: $(READY)
 	$(BIN)/python -m pytest -q -s -m hosts tests/hosts
 
 # The plug-ins under the oldest, a middle and the newest release of what they plug into. `make test-versions-oldest`
-# runs one of the three. They take turns in one environment, so do not pass -j.
-VERSIONS_BIN := build/versions/bin
+# runs one of the three. Each has its own environment, since what the newest brings along breaks the others.
+VERSIONS_BIN = build/versions-$*/bin
 VERSIONS_TESTS := tests/trainer tests/compat/test_transformers.py tests/lightning tests/compat/test_lightning.py
 VERSIONS_oldest := transformers==4.57.1 accelerate==1.10.1 peft==0.17.1 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
 VERSIONS_middle := transformers==5.10.4 accelerate==1.13.0 peft==0.19.1 lightning==2.5.6 pytorch-lightning==2.5.6
@@ -53,7 +53,7 @@ VERSIONS_newest := --upgrade transformers accelerate peft lightning pytorch-ligh
 test-versions: test-versions-oldest test-versions-middle test-versions-newest
 
 test-versions-%:
-	test -d $(VERSIONS_BIN) || $(PYTHON) -m venv build/versions
+	test -d $(VERSIONS_BIN) || $(PYTHON) -m venv build/versions-$*
 	$(VERSIONS_BIN)/pip install --quiet --no-compile torch==2.13.0 -e . datasets hypothesis pytest tensorboard \
 		torchdata "jsonargparse[signatures]" $(VERSIONS_$*)
 	$(VERSIONS_BIN)/python -m pytest -q $(VERSIONS_TESTS)
