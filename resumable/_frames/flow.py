@@ -182,15 +182,17 @@ class Flow:
         for at in range(place, len(self.instructions)):
             for after in self.successors(at) if at in ahead else ():
                 ahead.add(after)
-                turns |= {after: at} if after <= place else {}
+                if after <= place:
+                    turns[after] = at
         if not turns:
             return sorted(at for at in ahead if at > place), None
         head = max(turns)
         # A `while` may have a second head, its test, to which a `continue` jumps.
         ways = {at for at in turns if at == head or (turns[at] < turns[head] and not self.loops.keys() & {at, head})}
         inside = sorted((at for at in ahead if at > place), reverse=True)
-        count = 0
-        while count < (count := len(ways)):  # The body of an inner loop leads on by a jump back.
+        known = 0
+        while len(ways) > known:  # The body of an inner loop leads on by a jump back.
+            known = len(ways)
             ways.update(at for at in inside if not ways.isdisjoint(self.successors(at)))
         return sorted(at for at in ways if at > place), head
 

@@ -112,12 +112,13 @@ def locals_of(frame: FrameType, prefix: str) -> Iterator[Variable]:
     flow, values = flow_of(frame.f_code), get_locals(frame)
     if values is frame.f_globals:
         return
-    live = flow.live_at(place_of(frame)) | flow.read_by_functions | set(frame.f_code.co_freevars)
+    read_later = flow.live_at(place_of(frame))
+    live = read_later | flow.read_by_functions | set(frame.f_code.co_freevars)
     owner = frame if is_function(frame.f_code) else values
     for name in filter(_is_variable, flow.local_names or dict.fromkeys([*values, *flow.assignments])):
         if owner is values or name in flow.local_names:
             value = values.get(name, _UNBOUND)
-            is_live = name in live or _is_read_by_name(value, flow.live_at(place_of(frame)), frame.f_globals)
+            is_live = name in live or _is_read_by_name(value, read_later, frame.f_globals)
             yield Variable(prefix + name, name, value, is_live, owner, [flow])
 
 

@@ -140,8 +140,9 @@ class Decision:
             nodes = (node for part in (it.value, *(test for test, _ in it.conditions)) for node in ast.walk(part))
             operands = (part for node in nodes if isinstance(node, ast.Compare) for part in ast.walk(node))
             for operand in (part for part in operands if isinstance(part, (ast.Constant, ast.BinOp))):
-                with suppress(TypeError, KeyError, ZeroDivisionError):
-                    yield from [self._number(operand, it.method)] * (not it.method.mentions({path}, operand))
+                if not it.method.mentions({path}, operand):
+                    with suppress(TypeError, KeyError, ZeroDivisionError):
+                        yield self._number(operand, it.method)
 
     def _number(self, node: ast.AST, method: _Method) -> float:
         if isinstance(node, ast.BinOp):

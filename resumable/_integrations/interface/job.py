@@ -199,8 +199,10 @@ class Job:
                 self._times.pop(path, None)
             if notes:
                 self._changed.add(path)
-                if (count := was if old is None or old.length is None else old.length) is not None and is_number(count):
-                    self._earlier[path] = count
+                if old is not None and old.length is not None:
+                    self._earlier[path] = old.length
+                elif was is not None and is_number(was):
+                    self._earlier[path] = was
                 has_turned = type(seen.value) is bool and seen.value != (was is True)
                 if has_turned or (type(seen.value) is str and is_request(path)):
                     self._flips[path] = None if path in self._flips else self._steps
