@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from .interpreter import Instruction, Role, decode, is_function
+from .interpreter import Effect, Instruction, Role, decode, is_function
 
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>"}  # They have ended before the next statement begins.
 
@@ -26,6 +26,15 @@ class ForLoop:
     def spans(self, place: int) -> bool:
         """Whether this place is in the loop, or on a way out of it such as a `break`."""
         return place in self.body or self.head <= place < self.exit
+
+
+@dataclass(frozen=True)
+class Rest:
+    """What may follow a place in one iteration of the innermost loop around it, or in its function if there is none."""
+
+    places: frozenset[int]  # Those from which the loop goes round.
+    ways_out: frozenset[int] = frozenset()  # Those in a branch that ends with `break` or `return`.
+    head: int | None = None
 
 
 class Flow:
@@ -176,8 +185,7 @@ class Flow:
             pending += new.difference(ends)
         return found
 
-    def rest_of_iteration(self, place: int) -> tuple[list[int], int | None]:
-        """The places that may follow this one until the innermost loop goes round, and that loop's head."""
+    def rest_after(self, place: int) -> Rest:
         ahead, turns = {place}, dict[int, int]()  # The latter has, by each loop's head, the last jump back to it.
         for at in range(place, len(self.instructions)):
             for after in self.successors(at) if at in ahead else ():
@@ -185,7 +193,7 @@ class Flow:
                 if after <= place:
                     turns[after] = at
         if not turns:
-            return sorted(at for at in ahead if at > place), None
+            return Rest(frozenset(ahead - {place}))
         head = max(turns)
         # A `while` may have a second head, its test, to which a `continue` jumps.
         ways = {at for at in turns if at == head or (turns[at] < turns[head] and not self.loops.keys() & {at, head})}
@@ -194,7 +202,21 @@ class Flow:
         while len(ways) > known:  # The body of an inner loop leads on by a jump back.
             known = len(ways)
             ways.update(at for at in inside if not ways.isdisjoint(self.successors(at)))
-        return sorted(at for at in ways if at > place), head
+        places = frozenset(at for at in ways if at > place)
+        return Rest(places, self._ways_out(places, self.instructions[place].line), head)
+
+    def _ways_out(self, places: frozenset[int], line: int) -> frozenset[int]:
+        """The branches that leave these places, each up to its `break`. One from above the `line` is a loop's test."""
+        found = {after for at in places if self.instructions[at].line >= line for after in self._ahead_of(at)} - places
+        for at in range(min(found, default=0), len(self.instructions)):
+            this, before = self.instructions[at], self.instructions[at - 1]
+            drops_an_iterator = this.role is Role.DISCARD and before.effect is Effect.NONE
+            if at in found and this.role is not Role.FILLER and not drops_an_iterator:
+                found.update(self._ahead_of(at))
+        return frozenset(found)
+
+    def _ahead_of(self, place: int) -> Iterator[int]:
+        return (after for after in self.successors(place) if after > place)
 
     def is_read_in(self, name: str, loop: ForLoop) -> bool:
         return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))
@@ -234,6 +256,18 @@ def _flow_of(identity: int, code: CodeType) -> Flow:
 
 def place_of(frame: FrameType) -> int:
     return flow_of(frame.f_code).place(frame.f_lasti)
+
+
+def rest_of_iteration(frames: Sequence[FrameType]) -> list[tuple[FrameType, Rest]]:
+    """From the last of the frames out to the nearest loop. Empty if there is none, or if that is between iterations."""
+    rests = []
+    for frame in reversed(frames):
+        if instruction_of(frame).role is Role.ADVANCE:
+            break
+        rests.append((frame, rest := flow_of(frame.f_code).rest_after(place_of(frame))))
+        if rest.head is not None:
+            return rests
+    return []
 
 
 def instruction_of(frame: FrameType) -> Instruction:

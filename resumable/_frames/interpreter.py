@@ -33,6 +33,8 @@ class Role(enum.Enum):
     DISCARD = enum.auto()  # Drops a value, as `break` and `return` do with the iterator.
     CALL = enum.auto()
     COLLECT = enum.auto()  # Adds an item to a comprehension's result.
+    WRITE = enum.auto()  # Assigns to an attribute or an item.
+    UPDATE = enum.auto()  # An operator that may work in place, such as `*=`.
     FILLER = enum.auto()
 
 
@@ -43,7 +45,9 @@ _ROLES = {
     **dict.fromkeys(("YIELD_FROM", "SEND"), Role.DELEGATE),
     **dict.fromkeys(("POP_TOP", "POP_ITER"), Role.DISCARD),
     **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),
-    **dict.fromkeys(("NOP", "NOT_TAKEN", "END_FOR", *_GOTOS), Role.FILLER),
+    **dict.fromkeys(("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"), Role.WRITE),
+    **{name: Role.UPDATE for name in dis.opmap if name.startswith("INPLACE_")},
+    **dict.fromkeys(("NOP", "END_FOR", *_GOTOS), Role.FILLER),
     **{name: Role.CALL for name in dis.opmap if name.startswith("CALL") and "INTRINSIC" not in name},
 }
 
@@ -81,7 +85,7 @@ _EFFECTS = {  # The first pattern that matches an instruction's name holds.
     Effect.EXTEND: r"LIST_EXTEND|SET_UPDATE|DICT_UPDATE|DICT_MERGE",
     Effect.UNPACK: r"UNPACK_.*",
     Effect.RETURN: r"RETURN_VALUE",
-    Effect.NONE: r"(STORE|DELETE|POP|JUMP|SETUP|END|PUSH|BEFORE)_.*|NOP|NOT_TAKEN|RESUME|PRECALL|KW_NAMES|GEN_START"
+    Effect.NONE: r"(STORE|DELETE|POP|JUMP|SETUP|END|PUSH|BEFORE)_.*|NOP|RESUME|PRECALL|KW_NAMES|GEN_START"
     r"|GET_ITER|MAKE_CELL|COPY_FREE_VARS|PRINT_EXPR|LOAD_(FAST_AND_CLEAR|SPECIAL)|RETURN_CONST|RAISE_VARARGS|RERAISE"
     r"|IMPORT_STAR",
 }
@@ -102,16 +106,18 @@ class Instruction:
     effect: Effect
     pops: int
     detail: Any  # Its constant or attribute, how far down it collects, or the order in which it pushes what it pops.
+    keywords: tuple[str, ...]  # Of a call's last arguments.
     falls_through: bool
     target: int | None  # The offset that it may jump to.
     handlers: tuple[int, ...]  # The offsets that an exception may go to.
 
 
 def decode(code: CodeType) -> list[Instruction]:
-    raw = list(dis.get_instructions(code))
+    raw = [found for found in dis.get_instructions(code) if found.opname != "NOT_TAKEN"]  # A mark for profilers.
     lines = dict(dis.findlinestarts(code))
     guarded = list(_guarded_spans(code, raw))
-    decoded, line, prefix = [], code.co_firstlineno, None
+    decoded, line, prefix, follows_keywords = [], code.co_firstlineno, None, False
+    texts: Any = ()  # The constant that was named last. That of a call's keywords comes right before the call.
     for found in raw:
         line = lines.get(found.offset) or line
         offset = found.offset if prefix is None else prefix
@@ -123,10 +129,14 @@ def decode(code: CodeType) -> list[Instruction]:
         constant = found.argval if found.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
         growth = _growth(found, jump=False)
         effect, pops, detail = _effect(found, growth, has_variables=bool(accesses))
+        role = Role.UPDATE if found.opname == "BINARY_OP" and "=" in found.argrepr else _ROLES.get(found.opname)
+        has_keywords = role is Role.CALL and (found.opname.endswith("_KW") or follows_keywords)
+        follows_keywords = found.opname == "KW_NAMES" or (follows_keywords and role is not Role.CALL)
+        texts = code.co_consts[found.arg or 0] if found.opcode in dis.hasconst else texts
         instruction = Instruction(
             offset=offset,
             line=line,
-            role=_ROLES.get(found.opname, Role.OTHER),
+            role=role or Role.OTHER,
             accesses=accesses,
             mentions=(found.argval,) if names_other else tuple(name for name, _ in accesses),
             constant=constant,
@@ -135,6 +145,7 @@ def decode(code: CodeType) -> list[Instruction]:
             effect=effect,
             pops=pops,
             detail=detail,
+            keywords=texts if has_keywords else (),
             falls_through=found.opname not in _GOTOS and found.opname not in _ENDS,
             target=found.argval if found.opcode in _JUMPS else None,
             handlers=tuple(handler for start, end, handler in guarded if start <= found.offset < end),

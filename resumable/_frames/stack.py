@@ -14,7 +14,7 @@ from .interpreter import Effect, Instruction
 @dataclass(eq=False)
 class Expression:
     effect: Effect  # Of the instruction that has made it.
-    detail: Any = None  # A constant, or the name of a variable or an attribute.
+    detail: Any = None  # A constant, the name of a variable or an attribute, or a position in what is unpacked.
     operands: list[Expression] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -81,7 +81,8 @@ class Stacks:
         elif effect is Effect.RETURN:
             self.returned[place] = operands[0] if operands else _UNKNOWN
         elif effect is Effect.UNPACK:
-            return slots + [Expression(Effect.OPERATION, None, operands)] * (instruction.pops + instruction.growth)
+            positions = reversed(range(instruction.pops + instruction.growth))
+            return [*slots, *(Expression(effect, position, operands) for position in positions)]
         elif effect is not Effect.NONE:
             is_whole = len(operands) == instruction.pops or effect not in (Effect.ATTRIBUTE, Effect.ITEM)
             slots.append(Expression(effect, instruction.detail, operands) if is_whole else _UNKNOWN)

@@ -19,7 +19,8 @@ from torch import Tensor
 from .._graph.classes import is_users
 from .._graph.forms import ITERATOR, form_of
 from .flow import Flow, flow_of, place_of
-from .interpreter import assigns_globals, caller, get_locals, is_function, nested_codes, set_locals
+from .interpreter import Effect, assigns_globals, caller, get_locals, is_function, nested_codes, set_locals
+from .stack import stacks_of
 
 Namespace = dict[str, Any]
 
@@ -118,7 +119,7 @@ def locals_of(frame: FrameType, prefix: str) -> Iterator[Variable]:
     for name in filter(_is_variable, flow.local_names or dict.fromkeys([*values, *flow.assignments])):
         if owner is values or name in flow.local_names:
             value = values.get(name, _UNBOUND)
-            is_live = name in live or _is_read_by_name(value, read_later, frame.f_globals)
+            is_live = name in live or _is_read_by_name(name, value, read_later, frame.f_globals, [flow])
             yield Variable(prefix + name, name, value, is_live, owner, [flow])
 
 
@@ -142,7 +143,7 @@ def _globals_of(
         value = namespace.get(name, _UNBOUND)
         if _is_imported(value) or (name in hidden and hidden[name] is value):
             continue
-        is_live = not frames or name in live or _is_read_by_name(value, live, namespace)
+        is_live = not frames or name in live or _is_read_by_name(name, value, live, namespace, flows + functions)
         for_later = is_cell and not is_live and name in assigned and _is_small(value)
         full = f"{namespace.get('__name__')}.{name}" if name in taken else prefix + name
         yield Variable(full, name, value, is_live or for_later, namespace, flows + functions, for_later)
@@ -180,10 +181,22 @@ def _of_the_shell(namespace: Namespace) -> Namespace:
     return getattr(shell, "user_ns_hidden", {})
 
 
-def _is_read_by_name(value: object, reads: Container[str], namespace: Namespace) -> bool:
-    """Scripts mostly use `locals()` and its like to log and to configure, so an iterator counts only beside `next`."""
-    reads_any = any(name in reads and name not in namespace for name in _READS_ANY_VARIABLE)
-    return reads_any and ("next" in reads or form_of(value) is not ITERATOR)
+def _is_read_by_name(name: str, value: object, reads: Container[str], namespace: Namespace, flows: list[Flow]) -> bool:
+    """Scripts mostly use `locals()` and its like to log and to configure. So an iterator has to be taken out."""
+    readers = {reader for reader in _READS_ANY_VARIABLE if reader in reads and reader not in namespace}
+    if not readers or form_of(value) is not ITERATOR:
+        return bool(readers)
+    return "next" in reads or "eval" in readers or any(_looks_up(flow, name, readers) for flow in flows)
+
+
+def _looks_up(flow: Flow, name: str, readers: Container[str]) -> bool:
+    """As `locals()[key]` does, with a key that is computed or is this name."""
+    lookups = (stacks_of(flow).operands(at) for at, it in enumerate(flow.instructions) if it.effect is Effect.ITEM)
+    for table, key in (operands for operands in lookups if len(operands) == 2):
+        is_of_variables = table.effect is Effect.CALL and any(str(it) in readers for it in table.operands[:1])
+        if is_of_variables and (key.effect is not Effect.CONSTANT or key.detail == name):
+            return True
+    return False
 
 
 def _assigning_codes(namespace: Namespace) -> list[CodeType]:

@@ -64,6 +64,10 @@ class Baseline:
     def knows(self, value: object) -> bool:
         return id(value) in self._graph.nodes
 
+    def name_of(self, value: object) -> str | None:
+        node = self._graph.nodes.get(id(value))
+        return None if node is None else node.name
+
     @collection_postponed()
     def changes(
         self, roots: Mapping[str, Any] | None = None, ignore: Iterable[str] = (), claims: Claims | None = None

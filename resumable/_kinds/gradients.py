@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -23,10 +23,12 @@ from .._compat.modules import USE_MARK, view_base, write_count
 from .._format.lazy import LazyTensor, fill
 from .._format.tensors import is_raw, is_sharded
 from .._garbage import collection_postponed
+from .clearing import clearings_ahead, clearings_before_each_step
 from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
 _REPLACES, _ZEROES, _ADDS_TO, _UNKNOWN, _LOOKS_USED = "replaces", "zeroes", "adds to", "unknown", "looks used"
+_MAY_ADD_TO = "may add to"  # After one step of a loop whose code need not clear it.
 # Why a gradient is in doubt: it was older than the state, and is stored or left out, or its loop's habit was not seen.
 STORED, LEFT_OUT, USED_ONCE = "stored", "left out", "used once"
 # Plain data, since it is pickled with its tensor: the gradient's write count when it was marked, the habit, by
@@ -108,11 +110,14 @@ def mark_used(optimizer: Optimizer) -> None:
     is_first = not _has_stepped.get(optimizer)
     keeps = is_first or any(mark and identity in mark[2] for mark in marks)
     _has_stepped[optimizer] = True
+    certain = clearings_before_each_step() if is_first and pairs else None
     likely: Tensor | bool = _first_peeks.pop(optimizer, False)
     if is_first and pairs and _can_peek(*pairs[-1]):  # Only one, since a hook slows every later pass a little.
         _at_next_pass(pairs[-1][0], partial(_note_first_peek, ref(optimizer)))
     for (parameter, grad), mark in zip(pairs, marks, strict=True):
         count, habit = write_count(grad), _ZEROES if keeps else _REPLACES
+        if certain is not None and not any(it.covers(parameter) for it in certain):
+            habit = _MAY_ADD_TO
         at_steps, has_peeked = mark[2:] if mark else ({}, False)
         if identity in at_steps:
             if count - at_steps[identity] < 2:  # Zeroing and adding would be two writes.
@@ -174,10 +179,12 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
     """
     stored: dict[str, Tensor | None] = {}
     dropped = {}
+    cleared_next = cache(clearings_ahead)
     for name, tensor in tensors.items():
         if (grad := grad_of(tensor)) is None:
             continue
         habit = _habit_if_used(grad)
+        habit = _ZEROES if habit == _MAY_ADD_TO and any(it.covers(tensor) for it in cleared_next()) else habit
         note_read(grad)
         if grads:
             stored[name] = grad
@@ -206,7 +213,7 @@ def _doubt(grad: Tensor) -> str | None:
     if habit in (_UNKNOWN, _LOOKS_USED):
         return None if is_zero(grad) else STORED if habit == _UNKNOWN else LEFT_OUT
     has_no_answer = peek is None or (peek.uncleared is False and peek.asked_by is not None)
-    return USED_ONCE if habit == _ZEROES and has_no_answer and view_base(grad) is None else None
+    return USED_ONCE if habit in (_ZEROES, _MAY_ADD_TO) and has_no_answer and view_base(grad) is None else None
 
 
 def _with_marked_steps(tensors: Mapping[str, Tensor]) -> list[str]:

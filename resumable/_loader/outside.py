@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from .._compat.modules import write_count
+from .._frames.reading import Reading
 from .._generators import get_state, is_generator, is_global_generator, is_same_state
 from .._graph import Ignored, Note
 from .named_globals import objects_in_use
@@ -111,7 +112,9 @@ def notes_of_models(
 
 def _only_refers(collate: object) -> bool:
     """To a model that it does not run: transformers' collators hold one, and a LightningModule's methods are one's."""
-    return type(collate) is MethodType or type(collate).__module__.startswith("transformers.")
+    if type(collate) is MethodType:
+        return not any(deed.modules() for deed in Reading().of_call(collate))
+    return type(collate).__module__.startswith("transformers.")
 
 
 def notes_of_obstacles(saved: Mapping[str, Any]) -> list[Note]:

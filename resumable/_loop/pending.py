@@ -11,15 +11,16 @@ import inspect
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .._frames.flow import flow_of, place_of
 from .._frames.interpreter import Effect, get_locals
+from .._frames.reading import OF_A_LAYOUT, UNKNOWN, attribute_of, item_of
 from .._frames.stack import Expression, stacks_of
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.differences import is_number
@@ -28,10 +29,8 @@ from .._loader import ResumableLoader
 from .passes import Pass
 from .script import Script
 
-_UNKNOWN = object()
 _ARITHMETIC = (abs, bool, float, int, len, max, min, round, sum)
 _PURE = (*_ARITHMETIC, dict, format, list, range, repr, str, tuple, os.path.join, Path, torch.device)
-_OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
 _OF_FIXED_LENGTH = (Tensor, DataLoader, ResumableLoader, Dataset)
 
 
@@ -75,7 +74,7 @@ class _Statement:
             return True
         if effect is Effect.PACK:
             return all(map(self._is_same, operands))
-        if effect is Effect.OPERATION:
+        if effect in (Effect.OPERATION, Effect.UNPACK):
             return all(map(self._is_fixed, operands))
         if effect is Effect.CALL:
             return bool(operands) and self._is_same_result(operands[0], operands[1:])
@@ -137,9 +136,9 @@ class _Statement:
         """Of an attribute or an item."""
         whole, *index = expression.operands
         holder, key = self._value(whole), self._value(index[0]) if index else expression.detail
-        if value is _UNKNOWN or not self._is_same(whole) or not all(map(self._is_fixed, index)):
+        if value is UNKNOWN or not self._is_same(whole) or not all(map(self._is_fixed, index)):
             return False
-        if is_leaf(holder) or isinstance(holder, torch.Size) or (isinstance(holder, Tensor) and key in _OF_A_LAYOUT):
+        if is_leaf(holder) or isinstance(holder, torch.Size) or (isinstance(holder, Tensor) and key in OF_A_LAYOUT):
             return True
         if self._is_lasting(value) or (isinstance(form_of(value), Holder) and not isinstance(value, tuple)):
             return True
@@ -158,34 +157,12 @@ class _Statement:
         effect, detail = expression.effect, expression.detail
         if effect is Effect.VARIABLE:
             spaces = (get_locals(self._frame), self._frame.f_globals, vars(builtins))
-            return next((space[detail] for space in spaces if detail in space), _UNKNOWN)
+            return next((space[detail] for space in spaces if detail in space), UNKNOWN)
         if effect is Effect.ATTRIBUTE:
-            return _attribute(self._value(expression.operands[0]), detail)
+            return attribute_of(self._value(expression.operands[0]), detail)
         if effect is Effect.ITEM:
-            return _item(*map(self._value, expression.operands))
-        return detail if effect is Effect.CONSTANT else _UNKNOWN
-
-
-def _attribute(holder: Any, name: str) -> Any:
-    if isinstance(holder, Tensor) and name in _OF_A_LAYOUT:
-        return getattr(holder, name)
-    found = _UNKNOWN if holder is _UNKNOWN else inspect.getattr_static(holder, name, _UNKNOWN)
-    if found is _UNKNOWN and isinstance(holder, nn.Module):
-        try:
-            return nn.Module.__getattr__(holder, name)
-        except AttributeError:
-            return _UNKNOWN
-    if type(found) is MemberDescriptorType:
-        return getattr(holder, name, _UNKNOWN)
-    is_computed = hasattr(type(found), "__get__") and not callable(found) and type(found) is not classmethod
-    return _UNKNOWN if is_computed else found
-
-
-def _item(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict) and is_leaf(key) and not isinstance(key, slice):
-        return dict.get(holder, key, _UNKNOWN)
-    is_in_range = type(holder) in (list, tuple, torch.Size) and type(key) is int and -len(holder) <= key < len(holder)
-    return holder[key] if is_in_range else _UNKNOWN
+            return item_of(*map(self._value, expression.operands))
+        return detail if effect is Effect.CONSTANT else UNKNOWN
 
 
 def _returns_its_totals(function: FunctionType) -> bool:
@@ -206,7 +183,9 @@ def _returns_its_totals(function: FunctionType) -> bool:
                 return name == "item" and is_total(callee.operands[0])
             is_arithmetic = any(function.__globals__.get(name, vars(builtins).get(name)) is f for f in _ARITHMETIC)
             return is_arithmetic and (name == "len" or all(map(is_total, operands[1:])))
-        return effect in (Effect.CONSTANT, Effect.OPERATION, Effect.PACK) and all(map(is_total, operands))
+        return effect in (Effect.CONSTANT, Effect.OPERATION, Effect.PACK, Effect.UNPACK) and all(
+            map(is_total, operands)
+        )
 
     after = (values for place, values in stacks.assigned.items() if place >= loops[0].exit)
     reassigned = [value for values in after for name, value in values.items() if name in own]

@@ -129,7 +129,8 @@ class Unlisted:
 
     def skipped(self, *, ends_a_step: bool) -> list[Use]:
         """At a save: the uses of the entries that the rest of the iteration has."""
-        return skipped_uses(self._frames(users_frames()), self._engine.registry.values, ends_a_step=ends_a_step)
+        frames, registry = self._frames(users_frames()), self._engine.registry
+        return skipped_uses(frames, registry.values, registry.tracker.baseline, ends_a_step=ends_a_step)
 
     def roots(self) -> tuple[dict[str, Any], Claims]:
         """The variables as they are now, with what a walk from them should leave out."""

@@ -1,5 +1,5 @@
 import gc
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -44,7 +44,9 @@ def test_a_stop_at_any_micro_step_with_a_layer_that_some_steps_leave_out(clearin
         assert_same([contents(resumed), resumed.scale], [contents(unbroken), unbroken.scale])
 
 
-@pytest.mark.parametrize(("passes", "clips", "stops"), [(1, False, (2, 5)), (1, True, (2, 4)), (2, False, (2, 5))])
+@pytest.mark.parametrize(
+    ("passes", "clips", "stops"), [(1, False, (1, 2, 5)), (1, True, (1, 2, 4)), (2, False, (1, 2, 5))]
+)
 def test_a_loop_that_never_clears_its_gradients_keeps_them(passes, clips, stops, path):
     def step(state):
         for _ in range(passes):
@@ -139,16 +141,61 @@ def test_gradients_that_accumulate_in_a_wider_dtype_than_their_parameters(path):
     assert_same(resumed.model.weight.grad, unbroken.model.weight.grad)
 
 
-@pytest.mark.parametrize("clears", [False, True])
-def test_a_resume_from_the_first_step_warns_only_if_the_loop_never_clears(clears, path):
+FIRST_STEPS = {
+    "never cleared": "learn(); save()",
+    "only another optimizer's": "other.zero_grad(); learn(); save(); other.zero_grad()",
+    "turned off": "off and optimizer.zero_grad(); learn(); save()",
+    "cleared first": "optimizer.zero_grad(); learn(); save()",
+    "cleared first, if it is time": "state.step % 1 or optimizer.zero_grad(); learn(); save()",
+    "cleared after the save": "learn(); save(); optimizer.zero_grad()",
+    "cleared after the save, if it is time": "learn(); save(); state.step % 1 or model.zero_grad()",
+    "cleared by a function": "learn(); save(); clear(owner=model)",
+    "cleared in a comprehension": "learn(); save(); [it.zero_grad() for it in (other, optimizer)]",
+    "zeroed by hand": "learn(); save(); [p.grad.data.zero_() for p in model.parameters()]",
+}
+FIRST_STEPS_SCRIPT = """
+def main(path, resumes, off=False):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 3)
+    optimizer, other = (torch.optim.SGD(it.parameters(), 0.1) for it in (model, nn.Linear(1, 1)))
+    state = ResumableState(model, optimizer)
+    def learn():
+        model(torch.randn(3)).sum().backward()
+        optimizer.step()
+        state.step += 1
+    def save():
+        if state.step == 1:
+            state.save(path)
+    def clear(unused=None, owner=None):
+        for parameter in owner.parameters():
+            parameter.grad = None
+    assert not resumes or str(state.load(path)) == "Resumed exactly."
+    model.zero_grad() if not resumes else None
+    while state.step < 5:
+        {}
+    return contents(state)
+"""
+
+
+@pytest.mark.parametrize("body", FIRST_STEPS)
+def test_a_resume_from_the_first_step_is_exact_wherever_the_loop_clears(body, path):
+    exec(FIRST_STEPS_SCRIPT.format(FIRST_STEPS[body]), names := dict(globals()))
+    unbroken = names["main"](path, resumes=False)
+    assert_same(names["main"](path, resumes=True), unbroken)
+
+
+def test_a_first_step_in_a_librarys_loop_warns_if_the_resumed_loop_never_clears(path):
     def step(state):
-        if clears:
-            state.optimizer.zero_grad()
         state.model[0](torch.randn(3)).sum().backward()
         state.optimizer.step()
 
-    with nullcontext() if clears else pytest.warns(ResumeWarning, match="does not clear the gradients of model"):
-        unbroken_and_resumed(build, path, step=step, stops=(1,))
+    with ThreadPoolExecutor(1) as pool:  # Its loop is not the user's.
+        pool.submit(step, state := build()).result()
+    state.save(path)
+    (state := build()).load(path)
+    with pytest.warns(ResumeWarning, match="does not clear the gradients of model"):
+        for _ in range(3):
+            step(state)
 
 
 @pytest.mark.parametrize("steps", [2, 3])

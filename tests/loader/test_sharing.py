@@ -206,7 +206,30 @@ class Labels:
         return AGENT(torch.ones(1)).detach()
 
 
+class Collates:
+    def __init__(self, model):
+        self.model, self.pad = model, torch.tensor
+
+    def label(self, x):
+        return self.model(x).detach()
+
+    def with_labels(self, samples):
+        return self.label(torch.ones(1))
+
+    def plainly(self, samples):
+        return self.pad(samples), self.model.training, len(list(self.model.parameters()))
+
+
+def test_a_collating_method_that_runs_no_model_is_not_named():
+    loader = DataLoader(range(4), collate_fn=Collates(AGENT).plainly, num_workers=1)
+    state = ResumableState(AGENT, loader=ResumableLoader(loader))
+    next(batches := iter(state.loader))
+    assert str(state.load(state.state_dict(), dry_run=True)) == "Resumed exactly."
+    list(batches)
+
+
 RUNS_A_MODEL = {
+    "a collating method's worker": lambda: DataLoader(range(4), collate_fn=Collates(AGENT).with_labels, num_workers=1),
     "a global": lambda: DataLoader(PlaysAGlobal()),
     "a stream's worker": lambda: DataLoader(Calls(AGENT.plays), num_workers=1),
     "a collator's worker": lambda: DataLoader(range(4), collate_fn=lambda _: Labels()[0], num_workers=1),

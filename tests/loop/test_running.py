@@ -304,12 +304,20 @@ def test_iterators_that_only_locals_could_read_are_no_state(tmp_path):
     assert_same_result(resumed, start(script, tmp_path / "b"))
 
 
-def test_one_whose_next_item_is_taken_through_locals_is_named(tmp_path):
-    script = """
+@pytest.mark.parametrize(
+    "statement",
+    [
+        'learn(next(locals()["train" + "_batches"]))',
+        "for x in locals()[f\"{'train'}_batches\"]: learn(x); break",
+        'for x in eval("train_batches"): learn(x); break',
+    ],
+)
+def test_one_whose_items_are_taken_through_locals_is_named(statement, tmp_path):
+    script = f"""
         def main():
             train_batches = (x for x in data.split(1))
             for step in loop(range(4), RUN):
-                learn(next(locals()["train" + "_batches"]))
+                {statement}
 
         main()
     """

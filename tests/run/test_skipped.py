@@ -25,6 +25,11 @@ class Agent:
         print(self.rate.get_last_lr())
 
 
+def decay(of, factor):
+    for group in of.param_groups:
+        group["lr"] *= factor
+
+
 SCRIPT = """
 def main():
     model = Net()
@@ -35,7 +40,7 @@ def main():
         run.step()
     def tick(schedule):
         schedule.step()
-    agent = Agent(model, schedule)
+    agent, weights, spares = Agent(model, schedule), [*model.parameters()], [p.data * 1 for p in model.parameters()]
     with Run(folder, state, every_steps=2, background=False) as run:
         report = run.resume()
         for _ in range(1):
@@ -64,6 +69,18 @@ ENDINGS = {
     "run.step(); agent.tick()": INEXACT,
     "run.step(); agent.rate.step()": INEXACT,
     "run.step(); state.epoch += 1": INEXACT,
+    "run.step(); state['epoch'] += 1": INEXACT,
+    "run.step(); optimizer.param_groups[0]['lr'] *= 0.9": INEXACT,
+    "run.step(); decay(factor=0.9, of=optimizer)": INEXACT,
+    "run.step(); [p.data.clamp_(-1, 1) for p in model.parameters()]": INEXACT,
+    "run.step(); state.step < 0 and torch._foreach_mul_(weights, 0.9)": INEXACT,
+    "run.step(); [a.data.lerp_(b.data, 0.1) for a, b in zip(weights, spares)]": INEXACT,
+    "run.step(); [b.copy_(a.data) for a, b in zip(weights, spares) if state.step < 0]": EXACT,
+    "run.step(); model.steps = state.step": INEXACT,
+    "run.step(); [p.grad.zero_() for p in model.parameters() if p.grad is not None]": EXACT,
+    "run.step(); rate = optimizer.param_groups[0]['lr']; rate *= 2; shown = {}; shown['lr'] = rate": EXACT,
+    "run.step(); sum(p.detach().clone().mul_(2).sum() for p in model.parameters())": EXACT,
+    "run.step(); state.log(loss=1.0)": "uses metrics, is skipped.",
 }
 
 
@@ -106,6 +123,14 @@ LINES = {
 @pytest.mark.parametrize("name", LINES)
 def test_all_lines_of_the_iteration_count(header, name, tmp_path):
     assert resumed(tmp_path, header, LINES[name].replace("\n", "\n" + " " * 16)).startswith(INEXACT)
+
+
+@pytest.mark.parametrize("header", ["for _ in range(9)", "while state.step < 9", "while True"])
+@pytest.mark.parametrize("leave", ["break", "return report"])
+@pytest.mark.parametrize(("last", "ending"), [("schedule.step()", "uses scheduler, is skipped."), ("model(0)", EXACT)])
+def test_a_branch_that_leaves_the_loop_is_on_the_first_line_if_it_moves_an_entry(header, leave, last, ending, tmp_path):
+    lines = f"run.step()\nif state.step < 0:\n    {last}\n    {leave}".replace("\n", "\n" + " " * 16)
+    assert resumed(tmp_path, header, lines).split("\n")[0].endswith(ending)
 
 
 def test_a_loop_over_several_runs_skips_nothing(tmp_path):
