@@ -5,11 +5,12 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from .test_warden import contents, create, create_database, rehearse_lines
+from .test_warden import contents, create, create_database, rehearse, rehearse_lines
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
 
@@ -58,11 +59,45 @@ def test_a_log_that_another_process_is_writing_stops_the_script(lines, project):
     assert Path("logs/a.log").read_text() == "weeks of work!"
 
 
+def test_so_does_one_that_has_grown_since_the_rehearsal_began(project):
+    """As the log of a run on another host does."""
+    create(project, "a.log")
+    with ThreadPoolExecutor(1) as pool:
+        verdict = pool.submit(rehearse_lines, "open('up', 'w')\nwhile os.path.exists('up'): pass\nopen('a.log', 'w')")
+        while not os.path.exists("up") and not verdict.done():
+            time.sleep(0.01)
+        with open("a.log", "a") as log:
+            log.write("!")
+        os.remove("up")
+    assert "another process is writing" in verdict.result().reason and Path("a.log").read_text() == "weeks of work!"
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_no_file_is_replaced_while_a_real_run_of_the_script_is_going_on(elsewhere, project):
+    create(project, "a.log", "other/a.log")
+    Path("train.py").write_text(
+        "import sys\nprint(flush=True)\ninput() if sys.argv[1] == 'real' else open('a.log', 'w')"
+    )
+    command = [sys.executable, "-u", str(project / "train.py"), "real"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd="other" if elsewhere else ".", **pipes) as real:
+        real.stdout.readline()
+        reason = rehearse([sys.executable, "train.py", "{dir}"]).reason
+        real.communicate(b"\n")
+    assert (f"while process {real.pid} runs the same script" in reason) != elsewhere
+    assert Path("a.log").read_text() == "weeks of work"
+
+
 def test_its_own_writers_and_a_lock_do_not(project):
     create(project, "a.log", "data.lock")
     with open("data.lock", "a"):
         verdict = rehearse_lines("log = open('a.log', 'a'); open('data.lock', 'w'), sh('rm a.log')")
     assert verdict.output == ["reached its end"] and Path("a.log").read_text() == "weeks of work", str(verdict)
+
+
+def test_nor_do_the_lines_that_it_has_added_itself(project):
+    create(project, "a.log")
+    assert rehearse_lines("sh('echo >> a.log; echo >> a.log; rm a.log')").output == ["reached its end"]
 
 
 def test_a_database_of_results_keeps_its_rows(project):

@@ -36,7 +36,7 @@ class Boundary:
         """A process trains once it has an optimizer. Until then, what it writes is taken for a cache of data."""
         self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
-        self._in_use, self._search_due = set[str](), 0.0
+        self._in_use, self._real_runs, self._search_due = set[str](), list[int](), 0.0
 
     def write(self, path: Path, *, is_checkpoint: bool = False, is_replaced: bool = True) -> None:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
@@ -98,6 +98,8 @@ class Boundary:
                 self._refuse("write", path)
             if is_replaced:
                 self._keep_copies(path)
+            elif not is_new and not self._is_newer_than_rehearsal(path):
+                self._appended(path).touch()
             if _is_leftover(path) or (is_new and self._is_training()):
                 self._mark(path).touch()
                 self._mark(path).with_suffix(".output").write_bytes(os.fsencode(path))
@@ -116,16 +118,28 @@ class Boundary:
             copy = self._mark(file).with_suffix(copies.SUFFIX)
             is_wanted = (file.is_file() or file.is_symlink()) and not copy.exists()
             if is_wanted and not files.can_be_made_again(file, project, is_training=self._is_training()):
-                if self._has_other_writer(file):
-                    self._refuse("replace a file that another process is writing,", file)
+                self._require_no_other_writer(file)
                 copies.keep(file, copy)
 
-    def _has_other_writer(self, file: Path) -> bool:
+    def _require_no_other_writer(self, file: Path) -> None:
         """One search of all processes serves a while, since a folder may be deleted file by file."""
         if time.monotonic() >= self._search_due:
-            self._in_use = peers.files_being_written(unless_under=first_event(self._plan)["pid"])
+            warden = first_event(self._plan)["pid"]
+            self._in_use = peers.files_being_written(unless_under=warden)
+            self._real_runs = peers.others_with_a_script_of(warden)
             self._search_due = time.monotonic() + _SEARCH_SECONDS
-        return str(file) in self._in_use
+        if str(file) in self._in_use or (self._is_newer_than_rehearsal(file) and not self._appended(file).exists()):
+            self._refuse("replace a file that another process is writing,", file)
+        if self._real_runs:
+            self._refuse(f"replace a file while process {self._real_runs[0]} runs the same script,", file)
+
+    def _is_newer_than_rehearsal(self, file: Path) -> bool:
+        """A time that lies ahead is another clock's."""
+        return self._plan.began < file.lstat().st_mtime <= time.time()
+
+    def _appended(self, file: Path) -> Path:
+        """The mark of a file of the user's that only the script has added to."""
+        return self._mark(file).with_suffix(".appended")
 
     def _users(self, path: Path, *, through_link: bool = True) -> Iterator[Path]:
         """The files at this path that were there before the rehearsal."""

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from .journal import PLAN_VARIABLE
+
 _LISTENING = "0A"  # Among the states of a TCP socket.
 
 
@@ -41,6 +43,29 @@ def files_being_written(unless_under: int | None = None) -> set[str]:
     """The paths that any process has open for writing, except the descendants of this one."""
     others = set(_processes()).difference(descendants(unless_under) if unless_under else ())
     return {path for process in others for path in _open_files(process, only_written=True)}
+
+
+def others_with_a_script_of(warden: int) -> list[int]:
+    """The processes outside this or any other rehearsal that run a script which one of its own runs."""
+    scripts = {script for process in descendants(warden) if (script := _script_of(process))}
+    return [process for process in _processes() if _script_of(process) in scripts and not _is_rehearsed(process)]
+
+
+def _script_of(process: int) -> tuple[str, str] | None:
+    """A Python process's working folder, with its script or module."""
+    with suppress(OSError):  # It has just ended, or is another user's.
+        program, *words = os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).split("\0")
+        script = next((word for word in words if word == "-c" or not word.startswith("-")), "-c")
+        if os.path.basename(program).startswith("python") and script not in ("", "-c"):
+            folder = os.readlink(f"/proc/{process}/cwd")
+            return folder, os.path.realpath(os.path.join(folder, script))
+    return None
+
+
+def _is_rehearsed(process: int) -> bool:
+    with suppress(OSError):
+        return f"\0{PLAN_VARIABLE}=".encode() in b"\0" + Path(f"/proc/{process}/environ").read_bytes()
+    return True
 
 
 def descendants(ancestor: int) -> list[int]:
