@@ -130,6 +130,15 @@ class ComputesItsLimit(Limit):
         return self.steps >= self.share * 16
 
 
+class ChecksNowAndThen(Limit):
+    steps, every = 0, 3
+
+    def step(self, step, bias):
+        self.steps += 1
+        bias += self.steps
+        return step % self.every == 0 and self.steps >= 2
+
+
 BUDGETS = {Budget: "steps", CountsDown: "left", SumsSeconds: "spent", HasAPurse: "purse.spent", InATensor: "steps"}
 BUDGETS |= {NotesItsStop: "steps", LogsItsRate: "steps"}
 

@@ -172,6 +172,25 @@ def test_a_budget_that_other_code_uses_starts_anew_and_is_named(kind):
         assert stopped(job_with(), *callbacks(), resume="stopped.ckpt") == 4
 
 
+class ChecksAtAnEpochsEnd(Callback):
+    steps = 0
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        self.steps += 1
+        next(module.parameters()).data += 1e-3 * self.steps
+
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop |= self.steps >= 2
+
+
+@pytest.mark.parametrize("build", [lambda: as_callback(budgets.ChecksNowAndThen), ChecksAtAnEpochsEnd])
+def test_so_does_one_that_ran_out_some_steps_before_it_was_checked(build):
+    first = stopped(job_with(), build())
+    with pytest.warns(ResumeWarning, match="callbacks/.*/steps"):
+        assert stopped(job_with(), again := build(), resume="stopped.ckpt") == 2 * first
+    assert again.steps == first > 2
+
+
 class CountsFromItsStart(Callback):
     began = 0
 

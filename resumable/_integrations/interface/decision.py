@@ -13,7 +13,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from ..._graph.classes import users_classes
-from .values import Path, is_helper
+from .values import Path, is_helper, is_number
 
 _REQUESTS = ("should_training_stop", "should_stop")  # The Trainer's and Lightning's.
 _STOP: Path = ("<stop>",)
@@ -35,6 +35,9 @@ class _Statement(NamedTuple):
     reads: set[Path]  # In both of those.
     method: _Method
     is_aside: bool = False  # It is a test, gives a value to a local variable, or only tells of a value.
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return (node for part in (self.value, *(test for test, _ in self.conditions)) for node in ast.walk(part))
 
 
 class _Method:
@@ -105,7 +108,7 @@ class _Method:
         """A remainder, as in `steps % 10 == 0`, only says when to look, and is left out."""
         found = set[Path]()
         for node in (pending := list(expressions)):
-            if not isinstance(getattr(node, "op", None), ast.Mod):
+            if not _is_remainder(node):
                 found.add(self.path_of(node))
                 pending += ast.iter_child_nodes(node)
         return found - {()}
@@ -134,11 +137,23 @@ class Decision:
         """As early stopping does."""
         return any(not _RESULTS.isdisjoint(path) for path in self.reads)
 
+    @property
+    def period(self) -> float:
+        """In how many turns it looks once, as `steps % 10 == 0` says."""
+        periods = [1.0]
+        for it in self._leading:
+            for divisor in (node.right for node in it.nodes() if isinstance(node, ast.BinOp) and _is_remainder(node)):
+                with suppress(TypeError, KeyError, ZeroDivisionError):
+                    periods.append(self._number(divisor, it.method))
+        return max(periods)
+
     def compared_with(self, path: Path) -> Iterator[float]:
         """The numbers that its comparisons spell out or compute, where they need not this one for that."""
         for it in self._leading:
-            nodes = (node for part in (it.value, *(test for test, _ in it.conditions)) for node in ast.walk(part))
-            operands = (part for node in nodes if isinstance(node, ast.Compare) for part in ast.walk(node))
+            comparisons = (
+                node for node in it.nodes() if isinstance(node, ast.Compare) and not _is_remainder(node.left)
+            )
+            operands = (part for node in comparisons for part in ast.walk(node))
             for operand in (part for part in operands if isinstance(part, (ast.Constant, ast.BinOp))):
                 if not it.method.mentions({path}, operand):
                     with suppress(TypeError, KeyError, ZeroDivisionError):
@@ -151,6 +166,11 @@ class Decision:
         if (number := _as_number(self.value_of(path) if path else getattr(node, "value", None))) is None:
             raise TypeError("no number")
         return number
+
+    def has_raised(self, limits: Iterable[tuple[Path, float]]) -> bool:
+        """Whether the code has raised one of a budget's limits since they were saved, or has turned it off."""
+        pairs = ((self.value_of(path), saved) for path, saved in limits)
+        return any(now != saved and not (is_number(now) and 0 < now < saved) for now, saved in pairs)
 
     def marks(self) -> set[Path]:
         """What is computed from the trainer's progress, as the step at which a job began is."""
@@ -194,6 +214,10 @@ def names_attribute(owner: object, name: str) -> bool:
     """Whether a method of the user's reads an attribute of this name, of any object."""
     loads = (node for method in _methods_of(owner, ("",)) for _, node in method.loads())
     return any(isinstance(node, ast.Attribute) and node.attr == name for node in loads)
+
+
+def _is_remainder(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "op", None), ast.Mod)
 
 
 def _is_true(value: ast.AST) -> bool:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -23,7 +23,19 @@ from .clocks import Moment, Time
 from .decision import Decision, names_attribute
 from .signals import release_handlers, watch_handlers
 from .state import PluginState
-from .values import Kept, Path, Sighting, holder_of, is_about_a_stop, is_number, is_request, label, plain_values
+from .values import (
+    Kept,
+    Path,
+    Sighting,
+    amount_in,
+    holder_of,
+    is_about_a_stop,
+    is_number,
+    is_request,
+    label,
+    plain_values,
+    value_in,
+)
 
 # Plain data, and part of the stored format. Each has some of: a `change` and whether it `spoils`; the `path` of a value
 # that is left, and the `time` that it holds, or the `limits` against which it had counted.
@@ -37,6 +49,7 @@ class _Turn:
     name: str
     judges: bool
     was_stopping: bool
+    last_seen: Mapping[Path, Sighting]  # The owner's values when this hook last ended, or else when the job began.
     since: Moment = field(default_factory=clocks.now)
     step: int = 0  # That in which it has asked for a stop, if it has.
 
@@ -53,6 +66,7 @@ class Job:
         self._has_begun = self._is_resumed = self._has_had_signal = False
         self.has_saved = False  # The plug-in sets it, since it may ask for `remarks` that no save will use.
         self._seen: dict[str, dict[Path, Sighting]] = {}  # By owner, at the last look.
+        self._seen_by_hook: dict[tuple[str, str], dict[Path, Sighting]] = {}  # By owner and hook, or "" for the start.
         self._changed: set[Path] = set()  # By training, in this job or an earlier one.
         self._flips: dict[Path, int | None] = {}  # The step in which a flag has turned. None if in several.
         self._earlier: dict[Path, float] = {}  # What a number was before this job's steps last changed it.
@@ -67,7 +81,10 @@ class Job:
         """Take all ranks' `remarks`. Returns the changes that spoil `exact`, and the others."""
         remarks, owners = list(remarks), self._owners()
         remarks = [it for it in remarks if "path" not in it or self._can_leave(*it["path"][:2])]
-        remarks = [it for it in remarks if "limits" not in it or not self._is_raised(it["path"][0], it["limits"])]
+        decision_of = cache(lambda name: Decision(name, owners[name]))
+        remarks = [
+            it for it in remarks if "limits" not in it or not decision_of(it["path"][0]).has_raised(it["limits"])
+        ]
         left = (it for it in remarks if "path" in it)
         self._left = {tuple(it["path"]): Time(*it["time"]) if "time" in it else None for it in left}
         self._is_resumed, self._with_new_budget = True, {it["path"][0] for it in remarks if "limits" in it}
@@ -96,6 +113,7 @@ class Job:
         """The hooks that start a training have run."""
         self._keep()
         self._has_begun = True
+        self._seen_by_hook = {(name, ""): seen for name, seen in self._seen.items()}
 
     def _keep(self) -> None:
         watch_handlers(self._in_handler)
@@ -127,6 +145,7 @@ class Job:
         self._changed -= self._left.keys()
         self._flips = {path: None for path in self._flips if path not in self._left}
         self._left, self._kept, self._earlier = {}, {}, {}
+        self._seen_by_hook = {(name, ""): seen for name, seen in self._seen.items()}
 
     def begin_step(self, done: int) -> None:
         """`done` counts the steps of the whole run."""
@@ -160,7 +179,7 @@ class Job:
         return {path: seen for item in self._owners().items() for path, seen in plain_values(*item).items()}
 
     @contextmanager
-    def turn(self, name: str, owner: Any, *, judges: bool = False) -> Iterator[None]:
+    def turn(self, name: str, owner: Any, hook: str, *, judges: bool = False) -> Iterator[None]:
         """The user's code runs in the block. `judges`: it is given the results of an evaluation, or of a log."""
         if not (was_stopping := self._is_stopping()):
             self._stopper = None
@@ -168,7 +187,8 @@ class Job:
             release_handlers(self._in_handler)
         if name not in self._seen:
             self._look(name, owner, notes=False)
-        self._turns.append(turn := _Turn(name, judges, was_stopping))
+        last_seen = self._seen_by_hook.get((name, hook)) or self._seen_by_hook.get((name, ""), {})
+        self._turns.append(turn := _Turn(name, judges, was_stopping, last_seen))
         try:
             yield
         finally:
@@ -176,6 +196,7 @@ class Job:
         if self._is_resumed and not self._steps:  # The load would undo what a signal sets now.
             watch_handlers(self._in_handler)
         self._review(turn, owner)
+        self._seen_by_hook[name, hook] = self._seen[name]
 
     def _review(self, turn: _Turn, owner: Any) -> None:
         self._look(turn.name, owner, notes=self._has_begun, since=turn.since)
@@ -187,9 +208,9 @@ class Job:
         before, now = self._seen.get(name, {}), plain_values(name, owner)
         self._seen[name] = now
         for path, seen in now.items():
-            if seen.is_like(old := before.get(path)):
+            if seen.is_like(before.get(path)):
                 continue
-            was = old.value if old else getattr(type(holder_of(owner, path)), path[-1], None)
+            was = value_in(before, owner, path)
             is_first = clocks.is_unset(was) or not self._has_begun
             is_timed = partial(_is_timed, owner, path)
             time = since and clocks.time_taken(seen.value, since, is_first=is_first, is_timed=is_timed)
@@ -199,10 +220,8 @@ class Job:
                 self._times.pop(path, None)
             if notes:
                 self._changed.add(path)
-                if old is not None and old.length is not None:
-                    self._earlier[path] = old.length
-                elif was is not None and is_number(was):
-                    self._earlier[path] = was
+                if (amount := amount_in(before, owner, path)) is not None:
+                    self._earlier[path] = amount
                 has_turned = type(seen.value) is bool and seen.value != (was is True)
                 if has_turned or (type(seen.value) is str and is_request(path)):
                     self._flips[path] = None if path in self._flips else self._steps
@@ -306,9 +325,9 @@ class Job:
             else:
                 yield _left("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
-    def _of_budgets(self, name: str, decision: Decision) -> Iterator[Remark]:
+    def _of_budgets(self, stopper: _Turn, decision: Decision) -> Iterator[Remark]:
         """The numbers that have brought about the stop. Restored, they would be spent already."""
-        changed = self._state.changed_names()
+        name, changed = stopper.name, self._state.changed_names()
         values = {path: decision.value_of(path) for path in sorted(decision.reads)}
         numbers = {path: n for path, it in values.items() if is_number(n := len(it) if type(it) is list else it)}
         numbers = {path: it for path, it in numbers.items() if path not in self._times and not _is_clock(path, it)}
@@ -319,7 +338,7 @@ class Job:
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
         for path in (path for path in moving if len(path) <= 3):
             if path in self._earlier or path not in self._seen[name]:  # It has counted, or is not watched, as a tensor.
-                low, high = sorted((self._earlier.get(path, numbers[path]), numbers[path]))
+                low, high = self._span_since_last_check(stopper, path, numbers[path], decision.period)
             elif path in marks:
                 low = high = self._steps
             else:
@@ -331,11 +350,12 @@ class Job:
                 spoils = not is_only_for_the_stop or any(names_attribute(it, path[-1]) for it in others)
                 yield _left("stopped", path, detail, spoils=spoils) | {"limits": own}
 
-    def _is_raised(self, name: str, limits: Iterable[tuple[Path, float]]) -> bool:
-        """Whether the code has raised one of a budget's limits since the save, or has turned it off."""
-        decision = Decision(name, self._owners()[name])
-        pairs = ((decision.value_of(path), saved) for path, saved in limits)
-        return any(now != saved and not (is_number(now) and 0 < now < saved) for now, saved in pairs)
+    def _span_since_last_check(self, stopper: _Turn, path: Path, now: float, period: float) -> tuple[float, float]:
+        """The values that a number has run through, if the hook checks it in one of `period` turns."""
+        last_seen = amount_in(stopper.last_seen, self._owners()[stopper.name], path) if path in self._earlier else None
+        before = [it for it in (self._earlier.get(path), last_seen) if it is not None]
+        ends = [now, *before, *(now - period * (now - it) for it in before)]
+        return min(ends), max(ends)
 
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
         name, flags = stopper.name, self._flags(stopper.name, stopper.step)
@@ -343,7 +363,7 @@ class Job:
         judges = stopper.judges or decision.reads_results
         is_early_stopping = judges and not self._has_had_signal and not self._keeps_time(name)
         if not (is_early_stopping or self._has_had_signal):
-            yield from self._of_budgets(name, decision)
+            yield from self._of_budgets(stopper, decision)
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
             if not is_about_a_stop(path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import deque
+from collections.abc import Mapping
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -46,6 +47,18 @@ class Sighting(NamedTuple):
         if other is None or type(self.value) is not type(other.value) or self.length != other.length:
             return False
         return self.value is other.value or (self.length is None and self.value == other.value)
+
+
+def value_in(seen: Mapping[Path, Sighting], owner: Any, path: Path) -> Any:
+    """Until an attribute is first assigned, it has its class's value."""
+    return seen[path].value if path in seen else getattr(type(holder_of(owner, path)), path[-1], None)
+
+
+def amount_in(seen: Mapping[Path, Sighting], owner: Any, path: Path) -> float | None:
+    """The number that was there, or the container's length."""
+    if path in seen and seen[path].length is not None:
+        return seen[path].length
+    return value if is_number(value := value_in(seen, owner, path)) else None
 
 
 def plain_values(name: str, owner: Any) -> dict[Path, Sighting]:

@@ -50,7 +50,7 @@ class Watch:
         name, listener = taker
         hook = getattr(listener, turn.hook)
         with ExitStack() as turns:
-            turns.enter_context(self.job.turn(name, listener, judges=turn.hook in _GIVEN_METRICS))
+            turns.enter_context(self.job.turn(name, listener, turn.hook, judges=turn.hook in _GIVEN_METRICS))
             if turn.hook == EPOCH_START:
                 turns.enter_context(self.epoch_start.turn(turn.listener, hook, self._trainer.current_epoch))
             yield

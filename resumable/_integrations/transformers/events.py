@@ -66,7 +66,7 @@ class Events:
         finally:
             self._is_in_event = was_in_event
         if not was_in_event:
-            self._between.enter_context(self.job.turn("trainer", self._trainer))
+            self._between.enter_context(self.job.turn("trainer", self._trainer, "between events"))
 
     @contextmanager
     def _turn(self, callback: Any, event: str) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Events:
                 turns.enter_context(self._just_in_time_turn(callback.jit_manager, event))
             if callbacks.has_own(callback, event):
                 name, hook = callbacks.name_of(self._trainer, callback), getattr(callback, event)
-                turns.enter_context(self.job.turn(name, callback, judges=event in _GIVEN_METRICS))
+                turns.enter_context(self.job.turn(name, callback, event, judges=event in _GIVEN_METRICS))
                 if event == "on_epoch_begin":
                     turns.enter_context(self.epoch_start.turn(name, hook, self._tracker.position.epoch))
             yield
