@@ -251,7 +251,8 @@ def get_locals(frame: FrameType) -> dict[str, Any]:
         is_comprehensions = found is not frame.f_globals and any(name in found for name in code.co_varnames)
         return frame.f_globals if is_comprehensions else found
     copy = dict(found)
-    _release(frame, found)
+    del found
+    _release(frame)
     return copy
 
 
@@ -261,13 +262,17 @@ def set_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
         found[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-    _release(frame, found)
+    del found
+    _release(frame)
 
 
-def _release(frame: FrameType, found: dict[str, Any]) -> None:
-    """Before 3.13 the frame keeps this dict, and with it tensors that the function has let go of."""
-    if sys.version_info < (3, 13) and {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
-        found.clear()
+def _release(frame: FrameType) -> None:
+    """Before 3.13 the frame keeps a dict of its variables, and with it tensors that the function has let go of."""
+    code, found = frame.f_code, frame.f_locals
+    is_kept_by_the_function = sys.getrefcount(found) > 3  # Beside the frame's, this function's and the argument.
+    if sys.version_info < (3, 13) and not is_kept_by_the_function:
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
+            found.pop(name, None)
 
 
 def parts_of(iterator: Any) -> tuple[Any, ...]:

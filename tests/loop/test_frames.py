@@ -10,6 +10,7 @@ import torch
 
 from resumable._frames import live_values, users_frames, variables
 from resumable._frames.flow import flow_of
+from resumable._frames.interpreter import get_locals
 
 
 def here(depth=1):
@@ -102,3 +103,14 @@ def test_a_loop_is_known_by_its_targets_and_operands():
 
     described = [(found.targets, found.over) for found in flow_of(train.__code__).loops.values()]
     assert described == [(("i", "x", "y"), ("enumerate", "loop", "self", "loader", "total")), (("x",), ("loader",))]
+
+
+def test_a_function_that_names_locals_keeps_only_the_dict_that_it_holds():
+    value, options = torch.ones(1), vars(types.SimpleNamespace(a=1))
+    gone = weakref.ref(value)
+    get_locals(sys._getframe())
+    del value
+    assert gone() is None
+    held = locals()
+    get_locals(sys._getframe())
+    assert held["options"] is options
