@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -72,20 +73,60 @@ def test_so_does_one_that_has_grown_since_the_rehearsal_began(project):
     assert "another process is writing" in verdict.result().reason and Path("a.log").read_text() == "weeks of work!"
 
 
-@pytest.mark.parametrize("elsewhere", [False, True])
-def test_no_file_is_replaced_while_a_real_run_of_the_script_is_going_on(elsewhere, project):
-    create(project, "a.log", "other/a.log")
-    Path("train.py").write_text(
-        "import sys\nprint(flush=True)\ninput() if sys.argv[1] == 'real' else open('a.log', 'w')"
-    )
-    command = [sys.executable, "-u", str(project / "train.py"), "real"]
+# A real run waits for a line. A rehearsed one does what its last argument says.
+SCRIPT = "import os, sys\nprint(flush=True)\ninput() if sys.argv[-1] == 'real' else exec(sys.argv[-1])"
+REPLACE, WAIT = "open('a.log', 'w').write('x')", "open('up', 'w')\nwhile os.path.exists('up'): pass"
+
+
+@contextmanager
+def real_run(*words, **options):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd="other" if elsewhere else ".", **pipes) as real:
+    with subprocess.Popen([sys.executable, *words, "real"], **pipes, **options) as real:
         real.stdout.readline()
-        reason = rehearse([sys.executable, "train.py", "{dir}"]).reason
+        yield real
         real.communicate(b"\n")
-    assert (f"while process {real.pid} runs the same script" in reason) != elsewhere
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        ("-u train.py", {}),
+        ("-m train", {}),
+        ("-X faulthandler ../train.py", {"cwd": "other"}),
+        ("train.py", {"env": {"RESUMABLE_REHEARSAL": "another"}}),
+    ],
+)
+def test_no_file_is_replaced_while_a_real_run_of_the_script_is_going_on(words, options, project):
+    create(project, "a.log", "other/a.log")
+    Path("train.py").write_text(SCRIPT)
+    with real_run(*words.split(), **options) as real:
+        verdict = rehearse([sys.executable, "train.py", REPLACE])
+    assert f"while process {real.pid} runs the same script" in verdict.reason and "move it" not in str(verdict)
     assert Path("a.log").read_text() == "weeks of work"
+
+
+def test_another_script_under_the_same_launcher_is_no_real_run(project):
+    create(project, "a.log")
+    Path("torchrun").write_text(SCRIPT)
+    with real_run("torchrun"):
+        assert "was stopped" not in rehearse([sys.executable, "torchrun", REPLACE]).reason
+
+
+@pytest.mark.parametrize(("is_users", "then"), [(True, ""), (True, REPLACE), (False, REPLACE)])
+def test_a_real_run_that_begins_later_loses_no_line(is_users, then, project):
+    create(project, *["a.log"] * is_users)
+    Path("train.py").write_text(SCRIPT)
+    pause = "import time; time.sleep(1)" if then else ""  # So long serves a search for other processes.
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(rehearse, [sys.executable, "train.py", f"{REPLACE}\n{WAIT}\n{pause}\n{then}"])
+        while not os.path.exists("up") and not pending.done():
+            time.sleep(0.01)
+        with real_run("train.py"):
+            with open("a.log", "a") as log:
+                log.write("!")
+            os.remove("up")
+            kept = [Path(note.rpartition(" is now ")[2].removesuffix(".")) for note in pending.result().notes]
+    assert Path("a.log").read_text() == "x!" and [it.read_text() for it in kept] == ["weeks of work"] * is_users
 
 
 def test_its_own_writers_and_a_lock_do_not(project):
@@ -98,6 +139,12 @@ def test_its_own_writers_and_a_lock_do_not(project):
 def test_nor_do_the_lines_that_it_has_added_itself(project):
     create(project, "a.log")
     assert rehearse_lines("sh('echo >> a.log; echo >> a.log; rm a.log')").output == ["reached its end"]
+
+
+def test_nor_does_a_file_that_it_has_touched(project):
+    create(project, "a.log")
+    assert rehearse_lines("os.utime('a.log'), open('a.log', 'w')").output == ["reached its end"]
+    assert Path("a.log").read_text() == "weeks of work"
 
 
 def test_a_database_of_results_keeps_its_rows(project):

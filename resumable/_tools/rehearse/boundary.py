@@ -36,7 +36,7 @@ class Boundary:
         """A process trains once it has an optimizer. Until then, what it writes is taken for a cache of data."""
         self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
-        self._in_use, self._real_runs, self._search_due = set[str](), list[int](), 0.0
+        self._in_use, self._scripts, self._other_runs, self._search_due = set[str](), set[str](), list[int](), 0.0
 
     def write(self, path: Path, *, is_checkpoint: bool = False, is_replaced: bool = True) -> None:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
@@ -47,7 +47,8 @@ class Boundary:
         self._put(path, is_checkpoint, is_replaced=is_replaced)
 
     def move(self, old: Path, new: Path) -> None:
-        self.remove(old, "move")
+        if not self._is_scripts(old):  # As a draft is.
+            self.remove(old, "move")
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
 
     def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
@@ -63,6 +64,11 @@ class Boundary:
         if self.holds_users_state(path):
             self._refuse(deed, path)
         self._keep_copies(path)
+
+    def touch(self, path: Path) -> None:
+        """It changes a file's time, and takes nothing from it."""
+        if not self.is_scratch(path) and os.path.lexists(path) and not self._is_newer_than_rehearsal(path):
+            self._touched(path).touch()
 
     def make_folder(self, path: Path) -> None:
         if os.path.lexists(path):
@@ -98,8 +104,8 @@ class Boundary:
                 self._refuse("write", path)
             if is_replaced:
                 self._keep_copies(path)
-            elif not is_new and not self._is_newer_than_rehearsal(path):
-                self._appended(path).touch()
+            else:
+                self.touch(path)
             if _is_leftover(path) or (is_new and self._is_training()):
                 self._mark(path).touch()
                 self._mark(path).with_suffix(".output").write_bytes(os.fsencode(path))
@@ -113,39 +119,52 @@ class Boundary:
 
     def _keep_copies(self, path: Path) -> None:
         """A copy could not give another writer back what it goes on to write."""
+        if self.is_scratch(path) or self._is_free(path):
+            return
         project = Path(self._plan.project)
-        for file in self._users(path, through_link=False):
+        for file in [path] if path.is_symlink() else files.files_in(path):
+            is_file = file.is_file() or file.is_symlink()
+            if not is_file or files.can_be_made_again(file, project, is_training=self._is_training()):
+                continue
             copy = self._mark(file).with_suffix(copies.SUFFIX)
-            is_wanted = (file.is_file() or file.is_symlink()) and not copy.exists()
-            if is_wanted and not files.can_be_made_again(file, project, is_training=self._is_training()):
+            if not copy.exists() and not self._is_scripts(file):
                 self._require_no_other_writer(file)
-                copies.keep(file, copy)
+                copies.keep(file, copy, self._scripts)
+            elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
+                self._search()
+                self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
 
     def _require_no_other_writer(self, file: Path) -> None:
+        """Another rehearsal is one, since what it has written would be taken for the user's."""
+        self._search()
+        if str(file) in self._in_use or (self._is_newer_than_rehearsal(file) and not self._touched(file).exists()):
+            self._refuse("replace a file that another process is writing,", file)
+        self._require_no_run(file, self._other_runs)
+
+    def _require_no_run(self, file: Path, runs: list[int]) -> None:
+        if runs:
+            self._refuse(f"replace a file while process {runs[0]} runs the same script,", file)
+
+    def _search(self) -> None:
         """One search of all processes serves a while, since a folder may be deleted file by file."""
         if time.monotonic() >= self._search_due:
             warden = first_event(self._plan)["pid"]
-            self._in_use = peers.files_being_written(unless_under=warden)
-            self._real_runs = peers.others_with_a_script_of(warden)
+            self._in_use, self._scripts = peers.files_being_written(unless_under=warden), peers.scripts_under(warden)
+            self._other_runs = peers.runs_of(self._scripts, unless_under=warden)
             self._search_due = time.monotonic() + _SEARCH_SECONDS
-        if str(file) in self._in_use or (self._is_newer_than_rehearsal(file) and not self._appended(file).exists()):
-            self._refuse("replace a file that another process is writing,", file)
-        if self._real_runs:
-            self._refuse(f"replace a file while process {self._real_runs[0]} runs the same script,", file)
 
     def _is_newer_than_rehearsal(self, file: Path) -> bool:
         """A time that lies ahead is another clock's."""
         return self._plan.began < file.lstat().st_mtime <= time.time()
 
-    def _appended(self, file: Path) -> Path:
-        """The mark of a file of the user's that only the script has added to."""
-        return self._mark(file).with_suffix(".appended")
+    def _touched(self, file: Path) -> Path:
+        """The mark of a file of the user's that only the script has added to or touched."""
+        return self._mark(file).with_suffix(".touched")
 
-    def _users(self, path: Path, *, through_link: bool = True) -> Iterator[Path]:
+    def _users(self, path: Path) -> Iterator[Path]:
         """The files at this path that were there before the rehearsal."""
         if not (self.is_scratch(path) or self._is_free(path) or self._is_scripts(path)):
-            found = [path] if path.is_symlink() and not through_link else files.files_in(path)
-            yield from (file for file in found if not self._is_scripts(file))
+            yield from (file for file in files.files_in(path) if not self._is_scripts(file))
 
     def _is_free(self, path: Path) -> bool:
         """Whatever lies there is a library's or the kernel's, even if it looks like a checkpoint."""
@@ -185,6 +204,12 @@ def _version(path: Path) -> bytes:
     """With its path, since a file that the user has moved or copied keeps the attribute."""
     status = os.lstat(path)
     return f"{status.st_size}:{status.st_mtime_ns}:".encode() + os.fsencode(path)
+
+
+def _has_content(file: Path) -> bool:
+    with suppress(FileNotFoundError):  # Another rank has just deleted it.
+        return file.lstat().st_size > 0
+    return False
 
 
 def _has_suffix(path: Path) -> bool:

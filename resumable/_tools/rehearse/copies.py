@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from . import peers
@@ -14,10 +17,10 @@ from .journal import Plan
 SUFFIX = ".copy"  # Of a folder among the marks. It holds the file, and a note of where that came from.
 
 
-def keep(file: Path, folder: Path) -> None:
-    """Of two processes that get here, the first has the user's version."""
+def keep(file: Path, folder: Path, scripts: Iterable[str]) -> None:
+    """Of two processes that get here, the first has the user's version. A run of one of `scripts` may write it."""
     draft = Path(tempfile.mkdtemp(dir=folder.parent))
-    (draft / "origin").write_bytes(b"%d %b" % (file.lstat().st_ino, os.fsencode(file)))
+    (draft / "origin").write_text(json.dumps([str(file), file.lstat().st_ino, sorted(scripts)]))
     try:
         shutil.copy2(file, draft / "file", follow_symlinks=False)
         draft.rename(folder)
@@ -29,11 +32,16 @@ def keep(file: Path, folder: Path) -> None:
 def put_back(plan: Plan) -> list[str]:
     """Returns a note for each file whose place is taken. That one is moved out of the scratch folder instead."""
     notes, in_use, spare = [], peers.files_being_written(), None
+
+    @cache
+    def has_real_run(*scripts: str) -> bool:
+        return not all(map(peers.is_rehearsed, peers.runs_of(scripts)))
+
     for folder in sorted(plan.marks.glob(f"*{SUFFIX}")):
-        inode, _, name = (folder / "origin").read_bytes().partition(b" ")
-        copy, path = folder / "file", Path(os.fsdecode(name))
+        name, inode, scripts = json.loads((folder / "origin").read_text())
+        copy, path = folder / "file", Path(name)
         try:
-            _restore(copy, path, int(inode), is_in_use=str(path) in in_use)
+            _restore(copy, path, inode, is_in_use=name in in_use or has_real_run(*scripts))
         except OSError as error:
             spare = spare or Path(tempfile.mkdtemp(prefix="not-put-back-", dir=Path(plan.scratch).parent))
             kept = copy.rename(spare / (folder.stem if os.path.lexists(spare / path.name) else path.name))
@@ -50,7 +58,7 @@ def _restore(copy: Path, path: Path, inode: int, *, is_in_use: bool) -> None:
         if (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino):
             return
         if is_in_use:
-            raise OSError("another process is writing it")
+            raise OSError("another process may be writing it")
         if found.st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
             path.unlink()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -35,6 +35,7 @@ class Guard:
             "os.remove": self._removed,
             "shutil.rmtree": self._removed,
             "os.truncate": self._truncated,
+            "os.utime": self._touched,
             "os.mkdir": self._made_folder,
         }
         self._has_filled_buffer = False  # With a checkpoint, which the next file is then taken to get.
@@ -123,6 +124,10 @@ class Guard:
     def _truncated(self, target: object, length: int) -> None:
         if path := _resolved(target):
             self.boundary.remove(path, "overwrite")
+
+    def _touched(self, target: object, *rest: object) -> None:
+        if path := _resolved(target):
+            self.boundary.touch(path)
 
     def _made_folder(self, target: object, *rest: object) -> None:
         if path := _entry(target):

@@ -17,6 +17,7 @@ _USE_THE_FOLDER = (
 _NO_UPLOADS = (
     "That could change a checkpoint on a server. Turn it off for the rehearsal, and have the script save to {dir}."
 )
+_WHILE_ANOTHER_WRITES = "Have the script keep that file in {dir}, or rehearse once the other process has ended."
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
@@ -32,6 +33,8 @@ def halted(start: Start, which: str) -> Verdict | None:
             reason = f"{which} was about to {event['deed']} {event['path']}, and was stopped."
             return unknown(reason, _NO_UPLOADS, _how_to_allow(event["server"]))
         reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
+        if event["deed"].startswith("replace"):
+            return unknown(reason, _WHILE_ANOTHER_WRITES)
         return unknown(reason, _USE_THE_FOLDER, *[_IF_IT_IS_NONE] * os.path.lexists(event["path"]))
     if event := start.first("unusable"):
         reason = f"{event['python']} cannot import this package: {event['error']}."

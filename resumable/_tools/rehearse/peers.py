@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import socket
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from .journal import PLAN_VARIABLE
 
 _LISTENING = "0A"  # Among the states of a TCP socket.
+# They start any script, in processes of its own.
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed", "fabric")
+_OPTIONS_WITH_A_VALUE = ("-X", "-W")  # Python's.
 
 
 def is_local(host: str) -> bool:
@@ -45,24 +48,42 @@ def files_being_written(unless_under: int | None = None) -> set[str]:
     return {path for process in others for path in _open_files(process, only_written=True)}
 
 
-def others_with_a_script_of(warden: int) -> list[int]:
-    """The processes outside this or any other rehearsal that run a script which one of its own runs."""
-    scripts = {script for process in descendants(warden) if (script := _script_of(process))}
-    return [process for process in _processes() if _script_of(process) in scripts and not _is_rehearsed(process)]
+def scripts_under(ancestor: int) -> set[str]:
+    return {script for process in descendants(ancestor) if (script := _script_of(process))}
 
 
-def _script_of(process: int) -> tuple[str, str] | None:
-    """A Python process's working folder, with its script or module."""
+def runs_of(scripts: Collection[str], unless_under: int | None = None) -> list[int]:
+    """The processes that run one of these. One that has started this rehearsal does not train."""
+    own = {os.getpid(), *(descendants(unless_under) if unless_under else ())}
+    found = (process for process in _processes() if process not in own and _script_of(process) in scripts)
+    return [process for process in found if not _descends(os.getpid(), process)]
+
+
+def _script_of(process: int) -> str | None:
+    """The file that a Python process runs. An installed program counts as another in each working folder."""
     with suppress(OSError):  # It has just ended, or is another user's.
         program, *words = os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).split("\0")
-        script = next((word for word in words if word == "-c" or not word.startswith("-")), "-c")
-        if os.path.basename(program).startswith("python") and script not in ("", "-c"):
-            folder = os.readlink(f"/proc/{process}/cwd")
-            return folder, os.path.realpath(os.path.join(folder, script))
+        option, name = _main_among(words)
+        if os.path.basename(program).startswith("python") and name and os.path.basename(name) not in _LAUNCHERS:
+            folder, stem = Path(os.readlink(f"/proc/{process}/cwd")), name.replace(".", "/")
+            names = (f"{stem}.py", f"{stem}/__main__.py") if option == "-m" else (name,)
+            files = (os.path.realpath(folder / it) for it in names if (folder / it).is_file())
+            own = (it for it in files if it.endswith(".py") and "-packages/" not in it)
+            return next(own, f"{os.path.basename(name)} in {folder}")
     return None
 
 
-def _is_rehearsed(process: int) -> bool:
+def _main_among(words: list[str]) -> tuple[str, str]:
+    """The script or module in Python's arguments, after the word before it. Both are empty if there is none."""
+    for before, word in zip(["", *words], words, strict=False):
+        if word == "-c":
+            break
+        if not word.startswith("-") and before not in _OPTIONS_WITH_A_VALUE:
+            return before, word
+    return "", ""
+
+
+def is_rehearsed(process: int) -> bool:
     with suppress(OSError):
         return f"\0{PLAN_VARIABLE}=".encode() in b"\0" + Path(f"/proc/{process}/environ").read_bytes()
     return True
