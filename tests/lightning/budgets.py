@@ -3,7 +3,9 @@
 import math
 import os
 import time
+from collections import Counter
 
+import numpy as np
 import torch
 
 from .limits import WORLD, Limit, is_due
@@ -139,8 +141,40 @@ class ChecksNowAndThen(Limit):
         return step % self.every == 0 and self.steps >= 2
 
 
+class InACounter(Limit):
+    def __init__(self):
+        self.seen = Counter()
+
+    def step(self, step, bias):
+        self.seen["steps"] += 1
+        return self.seen["steps"] >= 2
+
+
+class InNumpy(Limit):
+    tokens = 0
+
+    def step(self, step, bias):
+        self.tokens += np.prod((2, 4))
+        return bool(self.tokens >= 16)
+
+
+class SumsAList(Limit):
+    def __init__(self):
+        self.sizes = []
+
+    def step(self, step, bias):
+        self.sizes.append(8)
+        return sum(self.sizes) >= 16
+
+
 BUDGETS = {Budget: "steps", CountsDown: "left", SumsSeconds: "spent", HasAPurse: "purse.spent", InATensor: "steps"}
-BUDGETS |= {NotesItsStop: "steps", LogsItsRate: "steps"}
+BUDGETS |= {
+    NotesItsStop: "steps",
+    LogsItsRate: "steps",
+    InACounter: "seen.steps",
+    InNumpy: "tokens",
+    SumsAList: "sizes",
+}
 
 
 class WarmsUpFirst(Limit):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import operator
 import os
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import cached_property, reduce
+from pathlib import PurePath
+from threading import Event
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 from ..._graph.classes import users_classes
-from .values import Path, is_helper, is_number
+from .values import Path, amount_of, is_helper, is_number
 
 _REQUESTS = ("should_training_stop", "should_stop")  # The Trainer's and Lightning's.
 _STOP: Path = ("<stop>",)
@@ -21,10 +25,16 @@ _CALLED = "<called>"
 _ENVIRON = "<environ>"
 _PROGRESS = ("global_step", "current_epoch", "epoch", "num_input_tokens_seen")  # The trainers' own counts.
 _RESULTS = {"metrics", "logs", "outputs", "callback_metrics", "logged_metrics", "log_history", "best_metric"}
+_NEUTRAL_ARGUMENTS = ("args", "control", "batch", "inputs")  # Of a hook: settings, what is due, and what is counted.
+_NEUTRAL_ATTRIBUTES = {"sanity_checking", "is_global_zero", "is_world_process_zero", "is_local_process_zero"}
+_NEUTRAL_ATTRIBUTES |= {"world_size", "num_devices", "accumulate_grad_batches", "log_every_n_steps"}
+_ADDING = ("append", "appendleft", "insert", "extend", "add")
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _TELLING = ("print", "info", "debug", "warning", "warn", "log", "log_metrics", "add_scalar", "rank_zero_info")
 _SHARING = ("broadcast", "broadcast_object_list", "all_reduce")  # How ranks agree on a stop.
 
+# What a decision may read beside its own counts: the run's progress, the world outside the run, or anything at all.
+Source = Literal["progress", "world", "unknown"]
 _Conditions = tuple[tuple[ast.expr, bool], ...]  # The outermost first, each with whether it holds.
 
 
@@ -60,6 +70,10 @@ class _Method:
     def mentions(self, paths: set[Path], within: ast.AST) -> bool:
         return any(path in paths for path, _ in self.loads(within))
 
+    def is_request(self, node: ast.AST) -> bool:
+        """Whether it is a call of a function that asks for the stop."""
+        return isinstance(node, ast.Call) and _makes_request(self.outer.get(ast.unparse(node.func)))
+
     def path_of(self, node: ast.AST) -> Path:
         """Empty for an expression that is no chain of attributes and keys."""
         match node:
@@ -67,10 +81,16 @@ class _Method:
                 ast.unparse(source).removeprefix("os.") in ("environ", "environ.get", "getenv")
             ):
                 return _ENVIRON, name
-            case ast.Attribute(inner, name) | ast.Subscript(inner, ast.Constant(str(name))):
+            case (
+                ast.Attribute(inner, name)
+                | ast.Subscript(inner, ast.Constant(str(name)))
+                | ast.Call(ast.Name("getattr"), [inner, ast.Constant(str(name)), *_])
+            ):
                 return (*start, name) if (start := self.path_of(inner)) else ()
             case ast.Name("self") | ast.Call(ast.Name("super")):
                 return self._holder
+            case ast.Call(ast.Name("self")):
+                return *self._holder, "__call__"
             case ast.Name(name):
                 return self.scope, name
         return ()
@@ -90,10 +110,19 @@ class _Method:
             elif pairs := _single_assignments(node):
                 yield from self._statements(pairs, conditions)
             elif value := getattr(node, "value", None):
-                targets = [it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store)]
-                sets = {_STOP if _is_request(it) else self.path_of(it) for it in targets} - self._arguments
-                returns = [self.path] * isinstance(node, ast.Return)
-                yield from self._of_value({*sets, *returns}, value, conditions, is_aside=_is_aside(node))
+                yield from self._of_value(self._set_by(node), value, conditions, is_aside=_is_aside(node))
+
+    def _set_by(self, node: ast.AST) -> set[Path]:
+        match node:
+            case ast.Return():
+                return {self.path}
+            case ast.Expr(ast.Call(ast.Attribute(container, name))) if name in _ADDING:
+                return {self.path_of(container)} - self._arguments
+            case ast.Expr(value) if self.is_request(value):
+                return {_STOP}
+        targets = (it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store))
+        wholes = (it.value if isinstance(it, ast.Subscript) and not self.path_of(it) else it for it in targets)
+        return {_STOP if _is_request(it) else self.path_of(it) for it in wholes} - self._arguments
 
     def _of_value(
         self, sets: set[Path], value: ast.AST, conditions: _Conditions, *, is_aside: bool
@@ -115,27 +144,73 @@ class _Method:
 
 
 class Decision:
-    def __init__(self, name: str, owner: Any) -> None:
+    """That of the owner with this name."""
+
+    def __init__(self, name: str, owners: Mapping[str, Any]) -> None:
+        self.name, self._owners, owner = name, owners, owners[name]
         holders: dict[Path, Any] = {(name,): owner}
         holders |= {(name, key): value for key, value in vars(owner).items() if is_helper(value)}
         self._methods = [method for path, holder in holders.items() for method in _methods_of(holder, path)]
-        self._roots = {name: owner} | {method.scope: method.outer for method in self._methods}
+        given = {"pl_module": owners.get("model"), "module": owners.get("model")}  # To Lightning's hooks.
+        given["trainer"] = {"lightning_module": owners.get("model"), "datamodule": owners.get("datamodule")}
+        self._roots = {name: owner, _ENVIRON: dict(os.environ)}
+        self._roots |= {method.scope: given | method.outer for method in self._methods}
         self._all = [statement for method in self._methods for statement in method.statements]
-        self.reads = {_STOP}
-        while more := {path for it in self._all if it.sets & self.reads for path in it.reads} - self.reads:
-            self.reads |= more
+        self.reads = self._behind(_STOP)
         self._leading = [it for it in self._all if it.sets & self.reads]  # To the stop.
+
+    def _behind(self, value: Path) -> set[Path]:
+        """All that it is computed from, or set under."""
+        found = {value}
+        while more := {path for it in self._all if it.sets & found for path in it.reads} - found:
+            found |= more
+        return found
 
     def value_of(self, path: Path) -> Any:
         """None if there is none, as for a local variable. No property is run."""
-        if path[0] == _ENVIRON:
-            return _as_number(os.environ.get(path[1]))
         return reduce(_part, path[1:], self._roots.get(path[0]))
 
-    @property
-    def reads_results(self) -> bool:
-        """As early stopping does."""
-        return any(not _RESULTS.isdisjoint(path) for path in self.reads)
+    def limit_at(self, path: Path) -> float | None:
+        """It may be a text, as the environment's variables are."""
+        value = self.value_of(path)
+        return float(value) if is_number(value) else _as_number(value)
+
+    def follows_results(self, value: Path = _STOP) -> bool:
+        """As early stopping and its patience do."""
+        return any(not _RESULTS.isdisjoint(path) for path in self._behind(value))
+
+    def may_judge_in(self, hook: str) -> bool:
+        """Of a hook that follows an evaluation: whether it may see results, or counts there, as patience is."""
+        own = (path for it in self._leading if it.method.path == (self.name, hook) for path in it.sets if path)
+        return "unknown" in self.sources or any(path[0] == self.name and is_number(self.value_of(path)) for path in own)
+
+    @cached_property
+    def sources(self) -> set[Source]:
+        if not self._leading:  # The stop is made where the source does not show it.
+            return {"unknown"}
+        followed = {path for it in self._leading for path in it.sets} | {method.path for method in self._methods}
+        ends = self.reads - {path[:length] for path in self.reads for length in range(len(path))}
+        others = (path for path in ends if followed.isdisjoint(path[: length + 1] for length in range(len(path))))
+        return {source for path in others if (source := self._source_of(path))}
+
+    def _source_of(self, path: Path) -> Source | None:
+        """None for a setting or a count."""
+        if path[-1] in _PROGRESS:
+            return "progress"
+        is_own, value = path[0] == self.name, self.value_of(path)
+        if path[-1] in _NEUTRAL_ATTRIBUTES or _makes_request(value):
+            return None
+        if path[0] == _ENVIRON:
+            return "world"
+        if not is_own and (path[1] in _NEUTRAL_ARGUMENTS or hasattr(builtins, path[1])):
+            return None
+        holders = [self.value_of(path[:length]) for length in range(2, len(path) + 1)]
+        if any(it is owner for it in holders for owner in self._owners.values()):  # Any code may have set that.
+            return "unknown"
+        if type(value) in (bool, str) or any(isinstance(it, (ModuleType, PurePath, Event)) for it in holders):
+            return "world"
+        is_count = amount_of(value) is not None and (len(path) == 2 or type(value) is int)  # Not another's last loss.
+        return None if is_count else "unknown"
 
     @property
     def period(self) -> float:
@@ -169,8 +244,8 @@ class Decision:
 
     def has_raised(self, limits: Iterable[tuple[Path, float]]) -> bool:
         """Whether the code has raised one of a budget's limits since they were saved, or has turned it off."""
-        pairs = ((self.value_of(path), saved) for path, saved in limits)
-        return any(now != saved and not (is_number(now) and 0 < now < saved) for now, saved in pairs)
+        pairs = ((self.limit_at(path), saved) for path, saved in limits)
+        return any(now != saved and not (now is not None and 0 < now < saved) for now, saved in pairs)
 
     def marks(self) -> set[Path]:
         """What is computed from the trainer's progress, as the step at which a job began is."""
@@ -205,15 +280,24 @@ class Decision:
         return any(work.method.mentions(paths, test) for test in tests)
 
     def _asks(self, statement: _Statement) -> bool:
-        """For the stop: it sets or returns True, or calls a method that does so in any case."""
+        """For the stop: it sets or returns True, or calls a method or function that does so."""
         always = (it for it in self._leading if not it.conditions and _is_true(it.value))
-        return _is_true(statement.value) or any((*it.method.path, _CALLED) in statement.sets for it in always)
+        is_outright = _is_true(statement.value) or statement.method.is_request(statement.value)
+        return is_outright or any((*it.method.path, _CALLED) in statement.sets for it in always)
 
 
-def names_attribute(owner: object, name: str) -> bool:
-    """Whether a method of the user's reads an attribute of this name, of any object."""
-    loads = (node for method in _methods_of(owner, ("",)) for _, node in method.loads())
-    return any(isinstance(node, ast.Attribute) and node.attr == name for node in loads)
+def reads_anothers(holder: object, name: str) -> bool:
+    """Whether a method of the user's reads an attribute of this name, of another object than its own."""
+    for method in _methods_of(holder, ("",)):
+        called = {it.func for statement in method.statements for it in statement.nodes() if isinstance(it, ast.Call)}
+        loads = (node for path, node in method.loads() if path != ("", name) and node not in called)
+        if any(isinstance(node, ast.Attribute) and node.attr == name for node in loads):
+            return True
+    return False
+
+
+def _makes_request(function: object) -> bool:
+    return inspect.isfunction(function) and any(name in function.__code__.co_names for name in _REQUESTS)
 
 
 def _is_remainder(node: ast.AST) -> bool:

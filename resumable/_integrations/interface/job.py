@@ -6,21 +6,22 @@ checkpoint names them, and its resume puts back the new process's own after the 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ..._errors import warn
 from ..._graph import is_clock
-from ..._report import Change, Kind, abridge
+from ..._report import Change, abridge
 from . import clocks
+from .budgets import Budgets
 from .clocks import Moment, Time
-from .decision import Decision, names_attribute
+from .decision import Decision
+from .remarks import Remark, leaving, stopper_of, telling, without_raised_budgets
 from .signals import release_handlers, watch_handlers
 from .state import PluginState
 from .values import (
@@ -30,16 +31,12 @@ from .values import (
     amount_in,
     holder_of,
     is_about_a_stop,
-    is_number,
     is_request,
     label,
     plain_values,
     value_in,
 )
 
-# Plain data, and part of the stored format. Each has some of: a `change` and whether it `spoils`; the `path` of a value
-# that is left, and the `time` that it holds, or the `limits` against which it had counted.
-Remark = dict[str, Any]
 _MODE = ("training",)  # A module's, which validation turns.
 _LEFT = "stays as this process has it"
 
@@ -47,6 +44,7 @@ _LEFT = "stays as this process has it"
 @dataclass
 class _Turn:
     name: str
+    hook: str
     judges: bool
     was_stopping: bool
     last_seen: Mapping[Path, Sighting]  # The owner's values when this hook last ended, or else when the job began.
@@ -81,13 +79,10 @@ class Job:
         """Take all ranks' `remarks`. Returns the changes that spoil `exact`, and the others."""
         remarks, owners = list(remarks), self._owners()
         remarks = [it for it in remarks if "path" not in it or self._can_leave(*it["path"][:2])]
-        decision_of = cache(lambda name: Decision(name, owners[name]))
-        remarks = [
-            it for it in remarks if "limits" not in it or not decision_of(it["path"][0]).has_raised(it["limits"])
-        ]
+        remarks = without_raised_budgets(remarks, owners)
         left = (it for it in remarks if "path" in it)
         self._left = {tuple(it["path"]): Time(*it["time"]) if "time" in it else None for it in left}
-        self._is_resumed, self._with_new_budget = True, {it["path"][0] for it in remarks if "limits" in it}
+        self._is_resumed, self._with_new_budget = True, {stopper_of(it) for it in remarks if "limits" in it}
         changes = {Change(**it["change"]): it["spoils"] for it in remarks if "change" in it}
         told = [it for it in changes if it.kind != "stopped" or it.entry in owners]  # One that is gone needs no word.
         told = [it for it in told if not it.name or not self._state.ignores(f"{it.entry}/{it.name}")]
@@ -188,7 +183,7 @@ class Job:
         if name not in self._seen:
             self._look(name, owner, notes=False)
         last_seen = self._seen_by_hook.get((name, hook)) or self._seen_by_hook.get((name, ""), {})
-        self._turns.append(turn := _Turn(name, judges, was_stopping, last_seen))
+        self._turns.append(turn := _Turn(name, hook, judges, was_stopping, last_seen))
         try:
             yield
         finally:
@@ -294,7 +289,7 @@ class Job:
         detail = f"was set just before the save, as a request to stop would be, and {_LEFT}"
         others = (name for name in may_exit if not stopper or name != stopper.name)
         flags = (path for name in others for path in self._flags(name, self._steps))
-        return [*found, *(_left("unsaved", path, detail, spoils=True) for path in flags)]
+        return [*found, *(leaving("unsaved", path, detail, spoils=True) for path in flags)]
 
     @property
     def running(self) -> list[str]:
@@ -310,7 +305,7 @@ class Job:
             remark: Remark = {"path": list(path)} if has_run_out else {"path": list(path), "time": list(time)}
             if clocks.may_seed(holder, path[-1]):
                 detail = 'is a time, so it is taken anew, and may be a seed; one with "seed" in its name comes back'
-                remark |= _left("unsaved", path, detail, spoils=True)
+                remark |= leaving("unsaved", path, detail, spoils=True)
             yield remark
 
     def _follows(self, path: Path) -> bool:
@@ -323,60 +318,53 @@ class Job:
             if (is_ending and self._follows(path)) or (stopper is not None and path[0] == stopper.name):
                 yield {"path": list(path)}
             else:
-                yield _left("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
+                yield leaving("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
     def _of_budgets(self, stopper: _Turn, decision: Decision) -> Iterator[Remark]:
-        """The numbers that have brought about the stop. Restored, they would be spent already."""
-        name, changed = stopper.name, self._state.changed_names()
-        values = {path: decision.value_of(path) for path in sorted(decision.reads)}
-        numbers = {path: n for path, it in values.items() if is_number(n := len(it) if type(it) is list else it)}
-        numbers = {path: it for path, it in numbers.items() if path not in self._times and not _is_clock(path, it)}
-        marks = decision.marks().intersection(self._own(numbers, name))
-        moving = [path for path in numbers if path in marks or f"{path[0]}/{label(path)}" in changed]
-        limits = {path: float(it) for path, it in numbers.items() if path not in moving and math.isfinite(it)}
-        limits = {path: it for path, it in limits.items() if type(values[path]) is not list}
+        marks = self._own(decision.marks(), stopper.name)
+
+        def is_time(path: Path, value: object) -> bool:
+            return path in self._times or _is_clock(path, value)
+
+        def span_of(path: Path, home: Path, now: float) -> tuple[float, float] | None:
+            path = path if path in self._seen[stopper.name] else home
+            if path in self._earlier or path not in self._seen[path[0]]:  # It has counted, or is not watched.
+                return self._span_since_last_check(stopper, path, now, decision.period)
+            return (self._steps, self._steps) if path in marks else None
+
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
-        for path in (path for path in moving if len(path) <= 3):
-            if path in self._earlier or path not in self._seen[name]:  # It has counted, or is not watched, as a tensor.
-                low, high = self._span_since_last_check(stopper, path, numbers[path], decision.period)
-            elif path in marks:
-                low = high = self._steps
-            else:
-                continue
-            reached = {it for it in (*limits.values(), *decision.compared_with(path)) if low <= it <= high}
-            if (is_only_for_the_stop := decision.is_only_reader(path)) or reached:
-                own = [[at, it] for at, it in limits.items() if it in reached or reached.isdisjoint(limits.values())]
-                others = (it for it in self._owners().values() if not hasattr(it, path[-1]))
-                spoils = not is_only_for_the_stop or any(names_attribute(it, path[-1]) for it in others)
-                yield _left("stopped", path, detail, spoils=spoils) | {"limits": own}
+        for it in Budgets(decision, self._owners(), self._state.changed_names(), marks, is_time).spent(span_of):
+            limits = [[path, limit] for path, limit in it.limits.items()]
+            yield leaving("stopped", it.path, detail, spoils=it.steers_more) | {"limits": limits, "by": stopper.name}
 
     def _span_since_last_check(self, stopper: _Turn, path: Path, now: float, period: float) -> tuple[float, float]:
         """The values that a number has run through, if the hook checks it in one of `period` turns."""
-        last_seen = amount_in(stopper.last_seen, self._owners()[stopper.name], path) if path in self._earlier else None
+        is_seen = path in self._earlier and path[0] == stopper.name
+        last_seen = amount_in(stopper.last_seen, self._owners()[stopper.name], path) if is_seen else None
         before = [it for it in (self._earlier.get(path), last_seen) if it is not None]
         ends = [now, *before, *(now - period * (now - it) for it in before)]
         return min(ends), max(ends)
 
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
         name, flags = stopper.name, self._flags(stopper.name, stopper.step)
-        decision = Decision(name, self._owners()[name])
-        judges = stopper.judges or decision.reads_results
+        decision = Decision(name, self._owners())
+        judges = decision.follows_results() or (stopper.judges and decision.may_judge_in(stopper.hook))
         is_early_stopping = judges and not self._has_had_signal and not self._keeps_time(name)
-        if not (is_early_stopping or self._has_had_signal):
+        if not self._has_had_signal:
             yield from self._of_budgets(stopper, decision)
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
             if not is_about_a_stop(path):
                 cure = f'if it is about the stop, pass ignore=["{name}/{label(path)}"]; if not, put it in a state_dict'
-                yield _left("unsaved", path, f"{detail}; {cure}", spoils=True)
+                yield leaving("unsaved", path, f"{detail}; {cure}", spoils=True)
             else:
-                yield {"path": list(path)} if is_signalled else _left("stopped", path, detail, spoils=False)
+                yield {"path": list(path)} if is_signalled else leaving("stopped", path, detail, spoils=False)
         if is_signalled:
             return
         if is_early_stopping:
-            yield _told("stopped", name, "", "had ended this run on seeing its metrics, and now it trains on", True)
+            yield telling("stopped", name, "", "had ended this run on seeing its metrics, and now it trains on", True)
         elif not any(map(is_about_a_stop, flags)):
-            yield _told("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
+            yield telling("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
 
 
 def _is_clock(path: Path, value: object) -> bool:
@@ -386,11 +374,3 @@ def _is_clock(path: Path, value: object) -> bool:
 def _is_timed(owner: Any, path: Path) -> bool:
     classes: tuple[type, ...] = type(owner), type(holder_of(owner, path))
     return any(clocks.is_timed(cls, attribute) for cls in classes for attribute in path[1:])
-
-
-def _told(kind: Kind, entry: str, name: str, detail: str, spoils: bool) -> Remark:
-    return {"change": asdict(Change(kind, entry, name, detail)), "spoils": spoils}
-
-
-def _left(kind: Kind, path: Path, detail: str, *, spoils: bool) -> Remark:
-    return _told(kind, path[0], label(path), detail, spoils) | {"path": list(path)}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import re
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..._graph.classes import users_classes
@@ -17,7 +18,9 @@ from ..._graph.undo import refill
 
 Path = tuple[str, ...]  # The owner's name, an attribute, and perhaps a key or an attribute of what that holds.
 ABSENT: Any = object()
-_SCALARS = frozenset({bool, int, float, str, datetime, type(None)})
+_NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
+_SCALARS = _NUMBERS | {bool, str, datetime, type(None)}
+_DICTS = frozenset({dict, Counter, defaultdict, OrderedDict})
 _CONTAINERS = frozenset({list, set, deque})
 _SMALL = 16  # The most items of a dict that is looked into.
 _REQUEST = re.compile(
@@ -65,7 +68,7 @@ def plain_values(name: str, owner: Any) -> dict[Path, Sighting]:
     """Those in its attributes, its class, its small dicts and its helpers of the user's own classes."""
     holders: list[tuple[Path, Any]] = [((name,), vars(owner)), ((name, "__class__"), vars(type(owner)))]
     for attribute, value in list(vars(owner).items()):
-        if type(value) is dict and len(value) <= _SMALL:
+        if type(value) in _DICTS and len(value) <= _SMALL:
             holders.append(((name, attribute), value))
         elif type(value) not in _SCALARS and is_helper(value):
             holders.append(((name, attribute), vars(value)))
@@ -83,7 +86,12 @@ def is_helper(value: object) -> bool:
 
 
 def is_number(value: object) -> bool:
-    return type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1 and not value.is_complex())
+    return type(value) in _NUMBERS or (type(value) is Tensor and value.numel() == 1 and not value.is_complex())
+
+
+def amount_of(value: Any) -> float | None:
+    """A number itself, or a container's length."""
+    return len(value) if type(value) in _CONTAINERS else float(value) if is_number(value) else None
 
 
 def is_request(path: Path) -> bool:
@@ -119,7 +127,7 @@ class Kept:
 
     def _fields(self) -> Any:
         holder = holder_of(self._owner, self._path)
-        return holder if type(holder) is dict else getattr(holder, "__dict__", {})
+        return holder if type(holder) in _DICTS else getattr(holder, "__dict__", {})
 
     def put_back(self) -> None:
         """A helper that only the load has made keeps all that it holds, since it may not do without."""

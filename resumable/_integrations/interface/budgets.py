@@ -1,0 +1,90 @@
+"""The numbers that have brought about a stop. Restored, they would be spent already."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..._graph.classes import users_classes
+from .decision import Decision, reads_anothers
+from .values import Path, amount_of, label
+
+
+class Budget(NamedTuple):
+    path: Path  # As the checkpoint names it.
+    limits: dict[Path, float]  # As the decision names them.
+    steers_more: bool  # Than the stop.
+
+
+class Budgets:
+    """Those of one decision.
+
+    Args:
+        changed: The names of the attributes that a save stores.
+        marks: What the job has taken from the run's progress, as the step at which it began.
+        is_time: Whether a number is one.
+    """
+
+    def __init__(
+        self,
+        decision: Decision,
+        owners: Mapping[str, Any],
+        changed: Collection[str],
+        marks: Collection[Path],
+        is_time: Callable[[Path, object], bool],
+    ) -> None:
+        self._decision, self._owners = decision, owners
+        self._moving: dict[Path, Path] = {}  # From the decision's name for a number to the checkpoint's.
+        self._limits: dict[Path, float] = {}
+        for path in sorted(decision.reads):
+            value = decision.value_of(path)
+            if is_time(path, value):
+                continue
+            stored = (route for route in self._routes(path) if f"{route[0]}/{label(route)}" in changed)
+            if (home := path if path in marks else next(stored, None)) is None:
+                if (limit := decision.limit_at(path)) is not None and math.isfinite(limit):
+                    self._limits[path] = limit
+            elif amount_of(value) is not None:
+                self._moving[path] = home
+
+    def spent(self, span_of: Callable[[Path, Path, float], tuple[float, float] | None]) -> Iterator[Budget]:
+        """`span_of` gives the values that a number has run through since its last check, if it has counted."""
+        decision, reached = self._decision, {}
+        for path, home in self._moving.items():
+            if span := span_of(path, home, amount_of(decision.value_of(path)) or 0):
+                numbers = (*self._limits.values(), *decision.compared_with(path))
+                reached[path] = {it for it in numbers if span[0] <= it <= span[1]}
+        # However it computes and whenever it looks, a decision that reads nothing else was made by its counts.
+        must_be_these = not decision.sources and not any(reached.values())
+        for path, passed in reached.items():
+            if self._is_patience(path) or (decision.follows_results() and not passed):
+                continue  # An early stopper keeps its patience, and all else that has not just run out.
+            if (is_only_for_the_stop := decision.is_only_reader(path)) or passed or must_be_these:
+                own = {at: it for at, it in self._limits.items() if it in passed} or self._limits
+                yield Budget(self._moving[path], own, not is_only_for_the_stop or self._has_other_readers(path))
+
+    def _is_patience(self, path: Path) -> bool:
+        home = self._moving[path]
+        return self._decision.follows_results(path) or Decision(home[0], self._owners).follows_results(home)
+
+    def _routes(self, path: Path) -> Iterator[Path]:
+        """From any owner to the same attribute, as when the trainer counts for a callback."""
+        holder = self._decision.value_of(path[:-1]) if len(path) > 1 else None
+        for name, owner in self._owners.items() if holder is not None else ():
+            if owner is holder:
+                yield name, path[-1]
+            yield from ((name, key, path[-1]) for key, value in vars(owner).items() if value is holder)
+
+    def _has_other_readers(self, path: Path) -> bool:
+        """Among the owners, and what they hold: layers, a collator, a dataset."""
+        routes = [route for route in self._routes(path) if route[0] != self._decision.name]
+        if not all(Decision(route[0], self._owners).is_only_reader(route) for route in routes):
+            return True
+        judged = {id(self._owners[name]) for name in (self._decision.name, *(route[0] for route in routes))}
+        held = [it for owner in self._owners.values() for it in (owner, *vars(owner).values())]
+        layers = [layer for it in held if isinstance(it, nn.Module) for layer in it.modules()]
+        others = {type(it): it for it in (*held, *layers) if users_classes(it) and id(it) not in judged}
+        return any(reads_anothers(it, path[-1]) for it in others.values())
