@@ -218,6 +218,24 @@ class Flow:
     def _ahead_of(self, place: int) -> Iterator[int]:
         return (after for after in self.successors(place) if after > place)
 
+    def unconditional(self, places: Sequence[int]) -> set[int]:
+        """Those of these, in their order, that no jump among them passes over. A `for` is taken to run its body."""
+        found, inside, resumes_at = set[int](), set(places), 0
+        for place in places:
+            instruction = self.instructions[place]
+            if place >= resumes_at:
+                found.add(place)
+            target = None if instruction.target is None else self.place(instruction.target)
+            if target is not None and target <= place:  # A `continue`, or the end of a loop.
+                resumes_at = max(
+                    resumes_at, self.loops[target].exit if target in self.loops else len(self.instructions)
+                )
+            elif target in inside and instruction.role is not Role.ADVANCE:
+                resumes_at = max(resumes_at, target or 0)
+            elif instruction.role is Role.RETURN:
+                break
+        return found
+
     def is_read_in(self, name: str, loop: ForLoop) -> bool:
         return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))
 
@@ -256,18 +274,6 @@ def _flow_of(identity: int, code: CodeType) -> Flow:
 
 def place_of(frame: FrameType) -> int:
     return flow_of(frame.f_code).place(frame.f_lasti)
-
-
-def rest_of_iteration(frames: Sequence[FrameType]) -> list[tuple[FrameType, Rest]]:
-    """From the last of the frames out to the nearest loop. Empty if there is none, or if that is between iterations."""
-    rests = []
-    for frame in reversed(frames):
-        if instruction_of(frame).role is Role.ADVANCE:
-            break
-        rests.append((frame, rest := flow_of(frame.f_code).rest_after(place_of(frame))))
-        if rest.head is not None:
-            return rests
-    return []
 
 
 def instruction_of(frame: FrameType) -> Instruction:

@@ -19,8 +19,12 @@ from typing import Any
 
 # One instruction may name two variables, as in STORE_FAST_LOAD_FAST.
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FROM_DICT_OR_)?(FAST|NAME|GLOBAL|DEREF|CLASSDEREF|CLOSURE)")
+_HIDDEN = "<"  # Before the name of a comprehension's variable, which is no global.
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT"}
+SPREAD = ("*",)  # In place of the keywords of a call with `*` or `**`.
+BOUNDS, SLICING = "BUILD_SLICE", "BINARY_SLICE"  # The details of the operations that make `a:b` and `x[a:b]`.
+HAS_NULL_FIRST = sys.version_info < (3, 13)
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 
 
@@ -30,10 +34,12 @@ class Role(enum.Enum):
     ADVANCE = enum.auto()  # The head of a `for` loop.
     DELEGATE = enum.auto()  # `yield from`.
     YIELD = enum.auto()
+    RETURN = enum.auto()
     DISCARD = enum.auto()  # Drops a value, as `break` and `return` do with the iterator.
     CALL = enum.auto()
     COLLECT = enum.auto()  # Adds an item to a comprehension's result.
     WRITE = enum.auto()  # Assigns to an attribute or an item.
+    DELETE = enum.auto()  # Deletes one.
     UPDATE = enum.auto()  # An operator that may work in place, such as `*=`.
     FILLER = enum.auto()
 
@@ -42,10 +48,12 @@ _ROLES = {
     "GET_ITER": Role.START,
     "FOR_ITER": Role.ADVANCE,
     "YIELD_VALUE": Role.YIELD,
+    **dict.fromkeys(("RETURN_VALUE", "RETURN_CONST"), Role.RETURN),
     **dict.fromkeys(("YIELD_FROM", "SEND"), Role.DELEGATE),
     **dict.fromkeys(("POP_TOP", "POP_ITER"), Role.DISCARD),
     **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),
     **dict.fromkeys(("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"), Role.WRITE),
+    **dict.fromkeys(("DELETE_ATTR", "DELETE_SUBSCR"), Role.DELETE),
     **{name: Role.UPDATE for name in dis.opmap if name.startswith("INPLACE_")},
     **dict.fromkeys(("NOP", "END_FOR", *_GOTOS), Role.FILLER),
     **{name: Role.CALL for name in dis.opmap if name.startswith("CALL") and "INTRINSIC" not in name},
@@ -60,7 +68,10 @@ class Effect(enum.Enum):
     CONSTANT = enum.auto()
     VARIABLE = enum.auto()  # Reads or assigns.
     ATTRIBUTE = enum.auto()
+    INHERITED = enum.auto()  # An attribute of `super()`.
     ITEM = enum.auto()
+    FUNCTION = enum.auto()  # Makes one.
+    EITHER = enum.auto()  # No instruction: two ways meet, each with a value of its own.
     NEXT = enum.auto()  # Pushes a `for` loop's item.
     OPERATION = enum.auto()  # An operator, or a step of an f-string.
     CALL = enum.auto()
@@ -75,7 +86,9 @@ class Effect(enum.Enum):
 _EFFECTS = {  # The first pattern that matches an instruction's name holds.
     Effect.CONSTANT: r"LOAD_(CONST|SMALL_INT)",
     Effect.ATTRIBUTE: r"LOAD_(ATTR|METHOD)",
+    Effect.INHERITED: r"LOAD_SUPER_ATTR",
     Effect.ITEM: r"BINARY_SUBSCR",
+    Effect.FUNCTION: r"MAKE_FUNCTION|SET_FUNCTION_ATTRIBUTE",
     Effect.NEXT: r"FOR_ITER",
     Effect.OPERATION: r"(BINARY|INPLACE|UNARY|FORMAT)_.*|(COMPARE|IS|CONTAINS)_OP|BUILD_(STRING|SLICE)"
     r"|CONVERT_VALUE|TO_BOOL",
@@ -99,7 +112,8 @@ class Instruction:
     line: int
     role: Role
     accesses: tuple[tuple[str, bool], ...]  # The variables that it names, in order, and whether it assigns each.
-    mentions: tuple[str, ...]  # Those, or the attribute or module that it names.
+    variables: tuple[tuple[str, bool], ...]  # Also those of a comprehension that is inlined outside any function.
+    mentions: tuple[str, ...]  # Its accesses, or the attribute or module that it names.
     constant: Any  # The one that it loads, which may be the code of a function or comprehension.
     growth: int  # Of the stack.
     jump_growth: int  # Of the stack, if it jumps.
@@ -124,11 +138,12 @@ def decode(code: CodeType) -> list[Instruction]:
         prefix = offset if found.opname == "EXTENDED_ARG" else None
         if prefix is not None:
             continue
-        accesses = tuple(_accesses(found, code))
+        variables = tuple(_accesses(found, code))
+        accesses = tuple(it for it in variables if not it[0].startswith(_HIDDEN))
         names_other = found.opcode in dis.hasname and not accesses
         constant = found.argval if found.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
         growth = _growth(found, jump=False)
-        effect, pops, detail = _effect(found, growth, has_variables=bool(accesses))
+        effect, pops, detail = _effect(found, growth, has_variables=bool(variables))
         role = Role.UPDATE if found.opname == "BINARY_OP" and "=" in found.argrepr else _ROLES.get(found.opname)
         has_keywords = role is Role.CALL and (found.opname.endswith("_KW") or follows_keywords)
         follows_keywords = found.opname == "KW_NAMES" or (follows_keywords and role is not Role.CALL)
@@ -138,6 +153,7 @@ def decode(code: CodeType) -> list[Instruction]:
             line=line,
             role=role or Role.OTHER,
             accesses=accesses,
+            variables=variables,
             mentions=(found.argval,) if names_other else tuple(name for name, _ in accesses),
             constant=constant,
             growth=growth,
@@ -145,7 +161,7 @@ def decode(code: CodeType) -> list[Instruction]:
             effect=effect,
             pops=pops,
             detail=detail,
-            keywords=texts if has_keywords else (),
+            keywords=texts if has_keywords else SPREAD * (found.opname == "CALL_FUNCTION_EX"),
             falls_through=found.opname not in _GOTOS and found.opname not in _ENDS,
             target=found.argval if found.opcode in _JUMPS else None,
             handlers=tuple(handler for start, end, handler in guarded if start <= found.offset < end),
@@ -169,6 +185,10 @@ def _effect(found: dis.Instruction, growth: int, *, has_variables: bool) -> tupl
         return Effect.VARIABLE, 0, None
     if name == "BINARY_OP" and found.argrepr == "[]":
         return Effect.ITEM, 2, None
+    if effect is Effect.INHERITED:
+        return effect, 3, found.argval
+    if name in (BOUNDS, SLICING):
+        return effect, 1 - growth, name
     if name in _HAND_TO_THE_INTERPRETER or effect in (Effect.ATTRIBUTE, Effect.UNPACK, Effect.RETURN):
         return effect, 1, found.argval
     pushes = effect not in (Effect.NONE, Effect.COLLECT, Effect.EXTEND)
@@ -204,8 +224,7 @@ def _accesses(found: dis.Instruction, code: CodeType) -> Iterator[tuple[str, boo
     names = found.argval if isinstance(found.argval, tuple) else (found.argval,)
     for (verb, space), name in zip(_ACCESS.findall(found.opname), names, strict=False):
         belongs_to_comprehension = space == "FAST" and not is_function(code)
-        if not belongs_to_comprehension:
-            yield name, verb == "STORE"
+        yield _HIDDEN * belongs_to_comprehension + name, verb == "STORE"
 
 
 def is_function(code: CodeType) -> bool:

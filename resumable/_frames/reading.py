@@ -1,6 +1,6 @@
 """What some instructions would do to the objects that the variables hold now, also inside the user's functions.
 
-Nothing is run, so every branch counts, and what a call or a property would give is unknown.
+Nothing is run, so every branch counts. No function is read inside itself, and the depth and the work are bounded.
 """
 
 from __future__ import annotations
@@ -8,211 +8,319 @@ from __future__ import annotations
 import builtins
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
+from dataclasses import dataclass, field
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._graph import is_leaf, is_users
-from .flow import Flow, flow_of
-from .interpreter import Effect, Instruction, Role, get_locals
+from .._graph import is_users
+from .deeds import Arguments, Deed, constant_of, edited_arguments, iterated, method_result
+from .flow import flow_of
+from .found import UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
+from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, get_locals
 from .stack import Expression, stacks_of
 
-UNKNOWN: Any = object()
-OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
-# The methods and functions that give parts of an object, and no copies.
-_VIEWS = {
-    *("parameters", "buffers", "modules", "children", "state_dict", "detach", "view", "values", "items", "get"),
-    *("named_parameters", "named_buffers", "named_modules", "named_children"),
-}
-_SAME_ITEMS = (list, tuple, iter, reversed, sorted)
-_MOST_ITEMS = 8  # That stand for all of a container's.
+Table = Mapping[str, Any] | None
+
+_DEEPEST = 12  # Of calls.
+_DEEPEST_EXPRESSION = 50  # Counted through all calls.
+_MOST_INSTRUCTIONS = 100_000  # After which no further function is read.
 
 
-class Found(NamedTuple):
-    """What an expression stands for."""
+@dataclass(eq=False)
+class _Scope:
+    """One reading of one code. A variable that is assigned something unknown is taken to get what it has now."""
 
-    value: Any = UNKNOWN
-    holders: tuple[Any, ...] = ()  # The objects that it is a part of, or may be, the nearest last.
-    attributes: tuple[str, ...] = ()  # Those that lead to it.
-    row: tuple[Found, ...] = ()  # What unpacking it, or an item of it, gives.
+    code: CodeType
+    values: Mapping[str, Any]
+    assigned: dict[str, Maybe] = field(default_factory=dict)
+    found: dict[Expression, Maybe] = field(default_factory=dict)
+    results: dict[Expression, Maybe] = field(default_factory=dict)  # By callee.
+    returned: Maybe = ()
 
-    def part(self, value: Any = UNKNOWN, *attribute: str) -> Found:
-        own = () if self.value is UNKNOWN else (self.value,)
-        return Found(value, self.holders + own, self.attributes + attribute)
-
-    def any_item(self) -> Found:
-        items = self.value[:_MOST_ITEMS] if type(self.value) in (list, tuple) else ()
-        item = self.part()
-        return item._replace(holders=(*item.holders, *items), row=self.row)
+    def variable(self, name: str) -> Maybe:
+        value = self.values.get(name, UNKNOWN)
+        return self.assigned.get(name) or (() if value is UNKNOWN else (Found(value),))
 
 
-class Deed(NamedTuple):
-    """A call, or else a write: an assignment to an attribute or an item, or an operator such as `*=`."""
+class _Defined(NamedTuple):
+    """A function that the code makes: a lambda, a generator expression, or before Python 3.12 any comprehension."""
 
-    place: int  # In the code that was given. For a deed inside a function, that of its call.
-    is_call: bool
-    subject: Found  # What is written to or called. For a method, its object.
-    name: str = ""  # Of the attribute, the key or the method.
-    arguments: tuple[Found, ...] = ()
-    is_followed: bool = False  # Whether the callee's own deeds come next.
+    code: CodeType
+    scope: _Scope
 
-    def modules(self) -> list[nn.Module]:
-        """Those that it may run, by calling them or by passing them on."""
-        is_housekeeping = self.name != "forward" and hasattr(nn.Module, self.name)
-        called = [] if is_housekeeping or self.is_followed else [self.subject]
-        found = (it.value for it in (*called, *self.arguments) if self.is_call)
-        return [value for value in found if issubclass(type(value), nn.Module)]
+
+class _Call(NamedTuple):
+    deeds: list[Deed]
+    result: Maybe
+    arguments: Arguments  # Held, so that no id is used again.
 
 
 class Reading:
-    """`table_of` gives the parts of an object that serves them by `__getattr__` and `__getitem__`, or None."""
+    """`table_of` gives the parts of an object that serves them by `__getattr__` and `__getitem__`, or None.
 
-    def __init__(self, table_of: Callable[[Any], Mapping[str, Any] | None] = lambda holder: None) -> None:
-        self._table_of = table_of
-        self._followed: set[tuple[object, ...]] = set()
-        self._item = Found()  # Of the `for` loop that has begun last.
+    With `surely`, the deeds that depend on a condition are left out.
+    """
 
-    def of_frame(self, frame: FrameType, places: Iterable[int]) -> Iterator[Deed]:
-        values = ChainMap(get_locals(frame), frame.f_globals, vars(builtins))
-        return self._deeds(flow_of(frame.f_code), places, _Names(values))
+    def __init__(self, table_of: Callable[[Any], Table] = lambda holder: None, *, surely: bool = False) -> None:
+        self._table_of, self._surely = table_of, surely
+        self._own: object = UNKNOWN  # Whose methods are read even if they are a library's.
+        self._weights: list[object] = []
+        self._calls: dict[Hashable, _Call] = {}
+        self._open: list[CodeType] = []
+        self._work = self._nesting = 0
+        self._deeds: list[Deed] = []  # Of the instruction that is being read.
+        self._item: Maybe = ()  # Of the `for` loop that has begun last.
 
-    def of_call(self, callee: Any, arguments: Sequence[Found] = (), keywords: Sequence[str] = ()) -> Iterator[Deed]:
-        """The last of the arguments go by the `keywords`."""
-        function, given = _unbound(callee, arguments)
-        identity = function, *(id(it.value) for it in given)
-        if type(function) is not FunctionType or identity in self._followed:
-            return
-        self._followed.add(identity)
-        if is_users(code := function.__code__):
-            flow, count = flow_of(code), len(given) - len(keywords)
-            own = dict.fromkeys(flow.local_names, UNKNOWN) | dict(_closure_of(function))
-            names = _Names(ChainMap(own, function.__globals__, vars(builtins)))
-            names.assigned.update(zip(code.co_varnames[: code.co_argcount], given[:count], strict=False))
-            names.assigned.update(zip(keywords, given[count:], strict=False))
-            yield from self._deeds(flow, range(len(flow.instructions)), names)
-        yield from self.of_call(vars(function).get("__wrapped__"), given, keywords)
+    def of_frame(self, frame: FrameType, places: Sequence[int]) -> list[tuple[int, Deed]]:
+        """A deed inside a function has the place of its call."""
+        return self._read_all(
+            _Scope(frame.f_code, ChainMap(get_locals(frame), frame.f_globals, vars(builtins))), places
+        )
 
-    def _deeds(self, flow: Flow, places: Iterable[int], names: _Names) -> Iterator[Deed]:
-        stacks = stacks_of(flow)
+    def used_by(self, method: MethodType) -> list[object]:
+        """The objects that it hands over, and the parameters that it names."""
+        self._own = method.__self__
+        self._call(Found(method), Arguments())
+        return [*(it for deed in self._deeds for it in deed.handed_over()), *self._weights]
+
+    def _read_all(self, scope: _Scope, places: Sequence[int]) -> list[tuple[int, Deed]]:
+        found, outer = dict[int, list[Deed]](), self._deeds
         for place in places:
-            instruction, operands = flow.instructions[place], stacks.operands(place)
-            if instruction.role is Role.START and operands:
-                self._item = self._find(operands[0], names).any_item()
-            elif instruction.role is Role.CALL and operands:
-                yield from (deed._replace(place=place) for deed in self._call(instruction, operands, names))
-            elif instruction.role is Role.UPDATE and operands:
-                yield Deed(place, False, self._find(operands[0], names))
-            elif instruction.role is Role.WRITE and len(operands) > 1:
-                key = operands[2].detail if len(operands) > 2 and operands[2].effect is Effect.CONSTANT else ""
-                yield Deed(place, False, self._find(operands[1], names), str([*instruction.mentions, key][0]))
-            for name, expression in stacks.assigned.get(place, {}).items():
-                names.assign(name, self._find(expression, names))
+            self._deeds = found[place] = []
+            self._read(scope, place)
+        self._deeds = outer
+        kept = flow_of(scope.code).unconditional(places) if self._surely else found
+        return [(place, deed) for place, deeds in found.items() if place in kept for deed in deeds]
 
-    def _call(self, call: Instruction, operands: list[Expression], names: _Names) -> Iterator[Deed]:
-        callee, *rest = operands
-        if code := next((it.detail for it in callee.operands if type(it.detail) is CodeType), None):
-            flow = flow_of(code)  # Before Python 3.12, a comprehension is a function that is called at once.
-            yield from self._deeds(flow, range(len(flow.instructions)), names)
-            return
-        found, arguments = self._find(callee, names), tuple(self._find(it, names) for it in rest[: call.detail])
-        deed = Deed(0, True, found, "", arguments, _is_users_function(found.value))
-        is_method = callee.effect is Effect.ATTRIBUTE and not issubclass(type(found.value), nn.Module)
-        yield deed._replace(subject=self._find(callee.operands[0], names), name=callee.detail) if is_method else deed
-        yield from self.of_call(found.value, arguments, call.keywords)
+    def _read(self, scope: _Scope, place: int) -> None:
+        flow = flow_of(scope.code)
+        instruction, stacks = flow.instructions[place], stacks_of(flow)
+        role, operands = instruction.role, [] if instruction.role is Role.OTHER else stacks.operands(place)
+        if role is Role.CALL and operands:
+            callees, arguments = self._find(operands[0], scope), self._arguments(instruction, operands[1:], scope)
+            scope.results[operands[0]] = either(*[self._call(callee, arguments) for callee in callees or [Found()]])
+        elif role in (Role.WRITE, Role.DELETE, Role.UPDATE) and len(operands) > (role is Role.WRITE):
+            whole, *keys = (self._find(it, scope) for it in operands[role is Role.WRITE :])
+            key = constant_of(keys[0]) if keys and role is not Role.UPDATE else ""
+            name = next(iter(instruction.mentions), key if type(key) is str else "")
+            self._deeds += (Deed(False, it, name) for it in whole)
+        elif role is Role.START and operands:
+            self._item = self._iterate(self._find(operands[0], scope))
+        elif role in (Role.COLLECT, Role.YIELD):  # Found now, while a comprehension's variables stand.
+            items = either(*[self._find(it, scope) for it in operands])
+            scope.returned = either(scope.returned, container(items) if role is Role.YIELD else ())
+        elif place in stacks.returned:
+            scope.returned = either(scope.returned, self._find(stacks.returned[place], scope))
+        scope.assigned |= {name: self._find(it, scope) for name, it in stacks.assigned.get(place, {}).items()}
 
-    def _find(self, expression: Expression, names: _Names) -> Found:
-        effect, detail = expression.effect, expression.detail
-        if effect is Effect.VARIABLE:
-            return names.find(detail)
-        if effect in (Effect.CONSTANT, Effect.NEXT):
-            return Found(detail) if effect is Effect.CONSTANT else self._item
-        if effect is Effect.CALL:
-            return self._result(expression, names) if expression.operands else Found()
-        if effect not in (Effect.ATTRIBUTE, Effect.ITEM, Effect.PACK, Effect.UNPACK) or not expression.operands:
-            return Found()
-        whole, *others = found = [self._find(it, names) for it in expression.operands]
-        if effect is Effect.PACK:
-            return Found(holders=tuple(holder for it in found for holder in it.part().holders))
-        if effect is Effect.UNPACK:
-            return whole.row[detail] if detail < len(whole.row) else whole.part(item_of(whole.value, detail))
-        key = others[0].value if others else detail
-        if (table := self._table_of(whole.value)) is not None and type(key) is str and key in table:
-            return whole.part(table[key], key)
-        return whole.part(item_of(whole.value, key)) if others else whole.part(_bound(whole.value, key), key)
+    def _arguments(self, call: Instruction, operands: list[Expression], scope: _Scope) -> Arguments:
+        given = [self._find(it, scope) for it in operands]
+        if call.keywords == SPREAD:
+            row = next((it.row for it in (given[0] if given else ()) if it.row), ())
+            return Arguments(row, {"**": either(*map(contents, given[bool(row) :]))})
+        given = given[: call.detail]
+        count = max(0, len(given) - len(call.keywords))
+        return Arguments(given[:count], dict(zip(call.keywords, given[count:], strict=False)))
 
-    def _result(self, call: Expression, names: _Names) -> Found:
-        callee, *rest = call.operands
-        if callee.effect is Effect.ATTRIBUTE:
-            return self._find(callee.operands[0], names).part() if callee.detail in _VIEWS else Found()
-        function = self._find(callee, names).value
+    def _iterate(self, maybe: Maybe) -> Maybe:
+        self._deeds += (Deed(True, it, "__iter__", is_followed=True) for it in maybe if it.value is not UNKNOWN)
+        return contents(tuple(it for it in maybe if not it.is_a(dict)))
+
+    def _call(self, callee: Found, arguments: Arguments) -> Maybe:
+        """Note its deeds, and give its result."""
+        callee, arguments = self._resolve(callee, arguments)
+        function, receiver = callee.value, callee.receiver
+        is_named = callee.attributes and not callee.is_a(nn.Module) and (receiver or function is not UNKNOWN)
+        name = callee.attributes[-1] if is_named else _name_of(function)
+        given = arguments.after((receiver,)) if receiver else arguments
+        is_own = receiver is not None and receiver.value is self._own and not hasattr(nn.Module, name)
+        read = [self._follow(it, given) for it in _layers(function) if is_own or is_users(_code_of(it))]
+        if followed := [it for it in read if it is not None]:
+            lost = _unnamed(_code_of(_layers(function)[-1]), given)
+            self._deeds.append(Deed(True, receiver or callee, name, either(*lost), is_followed=True))
+            return either(*followed)
+        passed = tuple(part for maybe in arguments.all() for it in maybe for part in (it, *it.items))
+        self._deeds.append(Deed(True, receiver or callee, name, passed))
+        key = constant_of(arguments.at(1)) if function is setattr else ""
+        for edited in edited_arguments(callee, name, arguments):
+            self._deeds.append(Deed(False, edited, key if type(key) is str else ""))
+        if receiver and name == "apply":
+            for applied in arguments.at(0) or [Found()]:
+                self._call(applied, Arguments([(receiver, receiver.part())]))
+        elif not self._surely:  # As by `map`, a function that is handed over may be called.
+            for handed in (it for it in passed if it.is_a(FunctionType, MethodType, _Defined)):
+                self._call(handed, Arguments())
+        return method_result(receiver, name, arguments) if receiver else self._result(function, name, arguments)
+
+    def _resolve(self, callee: Found, arguments: Arguments) -> tuple[Found, Arguments]:
+        """To a function, with its receiver."""
+        if type(function := callee.value) is partial:
+            named = {name: (Found(it),) for name, it in function.keywords.items()} | dict(arguments.named)
+            arguments = Arguments(arguments.positional, named).after(*((Found(it),) for it in function.args))
+            callee = Found(function := function.func)
+        if type(function) is MethodType:
+            return Found(function.__func__, receiver=Found(function.__self__)), arguments
+        if type(function) is BuiltinFunctionType and not issubclass(type(function.__self__), ModuleType | NoneType):
+            return Found(function, receiver=Found(function.__self__)), arguments
+        call = inspect.getattr_static(type(function), "__call__", None)
+        if type(call) is FunctionType and not callee.is_a(nn.Module) and is_users(call.__code__):
+            return Found(call, attributes=("__call__",), receiver=callee), arguments
+        return callee, arguments
+
+    def _result(self, function: Any, name: str, arguments: Arguments) -> Maybe:
+        """Of a library's function."""
+        if function is getattr and type(key := constant_of(arguments.at(1))) is str:
+            return either(*[self._attribute(it, key) for it in arguments.at(0)], arguments.at(2))
+        if function is getattr:
+            return tuple(it.part() for it in arguments.at(0))
+        if function is next:
+            self._deeds += (Deed(True, it, "__next__", is_followed=True) for it in arguments.at(0))
+            return contents(arguments.at(0))
+        if not (sources := iterated(function, name, arguments)):
+            return ()
+        items = tuple(contents(it) if function is dict else self._iterate(it) for it in sources)
         if function is zip or function is enumerate:
-            items = tuple(self._find(it, names).any_item() for it in rest)
-            return Found(row=items if function is zip else (Found(), *items[:1]))
-        return self._find(rest[0], names).any_item() if rest and any(function is it for it in _SAME_ITEMS) else Found()
+            return container((Found(row=items if function is zip else ((), *items)),))
+        return container(either(*items))
+
+    def _follow(self, function: FunctionType | _Defined, arguments: Arguments) -> Maybe | None:
+        """None if it is left unread."""
+        key = id(function), *map(identity, arguments.all()), *arguments.named
+        if (call := self._calls.get(key)) is None:
+            code = _code_of(function)
+            if any(code is it for it in self._open) or len(self._open) == _DEEPEST or self._work > _MOST_INSTRUCTIONS:
+                return None
+            scope, places = self._scope_of(function, arguments), range(len(flow_of(code).instructions))
+            self._open.append(code)
+            self._work += len(places)
+            deeds = {id(deed): deed for _, deed in self._read_all(scope, places)}
+            self._open.pop()
+            call = _Call(list(deeds.values()), scope.returned, arguments)
+            if type(function) is FunctionType:
+                self._calls[key] = call
+        self._deeds += call.deeds
+        return call.result
+
+    def _scope_of(self, function: FunctionType | _Defined, arguments: Arguments) -> _Scope:
+        code = _code_of(function)
+        names, extra = code.co_varnames[: code.co_argcount], arguments.positional[code.co_argcount :]
+        own = dict.fromkeys(set(flow_of(code).local_names).difference(code.co_freevars), UNKNOWN)
+        if isinstance(function, _Defined):
+            outer = {name: function.scope.variable(name) for name in code.co_freevars}
+            scope = _Scope(code, ChainMap(own, function.scope.values), outer | {".0": container(self._item)})  # type: ignore[arg-type]
+        else:
+            defaults = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
+            own |= {name: it for name, it in defaults.items() if name not in arguments.named} | _closure_of(function)
+            own |= dict.fromkeys(names[: len(arguments.positional)], UNKNOWN)
+            scope = _Scope(code, ChainMap(own, function.__globals__, vars(builtins)))
+        scope.assigned |= dict(zip(names, arguments.positional, strict=False)) | dict(arguments.named)
+        if code.co_flags & inspect.CO_VARARGS:
+            scope.assigned[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = (Found(row=tuple(extra)),)
+        return scope
+
+    def _find(self, expression: Expression, scope: _Scope) -> Maybe:
+        if expression not in scope.found:
+            self._nesting += 1
+            scope.found[expression] = self._evaluate(expression, scope) if self._nesting < _DEEPEST_EXPRESSION else ()
+            self._nesting -= 1
+        return scope.found[expression]
+
+    def _evaluate(self, expression: Expression, scope: _Scope) -> Maybe:
+        effect, detail, operands = expression.effect, expression.detail, expression.operands
+        if effect is Effect.VARIABLE:
+            return scope.variable(detail)
+        if effect is Effect.CONSTANT:
+            return (Found(_Defined(detail, scope) if type(detail) is CodeType else detail),)
+        if effect is Effect.NEXT:
+            return self._item
+        if effect is Effect.CALL:
+            return scope.results.get(operands[0], ()) if operands else ()
+        if effect is Effect.INHERITED or (effect is Effect.ATTRIBUTE and _is_super(operands[0])):
+            return _inherited(scope, detail)
+        found = [self._find(it, scope) for it in operands]
+        if effect in (Effect.OPERATION, Effect.UNKNOWN) and detail != SLICING:
+            return ()
+        if effect is Effect.PACK:
+            return (Found(items=either(*found), row=tuple(found) if detail == len(found) else ()),)
+        if effect is Effect.FUNCTION:
+            return tuple(it for it in either(*found) if it.is_a(_Defined))
+        if effect is Effect.EITHER or not found:
+            return either(*found)
+        if effect is Effect.ATTRIBUTE:
+            return either(*[self._attribute(it, detail) for it in found[0] or [Found()]])
+        key = detail if effect is Effect.UNPACK else constant_of(found[-1])
+        if detail == SLICING or type(key) is slice or operands[-1].detail == BOUNDS:
+            return either(*(container(it.contents()) if it.is_a(list) else it.contents() for it in found[0]))
+        return either(*(self._entry(it, key) or it.item(key) for it in found[0]))
+
+    def _entry(self, whole: Found, key: Any) -> Maybe:
+        table = self._table_of(whole.value)
+        return (whole.part(table[key], key),) if table is not None and type(key) is str and key in table else ()
+
+    def _attribute(self, whole: Found, name: str) -> Maybe:
+        if entry := self._entry(whole, name):
+            return entry
+        value = attribute_of(whole.value, name)
+        self._weights += [value] * issubclass(type(value), nn.Parameter)
+        declared = inspect.getattr_static(type(whole.value), name, UNKNOWN)
+        if type(declared) is property and type(declared.fget) is FunctionType and not whole.is_a(type):
+            count = len(self._deeds)
+            result = self._follow(declared.fget, Arguments([(whole,)]))
+            del self._deeds[count:]  # A property is taken to change nothing.
+            return tuple(it for it in result or () if it.value is not None) or (whole.part(UNKNOWN, name),)
+        if type(value) in (staticmethod, classmethod):
+            cls = whole if whole.is_a(type) else Found(type(whole.value))
+            return (Found(value.__func__, (), (name,), receiver=cls if type(value) is classmethod else None),)
+        is_method = not whole.is_a(ModuleType, type) and (value is UNKNOWN or callable(declared))
+        return (whole.part(value, name)._replace(receiver=whole if is_method else None),)
 
 
-class _Names:
-    """A variable that is assigned something unknown is taken to get what it has now, as in the last iteration."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values, self.assigned = values, dict[str, Found]()
-
-    def find(self, name: str) -> Found:
-        return self.assigned.get(name) or Found(self._values.get(name, UNKNOWN))
-
-    def assign(self, name: str, found: Found) -> None:
-        if found.value is not UNKNOWN or found.holders or found.row:
-            self.assigned[name] = found
+def _is_super(expression: Expression) -> bool:
+    return expression.effect is Effect.CALL and [it.detail for it in expression.operands[:1]] == ["super"]
 
 
-def attribute_of(holder: Any, name: str) -> Any:
-    """`UNKNOWN` if it is missing or computed."""
-    if issubclass(type(holder), Tensor) and name in OF_A_LAYOUT:
-        return getattr(holder, name)
-    found = UNKNOWN if holder is UNKNOWN else inspect.getattr_static(holder, name, UNKNOWN)
-    if found is UNKNOWN and issubclass(type(holder), nn.Module):
-        with suppress(AttributeError):
-            return nn.Module.__getattr__(holder, name)
-    if type(found) is MemberDescriptorType:
-        return getattr(holder, name, UNKNOWN)
-    is_computed = hasattr(type(found), "__get__") and not callable(found) and type(found) is not classmethod
-    return UNKNOWN if is_computed else found
+def _inherited(scope: _Scope, name: str) -> Maybe:
+    """The method that `super()` gives."""
+    cls, found = constant_of(scope.variable("__class__")), []
+    for own in scope.variable(scope.code.co_varnames[0]) if scope.code.co_argcount else ():
+        bases = type(own.value).__mro__
+        later = next((bases[at + 1 :] for at, base in enumerate(bases) if base is cls), ())
+        method = next((vars(base)[name] for base in later if name in vars(base)), UNKNOWN)
+        found.append(Found(method, attributes=(name,), receiver=own))
+    return tuple(found)
 
 
-def item_of(holder: Any, key: Any) -> Any:
-    if issubclass(type(holder), dict) and is_leaf(key) and not isinstance(key, slice):
-        return dict.get(holder, key, UNKNOWN)
-    is_in_range = type(holder) in (list, tuple, torch.Size) and type(key) is int and -len(holder) <= key < len(holder)
-    return holder[key] if is_in_range else UNKNOWN
+def _layers(function: Any) -> list[FunctionType | _Defined]:
+    """A function, and those under its decorators."""
+    found: list[Any] = [function] if type(function) is _Defined else []
+    while type(function) is FunctionType and function not in found:
+        found.append(function)
+        function = vars(function).get("__wrapped__")
+    return found
 
 
-def _bound(holder: Any, name: str) -> Any:
-    """The attribute, with a method bound to its object."""
-    part = attribute_of(holder, name)
-    if type(part) is staticmethod:
-        return part.__func__
-    is_method = type(part) is FunctionType and part is inspect.getattr_static(type(holder), name, None)
-    return MethodType(part, holder) if is_method else part
+def _code_of(function: FunctionType | _Defined) -> CodeType:
+    return function.code if isinstance(function, _Defined) else function.__code__
 
 
-def _unbound(callee: Any, arguments: Sequence[Found]) -> tuple[Any, list[Found]]:
-    if type(callee) is MethodType:
-        return callee.__func__, [Found(callee.__self__), *arguments]
-    return callee, list(arguments)
+def _name_of(function: Any) -> str:
+    return function.__name__ if type(function) in (FunctionType, BuiltinFunctionType, type) else ""
 
 
-def _is_users_function(callee: Any) -> bool:
-    """Also under a library's decorator."""
-    function, _ = _unbound(callee, ())
-    is_function = type(function) is FunctionType
-    return is_function and (is_users(function.__code__) or _is_users_function(vars(function).get("__wrapped__")))
+def _unnamed(code: CodeType, arguments: Arguments) -> list[Maybe]:
+    """The arguments that go to `*args` or `**kwargs`."""
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return [*arguments.positional[code.co_argcount :], *(it for key, it in arguments.named.items() if key not in names)]
 
 
-def _closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _closure_of(function: FunctionType) -> dict[str, Any]:
+    found = dict.fromkeys(function.__code__.co_freevars, UNKNOWN)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It is still empty.
-            yield name, cell.cell_contents
+            found[name] = cell.cell_contents
+    return found

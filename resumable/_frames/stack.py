@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from .flow import Flow
-from .interpreter import Effect, Instruction
+from .interpreter import HAS_NULL_FIRST, Effect, Instruction
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Stacks:
 
     def _join(self, place: int, slots: Slots) -> None:
         pairs = zip_longest(reversed(slots), reversed(self._before.get(place, slots)))
-        joined = [a if a is b else _UNKNOWN for a, b in pairs]
+        joined = [a if a is b else Expression(Effect.EITHER, None, _values([a, b])) for a, b in pairs]
         while joined and joined[-1] is None:
             joined.pop()
         self._before[place] = joined[::-1]
@@ -63,18 +63,19 @@ class Stacks:
     def _run(self, place: int, instruction: Instruction, slots: Slots) -> Slots:
         effect, size = instruction.effect, len(slots) + instruction.growth
         if effect is Effect.VARIABLE:
-            for name, assigns in instruction.accesses:
+            for name, assigns in instruction.variables:
                 if assigns:
                     self.assigned.setdefault(place, {})[name] = (slots.pop() if slots else None) or _UNKNOWN
                 else:
                     slots.append(Expression(effect, name))
-            return _resized(slots, max(size, len(slots)))
+            at = len(slots) - HAS_NULL_FIRST  # Of the empty slot that comes with a global which is to be called.
+            return [*slots[:at], *[None] * (size - len(slots)), *slots[at:]]
         slots, taken = _split(slots, instruction.pops)
         operands = _values(taken)
         if effect is Effect.SHUFFLE:
             return [*slots, *(taken[index] for index in instruction.detail)]
         if effect in (Effect.COLLECT, Effect.EXTEND) and (container := _split(slots, instruction.detail)[1][0]):
-            if container is not _UNKNOWN:
+            if container.effect is Effect.PACK:
                 container.operands += (
                     operands if effect is Effect.COLLECT else [Expression(Effect.OPERATION, None, operands)]
                 )

@@ -23,7 +23,7 @@ from .._compat.modules import USE_MARK, view_base, write_count
 from .._format.lazy import LazyTensor, fill
 from .._format.tensors import is_raw, is_sharded
 from .._garbage import collection_postponed
-from .clearing import clearings_ahead, clearings_before_each_step
+from .clearing import certain_clearings_ahead, clearings_before_each_step, possible_clearings_ahead
 from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
@@ -116,7 +116,7 @@ def mark_used(optimizer: Optimizer) -> None:
         _at_next_pass(pairs[-1][0], partial(_note_first_peek, ref(optimizer)))
     for (parameter, grad), mark in zip(pairs, marks, strict=True):
         count, habit = write_count(grad), _ZEROES if keeps else _REPLACES
-        if certain is not None and not any(it.covers(parameter) for it in certain):
+        if certain is not None and not any(it.may_cover(parameter) for it in certain):
             habit = _MAY_ADD_TO
         at_steps, has_peeked = mark[2:] if mark else ({}, False)
         if identity in at_steps:
@@ -179,12 +179,16 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
     """
     stored: dict[str, Tensor | None] = {}
     dropped = {}
-    cleared_next = cache(clearings_ahead)
+    possible, certain = cache(possible_clearings_ahead), cache(certain_clearings_ahead)
     for name, tensor in tensors.items():
         if (grad := grad_of(tensor)) is None:
             continue
         habit = _habit_if_used(grad)
-        habit = _ZEROES if habit == _MAY_ADD_TO and any(it.covers(tensor) for it in cleared_next()) else habit
+        if habit == _MAY_ADD_TO and any(it.may_cover(tensor) for it in possible()):
+            habit = _ZEROES
+        elif habit not in (_REPLACES, _ZEROES):  # As after a compiled step, or in a GAN's discriminator.
+            clearings = (it for it in certain() if id(tensor) in it.parameters)
+            habit = next((_ZEROES if it.zeroes else _REPLACES for it in clearings), habit)
         note_read(grad)
         if grads:
             stored[name] = grad

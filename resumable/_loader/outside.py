@@ -102,19 +102,24 @@ def notes_of_models(
 
     `saved` is a tracked state, which says what the save was told to ignore.
     """
-    roots = {name: root for name, root in roots.items() if name != "collate_fn" or not _only_refers(root)}
     ignored = Ignored(saved.get("changes", {}).get("ignore", ()))
     restored = {id(p) for entry in entries if isinstance(entry, torch.nn.Module) for p in entry.parameters()}
+    plain = list(plain)
+    if _only_refers(roots.get("collate_fn"), plain, restored):
+        roots = {name: root for name, root in roots.items() if name != "collate_fn"}
     models = {name: it for name, it in objects_in_use(roots, plain).items() if isinstance(it, torch.nn.Module)}
     names = (name for name, model in models.items() if not restored.isdisjoint(map(id, model.parameters())))
     return [Note("model-in-data", name, _REACHED, exact=True, warn=False) for name in names if not ignored(name)]
 
 
-def _only_refers(collate: object) -> bool:
+def _only_refers(collate: object, plain: Iterable[object], restored: set[int]) -> bool:
     """To a model that it does not run: transformers' collators hold one, and a LightningModule's methods are one's."""
-    if type(collate) is MethodType:
-        return not any(deed.modules() for deed in Reading().of_call(collate))
-    return type(collate).__module__.startswith("transformers.")
+    if type(collate) is not MethodType:
+        return type(collate).__module__.startswith(("transformers.", "sentence_transformers."))
+    used = Reading().used_by(collate)
+    reached = objects_in_use({str(at): it for at, it in enumerate(used)}, plain).values()
+    weights = (p for it in reached if isinstance(it, torch.nn.Module) for p in it.parameters())
+    return restored.isdisjoint(map(id, (*used, *weights)))
 
 
 def notes_of_obstacles(saved: Mapping[str, Any]) -> list[Note]:

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .._frames.flow import flow_of, place_of
+from .._frames.found import OF_A_LAYOUT, UNKNOWN, attribute_of, item_of
 from .._frames.interpreter import Effect, get_locals
-from .._frames.reading import OF_A_LAYOUT, UNKNOWN, attribute_of, item_of
 from .._frames.stack import Expression, stacks_of
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.differences import is_number

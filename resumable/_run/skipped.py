@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._frames.flow import flow_of, place_of, rest_of_iteration
-from .._frames.reading import UNKNOWN, Deed, Reading, attribute_of
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from .._frames.deeds import Deed, works_in_place
+from .._frames.flow import flow_of
+from .._frames.found import UNKNOWN, attribute_of
+from .._frames.iteration import calls_before, iteration_around
+from .._frames.reading import Reading
+from .._generators import is_generator, is_global_generator
 from .._graph import Baseline, is_clock, is_handle, is_leaf
 from .._plan.plan import Plan
 from .._state import ResumableState
 
 SKIPPED = "skipped"  # Among a checkpoint's notes.
-_MOVING = {"step", "update", "update_parameters", "load_state_dict", "add_param_group", "set_epoch", "pop", "clear"}
-_LOGGING = {"append", "extend"}
+_MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
+_LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
+_DRAWING = (
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
+    *(torch.normal, torch.bernoulli, torch.multinomial),
+)
 _CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
 
@@ -31,19 +44,20 @@ def skipped_uses(
     frames: Sequence[FrameType], entries: Mapping[str, Any], baseline: Baseline, *, ends_a_step: bool
 ) -> list[Use]:
     """After a save that ends no step, a module's run does not count, and nothing does if the training follows."""
-    found, owners, rests = list[Use](), _Owners(entries, baseline), rest_of_iteration(frames)
+    found, owners, stretches = list[Use](), _Owners(entries, baseline), iteration_around(frames)
     reading = Reading(owners.table_of)
-    for frame, rest in rests:
+    for frame, _, rest in stretches:
         flow, file = flow_of(frame.f_code), Path(frame.f_code.co_filename).name
-        for deed in reading.of_frame(frame, sorted(rest.places | rest.ways_out)):
-            place, goes_round = f"{file}:{flow.instructions[deed.place].line}", deed.place in rest.places
+        for at, deed in reading.of_frame(frame, sorted(rest.places | rest.ways_out)):
+            place, goes_round = f"{file}:{flow.instructions[at].line}", at in rest.places
             found += (Use(name, place, moves and goes_round) for name, moves in owners.changed_by(deed))
-            if ends_a_step and goes_round:
-                found += (Use(name, place, False) for name in map(owners.name_of, deed.modules()) if name)
+            if goes_round:
+                found += (Use(name, place, False) for name in owners.drawn_from_by(deed))
+            if goes_round and ends_a_step:
+                modules = (it for it in deed.handed_over() if issubclass(type(it), nn.Module))
+                found += (Use(name, place, False) for name in map(owners.name_of, modules) if name)
     if found and not ends_a_step:
-        reading = Reading(owners.table_of)
-        ahead = ((frame, range(rest.head or 0, place_of(frame))) for frame, rest in rests)
-        calls = {deed.name for part in ahead for deed in reading.of_frame(*part) if deed.is_call}
+        calls = calls_before(stretches, reading)
         if calls.isdisjoint(("backward", "step")) or "resume" in calls:  # The latter is a loop over several runs.
             return []
     return list(dict.fromkeys(found))
@@ -72,11 +86,22 @@ class _Owners:
                 yield name, True
         elif _is_run(subject.value):
             yield from [("step", True)] * (name == "step")
-        elif _may_change(deed) and not _is_routine(deed):
-            edited = deed.arguments[0].any_item() if name.startswith("_foreach_") and deed.arguments else subject
-            if owner := self._nearest(edited.part().holders):
-                is_attribute = not deed.is_call and attribute_of(subject.value, name) is not UNKNOWN
-                yield f"{owner}{'.' if '/' in owner else '/'}{name}" if is_attribute else owner, name not in _LOGGING
+        elif _may_change(deed) and not _is_routine(deed) and (owner := self._nearest(subject.objects)):
+            is_attribute = not deed.is_call and attribute_of(subject.value, name) is not UNKNOWN
+            moves = not deed.is_call or name not in (*_LOGGING, "train")
+            yield f"{owner}{'.' if '/' in owner else '/'}{name}" if is_attribute else owner, moves
+
+    def drawn_from_by(self, deed: Deed) -> Iterator[str]:
+        """A `DataLoader` draws a seed whenever it begins, as in a validation."""
+        called, reached = deed.subject.value, [it.value for it in deed.passed]
+        if deed.name == "__iter__" and deed.subject.is_a(DataLoader):
+            called, reached = torch.randint, [attribute_of(called, "generator")]
+        elif deed.is_call and not deed.name.startswith("get") and "seed" not in deed.name:
+            reached.append(called)
+        generators = [it for it in reached if is_generator(it)]
+        if any(map(is_global_generator, generators)) or (not generators and any(called is it for it in _DRAWING)):
+            yield "rng"
+        yield from filter(None, map(self.name_of, generators))
 
     def _nearest(self, holders: Iterable[object]) -> str | None:
         holders = list(holders)
@@ -84,10 +109,16 @@ class _Owners:
 
 
 def _may_change(deed: Deed) -> bool:
-    """Torch's methods that work in place end with an underscore. An operator cannot change a number or a text."""
-    if deed.is_call:
-        return deed.name in _MOVING | _LOGGING or (deed.name.endswith("_") and not deed.name.endswith("__"))
-    return deed.subject.value is UNKNOWN or not is_leaf(deed.subject.value)
+    subject, name = deed.subject, deed.name
+    if not deed.is_call:  # An operator cannot change a number, or the shape of a tensor.
+        return not is_leaf(subject.value) if subject.value is not UNKNOWN else "shape" not in subject.attributes
+    if name == "train":  # The save then has the mode of a validation.
+        return subject.is_a(nn.Module) and attribute_of(subject.value, "training") is False
+    if deed.is_followed and "_" in name.strip("_"):  # Its code says more than a name such as `update_display`.
+        return False
+    is_arithmetic = name == "add" and (subject.value is UNKNOWN or subject.is_a(Tensor))
+    is_moving = name == "__next__" or works_in_place(name) or _MOVING.fullmatch(name) is not None
+    return is_moving or (name in _LOGGING and not is_arithmetic)
 
 
 def _is_routine(deed: Deed) -> bool:

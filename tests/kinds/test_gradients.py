@@ -151,13 +151,20 @@ FIRST_STEPS = {
     "cleared after the save, if it is time": "learn(); save(); state.step % 1 or model.zero_grad()",
     "cleared by a function": "learn(); save(); clear(owner=model)",
     "cleared in a comprehension": "learn(); save(); [it.zero_grad() for it in (other, optimizer)]",
+    "turned off in a function": "maybe_clear(off); learn(); save()",
+    "only another's, by hand": "learn(); save(); clear(owner=spare)",
+    "cleared after a callback's save": "learn(); call_back(save); state.step % 1 or optimizer.zero_grad()",
+    "added to afterwards, as in a GAN": "learn(); model(torch.randn(3)).sum().backward(); save(); model.zero_grad()",
+    "likewise, and zeroed": "learn(); model(torch.randn(3)).sum().backward(); save(); optimizer.zero_grad(False)",
+    "likewise, and kept": "learn(); model(torch.randn(3)).sum().backward(); save(); maybe_clear(off)",
+    "zeroed at once": "learn(); save(); torch._foreach_zero_([p.grad for p in model.parameters()])",
     "zeroed by hand": "learn(); save(); [p.grad.data.zero_() for p in model.parameters()]",
 }
 FIRST_STEPS_SCRIPT = """
 def main(path, resumes, off=False):
     torch.manual_seed(0)
-    model = nn.Linear(3, 3)
-    optimizer, other = (torch.optim.SGD(it.parameters(), 0.1) for it in (model, nn.Linear(1, 1)))
+    model, spare = nn.Linear(3, 3), nn.Linear(1, 1)
+    optimizer, other = (torch.optim.SGD(it.parameters(), 0.1) for it in (model, spare))
     state = ResumableState(model, optimizer)
     def learn():
         model(torch.randn(3)).sum().backward()
@@ -166,6 +173,13 @@ def main(path, resumes, off=False):
     def save():
         if state.step == 1:
             state.save(path)
+    def maybe_clear(is_on):
+        if not is_on:
+            return
+        optimizer.zero_grad()
+    def call_back(*callbacks):
+        for callback in callbacks:
+            callback()
     def clear(unused=None, owner=None):
         for parameter in owner.parameters():
             parameter.grad = None
@@ -182,6 +196,23 @@ def test_a_resume_from_the_first_step_is_exact_wherever_the_loop_clears(body, pa
     exec(FIRST_STEPS_SCRIPT.format(FIRST_STEPS[body]), names := dict(globals()))
     unbroken = names["main"](path, resumes=False)
     assert_same(names["main"](path, resumes=True), unbroken)
+
+
+def test_a_clearing_after_a_save_drops_nothing_if_the_loop_goes_back_or_steps_first():
+    state = build()
+    for _ in range(2):
+        state.model[0](torch.randn(3)).sum().backward()
+        grad, snapshot = state.model[0].weight.grad.clone(), state.state_dict()
+        state.model.zero_grad()
+        state.load(snapshot)
+        assert_same(state.model[0].weight.grad, grad)
+    snapshots = []
+    for _ in range(2):
+        snapshots.append(state.state_dict())
+        state.optimizer.step()
+        state.model.zero_grad()
+    state.load(snapshots[0])
+    assert_same(state.model[0].weight.grad, grad)
 
 
 def test_a_first_step_in_a_librarys_loop_warns_if_the_resumed_loop_never_clears(path):

@@ -220,11 +220,33 @@ class Collates:
         return self.pad(samples), self.model.training, len(list(self.model.parameters()))
 
 
-def test_a_collating_method_that_runs_no_model_is_not_named():
-    loader = DataLoader(range(4), collate_fn=Collates(AGENT).plainly, num_workers=1)
-    state = ResumableState(AGENT, loader=ResumableLoader(loader))
+class CollatingModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.augment = torch.nn.ModuleList([torch.nn.Linear(1, 1)]), torch.nn.Identity()
+        self.tokenize = torch.utils.data.default_collate
+
+    def tokenized(self, samples):
+        return self.augment(self.tokenize(samples))
+
+    def layer_by_layer(self, samples):
+        return [layer(torch.ones(1)).detach() for layer in self.layers]
+
+    def by_a_weight(self, samples):
+        return (torch.ones(1) @ self.layers[0].weight).detach()
+
+    def mapped(self, samples):
+        return list(map(self.layer_by_layer, samples))
+
+
+@pytest.mark.parametrize("method", ["plainly", "tokenized", "layer_by_layer", "by_a_weight", "mapped"])
+def test_a_collating_method_is_named_only_if_it_uses_the_model(method):
+    model = CollatingModel()
+    collate = getattr(Collates(model) if method == "plainly" else model, method)
+    state = ResumableState(model, loader=ResumableLoader(DataLoader(range(4), collate_fn=collate, num_workers=1)))
     next(batches := iter(state.loader))
-    assert str(state.load(state.state_dict(), dry_run=True)) == "Resumed exactly."
+    is_silent = str(state.load(state.state_dict(), dry_run=True)) == "Resumed exactly."
+    assert is_silent == (method in ("plainly", "tokenized"))
     list(batches)
 
 

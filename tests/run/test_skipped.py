@@ -1,9 +1,13 @@
 """What follows the call that saved is skipped by a resume, and the report names it."""
 
 import warnings
+from collections import OrderedDict  # noqa: F401
+from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from resumable import ResumableState, ResumeWarning, Run
 
@@ -23,6 +27,32 @@ class Agent:
 
     def log(self):
         print(self.rate.get_last_lr())
+
+
+class Heir(Agent):
+    def __call__(self):
+        super().tick()
+
+    @property
+    def schedule(self):
+        return self.rate
+
+    @classmethod
+    def tick_one(cls, schedule):
+        schedule.step()
+
+
+def clip(layer):
+    if hasattr(layer, "weight"):
+        layer.weight.data.clamp_(-1, 1)
+
+
+def size(model):
+    return sum(p.numel() for p in model.parameters())
+
+
+def unwrap(model):
+    return model.module if hasattr(model, "module") else model
 
 
 def decay(of, factor):
@@ -55,7 +85,7 @@ def main():
             schedule.step(), loss_of(model)
             return report
 """
-EXACT, RESERVED, INEXACT = "Resumed exactly.", "uses model, is skipped.", "Resumed, but not exactly."
+EXACT, RESERVED, INEXACT = "Resumed exactly.", "uses rng, model, is skipped.", "Resumed, but not exactly."
 ENDINGS = {
     "schedule.step(); run.step()": EXACT,
     "run.step(); print(schedule.get_last_lr(), model.training, state.step); optimizer.zero_grad()": EXACT,
@@ -100,6 +130,116 @@ def resumed(folder, header, last, first=""):
 def test_the_rest_of_the_iteration_is_named(header, last, tmp_path):
     report = resumed(tmp_path, header, last)
     assert report.split("\n")[0].endswith(ENDINGS[last]) and ("<string>:20" in report) == (ENDINGS[last] != EXACT)
+
+
+IN_A_FUNCTION = """
+import torch
+def later(model, optimizer, schedule, heir, loader):
+    {}
+"""
+MODEL, RNG = "uses model, is skipped.", "uses rng, is skipped."
+STATEMENTS = {
+    "heir()": INEXACT,
+    "heir.schedule.step()": INEXACT,
+    "Heir.tick_one(schedule)": INEXACT,
+    "for it in [heir]: getattr(it, 'tick')()": INEXACT,
+    "for name, it in {'a': schedule}.items(): it.step()": INEXACT,
+    "(schedule if heir else None).step()": INEXACT,
+    "DECAYS[0](optimizer)": INEXACT,
+    "decay(*(optimizer, 0.9))": INEXACT,
+    "list(map(lambda _: schedule.step(), [0]))": INEXACT,
+    "model.apply(clip)": INEXACT,
+    "for p in unwrap(model).parameters(): torch.nn.init.zeros_(p)": INEXACT,
+    "for p in model.parameters(): torch.clamp(p.data, -1, 1, out=p.data)": INEXACT,
+    "torch._foreach_mul_([p.data for p in model.parameters()], 0.9)": INEXACT,
+    "sum(p.data.mul_(0.9).sum() * bool(heir) for p in model.parameters())": INEXACT,
+    "named = OrderedDict(model.named_parameters()); [named[name].data.mul_(0.9) for name in named]": INEXACT,
+    "setattr(model, 'steps', 1)": INEXACT,
+    "heir or schedule.step_update(1)": INEXACT,
+    "heir or MagicMock()(model)": MODEL,
+    "for batch in loader: batch /= 2": RNG,
+    "torch.randn(1)": RNG,
+    "print(model, size(model), isinstance(model, Net)); heir or torch.save({'model': model}, '')": EXACT,
+    "logs = {'lr': optimizer.param_groups[0]['lr']}; logs['loss'] = 1; logs.update(a=1)": EXACT,
+    "saved = {'model': model.state_dict()}; saved['epoch'] = 1; saved['model'].clear()": EXACT,
+    "for group in optimizer.param_groups: rate = group['lr']; rate *= 100": EXACT,
+    "for p in model.parameters(): p = p.detach().abs(); p /= 2": EXACT,
+    "groups = optimizer.param_groups[:]; groups.pop()": EXACT,
+    "model.train()": EXACT,
+}
+DECAYS = [partial(decay, factor=0.9)]
+
+
+def first_line(folder, later, before_the_save=lambda state: None, saves=lambda run: run.step()):
+    for _ in range(2):
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        state = ResumableState(model, optimizer, schedule := torch.optim.lr_scheduler.StepLR(optimizer, 1))
+        heir, loader = Heir(model, schedule), DataLoader(torch.ones(2))
+        with warnings.catch_warnings(), Run(folder, state, every_steps=1, save_on_exit=False, background=False) as run:
+            warnings.simplefilter("ignore")
+            report = run.resume()
+            while state.step < 1:
+                loss_of(model).backward()
+                optimizer.step()
+                before_the_save(state)
+                saves(run)
+                later(model, optimizer, schedule, heir, loader)
+    return str(report).split("\n")[0]
+
+
+def function_of(statement):
+    exec(IN_A_FUNCTION.format(statement), names := dict(globals()))
+    return names["later"]
+
+
+@pytest.mark.parametrize("statement", STATEMENTS)
+def test_what_a_statement_acts_on_is_followed(statement, tmp_path):
+    assert first_line(tmp_path, function_of(statement)).endswith(STATEMENTS[statement])
+
+
+def test_a_save_in_the_mode_of_a_validation_is_named(tmp_path):
+    assert first_line(tmp_path, function_of("model.train()"), lambda state: state.model.eval()).endswith(MODEL)
+
+
+def test_a_loop_over_callbacks_is_part_of_the_iteration(tmp_path):
+    def call_back(run):
+        for callback in [run.step]:
+            callback()
+
+    assert first_line(tmp_path, function_of("schedule.step()"), saves=call_back) == INEXACT
+
+
+def test_a_comprehension_outside_any_function_is_read(tmp_path):
+    script = """
+state = ResumableState(model := Net())
+with Run(folder, state, every_steps=1, background=False) as run:
+    report = run.resume()
+    while state.step < 1:
+        run.step()
+        [p.data.clamp_(-1, 1) for p in model.parameters()]
+"""
+    exec(script, {**globals(), "folder": tmp_path})
+    with pytest.warns(ResumeWarning, match="model"):
+        exec(script, {**globals(), "folder": tmp_path})
+
+
+def test_no_code_is_too_deep_or_too_odd_to_read(tmp_path):
+    chain = None
+    for _ in range(500):
+        chain = [chain]
+    lazy, mock = torch.nn.LazyLinear(1), MagicMock(spec=Net)
+
+    def walk(link):
+        walk(link[0])
+
+    def later(model, *others):
+        if not others:
+            walk(chain), print(lazy.weight.shape), mock.forward().step()
+            deep()
+
+    walk.__wrapped__, deep = walk, eval("lambda: print(torch" + ".torch" * 400 + ")")
+    assert "skipped" not in first_line(tmp_path, later)
 
 
 def test_a_save_ahead_of_the_training_skips_nothing(tmp_path):

@@ -1,0 +1,101 @@
+"""The calls and writes that a reading finds, and what is known of the libraries' functions, which are not read."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .found import UNKNOWN, Found, Maybe, container, contents, either
+
+# The methods that give their object itself, a view of it, or a new container of its parts.
+_ITSELF = {"to", "train", "eval", "cpu", "cuda", "float", "half"}
+_VIEWS = {"detach", "view", "view_as", "flatten", "t"}
+_PARTS = {
+    *("parameters", "buffers", "modules", "children", "state_dict"),
+    *("named_parameters", "named_buffers", "named_modules", "named_children"),
+}
+_COPYING = (list, tuple, iter, reversed, sorted, dict, OrderedDict)
+_ONLY_LOOKING = (print, isinstance, hasattr, getattr, type, len, id, str, repr, torch.save, copy.deepcopy)
+
+
+class Arguments(NamedTuple):
+    positional: Sequence[Maybe] = ()
+    named: Mapping[str, Maybe] = {}
+
+    def at(self, position: int) -> Maybe:
+        return self.positional[position] if position < len(self.positional) else ()
+
+    def after(self, *first: Maybe) -> Arguments:
+        return Arguments((*first, *self.positional), self.named)
+
+    def all(self) -> list[Maybe]:
+        return [*self.positional, *self.named.values()]
+
+
+class Deed(NamedTuple):
+    """A call, or else a write: an assignment to an attribute or an item, a `del`, or an operator such as `*=`."""
+
+    is_call: bool
+    subject: Found  # What is written to or called. For a method, its object.
+    name: str = ""  # Of the attribute, the key, the method or the function.
+    passed: Maybe = ()  # The arguments that go where the reading does not follow.
+    is_followed: bool = False  # Whether the callee's own deeds are found too.
+
+    def handed_over(self) -> list[object]:
+        """The objects that it leaves to code which is not read, by calling them or by passing them on."""
+        if not self.is_call or any(self.subject.value is it for it in _ONLY_LOOKING):
+            return []
+        is_housekeeping = self.subject.is_a(nn.Module) and hasattr(nn.Module, self.name)
+        called = [] if self.is_followed or is_housekeeping else [self.subject.value]
+        if self.name in ("", "forward"):  # It may be an unknown layer of a module.
+            called = [*self.subject.objects[-1:]]
+        return [value for value in (*called, *(it.value for it in self.passed)) if value is not UNKNOWN]
+
+
+def works_in_place(name: str) -> bool:
+    """As torch names such methods and functions."""
+    return name.endswith("_") and not name.endswith("__")
+
+
+def edited_arguments(callee: Found, name: str, arguments: Arguments) -> Maybe:
+    """Those that a library's function writes to."""
+    first = arguments.at(0)
+    if name == "vector_to_parameters":
+        return contents(arguments.at(1))
+    if name.startswith("_foreach_") and works_in_place(name):
+        return contents(first)
+    edits_first = callee.value is setattr or (works_in_place(name) and not name.startswith("clip_grad"))
+    return first if edits_first and callee.receiver is None else arguments.named.get("out", ())
+
+
+def method_result(receiver: Found, name: str, arguments: Arguments) -> Maybe:
+    if name in _VIEWS:
+        return (receiver.part(),)
+    if works_in_place(name) or (name in _ITSELF and receiver.is_a(nn.Module)):
+        return (receiver,)
+    if name in _PARTS:
+        return container((receiver.part(),))
+    if name in ("get", "setdefault"):
+        return either(*(receiver.item(key.value) for key in arguments.at(0) or [Found()]))
+    if name == "items":
+        return container((Found(row=((), receiver.contents())),))
+    return container(receiver.contents()) if name == "values" else ()
+
+
+def iterated(function: object, name: str, arguments: Arguments) -> Sequence[Maybe]:
+    """The arguments whose items it gives."""
+    if function is zip or name == "chain":
+        return arguments.positional
+    if function is filter:
+        return arguments.positional[1:]
+    takes_one = function is enumerate or name == "tqdm" or any(function is it for it in _COPYING)
+    return arguments.positional[:1] if takes_one else ()
+
+
+def constant_of(maybe: Maybe) -> object:
+    return maybe[0].value if len(maybe) == 1 else UNKNOWN

@@ -1,0 +1,113 @@
+"""What an expression may stand for, and the parts of that, as far as they can be had without running any code."""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from itertools import islice
+from types import MemberDescriptorType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._graph import is_leaf
+
+UNKNOWN: Any = object()
+OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
+_MOST = 8  # Of the things that one expression may stand for. The others are merged into one that is unknown.
+_SEQUENCES = (list, tuple, deque, set)
+
+
+class Found(NamedTuple):
+    """An object that is there now, an unknown part of one, or a new container, which belongs to none."""
+
+    value: Any = UNKNOWN
+    holders: tuple[Any, ...] = ()  # The objects that it is a part of, the nearest last.
+    attributes: tuple[str, ...] = ()  # Those that lead to it.
+    items: Maybe = ()  # Of a new container. For a dict, its values.
+    row: tuple[Maybe, ...] = ()  # Of a new tuple, by position.
+    receiver: Found | None = None  # Of a method.
+
+    def is_a(self, *types: type) -> bool:
+        return issubclass(type(self.value), types)  # `isinstance` would ask a proxy for its class.
+
+    @property
+    def objects(self) -> tuple[Any, ...]:
+        """Those that an edit of it changes, the nearest last."""
+        return self.holders if self.value is UNKNOWN else (*self.holders, self.value)
+
+    def part(self, value: Any = UNKNOWN, *attribute: str) -> Found:
+        return Found(value, self.objects, self.attributes + attribute)
+
+    def contents(self) -> Maybe:
+        """Any of its items, or of a dict's values. What other objects give as items is made anew."""
+        if self.is_a(nn.Sequential, nn.ModuleList, nn.ModuleDict):
+            return either(self.part(layer) for layer in nn.Module.children(self.value))
+        for kind in (kind for kind in (dict, *_SEQUENCES) if self.is_a(kind)):
+            values = dict.values(self.value) if kind is dict else kind.__iter__(self.value)
+            first = [self.part(value) for value in list(islice(values, _MOST))]
+            return (*first[: _MOST - 1], self.part()) if kind.__len__(self.value) > _MOST else tuple(first)
+        if self.is_a(nn.Module, Tensor, np.ndarray) or (self.value is UNKNOWN and self.holders):
+            return (self.part(),)
+        return either(self.items, *self.row)
+
+    def item(self, key: Any) -> Maybe:
+        if type(key) is int and 0 <= key < len(self.row):
+            return self.row[key]
+        value = item_of(
+            [*nn.Module.children(self.value)] if self.is_a(nn.Sequential, nn.ModuleList) else self.value, key
+        )
+        return self.contents() if value is UNKNOWN else (self.part(value),)
+
+
+Maybe = tuple[Found, ...]  # It is any of these. Nothing is known of it if there are none.
+
+
+def either(*options: Iterable[Found]) -> Maybe:
+    found = [it for option in options for it in option]
+    if len(found) > _MOST:
+        found = list({(id(it.value), id(it.items), *map(id, it.holders)): it for it in found}.values())
+    if len(found) > _MOST:
+        found[_MOST - 1 :] = [Found(holders=found[-1].holders)]
+    return tuple(found)
+
+
+def contents(maybe: Maybe) -> Maybe:
+    return either(*(it.contents() for it in maybe))
+
+
+def container(items: Maybe) -> Maybe:
+    return (Found(items=items),)
+
+
+def identity(maybe: Maybe) -> Hashable:
+    """Equal for those that stand for the same, while they live."""
+    return tuple((*map(id, (it.value, it.receiver, it.items, it.row, *it.holders)), it.attributes[-1:]) for it in maybe)
+
+
+def attribute_of(holder: Any, name: str) -> Any:
+    """`UNKNOWN` if it is missing or computed."""
+    if issubclass(type(holder), Tensor) and name in OF_A_LAYOUT:
+        with suppress(RuntimeError):  # A lazy or a nested one has no shape.
+            return getattr(holder, name)
+    found = UNKNOWN if holder is UNKNOWN else inspect.getattr_static(holder, name, UNKNOWN)
+    if found is UNKNOWN and issubclass(type(holder), nn.Module):
+        with suppress(AttributeError):
+            return nn.Module.__getattr__(holder, name)
+    if type(found) is MemberDescriptorType:
+        with suppress(AttributeError, TypeError):  # It is empty, or was asked of a class.
+            return found.__get__(holder)
+    is_computed = hasattr(type(found), "__get__") and not callable(found) and type(found) is not classmethod
+    return UNKNOWN if is_computed else found
+
+
+def item_of(holder: Any, key: Any) -> Any:
+    if issubclass(type(holder), dict) and key is not UNKNOWN and is_leaf(key):
+        with suppress(TypeError):  # A slice has no hash.
+            return dict.get(holder, key, UNKNOWN)
+    is_in_range = type(holder) in (list, tuple, torch.Size) and type(key) is int and -len(holder) <= key < len(holder)
+    return holder[key] if is_in_range else UNKNOWN
