@@ -249,6 +249,9 @@ class Reading:
             return (Found(items=either(*found), row=tuple(found) if detail == len(found) else ()),)
         if effect is Effect.FUNCTION:
             return tuple(it for it in either(*found) if it.is_a(_Defined))
+        is_a_choice = effect is Effect.EITHER or (effect is Effect.ITEM and constant_of(found[-1]) is UNKNOWN)
+        if self._surely and is_a_choice:
+            return ()
         if effect is Effect.EITHER or not found:
             return either(*found)
         if effect is Effect.ATTRIBUTE:

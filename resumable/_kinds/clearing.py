@@ -46,7 +46,8 @@ def certain_clearings_ahead() -> list[Clearing]:
     stretches = _iteration()
     deeds = list(_rest(stretches, Reading())) if all(map(_is_users, stretches)) else []
     goes_back = any(deed.is_call and deed.name in _LOADING for deed in deeds)
-    if goes_back or not (found := _clearings(takewhile(lambda deed: not _uses(deed), deeds))):
+    early = takewhile(lambda deed: not _uses(deed), deeds)
+    if goes_back or not (found := _clearings(filter(_is_torchs_clearing, early))):
         return []
     return [clearing for clearing in _clearings(_rest(stretches, Reading(surely=True))) if clearing in found]
 
@@ -69,6 +70,12 @@ def _rest(stretches: Iterable[Stretch], reading: Reading) -> Iterator[Deed]:
 def _uses(deed: Deed) -> bool:
     is_a_schedule = deed.name == "step" and callable(attribute_of(deed.subject.value, "get_last_lr"))
     return deed.is_call and deed.name in ("backward", "step") and not is_a_schedule
+
+
+def _is_torchs_clearing(deed: Deed) -> bool:
+    """Another `zero_grad` may do nothing, as accelerate's does inside a window. An edit by hand may be a mask."""
+    method = attribute_of(deed.subject.value, deed.name)
+    return method is Optimizer.zero_grad or method is nn.Module.zero_grad
 
 
 def _clearings(deeds: Iterable[Deed]) -> list[Clearing]:

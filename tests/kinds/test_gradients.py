@@ -215,6 +215,30 @@ def test_a_clearing_after_a_save_drops_nothing_if_the_loop_goes_back_or_steps_fi
     assert_same(state.model[0].weight.grad, grad)
 
 
+class ClearsOnlyAfterAStep(torch.optim.SGD):
+    """As accelerate's wrapper does."""
+
+    has_stepped = False
+
+    def zero_grad(self):
+        if self.has_stepped:
+            super().zero_grad()
+
+
+def test_what_only_may_clear_after_a_save_drops_nothing(path):
+    model = nn.Linear(3, 1)
+    state = ResumableState(model, ClearsOnlyAfterAStep(model.parameters()))
+    owners = [nn.Linear(1, 1), model]
+    for turn in range(1):
+        model(torch.ones(3)).backward()
+        state.save(path)
+        state.optimizer.zero_grad()
+        model.weight.grad[0, 0] = 0
+        owners[turn % 2].zero_grad()
+    state.load(path)
+    assert_same(model.weight.grad, torch.ones(1, 3))
+
+
 def test_a_first_step_in_a_librarys_loop_warns_if_the_resumed_loop_never_clears(path):
     def step(state):
         state.model[0](torch.randn(3)).sum().backward()
