@@ -30,7 +30,7 @@ _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "the rest of the last step, which uses {}, is skipped": ("place",),
     "the data differs if it is made with {}, which training may have changed": ("model-in-data",),
     "the code has changed {}": ("code", "config"),
-    "the save could not tell whether a step had used the gradients of {}": ("gradients",),
+    "the save could not tell whether the next step needs the gradients of {}": ("gradients",),
     "rounding may differ with another {}": ("version", "device", "threads"),
 }
 _ALWAYS_TOLD: tuple[Kind, ...] = ("unlisted", "stopped")  # Also where the first line says "not exactly".

@@ -6,6 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from functools import reduce
 from itertools import islice
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
@@ -54,6 +55,13 @@ class Found(NamedTuple):
         if self.is_a(nn.Module, Tensor, np.ndarray) or (self.value is UNKNOWN and self.holders):
             return (self.part(),)
         return either(self.items, *self.row)
+
+    def entry(self, name: Any) -> Maybe:
+        """A `ResumableState` serves its entries as attributes and as items. That class is in a layer above this one."""
+        if type(name) is not str or all(cls.__module__ != "resumable._state" for cls in type(self.value).__mro__):
+            return ()
+        value = item_of(reduce(attribute_of, ("_engine", "registry", "values"), self.value), name)
+        return () if value is UNKNOWN else (self.part(value, name),)
 
     def item(self, key: Any) -> Maybe:
         if type(key) is int and 0 <= key < len(self.row):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import builtins
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,8 +23,6 @@ from .flow import flow_of
 from .found import UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
 from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, get_locals
 from .stack import Expression, stacks_of
-
-Table = Mapping[str, Any] | None
 
 _DEEPEST = 12  # Of calls.
 _DEEPEST_EXPRESSION = 50  # Counted through all calls.
@@ -61,13 +59,10 @@ class _Call(NamedTuple):
 
 
 class Reading:
-    """`table_of` gives the parts of an object that serves them by `__getattr__` and `__getitem__`, or None.
+    """With `surely`, the deeds that depend on a condition are left out."""
 
-    With `surely`, the deeds that depend on a condition are left out.
-    """
-
-    def __init__(self, table_of: Callable[[Any], Table] = lambda holder: None, *, surely: bool = False) -> None:
-        self._table_of, self._surely = table_of, surely
+    def __init__(self, *, surely: bool = False) -> None:
+        self._surely = surely
         self._own: object = UNKNOWN  # Whose methods are read even if they are a library's.
         self._weights: list[object] = []
         self._calls: dict[Hashable, _Call] = {}
@@ -259,14 +254,10 @@ class Reading:
         key = detail if effect is Effect.UNPACK else constant_of(found[-1])
         if detail == SLICING or type(key) is slice or operands[-1].detail == BOUNDS:
             return either(*(container(it.contents()) if it.is_a(list) else it.contents() for it in found[0]))
-        return either(*(self._entry(it, key) or it.item(key) for it in found[0]))
-
-    def _entry(self, whole: Found, key: Any) -> Maybe:
-        table = self._table_of(whole.value)
-        return (whole.part(table[key], key),) if table is not None and type(key) is str and key in table else ()
+        return either(*(it.entry(key) or it.item(key) for it in found[0]))
 
     def _attribute(self, whole: Found, name: str) -> Maybe:
-        if entry := self._entry(whole, name):
+        if entry := whole.entry(name):
             return entry
         value = attribute_of(whole.value, name)
         self._weights += [value] * issubclass(type(value), nn.Parameter)

@@ -64,9 +64,10 @@ class Baseline:
     def knows(self, value: object) -> bool:
         return id(value) in self._graph.nodes
 
-    def name_of(self, value: object) -> str | None:
+    def name_of(self, value: object, attribute: str = "") -> str | None:
+        """Of an object or of its attribute. One that several hold has the name under which it was met first."""
         node = self._graph.nodes.get(id(value))
-        return None if node is None else node.name
+        return None if node is None else node.prefix + attribute if attribute else node.name
 
     @collection_postponed()
     def changes(

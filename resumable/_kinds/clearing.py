@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from .._frames.reading import Reading
 from .._frames.variables import stack, users_frames
 from .._graph import is_users
 
-_PASSING_ON = ("torch.", "resumable.")  # The packages whose frames, and loops, stand between the script and here.
+_PASSING_ON = ("torch.", "resumable.", "functools")  # Their frames, and loops, stand between the script and here.
 _LOADING = ("load", "load_state_dict", "resume", "rollback")
 
 
@@ -36,20 +37,41 @@ def clearings_before_each_step() -> list[Clearing] | None:
     return _clearings((*before, *_rest(stretches, reading))) if stretches else None
 
 
-def possible_clearings_ahead() -> list[Clearing]:
-    """Asked in a save: those that the rest of the iteration may make. A resume skips them."""
-    return _clearings(_rest(iteration_around(users_frames()), Reading()))
+class Ahead:
+    """In a save: the clearings in the rest of the iteration, which a resume skips. It reads the code only if asked."""
 
+    @cached_property
+    def _deeds(self) -> list[Deed]:
+        return list(_rest(iteration_around(users_frames()), Reading()))
 
-def certain_clearings_ahead() -> list[Clearing]:
-    """Those of them that it will make before anything has used the gradients."""
-    stretches = _iteration()
-    deeds = list(_rest(stretches, Reading())) if all(map(_is_users, stretches)) else []
-    goes_back = any(deed.is_call and deed.name in _LOADING for deed in deeds)
-    early = takewhile(lambda deed: not _uses(deed), deeds)
-    if goes_back or not (found := _clearings(filter(_is_torchs_clearing, early))):
-        return []
-    return [clearing for clearing in _clearings(_rest(stretches, Reading(surely=True))) if clearing in found]
+    @cached_property
+    def _possible(self) -> list[Clearing]:
+        return _clearings(self._deeds)
+
+    @cached_property
+    def _certain(self) -> list[Clearing]:
+        early = takewhile(lambda deed: not _uses(deed), self._deeds)
+        if self._goes_back or not (found := _clearings(filter(_is_torchs_clearing, early))):
+            return []
+        stretches = _iteration()
+        surely = _rest(stretches, Reading(surely=True)) if all(map(_is_users, stretches)) else ()
+        return [clearing for clearing in _clearings(filter(_is_torchs_clearing, surely)) if clearing in found]
+
+    @property
+    def _goes_back(self) -> bool:
+        return any(deed.is_call and deed.name in _LOADING for deed in self._deeds)
+
+    @cached_property
+    def is_after_training(self) -> bool:
+        """Unlike a save ahead of the backward pass or the step, whose resume runs those statements."""
+        return not self._goes_back and not any(map(_uses, self._deeds))
+
+    def may_clear(self, parameter: Tensor) -> bool:
+        return any(it.may_cover(parameter) for it in self._possible)
+
+    def certain_clearing(self, parameter: Tensor) -> Clearing | None:
+        """One that comes before anything has used the gradient."""
+        return next((it for it in self._certain if id(parameter) in it.parameters), None)
 
 
 def _iteration() -> list[Stretch]:

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._errors import warn
 from .._format.tensors import is_sharded
 from .._plan.plan import Plan
-from .gradients import LEFT_OUT, STORED, USED_ONCE, is_zero, mark_unknown
+from .gradients import LEFT_OUT, MAY_CLEAR, STORED, USED_ONCE, is_zero, mark_unknown
 from .steps import is_capturing, optimizers_with
 
 _MOST_PASSES = 256  # That are followed. A compiled step is never seen.
@@ -26,6 +26,7 @@ _hooks = WeakIdKeyDictionary()  # The handles of both hooks, by parameter.
 _ASSUMED = {
     STORED: "were older than the state, and are taken as unused; that is right if the loop clears them first",
     LEFT_OUT: "were older than the state, and are taken as used; that is right unless it saved before their step",
+    MAY_CLEAR: "may have been cleared after the save, and a resume skips that; save after zero_grad()",
 }
 _WARNINGS = {
     STORED: (

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -23,7 +23,7 @@ from .._compat.modules import USE_MARK, view_base, write_count
 from .._format.lazy import LazyTensor, fill
 from .._format.tensors import is_raw, is_sharded
 from .._garbage import collection_postponed
-from .clearing import certain_clearings_ahead, clearings_before_each_step, possible_clearings_ahead
+from .clearing import Ahead, clearings_before_each_step
 from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
@@ -31,6 +31,7 @@ _REPLACES, _ZEROES, _ADDS_TO, _UNKNOWN, _LOOKS_USED = "replaces", "zeroes", "add
 _MAY_ADD_TO = "may add to"  # After one step of a loop whose code need not clear it.
 # Why a gradient is in doubt: it was older than the state, and is stored or left out, or its loop's habit was not seen.
 STORED, LEFT_OUT, USED_ONCE = "stored", "left out", "used once"
+MAY_CLEAR = "may clear"  # Or the rest of the iteration may clear it, or may not.
 # Plain data, since it is pickled with its tensor: the gradient's write count when it was marked, the habit, by
 # optimizer id the write count at that optimizer's last step, and whether the peek at it is over.
 _Mark = tuple[int, str, dict[int, int], bool]
@@ -172,23 +173,27 @@ def _at_next_pass(parameter: Tensor, note: Callable[[Tensor], None]) -> None:
     handles = [parameter.register_hook(unserializable_hook(peek))]
 
 
-def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[dict[str, Tensor | None], dict[str, str]]:
-    """The gradients to store, with None for zeros, and what is lost. `grads` is the argument of `save`.
+class Captured(NamedTuple):
+    """Each by name."""
+
+    grads: dict[str, Tensor | None]  # None stands for zeros.
+    lost: dict[str, str]
+    doubts: dict[str, str]  # Why the choice may be wrong. There is no doubt where the user has chosen.
+
+
+def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> Captured:
+    """`grads` is the argument of `save`.
 
     Zeros are not the same as no gradient: a layer that the next step leaves out is still decayed and moved.
     """
     stored: dict[str, Tensor | None] = {}
-    dropped = {}
-    possible, certain = cache(possible_clearings_ahead), cache(certain_clearings_ahead)
+    dropped, doubts, ahead = {}, {}, Ahead()
     for name, tensor in tensors.items():
         if (grad := grad_of(tensor)) is None:
             continue
-        habit = _habit_if_used(grad)
-        if habit == _MAY_ADD_TO and any(it.may_cover(tensor) for it in possible()):
-            habit = _ZEROES
-        elif habit not in (_REPLACES, _ZEROES):  # As after a compiled step, or in a GAN's discriminator.
-            clearings = (it for it in certain() if id(tensor) in it.parameters)
-            habit = next((_ZEROES if it.zeroes else _REPLACES for it in clearings), habit)
+        habit, doubt = _habit_at_a_save(tensor, grad, ahead)
+        if doubt and grads is None:
+            doubts[name] = doubt
         note_read(grad)
         if grads:
             stored[name] = grad
@@ -203,13 +208,18 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> tuple[di
         elif habit is None:
             dropped[name] = tensor
     why = "had a gradient that the next step would use, which grads=False dropped; leave that argument out"
-    return stored, dict.fromkeys(_with_marked_steps(dropped) if dropped else (), why)
+    return Captured(stored, dict.fromkeys(_with_marked_steps(dropped) if dropped else (), why), doubts)
 
 
-def doubts_about(tensors: Mapping[str, Tensor], grads: bool | None) -> dict[str, str]:
-    """By name, why `capture_grads` may have chosen wrongly. There is no doubt where the user has chosen."""
-    found = {name: _doubt(grad) for name, t in tensors.items() if grads is None and (grad := grad_of(t)) is not None}
-    return {name: doubt for name, doubt in found.items() if doubt}
+def _habit_at_a_save(parameter: Tensor, grad: Tensor, ahead: Ahead) -> tuple[str | None, str | None]:
+    """With the doubt about it. A clearing that a resume skips has to be made for it, as after a compiled step."""
+    habit, doubt = _habit_if_used(grad), _doubt(grad)
+    if (habit in (_REPLACES, _ZEROES) and doubt is None) or not ahead.may_clear(parameter):
+        return habit, doubt
+    if clearing := ahead.certain_clearing(parameter):
+        return _ZEROES if clearing.zeroes else _REPLACES, None
+    is_open = ahead.is_after_training and habit in (None, _ADDS_TO, _MAY_ADD_TO) and not is_zero(grad)
+    return _ZEROES if habit == _MAY_ADD_TO else habit, MAY_CLEAR if is_open else doubt
 
 
 def _doubt(grad: Tensor) -> str | None:

@@ -45,7 +45,7 @@ def skipped_uses(
 ) -> list[Use]:
     """After a save that ends no step, a module's run does not count, and nothing does if the training follows."""
     found, owners, stretches = list[Use](), _Owners(entries, baseline), iteration_around(frames)
-    reading = Reading(owners.table_of)
+    reading = Reading()
     for frame, _, rest in stretches:
         flow, file = flow_of(frame.f_code), Path(frame.f_code.co_filename).name
         for at, deed in reading.of_frame(frame, sorted(rest.places | rest.ways_out)):
@@ -70,9 +70,6 @@ class _Owners:
         self._entries, self._baseline = entries, baseline
         self._names = {id(value): name for name, value in entries.items()}
 
-    def table_of(self, holder: object) -> Mapping[str, Any] | None:
-        return self._entries if _is_state(holder) else None
-
     def name_of(self, value: object) -> str | None:
         return None if is_leaf(value) else self._names.get(id(value)) or self._baseline.name_of(value)
 
@@ -89,7 +86,7 @@ class _Owners:
         elif _may_change(deed) and not _is_routine(deed) and (owner := self._nearest(subject.objects)):
             is_attribute = not deed.is_call and attribute_of(subject.value, name) is not UNKNOWN
             moves = not deed.is_call or name not in (*_LOGGING, "train")
-            yield f"{owner}{'.' if '/' in owner else '/'}{name}" if is_attribute else owner, moves
+            yield (is_attribute and self._baseline.name_of(subject.value, name)) or owner, moves
 
     def drawn_from_by(self, deed: Deed) -> Iterator[str]:
         """A `DataLoader` draws a seed whenever it begins, as in a validation."""

@@ -1,4 +1,5 @@
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -160,6 +161,7 @@ FIRST_STEPS = {
     "zeroed at once": "learn(); save(); torch._foreach_zero_([p.grad for p in model.parameters()])",
     "zeroed by hand": "learn(); save(); [p.grad.data.zero_() for p in model.parameters()]",
 }
+IN_DOUBT = "Resumed, but the save could not tell whether the next step needs the gradients of model."
 FIRST_STEPS_SCRIPT = """
 def main(path, resumes, off=False):
     torch.manual_seed(0)
@@ -183,7 +185,8 @@ def main(path, resumes, off=False):
     def clear(unused=None, owner=None):
         for parameter in owner.parameters():
             parameter.grad = None
-    assert not resumes or str(state.load(path)) == "Resumed exactly."
+    if resumes:
+        verdicts.append(str(state.load(path)).splitlines()[0])
     model.zero_grad() if not resumes else None
     while state.step < 5:
         {}
@@ -193,9 +196,33 @@ def main(path, resumes, off=False):
 
 @pytest.mark.parametrize("body", FIRST_STEPS)
 def test_a_resume_from_the_first_step_is_exact_wherever_the_loop_clears(body, path):
-    exec(FIRST_STEPS_SCRIPT.format(FIRST_STEPS[body]), names := dict(globals()))
+    exec(FIRST_STEPS_SCRIPT.format(FIRST_STEPS[body]), names := dict(globals(), verdicts=[]))
     unbroken = names["main"](path, resumes=False)
     assert_same(names["main"](path, resumes=True), unbroken)
+    clears_on_a_condition = re.search(r"save.*; (state.step % 1 or|maybe_clear)", FIRST_STEPS[body])
+    assert names["verdicts"] == [IN_DOUBT if clears_on_a_condition else "Resumed exactly."]
+
+
+@pytest.mark.parametrize(
+    "clearing", ["state.step % 2 or optimizer.zero_grad()", "state.step % 2 and model.zero_grad()"]
+)
+@pytest.mark.parametrize("more", ["", "model(torch.randn(3)).sum().backward(); "])
+def test_a_clearing_after_the_save_that_has_a_condition_is_on_the_first_line(more, clearing, path):
+    exec(FIRST_STEPS_SCRIPT.format(f"learn(); {more}save(); {clearing}"), names := dict(globals(), verdicts=[]))
+    names["main"](path, resumes=False)
+    names["main"](path, resumes=True)
+    assert names["verdicts"] == [IN_DOUBT]
+
+
+def test_a_loose_parameter_that_is_cleared_after_the_first_steps_save(path):
+    state = build()
+    for _ in range(1):
+        state.scale.backward()
+        state.optimizer.step()
+        state.save(path)
+        state.optimizer.zero_grad()
+    state = build()
+    assert str(state.load(path)) == "Resumed exactly." and not state.scale.grad
 
 
 def test_a_clearing_after_a_save_drops_nothing_if_the_loop_goes_back_or_steps_first():

@@ -1,6 +1,7 @@
 """Budgets that another object counts, or that are checked in other ways than by a comparison after each step."""
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 
 from resumable import ResumeWarning
@@ -70,6 +71,26 @@ def test_a_function_may_ask_for_the_stop():
     assert stopped(job_with(), CallsAFunction()) == 2
     resumed = fit(job_with(), CallsAFunction(), resume="stopped.ckpt")
     assert resumed.global_step == 4 and report_of(resumed).exact
+
+
+def test_a_budget_that_a_schedules_function_reads_is_named():
+    def job_and_callback():
+        callback = CallsAFunction()
+
+        class Scheduled(Learner):
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), 0.1)
+                return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, rate)]
+
+        def rate(_):
+            return 1 / (1 + callback.steps)
+
+        return job_with(Scheduled), callback
+
+    assert stopped(*job_and_callback()) == 2
+    with pytest.warns(ResumeWarning) as caught:
+        assert stopped(*job_and_callback(), resume="stopped.ckpt") == 4
+    assert any("callbacks/CallsAFunction/steps" in str(warning.message) for warning in caught)
 
 
 class CountsSamples(Callback):

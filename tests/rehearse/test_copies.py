@@ -129,6 +129,21 @@ def test_a_real_run_that_begins_later_loses_no_line(is_users, then, project):
     assert Path("a.log").read_text() == "x!" and [it.read_text() for it in kept] == ["weeks of work"] * is_users
 
 
+@pytest.mark.slow
+def test_nor_does_one_that_has_ended_again(project):
+    create(project, "a.log")
+    Path("train.py").write_text(SCRIPT)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(rehearse, [sys.executable, "train.py", f"{REPLACE}\n{WAIT}"])
+        while not os.path.exists("up") and not pending.done():
+            time.sleep(0.01)
+        with real_run("train.py"):
+            Path("a.log").write_text("a quick run")
+            time.sleep(3)  # As long as importing torch takes.
+        os.remove("up")
+    assert Path("a.log").read_text() == "a quick run" and "Your version is now" in pending.result().notes[0]
+
+
 def test_its_own_writers_and_a_lock_do_not(project):
     create(project, "a.log", "data.lock")
     with open("data.lock", "a"):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..._graph.classes import users_classes
+from ..._graph.classes import is_users, users_classes
 from .decision import Decision, reads_anothers
+from .state import PluginState
 from .values import Path, amount_of, label
 
 
@@ -23,7 +28,7 @@ class Budgets:
     """Those of one decision.
 
     Args:
-        changed: The names of the attributes that a save stores.
+        state: It knows which attributes a save stores.
         marks: What the job has taken from the run's progress, as the step at which it began.
         is_time: Whether a number is one.
     """
@@ -32,19 +37,22 @@ class Budgets:
         self,
         decision: Decision,
         owners: Mapping[str, Any],
-        changed: Collection[str],
+        state: PluginState,
         marks: Collection[Path],
         is_time: Callable[[Path, object], bool],
     ) -> None:
         self._decision, self._owners = decision, owners
         self._moving: dict[Path, Path] = {}  # From the decision's name for a number to the checkpoint's.
         self._limits: dict[Path, float] = {}
+        changed = set(state.changed_names())
         for path in sorted(decision.reads):
             value = decision.value_of(path)
             if is_time(path, value):
                 continue
-            stored = (route for route in self._routes(path) if f"{route[0]}/{label(route)}" in changed)
-            if (home := path if path in marks else next(stored, None)) is None:
+            name = state.name_of(decision.value_of(path[:-1]), path[-1]) if len(path) > 1 else None
+            # It may be stored under a name that is no owner's, as when a scheduler's function holds the callback.
+            routes = sorted(self._routes(path), key=lambda route: f"{route[0]}/{label(route)}" != name)
+            if (home := path if path in marks else routes[0] if routes and name in changed else None) is None:
                 if (limit := decision.limit_at(path)) is not None and math.isfinite(limit):
                     self._limits[path] = limit
             elif amount_of(value) is not None:
@@ -79,7 +87,10 @@ class Budgets:
             yield from ((name, key, path[-1]) for key, value in vars(owner).items() if value is holder)
 
     def _has_other_readers(self, path: Path) -> bool:
-        """Among the owners, and what they hold: layers, a collator, a dataset."""
+        """Among the owners and what they hold, such as layers and a dataset, and among the user's functions."""
+        holders = [self._decision.value_of(path[:length]) for length in range(1, len(path))]
+        if any(_names_one_of(function, holders) for function in _free_functions_naming(path[-1])):
+            return True
         routes = [route for route in self._routes(path) if route[0] != self._decision.name]
         if not all(Decision(route[0], self._owners).is_only_reader(route) for route in routes):
             return True
@@ -88,3 +99,19 @@ class Budgets:
         layers = [layer for it in held if isinstance(it, nn.Module) for layer in it.modules()]
         others = {type(it): it for it in (*held, *layers) if users_classes(it) and id(it) not in judged}
         return any(reads_anothers(it, path[-1]) for it in others.values())
+
+
+def _free_functions_naming(attribute: str) -> Iterator[FunctionType]:
+    """Nothing lists a schedule's `lambda` or a closure, so this asks the garbage collector."""
+    for function in [it for it in gc.get_objects() if type(it) is FunctionType]:
+        code = function.__code__
+        if attribute in code.co_names and code.co_varnames[:1] != ("self",) and is_users(code):
+            yield function
+
+
+def _names_one_of(function: FunctionType, holders: Collection[object]) -> bool:
+    with suppress(ValueError):  # A cell is still empty.
+        named = inspect.getclosurevars(function)
+        values = (*named.globals.values(), *named.nonlocals.values(), *(function.__defaults__ or ()))
+        return any(value is holder for value in values for holder in holders if holder is not None)
+    return False

@@ -333,7 +333,7 @@ class Job:
             return (self._steps, self._steps) if path in marks else None
 
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
-        for it in Budgets(decision, self._owners(), self._state.changed_names(), marks, is_time).spent(span_of):
+        for it in Budgets(decision, self._owners(), self._state, marks, is_time).spent(span_of):
             limits = [[path, limit] for path, limit in it.limits.items()]
             yield leaving("stopped", it.path, detail, spoils=it.steers_more) | {"limits": limits, "by": stopper.name}
 

@@ -103,6 +103,10 @@ class PluginState:
             roots, claims = tracker.roots(entries), tracker.claims_of(entries)
             return tracker.baseline.changes(roots, self._engine.ignore, claims).names
 
+    def name_of(self, holder: object, attribute: str) -> str | None:
+        """As `changed_names` would give it."""
+        return self._engine.registry.tracker.baseline.name_of(holder, attribute)
+
     @contextmanager
     def _leaving_out(self, engine: Engine) -> Iterator[None]:
         tracker, claims = engine.registry.tracker, self.claims.copy()

@@ -19,7 +19,7 @@ from ..._plan.plan import Plan
 from ..._plan.problems import Problem, argument
 from ..attributes import claim_attributes
 from ..base import Assign, Live, Load, Shapes, WeightsEntry, is_named
-from ..gradients import capture_grads, doubts_about
+from ..gradients import capture_grads
 from ..parameters import live_shape
 from ..weights import Weights
 from .frozen import unchanged_base
@@ -86,7 +86,7 @@ class ModuleEntry(WeightsEntry):
         base = unchanged_base(weights, self.base) if live.trims_base else {}
         stored = {name: value for name, value in weights.items() if name not in base}
         tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
-        grads, lost = capture_grads(tensors, live.grads)
+        grads, lost, doubts = capture_grads(tensors, live.grads)
         if grads and _is_in_unregistered_window(live):
             lost[""] = "was saved inside an Accelerator's accumulation window; register it with accelerator=accelerator"
         return SavedModule(
@@ -97,7 +97,7 @@ class ModuleEntry(WeightsEntry):
             base=base,
             lost=lost | lost_by_wrappers(self.value, live),
             unsynced=unsynced_passes(self.value),
-            doubts=doubts_about(tensors, live.grads),
+            doubts=doubts,
         )
 
     def is_named_by(self, globs: Globs, live: Live) -> bool:

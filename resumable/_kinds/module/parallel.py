@@ -52,7 +52,7 @@ def unsynced_passes(root: nn.Module) -> list[str]:
     def reason(ddp: DistributedDataParallel) -> str:
         if ddp.require_forward_param_sync:
             return ""
-        unused, _ = capture_grads(dict(ddp.named_parameters()), None)
+        unused = capture_grads(dict(ddp.named_parameters()), None).grads
         return _NO_SYNC if any(grad is not None for grad in unused.values()) else _NO_GRAD
 
     reasons = list(map(reason, _ddps(root)))

@@ -15,7 +15,7 @@ from ..._plan.plan import Plan, Step
 from ..._plan.problems import describe_shapes, other_shape
 from ..base import Live, Load, WeightsEntry
 from ..doubts import check_after_load, note_doubts
-from ..gradients import capture_grads, doubts_about, restore_grad
+from ..gradients import USED_ONCE, capture_grads, restore_grad
 from ..inplace import copy_into, overlay, plan_materializing
 from ..weights import Weights
 
@@ -38,10 +38,10 @@ class ParameterEntry(WeightsEntry):
         claims.weights[self.name] = self.value
 
     def capture(self, live: Live) -> SavedValue:
-        grads, lost = capture_grads({"": self.value}, live.grads)
-        grad, doubts = grads.get(""), doubts_about({"": self.value}, live.grads)
+        grads, lost, doubts = capture_grads({"": self.value}, live.grads)
+        grad, is_unsettled = grads.get(""), doubts.get("") == USED_ONCE
         if grads and grad is None and (live_grad := self.value.grad) is not None:  # Here None cannot stand for zeros.
-            grad = live_grad if doubts else torch.zeros_like(live_grad)  # A module's zero_grad does not clear it.
+            grad = live_grad if is_unsettled else torch.zeros_like(live_grad)  # A module's zero_grad does not clear it.
         return SavedValue(plain_tensor(self.value), grad=grad, lost=lost, doubts=doubts)
 
     def plan(self, plan: Plan, load: Load) -> Weights:

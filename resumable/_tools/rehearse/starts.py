@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from ..._secrets import hide
 from . import views
+from .copies import look_for_real_runs
 from .journal import Event, Plan, Tail
 from .processes import Job
 from .views import View
@@ -128,6 +129,7 @@ def run(
             if time.monotonic() - searched > _SEARCH_SECONDS:
                 searched = time.monotonic()
                 job.find_children()
+                look_for_real_runs(plan)
     finally:
         catch_up()
         status = start.status
