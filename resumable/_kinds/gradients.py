@@ -192,6 +192,8 @@ def capture_grads(tensors: Mapping[str, Tensor], grads: bool | None) -> Captured
         if (grad := grad_of(tensor)) is None:
             continue
         habit, doubt = _habit_at_a_save(tensor, grad, ahead)
+        if habit == _MAY_ADD_TO and grads is False:  # The user says that the loop clears them.
+            habit = _ZEROES
         if doubt and grads is None:
             doubts[name] = doubt
         note_read(grad)

@@ -214,6 +214,18 @@ def test_a_clearing_after_the_save_that_has_a_condition_is_on_the_first_line(mor
     assert names["verdicts"] == [IN_DOUBT]
 
 
+def test_grads_false_after_the_first_step_keeps_the_zeros_of_a_loop_that_clears_on_a_condition(path):
+    state = build()
+    for step in range(1):
+        if step % 2 == 0:
+            state.optimizer.zero_grad(set_to_none=False)
+        state.model[0](torch.randn(3)).sum().backward()
+        state.optimizer.step()
+    state.save(path, grads=False)
+    state = build()
+    assert state.load(path).exact and torch.equal(state.model[0].weight.grad, torch.zeros(3, 3))
+
+
 def test_a_loose_parameter_that_is_cleared_after_the_first_steps_save(path):
     state = build()
     for _ in range(1):
