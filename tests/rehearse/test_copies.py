@@ -73,6 +73,16 @@ def test_so_does_one_that_has_grown_since_the_rehearsal_began(project):
     assert "another process is writing" in verdict.result().reason and Path("a.log").read_text() == "weeks of work!"
 
 
+@pytest.mark.parametrize(("kind", "days", "stops"), [("nfs4", 0, True), ("nfs4", 2, False), ("ext4", 0, False)])
+def test_so_does_a_recent_one_that_another_host_could_be_writing(kind, days, stops, project):
+    create(project, "my logs/a.log")
+    os.utime("my logs/a.log", (then := time.time() - days * 24 * 3600, then))
+    Path("mounts").write_text(f"/dev/a / xfs rw 0 0\nhost:/a {project.resolve()}/my\\040logs {kind} rw 0 0\n")
+    mount = "import sys; sys.modules['resumable._tools.rehearse.peers']._MOUNTS = 'mounts'"
+    assert ("cannot be seen from here" in rehearse_lines(f"{mount}; open('my logs/a.log', 'w')").reason) == stops
+    assert Path("my logs/a.log").read_text() == "weeks of work"
+
+
 # A real run waits for a line. A rehearsed one does what its last argument says.
 SCRIPT = "import os, sys\nprint(flush=True)\ninput() if sys.argv[-1] == 'real' else exec(sys.argv[-1])"
 REPLACE, WAIT = "open('a.log', 'w').write('x')", "open('up', 'w')\nwhile os.path.exists('up'): pass"

@@ -21,7 +21,7 @@ from .journal import Plan, first_event
 
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
-_SEARCH_SECONDS = 1.0
+_SEARCH_SECONDS, _DAY = 1.0, 24 * 3600
 _LEFTOVER = "user.resumable.leftover"  # An extended attribute, with the size and the time that the file was left with.
 
 
@@ -140,6 +140,10 @@ class Boundary:
         if str(file) in self._in_use or (self._is_newer_than_rehearsal(file) and not self._touched(file).exists()):
             self._refuse("replace a file that another process is writing,", file)
         self._require_no_run(file, self._other_runs)
+        if time.time() - file.lstat().st_mtime < _DAY and peers.are_writers_hidden(file):
+            self._refuse(
+                "replace a file that is less than a day old, and whose writers cannot be seen from here,", file
+            )
 
     def _require_no_run(self, file: Path, runs: list[int]) -> None:
         if runs:

@@ -17,7 +17,7 @@ _USE_THE_FOLDER = (
 _NO_UPLOADS = (
     "That could change a checkpoint on a server. Turn it off for the rehearsal, and have the script save to {dir}."
 )
-_WHILE_ANOTHER_WRITES = "Have the script keep that file in {dir}, or rehearse once the other process has ended."
+_WHILE_ANOTHER_WRITES = "Have the script keep that file in {dir}. Or start it there: env -C {dir} python ..."
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 

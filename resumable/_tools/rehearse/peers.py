@@ -14,6 +14,8 @@ from .journal import PLAN_VARIABLE
 _LISTENING = "0A"  # Among the states of a TCP socket.
 # They start any script, in processes of its own.
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed", "fabric")
+_MOUNTS = "/proc/self/mounts"
+_SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "weka", "panfs", "cifs", "smb", "9p", "fuse.")
 _OPTIONS_WITH_A_VALUE = ("-X", "-W")  # Python's.
 
 
@@ -46,6 +48,15 @@ def files_being_written(unless_under: int | None = None) -> set[str]:
     """The paths that any process has open for writing, except the descendants of this one."""
     others = set(_processes()).difference(descendants(unless_under) if unless_under else ())
     return {path for process in others for path in _open_files(process, only_written=True)}
+
+
+def are_writers_hidden(file: Path) -> bool:
+    """As those of other hosts are on a shared filesystem, and all are without /proc."""
+    with suppress(FileNotFoundError):
+        mounts = (line.split() for line in os.fsdecode(Path(_MOUNTS).read_bytes()).splitlines())
+        kinds = {Path(row[1].replace(r"\040", " ")): row[2] for row in mounts}
+        return next((kinds[it] for it in file.parents if it in kinds), "").startswith(_SHARED_FILESYSTEMS)
+    return True
 
 
 def scripts_under(ancestor: int) -> set[str]:
