@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from .._compat.modules import is_module
 from .._compat.optimizers import has_scheduler
 from .._format.tree import leaves
 from .._graph import Claims
@@ -44,7 +45,7 @@ def stray_tensors(live: Live) -> Iterator[Finding]:
     known.update(place_of(leaf) for entry in live.of(ModuleEntry) for _, leaf in leaves(entry.weights()[0]))
     graph, strays = Graph(), list[str]()
     for node in graph.add(modules, Claims()):
-        if isinstance(node.value, nn.Module) and node.model is not None and id(node.model.value) in inside:
+        if is_module(node.value) and node.model is not None and id(node.model.value) in inside:
             is_stray = id(node.value) not in inside and bool(node.value.state_dict())
         else:
             is_stray = _is_held_by_a_users_layer(node) and node.value.is_leaf and place_of(node.value) not in known

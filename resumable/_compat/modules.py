@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,12 @@ load_post_hooks = Private("torch", "_load_state_dict_post_hooks")
 forward_pre_hooks = Private("torch", "_forward_pre_hooks")
 pruned_name = Private("torch", "_tensor_name")
 has_rebuilt_buckets = Private("torch", "_has_rebuilt_buckets")
+_TABLES = frozenset(vars(nn.Module())) - {"training"}
+
+
+def is_module(value: object) -> TypeGuard[nn.Module]:
+    """A subclass that skips the `__init__` of `nn.Module`, as some transforms and losses do, is an ordinary class."""
+    return issubclass(type(value), nn.Module) and not _TABLES.isdisjoint(vars(value))
 
 
 def has_freed_its_tensors(node: object) -> bool:

@@ -45,6 +45,7 @@ class Deed(NamedTuple):
     name: str = ""  # Of the attribute, the key, the method or the function.
     passed: Maybe = ()  # The arguments that go where the reading does not follow.
     is_followed: bool = False  # Whether the callee's own deeds are found too.
+    is_a_guess: bool = False  # It is in one of the methods that a computed name may stand for.
 
     def handed_over(self) -> list[object]:
         """The objects that it leaves to code which is not read, by calling them or by passing them on."""

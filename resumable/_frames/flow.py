@@ -33,7 +33,7 @@ class Rest:
     """What may follow a place in one iteration of the innermost loop around it, or in its function if there is none."""
 
     places: frozenset[int]  # Those from which the loop goes round.
-    ways_out: frozenset[int] = frozenset()  # Those in a branch that ends with `break` or `return`.
+    detours: frozenset[int]  # Those in a branch that ends with `break` or `return`, or that handles an exception.
     head: int | None = None
 
 
@@ -193,7 +193,7 @@ class Flow:
                 if after <= place:
                     turns[after] = at
         if not turns:
-            return Rest(frozenset(ahead - {place}))
+            return Rest(places := frozenset(ahead - {place}), self._handling(places, place, turns=None))
         head = max(turns)
         # A `while` may have a second head, its test, to which a `continue` jumps.
         ways = {at for at in turns if at == head or (turns[at] < turns[head] and not self.loops.keys() & {at, head})}
@@ -203,7 +203,31 @@ class Flow:
             known = len(ways)
             ways.update(at for at in inside if not ways.isdisjoint(self.successors(at)))
         places = frozenset(at for at in ways if at > place)
-        return Rest(places, self._ways_out(places, self.instructions[place].line), head)
+        detours = self._ways_out(places, self.instructions[place].line) | self._handling(places, place, turns=ways)
+        return Rest(places, detours, head)
+
+    def _handling(self, places: frozenset[int], start: int, turns: set[int] | None) -> frozenset[int]:
+        """The `except` branches of the calls at these places. Not those that are around the loop, if there is one."""
+        calls = (it for it in map(self.instructions.__getitem__, places) if it.role is Role.CALL)
+        found = set[int]()
+        for handler in {handler for call in calls for handler in call.handlers}:
+            branch = self._without_exceptions_from(self.place(handler), ends=self._ordinary)
+            begins_later = handler not in self.instructions[start].handlers
+            if turns is None or begins_later or not turns.isdisjoint(branch):
+                found |= branch - self._ordinary
+        return frozenset(found)
+
+    @functools.cached_property
+    def _ordinary(self) -> set[int]:
+        return self._without_exceptions_from(0)
+
+    def _without_exceptions_from(self, place: int, ends: Collection[int] = ()) -> set[int]:
+        found, pending = {place}, [place]
+        while pending:
+            new = set(self.successors(pending.pop())) - found
+            found |= new
+            pending += (at for at in new if at not in ends)
+        return found
 
     def _ways_out(self, places: frozenset[int], line: int) -> frozenset[int]:
         """The branches that leave these places, each up to its `break`. One from above the `line` is a loop's test."""

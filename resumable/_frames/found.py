@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._compat.modules import is_module
 from .._graph import is_leaf
 
 UNKNOWN: Any = object()
+COMPUTED = "<computed>"  # In place of an attribute's name that only running the code would give.
 OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
 _MOST = 8  # Of the things that one expression may stand for. The others are merged into one that is unknown.
 _SEQUENCES = (list, tuple, deque, set)
@@ -47,7 +49,7 @@ class Found(NamedTuple):
     def contents(self) -> Maybe:
         """Any of its items, or of a dict's values. What other objects give as items is made anew."""
         if self.is_a(nn.Sequential, nn.ModuleList, nn.ModuleDict):
-            return either(self.part(layer) for layer in nn.Module.children(self.value))
+            return either(self.part(layer) for layer in _layers_of(self.value))
         for kind in (kind for kind in (dict, *_SEQUENCES) if self.is_a(kind)):
             values = dict.values(self.value) if kind is dict else kind.__iter__(self.value)
             first = [self.part(value) for value in list(islice(values, _MOST))]
@@ -66,13 +68,15 @@ class Found(NamedTuple):
     def item(self, key: Any) -> Maybe:
         if type(key) is int and 0 <= key < len(self.row):
             return self.row[key]
-        value = item_of(
-            [*nn.Module.children(self.value)] if self.is_a(nn.Sequential, nn.ModuleList) else self.value, key
-        )
+        value = item_of(_layers_of(self.value) if self.is_a(nn.Sequential, nn.ModuleList) else self.value, key)
         return self.contents() if value is UNKNOWN else (self.part(value),)
 
 
 Maybe = tuple[Found, ...]  # It is any of these. Nothing is known of it if there are none.
+
+
+def _layers_of(module: nn.Module) -> list[nn.Module]:
+    return [*nn.Module.children(module)] if is_module(module) else []
 
 
 def either(*options: Iterable[Found]) -> Maybe:

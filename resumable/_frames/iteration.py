@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from types import FrameType
 from typing import NamedTuple
 
@@ -40,6 +40,13 @@ def iteration_around(frames: Sequence[FrameType]) -> list[Stretch]:
             _depths.clear()
         _depths[key] = _training_depth(loops)
     return [*chain(*loops[: _depths[key] + 1])]
+
+
+def stretches_outside_loops(frames: Sequence[FrameType]) -> list[Stretch]:
+    """From the last of the frames outwards, as far as one that is in a loop."""
+    places = ((frame, place_of(frame)) for frame in reversed(frames))
+    stretches = (Stretch(frame, range(at), flow_of(frame.f_code).rest_after(at)) for frame, at in places)
+    return list(takewhile(lambda it: it.rest.head is None, stretches))
 
 
 def calls_before(stretches: Sequence[Stretch], reading: Reading) -> set[str]:

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._graph import is_users
+from .._graph.classes import is_users, users_classes
 from .deeds import Arguments, Deed, constant_of, edited_arguments, iterated, method_result
 from .flow import flow_of
-from .found import UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
+from .found import COMPUTED, UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
 from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, get_locals
 from .stack import Expression, stacks_of
 
@@ -130,6 +130,8 @@ class Reading:
         """Note its deeds, and give its result."""
         callee, arguments = self._resolve(callee, arguments)
         function, receiver = callee.value, callee.receiver
+        if receiver and callee.attributes[-1:] == (COMPUTED,) and not self._surely:
+            self._call_any_method(receiver, arguments)
         is_named = callee.attributes and not callee.is_a(nn.Module) and (receiver or function is not UNKNOWN)
         name = callee.attributes[-1] if is_named else _name_of(function)
         given = arguments.after((receiver,)) if receiver else arguments
@@ -152,6 +154,13 @@ class Reading:
                 self._call(handed, Arguments())
         return method_result(receiver, name, arguments) if receiver else self._result(function, name, arguments)
 
+    def _call_any_method(self, receiver: Found, arguments: Arguments) -> None:
+        first = len(self._deeds)
+        members = (it for cls in users_classes(receiver.value) for name, it in vars(cls).items() if name[:2] != "__")
+        for method in (it for it in members if type(it) is FunctionType):
+            self._follow(method, arguments.after((receiver,)))
+        self._deeds[first:] = [deed._replace(is_a_guess=True) for deed in self._deeds[first:]]
+
     def _resolve(self, callee: Found, arguments: Arguments) -> tuple[Found, Arguments]:
         """To a function, with its receiver."""
         if type(function := callee.value) is partial:
@@ -172,7 +181,7 @@ class Reading:
         if function is getattr and type(key := constant_of(arguments.at(1))) is str:
             return either(*[self._attribute(it, key) for it in arguments.at(0)], arguments.at(2))
         if function is getattr:
-            return tuple(it.part() for it in arguments.at(0))
+            return tuple(it.part(UNKNOWN, COMPUTED)._replace(receiver=it) for it in arguments.at(0))
         if function is next:
             self._deeds += (Deed(True, it, "__next__", is_followed=True) for it in arguments.at(0))
             return contents(arguments.at(0))
@@ -291,11 +300,11 @@ def _inherited(scope: _Scope, name: str) -> Maybe:
 
 def _layers(function: Any) -> list[FunctionType | _Defined]:
     """A function, and those under its decorators."""
-    found: list[Any] = [function] if type(function) is _Defined else []
-    while type(function) is FunctionType and function not in found:
-        found.append(function)
-        function = vars(function).get("__wrapped__")
-    return found
+    found: dict[int, Any] = {}
+    while function is not UNKNOWN and id(function) not in found:
+        found[id(function)] = function
+        function = attribute_of(function, "__wrapped__")
+    return [it for it in found.values() if type(it) in (FunctionType, _Defined)]
 
 
 def _code_of(function: FunctionType | _Defined) -> CodeType:

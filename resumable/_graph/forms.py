@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._compat import bookkeeping
-from .._compat.modules import GRADIENT_HOOKS
+from .._compat.modules import GRADIENT_HOOKS, is_module
 from .._generators import is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
@@ -154,9 +154,16 @@ def form_of(value: Any) -> Form:
         return HANDLE
     if form is METHOD and isinstance(value.__self__, (types.ModuleType, type(None))):
         return FIXED
+    if type(form) is ModuleForm and not is_module(value):
+        return _plain_form(cls)
     if form is CLASS:
         return CLASS if is_users(value) and not issubclass(value, enum.Enum) else FIXED
     return HANDLE if form is GENERATOR and is_global_generator(value) else form
+
+
+@functools.cache
+def _plain_form(cls: type) -> Form:
+    return Holder(cls)
 
 
 def form_for_class(cls: type) -> Form:

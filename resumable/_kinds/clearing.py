@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
+from types import FrameType
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.modules import is_module
 from .._frames.deeds import Deed
 from .._frames.found import attribute_of, item_of
 from .._frames.interpreter import caller
-from .._frames.iteration import Stretch, iteration_around
+from .._frames.iteration import Stretch, calls_before, iteration_around, stretches_outside_loops
 from .._frames.reading import Reading
 from .._frames.variables import stack, users_frames
 from .._graph import is_users
@@ -30,11 +32,22 @@ class Clearing(NamedTuple):
         return not self.parameters or id(parameter) in self.parameters
 
 
-def clearings_before_each_step() -> list[Clearing] | None:
-    """Asked in a step: those that lie on every way to the next one. None unless the loop is the user's."""
-    stretches, reading = [*filter(_is_users, _iteration())], Reading(surely=True)
-    before = (deed for it in stretches for _, deed in reading.of_frame(it.frame, it.before) if deed.is_call)
-    return _clearings((*before, *_rest(stretches, reading))) if stretches else None
+def clearings_before_next_step(optimizer: Optimizer) -> list[Clearing] | None:
+    """Asked in a step: those that lie on every way to the next one. None if a library does the training."""
+
+    def is_the_next_step(deed: Deed) -> bool:
+        return _uses(deed) and deed.subject.value is optimizer
+
+    stretches, surely = [*filter(_is_users, _iteration())], Reading(surely=True)
+    if not stretches:  # Outside the user's loops.
+        stretches = [*filter(_is_users, stretches_outside_loops(_frames()))]
+        if not any(name.endswith("backward") for name in calls_before(stretches, Reading())):
+            return None
+        if any(map(is_the_next_step, _rest(stretches, Reading()))):
+            return _clearings(takewhile(lambda deed: not is_the_next_step(deed), _rest(stretches, surely)))
+    # The loop goes round, or else these functions are taken to be called again.
+    before = (deed for it in stretches for _, deed in surely.of_frame(it.frame, it.before) if deed.is_call)
+    return _clearings((*before, *_rest(stretches, surely)))
 
 
 class Ahead:
@@ -76,9 +89,13 @@ class Ahead:
 
 def _iteration() -> list[Stretch]:
     """Empty unless the loop is the user's."""
-    frames = [it for it in stack(caller()) if not str(it.f_globals.get("__name__")).startswith(_PASSING_ON)]
-    stretches = iteration_around(frames[::-1]) if users_frames() else []
+    stretches = iteration_around(_frames()) if users_frames() else []
     return stretches if stretches and _is_users(stretches[-1]) else []
+
+
+def _frames() -> list[FrameType]:
+    """The outermost first."""
+    return [it for it in stack(caller()) if not str(it.f_globals.get("__name__")).startswith(_PASSING_ON)][::-1]
 
 
 def _is_users(stretch: Stretch) -> bool:
@@ -113,8 +130,8 @@ def _clearings(deeds: Iterable[Deed]) -> list[Clearing]:
 
 def _parameters_of(owner: object) -> list[object]:
     """Also of a wrapper around an optimizer, and of a list."""
-    if issubclass(type(owner), nn.Module):
-        return [*nn.Module.parameters(owner)]  # type: ignore[arg-type]
+    if is_module(owner):
+        return [*nn.Module.parameters(owner)]
     for optimizer in (owner, attribute_of(owner, "optimizer")):
         if issubclass(type(optimizer), Optimizer) and type(groups := attribute_of(optimizer, "param_groups")) is list:
             return [it for group in groups for it in _parameters_of(item_of(group, "params"))]

@@ -23,7 +23,7 @@ from .._compat.modules import USE_MARK, view_base, write_count
 from .._format.lazy import LazyTensor, fill
 from .._format.tensors import is_raw, is_sharded
 from .._garbage import collection_postponed
-from .clearing import Ahead, clearings_before_each_step
+from .clearing import Ahead, clearings_before_next_step
 from .inplace import overlay
 
 # What the loop does with a gradient between two steps: its *habit*. Unknown for one that is older than the state.
@@ -111,7 +111,7 @@ def mark_used(optimizer: Optimizer) -> None:
     is_first = not _has_stepped.get(optimizer)
     keeps = is_first or any(mark and identity in mark[2] for mark in marks)
     _has_stepped[optimizer] = True
-    certain = clearings_before_each_step() if is_first and pairs else None
+    certain = clearings_before_next_step(optimizer) if is_first and pairs else None
     likely: Tensor | bool = _first_peeks.pop(optimizer, False)
     if is_first and pairs and _can_peek(*pairs[-1]):  # Only one, since a hook slows every later pass a little.
         _at_next_pass(pairs[-1][0], partial(_note_first_peek, ref(optimizer)))

@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from torch import nn
+
+from .._compat.modules import is_module
 from .._errors import UnsupportedError
 from .._format.codec import MAX_DEPTH
 from .._format.tree import is_bulk, is_flat
@@ -49,7 +52,8 @@ OWN_RNG = "rng/own"  # Where a user's entry called rng is kept, beside the globa
 def _kind_of(value: object) -> type[Entry]:
     if isinstance(value, Trainable):
         return ModuleEntry
-    return ValueEntry if is_flat([value]) else next(kind for kind in KINDS if kind.accepts(value))
+    is_plain = is_flat([value]) or (issubclass(type(value), nn.Module) and not is_module(value))
+    return ValueEntry if is_plain else next(kind for kind in KINDS if kind.accepts(value))
 
 
 def _nested_entry(name: str, value: Any) -> Entry | None:

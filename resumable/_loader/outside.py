@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from .._compat.modules import write_count
+from .._compat.modules import is_module, write_count
 from .._frames.reading import Reading
 from .._generators import get_state, is_generator, is_global_generator, is_same_state
 from .._graph import Ignored, Note
@@ -32,7 +32,7 @@ class Outside:
         self._generators = {
             name: it for name, it in objects.items() if is_generator(it) and not is_global_generator(it)
         }
-        self._models = {name: it for name, it in objects.items() if isinstance(it, torch.nn.Module)}
+        self._models = {name: it for name, it in objects.items() if is_module(it)}
         self._left_at = self._states()
         self._shared: set[str] = set()
         self._weights: dict[torch.Tensor, tuple[str, int]] = {}  # That were used, with their model and write count.
@@ -103,11 +103,11 @@ def notes_of_models(
     `saved` is a tracked state, which says what the save was told to ignore.
     """
     ignored = Ignored(saved.get("changes", {}).get("ignore", ()))
-    restored = {id(p) for entry in entries if isinstance(entry, torch.nn.Module) for p in entry.parameters()}
+    restored = {id(p) for entry in entries if is_module(entry) for p in entry.parameters()}
     plain = list(plain)
     if _only_refers(roots.get("collate_fn"), plain, restored):
         roots = {name: root for name, root in roots.items() if name != "collate_fn"}
-    models = {name: it for name, it in objects_in_use(roots, plain).items() if isinstance(it, torch.nn.Module)}
+    models = {name: it for name, it in objects_in_use(roots, plain).items() if is_module(it)}
     names = (name for name, model in models.items() if not restored.isdisjoint(map(id, model.parameters())))
     return [Note("model-in-data", name, _REACHED, exact=True, warn=False) for name in names if not ignored(name)]
 
@@ -118,7 +118,7 @@ def _only_refers(collate: object, plain: Iterable[object], restored: set[int]) -
         return type(collate).__module__.startswith(("transformers.", "sentence_transformers."))
     used = Reading().used_by(collate)
     reached = objects_in_use({str(at): it for at, it in enumerate(used)}, plain).values()
-    weights = (p for it in reached if isinstance(it, torch.nn.Module) for p in it.parameters())
+    weights = (p for it in reached if is_module(it) for p in it.parameters())
     return restored.isdisjoint(map(id, (*used, *weights)))
 
 

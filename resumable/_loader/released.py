@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import Dataset
 
 from .._compat.loaders import is_hub_stream
+from .._compat.modules import is_module
 from .._format.tree import children, detached_copy, identical, is_flat
 from .._generators import get_state, is_generator, set_state
 from .._graph.undo import refill
@@ -41,7 +42,7 @@ def hashed_generators(dataset: object, collate_fn: object) -> list[Any]:
     """Those whose states went into the digest of a stream's batches, in their order."""
 
     def is_closed(value: Any) -> bool:
-        return is_hub_stream(value) or (isinstance(value, torch.nn.Module) and bool(list(value.parameters())))
+        return is_hub_stream(value) or (is_module(value) and bool(list(value.parameters())))
 
     found = sorted(_generators(dataset, collate_fn, is_closed).items())
     return [generator for _, generator in found if generator is not torch.default_generator]

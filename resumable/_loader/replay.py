@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from .._compat.modules import is_module
 from .._graph import Note, Terms
 from .scope import DataScope, differing, digests
 from .tracked import State, StateFit, Tracked, holder_name, is_within_any, with_holders
@@ -36,7 +37,7 @@ class Replay:
     def _models_digests(self) -> dict[str, str]:
         """Of the plain attributes of the models that the data refers to. The loader cannot take those back."""
         objects, scope = self._tracked.objects, self._tracked.scope
-        models = {name: it for name, it in objects.items() if isinstance(it, torch.nn.Module) and scope.is_closed(it)}
+        models = {name: it for name, it in objects.items() if is_module(it) and scope.is_closed(it)}
         torchs = vars(torch.nn.Module())
         own = {
             f"{at}.{key}": it for at, model in models.items() for key, it in vars(model).items() if key not in torchs

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from .._compat.loaders import is_hub_stream
+from .._compat.modules import is_module
 from .._format.tree import is_flat, leaves
 from .._generators import is_generator, is_global_generator
 from .._graph import Claims, describe, is_clock, reach
@@ -43,7 +44,7 @@ class DataScope(Claims):
         return _trains(value) or super().is_left(value)
 
     def is_closed(self, value: object) -> bool:
-        if isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None:
+        if is_module(value) and next(value.parameters(), None) is not None:
             return True
         is_file = isinstance(value, np.ndarray) and isinstance(_memory_of(value), mmap.mmap)
         return is_file or _trains(value) or is_hub_stream(value) or super().is_closed(value) or self._also(value)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._compat.modules import is_module
 from .._errors import UnsupportedError
 from .._graph import is_leaf, reach
 from .._graph.wrappers import unwrapped
@@ -47,7 +48,7 @@ def find_entries(live: Mapping[str, Any], bound: Mapping[str, Any]) -> tuple[Nam
     names: dict[int, str] = {}
     for name, value in (*bound.items(), *reached.items()):
         if not is_leaf(value):
-            names.setdefault(id(unwrapped(value) if _is(value, nn.Module) else loader_of(value)), name)
+            names.setdefault(id(unwrapped(value) if is_module(value) else loader_of(value)), name)
     objects = list({id(value): value for value in reached.values()}.values())
     trainables = {id(unwrapped(value.module)): value for value in bound.values() if _is(value, Trainable)}
     modules = list(_models(objects))
@@ -78,7 +79,7 @@ def loader_of(value: Any) -> Any:
 
 def _models(objects: list[Any]) -> Iterator[nn.Module]:
     """The modules with weights that are part of no other, each in its outermost wrapper."""
-    modules = [value for value in objects if _is(value, nn.Module)]
+    modules = [value for value in objects if is_module(value)]
     inside = {id(child) for module in modules for child in module.children() if child is not module}
     seen = set()
     for module in sorted((m for m in modules if id(m) not in inside), key=lambda m: m is unwrapped(m)):

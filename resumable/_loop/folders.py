@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 from torch import nn
 
+from .._compat.modules import is_module
 from .._errors import UnsupportedError
 from .._frames.interpreter import get_locals
 from .._frames.variables import users_frames
@@ -85,4 +86,4 @@ def _models_in(frame: FrameType) -> Iterator[nn.Module]:
         parts = (
             vars(value).values() if value is get_locals(frame).get("self") and hasattr(value, "__dict__") else [value]
         )
-        yield from (part for part in parts if issubclass(type(part), nn.Module))
+        yield from (part for part in parts if is_module(part))

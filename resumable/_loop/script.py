@@ -9,9 +9,10 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader
 
+from .._compat.modules import is_module
 from .._format.snapshot import CHANGES
 from .._frames import Variable, users_namespaces, variables
 from .._frames.flow import ForLoop, flow_of, place_of
@@ -178,7 +179,7 @@ class Script:
         """
         entries = self._engine.registry.values
         replaced = {n: entries[n] for n in self.entries if _is_replaced(entries[n], values.get(n + PRIME))}
-        if not any(isinstance(entry, nn.Module) for entry in replaced.values()):
+        if not any(is_module(entry) for entry in replaced.values()):
             return []
         in_use = {id(value) for _, value in reach(values, closed_classes=(DataLoader,))}
         parts = (part for _, part in reach(replaced) if isinstance(part, Tensor))
@@ -236,8 +237,8 @@ class Script:
 
 
 def _is_replaced(entry: object, now: object) -> bool:
-    if isinstance(entry, nn.Module):
-        return isinstance(now, nn.Module) and unwrapped(now) is not unwrapped(entry)
+    if is_module(entry):
+        return is_module(now) and unwrapped(now) is not unwrapped(entry)
     return now is not None and now is not entry and not isinstance(entry, ResumableLoader)
 
 

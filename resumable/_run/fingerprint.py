@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from xxhash import xxh3_64
 
+from .._compat.modules import is_module
 from .._engine import Engine
 from .._format.codec import MAX_DEPTH, as_record
 from .._format.snapshot import (
@@ -106,7 +107,7 @@ def is_time(name: object, value: object) -> bool:
 
 def _fingerprint(name: str, saved: Saved, value: object) -> Fingerprint:
     taker = _Taker()
-    if isinstance(saved, SavedModule) and isinstance(value, nn.Module):
+    if isinstance(saved, SavedModule) and is_module(value):
         taker.add({**saved.weights, **saved.buffers})
         for _, grad in sorted(saved.grads.items()):
             taker.sample(grad, GRADS)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from .._frames.deeds import Deed, works_in_place
 from .._frames.flow import flow_of
-from .._frames.found import UNKNOWN, attribute_of
+from .._frames.found import COMPUTED, UNKNOWN, attribute_of
 from .._frames.iteration import calls_before, iteration_around
 from .._frames.reading import Reading
 from .._generators import is_generator, is_global_generator
@@ -37,7 +39,7 @@ class Use(NamedTuple):
 
     entry: str  # Or a part of one.
     place: str
-    moves: bool  # Whether it is stepped or edited, and not only run, logged to, or moved on the way out of the loop.
+    moves: bool  # Whether it is stepped or edited, and not only run, logged to, or moved on a detour.
 
 
 def skipped_uses(
@@ -48,14 +50,14 @@ def skipped_uses(
     reading = Reading()
     for frame, _, rest in stretches:
         flow, file = flow_of(frame.f_code), Path(frame.f_code.co_filename).name
-        for at, deed in reading.of_frame(frame, sorted(rest.places | rest.ways_out)):
+        for at, deed in reading.of_frame(frame, sorted(rest.places | rest.detours)):
             place, goes_round = f"{file}:{flow.instructions[at].line}", at in rest.places
-            found += (Use(name, place, moves and goes_round) for name, moves in owners.changed_by(deed))
+            is_ordinary = goes_round and not deed.is_a_guess
+            found += (Use(name, place, moves and is_ordinary) for name, moves in owners.changed_by(deed))
             if goes_round:
                 found += (Use(name, place, False) for name in owners.drawn_from_by(deed))
             if goes_round and ends_a_step:
-                modules = (it for it in deed.handed_over() if issubclass(type(it), nn.Module))
-                found += (Use(name, place, False) for name in map(owners.name_of, modules) if name)
+                found += (Use(name, place, False) for name in map(owners.name_of, _left_to_a_library(deed)) if name)
     if found and not ends_a_step:
         calls = calls_before(stretches, reading)
         if calls.isdisjoint(("backward", "step")) or "resume" in calls:  # The latter is a loop over several runs.
@@ -85,7 +87,7 @@ class _Owners:
             yield from [("step", True)] * (name == "step")
         elif _may_change(deed) and not _is_routine(deed) and (owner := self._nearest(subject.objects)):
             is_attribute = not deed.is_call and attribute_of(subject.value, name) is not UNKNOWN
-            moves = not deed.is_call or name not in (*_LOGGING, "train")
+            moves = not deed.is_call or name not in (*_LOGGING, "train", COMPUTED)
             yield (is_attribute and self._baseline.name_of(subject.value, name)) or owner, moves
 
     def drawn_from_by(self, deed: Deed) -> Iterator[str]:
@@ -105,6 +107,14 @@ class _Owners:
         return None if any(map(is_handle, holders[-1:])) else next(filter(None, map(self.name_of, holders[::-1])), None)
 
 
+def _left_to_a_library(deed: Deed) -> Iterator[object]:
+    """A module that is run or handed over, and an optimizer or scheduler that is handed over."""
+    for value in deed.handed_over():
+        is_argument = value is not deed.subject.value and not deed.is_followed
+        if issubclass(type(value), (nn.Module, Optimizer, LRScheduler) if is_argument else nn.Module):
+            yield value
+
+
 def _may_change(deed: Deed) -> bool:
     subject, name = deed.subject, deed.name
     if not deed.is_call:  # An operator cannot change a number, or the shape of a tensor.
@@ -114,7 +124,7 @@ def _may_change(deed: Deed) -> bool:
     if deed.is_followed and "_" in name.strip("_"):  # Its code says more than a name such as `update_display`.
         return False
     is_arithmetic = name == "add" and (subject.value is UNKNOWN or subject.is_a(Tensor))
-    is_moving = name == "__next__" or works_in_place(name) or _MOVING.fullmatch(name) is not None
+    is_moving = name in ("__next__", COMPUTED) or works_in_place(name) or _MOVING.fullmatch(name) is not None
     return is_moving or (name in _LOGGING and not is_arithmetic)
 
 

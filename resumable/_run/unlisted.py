@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from .._compat.modules import write_count
+from .._compat.modules import is_module, write_count
 from .._engine import Engine
 from .._format.snapshot import Snapshot
 from .._frames import Variable, users_frames, users_namespaces, variables
@@ -236,7 +236,7 @@ def _what(value: Any) -> str:
 
 
 def _has_state(value: Any) -> bool:
-    return not isinstance(value, torch.nn.Module) or next(value.parameters(), None) is not None
+    return any(True for _ in value.parameters()) if is_module(value) else not isinstance(value, torch.nn.Module)
 
 
 def _reads_a_loader(iterator: Any, depth: int = 3) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from .._compat.modules import is_module
 from .._distributed.group import Group
 from .._format.codec import tensor_keys
 from .._format.native import Encoded
@@ -35,7 +36,7 @@ def weight_keys(live: Live, encoded: Encoded) -> dict[str, bool]:
 
 
 def _running_statistics(value: object) -> Iterator[Tensor]:
-    for module in value.modules() if isinstance(value, nn.Module) else ():
+    for module in value.modules() if is_module(value) else ():
         if vars(module).get("track_running_stats"):  # torch's norm layers, which evaluate with these buffers.
             yield from (buffer for name, buffer in module.named_buffers() if name in ("running_mean", "running_var"))
 

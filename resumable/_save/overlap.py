@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from .._compat.modules import is_module
 from .._format.codec import tensor_keys
 from .._format.native import Encoded
 from .._format.snapshot import SavedOptimizer, Snapshot
@@ -53,6 +54,6 @@ def _can_be_watched(tensor: Tensor) -> bool:
 
 def _renormalised(value: object) -> Iterator[Tensor]:
     """An embedding with `max_norm` writes to its weight in the forward pass."""
-    for module in value.modules() if isinstance(value, nn.Module) else ():
+    for module in value.modules() if is_module(value) else ():
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
             yield from module.parameters()

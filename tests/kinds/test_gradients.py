@@ -278,13 +278,62 @@ def test_what_only_may_clear_after_a_save_drops_nothing(path):
     assert_same(model.weight.grad, torch.ones(1, 3))
 
 
-def test_a_first_step_in_a_librarys_loop_warns_if_the_resumed_loop_never_clears(path):
+OUTSIDE_A_LOOP = {  # The first step, each later one, and whether the save holds gradients.
+    "never cleared": ("learn()", "learn()", True),
+    "in a library's loop": ("in_a_pool(learn)", "in_a_pool(learn)", True),
+    "cleared only once": ("optimizer.zero_grad(); learn()", "learn()", True),
+    "likewise, in one function": ("optimizer.zero_grad(); backward(); optimizer.step()", "learn()", True),
+    "cleared first": ("learn(clear_first=True)", "learn(clear_first=True)", True),
+    "cleared by the function": ("descend()", "descend()", False),
+    "likewise, in a library's loop": ("in_a_pool(descend)", "in_a_pool(descend)", False),
+    "cleared by the caller": ("learn()", "optimizer.zero_grad(); learn()", False),
+}
+OUTSIDE_A_LOOP_SCRIPT = """
+def main(path, resumes):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 3)
+    state = ResumableState(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    def backward():
+        model(torch.randn(3)).sum().backward()
+    def learn(clear_first=False):
+        if clear_first:
+            optimizer.zero_grad()
+        backward()
+        optimizer.step()
+    def descend():
+        optimizer.zero_grad()
+        learn()
+    if resumes:
+        assert str(state.load(path)) == "Resumed exactly."
+    else:
+        {}
+        state.save(path)
+    for _ in range(4):
+        {}
+    return contents(state)
+"""
+
+
+def in_a_pool(step):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(step).result()
+
+
+@pytest.mark.parametrize("name", OUTSIDE_A_LOOP)
+def test_so_is_one_from_a_first_step_outside_the_users_loops(name, path):
+    first, later, holds_gradients = OUTSIDE_A_LOOP[name]
+    exec(OUTSIDE_A_LOOP_SCRIPT.format(first, later), names := dict(globals()))
+    unbroken = names["main"](path, resumes=False)
+    assert (b"model/grads/" in path.read_bytes()) == holds_gradients
+    assert_same(names["main"](path, resumes=True), unbroken)
+
+
+def test_a_librarys_first_step_warns_if_the_resumed_loop_never_clears(path):
     def step(state):
         state.model[0](torch.randn(3)).sum().backward()
-        state.optimizer.step()
+        in_a_pool(state.optimizer.step)
 
-    with ThreadPoolExecutor(1) as pool:  # Its loop is not the user's.
-        pool.submit(step, state := build()).result()
+    step(state := build())
     state.save(path)
     (state := build()).load(path)
     with pytest.warns(ResumeWarning, match="does not clear the gradients of model"):

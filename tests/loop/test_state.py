@@ -42,6 +42,24 @@ def test_temporaries_are_not_saved(tmp_path):
     assert max(file.stat().st_size for file in tmp_path.glob("*.safetensors")) < 100_000
 
 
+def test_a_module_that_skips_its_bases_init_is_an_ordinary_object(tmp_path):
+    script = """
+        class Ramp(nn.Module):
+            def __init__(self):
+                self.calls = 0
+
+            def __call__(self, *batch):
+                self.calls += 1
+                return torch.stack(*batch) * self.calls if batch else 1 / self.calls
+
+        ramp, loader = Ramp(), DataLoader(data, 4, collate_fn=Ramp())
+        for epoch in loop(range(2), RUN):
+            for x in loop(loader):
+                learn(x, ramp())
+    """
+    assert_survives_every_kill(script, tmp_path, stride=2)
+
+
 def test_what_it_finds_are_ordinary_entries(tmp_path):
     done = start("scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)\n" + EPOCHS + "scheduler.step()", tmp_path)
     saved = resumable.read(tmp_path)

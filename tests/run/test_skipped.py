@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict  # noqa: F401
-from functools import partial
+from functools import lru_cache, partial
 from unittest.mock import MagicMock
 
 import pytest
@@ -53,6 +53,16 @@ def size(model):
 
 def unwrap(model):
     return model.module if hasattr(model, "module") else model
+
+
+@lru_cache
+def cached_tick(schedule):
+    schedule.step()
+
+
+class Unbuilt(torch.nn.Sequential):
+    def __init__(self):
+        pass
 
 
 def decay(of, factor):
@@ -166,8 +176,14 @@ STATEMENTS = {
     "for p in model.parameters(): p = p.detach().abs(); p /= 2": EXACT,
     "groups = optimizer.param_groups[:]; groups.pop()": EXACT,
     "model.train()": EXACT,
+    "cached_tick(schedule)": INEXACT,
+    "getattr(schedule, 'STEP'.lower())()": "uses scheduler, is skipped.",
+    "getattr(heir, 'TICK'.lower())()": "uses scheduler, rng, model, is skipped.",
+    "print(getattr(schedule, 'GAMMA'.lower()))": EXACT,
+    "heir or MagicMock()(optimizer)": "uses optimizer, is skipped.",
+    "heir or [(layer.weight.zero_(), UNBUILT[0]) for layer in UNBUILT]": EXACT,
 }
-DECAYS = [partial(decay, factor=0.9)]
+DECAYS, UNBUILT = [partial(decay, factor=0.9)], Unbuilt()
 
 
 def first_line(folder, later, before_the_save=lambda state: None, saves=lambda run: run.step()):
@@ -271,6 +287,23 @@ def test_all_lines_of_the_iteration_count(header, name, tmp_path):
 def test_a_branch_that_leaves_the_loop_is_on_the_first_line_if_it_moves_an_entry(header, leave, last, ending, tmp_path):
     lines = f"run.step()\nif state.step < 0:\n    {last}\n    {leave}".replace("\n", "\n" + " " * 16)
     assert resumed(tmp_path, header, lines).split("\n")[0].endswith(ending)
+
+
+HANDLERS = {
+    "run.step()\ntry:\n    print()\nexcept OSError:\n    schedule.step()": "uses scheduler, is skipped.",
+    "run.step()\ntry:\n    print()\nexcept OSError:\n    schedule.step()\n    break": "uses scheduler, is skipped.",
+    "try:\n    run.step()\n    print()\nexcept OSError:\n    schedule.step()": "uses scheduler, is skipped.",
+    "try:\n    print()\n    run.step()\nexcept OSError:\n    schedule.step()": EXACT,
+    "try:\n    print()\nexcept OSError:\n    schedule.step()\nrun.step()\nprint()": EXACT,
+    "run.step()\ntry:\n    print()\nexcept OSError:\n    break": EXACT,
+    "run.step()\nwith torch.no_grad():\n    print()": EXACT,
+}
+
+
+@pytest.mark.parametrize("header", ["for _ in range(9)", "while state.step < 9", "while True"])
+@pytest.mark.parametrize("lines", HANDLERS)
+def test_so_is_a_branch_that_handles_an_exception_of_the_rest(header, lines, tmp_path):
+    assert resumed(tmp_path, header, lines.replace("\n", "\n" + " " * 16)).split("\n")[0].endswith(HANDLERS[lines])
 
 
 def test_a_loop_over_several_runs_skips_nothing(tmp_path):

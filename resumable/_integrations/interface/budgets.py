@@ -10,8 +10,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import nn
-
+from ..._compat.modules import is_module
 from ..._graph.classes import is_users, users_classes
 from .decision import Decision, reads_anothers
 from .state import PluginState
@@ -96,7 +95,7 @@ class Budgets:
             return True
         judged = {id(self._owners[name]) for name in (self._decision.name, *(route[0] for route in routes))}
         held = [it for owner in self._owners.values() for it in (owner, *vars(owner).values())]
-        layers = [layer for it in held if isinstance(it, nn.Module) for layer in it.modules()]
+        layers = [layer for it in held if is_module(it) for layer in it.modules()]
         others = {type(it): it for it in (*held, *layers) if users_classes(it) and id(it) not in judged}
         return any(reads_anothers(it, path[-1]) for it in others.values())
 

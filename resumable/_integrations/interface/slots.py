@@ -6,9 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from ..._compat.bookkeeping import MODULE_TABLES
+from ..._compat.modules import is_module
 from .state import PluginState
 
 _MOST_ITEMS = 64  # A longer list or dict holds data.
@@ -28,7 +27,7 @@ def slots_of(owners: Mapping[str, Any]) -> dict[str, Slot]:
     """Those of these objects and of their layers, by the names that reports print."""
     found = {}
     for entry, root in owners.items():
-        for path, owner in root.named_modules() if isinstance(root, nn.Module) else [("", root)]:
+        for path, owner in root.named_modules() if is_module(root) else [("", root)]:
             for attribute, value in vars(owner).items():
                 name = f"{entry}/{path}{'.' * bool(path)}{attribute}"
                 found[name] = Slot(owner, attribute, vars(owner), attribute, value)

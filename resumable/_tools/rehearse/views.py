@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..._compat.loaders import SERVED_DATASET
+from ..._compat.modules import is_module
 from ..._frames import Variable, users_frames, users_namespaces, variables
 from ..._frames.interpreter import get_locals
 from ..._frames.variables import stack
@@ -142,13 +143,13 @@ def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str])
     # A checkpoint that is still in a variable shares the optimizer's tensors, and must not be what names them.
     roots = dict(sorted(roots.items(), key=lambda root: _may_be_checkpoint(root[1])))
     outer = {name: value for name, value in roots.items() if ":" not in name}
-    if any(_is(value, nn.Module) for name, value in roots.items() if name not in outer):  # The walk names these first.
-        reached = {id(value) for _, value in reach(outer) if _is(value, nn.Module)}
+    if any(is_module(value) for name, value in roots.items() if name not in outer):  # The walk names these first.
+        reached = {id(value) for _, value in reach(outer) if is_module(value)}
         roots = {name: value for name, value in roots.items() if name in outer or id(value) not in reached}
     held = set(map(id, roots.values()))
     if optimizer is not None and not trainers and id(optimizer) not in held:  # As in `self.optimizer`.
         held |= {id(value) for _, value in reach(roots) if value is optimizer}
-    model = next((value for value in in_trainers if _is(value, nn.Module)), None)
+    model = next((value for value in in_trainers if is_module(value)), None)
     unnamed = {f"trainer:{type(value).__name__}": value for value in (model, *trainers.values(), optimizer)}
     return roots | {name: value for name, value in unnamed.items() if value is not None and id(value) not in held}
 
@@ -168,7 +169,7 @@ def _trainers() -> dict[str, Any]:
 
 
 def _things(objects: dict[str, Any]) -> Iterator[tuple[str, Thing]]:
-    modules = [value for value in objects.values() if _is(value, nn.Module)]
+    modules = [value for value in objects.values() if is_module(value)]
     optimizers = (value for value in objects.values() if _is(value, torch.optim.Optimizer))
     parameters: list[Tensor] = [tensor for module in modules for tensor in nn.Module.parameters(module, recurse=False)]
     parameters += (tensor for optimizer in optimizers for tensor in steps.parameters_of(optimizer))
