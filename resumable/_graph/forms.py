@@ -138,6 +138,7 @@ _CONTAINERS: dict[type, type[Holder]] = {
     **dict.fromkeys((tuple, frozenset), FrozenForm),
     **dict.fromkeys((object, types.SimpleNamespace), Holder),
 }
+_UNBUILT: dict[type, Form] = {}  # For a module whose `__init__` has not called that of `nn.Module`.
 _BY_CLASS: dict[type, Form] = {
     **dict.fromkeys((*ATOMS, *TEXTUAL, datetime.timedelta, slice, Attribute), LEAF),
     **dict.fromkeys((types.MethodType, types.BuiltinMethodType), METHOD),
@@ -155,15 +156,10 @@ def form_of(value: Any) -> Form:
     if form is METHOD and isinstance(value.__self__, (types.ModuleType, type(None))):
         return FIXED
     if type(form) is ModuleForm and not is_module(value):
-        return _plain_form(cls)
+        return _UNBUILT.get(cls) or _UNBUILT.setdefault(cls, Holder(cls))
     if form is CLASS:
         return CLASS if is_users(value) and not issubclass(value, enum.Enum) else FIXED
     return HANDLE if form is GENERATOR and is_global_generator(value) else form
-
-
-@functools.cache
-def _plain_form(cls: type) -> Form:
-    return Holder(cls)
 
 
 def form_for_class(cls: type) -> Form:

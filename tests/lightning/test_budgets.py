@@ -119,9 +119,8 @@ class AlsoWatchesTheLoss(Callback):
 
 def test_a_callback_that_also_watches_the_loss_keeps_its_patience_and_gets_its_budget():
     assert stopped(job_with(), AlsoWatchesTheLoss()) == 2
-    with pytest.warns(ResumeWarning, match="callbacks/AlsoWatchesTheLoss"):
-        assert stopped(job_with(), again := AlsoWatchesTheLoss(), resume="stopped.ckpt") == 4
-    assert again.bad_steps == 4
+    resumed = fit(job_with(), again := AlsoWatchesTheLoss(), resume="stopped.ckpt")
+    assert resumed.global_step == again.bad_steps == 4 and report_of(resumed).exact
 
 
 class ChecksAfterValidation(Callback):

@@ -67,6 +67,20 @@ def test_a_signal_stops_only_the_job_that_got_it():
     assert resumed.current_epoch == 2 and str(report_of(resumed)) == "Resumed exactly."
 
 
+class SignalledAtOnce(Preemption):
+    def on_train_start(self, trainer, module):
+        super().on_train_start(trainer, module)
+        if limits.is_due(2):
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+
+def test_so_does_one_that_comes_while_its_handler_is_being_installed():
+    assert stopped(job_with(), SignalledAtOnce()) == 1
+    resumed = fit(job_with(), SignalledAtOnce(), resume="stopped.ckpt")
+    assert resumed.current_epoch == 2 and report_of(resumed).exact
+    assert stopped(job_with(), SignalledAtOnce(), resume="stopped.ckpt") == 2
+
+
 class GoodEnough(Callback):
     def on_validation_end(self, trainer, module):
         trainer.should_stop |= not trainer.sanity_checking and bool(trainer.callback_metrics["val_loss"] < 100)

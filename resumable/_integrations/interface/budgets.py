@@ -14,7 +14,9 @@ from ..._compat.modules import is_module
 from ..._graph.classes import is_users, users_classes
 from .decision import Decision, reads_anothers
 from .state import PluginState
+from .statements import STOP
 from .values import Path, amount_of, label
+from .ways import Ways
 
 
 class Budget(NamedTuple):
@@ -30,6 +32,7 @@ class Budgets:
         state: It knows which attributes a save stores.
         marks: What the job has taken from the run's progress, as the step at which it began.
         is_time: Whether a number is one.
+        has_counted: Whether this job has changed it, by the decision's name for it and the checkpoint's.
     """
 
     def __init__(
@@ -39,9 +42,10 @@ class Budgets:
         state: PluginState,
         marks: Collection[Path],
         is_time: Callable[[Path, object], bool],
+        has_counted: Callable[[Path, Path], bool],
     ) -> None:
         self._decision, self._owners = decision, owners
-        self._moving: dict[Path, Path] = {}  # From the decision's name for a number to the checkpoint's.
+        self.counts: dict[Path, Path] = {}  # From the decision's name for a number that moves to the checkpoint's.
         self._limits: dict[Path, float] = {}
         changed = set(state.changed_names())
         for path in sorted(decision.reads):
@@ -54,27 +58,22 @@ class Budgets:
             if (home := path if path in marks else routes[0] if routes and name in changed else None) is None:
                 if (limit := decision.limit_at(path)) is not None and math.isfinite(limit):
                     self._limits[path] = limit
-            elif amount_of(value) is not None:
-                self._moving[path] = home
+            elif amount_of(value) is not None and (path in marks or has_counted(path, home)):
+                self.counts[path] = home
 
-    def spent(self, span_of: Callable[[Path, Path, float], tuple[float, float] | None]) -> Iterator[Budget]:
-        """`span_of` gives the values that a number has run through since its last check, if it has counted."""
-        decision, reached = self._decision, {}
-        for path, home in self._moving.items():
-            if span := span_of(path, home, amount_of(decision.value_of(path)) or 0):
-                numbers = (*self._limits.values(), *decision.compared_with(path))
-                reached[path] = {it for it in numbers if span[0] <= it <= span[1]}
-        # However it computes and whenever it looks, a decision that reads nothing else was made by its counts.
-        must_be_these = not decision.sources and not any(reached.values())
-        for path, passed in reached.items():
-            if self._is_patience(path) or (decision.follows_results() and not passed):
-                continue  # An early stopper keeps its patience, and all else that has not just run out.
-            if (is_only_for_the_stop := decision.is_only_reader(path)) or passed or must_be_these:
-                own = {at: it for at, it in self._limits.items() if it in passed} or self._limits
-                yield Budget(self._moving[path], own, not is_only_for_the_stop or self._has_other_readers(path))
+    def spent(self, ways: Ways) -> Iterator[Budget]:
+        """An early stopper keeps its patience, and all else that has not run out."""
+        for path, home in self.counts.items():
+            tests = [test for test in ways.causes() if path in test.operands]
+            is_only_for_the_stop = self._decision.is_only_reader(path)
+            may_be_spent = tests or (is_only_for_the_stop and not self._decision.follows_results(STOP))
+            if may_be_spent and not self._is_patience(path):
+                own = {at: it for at, it in self._limits.items() if any(at in test.operands for test in tests)}
+                steers_more = not is_only_for_the_stop or self._has_other_readers(path)
+                yield Budget(home, own if tests else self._limits, steers_more)
 
     def _is_patience(self, path: Path) -> bool:
-        home = self._moving[path]
+        home = self.counts[path]
         return self._decision.follows_results(path) or Decision(home[0], self._owners).follows_results(home)
 
     def _routes(self, path: Path) -> Iterator[Path]:

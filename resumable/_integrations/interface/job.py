@@ -28,7 +28,7 @@ from .values import (
     Kept,
     Path,
     Sighting,
-    amount_in,
+    amount_of,
     holder_of,
     is_about_a_stop,
     is_request,
@@ -36,6 +36,7 @@ from .values import (
     plain_values,
     value_in,
 )
+from .ways import Ways
 
 _MODE = ("training",)  # A module's, which validation turns.
 _LEFT = "stays as this process has it"
@@ -47,7 +48,6 @@ class _Turn:
     hook: str
     judges: bool
     was_stopping: bool
-    last_seen: Mapping[Path, Sighting]  # The owner's values when this hook last ended, or else when the job began.
     since: Moment = field(default_factory=clocks.now)
     step: int = 0  # That in which it has asked for a stop, if it has.
 
@@ -64,7 +64,6 @@ class Job:
         self._has_begun = self._is_resumed = self._has_had_signal = False
         self.has_saved = False  # The plug-in sets it, since it may ask for `remarks` that no save will use.
         self._seen: dict[str, dict[Path, Sighting]] = {}  # By owner, at the last look.
-        self._seen_by_hook: dict[tuple[str, str], dict[Path, Sighting]] = {}  # By owner and hook, or "" for the start.
         self._changed: set[Path] = set()  # By training, in this job or an earlier one.
         self._flips: dict[Path, int | None] = {}  # The step in which a flag has turned. None if in several.
         self._earlier: dict[Path, float] = {}  # What a number was before this job's steps last changed it.
@@ -108,7 +107,6 @@ class Job:
         """The hooks that start a training have run."""
         self._keep()
         self._has_begun = True
-        self._seen_by_hook = {(name, ""): seen for name, seen in self._seen.items()}
 
     def _keep(self) -> None:
         watch_handlers(self._in_handler)
@@ -140,7 +138,6 @@ class Job:
         self._changed -= self._left.keys()
         self._flips = {path: None for path in self._flips if path not in self._left}
         self._left, self._kept, self._earlier = {}, {}, {}
-        self._seen_by_hook = {(name, ""): seen for name, seen in self._seen.items()}
 
     def begin_step(self, done: int) -> None:
         """`done` counts the steps of the whole run."""
@@ -182,8 +179,7 @@ class Job:
             release_handlers(self._in_handler)
         if name not in self._seen:
             self._look(name, owner, notes=False)
-        last_seen = self._seen_by_hook.get((name, hook)) or self._seen_by_hook.get((name, ""), {})
-        self._turns.append(turn := _Turn(name, hook, judges, was_stopping, last_seen))
+        self._turns.append(turn := _Turn(name, hook, judges, was_stopping))
         try:
             yield
         finally:
@@ -191,7 +187,6 @@ class Job:
         if self._is_resumed and not self._steps:  # The load would undo what a signal sets now.
             watch_handlers(self._in_handler)
         self._review(turn, owner)
-        self._seen_by_hook[name, hook] = self._seen[name]
 
     def _review(self, turn: _Turn, owner: Any) -> None:
         self._look(turn.name, owner, notes=self._has_begun, since=turn.since)
@@ -215,7 +210,7 @@ class Job:
                 self._times.pop(path, None)
             if notes:
                 self._changed.add(path)
-                if (amount := amount_in(before, owner, path)) is not None:
+                if (amount := _amount(before.get(path), was)) is not None:
                     self._earlier[path] = amount
                 has_turned = type(seen.value) is bool and seen.value != (was is True)
                 if has_turned or (type(seen.value) is str and is_request(path)):
@@ -251,6 +246,13 @@ class Job:
         once = ((path, when) for path, when in self._flips.items() if when is not None and path not in self._signalled)
         return self._own((path for path, when in once if when == step or is_request(path)), name)
 
+    def _early_requests(self, decision: Decision) -> list[Path]:
+        """The flags behind a stop that had turned before training began, and so before a handler could be watched."""
+        name = decision.name
+        read = self._own(filter(is_about_a_stop, decision.reads - self._changed), name)
+        flags = [path for path in read if type(self._seen[name][path].value) is bool]
+        return [path for path in flags if f"{name}/{label(path)}" in self._state.changed_names()]
+
     def _keeps_time(self, name: str) -> bool:
         as_built = ((path, seen.value) for path, seen in self._seen[name].items() if path not in self._changed)
         return bool(self._own([*self._times, *(path for path, value in as_built if _is_clock(path, value))], name))
@@ -259,7 +261,8 @@ class Job:
         """Whether something else than restored counters accounts for its stop."""
         name = stopper.name
         is_ignored = (self._state.ignores(f"{name}/{label(path)}") for path in self._changed if path[0] == name)
-        if self._has_had_signal or self._flags(name, stopper.step) or any(is_ignored) or name in self._with_new_budget:
+        was_asked = self._flags(name, stopper.step) or self._early_requests(Decision(name, self._owners()))
+        if self._has_had_signal or was_asked or any(is_ignored) or name in self._with_new_budget:
             return True
         return not self._is_at_once(stopper) and (stopper.judges or self._keeps_time(name))
 
@@ -320,38 +323,34 @@ class Job:
             else:
                 yield leaving("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
-    def _of_budgets(self, stopper: _Turn, decision: Decision) -> Iterator[Remark]:
-        marks = self._own(decision.marks(), stopper.name)
+    def _budgets(self, decision: Decision) -> tuple[Budgets, dict[Path, float | None]]:
+        """With what each count was before its last change."""
 
         def is_time(path: Path, value: object) -> bool:
             return path in self._times or _is_clock(path, value)
 
-        def span_of(path: Path, home: Path, now: float) -> tuple[float, float] | None:
-            path = path if path in self._seen[stopper.name] else home
-            if path in self._earlier or path not in self._seen[path[0]]:  # It has counted, or is not watched.
-                return self._span_since_last_check(stopper, path, now, decision.period)
-            return (self._steps, self._steps) if path in marks else None
+        def watched(path: Path, home: Path) -> Path:
+            return path if path in self._seen[decision.name] else home
 
-        detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
-        for it in Budgets(decision, self._owners(), self._state, marks, is_time).spent(span_of):
-            limits = [[path, limit] for path, limit in it.limits.items()]
-            yield leaving("stopped", it.path, detail, spoils=it.steers_more) | {"limits": limits, "by": stopper.name}
+        def has_counted(path: Path, home: Path) -> bool:
+            """One that is not watched may have."""
+            return (path := watched(path, home)) in self._earlier or path not in self._seen[path[0]]
 
-    def _span_since_last_check(self, stopper: _Turn, path: Path, now: float, period: float) -> tuple[float, float]:
-        """The values that a number has run through, if the hook checks it in one of `period` turns."""
-        is_seen = path in self._earlier and path[0] == stopper.name
-        last_seen = amount_in(stopper.last_seen, self._owners()[stopper.name], path) if is_seen else None
-        before = [it for it in (self._earlier.get(path), last_seen) if it is not None]
-        ends = [now, *before, *(now - period * (now - it) for it in before)]
-        return min(ends), max(ends)
+        marks = self._own(decision.marks(), decision.name)
+        budgets = Budgets(decision, self._owners(), self._state, marks, is_time, has_counted)
+        return budgets, {path: self._earlier.get(watched(path, home)) for path, home in budgets.counts.items()}
 
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
-        name, flags = stopper.name, self._flags(stopper.name, stopper.step)
-        decision = Decision(name, self._owners())
-        judges = decision.follows_results() or (stopper.judges and decision.may_judge_in(stopper.hook))
+        name = stopper.name
+        budgets, earlier = self._budgets(decision := Decision(name, self._owners()))
+        ways = Ways(decision, stopper.hook, earlier)
+        flags = list(dict.fromkeys([*self._flags(name, stopper.step), *self._early_requests(decision)]))
+        judges = ways.follow_results() or (stopper.judges and decision.may_judge_in(stopper.hook))
         is_early_stopping = judges and not self._has_had_signal and not self._keeps_time(name)
-        if not self._has_had_signal:
-            yield from self._of_budgets(stopper, decision)
+        detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
+        for it in () if self._has_had_signal else budgets.spent(ways):
+            limits = [[path, limit] for path, limit in it.limits.items()]
+            yield leaving("stopped", it.path, detail, spoils=it.steers_more) | {"limits": limits, "by": name}
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
         for path in flags:
             if not is_about_a_stop(path):
@@ -362,9 +361,14 @@ class Job:
         if is_signalled:
             return
         if is_early_stopping:
-            yield telling("stopped", name, "", "had ended this run on seeing its metrics, and now it trains on", True)
+            yield telling("stopped", name, "", "may have ended the run for its metrics, and now it trains on", True)
         elif not any(map(is_about_a_stop, flags)):
             yield telling("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
+
+
+def _amount(seen: Sighting | None, value: object) -> float | None:
+    """A container may have changed in place since it was seen."""
+    return amount_of(value) if seen is None or seen.length is None else seen.length
 
 
 def _is_clock(path: Path, value: object) -> bool:

@@ -57,13 +57,6 @@ def value_in(seen: Mapping[Path, Sighting], owner: Any, path: Path) -> Any:
     return seen[path].value if path in seen else getattr(type(holder_of(owner, path)), path[-1], None)
 
 
-def amount_in(seen: Mapping[Path, Sighting], owner: Any, path: Path) -> float | None:
-    """The number that was there, or the container's length."""
-    if path in seen and seen[path].length is not None:
-        return seen[path].length
-    return value if is_number(value := value_in(seen, owner, path)) else None
-
-
 def plain_values(name: str, owner: Any) -> dict[Path, Sighting]:
     """Those in its attributes, its class, its small dicts and its helpers of the user's own classes."""
     holders: list[tuple[Path, Any]] = [((name,), vars(owner)), ((name, "__class__"), vars(type(owner)))]

@@ -1,0 +1,187 @@
+"""The source of an owner's methods as a flat list of statements, each with what it sets, reads and stands under."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from ..._graph.classes import is_in, is_users, users_classes
+from .values import Path
+
+STOP: Path = ("<stop>",)
+CALLED = "<called>"
+ENVIRON = "<environ>"
+_REQUESTS = ("should_training_stop", "should_stop")  # The Trainer's and Lightning's.
+_TRAINERS = ("transformers", "lightning", "pytorch_lightning", "resumable")
+_ADDING = ("append", "appendleft", "insert", "extend", "add")
+_TELLING = ("print", "info", "debug", "warning", "warn", "log", "log_metrics", "add_scalar", "rank_zero_info")
+_SHARING = ("broadcast", "broadcast_object_list", "all_reduce")  # How ranks agree on a stop.
+
+_Conditions = tuple[tuple[ast.expr, bool], ...]  # The outermost first, each with whether it holds.
+
+
+class Statement(NamedTuple):
+    sets: set[Path]
+    value: ast.AST
+    conditions: _Conditions
+    reads: set[Path]  # In both of those.
+    method: Method
+    is_aside: bool = False  # It is a test, gives a value to a local variable, or only tells of a value.
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return (node for part in (self.value, *(test for test, _ in self.conditions)) for node in ast.walk(part))
+
+
+class Method:
+    """Its paths begin with the owner's name for `self`, and with the method's own for any other variable."""
+
+    def __init__(self, function: Any, tree: ast.FunctionDef, path: Path) -> None:
+        self._holder, self._tree, self.path = path[:-1], tree, path
+        self.scope = f"{function.__qualname__}()"
+        self._arguments = {(self.scope, it.arg) for it in tree.args.args}  # What is done to these decides nothing.
+        self.outer: dict[str, Any] = {}  # The globals and the closure's variables that it names.
+        with suppress(ValueError):  # A cell is still empty.
+            variables = inspect.getclosurevars(function)
+            self.outer = {**variables.globals, **variables.nonlocals}
+        self.statements = list(self._statements(tree.body, ()))
+
+    def loads(self, within: ast.AST | None = None) -> Iterator[tuple[Path, ast.AST]]:
+        nodes = ast.walk(within or self._tree)
+        return ((self.path_of(it), it) for it in nodes if isinstance(getattr(it, "ctx", None), ast.Load))
+
+    def mentions(self, paths: set[Path], within: ast.AST) -> bool:
+        return any(path in paths for path, _ in self.loads(within))
+
+    def path_of(self, node: ast.AST) -> Path:
+        """Empty for an expression that is no chain of attributes and keys."""
+        match node:
+            case ast.Call(source, [ast.Constant(str(name)), *_]) | ast.Subscript(source, ast.Constant(str(name))) if (
+                ast.unparse(source).removeprefix("os.") in ("environ", "environ.get", "getenv")
+            ):
+                return ENVIRON, name
+            case (
+                ast.Attribute(inner, name)
+                | ast.Subscript(inner, ast.Constant(str(name)))
+                | ast.Call(ast.Name("getattr"), [inner, ast.Constant(str(name)), *_])
+            ):
+                return (*start, name) if (start := self.path_of(inner)) else ()
+            case ast.Name("self") | ast.Call(ast.Name("super")):
+                return self._holder
+            case ast.Call(ast.Name("self")):
+                return *self._holder, "__call__"
+            case ast.Name(name):
+                return self.scope, name
+        return ()
+
+    def arguments_in(self, statement: Statement) -> Iterator[Statement]:
+        """Each that it passes to this method, as an assignment to the parameter."""
+        caller, names = statement.method, [it.arg for it in self._tree.args.args if it.arg != "self"]
+        for call in ast.walk(statement.value):
+            if isinstance(call, ast.Call) and caller.path_of(call.func) == self.path:
+                named = ((str(it.arg), it.value) for it in call.keywords)
+                for name, value in (*zip(names, call.args, strict=False), *named):
+                    yield Statement({(self.scope, name)}, value, (), caller.reads([value]), caller, is_aside=True)
+
+    def _statements(self, body: Sequence[ast.AST], conditions: _Conditions) -> Iterator[Statement]:
+        for node in body:
+            if isinstance(node, (ast.If, ast.While)):
+                yield from self._of_value(set(), node.test, conditions, is_aside=True)
+                yield from self._statements(node.body, (*conditions, (node.test, True)))
+                yield from self._statements(node.orelse, (*conditions, (node.test, False)))
+                if any(isinstance(it, (ast.Return, ast.Break, ast.Continue)) for it in ast.walk(node)):
+                    conditions = (*conditions, (node.test, False))
+            elif parts := [it for it in ast.iter_child_nodes(node) if isinstance(it, (ast.stmt, ast.excepthandler))]:
+                yield from self._statements(parts, conditions)
+                leaves = (it for it in ast.walk(node) if isinstance(it, ast.If) and isinstance(it.body[-1], ast.Return))
+                conditions = (*conditions, *((it.test, False) for it in leaves))
+            elif pairs := _single_assignments(node):
+                yield from self._statements(pairs, conditions)
+            elif value := getattr(node, "value", None):
+                yield from self._of_value(self._set_by(node), value, conditions, is_aside=_is_aside(node))
+
+    def _set_by(self, node: ast.AST) -> set[Path]:
+        match node:
+            case ast.Return():
+                return {self.path}
+            case ast.Expr(ast.Call(ast.Attribute(container, name))) if name in _ADDING:
+                return {self.path_of(container)} - self._arguments
+        targets = (it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store))
+        wholes = (it.value if isinstance(it, ast.Subscript) and not self.path_of(it) else it for it in targets)
+        return {STOP if _is_request(it) else self.path_of(it) for it in wholes} - self._arguments
+
+    def _of_value(
+        self, sets: set[Path], value: ast.AST, conditions: _Conditions, *, is_aside: bool
+    ) -> Iterator[Statement]:
+        """A call counts as a statement of its own, which sets that the callee runs."""
+        under = {(*self.path, CALLED), *self.reads(test for test, _ in conditions)}
+        yield Statement(sets, value, conditions, under | self.reads([value]), self, is_aside)
+        called = (self.path_of(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
+        yield Statement({(*path, CALLED) for path in called}, ast.Pass(), conditions, under, self, is_aside=True)
+
+    def reads(self, expressions: Iterable[ast.AST]) -> set[Path]:
+        """A remainder, as in `steps % 10 == 0`, only says when to look, and is left out."""
+        found = set[Path]()
+        for node in (pending := list(expressions)):
+            if not is_remainder(node):
+                found.add(self.path_of(node))
+                pending += ast.iter_child_nodes(node)
+        return found - {()}
+
+
+def methods_of(holder: object, path: Path) -> list[Method]:
+    """Those of the user's classes and of any that asks for a stop, and the user's functions that they name."""
+    classes = (cls for cls in type(holder).__mro__ if cls in users_classes(holder) or _asks_for_a_stop(cls))
+    members = (it for cls in classes for name, it in vars(cls).items() if name != "__init__")
+    functions = (it.fget if isinstance(it, property) else it for it in members)
+    found = [method for it in functions if inspect.isfunction(it) for method in _read(it, path)]
+    known = set[Path]()
+    for caller in found:
+        for name, value in caller.outer.items():
+            if inspect.isfunction(value) and is_users(value.__code__) and (caller.scope, name) not in known:
+                known.add((caller.scope, name))
+                found += _read(value, (caller.scope,), name)
+    return found
+
+
+def _asks_for_a_stop(cls: type) -> bool:
+    """The trainers look after their own callbacks."""
+    names = {name for it in vars(cls).values() if inspect.isfunction(it) for name in it.__code__.co_names}
+    return not names.isdisjoint(_REQUESTS) and not is_in(cls.__module__, _TRAINERS)
+
+
+def _read(function: FunctionType, holder: Path, name: str = "") -> Iterator[Method]:
+    with suppress(OSError, SyntaxError, TypeError):  # Its source is not at hand.
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        if isinstance(definition, ast.FunctionDef):
+            yield Method(inspect.unwrap(function), definition, (*holder, name or definition.name))
+
+
+def is_remainder(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "op", None), ast.Mod)
+
+
+def _is_aside(node: ast.AST) -> bool:
+    match node:
+        case ast.Expr(ast.Call(function)):
+            return ast.unparse(function).rpartition(".")[2] in (*_TELLING, *_SHARING)
+        case ast.Assign([ast.Name()]) | ast.Return(ast.Constant() | ast.Name("control")):
+            return True
+    return False
+
+
+def _single_assignments(node: ast.AST) -> list[ast.Assign]:
+    """Of a statement such as `a, b = x, y`."""
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            return [ast.Assign([target], value) for target, value in zip(targets, values, strict=True)]
+    return []
+
+
+def _is_request(target: ast.AST) -> bool:
+    is_flag = isinstance(target, ast.Attribute) and target.attr in _REQUESTS
+    return is_flag and ast.unparse(target) != "self.should_stop"
