@@ -35,8 +35,10 @@ def python():
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    """The user's folder, as the working directory."""
+def project(tmp_path, tmp_path_factory, monkeypatch):
+    """The user's folder, as the working directory. What a rehearsal keeps goes to another of pytest's."""
+    monkeypatch.setattr("tempfile.tempdir", temporary := str(tmp_path_factory.mktemp("t")))
+    monkeypatch.setenv("TMPDIR", temporary)
     monkeypatch.chdir(tmp_path)
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

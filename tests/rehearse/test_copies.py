@@ -16,11 +16,9 @@ from .test_warden import contents, create, create_database, rehearse, rehearse_l
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
 
 
-@pytest.fixture(autouse=True)
-def temporary(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("t")
-    monkeypatch.setattr("tempfile.tempdir", str(folder))
-    monkeypatch.setenv("TMPDIR", str(folder))
+def displaced(verdict):
+    (note,) = verdict.notes
+    return {file.name: file.read_text() for file in Path(note.rpartition(" is in ")[2].removesuffix(".")).iterdir()}
 
 
 def test_a_file_that_is_changed_in_place_is_put_back_under_all_its_names(project):
@@ -28,7 +26,7 @@ def test_a_file_that_is_changed_in_place_is_put_back_under_all_its_names(project
     os.link("a.log", "twin.log"), os.chmod("b.log", 0o444)
     before = contents(project)
     verdict = rehearse_lines("open('results.csv', 'r+').write('x'), sh('truncate -s 0 a.log; rm -f b.log')")
-    assert contents(project) == before and not verdict.notes, str(verdict)
+    assert contents(project) == before and displaced(verdict) == {"1-results.csv": "xeeks of work"}, str(verdict)
     assert os.path.samefile("a.log", "twin.log") and os.stat("b.log").st_mode & 0o777 == 0o444
 
 
@@ -152,6 +150,42 @@ def test_nor_does_one_that_has_ended_again(project):
             time.sleep(3)  # As long as importing torch takes.
         os.remove("up")
     assert Path("a.log").read_text() == "a quick run" and "Your version is now" in pending.result().notes[0]
+
+
+def test_nor_does_another_program_that_reopens_the_log_for_each_line(python, project):
+    create(project, "a.log")
+    Path("train.py").write_text(TRAINS_AND_WAITS)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(rehearse, [*python, "train.py", "{dir}"], steps=1)
+        lines = []
+        while not pending.done():
+            if os.path.exists("up"):
+                lines.append(f"line {len(lines)}")
+                with open("a.log", "a") as log:
+                    log.write(lines[-1])
+                os.remove("up")
+            time.sleep(0.01)
+    kept = displaced(verdict := pending.result())
+    assert verdict.verdict == "exact" and Path("a.log").read_text() == "weeks of work"
+    assert len(lines) > 1 and list(map(kept.get, sorted(kept))) == [f"x{line}" for line in lines]
+
+
+TRAINS_AND_WAITS = f"""
+import os, sys, torch
+{REPLACE}
+{WAIT}
+torch.manual_seed(0)
+model, path = torch.nn.Linear(1, 1), sys.argv[1] + "/last.pt"
+optimizer, first = torch.optim.SGD(model.parameters(), 0.1), 0
+if os.path.exists(path):
+    weights, first = torch.load(path)
+    model.load_state_dict(weights)
+for step in range(first, 4):
+    optimizer.zero_grad()
+    model(torch.ones(1)).square().sum().backward()
+    optimizer.step()
+    torch.save((model.state_dict(), step + 1), path)
+"""
 
 
 def test_its_own_writers_and_a_lock_do_not(project):

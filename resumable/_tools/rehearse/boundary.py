@@ -133,6 +133,8 @@ class Boundary:
             elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
                 self._search()
                 self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
+                if copy.exists():
+                    copies.keep_version(copy, self._plan.name)
 
     def _require_no_other_writer(self, file: Path) -> None:
         """Another rehearsal is one, since what it has written would be taken for the user's."""

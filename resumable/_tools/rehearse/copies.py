@@ -8,12 +8,15 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 from . import peers
 from .journal import Plan, Tail
 
-SUFFIX = ".copy"  # Of a folder among the marks. It holds the file, and a note of where that came from.
+SUFFIX = ".copy"  # Of a folder among the marks. It holds the file, a note of where that came from, and later versions.
+_VERSION = "version-"
 _SCRIPTS, _REAL_RUN = "scripts", "real-run"  # Among the marks: those that have replaced a file, and that one has run.
 
 
@@ -31,6 +34,14 @@ def keep(file: Path, folder: Path, scripts: Iterable[str]) -> None:
             raise
 
 
+def keep_version(folder: Path, occasion: str) -> None:
+    """Of a file that has a copy already, once for each occasion. Any program may have written to it since."""
+    path, version = _origin(folder)[0], folder / f"{_VERSION}{occasion}"
+    is_filled = path.is_file() and not path.is_symlink() and path.stat().st_size > 0
+    if is_filled and not version.exists() and not _is_as_copied(folder):
+        shutil.copy2(path, version)
+
+
 def look_for_real_runs(plan: Plan) -> None:
     """One may begin and end during the rehearsal. What it has written must then stay."""
     note = plan.marks / _SCRIPTS
@@ -39,32 +50,63 @@ def look_for_real_runs(plan: Plan) -> None:
 
 
 def put_back(plan: Plan) -> list[str]:
-    """Returns a note for each file whose place is taken. That one is moved out of the scratch folder instead."""
+    """Returns notes on what is moved out of the scratch folder: the later versions, and files whose place is taken."""
     look_for_real_runs(plan)
-    notes, in_use, spare = [], peers.files_being_written(), None
+    notes, in_use, spare = [], peers.files_being_written(), _Spare(Path(plan.scratch).parent)
     for folder in sorted(plan.marks.glob(f"*{SUFFIX}")):
-        name, inode = json.loads((folder / "origin").read_text())
-        copy, path = folder / "file", Path(name)
+        path = _origin(folder)[0]
         try:
-            _restore(copy, path, inode, is_in_use=name in in_use or (plan.marks / _REAL_RUN).exists())
+            _restore(folder, is_in_use=str(path) in in_use or (plan.marks / _REAL_RUN).exists())
         except OSError as error:
-            spare = spare or Path(tempfile.mkdtemp(prefix="not-put-back-", dir=Path(plan.scratch).parent))
-            kept = copy.rename(spare / (folder.stem if os.path.lexists(spare / path.name) else path.name))
+            kept = spare.take(folder / "file", path.name)
             notes.append(f"Could not put back {path}: {error.strerror or error}. Your version is now {kept}.")
+    versions = sorted(plan.marks.glob(f"*{SUFFIX}/{_VERSION}*"), key=os.path.getmtime)
+    for version in versions:
+        spare.take(version, _origin(version.parent)[0].name)
+    if versions:
+        notes.append(f"The script replaced files of yours. What was written there meanwhile is in {spare.folder}.")
     return notes
 
 
-def _restore(copy: Path, path: Path, inode: int, *, is_in_use: bool) -> None:
+class _Spare:
+    """A folder that outlasts the rehearsal. It is made only for its first file."""
+
+    def __init__(self, parent: Path) -> None:
+        self._parent = parent
+
+    @cached_property
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="kept-by-resumable-", dir=self._parent))
+
+    def take(self, file: Path, name: str) -> Path:
+        places = (self.folder / f"{number}-{name}" for number in count(1))
+        return file.rename(next(place for place in places if not os.path.lexists(place)))
+
+
+def _origin(folder: Path) -> tuple[Path, int]:
+    """With the file's inode."""
+    name, inode = json.loads((folder / "origin").read_text())
+    return Path(name), inode
+
+
+def _is_as_copied(folder: Path) -> bool:
+    path, inode = _origin(folder)
+    ours, found = (folder / "file").lstat(), path.lstat()
+    return (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino)
+
+
+def _restore(folder: Path, *, is_in_use: bool) -> None:
     """Into the same file if that is still there, for the sake of its owner and its other names."""
+    copy, (path, inode) = folder / "file", _origin(folder)
     if Path(os.path.realpath(path.parent)) != path.parent:
         raise OSError("its folder has become a link")
     with suppress(FileNotFoundError):
-        ours, found = copy.lstat(), path.lstat()
-        if (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino):
+        if _is_as_copied(folder):
             return
         if is_in_use:
             raise OSError("another process may have written it")
-        if found.st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
+        keep_version(folder, "end")
+        if path.lstat().st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
             path.unlink()
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(copy, path, follow_symlinks=False)
