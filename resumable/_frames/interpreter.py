@@ -5,6 +5,7 @@ Bytecode is read with `dis`, which knows each new version on its first day and k
 
 from __future__ import annotations
 
+import builtins
 import ctypes
 import dis
 import enum
@@ -12,6 +13,7 @@ import functools
 import inspect
 import re
 import sys
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -275,6 +277,11 @@ def get_locals(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
+def names_in(frame: FrameType) -> ChainMap[str, Any]:
+    """What each name stands for there."""
+    return ChainMap(get_locals(frame), frame.f_globals, vars(builtins))
+
+
 def set_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
     found = frame.f_locals
     for name, value in values.items():
@@ -287,9 +294,11 @@ def set_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
 
 def _release(frame: FrameType) -> None:
     """Before 3.13 the frame keeps a dict of its variables, and with it tensors that the function has let go of."""
+    if sys.version_info >= (3, 13):
+        return
     code, found = frame.f_code, frame.f_locals
     is_kept_by_the_function = sys.getrefcount(found) > 3  # Beside the frame's, this function's and the argument.
-    if sys.version_info < (3, 13) and not is_kept_by_the_function:
+    if not is_kept_by_the_function:
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             found.pop(name, None)
 

@@ -21,7 +21,7 @@ from .._graph.classes import is_users, users_classes
 from .deeds import Arguments, Deed, constant_of, edited_arguments, iterated, method_result
 from .flow import flow_of
 from .found import COMPUTED, UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
-from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, get_locals
+from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, names_in
 from .stack import Expression, stacks_of
 
 _DEEPEST = 12  # Of calls.
@@ -73,9 +73,7 @@ class Reading:
 
     def of_frame(self, frame: FrameType, places: Sequence[int]) -> list[tuple[int, Deed]]:
         """A deed inside a function has the place of its call."""
-        return self._read_all(
-            _Scope(frame.f_code, ChainMap(get_locals(frame), frame.f_globals, vars(builtins))), places
-        )
+        return self._read_all(_Scope(frame.f_code, names_in(frame)), places)
 
     def used_by(self, method: MethodType) -> list[object]:
         """The objects that it hands over, and the parameters that it names."""

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._frames.flow import flow_of, place_of
 from .._frames.found import OF_A_LAYOUT, UNKNOWN, attribute_of, item_of
-from .._frames.interpreter import Effect, get_locals
+from .._frames.interpreter import Effect, names_in
 from .._frames.stack import Expression, stacks_of
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.differences import is_number
@@ -156,8 +156,7 @@ class _Statement:
         """As it is now, where that can be read without running any of the user's code."""
         effect, detail = expression.effect, expression.detail
         if effect is Effect.VARIABLE:
-            spaces = (get_locals(self._frame), self._frame.f_globals, vars(builtins))
-            return next((space[detail] for space in spaces if detail in space), UNKNOWN)
+            return names_in(self._frame).get(detail, UNKNOWN)
         if effect is Effect.ATTRIBUTE:
             return attribute_of(self._value(expression.operands[0]), detail)
         if effect is Effect.ITEM:
