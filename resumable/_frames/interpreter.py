@@ -165,7 +165,7 @@ def decode(code: CodeType) -> list[Instruction]:
             detail=detail,
             keywords=texts if has_keywords else SPREAD * (found.opname == "CALL_FUNCTION_EX"),
             falls_through=found.opname not in _GOTOS and found.opname not in _ENDS,
-            target=found.argval if found.opcode in _JUMPS else None,
+            target=found.argval if found.opcode in _JUMPS and not _begins_a_guard(found) else None,
             handlers=tuple(handler for start, end, handler in guarded if start <= found.offset < end),
         )
         decoded.append(instruction)
@@ -218,7 +218,12 @@ def _guarded_spans(code: CodeType, raw: list[dis.Instruction]) -> Iterator[tuple
     if sys.version_info >= (3, 11):
         yield from ((e.start, e.end, e.target) for e in dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
     else:
-        yield from ((i.offset, i.argval, i.argval) for i in raw if i.opname.startswith("SETUP_") and i.opcode in _JUMPS)
+        yield from ((i.offset, i.argval, i.argval) for i in raw if _begins_a_guard(i))
+
+
+def _begins_a_guard(found: dis.Instruction) -> bool:
+    """Before 3.11 a `try` or a `with` names its handler as if it jumped there."""
+    return found.opname.startswith("SETUP_") and found.opcode in _JUMPS
 
 
 def _accesses(found: dis.Instruction, code: CodeType) -> Iterator[tuple[str, bool]]:
