@@ -23,12 +23,12 @@ load_post_hooks = Private("torch", "_load_state_dict_post_hooks")
 forward_pre_hooks = Private("torch", "_forward_pre_hooks")
 pruned_name = Private("torch", "_tensor_name")
 has_rebuilt_buckets = Private("torch", "_has_rebuilt_buckets")
-_TABLES = frozenset(vars(nn.Module())) - {"training"}
+_MADE_BY_INIT = vars(nn.Module()).keys() & {"_modules"}  # A copy gets the tables of hooks without it.
 
 
 def is_module(value: object) -> TypeGuard[nn.Module]:
     """A subclass that skips the `__init__` of `nn.Module`, as some transforms and losses do, is an ordinary class."""
-    return issubclass(type(value), nn.Module) and not _TABLES.isdisjoint(vars(value))
+    return issubclass(type(value), nn.Module) and vars(value).keys() >= _MADE_BY_INIT
 
 
 def has_freed_its_tensors(node: object) -> bool:

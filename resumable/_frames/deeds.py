@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from .._graph.classes import is_users, users_classes
 from .found import UNKNOWN, Found, Maybe, container, contents, either
 
+EXIT = "__exit__"
 # The methods that give their object itself, a view of it, or a new container of its parts.
 _ITSELF = {"to", "train", "eval", "cpu", "cuda", "float", "half"}
 _VIEWS = {"detach", "view", "view_as", "flatten", "t"}
@@ -19,6 +23,7 @@ _PARTS = {
     *("parameters", "buffers", "modules", "children", "state_dict"),
     *("named_parameters", "named_buffers", "named_modules", "named_children"),
 }
+_FUNCTIONS = (FunctionType, MethodType, staticmethod, classmethod)
 _COPYING = (list, tuple, iter, reversed, sorted, dict, OrderedDict)
 _ONLY_LOOKING = (print, isinstance, hasattr, getattr, type, len, id, str, repr, torch.save, copy.deepcopy)
 
@@ -100,3 +105,18 @@ def iterated(function: object, name: str, arguments: Arguments) -> Sequence[Mayb
 
 def constant_of(maybe: Maybe) -> object:
     return maybe[0].value if len(maybe) == 1 else UNKNOWN
+
+
+def pieces_of(maybe: Maybe) -> tuple[str, ...]:
+    """The words that are known to be in a text."""
+    if type(text := constant_of(maybe)) is str:
+        return tuple(re.findall(r"(?<![%\w])\w+", text))
+    return maybe[0].texts if len(maybe) == 1 else ()
+
+
+def computed_names(attribute: Found, holder: Found) -> list[str]:
+    """Of the functions in a module or an object of the user's, those that a computed name may be."""
+    is_own = is_users(holder.value) if holder.is_a(ModuleType) else users_classes(holder.value)
+    tables = [*map(vars, users_classes(holder.value)), getattr(holder.value, "__dict__", {})] if is_own else []
+    functions = (name for table in tables for name, it in table.items() if type(it) in _FUNCTIONS)
+    return [name for name in functions if not name.startswith("__") and all(it in name for it in attribute.texts)]

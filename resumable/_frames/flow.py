@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -33,7 +33,8 @@ class Rest:
     """What may follow a place in one iteration of the innermost loop around it, or in its function if there is none."""
 
     places: frozenset[int]  # Those from which the loop goes round.
-    detours: frozenset[int]  # Those in a branch that ends with `break` or `return`, or that handles an exception.
+    handling: frozenset[int]  # Those in its `except` branches.
+    ways_out: frozenset[int] = frozenset()  # Those in a branch that ends with `break` or `return`.
     head: int | None = None
 
 
@@ -203,19 +204,34 @@ class Flow:
             known = len(ways)
             ways.update(at for at in inside if not ways.isdisjoint(self.successors(at)))
         places = frozenset(at for at in ways if at > place)
-        detours = self._ways_out(places, self.instructions[place].line) | self._handling(places, place, turns=ways)
-        return Rest(places, detours, head)
+        ways_out = self._ways_out(places, self.instructions[place].line)
+        return Rest(places, self._handling(places, place, turns=ways), ways_out, head)
 
     def _handling(self, places: frozenset[int], start: int, turns: set[int] | None) -> frozenset[int]:
-        """The `except` branches of the calls at these places. Not those that are around the loop, if there is one."""
-        calls = (it for it in map(self.instructions.__getitem__, places) if it.role is Role.CALL)
+        """Of a `try` that begins after `start`. Or of one around it and inside the loop, if it has a call left."""
+        ahead, around = [self.instructions[at] for at in places], self._guards(start)
+        of_calls = {handler for it in ahead if it.role is Role.CALL for handler in it.handlers}
         found = set[int]()
-        for handler in {handler for call in calls for handler in call.handlers}:
+        for handler in {handler for it in ahead for handler in it.handlers}:
             branch = self._without_exceptions_from(self.place(handler), ends=self._ordinary)
-            begins_later = handler not in self.instructions[start].handlers
-            if turns is None or begins_later or not turns.isdisjoint(branch):
+            is_inside_the_loop = turns is None or not turns.isdisjoint(branch)
+            if handler not in around or (handler in of_calls and is_inside_the_loop):
                 found |= branch - self._ordinary
         return frozenset(found)
+
+    def _guards(self, place: int) -> set[int]:
+        """The handlers of every `try` and `with` around this place."""
+        found = list(self.instructions[place].handlers)
+        for handler in found:
+            found += set(self.instructions[self.place(handler)].handlers).difference(found)
+        return set(found)
+
+    def withs_around(self, place: int, among: Iterable[int]) -> Iterator[int]:
+        """Where each is entered."""
+        for at in (at for at in among if self.instructions[at].role is Role.ENTER):
+            own = (self._guards(inside) - self._guards(at - 1) for inside in range(at, place + 1))
+            if not self._guards(place).isdisjoint(next(filter(None, own), ())):
+                yield at
 
     @functools.cached_property
     def _ordinary(self) -> set[int]:

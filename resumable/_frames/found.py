@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from .._graph import is_leaf
 UNKNOWN: Any = object()
 COMPUTED = "<computed>"  # In place of an attribute's name that only running the code would give.
 OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
-_MOST = 8  # Of the things that one expression may stand for. The others are merged into one that is unknown.
+_MOST = 8  # Of the things of one kind that an expression may stand for.
+_MOST_LOOKED_AT = 64  # Of a container's items.
 _SEQUENCES = (list, tuple, deque, set)
 
 
@@ -34,6 +35,8 @@ class Found(NamedTuple):
     items: Maybe = ()  # Of a new container. For a dict, its values.
     row: tuple[Maybe, ...] = ()  # Of a new tuple, by position.
     receiver: Found | None = None  # Of a method.
+    texts: tuple[str, ...] = ()  # The known pieces of a computed text, or of a computed attribute's name.
+    at_exit: tuple[Any, ...] = ()  # The deeds of a new manager at the end of its `with`.
 
     def is_a(self, *types: type) -> bool:
         return issubclass(type(self.value), types)  # `isinstance` would ask a proxy for its class.
@@ -52,8 +55,8 @@ class Found(NamedTuple):
             return either(self.part(layer) for layer in _layers_of(self.value))
         for kind in (kind for kind in (dict, *_SEQUENCES) if self.is_a(kind)):
             values = dict.values(self.value) if kind is dict else kind.__iter__(self.value)
-            first = [self.part(value) for value in list(islice(values, _MOST))]
-            return (*first[: _MOST - 1], self.part()) if kind.__len__(self.value) > _MOST else tuple(first)
+            first = [self.part(value) for value in list(islice(values, _MOST_LOOKED_AT))]
+            return _at_most(first)
         if self.is_a(nn.Module, Tensor, np.ndarray) or (self.value is UNKNOWN and self.holders):
             return (self.part(),)
         return either(self.items, *self.row)
@@ -83,9 +86,22 @@ def either(*options: Iterable[Found]) -> Maybe:
     found = [it for option in options for it in option]
     if len(found) > _MOST:
         found = list({(id(it.value), id(it.items), *map(id, it.holders)): it for it in found}.values())
-    if len(found) > _MOST:
-        found[_MOST - 1 :] = [Found(holders=found[-1].holders)]
-    return tuple(found)
+    return _at_most(found)
+
+
+def _at_most(found: list[Found]) -> Maybe:
+    """The first few, one of each further kind, and an unknown one for the rest."""
+    if len(found) <= _MOST:
+        return tuple(found)
+    first, kinds = found[: _MOST - 1], {_kind(it.value): it for it in reversed(found)}
+    known = {_kind(it.value) for it in first}
+    return (*first, *(it for kind, it in kinds.items() if kind not in known), Found(holders=found[-1].holders))
+
+
+def _kind(value: object) -> int:
+    """Equal for those that run the same code when they are used."""
+    function = value.__func__ if type(value) is MethodType else value
+    return id(function.__code__ if type(function) is FunctionType else type(value))
 
 
 def contents(maybe: Maybe) -> Maybe:
@@ -98,7 +114,8 @@ def container(items: Maybe) -> Maybe:
 
 def identity(maybe: Maybe) -> Hashable:
     """Equal for those that stand for the same, while they live."""
-    return tuple((*map(id, (it.value, it.receiver, it.items, it.row, *it.holders)), it.attributes[-1:]) for it in maybe)
+    objects = ((it.value, it.receiver, it.items, it.row, *it.holders) for it in maybe)
+    return tuple((*map(id, own), it.attributes[-1:], it.texts) for it, own in zip(maybe, objects, strict=True))
 
 
 def attribute_of(holder: Any, name: str) -> Any:

@@ -34,6 +34,7 @@ class Role(enum.Enum):
     OTHER = enum.auto()
     START = enum.auto()  # Asks for an iterator.
     ADVANCE = enum.auto()  # The head of a `for` loop.
+    ENTER = enum.auto()  # Takes a `with` statement's manager.
     DELEGATE = enum.auto()  # `yield from`.
     YIELD = enum.auto()
     RETURN = enum.auto()
@@ -51,6 +52,7 @@ _ROLES = {
     "FOR_ITER": Role.ADVANCE,
     "YIELD_VALUE": Role.YIELD,
     **dict.fromkeys(("RETURN_VALUE", "RETURN_CONST"), Role.RETURN),
+    **dict.fromkeys(("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"), Role.ENTER),
     **dict.fromkeys(("YIELD_FROM", "SEND"), Role.DELEGATE),
     **dict.fromkeys(("POP_TOP", "POP_ITER"), Role.DISCARD),
     **dict.fromkeys(("LIST_APPEND", "SET_ADD", "MAP_ADD"), Role.COLLECT),

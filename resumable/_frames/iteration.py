@@ -43,9 +43,9 @@ def iteration_around(frames: Sequence[FrameType]) -> list[Stretch]:
 
 
 def stretches_outside_loops(frames: Sequence[FrameType]) -> list[Stretch]:
-    """From the last of the frames outwards, as far as one that is in a loop."""
+    """From the last of the frames outwards, as far as one that is in a loop. The call under way counts as run."""
     places = ((frame, place_of(frame)) for frame in reversed(frames))
-    stretches = (Stretch(frame, range(at), flow_of(frame.f_code).rest_after(at)) for frame, at in places)
+    stretches = (Stretch(frame, range(at + 1), flow_of(frame.f_code).rest_after(at)) for frame, at in places)
     return list(takewhile(lambda it: it.rest.head is None, stretches))
 
 

@@ -18,8 +18,18 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._graph.classes import is_users, users_classes
-from .deeds import Arguments, Deed, constant_of, edited_arguments, iterated, method_result
-from .flow import flow_of
+from .deeds import (
+    EXIT,
+    Arguments,
+    Deed,
+    computed_names,
+    constant_of,
+    edited_arguments,
+    iterated,
+    method_result,
+    pieces_of,
+)
+from .flow import flow_of, place_of
 from .found import COMPUTED, UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
 from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, names_in
 from .stack import Expression, stacks_of
@@ -75,6 +85,11 @@ class Reading:
         """A deed inside a function has the place of its call."""
         return self._read_all(_Scope(frame.f_code, names_in(frame)), places)
 
+    def of_exits(self, frame: FrameType, before: Sequence[int]) -> list[tuple[int, Deed]]:
+        """Of the `with` blocks that the frame has entered at these places, and is still in."""
+        entered = set(flow_of(frame.f_code).withs_around(place_of(frame), before))
+        return [(at, deed) for at, deed in self.of_frame(frame, before if entered else ()) if at in entered]
+
     def used_by(self, method: MethodType) -> list[object]:
         """The objects that it hands over, and the parameters that it names."""
         self._own = method.__self__
@@ -104,6 +119,11 @@ class Reading:
             self._deeds += (Deed(False, it, name) for it in whole)
         elif role is Role.START and operands:
             self._item = self._iterate(self._find(operands[0], scope))
+        elif role is Role.ENTER and operands:
+            for manager in self._find(operands[0], scope):
+                self._deeds += manager.at_exit
+                for method in self._attribute(manager, EXIT) if users_classes(manager.value) else ():
+                    self._call(method, Arguments())
         elif role in (Role.COLLECT, Role.YIELD):  # Found now, while a comprehension's variables stand.
             items = either(*[self._find(it, scope) for it in operands])
             scope.returned = either(scope.returned, container(items) if role is Role.YIELD else ())
@@ -128,8 +148,9 @@ class Reading:
         """Note its deeds, and give its result."""
         callee, arguments = self._resolve(callee, arguments)
         function, receiver = callee.value, callee.receiver
-        if receiver and callee.attributes[-1:] == (COMPUTED,) and not self._surely:
-            self._call_any_method(receiver, arguments)
+        if receiver and callee.attributes[-1:] == (COMPUTED,) and (names := computed_names(callee, receiver)):
+            self._call_any_of(() if self._surely else names, receiver, arguments)
+            return ()
         is_named = callee.attributes and not callee.is_a(nn.Module) and (receiver or function is not UNKNOWN)
         name = callee.attributes[-1] if is_named else _name_of(function)
         given = arguments.after((receiver,)) if receiver else arguments
@@ -152,11 +173,10 @@ class Reading:
                 self._call(handed, Arguments())
         return method_result(receiver, name, arguments) if receiver else self._result(function, name, arguments)
 
-    def _call_any_method(self, receiver: Found, arguments: Arguments) -> None:
+    def _call_any_of(self, names: Sequence[str], holder: Found, arguments: Arguments) -> None:
         first = len(self._deeds)
-        members = (it for cls in users_classes(receiver.value) for name, it in vars(cls).items() if name[:2] != "__")
-        for method in (it for it in members if type(it) is FunctionType):
-            self._follow(method, arguments.after((receiver,)))
+        for callee in (it for name in names for it in self._attribute(holder, name)):
+            self._call(callee, arguments)
         self._deeds[first:] = [deed._replace(is_a_guess=True) for deed in self._deeds[first:]]
 
     def _resolve(self, callee: Found, arguments: Arguments) -> tuple[Found, Arguments]:
@@ -179,7 +199,10 @@ class Reading:
         if function is getattr and type(key := constant_of(arguments.at(1))) is str:
             return either(*[self._attribute(it, key) for it in arguments.at(0)], arguments.at(2))
         if function is getattr:
-            return tuple(it.part(UNKNOWN, COMPUTED)._replace(receiver=it) for it in arguments.at(0))
+            texts = pieces_of(arguments.at(1))
+            return tuple(it.part(UNKNOWN, COMPUTED)._replace(receiver=it, texts=texts) for it in arguments.at(0))
+        if type(function) is type and is_users(function) and attribute_of(function, EXIT) is not UNKNOWN:
+            return (Found(at_exit=(Deed(True, Found(), EXIT, either(*arguments.all())),)),)
         if function is next:
             self._deeds += (Deed(True, it, "__next__", is_followed=True) for it in arguments.at(0))
             return contents(arguments.at(0))
@@ -200,9 +223,10 @@ class Reading:
             scope, places = self._scope_of(function, arguments), range(len(flow_of(code).instructions))
             self._open.append(code)
             self._work += len(places)
-            deeds = {id(deed): deed for _, deed in self._read_all(scope, places)}
+            read = self._read_all(scope, places)
             self._open.pop()
-            call = _Call(list(deeds.values()), scope.returned, arguments)
+            deeds = {id(deed): deed for _, deed in read}
+            call = _Call(list(deeds.values()), _with_exit(scope, read), arguments)
             if type(function) is FunctionType:
                 self._calls[key] = call
         self._deeds += call.deeds
@@ -246,7 +270,8 @@ class Reading:
             return _inherited(scope, detail)
         found = [self._find(it, scope) for it in operands]
         if effect in (Effect.OPERATION, Effect.UNKNOWN) and detail != SLICING:
-            return ()
+            texts = tuple(text for it in found for text in pieces_of(it))
+            return (Found(texts=texts),) if texts else ()
         if effect is Effect.PACK:
             return (Found(items=either(*found), row=tuple(found) if detail == len(found) else ()),)
         if effect is Effect.FUNCTION:
@@ -279,6 +304,13 @@ class Reading:
             return (Found(value.__func__, (), (name,), receiver=cls if type(value) is classmethod else None),)
         is_method = not whole.is_a(ModuleType, type) and (value is UNKNOWN or callable(declared))
         return (whole.part(value, name)._replace(receiver=whole if is_method else None),)
+
+
+def _with_exit(scope: _Scope, deeds: list[tuple[int, Deed]]) -> Maybe:
+    """What the code gives. A generator may be a manager, whose exit is what follows its `yield`."""
+    pause = next((at for at, it in enumerate(flow_of(scope.code).instructions) if it.role is Role.YIELD), None)
+    later = () if pause is None else tuple(deed for at, deed in deeds if at > pause)
+    return (*scope.returned, Found(at_exit=later)) if later else scope.returned
 
 
 def _is_super(expression: Expression) -> bool:

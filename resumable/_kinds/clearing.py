@@ -38,16 +38,16 @@ def clearings_before_next_step(optimizer: Optimizer) -> list[Clearing] | None:
     def is_the_next_step(deed: Deed) -> bool:
         return _uses(deed) and deed.subject.value is optimizer
 
-    stretches, surely = [*filter(_is_users, _iteration())], Reading(surely=True)
-    if not stretches:  # Outside the user's loops.
-        stretches = [*filter(_is_users, stretches_outside_loops(_frames()))]
-        if not any(name.endswith("backward") for name in calls_before(stretches, Reading())):
-            return None
-        if any(map(is_the_next_step, _rest(stretches, Reading()))):
-            return _clearings(takewhile(lambda deed: not is_the_next_step(deed), _rest(stretches, surely)))
-    # The loop goes round, or else these functions are taken to be called again.
-    before = (deed for it in stretches for _, deed in surely.of_frame(it.frame, it.before) if deed.is_call)
-    return _clearings((*before, *_rest(stretches, surely)))
+    surely = Reading(surely=True)
+    if stretches := [*filter(_is_users, _iteration())]:
+        return _clearings((*_made(stretches, surely), *_rest(stretches, surely)))
+    stretches = [*filter(_is_users, stretches_outside_loops(_frames()))]
+    if not any(name.endswith("backward") for name in calls_before(stretches, Reading())):
+        return None
+    way = takewhile(lambda deed: not is_the_next_step(deed), _rest(stretches, surely))
+    ahead = [it for it in _clearings(way) if it.parameters]  # Any other may be of a model that is yet to be built.
+    is_next_step_in_sight = any(map(is_the_next_step, _rest(stretches, Reading())))
+    return ahead if is_next_step_in_sight else ahead + _clearings(_made(stretches, surely))  # They are called again.
 
 
 class Ahead:
@@ -100,6 +100,11 @@ def _frames() -> list[FrameType]:
 
 def _is_users(stretch: Stretch) -> bool:
     return is_users(stretch.frame.f_code)
+
+
+def _made(stretches: Iterable[Stretch], reading: Reading) -> Iterator[Deed]:
+    """The calls that the iteration has made so far."""
+    return (deed for it in stretches for _, deed in reading.of_frame(it.frame, it.before) if deed.is_call)
 
 
 def _rest(stretches: Iterable[Stretch], reading: Reading) -> Iterator[Deed]:

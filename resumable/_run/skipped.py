@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from .._frames.deeds import Deed, works_in_place
+from .._frames.deeds import EXIT, Deed, works_in_place
 from .._frames.flow import flow_of
 from .._frames.found import COMPUTED, UNKNOWN, attribute_of
 from .._frames.iteration import calls_before, iteration_around
 from .._frames.reading import Reading
 from .._generators import is_generator, is_global_generator
 from .._graph import Baseline, is_clock, is_handle, is_leaf
+from .._graph.classes import is_in
 from .._plan.plan import Plan
 from .._state import ResumableState
 
@@ -39,7 +41,7 @@ class Use(NamedTuple):
 
     entry: str  # Or a part of one.
     place: str
-    moves: bool  # Whether it is stepped or edited, and not only run, logged to, or moved on a detour.
+    moves: bool  # Whether it is stepped or edited, and not only run, logged to, or moved in a rare branch.
 
 
 def skipped_uses(
@@ -48,11 +50,12 @@ def skipped_uses(
     """After a save that ends no step, a module's run does not count, and nothing does if the training follows."""
     found, owners, stretches = list[Use](), _Owners(entries, baseline), iteration_around(frames)
     reading = Reading()
-    for frame, _, rest in stretches:
+    for frame, before, rest in stretches:
         flow, file = flow_of(frame.f_code), Path(frame.f_code.co_filename).name
-        for at, deed in reading.of_frame(frame, sorted(rest.places | rest.detours)):
-            place, goes_round = f"{file}:{flow.instructions[at].line}", at in rest.places
-            is_ordinary = goes_round and not deed.is_a_guess
+        deeds = reading.of_frame(frame, sorted(rest.places | rest.handling | rest.ways_out))
+        for at, deed in (*deeds, *reading.of_exits(frame, before)):
+            place, goes_round = f"{file}:{flow.instructions[at].line}", at not in rest.ways_out
+            is_ordinary = goes_round and at not in rest.handling and not deed.is_a_guess
             found += (Use(name, place, moves and is_ordinary) for name, moves in owners.changed_by(deed))
             if goes_round:
                 found += (Use(name, place, False) for name in owners.drawn_from_by(deed))
@@ -108,11 +111,12 @@ class _Owners:
 
 
 def _left_to_a_library(deed: Deed) -> Iterator[object]:
-    """A module that is run or handed over, and an optimizer or scheduler that is handed over."""
-    for value in deed.handed_over():
-        is_argument = value is not deed.subject.value and not deed.is_followed
-        if issubclass(type(value), (nn.Module, Optimizer, LRScheduler) if is_argument else nn.Module):
-            yield value
+    """A module that is run or handed over, and an optimizer or scheduler that a package's function or a `with` gets."""
+    callee = deed.subject.value
+    is_a_packages = type(callee) is FunctionType and not is_in(callee.__module__, sys.stdlib_module_names)
+    may_step = (is_a_packages and not deed.is_followed) or deed.name == EXIT
+    kinds = (nn.Module, Optimizer, LRScheduler) if may_step else nn.Module
+    return (value for value in deed.handed_over() if issubclass(type(value), kinds))
 
 
 def _may_change(deed: Deed) -> bool:

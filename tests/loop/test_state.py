@@ -52,7 +52,7 @@ def test_a_module_that_skips_its_bases_init_is_an_ordinary_object(tmp_path):
                 self.calls += 1
                 return torch.stack(*batch) * self.calls if batch else 1 / self.calls
 
-        ramp, loader = Ramp(), DataLoader(data, 4, collate_fn=Ramp())
+        ramp, loader = Ramp(), DataLoader(data, 4, collate_fn=copy.deepcopy(Ramp()))
         for epoch in loop(range(2), RUN):
             for x in loop(loader):
                 learn(x, ramp())

@@ -109,7 +109,7 @@ def test_logs_caches_and_new_files_are_free(project, monkeypatch):
         "memory = SharedMemory(create=True, size=9); memory.buf[:2] = b'\\x80\\x04'; memory.unlink()"
     )
     assert verdict.output[-1:] == ["reached its end"], str(verdict)
-    assert all(note.startswith("The script replaced files of yours.") for note in verdict.notes)
+    assert all(note.startswith("Kept your ") for note in verdict.notes)
 
 
 def test_a_log_or_table_that_it_replaces_or_deletes_is_put_back(project):

@@ -1,7 +1,9 @@
 """What follows the call that saved is skipped by a resume, and the report names it."""
 
+import logging  # noqa: F401
 import warnings
 from collections import OrderedDict  # noqa: F401
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from unittest.mock import MagicMock
 
@@ -24,6 +26,12 @@ class Agent:
     @torch.no_grad()
     def evaluate(self):
         return loss_of(self.net)
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        self.rate.step()
 
     def log(self):
         print(self.rate.get_last_lr())
@@ -53,6 +61,13 @@ def size(model):
 
 def unwrap(model):
     return model.module if hasattr(model, "module") else model
+
+
+@contextmanager
+def stepping(after, before=None):
+    before and before.step()
+    yield
+    after and after.step()
 
 
 @lru_cache
@@ -180,9 +195,16 @@ STATEMENTS = {
     "getattr(schedule, 'STEP'.lower())()": "uses scheduler, is skipped.",
     "getattr(heir, 'TICK'.lower())()": "uses scheduler, rng, model, is skipped.",
     "print(getattr(schedule, 'GAMMA'.lower()))": EXACT,
-    "heir or MagicMock()(optimizer)": "uses optimizer, is skipped.",
+    "heir or torch.optim.swa_utils.update_bn(optimizer)": "uses optimizer, is skipped.",
+    "logging.debug('%s', optimizer); list(enumerate([optimizer, schedule])); vars(schedule)": EXACT,
+    "name = 'og'; getattr(heir, f'l{name}')()": EXACT,
+    "name = 'one'; getattr(heir, 'tick_%s' % name)(schedule)": "uses scheduler, is skipped.",
+    "for hook in HOOKS: hook(schedule)": INEXACT,
+    "with stepping(schedule): pass": INEXACT,
+    "with heir: pass": INEXACT,
     "heir or [(layer.weight.zero_(), UNBUILT[0]) for layer in UNBUILT]": EXACT,
 }
+HOOKS = [*[id] * 9, cached_tick.__wrapped__, id]
 DECAYS, UNBUILT = [partial(decay, factor=0.9)], Unbuilt()
 
 
@@ -296,13 +318,19 @@ HANDLERS = {
     "try:\n    print()\n    run.step()\nexcept OSError:\n    schedule.step()": EXACT,
     "try:\n    print()\nexcept OSError:\n    schedule.step()\nrun.step()\nprint()": EXACT,
     "run.step()\ntry:\n    print()\nexcept OSError:\n    break": EXACT,
+    "run.step()\ntry:\n    {}[0]\nexcept KeyError:\n    torch.rand(1)": "uses rng, is skipped.",
+    "with stepping(schedule):\n    run.step()": INEXACT,
+    "with agent, torch.no_grad():\n    run.step()": INEXACT,
+    "with Agent(None, schedule):\n    run.step()": "uses scheduler, is skipped.",
+    "with stepping(0, before=schedule):\n    run.step()": EXACT,
+    "with stepping(schedule):\n    pass\nwith torch.no_grad():\n    run.step()": EXACT,
     "run.step()\nwith torch.no_grad():\n    print()": EXACT,
 }
 
 
 @pytest.mark.parametrize("header", ["for _ in range(9)", "while state.step < 9", "while True"])
 @pytest.mark.parametrize("lines", HANDLERS)
-def test_so_is_a_branch_that_handles_an_exception_of_the_rest(header, lines, tmp_path):
+def test_handlers_and_the_exits_of_with_blocks_belong_to_the_rest(header, lines, tmp_path):
     assert resumed(tmp_path, header, lines.replace("\n", "\n" + " " * 16)).split("\n")[0].endswith(HANDLERS[lines])
 
 

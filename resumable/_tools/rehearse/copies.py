@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import shutil
@@ -37,8 +38,9 @@ def keep(file: Path, folder: Path, scripts: Iterable[str]) -> None:
 def keep_version(folder: Path, occasion: str) -> None:
     """Of a file that has a copy already, once for each occasion. Any program may have written to it since."""
     path, version = _origin(folder)[0], folder / f"{_VERSION}{occasion}"
-    is_filled = path.is_file() and not path.is_symlink() and path.stat().st_size > 0
-    if is_filled and not version.exists() and not _is_as_copied(folder):
+    if version.exists() or path.is_symlink() or not path.is_file() or not path.stat().st_size:
+        return
+    if (copy := folder / "file").is_symlink() or not filecmp.cmp(path, copy, shallow=False):
         shutil.copy2(path, version)
 
 
@@ -61,10 +63,12 @@ def put_back(plan: Plan) -> list[str]:
             kept = spare.take(folder / "file", path.name)
             notes.append(f"Could not put back {path}: {error.strerror or error}. Your version is now {kept}.")
     versions = sorted(plan.marks.glob(f"*{SUFFIX}/{_VERSION}*"), key=os.path.getmtime)
-    for version in versions:
-        spare.take(version, _origin(version.parent)[0].name)
-    if versions:
-        notes.append(f"The script replaced files of yours. What was written there meanwhile is in {spare.folder}.")
+    names = [_origin(version.parent)[0].name for version in versions]
+    for version, name in zip(versions, names, strict=True):
+        spare.take(version, name)
+    if names:
+        files = names[0] + " and others" * (len(set(names)) > 1)
+        notes.append(f"Kept your {files}. What was written there during the rehearsal is in {spare.folder}.")
     return notes
 
 
@@ -89,24 +93,19 @@ def _origin(folder: Path) -> tuple[Path, int]:
     return Path(name), inode
 
 
-def _is_as_copied(folder: Path) -> bool:
-    path, inode = _origin(folder)
-    ours, found = (folder / "file").lstat(), path.lstat()
-    return (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino)
-
-
 def _restore(folder: Path, *, is_in_use: bool) -> None:
     """Into the same file if that is still there, for the sake of its owner and its other names."""
     copy, (path, inode) = folder / "file", _origin(folder)
     if Path(os.path.realpath(path.parent)) != path.parent:
         raise OSError("its folder has become a link")
     with suppress(FileNotFoundError):
-        if _is_as_copied(folder):
+        ours, found = copy.lstat(), path.lstat()
+        if (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino):
             return
         if is_in_use:
             raise OSError("another process may have written it")
         keep_version(folder, "end")
-        if path.lstat().st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
+        if found.st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
             path.unlink()
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(copy, path, follow_symlinks=False)
