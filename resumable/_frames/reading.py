@@ -201,8 +201,8 @@ class Reading:
         if function is getattr:
             texts = pieces_of(arguments.at(1))
             return tuple(it.part(UNKNOWN, COMPUTED)._replace(receiver=it, texts=texts) for it in arguments.at(0))
-        if type(function) is type and is_users(function) and attribute_of(function, EXIT) is not UNKNOWN:
-            return (Found(at_exit=(Deed(True, Found(), EXIT, either(*arguments.all())),)),)
+        if type(function) is type and is_users(function) and type(attribute_of(function, EXIT)) is FunctionType:
+            return self._new_manager(attribute_of(function, EXIT), arguments)
         if function is next:
             self._deeds += (Deed(True, it, "__next__", is_followed=True) for it in arguments.at(0))
             return contents(arguments.at(0))
@@ -212,6 +212,13 @@ class Reading:
         if function is zip or function is enumerate:
             return container((Found(row=items if function is zip else ((), *items)),))
         return container(either(*items))
+
+    def _new_manager(self, exit: FunctionType, arguments: Arguments) -> Maybe:
+        """Its attributes are not there to be read, so it counts as using all that it is given."""
+        outer, self._deeds = self._deeds, [Deed(True, Found(), EXIT, either(*arguments.all()))]
+        self._follow(exit, Arguments([(Found(),)]))
+        self._deeds, at_exit = outer, tuple(self._deeds)
+        return (Found(at_exit=at_exit),)
 
     def _follow(self, function: FunctionType | _Defined, arguments: Arguments) -> Maybe | None:
         """None if it is left unread."""

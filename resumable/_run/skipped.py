@@ -114,7 +114,7 @@ def _left_to_a_library(deed: Deed) -> Iterator[object]:
     """A module that is run or handed over, and an optimizer or scheduler that a package's function or a `with` gets."""
     callee = deed.subject.value
     is_a_packages = type(callee) is FunctionType and not is_in(callee.__module__, sys.stdlib_module_names)
-    may_step = (is_a_packages and not deed.is_followed) or deed.name == EXIT
+    may_step = deed.name == EXIT or (not deed.is_followed and (is_a_packages or deed.name == "step"))
     kinds = (nn.Module, Optimizer, LRScheduler) if may_step else nn.Module
     return (value for value in deed.handed_over() if issubclass(type(value), kinds))
 

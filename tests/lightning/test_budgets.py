@@ -123,6 +123,44 @@ def test_a_callback_that_also_watches_the_loss_keeps_its_patience_and_gets_its_b
     assert resumed.global_step == again.bad_steps == 4 and report_of(resumed).exact
 
 
+class SumsItsOutputs(Callback):
+    tokens = 0
+
+    def on_train_batch_end(self, trainer, module, outputs, *arguments):
+        self.tokens += 8 * outputs["loss"].numel()
+        trainer.should_stop |= self.tokens >= 16
+
+
+def test_a_sum_over_the_outputs_is_no_patience():
+    assert stopped(job_with(), SumsItsOutputs()) == 2
+    with pytest.warns(ResumeWarning, match="callbacks/SumsItsOutputs"):
+        assert stopped(job_with(), SumsItsOutputs(), resume="stopped.ckpt") == 4
+
+
+class ClipsByItsBudget(CallsAFunction):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1 + self.steps)
+        print(norm)
+
+
+class IsReadyFirst(Callback):
+    steps, is_ready = 0, False
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        self.steps += 1
+        if self.steps >= 1:
+            self.is_ready = True
+            next(module.parameters()).data += 1e-3
+        trainer.should_stop |= self.is_ready and self.steps >= 2
+
+
+@pytest.mark.parametrize("kind", [ClipsByItsBudget, IsReadyFirst])
+def test_a_budget_that_steers_a_call_or_a_phase_is_named(kind):
+    assert stopped(job_with(), kind()) == 2
+    with pytest.warns(ResumeWarning, match=f"callbacks/{kind.__name__}/steps"):
+        assert stopped(job_with(), kind(), resume="stopped.ckpt") == 4
+
+
 class ChecksAfterValidation(Callback):
     steps = 0
 

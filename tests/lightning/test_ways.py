@@ -16,7 +16,7 @@ from .stops import job_with
 from .test_stops import stopped
 
 SOURCE = """
-import math, os, pathlib, time
+import math, os, pathlib, time, torch
 from lightning.pytorch import Callback
 
 def is_over(count):
@@ -25,12 +25,20 @@ def is_over(count):
 class Mine(Callback):
     steps = bad = 0
     limit, far, file = 2, 1000, "STOP"
+    reason, off, rows = None, None, [torch.ones(2)] * 2
+
+    def __init__(self):
+        self.began = time.time()
+
+    def ask(self, reason):
+        self.reason = reason
 
     def every(self):
         return len(sorted("abc"))
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         self.steps += 1
+# A comment at the margin.
         next(module.parameters()).data += 1e-3 * self.steps
         loss = outputs["loss"].item()
         self.bad += loss > -1
@@ -59,6 +67,7 @@ def stop_if(*conditions):
 
 
 FILE = "os.path.exists(self.file)"
+SPENDS, ASKS = "self.steps >= self.limit", "trainer.should_stop = True"
 SPENT = {  # The lines, and the step at which they stop a job.
     "a limit that cannot be read": (stop_if(f"self.steps >= len(sorted('ab')) or {FILE}"), 2),
     "an interval that cannot be read": (stop_if("index % self.every() == 0 and index and self.steps >= 2", FILE), 4),
@@ -67,6 +76,15 @@ SPENT = {  # The lines, and the step at which they stop a job.
     "a function that is given the count": (stop_if(f"{FILE} or is_over(self.steps)"), 2),
     "a variable": (f"goes_on = self.steps < self.limit and not {FILE}\n{stop_if('not goes_on')}", 2),
     "a guard against NaN": (stop_if("math.isnan(loss) or self.steps >= self.limit"), 2),
+    "an inner loop's continue": (f"if self.limit:\n    for _ in 'a':\n        continue\n{stop_if(SPENDS, FILE)}", 2),
+    "a helper that notes the reason": (f"if {SPENDS}:\n    self.ask('budget')\n{stop_if('self.reason', FILE)}", 2),
+    "a loop over limits": (f"for used in [self.steps]:\n    if used >= 2:\n        {ASKS}", 2),
+    "a match": (f"match {SPENDS}:\n    case True:\n        {ASKS}", 2),
+    "a walrus": (f"if (left := 2 - self.steps) > 0:\n    print(left)\n{stop_if('left <= 0', FILE)}", 2),
+    "an inner function": (f"def is_due():\n    return {SPENDS}\n{stop_if('is_due()')}", 2),
+    "an exception": (f"try:\n    if {SPENDS}:\n        raise EOFError\nexcept EOFError:\n    {ASKS}", 2),
+    "too many ways": (stop_if(" and ".join(f"({SPENDS} or os.path.exists('{n}'))" for n in range(20))), 2),
+    "a test that cannot be computed": (stop_if(f"{SPENDS} or (not self.limit and max(self.rows) > 0)"), 2),
 }
 
 
@@ -87,6 +105,10 @@ OBEYS_THE_FILE = {
     "one in a variable": f"most = self.far * 2\n{stop_if('self.steps >= most', FILE)}\n    os.remove(self.file)",
     "a warm-up": f"if self.steps < 2:\n    return\n{stop_if(FILE)}\n    os.remove(self.file)",
     "patience": f"{stop_if('self.bad >= self.far', FILE)}\n    os.remove(self.file)",
+    "a limit that is off": f"{stop_if('self.off and self.steps >= self.off', FILE)}\n    os.remove(self.file)",
+    "a list of reasons": stop_if(f"any([self.steps >= self.far, {FILE}])"),
+    "a warm-up that is tested last": stop_if(f"{FILE} and self.steps > 1"),
+    "a check that there is a loss": f"if outputs is None:\n    return\n{stop_if(FILE)}\n    os.remove(self.file)",
     "a guard against NaN": stop_if("math.isnan(loss) or pathlib.Path(self.file).exists()"),
 }
 
@@ -107,6 +129,9 @@ EARLY_STOPPING = {
     "patience that runs out with a budget": stop_if("self.steps >= 2 or self.bad >= 2"),
     "a threshold after a warm-up": stop_if("loss < 1e9 and self.steps >= 2", FILE),
     "a threshold beside a file after a warm-up": stop_if(f"{FILE} and self.steps >= 1", "loss < 1e9 and index"),
+    "patience beside a time limit": stop_if("self.bad >= 2", "time.time() - self.began > 1000"),
+    "a loop over the outputs": f"for it in outputs.values():\n    if index and it < 1e9:\n        {ASKS}",
+    "a floor for the rate": stop_if("index and trainer.optimizers[0].param_groups[0]['lr'] < 1"),
     "a flag that waits a step": f"{stop_if('self.is_done', FILE)}\nself.is_done = self.bad == 1",
 }
 

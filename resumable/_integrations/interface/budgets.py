@@ -61,19 +61,22 @@ class Budgets:
             elif amount_of(value) is not None and (path in marks or has_counted(path, home)):
                 self.counts[path] = home
 
-    def spent(self, ways: Ways) -> Iterator[Budget]:
+    def spent(self, ways: Ways, earlier: Mapping[Path, float | None]) -> Iterator[Budget]:
         """An early stopper keeps its patience, and all else that has not run out."""
         for path, home in self.counts.items():
             tests = [test for test in ways.causes() if path in test.operands]
             is_only_for_the_stop = self._decision.is_only_reader(path)
             may_be_spent = tests or (is_only_for_the_stop and not self._decision.follows_results(STOP))
-            if may_be_spent and not self._is_patience(path):
+            if may_be_spent and not self._is_patience(path, earlier[path]):
                 own = {at: it for at, it in self._limits.items() if any(at in test.operands for test in tests)}
                 steers_more = not is_only_for_the_stop or self._has_other_readers(path)
                 yield Budget(home, own if tests else self._limits, steers_more)
 
-    def _is_patience(self, path: Path) -> bool:
-        home = self.counts[path]
+    def _is_patience(self, path: Path, before: float | None) -> bool:
+        """A whole number that has grown by more than one sums something, such as a batch's tokens."""
+        home, now = self.counts[path], self._decision.value_of(path)
+        if type(now) is int and before is not None and now - before > 1:
+            return False
         return self._decision.follows_results(path) or Decision(home[0], self._owners).follows_results(home)
 
     def _routes(self, path: Path) -> Iterator[Path]:

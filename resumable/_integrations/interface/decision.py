@@ -6,19 +6,24 @@ import ast
 import builtins
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, reduce
+from itertools import islice
+from operator import attrgetter
 from pathlib import PurePath
 from threading import Event
 from types import ModuleType
 from typing import Any, Literal
 
-from .statements import CALLED, ENVIRON, STOP, Statement, methods_of
-from .values import Path, amount_of, is_helper, is_number
+from .statements import CALLED, ENVIRON, STOP, Method, Statement, methods_of
+from .values import Path, amount_of, is_about_a_stop, is_helper, is_number
 
 PROGRESS = ("global_step", "current_epoch", "epoch", "num_input_tokens_seen")  # The trainers' own counts.
-_RESULTS = {"metrics", "logs", "outputs", "callback_metrics", "logged_metrics", "log_history", "best_metric"}
+_COLLECTED = ("metrics", "logs", "outputs", "log_history")
+_RESULT = re.compile(rf"(^|_)({'|'.join(_COLLECTED)}|metric|loss|score|acc|accuracy|parameters|optimizers?|lr)$")
+_MOST_PARTS = 16
 _NEUTRAL_ARGUMENTS = ("args", "control", "batch", "inputs")  # Of a hook: settings, what is due, and what is counted.
 _NEUTRAL_ATTRIBUTES = {"sanity_checking", "is_global_zero", "is_world_process_zero", "is_local_process_zero"}
 _NEUTRAL_ATTRIBUTES |= {"world_size", "num_devices", "accumulate_grad_batches", "log_every_n_steps"}
@@ -28,31 +33,44 @@ Source = Literal["progress", "world", "unknown"]
 
 
 class Decision:
-    """That of the owner with this name."""
+    """That of the owner with this name. `step` is the trainer's `global_step`, where that matters."""
 
-    def __init__(self, name: str, owners: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, owners: Mapping[str, Any], step: int | None = None) -> None:
         self.name, self._owners, owner = name, owners, owners[name]
         holders: dict[Path, Any] = {(name,): owner}
         holders |= {(name, key): value for key, value in vars(owner).items() if is_helper(value)}
         self._methods = [method for path, holder in holders.items() for method in methods_of(holder, path)]
-        given = {"pl_module": owners.get("model"), "module": owners.get("model")}  # To Lightning's hooks.
+        for method in self._methods:
+            method.callees = {it.path for it in self._methods}
+        given: dict[str, Any] = {
+            "pl_module": owners.get("model"),
+            "module": owners.get("model"),
+        }  # To Lightning's hooks.
         given["trainer"] = {"lightning_module": owners.get("model"), "datamodule": owners.get("datamodule")}
         given["args"] = getattr(owners.get("trainer"), "args", None)  # To the Trainer's.
+        given["state"] = {"global_step": step}
+        given["trainer"] |= given["state"]
         self._roots = {name: owner, ENVIRON: dict(os.environ)}
         self._roots |= {method.scope: given | method.outer for method in self._methods}
         self._all = [statement for method in self._methods for statement in method.statements]
         calls = [it for it in self._all if any(isinstance(node, ast.Call) for node in ast.walk(it.value))]
         self._all += [argument for method in self._methods for it in calls for argument in method.arguments_in(it)]
-        self.reads = self.behind(STOP)
+        self._all = [it._replace(reads=self.with_parts(it.reads)) for it in self._all]
+        self.reads = self._behind(STOP, attrgetter("reads"))
         self._leading = [it for it in self._all if it.sets & self.reads]  # To the stop.
 
     def setters(self, path: Path) -> list[Statement]:
         return [it for it in self._all if path in it.sets]
 
-    def behind(self, value: Path) -> set[Path]:
+    def is_computed(self, path: Path) -> bool:
+        """Whether it is a local variable, or the result of a method or a function."""
+        is_a_variable = len(path) == 2 and path[0] != self.name
+        return any(is_a_variable or path == it.method.path for it in self.setters(path))
+
+    def _behind(self, value: Path, inputs: Callable[[Statement], set[Path]]) -> set[Path]:
         """All that it is computed from, or set under."""
         found = {value}
-        while more := {path for it in self._all if it.sets & found for path in it.reads} - found:
+        while more := {path for it in self._all if it.sets & found for path in inputs(it)} - found:
             found |= more
         return found
 
@@ -60,14 +78,65 @@ class Decision:
         """None if there is none, as for a local variable. No property is run."""
         return reduce(_part, path[1:], self._roots.get(path[0]))
 
+    def is_none(self, path: Path) -> bool:
+        """Whether it is an attribute of the owner's that is there, and is None."""
+        return path[0] == self.name and inspect.getattr_static(self.value_of(path[:-1]), path[-1], path) is None
+
     def limit_at(self, path: Path) -> float | None:
         """It may be a text, as the environment's variables are."""
-        value = self.value_of(path)
+        value: Any = None if path[-1] in PROGRESS else self.value_of(path)
         return float(value) if is_number(value) else _as_number(value)
 
     def follows_results(self, value: Path) -> bool:
         """As early stopping and its patience do."""
-        return any(not _RESULTS.isdisjoint(path) for path in self.behind(value))
+        return any(_RESULT.search(part) for path in self.steered_by(value) for part in path[1:])
+
+    def steered_by(self, value: Path) -> set[Path]:
+        return self._behind(value, self.steering)
+
+    def steering(self, statement: Statement) -> set[Path]:
+        """What it reads, apart from the checks that nearly every step passes."""
+        pending, kept = list(statement.conditions), [statement.value]
+        for test, holds in pending:
+            match test:
+                case ast.UnaryOp(ast.Not(), operand):
+                    pending.append((operand, not holds))
+                case ast.BoolOp(_, operands):
+                    pending += ((it, holds) for it in operands)
+                case _ if not self.is_routine(test, holds, statement.method):
+                    kept.append(test)
+        return statement.method.reads(kept) | {path for path in statement.reads if path[-1] == CALLED}
+
+    def is_routine(self, test: ast.AST, holds: bool, method: Method) -> bool:
+        """Whether it only finds that a result is there, that it is finite, or that no stop has been asked for yet."""
+        match test:
+            case ast.Compare(operand, [ast.Is() | ast.IsNot() as kind], [ast.Constant(None)]):
+                is_there = isinstance(kind, ast.IsNot) == holds
+                return is_there != self.is_a_request(method.path_of(operand))
+            case ast.Compare(ast.Constant(str()), [ast.In() | ast.NotIn() as kind]):
+                return isinstance(kind, ast.In) == holds
+            case ast.Call(function) if check := re.search(r"is(nan|inf|finite)", ast.unparse(function)):
+                return (check[1] == "finite") == holds
+        path = method.path_of(test)
+        return bool(path) and (path[-1] in _COLLECTED if holds else self.is_a_request(path))
+
+    def is_a_request(self, path: Path) -> bool:
+        """Whether it is an attribute that alone brings the stop about, or is named so."""
+        is_an_attribute = path[:1] == (self.name,) and not self.is_computed(path)
+        return is_an_attribute and (path in self._enough or is_about_a_stop(path) or path[-1] == "reason")
+
+    def with_parts(self, paths: set[Path]) -> set[Path]:
+        """Also the items of the small dicts among them, and the attributes that the functions there name."""
+        found = set(paths)
+        for path in (path for path in paths if len(path) == 2 and path[0] == self.name):
+            held = self.value_of(path)
+            is_read_by_key = any(other[:-1] == path for other in paths)
+            if isinstance(held, dict) and not is_read_by_key:
+                found.update((*path, key) for key in islice(held, _MOST_PARTS) if type(key) is str)
+            for function in islice(held, _MOST_PARTS) if type(held) in (list, tuple) else [held]:
+                if inspect.isfunction(function) and function.__closure__ and not self.is_computed(path):
+                    found.update((self.name, name) for name in function.__code__.co_names)
+        return found
 
     def may_judge_in(self, hook: str) -> bool:
         """Of a hook that follows an evaluation: whether it may see results, or counts there, as patience is."""
@@ -113,14 +182,24 @@ class Decision:
 
     def is_only_reader(self, path: Path) -> bool:
         """Whether this value, and those that are computed from it, decide nothing but the stop."""
-        idle = [it for it in self._all if it.is_aside or it.sets & self.reads]
-        derived = self._derived({path}, idle, or_under=True)
+        idle = list(filter(self._is_idle, self._all))
+        derived = self._derived({path}, [it for it in idle if not self._makes_a_request(it)], or_under=True)
         places = {place for it in idle for place in ast.walk(it.value)}
         if any(used in derived and at not in places for method in self._methods for used, at in method.loads()):
             return False
-        own = {(*method.path, CALLED) for method in self._methods}
-        work = (it for it in self._all if it.sets & own or not (it.is_aside or it.sets & self.reads))
+        calls = {(*method.path, CALLED) for method in self._methods if not all(map(self._is_idle, method.statements))}
+        work = (it for it in self._all if it.sets & calls or not self._is_idle(it))
         return not any(self._is_steered(it, derived) for it in work)
+
+    def _is_idle(self, statement: Statement) -> bool:
+        """Whether it serves only the stop or a log. A call of a method that is read is judged by that method."""
+        callee = statement.method.path_of(statement.value.func) if isinstance(statement.value, ast.Call) else ()
+        is_a_bare_call = not statement.sets and any(callee == method.path for method in self._methods)
+        serves_the_stop = bool(statement.sets & self.reads) or self._makes_a_request(statement)
+        return statement.is_aside or serves_the_stop or is_a_bare_call
+
+    def _makes_a_request(self, statement: Statement) -> bool:
+        return bool(statement.sets) and all(map(self.is_a_request, statement.sets))
 
     def _derived(self, paths: set[Path], statements: list[Statement], *, or_under: bool = False) -> set[Path]:
         def follows(it: Statement) -> bool:
@@ -140,9 +219,31 @@ class Decision:
         return any(work.method.mentions(paths, test) for test in tests)
 
     def _asks(self, statement: Statement) -> bool:
-        """For the stop: it sets or returns True, or calls a method or function that does so."""
-        always = (it for it in self._leading if not it.conditions and _is_true(it.value))
-        return _is_true(statement.value) or any((*it.method.path, CALLED) in statement.sets for it in always)
+        """For the stop: it sets or returns a True that is enough for it, or calls a method that does so."""
+        is_a_call = isinstance(statement.value, ast.Pass)
+        return (is_a_call or _is_true(statement.value)) and not statement.sets.isdisjoint(self._enough)
+
+    @cached_property
+    def _enough(self) -> set[Path]:
+        """The flags, results and calls of which one alone brings the stop about."""
+        found = {STOP}
+        while more := {path for it in self._leading if it.sets & found for path in _triggers(it)} - found:
+            found |= more
+        return found
+
+
+def _triggers(statement: Statement) -> Iterator[Path]:
+    """Those that are its value, its innermost condition or an `or` in either. Failing all, a call of its method."""
+    is_outright = _is_true(statement.value) or isinstance(statement.value, ast.Pass)
+    if is_outright and not statement.conditions:
+        yield *statement.method.path, CALLED
+    pending = [test for test, holds in statement.conditions[-1:] if holds] if is_outright else [statement.value]
+    for node in pending:
+        match node:
+            case ast.BoolOp(ast.Or(), operands) | ast.Call(ast.Name("bool"), operands):
+                pending += operands
+            case _:
+                yield statement.method.path_of(getattr(node, "func", node))
 
 
 def reads_anothers(holder: object, name: str) -> bool:

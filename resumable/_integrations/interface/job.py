@@ -30,7 +30,6 @@ from .values import (
     Sighting,
     amount_of,
     holder_of,
-    is_about_a_stop,
     is_request,
     label,
     plain_values,
@@ -53,10 +52,22 @@ class _Turn:
 
 
 class Job:
-    """`owners` gives the callbacks and the like by name, and `is_stopping` says whether a stop has been asked for."""
+    """Of one trainer.
 
-    def __init__(self, state: PluginState, owners: Callable[[], Mapping[str, Any]], is_stopping: Callable[[], bool]):
-        self._state, self._owners, self._is_stopping = state, owners, is_stopping
+    Args:
+        owners: Gives the callbacks and the like by name.
+        is_stopping: Whether a stop has been asked for.
+        step_of_run: Gives the trainer's `global_step`.
+    """
+
+    def __init__(
+        self,
+        state: PluginState,
+        owners: Callable[[], Mapping[str, Any]],
+        is_stopping: Callable[[], bool],
+        step_of_run: Callable[[], int],
+    ) -> None:
+        self._state, self._owners, self._is_stopping, self._step_of_run = state, owners, is_stopping, step_of_run
         self._turns: list[_Turn] = []  # Those under way, the outermost first.
         self._stopper: _Turn | None = None
         self._steps = 0  # Those that this job has begun.
@@ -139,10 +150,9 @@ class Job:
         self._flips = {path: None for path in self._flips if path not in self._left}
         self._left, self._kept, self._earlier = {}, {}, {}
 
-    def begin_step(self, done: int) -> None:
-        """`done` counts the steps of the whole run."""
+    def begin_step(self) -> None:
         self._steps += 1
-        self._first_step = self._first_step or done + 1
+        self._first_step = self._first_step or self._step_of_run() + 1
         watch_handlers(self._in_handler)
 
     def close(self) -> None:
@@ -246,11 +256,11 @@ class Job:
         once = ((path, when) for path, when in self._flips.items() if when is not None and path not in self._signalled)
         return self._own((path for path, when in once if when == step or is_request(path)), name)
 
-    def _early_requests(self, decision: Decision) -> list[Path]:
-        """The flags behind a stop that had turned before training began, and so before a handler could be watched."""
+    def _requests(self, decision: Decision) -> list[Path]:
+        """The flags and reasons that its stop reads, whenever they were set. A signal's are told by their handler."""
         name = decision.name
-        read = self._own(filter(is_about_a_stop, decision.reads - self._changed), name)
-        flags = [path for path in read if type(self._seen[name][path].value) is bool]
+        read = self._own(filter(decision.is_a_request, decision.reads - self._signalled.keys()), name)
+        flags = [path for path in read if type(self._seen[name][path].value) in (bool, str)]
         return [path for path in flags if f"{name}/{label(path)}" in self._state.changed_names()]
 
     def _keeps_time(self, name: str) -> bool:
@@ -261,7 +271,7 @@ class Job:
         """Whether something else than restored counters accounts for its stop."""
         name = stopper.name
         is_ignored = (self._state.ignores(f"{name}/{label(path)}") for path in self._changed if path[0] == name)
-        was_asked = self._flags(name, stopper.step) or self._early_requests(Decision(name, self._owners()))
+        was_asked = self._flags(name, stopper.step) or self._requests(Decision(name, self._owners()))
         if self._has_had_signal or was_asked or any(is_ignored) or name in self._with_new_budget:
             return True
         return not self._is_at_once(stopper) and (stopper.judges or self._keeps_time(name))
@@ -323,11 +333,11 @@ class Job:
             else:
                 yield leaving("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
+    def _is_time(self, path: Path, value: object) -> bool:
+        return path in self._times or _is_clock(path, value)
+
     def _budgets(self, decision: Decision) -> tuple[Budgets, dict[Path, float | None]]:
         """With what each count was before its last change."""
-
-        def is_time(path: Path, value: object) -> bool:
-            return path in self._times or _is_clock(path, value)
 
         def watched(path: Path, home: Path) -> Path:
             return path if path in self._seen[decision.name] else home
@@ -337,23 +347,29 @@ class Job:
             return (path := watched(path, home)) in self._earlier or path not in self._seen[path[0]]
 
         marks = self._own(decision.marks(), decision.name)
-        budgets = Budgets(decision, self._owners(), self._state, marks, is_time, has_counted)
+        budgets = Budgets(decision, self._owners(), self._state, marks, self._is_time, has_counted)
         return budgets, {path: self._earlier.get(watched(path, home)) for path, home in budgets.counts.items()}
 
     def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
         name = stopper.name
-        budgets, earlier = self._budgets(decision := Decision(name, self._owners()))
+        decision = Decision(name, self._owners(), step := self._step_of_run())
+        budgets, earlier = self._budgets(decision)
+        earlier |= {path: step - 1 for path in decision.reads if path[-1] == "global_step"}
         ways = Ways(decision, stopper.hook, earlier)
-        flags = list(dict.fromkeys([*self._flags(name, stopper.step), *self._early_requests(decision)]))
-        judges = ways.follow_results() or (stopper.judges and decision.may_judge_in(stopper.hook))
-        is_early_stopping = judges and not self._has_had_signal and not self._keeps_time(name)
+        flags = list(dict.fromkeys([*self._flags(name, stopper.step), *self._requests(decision)]))
+        has_a_time_limit = any(self._is_time(path, decision.value_of(path)) for path in decision.reads)
+        may_judge = stopper.judges and decision.may_judge_in(stopper.hook) and not has_a_time_limit
+        is_early_stopping = (ways.follow_results() or may_judge) and not self._has_had_signal
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
-        for it in () if self._has_had_signal else budgets.spent(ways):
+        for it in () if self._has_had_signal else budgets.spent(ways, earlier):
             limits = [[path, limit] for path, limit in it.limits.items()]
             yield leaving("stopped", it.path, detail, spoils=it.steers_more) | {"limits": limits, "by": name}
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
+        requests = [
+            it for it in flags if decision.is_a_request(it) or (it in decision.reads and decision.is_only_reader(it))
+        ]
         for path in flags:
-            if not is_about_a_stop(path):
+            if path not in requests:
                 cure = f'if it is about the stop, pass ignore=["{name}/{label(path)}"]; if not, put it in a state_dict'
                 yield leaving("unsaved", path, f"{detail}; {cure}", spoils=True)
             else:
@@ -362,7 +378,7 @@ class Job:
             return
         if is_early_stopping:
             yield telling("stopped", name, "", "may have ended the run for its metrics, and now it trains on", True)
-        elif not any(map(is_about_a_stop, flags)):
+        elif not requests:
             yield telling("stopped", name, "", "its stop counts as a pause, and the run goes on", False)
 
 

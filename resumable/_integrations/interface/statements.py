@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -16,11 +18,14 @@ from .values import Path
 STOP: Path = ("<stop>",)
 CALLED = "<called>"
 ENVIRON = "<environ>"
+_RAISED = "<raised>"  # Each `raise` sets it, and each `except` branch stands under it.
 _REQUESTS = ("should_training_stop", "should_stop")  # The Trainer's and Lightning's.
 _TRAINERS = ("transformers", "lightning", "pytorch_lightning", "resumable")
-_ADDING = ("append", "appendleft", "insert", "extend", "add")
+FILLING = ("append", "appendleft", "insert", "extend", "add", "fill_")
+_WITHOUT_EFFECT = ("math", "os", "time", "datetime", "Path", *vars(builtins))
 _TELLING = ("print", "info", "debug", "warning", "warn", "log", "log_metrics", "add_scalar", "rank_zero_info")
 _SHARING = ("broadcast", "broadcast_object_list", "all_reduce")  # How ranks agree on a stop.
+_LEAVING = (ast.Return, ast.Break, ast.Continue)
 
 _Conditions = tuple[tuple[ast.expr, bool], ...]  # The outermost first, each with whether it holds.
 
@@ -44,11 +49,16 @@ class Method:
         self._holder, self._tree, self.path = path[:-1], tree, path
         self.scope = f"{function.__qualname__}()"
         self._arguments = {(self.scope, it.arg) for it in tree.args.args}  # What is done to these decides nothing.
+        self._aliases = {_outputs_name(tree): "outputs"}
         self.outer: dict[str, Any] = {}  # The globals and the closure's variables that it names.
         with suppress(ValueError):  # A cell is still empty.
             variables = inspect.getclosurevars(function)
             self.outer = {**variables.globals, **variables.nonlocals}
-        self.statements = list(self._statements(tree.body, ()))
+        self.callees: Collection[Path] = ()  # The methods that are read too.
+
+    @cached_property
+    def statements(self) -> list[Statement]:
+        return list(self._statements(self._tree.body, ()))
 
     def loads(self, within: ast.AST | None = None) -> Iterator[tuple[Path, ast.AST]]:
         nodes = ast.walk(within or self._tree)
@@ -67,20 +77,23 @@ class Method:
             case (
                 ast.Attribute(inner, name)
                 | ast.Subscript(inner, ast.Constant(str(name)))
+                | ast.Call(ast.Attribute(inner, "get"), [ast.Constant(str(name)), *_])
                 | ast.Call(ast.Name("getattr"), [inner, ast.Constant(str(name)), *_])
             ):
                 return (*start, name) if (start := self.path_of(inner)) else ()
+            case ast.NamedExpr(target):
+                return self.path_of(target)
             case ast.Name("self") | ast.Call(ast.Name("super")):
                 return self._holder
             case ast.Call(ast.Name("self")):
                 return *self._holder, "__call__"
             case ast.Name(name):
-                return self.scope, name
+                return (name,) if name == _RAISED else (self.scope, self._aliases.get(name, name))
         return ()
 
     def arguments_in(self, statement: Statement) -> Iterator[Statement]:
         """Each that it passes to this method, as an assignment to the parameter."""
-        caller, names = statement.method, [it.arg for it in self._tree.args.args if it.arg != "self"]
+        caller, names = statement.method, [it.arg for it in self._tree.args.args if it.arg not in ("self", "cls")]
         for call in ast.walk(statement.value):
             if isinstance(call, ast.Call) and caller.path_of(call.func) == self.path:
                 named = ((str(it.arg), it.value) for it in call.keywords)
@@ -89,26 +102,40 @@ class Method:
 
     def _statements(self, body: Sequence[ast.AST], conditions: _Conditions) -> Iterator[Statement]:
         for node in body:
-            if isinstance(node, (ast.If, ast.While)):
-                yield from self._of_value(set(), node.test, conditions, is_aside=True)
-                yield from self._statements(node.body, (*conditions, (node.test, True)))
-                yield from self._statements(node.orelse, (*conditions, (node.test, False)))
-                if any(isinstance(it, (ast.Return, ast.Break, ast.Continue)) for it in ast.walk(node)):
-                    conditions = (*conditions, (node.test, False))
-            elif parts := [it for it in ast.iter_child_nodes(node) if isinstance(it, (ast.stmt, ast.excepthandler))]:
-                yield from self._statements(parts, conditions)
-                leaves = (it for it in ast.walk(node) if isinstance(it, ast.If) and isinstance(it.body[-1], ast.Return))
-                conditions = (*conditions, *((it.test, False) for it in leaves))
-            elif pairs := _single_assignments(node):
-                yield from self._statements(pairs, conditions)
-            elif value := getattr(node, "value", None):
+            yield from self._of_node(node, conditions)
+            conditions = (*conditions, *((test, False) for test in _exits([node], (), _LEAVING)))
+
+    def _of_node(self, node: ast.AST, conditions: _Conditions) -> Iterator[Statement]:
+        """What has no truth of its own, as a loop's items, stands in a tuple."""
+        match node:
+            case ast.If(test, body, orelse) | ast.While(test, body, orelse):
+                yield from self._of_value(set(), test, conditions, is_aside=True)
+                yield from self._statements(body, (*conditions, (test, True)))
+                yield from self._statements(orelse, (*conditions, (test, False)))
+                return
+            case ast.For(target, items):
+                yield from self._of_value(self._set_by(target), _opaque(items), conditions, is_aside=True)
+            case ast.FunctionDef(name):
+                yield from self._of_value({(self.scope, name)}, _opaque(node), conditions, is_aside=True)
+            case ast.Match(subject, cases):
+                for case in cases:
+                    tests = (_opaque(subject), *filter(None, [case.guard]))
+                    yield from self._statements([ast.If(ast.BoolOp(ast.And(), [*tests]), case.body, [])], conditions)
+            case ast.ExceptHandler():
+                conditions = (*conditions, (ast.Name(_RAISED, ast.Load()), True))
+            case ast.Raise():
+                yield from self._of_value({(_RAISED,)}, ast.Constant(True), conditions, is_aside=True)
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                yield from self._statements(list(map(ast.Assign, ([it] for it in targets), values)), conditions)
+            case _ if value := getattr(node, "value", None):
                 yield from self._of_value(self._set_by(node), value, conditions, is_aside=_is_aside(node))
+        yield from self._statements(_blocks_of(node), conditions)
 
     def _set_by(self, node: ast.AST) -> set[Path]:
         match node:
             case ast.Return():
                 return {self.path}
-            case ast.Expr(ast.Call(ast.Attribute(container, name))) if name in _ADDING:
+            case ast.Expr(ast.Call(ast.Attribute(container, name))) if name in FILLING:
                 return {self.path_of(container)} - self._arguments
         targets = (it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store))
         wholes = (it.value if isinstance(it, ast.Subscript) and not self.path_of(it) else it for it in targets)
@@ -119,15 +146,19 @@ class Method:
     ) -> Iterator[Statement]:
         """A call counts as a statement of its own, which sets that the callee runs."""
         under = {(*self.path, CALLED), *self.reads(test for test, _ in conditions)}
+        for named in (it for it in ast.walk(value) if isinstance(it, ast.NamedExpr)):
+            yield from self._of_value({self.path_of(named.target)}, named.value, conditions, is_aside=True)
         yield Statement(sets, value, conditions, under | self.reads([value]), self, is_aside)
         called = (self.path_of(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
         yield Statement({(*path, CALLED) for path in called}, ast.Pass(), conditions, under, self, is_aside=True)
 
     def reads(self, expressions: Iterable[ast.AST]) -> set[Path]:
-        """A remainder, as in `steps % 10 == 0`, only says when to look, and is left out."""
+        """Not a remainder, which only says when to look, nor the arguments of a callee that shows what it reads."""
         found = set[Path]()
         for node in (pending := list(expressions)):
-            if not is_remainder(node):
+            if isinstance(node, ast.Call) and self.path_of(node.func) in self.callees:
+                pending.append(node.func)
+            elif not isinstance(getattr(node, "op", None), ast.Mod):
                 found.add(self.path_of(node))
                 pending += ast.iter_child_nodes(node)
         return found - {()}
@@ -137,7 +168,7 @@ def methods_of(holder: object, path: Path) -> list[Method]:
     """Those of the user's classes and of any that asks for a stop, and the user's functions that they name."""
     classes = (cls for cls in type(holder).__mro__ if cls in users_classes(holder) or _asks_for_a_stop(cls))
     members = (it for cls in classes for name, it in vars(cls).items() if name != "__init__")
-    functions = (it.fget if isinstance(it, property) else it for it in members)
+    functions = (it.fget if isinstance(it, property) else getattr(it, "__func__", it) for it in members)
     found = [method for it in functions if inspect.isfunction(it) for method in _read(it, path)]
     known = set[Path]()
     for caller in found:
@@ -156,30 +187,62 @@ def _asks_for_a_stop(cls: type) -> bool:
 
 def _read(function: FunctionType, holder: Path, name: str = "") -> Iterator[Method]:
     with suppress(OSError, SyntaxError, TypeError):  # Its source is not at hand.
-        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        source = inspect.getsource(function)  # Not dedented, since a comment or a text may reach the left margin.
+        block = ast.parse(f"if True:\n{source}").body[0] if source[0].isspace() else ast.parse(source)
+        definition = _blocks_of(block)[0]
         if isinstance(definition, ast.FunctionDef):
             yield Method(inspect.unwrap(function), definition, (*holder, name or definition.name))
 
 
-def is_remainder(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "op", None), ast.Mod)
+def _blocks_of(node: ast.AST) -> list[ast.AST]:
+    return [it for it in ast.iter_child_nodes(node) if isinstance(it, (ast.stmt, ast.excepthandler))]
+
+
+def _opaque(node: Any) -> ast.expr:
+    return ast.Tuple([node], ast.Load())
+
+
+def _exits(body: Sequence[ast.AST], under: tuple[ast.expr, ...], kinds: tuple[type, ...]) -> Iterator[ast.expr]:
+    """For each statement that leaves this block on a condition, that condition."""
+    for node in body:
+        if isinstance(node, kinds) and under:
+            yield under[0] if len(under) == 1 else ast.BoolOp(ast.And(), list(under))
+        elif isinstance(node, ast.If):
+            yield from _exits(node.body, (*under, node.test), kinds)
+            yield from _exits(node.orelse, (*under, ast.UnaryOp(ast.Not(), node.test)), kinds)
+        elif not isinstance(node, (ast.FunctionDef, ast.ExceptHandler)):
+            yield from _exits(
+                _blocks_of(node), under, (ast.Return,) if isinstance(node, (ast.For, ast.While)) else kinds
+            )
+
+
+def _words(node: ast.AST) -> list[str]:
+    return re.findall(r"\w+", ast.unparse(node))
+
+
+def _outputs_name(hook: ast.FunctionDef) -> str:
+    """Lightning passes a batch's outputs by position, ahead of the batch."""
+    names = [it.arg for it in hook.args.args]
+    position = 1 if len(names) == 4 and not hook.args.vararg else 3  # A module's hook lacks the trainer and the module.
+    return names[position] if hook.name == "on_train_batch_end" and position < len(names) else ""
 
 
 def _is_aside(node: ast.AST) -> bool:
     match node:
         case ast.Expr(ast.Call(function)):
-            return ast.unparse(function).rpartition(".")[2] in (*_TELLING, *_SHARING)
-        case ast.Assign([ast.Name()]) | ast.Return(ast.Constant() | ast.Name("control")):
+            return _words(function)[-1] in (*_TELLING, *_SHARING)
+        case ast.Assign([ast.Name()], value):
+            return not any(map(_may_edit, ast.walk(value)))
+        case ast.Return(ast.Constant() | ast.Name("control")):
             return True
     return False
 
 
-def _single_assignments(node: ast.AST) -> list[ast.Assign]:
-    """Of a statement such as `a, b = x, y`."""
-    match node:
-        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
-            return [ast.Assign([target], value) for target, value in zip(targets, values, strict=True)]
-    return []
+def _may_edit(node: ast.AST) -> bool:
+    """Whether it is a call that may change one of its arguments by another, as `clip_grad_norm_` does."""
+    if not isinstance(node, ast.Call) or _words(node.func)[0] in _WITHOUT_EFFECT:
+        return False
+    return sum(not isinstance(it, ast.Constant) for it in (*node.args, *(it.value for it in node.keywords))) > 1
 
 
 def _is_request(target: ast.AST) -> bool:

@@ -4,27 +4,16 @@ from __future__ import annotations
 
 import ast
 import builtins
-import math
-import operator
-import os
-import pathlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
-from threading import Event
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
+from .computing import truth_of
 from .decision import PROGRESS, Decision
-from .statements import CALLED, STOP, Method, Statement
-from .values import Path, amount_of, is_about_a_stop, is_number
+from .statements import CALLED, FILLING, STOP, Method, Statement
+from .values import Path, amount_of, is_about_a_stop
 
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Eq: operator.eq, ast.NotEq: operator.ne},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
-}
-_PURE = (int, float, str, abs, min, max, sum, math.isnan, math.isinf, math.isfinite, os.path.join, pathlib.Path)
-_LOOKING = (os.path.exists, os.path.isfile, pathlib.Path.exists, pathlib.Path.is_file, Event.is_set)
-_PLAIN = (bool, str, list, pathlib.PurePath, Event)
+_MOST_WAYS = 512
+_OF_THE_WORLD = {"time", "monotonic", "perf_counter", "now", "exists", "isfile", "is_file", "is_set"}
 
 
 class Test(NamedTuple):
@@ -34,14 +23,15 @@ class Test(NamedTuple):
     follows_results: bool
     is_met: bool  # Unless it cannot be computed, or was met only before its numbers last changed.
     has_turned: bool  # When its numbers last changed.
+    is_outside: bool = False  # It asks for the time, a file or the like.
 
 
 Way = tuple[Test, ...]  # In the order of the code, so the last is the stop's own.
 _UNHINDERED: set[Way] = {()}
 
 
-class _Unknown(Exception):
-    """Only running the user's code would give this value."""
+class _TooManyWays(Exception):
+    pass
 
 
 class Ways:
@@ -55,23 +45,28 @@ class Ways:
     def __init__(self, decision: Decision, hook: str, earlier: Mapping[Path, float | None]) -> None:
         self._decision, self._earlier = decision, earlier
         self._open: list[Path] = []  # Those whose statements are being followed.
-        # If none is left, the callback has changed what it had tested, or asks where its source does not show it.
-        possible = self._to_the_stop(hook, is_fresh=True) or self._to_the_stop(None, is_fresh=False)
+        try:  # If none is left, the callback has changed what it had tested, or asks in another hook's method.
+            possible = self._to_the_stop(hook, is_fresh=True) or self._to_the_stop(None, is_fresh=False)
+        except _TooManyWays:
+            possible = {(Test(frozenset(decision.reads), decision.follows_results(STOP), False, False),)}
         self._ways = {way for way in possible if way and all(test.is_met for test in way)} or possible
 
-    def causes(self) -> list[Test]:
-        """The stop's own test on each way, and any other that has only just been met."""
-        return [test for way in self._ways for test in way if test is way[-1] or test.has_turned]
+    def causes(self) -> Iterator[Test]:
+        """Those that have only just been met. And each way's last, unless a file or a clock is seen to be its cause."""
+        for way in filter(None, self._ways):
+            yield from (test for test in way if test.has_turned)
+            if not way[-1].is_met or not any(test.is_met and test.is_outside for test in way):
+                yield way[-1]
 
     def follow_results(self) -> bool:
         """Whether the stop may be early stopping."""
         return any(test.follows_results for way in self._ways for test in way)
 
     def _to_the_stop(self, hook: str | None, *, is_fresh: bool) -> set[Way]:
-        return _any(
-            _all([self._into(it.method, hook, is_fresh), self._through(it, True, is_fresh)])
-            for it in self._decision.setters(STOP)
-        )
+        return _any(self._to(it, hook, True, is_fresh) for it in self._decision.setters(STOP))
+
+    def _to(self, statement: Statement, hook: str | None, holds: bool, is_fresh: bool) -> set[Way]:
+        return _all([self._into(statement.method, hook, is_fresh), self._through(statement, holds, is_fresh)])
 
     def _into(self, method: Method, hook: str | None, is_fresh: bool) -> set[Way]:
         """From the hook, or from anywhere, to the top of this method."""
@@ -79,7 +74,7 @@ class Ways:
         if method.path == (self._decision.name, hook) or (hook is None and not callers):
             return _UNHINDERED
         self._open.append(method.path)
-        ways = _any(_all([self._into(it.method, hook, is_fresh), self._through(it, True, is_fresh)]) for it in callers)
+        ways = _any(self._to(it, hook, True, is_fresh) for it in callers)
         self._open.pop()
         return ways
 
@@ -93,24 +88,42 @@ class Ways:
         match node:
             case ast.Pass():
                 return _UNHINDERED
-            case ast.Constant(value):
+            case ast.Call(ast.Attribute(_, name)) if name in FILLING:
+                return _UNHINDERED if holds else set()
+            case ast.Constant(value) | ast.List(value) | ast.JoinedStr(value):
                 return _UNHINDERED if bool(value) == holds else set()
             case ast.UnaryOp(ast.Not(), operand):
                 return self._of(operand, not holds, method, is_fresh)
-            case ast.Call(ast.Name("bool"), [operand]):
+            case ast.Call(ast.Name("bool"), [operand]) | ast.NamedExpr(_, operand):
                 return self._of(operand, holds, method, is_fresh)
-            case ast.BoolOp(kind, operands):
+            case ast.Compare(operand, [ast.Is() | ast.IsNot() as kind], [ast.Constant(None)]) if self._is_a_reason(
+                method.path_of(operand)
+            ):
+                return self._of(operand, isinstance(kind, ast.IsNot) == holds, method, is_fresh)
+            case ast.BoolOp(_, operands) | ast.Call(
+                ast.Name("any" | "all"), [ast.List(operands) | ast.Tuple(operands)]
+            ):
                 parts = [self._of(it, holds, method, is_fresh) for it in operands]
-                return _all(parts) if isinstance(kind, ast.And) == holds else _any(parts)
+                needs_all = (
+                    isinstance(node.op, ast.And) if isinstance(node, ast.BoolOp) else ast.unparse(node.func) == "all"
+                )
+                return _all(parts) if needs_all == holds else _any(parts)
         path = method.path_of(node.func if isinstance(node, ast.Call) else node)
         setters = [] if not path or path in self._open else self._decision.setters(path)
-        if not setters or amount_of(self._decision.value_of(path)) is not None:
+        if (
+            not setters
+            or self._decision.is_routine(node, holds, method)
+            or amount_of(self._decision.value_of(path)) is not None
+        ):
             return self._of_test(node, holds, method, is_fresh)
-        is_an_attribute = not self._is_computed(path)  # An earlier turn may have set it, or other code.
+        is_an_attribute = not self._decision.is_computed(path)  # An earlier turn may have set it, or other code.
         if is_an_attribute and not self._of_test(node, holds, method, is_fresh):
             return set()
         self._open.append(path)
-        ways = _any(self._through(it, holds, is_fresh and not is_an_attribute) for it in setters)
+        if is_an_attribute:
+            ways = _any(self._to(it, None, holds, is_fresh=False) for it in setters)
+        else:
+            ways = _any(self._through(it, holds, is_fresh) for it in setters)
         self._open.pop()
         if is_an_attribute and (not ways or () in ways):  # A request from outside, as a signal handler makes.
             return (ways - _UNHINDERED) | self._of_test(node, holds, method, is_fresh)
@@ -118,81 +131,54 @@ class Ways:
         return ways or (_UNHINDERED if may_run_off_its_end else set())
 
     def _of_test(self, node: ast.AST, holds: bool, method: Method, is_fresh: bool) -> set[Way]:
-        operands = self._operands(method.reads([node]))
-        can_be_computed = is_fresh and not any(self._may_change_after(node, method, path) for path in operands)
-        now, before = (self._truth(node, method, it) if can_be_computed else None for it in ({}, self._earlier))
-        if now == before == (not holds):
+        decision = self._decision
+        operands = self._operands(decision.with_parts(method.reads([node])))
+        is_steady = not any(self._may_change_after(node, method, path) for path in operands)
+        now, before = (truth_of(node, method, decision, it) if is_steady else None for it in ({}, self._earlier))
+        if is_fresh and now == before == (not holds):
             return set()
-        follows_results = any(map(self._decision.follows_results, operands))
-        awaits_a_limit = now is None and any(self._decision.limit_at(path) is not None for path in operands)
-        if not (follows_results or awaits_a_limit or any(map(self._moves, operands)) or _asks_the_world(node)):
+        if decision.is_routine(node, holds, method) and operands.isdisjoint(self._earlier):
             return _UNHINDERED
-        return {(Test(frozenset(operands), follows_results, now == holds, {now, before} == {True, False}),)}
+        follows_results = any(map(decision.follows_results, operands))
+        is_outside = _asks_the_world(node) or any(path[-1] in _OF_THE_WORLD for path in operands)
+        awaits_a_limit = now is None and any(self._decision.limit_at(path) is not None for path in operands)
+        if not (follows_results or awaits_a_limit or any(map(self._moves, operands)) or is_outside):
+            return _UNHINDERED
+        return {(Test(frozenset(operands), follows_results, now == holds, {now, before} == {True, False}, is_outside),)}
 
     def _operands(self, reads: set[Path]) -> set[Path]:
         """With those of the variables and methods among them."""
         pending = list(reads)
         for path in pending:
-            if self._is_computed(path):
+            if self._decision.is_computed(path):
                 more = {it for setter in self._decision.setters(path) for it in setter.reads if it[-1] != CALLED}
                 pending += more.difference(pending)
         return set(pending)
 
-    def _is_computed(self, path: Path) -> bool:
-        """Whether it is a local variable, or the result of a method or a function."""
-        is_a_variable = len(path) == 2 and path[0] != self._decision.name
-        return any(is_a_variable or path == it.method.path for it in self._decision.setters(path))
+    def _is_a_reason(self, path: Path) -> bool:
+        """Whether it is None unless a statement gives it a text, or what the user's own function returns."""
+        setters = self._decision.setters(path) if path else []
+        results = (it.method.path_of(getattr(it.value, "func", it.value)) for it in setters)
+        is_given = any(isinstance(it.value, (ast.Constant, ast.JoinedStr)) for it in setters)
+        return amount_of(self._decision.value_of(path) if path else None) is None and (
+            is_given or any(map(self._decision.setters, filter(None, results)))
+        )
 
     def _moves(self, path: Path) -> bool:
         return path in self._earlier or path[-1] in PROGRESS or is_about_a_stop(path)
 
     def _may_change_after(self, test: ast.AST, method: Method, path: Path) -> bool:
         """Whether this attribute is assigned further down, or as an effect of its own value, as by a reset."""
-        for it in [] if self._is_computed(path) else self._decision.setters(path):
-            is_below = it.method is method and vars(it.value)["lineno"] > vars(test)["lineno"]
-            under = it.reads - it.method.reads([it.value])
-            if is_below or any(path in self._decision.behind(read) for read in under):
+        for it in [] if self._decision.is_computed(path) else self._decision.setters(path):
+            is_below = it.method is method and _line_of(it.value) > _line_of(test)
+            under = self._decision.steering(it) - it.method.reads([it.value])
+            if is_below or any(path in self._decision.steered_by(read) for read in under):
                 return True
         return False
 
-    def _truth(self, node: ast.AST, method: Method, numbers: Mapping[Path, float | None]) -> bool | None:
-        try:
-            return bool(self._value(node, method, numbers))
-        except (_Unknown, ArithmeticError, OSError, RecursionError, TypeError, ValueError):
-            return None
 
-    def _value(self, node: ast.AST, method: Method, numbers: Mapping[Path, float | None]) -> Any:
-        def values(*nodes: ast.AST) -> Iterator[Any]:
-            return (self._value(it, method, numbers) for it in nodes)
-
-        path = method.path_of(node) or method.path_of(getattr(node, "func", node))
-        if path and self._is_computed(path) and len(setters := self._decision.setters(path)) == 1:
-            return self._value(setters[0].value, setters[0].method, numbers)
-        held = self._decision.value_of(path) if path else None
-        match node:
-            case ast.Constant(value):
-                return value
-            case _ if method.path_of(node) and (is_number(held) or isinstance(held, _PLAIN)):
-                return numbers[path] if numbers.get(path) is not None else amount_of(held) if is_number(held) else held
-            case ast.BinOp(left, kind, right) | ast.Compare(left, [kind], [right]) if type(kind) in _OPERATORS:
-                return _OPERATORS[type(kind)](*values(left, right))
-            case ast.Call(ast.Name("len"), [whole]) | ast.Call(ast.Attribute(whole, "item"), []):
-                return float(amount_of(*values(whole)))  # type: ignore[arg-type]
-            case ast.Call(ast.Attribute(whole, "exists" | "is_file" | "is_set" as name), []):
-                receiver = self._value(whole, method, numbers)
-                return _call(getattr(type(receiver), name, None), [receiver])
-            case ast.Call(function, arguments, []):
-                return _call(held or vars(builtins).get(ast.unparse(function)), values(*arguments))
-        raise _Unknown
-
-
-def _call(function: Any, arguments: Iterable[Any]) -> Any:
-    """A stop file that is not there now may have been, since callbacks remove the one that they obey."""
-    if any(function is it for it in _PURE):
-        return function(*arguments)
-    if any(function is it for it in _LOOKING) and function(*arguments):
-        return True
-    raise _Unknown
+def _line_of(node: ast.AST) -> int:
+    return max(getattr(it, "lineno", 0) for it in ast.walk(node))
 
 
 def _asks_the_world(node: ast.AST) -> bool:
@@ -202,7 +188,12 @@ def _asks_the_world(node: ast.AST) -> bool:
 
 
 def _all(parts: Iterable[set[Way]]) -> set[Way]:
-    return reduce(lambda ways, part: {way + more for way in ways for more in part}, parts, _UNHINDERED)
+    ways = _UNHINDERED
+    for part in parts:
+        if len(ways) * len(part) > _MOST_WAYS:
+            raise _TooManyWays
+        ways = {(*(test for test in way if test not in more), *more) for way in ways for more in part}
+    return ways
 
 
 def _any(parts: Iterable[set[Way]]) -> set[Way]:

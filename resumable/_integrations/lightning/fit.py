@@ -123,7 +123,7 @@ class Fit:
     def go_on_training(self) -> None:
         """A batch begins, so no stop is under way."""
         self.before_stop, self.loop.extra_hooks, self.loop.batch_end_arguments = None, [], (None, None)
-        self.watch.job.begin_step(self.trainer.global_step)
+        self.watch.job.begin_step()
         self._note_surprises()
         self._log_report()
 

@@ -21,7 +21,7 @@ class Watch:
 
     def __init__(self, loop: Loop, state: PluginState, attributes: Callable[[], Any]) -> None:
         self._loop, self._trainer, self._state = loop, loop.trainer, state
-        self.job = Job(state, self._owners, lambda: self._trainer.should_stop)
+        self.job = Job(state, self._owners, lambda: self._trainer.should_stop, lambda: self._trainer.global_step)
         self.epoch_start = EpochStart(state, self._owners, attributes)
         self.epoch_start.is_due = lambda listener: _is_due(listener, loop.place())
         self._takers: dict[Turn, tuple[str, Any] | None] = {}

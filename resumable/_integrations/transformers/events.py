@@ -30,7 +30,12 @@ class Events:
         self._between = ExitStack()  # The trainer's own turn.
         self._is_in_event = False
         self.is_just_in_time = False  # Whether the callback of `enable_jit_checkpoint` has the event.
-        self.job = Job(state, self._owners, lambda: self._control.should_training_stop and not is_finished())
+        self.job = Job(
+            state,
+            self._owners,
+            lambda: self._control.should_training_stop and not is_finished(),
+            lambda: trainer.state.global_step,
+        )
         self.epoch_start = EpochStart(state, lambda: {"model": model_of(trainer), **self._owners()}, self._attributes)
         self.epoch_start.is_due = lambda _: tracker.position.spent and tracker.position.ended
 
@@ -48,7 +53,7 @@ class Events:
         handler = self._trainer.callback_handler
         alone, self._control = copy.copy(handler), control
         if event == "on_step_begin":
-            self.job.begin_step(state.global_step)
+            self.job.begin_step()
         with self._outside_trainers_turn():
             for callback in handler.callbacks:
                 alone.callbacks = [callback]
