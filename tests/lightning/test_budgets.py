@@ -50,7 +50,8 @@ class CountsBadSteps(Learner):
 
 def test_patience_that_the_module_counts_comes_back():
     stopped(job_with(CountsBadSteps), AsksTheModule())
-    resumed = fit(job_with(CountsBadSteps), AsksTheModule(), resume="stopped.ckpt")
+    with pytest.warns(ResumeWarning, match="for its metrics"):
+        resumed = fit(job_with(CountsBadSteps), AsksTheModule(), resume="stopped.ckpt")
     assert resumed.lightning_module.seen == resumed.global_step
 
 

@@ -113,12 +113,16 @@ def test_an_epoch_end_that_a_stop_has_added_is_named():
     assert_named("on_train_epoch_end: ran once more", job_with(Hooked), "stopped.ckpt")
 
 
-def test_going_on_after_early_stopping_is_named():
+@pytest.mark.parametrize(
+    ("rule", "epochs"),
+    [({"min_delta": 100, "patience": 1}, 2), ({"stopping_threshold": 1e9}, 1), ({"divergence_threshold": -1}, 1)],
+)
+def test_going_on_after_early_stopping_is_named(rule, epochs):
     def job():
         module, data, _ = plain_job()
-        return module, data, {"callbacks": [EarlyStopping("val_loss", min_delta=100, patience=1)]}
+        return module, data, {"callbacks": [EarlyStopping("val_loss", **rule)]}
 
-    assert fit(job, ModelCheckpoint(".", "stopped"), max_epochs=5).current_epoch == 2
+    assert fit(job, ModelCheckpoint(".", "stopped"), max_epochs=5).current_epoch == epochs
     assert_named("had ended this run", job, "stopped.ckpt")
 
 

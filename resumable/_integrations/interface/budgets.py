@@ -15,7 +15,7 @@ from ..._graph.classes import is_users, users_classes
 from .decision import Decision, reads_anothers
 from .state import PluginState
 from .statements import STOP
-from .values import Path, amount_of, label
+from .values import Path, amount_of, stored_name
 from .ways import Ways
 
 
@@ -54,7 +54,7 @@ class Budgets:
                 continue
             name = state.name_of(decision.value_of(path[:-1]), path[-1]) if len(path) > 1 else None
             # It may be stored under a name that is no owner's, as when a scheduler's function holds the callback.
-            routes = sorted(self._routes(path), key=lambda route: f"{route[0]}/{label(route)}" != name)
+            routes = sorted(decision.routes(path), key=lambda route: stored_name(route) != name)
             if (home := path if path in marks else routes[0] if routes and name in changed else None) is None:
                 if (limit := decision.limit_at(path)) is not None and math.isfinite(limit):
                     self._limits[path] = limit
@@ -74,28 +74,19 @@ class Budgets:
 
     def _is_patience(self, path: Path, before: float | None) -> bool:
         """A whole number that has grown by more than one sums something, such as a batch's tokens."""
-        home, now = self.counts[path], self._decision.value_of(path)
-        if type(now) is int and before is not None and now - before > 1:
-            return False
-        return self._decision.follows_results(path) or Decision(home[0], self._owners).follows_results(home)
-
-    def _routes(self, path: Path) -> Iterator[Path]:
-        """From any owner to the same attribute, as when the trainer counts for a callback."""
-        holder = self._decision.value_of(path[:-1]) if len(path) > 1 else None
-        for name, owner in self._owners.items() if holder is not None else ():
-            if owner is holder:
-                yield name, path[-1]
-            yield from ((name, key, path[-1]) for key, value in vars(owner).items() if value is holder)
+        now = self._decision.value_of(path)
+        is_a_sum = type(now) is int and before is not None and now - before > 1
+        return not is_a_sum and self._decision.follows_results(path)
 
     def _has_other_readers(self, path: Path) -> bool:
         """Among the owners and what they hold, such as layers and a dataset, and among the user's functions."""
         holders = [self._decision.value_of(path[:length]) for length in range(1, len(path))]
         if any(_names_one_of(function, holders) for function in _free_functions_naming(path[-1])):
             return True
-        routes = [route for route in self._routes(path) if route[0] != self._decision.name]
-        if not all(Decision(route[0], self._owners).is_only_reader(route) for route in routes):
+        elsewhere = list(self._decision.elsewhere(path))
+        if not all(other.is_only_reader(route) for other, route in elsewhere):
             return True
-        judged = {id(self._owners[name]) for name in (self._decision.name, *(route[0] for route in routes))}
+        judged = {id(self._owners[name]) for name in (self._decision.name, *(other.name for other, _ in elsewhere))}
         held = [it for owner in self._owners.values() for it in (owner, *vars(owner).values())]
         layers = [layer for it in held if is_module(it) for layer in it.modules()]
         others = {type(it): it for it in (*held, *layers) if users_classes(it) and id(it) not in judged}

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, reduce
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import PurePath
 from threading import Event
@@ -18,11 +18,12 @@ from types import ModuleType
 from typing import Any, Literal
 
 from .statements import CALLED, ENVIRON, STOP, Method, Statement, methods_of
-from .values import Path, amount_of, is_about_a_stop, is_helper, is_number
+from .values import Path, amount_of, is_helper, is_named_as_a_request, is_number
 
 PROGRESS = ("global_step", "current_epoch", "epoch", "num_input_tokens_seen")  # The trainers' own counts.
 _COLLECTED = ("metrics", "logs", "outputs", "log_history")
-_RESULT = re.compile(rf"(^|_)({'|'.join(_COLLECTED)}|metric|loss|score|acc|accuracy|parameters|optimizers?|lr)$")
+_MEASURES = "metric|loss|score|acc|accuracy|best|patience|parameters|optimizers?|lr"
+_RESULT = re.compile(rf"(^|_)({'|'.join(_COLLECTED)}|{_MEASURES})$")
 _MOST_PARTS = 16
 _NEUTRAL_ARGUMENTS = ("args", "control", "batch", "inputs")  # Of a hook: settings, what is due, and what is counted.
 _NEUTRAL_ATTRIBUTES = {"sanity_checking", "is_global_zero", "is_world_process_zero", "is_local_process_zero"}
@@ -40,12 +41,12 @@ class Decision:
         holders: dict[Path, Any] = {(name,): owner}
         holders |= {(name, key): value for key, value in vars(owner).items() if is_helper(value)}
         self._methods = [method for path, holder in holders.items() for method in methods_of(holder, path)]
+        self._others: dict[str, Decision] = {}
+        callees: dict[Path, list[Method]] = {}
         for method in self._methods:
-            method.callees = {it.path for it in self._methods}
-        given: dict[str, Any] = {
-            "pl_module": owners.get("model"),
-            "module": owners.get("model"),
-        }  # To Lightning's hooks.
+            callees.setdefault(method.path, []).append(method)
+            method.callees = callees
+        given: dict[str, Any] = dict.fromkeys(("pl_module", "module"), owners.get("model"))  # To Lightning's hooks.
         given["trainer"] = {"lightning_module": owners.get("model"), "datamodule": owners.get("datamodule")}
         given["args"] = getattr(owners.get("trainer"), "args", None)  # To the Trainer's.
         given["state"] = {"global_step": step}
@@ -53,8 +54,7 @@ class Decision:
         self._roots = {name: owner, ENVIRON: dict(os.environ)}
         self._roots |= {method.scope: given | method.outer for method in self._methods}
         self._all = [statement for method in self._methods for statement in method.statements]
-        calls = [it for it in self._all if any(isinstance(node, ast.Call) for node in ast.walk(it.value))]
-        self._all += [argument for method in self._methods for it in calls for argument in method.arguments_in(it)]
+        self._all += [argument for it in self._all for argument in it.method.arguments_in(it)]
         self._all = [it._replace(reads=self.with_parts(it.reads)) for it in self._all]
         self.reads = self._behind(STOP, attrgetter("reads"))
         self._leading = [it for it in self._all if it.sets & self.reads]  # To the stop.
@@ -78,6 +78,23 @@ class Decision:
         """None if there is none, as for a local variable. No property is run."""
         return reduce(_part, path[1:], self._roots.get(path[0]))
 
+    def routes(self, path: Path) -> Iterator[Path]:
+        """From any owner to the same attribute, as when the trainer counts for a callback."""
+        holder = self.value_of(path[:-1]) if len(path) > 1 else None
+        for name, owner in self._owners.items() if holder is not None else ():
+            if owner is holder:
+                yield name, path[-1]
+            yield from ((name, key, path[-1]) for key, value in vars(owner).items() if value is holder)
+
+    def elsewhere(self, path: Path) -> Iterator[tuple[Decision, Path]]:
+        """The decisions of the other owners that reach this attribute, each with its own name for it."""
+        return ((self._of(route[0]), route) for route in self.routes(path) if route[0] != self.name)
+
+    def _of(self, name: str) -> Decision:
+        if name not in self._others:
+            self._others[name] = Decision(name, self._owners)
+        return self._others[name]
+
     def is_none(self, path: Path) -> bool:
         """Whether it is an attribute of the owner's that is there, and is None."""
         return path[0] == self.name and inspect.getattr_static(self.value_of(path[:-1]), path[-1], path) is None
@@ -88,8 +105,10 @@ class Decision:
         return float(value) if is_number(value) else _as_number(value)
 
     def follows_results(self, value: Path) -> bool:
-        """As early stopping and its patience do."""
-        return any(_RESULT.search(part) for path in self.steered_by(value) for part in path[1:])
+        """As early stopping and its patience do. Another owner may compute a part of it."""
+        own = self.steered_by(value)
+        theirs = (it for path in own for other, route in self.elsewhere(path) for it in other.steered_by(route))
+        return any(_RESULT.search(part) for path in chain(own, theirs) for part in path[1:])
 
     def steered_by(self, value: Path) -> set[Path]:
         return self._behind(value, self.steering)
@@ -121,9 +140,19 @@ class Decision:
         return bool(path) and (path[-1] in _COLLECTED if holds else self.is_a_request(path))
 
     def is_a_request(self, path: Path) -> bool:
-        """Whether it is an attribute that alone brings the stop about, or is named so."""
-        is_an_attribute = path[:1] == (self.name,) and not self.is_computed(path)
-        return is_an_attribute and (path in self._enough or is_about_a_stop(path) or path[-1] == "reason")
+        """Whether it is an owner's attribute that alone brings the stop about, or is named so."""
+        is_an_attribute = (path[:1] == (self.name,) or any(self.routes(path))) and not self.is_computed(path)
+        return is_an_attribute and (path in self._enough or is_named_as_a_request(path))
+
+    def is_only_about_the_stop(self, flag: Path) -> bool:
+        """By its name, or because the stop reads it or sets it and no other work depends on it."""
+        if is_named_as_a_request(flag):
+            return True
+        if flag[0] != self.name:
+            return self._of(flag[0]).is_only_reader(flag)
+        raising = [it for it in self.setters(flag) if not isinstance(it.value, ast.Constant) or it.value.value]
+        records_the_stop = bool(raising) and all(map(self._goes_with_the_stop, raising))
+        return (flag in self.reads or records_the_stop) and self.is_only_reader(flag)
 
     def with_parts(self, paths: set[Path]) -> set[Path]:
         """Also the items of the small dicts among them, and the attributes that the functions there name."""
@@ -166,7 +195,7 @@ class Decision:
         holders = [self.value_of(path[:length]) for length in range(2, len(path) + 1)]
         if any(it is owner for it in holders for owner in self._owners.values()):  # Any code may have set that.
             return "unknown"
-        if type(value) in (bool, str) or any(isinstance(it, (ModuleType, PurePath, Event)) for it in holders):
+        if type(value) in (bool, str) or any(map(_shows_the_world, holders)):
             return "world"
         is_count = amount_of(value) is not None and (len(path) == 2 or type(value) is int)  # Not another's last loss.
         return None if is_count else "unknown"
@@ -212,16 +241,18 @@ class Decision:
 
     def _is_steered(self, work: Statement, paths: set[Path]) -> bool:
         """By one of these. It is not if it goes with the stop, or only has to wait for the stop's own test."""
-        stops = [it.conditions for it in self._leading if it.conditions and self._asks(it)]
-        if any(work.conditions[: len(conditions)] == conditions for conditions in stops):
-            return False
-        tests = {test for test, _ in work.conditions} - {conditions[-1][0] for conditions in stops}
-        return any(work.method.mentions(paths, test) for test in tests)
+        tests = {test for test, _ in work.conditions} - {test for it in self._asking for test, _ in it.conditions[-1:]}
+        return not self._goes_with_the_stop(work) and any(work.method.mentions(paths, test) for test in tests)
 
-    def _asks(self, statement: Statement) -> bool:
-        """For the stop: it sets or returns a True that is enough for it, or calls a method that does so."""
-        is_a_call = isinstance(statement.value, ast.Pass)
-        return (is_a_call or _is_true(statement.value)) and not statement.sets.isdisjoint(self._enough)
+    def _goes_with_the_stop(self, statement: Statement) -> bool:
+        """Whether it runs only where the stop is asked for."""
+        beside = (it.conditions for it in self._asking if it.method is statement.method)
+        return any(statement.conditions[: len(conditions)] == conditions for conditions in beside)
+
+    @cached_property
+    def _asking(self) -> list[Statement]:
+        """Each sets or returns a True that is enough for the stop, or calls a method that does so."""
+        return [it for it in self._leading if _is_outright(it) and it.sets & self._enough]
 
     @cached_property
     def _enough(self) -> set[Path]:
@@ -234,7 +265,7 @@ class Decision:
 
 def _triggers(statement: Statement) -> Iterator[Path]:
     """Those that are its value, its innermost condition or an `or` in either. Failing all, a call of its method."""
-    is_outright = _is_true(statement.value) or isinstance(statement.value, ast.Pass)
+    is_outright = _is_outright(statement)
     if is_outright and not statement.conditions:
         yield *statement.method.path, CALLED
     pending = [test for test, holds in statement.conditions[-1:] if holds] if is_outright else [statement.value]
@@ -256,8 +287,15 @@ def reads_anothers(holder: object, name: str) -> bool:
     return False
 
 
-def _is_true(value: ast.AST) -> bool:
-    return isinstance(value, ast.Constant) and value.value is True
+def _is_outright(statement: Statement) -> bool:
+    """Whether it is a call, or gives a plain True."""
+    value = statement.value
+    return isinstance(value, ast.Pass) or (isinstance(value, ast.Constant) and value.value is True)
+
+
+def _shows_the_world(value: object) -> bool:
+    """As `os`, a path, the class of paths and an event do."""
+    return isinstance(value, (ModuleType, Event)) or issubclass(value if type(value) is type else type(value), PurePath)
 
 
 def _as_number(value: object) -> float | None:

@@ -31,8 +31,8 @@ from .values import (
     amount_of,
     holder_of,
     is_request,
-    label,
     plain_values,
+    stored_name,
     value_in,
 )
 from .ways import Ways
@@ -227,7 +227,7 @@ class Job:
                     self._flips[path] = None if path in self._flips else self._steps
 
     def _warn_of_standstill(self, stopper: str) -> None:
-        times = {f"{path[0]}/{label(path)}" for path in self._times}
+        times = {stored_name(path) for path in self._times}
         names = [name for name in self._state.changed_names() if name.startswith(f"{stopper}/") and name not in times]
         if names:
             warn(
@@ -258,10 +258,9 @@ class Job:
 
     def _requests(self, decision: Decision) -> list[Path]:
         """The flags and reasons that its stop reads, whenever they were set. A signal's are told by their handler."""
-        name = decision.name
-        read = self._own(filter(decision.is_a_request, decision.reads - self._signalled.keys()), name)
-        flags = [path for path in read if type(self._seen[name][path].value) in (bool, str)]
-        return [path for path in flags if f"{name}/{label(path)}" in self._state.changed_names()]
+        read = {it for path in filter(decision.is_a_request, decision.reads) for it in (path, *decision.routes(path))}
+        flags = [path for path in self._own(read - self._signalled.keys()) if self._seen[path[0]][path].is_a_flag]
+        return [path for path in flags if stored_name(path) in self._state.changed_names()]
 
     def _keeps_time(self, name: str) -> bool:
         as_built = ((path, seen.value) for path, seen in self._seen[name].items() if path not in self._changed)
@@ -270,7 +269,7 @@ class Job:
     def _is_explained(self, stopper: _Turn) -> bool:
         """Whether something else than restored counters accounts for its stop."""
         name = stopper.name
-        is_ignored = (self._state.ignores(f"{name}/{label(path)}") for path in self._changed if path[0] == name)
+        is_ignored = (self._state.ignores(stored_name(path)) for path in self._changed if path[0] == name)
         was_asked = self._flags(name, stopper.step) or self._requests(Decision(name, self._owners()))
         if self._has_had_signal or was_asked or any(is_ignored) or name in self._with_new_budget:
             return True
@@ -312,7 +311,7 @@ class Job:
     def _of_times(self, stopper: _Turn | None) -> Iterator[Remark]:
         for path in self._own(self._times):
             time, holder = self._times[path], holder_of(self._owners()[path[0]], path)
-            if self._state.ignores(f"{path[0]}/{label(path)}"):
+            if self._state.ignores(stored_name(path)):
                 continue
             has_run_out = stopper is not None and stopper.name == path[0] and time.ahead
             remark: Remark = {"path": list(path)} if has_run_out else {"path": list(path), "time": list(time)}
@@ -356,7 +355,8 @@ class Job:
         budgets, earlier = self._budgets(decision)
         earlier |= {path: step - 1 for path in decision.reads if path[-1] == "global_step"}
         ways = Ways(decision, stopper.hook, earlier)
-        flags = list(dict.fromkeys([*self._flags(name, stopper.step), *self._requests(decision)]))
+        obeyed = self._requests(decision)
+        flags = list(dict.fromkeys([*self._flags(name, stopper.step), *obeyed]))
         has_a_time_limit = any(self._is_time(path, decision.value_of(path)) for path in decision.reads)
         may_judge = stopper.judges and decision.may_judge_in(stopper.hook) and not has_a_time_limit
         is_early_stopping = (ways.follow_results() or may_judge) and not self._has_had_signal
@@ -365,12 +365,11 @@ class Job:
             limits = [[path, limit] for path, limit in it.limits.items()]
             yield leaving("stopped", it.path, detail, spoils=it.steers_more) | {"limits": limits, "by": name}
         is_signalled, detail = any(map(self._follows, self._set_by_signals())), f"was set at the stop, and {_LEFT}"
-        requests = [
-            it for it in flags if decision.is_a_request(it) or (it in decision.reads and decision.is_only_reader(it))
-        ]
+        obeyed_at_once = [it for it in obeyed if self._flips.get(it) == stopper.step]
+        requests = [it for it in flags if it in obeyed_at_once or decision.is_only_about_the_stop(it)]
         for path in flags:
             if path not in requests:
-                cure = f'if it is about the stop, pass ignore=["{name}/{label(path)}"]; if not, put it in a state_dict'
+                cure = f'if it is about the stop, pass ignore=["{stored_name(path)}"]; if not, put it in a state_dict'
                 yield leaving("unsaved", path, f"{detail}; {cure}", spoils=True)
             else:
                 yield {"path": list(path)} if is_signalled else leaving("stopped", path, detail, spoils=False)

@@ -6,7 +6,7 @@ import ast
 import builtins
 import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from types import FunctionType
@@ -24,7 +24,8 @@ _TRAINERS = ("transformers", "lightning", "pytorch_lightning", "resumable")
 FILLING = ("append", "appendleft", "insert", "extend", "add", "fill_")
 _WITHOUT_EFFECT = ("math", "os", "time", "datetime", "Path", *vars(builtins))
 _TELLING = ("print", "info", "debug", "warning", "warn", "log", "log_metrics", "add_scalar", "rank_zero_info")
-_SHARING = ("broadcast", "broadcast_object_list", "all_reduce")  # How ranks agree on a stop.
+_WRITING = ("write", "write_text", "writerow", "dump")
+_SHARING = ("broadcast", "broadcast_object_list", "all_reduce", "reduce_boolean_decision")  # How ranks agree.
 _LEAVING = (ast.Return, ast.Break, ast.Continue)
 
 _Conditions = tuple[tuple[ast.expr, bool], ...]  # The outermost first, each with whether it holds.
@@ -49,12 +50,13 @@ class Method:
         self._holder, self._tree, self.path = path[:-1], tree, path
         self.scope = f"{function.__qualname__}()"
         self._arguments = {(self.scope, it.arg) for it in tree.args.args}  # What is done to these decides nothing.
-        self._aliases = {_outputs_name(tree): "outputs"}
+        self.parameters = [it.arg for it in tree.args.args if it.arg not in ("self", "cls")]
+        self._aliases = _usual_names(tree)
         self.outer: dict[str, Any] = {}  # The globals and the closure's variables that it names.
         with suppress(ValueError):  # A cell is still empty.
             variables = inspect.getclosurevars(function)
             self.outer = {**variables.globals, **variables.nonlocals}
-        self.callees: Collection[Path] = ()  # The methods that are read too.
+        self.callees: Mapping[Path, list[Method]] = {}  # The methods that are read too, each with its overrides.
 
     @cached_property
     def statements(self) -> list[Statement]:
@@ -92,13 +94,12 @@ class Method:
         return ()
 
     def arguments_in(self, statement: Statement) -> Iterator[Statement]:
-        """Each that it passes to this method, as an assignment to the parameter."""
-        caller, names = statement.method, [it.arg for it in self._tree.args.args if it.arg not in ("self", "cls")]
-        for call in ast.walk(statement.value):
-            if isinstance(call, ast.Call) and caller.path_of(call.func) == self.path:
+        """Each that this statement of its own passes to a callee, as an assignment to the parameter."""
+        for call in (it for it in ast.walk(statement.value) if isinstance(it, ast.Call)):
+            for callee in self.callees.get(self.path_of(call.func), ()):
                 named = ((str(it.arg), it.value) for it in call.keywords)
-                for name, value in (*zip(names, call.args, strict=False), *named):
-                    yield Statement({(self.scope, name)}, value, (), caller.reads([value]), caller, is_aside=True)
+                for name, value in (*zip(callee.parameters, call.args, strict=False), *named):
+                    yield Statement({(callee.scope, name)}, value, (), self.reads([value]), self, is_aside=True)
 
     def _statements(self, body: Sequence[ast.AST], conditions: _Conditions) -> Iterator[Statement]:
         for node in body:
@@ -189,9 +190,21 @@ def _read(function: FunctionType, holder: Path, name: str = "") -> Iterator[Meth
     with suppress(OSError, SyntaxError, TypeError):  # Its source is not at hand.
         source = inspect.getsource(function)  # Not dedented, since a comment or a text may reach the left margin.
         block = ast.parse(f"if True:\n{source}").body[0] if source[0].isspace() else ast.parse(source)
-        definition = _blocks_of(block)[0]
+        definition = _AsOnOneRank().visit(_blocks_of(block)[0])
         if isinstance(definition, ast.FunctionDef):
             yield Method(inspect.unwrap(function), definition, (*holder, name or definition.name))
+
+
+class _AsOnOneRank(ast.NodeTransformer):
+    """There the value that the ranks agree on is the one that was put in."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        is_shared = isinstance(node.func, ast.Attribute) and node.func.attr in _SHARING
+        return node.args[0] if is_shared and node.args else node
 
 
 def _blocks_of(node: ast.AST) -> list[ast.AST]:
@@ -220,17 +233,19 @@ def _words(node: ast.AST) -> list[str]:
     return re.findall(r"\w+", ast.unparse(node))
 
 
-def _outputs_name(hook: ast.FunctionDef) -> str:
-    """Lightning passes a batch's outputs by position, ahead of the batch."""
+def _usual_names(hook: ast.FunctionDef) -> dict[str, str]:
+    """Lightning passes by position: the module after the trainer, and a batch's outputs ahead of the batch."""
     names = [it.arg for it in hook.args.args]
-    position = 1 if len(names) == 4 and not hook.args.vararg else 3  # A module's hook lacks the trainer and the module.
-    return names[position] if hook.name == "on_train_batch_end" and position < len(names) else ""
+    usual = {2: "pl_module"} if hook.name.startswith("on_") and names[1:2] == ["trainer"] else {}
+    if hook.name == "on_train_batch_end":  # A module's hook lacks the trainer and the module.
+        usual[1 if len(names) == 4 and not hook.args.vararg else 3] = "outputs"
+    return {names[position]: name for position, name in usual.items() if position < len(names)}
 
 
 def _is_aside(node: ast.AST) -> bool:
     match node:
         case ast.Expr(ast.Call(function)):
-            return _words(function)[-1] in (*_TELLING, *_SHARING)
+            return _words(function)[-1] in (*_TELLING, *_WRITING, *_SHARING)
         case ast.Assign([ast.Name()], value):
             return not any(map(_may_edit, ast.walk(value)))
         case ast.Return(ast.Constant() | ast.Name("control")):

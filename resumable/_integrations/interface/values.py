@@ -46,6 +46,11 @@ class Sighting(NamedTuple):
     value: Any
     length: int | None = None
 
+    @property
+    def is_a_flag(self) -> bool:
+        """A text may give the reason for a stop."""
+        return type(self.value) in (bool, str)
+
     def is_like(self, other: Sighting | None) -> bool:
         if other is None or type(self.value) is not type(other.value) or self.length != other.length:
             return False
@@ -98,9 +103,18 @@ def is_about_a_stop(path: Path) -> bool:
     return count > 0 and _SAY_NO_MORE.issuperset(re.split(r"[_\d]", rest.lower()))
 
 
+def is_named_as_a_request(path: Path) -> bool:
+    return is_about_a_stop(path) or path[-1] == "reason"
+
+
 def label(path: Path) -> str:
     """The name within its owner, as reports print it."""
     return ".".join(path[1:])
+
+
+def stored_name(path: Path) -> str:
+    """As a checkpoint and `ignore` have it."""
+    return f"{path[0]}/{label(path)}"
 
 
 def holder_of(owner: Any, path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Two of Lightning's callbacks change more than attributes. A resume has them do that again before the load."""
+"""What Lightning's own callbacks have done beyond their attributes. A resume has two of them do that again."""
 
 from __future__ import annotations
 
@@ -16,6 +16,17 @@ def has_drawn_ticket(trainer: Any) -> bool:
     copies = (layer["data"] for some in layers for layer in some.values())
     originals = {parameter.data_ptr() for copy in copies for parameter in copy.parameters()}
     return bool(originals) and any(each.data_ptr() in originals for each in trainer.lightning_module.parameters())
+
+
+def has_fired(stopper: Any, trainer: Any) -> bool:
+    """Whether this `EarlyStopping` has asked for a stop. Its `stopped_epoch` cannot show one in the first epoch."""
+    if stopper.stopped_epoch or stopper.wait_count >= stopper.patience > 0:
+        return True
+    if (value := trainer.callback_metrics.get(stopper.monitor)) is None:
+        return False
+    is_better, goal, worst = stopper.monitor_op, stopper.stopping_threshold, stopper.divergence_threshold
+    has_diverged = (stopper.check_finite and not value.isfinite()) or (worst is not None and is_better(-value, -worst))
+    return bool(has_diverged or (goal is not None and is_better(value, goal)))
 
 
 def catch_up(trainer: Any, checkpoint: Mapping[str, Any], part: Mapping[str, Any]) -> None:

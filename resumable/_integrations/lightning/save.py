@@ -138,8 +138,8 @@ def _doubts_about_place(fit: Fit, place: Place) -> Iterator[Change]:
     for hook in dict.fromkeys(fit.loop.extra_hooks):
         yield Change("hook", "trainer", hook, "ran once more than in an unbroken run, because training was stopped")
     for name, callback in hooks.listeners(fit.trainer, VALIDATION_END).items():
-        has_fired = isinstance(callback, classes("callbacks.EarlyStopping")) and (
-            callback.stopped_epoch or callback.wait_count >= callback.patience > 0
+        has_fired = isinstance(callback, classes("callbacks.EarlyStopping")) and callbacks.has_fired(
+            callback, fit.trainer
         )
         if has_fired and fit.trainer.should_stop and not place["stop_is_pending"]:
             yield Change("stopped", "trainer", name, "had ended this run, which now goes on")
