@@ -52,6 +52,12 @@ class Deed(NamedTuple):
     is_followed: bool = False  # Whether the callee's own deeds are found too.
     is_a_guess: bool = False  # It is in one of the methods that a computed name may stand for.
 
+    @property
+    def runs_unknown_code(self) -> bool:
+        """Only running the code would tell what it calls, as in `globals()[name]()` or `exec(text)`."""
+        is_nameless = self.is_call and not self.name and not self.subject.objects
+        return is_nameless or (self.is_call and any(self.subject.value is it for it in (exec, eval)))
+
     def handed_over(self) -> list[object]:
         """The objects that it leaves to code which is not read, by calling them or by passing them on."""
         if not self.is_call or any(self.subject.value is it for it in _ONLY_LOOKING):

@@ -88,7 +88,7 @@ class Effect(enum.Enum):
 
 
 _EFFECTS = {  # The first pattern that matches an instruction's name holds.
-    Effect.CONSTANT: r"LOAD_(CONST|SMALL_INT)",
+    Effect.CONSTANT: r"LOAD_(CONST|SMALL_INT|ASSERTION_ERROR|COMMON_CONSTANT|BUILD_CLASS)",
     Effect.ATTRIBUTE: r"LOAD_(ATTR|METHOD)",
     Effect.INHERITED: r"LOAD_SUPER_ATTR",
     Effect.ITEM: r"BINARY_SUBSCR",

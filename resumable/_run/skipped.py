@@ -33,6 +33,7 @@ _DRAWING = (
     *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
     *(torch.normal, torch.bernoulli, torch.multinomial),
 )
+_UNKNOWN_CODE = "a computed function"
 _CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
 
@@ -59,6 +60,7 @@ def skipped_uses(
             found += (Use(name, place, moves and is_ordinary) for name, moves in owners.changed_by(deed))
             if goes_round:
                 found += (Use(name, place, False) for name in owners.drawn_from_by(deed))
+                found += [Use(_UNKNOWN_CODE, place, False)] * deed.runs_unknown_code
             if goes_round and ends_a_step:
                 found += (Use(name, place, False) for name in map(owners.name_of, _left_to_a_library(deed)) if name)
     if found and not ends_a_step:
