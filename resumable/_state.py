@@ -11,6 +11,7 @@ from typing_extensions import TypeVar, Unpack
 
 from ._check import Finding, check
 from ._engine import Engine
+from ._frames.found import HasEntries
 from ._kinds.module.frozen import Trainable
 from ._plan.options import LoadOptions, Options, Order, Prefer, parse_globs
 from ._report import LoadReport, abridge, printable
@@ -26,7 +27,7 @@ Scheduler = TypeVar("Scheduler", covariant=True, default=torch.optim.lr_schedule
 RESERVED = frozenset({"check", "load", "load_state_dict", "log", "save", "state_dict", "wait"})
 
 
-class ResumableState(Generic[Model, Optimizer, Scheduler]):
+class ResumableState(HasEntries, Generic[Model, Optimizer, Scheduler]):
     """Everything that a training run needs in order to go on, under names.
 
     Each argument is an entry, which `state.name` and `state["name"]` read and assign. `epoch` and `step` always
@@ -76,12 +77,14 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         given = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 0, "step": 0, **entries}
         self._engine.registry.update({**given, "metrics": histories, "config": config})
 
+    @property
+    def __entries__(self) -> dict[str, Any]:
+        return self._engine.registry.values
+
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            raise KeyError(
-                f"There is no entry {name!r}. The entries are {abridge(list(self._engine.registry.values), 20)}."
-            )
-        return self._engine.registry.values[name]
+            raise KeyError(f"There is no entry {name!r}. The entries are {abridge(list(self.__entries__), 20)}.")
+        return self.__entries__[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str) or not name:
@@ -89,7 +92,7 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         self._engine.registry.set(name, value)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._engine.registry.values
+        return name in self.__entries__
 
     __iter__ = None  # Or Python would try state[0], state[1] and so on.
 
@@ -107,10 +110,10 @@ class ResumableState(Generic[Model, Optimizer, Scheduler]):
         self[name] = value
 
     def __dir__(self) -> Iterable[str]:
-        return {*super().__dir__(), *self._engine.registry.values}
+        return {*super().__dir__(), *self.__entries__}
 
     def __repr__(self) -> str:
-        values = self._engine.registry.values
+        values = self.__entries__
         shown = (f"{k}={v!r}" if isinstance(v, (int, float)) else k for k, v in values.items() if v is not None)
         return f"ResumableState({', '.join(shown)})"
 

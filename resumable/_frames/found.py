@@ -6,7 +6,6 @@ import inspect
 from collections import deque
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from functools import reduce
 from itertools import islice
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
@@ -24,6 +23,14 @@ OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
 _MOST = 8  # Of the things of one kind that an expression may stand for.
 _MOST_LOOKED_AT = 64  # Of a container's items.
 _SEQUENCES = (list, tuple, deque, set)
+
+
+class HasEntries:
+    """A base for what serves named values as attributes and as items."""
+
+    @property
+    def __entries__(self) -> dict[str, Any]:
+        raise NotImplementedError
 
 
 class Found(NamedTuple):
@@ -62,10 +69,7 @@ class Found(NamedTuple):
         return either(self.items, *self.row)
 
     def entry(self, name: Any) -> Maybe:
-        """A `ResumableState` serves its entries as attributes and as items. That class is in a layer above this one."""
-        if type(name) is not str or all(cls.__module__ != "resumable._state" for cls in type(self.value).__mro__):
-            return ()
-        value = item_of(reduce(attribute_of, ("_engine", "registry", "values"), self.value), name)
+        value = item_of(self.value.__entries__, name) if self.is_a(HasEntries) else UNKNOWN
         return () if value is UNKNOWN else (self.part(value, name),)
 
     def item(self, key: Any) -> Maybe:
