@@ -100,7 +100,9 @@ class LoadReport:
             if names := list(dict.fromkeys(join_name(change.entry, change.name) for change in told)):
                 reservations.append(printable(text.format(abridge(names))[:_MAX_WIDTH]))
         if not self.exact:
-            return "Resumed, but not exactly" + "".join(f": {text}" for text in reservations) + "."
+            has_other_causes = any(not c.is_harmless and c.kind not in _ALWAYS_TOLD for c in self.changes)
+            reasons = [*reservations, "more differs"] if reservations and has_other_causes else reservations
+            return f"Resumed, but not exactly: {', and '.join(reasons)}." if reasons else "Resumed, but not exactly."
         return f"Resumed, but {', and '.join(reservations)}." if reservations else "Resumed exactly."
 
     def __repr__(self) -> str:

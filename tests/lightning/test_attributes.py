@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
@@ -304,3 +305,20 @@ def test_an_edit_of_a_callbacks_saved_state_takes_effect(edit):
     average = Average()
     assert_named("callbacks/Average", job_with(Careful, callbacks=[average]), "edited.ckpt")
     assert average.decay == checkpoint["callbacks"].get("Average", {"decay": 0.5})["decay"]
+
+
+class AveragesAndSaves(ModelCheckpoint):
+    def on_fit_start(self, trainer, module):
+        self.average = {name: weight.detach().clone() for name, weight in module.named_parameters()}
+
+    def on_before_zero_grad(self, trainer, module, optimizer):
+        for name, weight in module.named_parameters():
+            self.average[name].lerp_(weight.detach(), 0.1)
+
+
+def test_what_a_subclass_adds_to_a_stock_saver_comes_back():
+    fit(job_with(), unbroken := AveragesAndSaves("first", "{step}", every_n_train_steps=3, save_top_k=-1))
+    saver = AveragesAndSaves("second", "{step}", every_n_train_steps=2, save_top_k=-1)
+    resumed = fit(job_with(), saver, resume="first/step=3.ckpt")
+    assert_same(saver.average, unbroken.average)
+    assert str(report_of(resumed)) == "Resumed exactly." and saver.dirpath.endswith("second")

@@ -235,11 +235,19 @@ def test_a_count_comes_back_if_its_limit_has_been_raised_or_turned_off(limit):
     assert alike.global_step == 4 and not report_of(alike).exact
 
 
-def test_a_budget_that_ends_a_resumed_job_before_its_first_save_is_named():
+def test_what_a_kill_has_left_of_a_budget_is_used_once():
     path, _ = saved(None, as_callback(budgets.LongerBudget))
+    assert [fit(job_with(), as_callback(budgets.LongerBudget), resume=path).global_step for _ in range(2)] == [5, 7]
+
+
+def test_a_budget_without_source_that_ends_a_resumed_job_before_its_first_save_is_named():
+    step = "def step(self, step, bias):\n    self.steps += 1\n    return self.steps >= 5"
+    exec(step, members := {"steps": 0})
+    kind = type("Typed", (limits.Limit,), {name: members[name] for name in ("step", "steps")})
+    path, _ = saved(None, as_callback(kind))
     with pytest.warns(ResumeWarning, match=r'has stopped this job early.*ignore=\["callbacks/Mine/steps"\]'):
-        assert fit(job_with(), as_callback(budgets.LongerBudget), resume=path).global_step == 5
-    assert stopped(job_with(), as_callback(budgets.LongerBudget), resume=path) == 5  # With a save, there is no warning.
+        assert fit(job_with(), as_callback(kind), resume=path).global_step == 5
+    assert stopped(job_with(), as_callback(kind), resume=path) == 5  # With a save, there is no warning.
 
 
 def test_a_callback_that_is_told_where_to_stop_keeps_its_counters_at_consecutive_steps():

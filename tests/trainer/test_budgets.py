@@ -70,3 +70,17 @@ def test_a_budget_that_one_rank_counts_is_whole_in_each_job(tmp_path):
     forked(lambda: train(tmp_path, callbacks=[as_callback(SharesItsBudget)]), ranks=2)
     for resumed in forked(lambda: train(tmp_path, True, callbacks=[as_callback(SharesItsBudget)]), ranks=2):
         assert resumed.state["step"] == 4 and resumed.report.exact
+
+
+class MarksItsStart(TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.last = state.global_step + 3
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step >= self.last:
+            control.should_training_stop = True
+
+
+def test_a_budget_that_ran_out_after_the_last_save_is_whole_in_the_next_job(tmp_path):
+    jobs = [fit(tmp_path, resume, callbacks=[MarksItsStart()], save_steps=2) for resume in (None, True)]
+    assert [job.state["step"] for job in jobs] == [3, 5] and jobs[1].report.exact and not jobs[1].warned

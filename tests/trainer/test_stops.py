@@ -395,3 +395,33 @@ def test_a_just_in_time_save_does_not_spoil_the_checkpoint_of_the_step_before(tm
     setup = {"enable_jit_checkpoint": True, "save_steps": 2}
     fit(tmp_path, cls=PreemptedTrainer, extra={"event": "on_step_begin", "step": 2}, **setup)
     assert str(fit(tmp_path / "next", tmp_path / "checkpoint-2", **setup).report) == "Resumed exactly."
+
+
+class SavesAndStops(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if limits.is_due(state.global_step):
+            control.should_save = control.should_training_stop = True
+
+
+class SavesAndThenStops(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save |= limits.is_due(state.global_step)
+
+    def on_save(self, args, state, control, **kwargs):
+        control.should_training_stop |= limits.is_due(state.global_step)
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "is_exact"),
+    [
+        (SavesAndStops, 3, True),
+        pytest.param(SavesAndStops, 2, True, marks=pytest.mark.slow),
+        pytest.param(SavesAndThenStops, 3, False, marks=pytest.mark.slow),
+    ],
+)
+def test_an_on_save_that_only_a_stop_has_caused_is_no_part_of_the_run(kind, step, is_exact, tmp_path):
+    setup = {"callbacks": [kind(), Shrinks()], "save_steps": 2}
+    with limits.job(stops_at=step):
+        assert fit(tmp_path, **setup).state["step"] == step
+    resumed = fit(tmp_path, True, **setup)
+    assert resumed.state == fit(tmp_path / "unbroken", **setup).state and resumed.report.exact == is_exact

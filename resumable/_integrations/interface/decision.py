@@ -154,6 +154,13 @@ class Decision:
         records_the_stop = bool(raising) and all(map(self._goes_with_the_stop, raising))
         return (flag in self.reads or records_the_stop) and self.is_only_reader(flag)
 
+    def set_for_the_stop(self) -> list[Path]:
+        """Other objects' attributes that get a constant where the stop is asked for, and nowhere else in this code."""
+        constants = (it for it in self._all if it.conditions and isinstance(it.value, ast.Constant))
+        others = {path for it in constants for path in it.sets if len(path) > 2 and path[-1] != CALLED}
+        alike = {path: [it for it in self._all if any(at[-1:] == path[-1:] for at in it.sets)] for path in others}
+        return sorted(path for path, setters in alike.items() if all(map(self._goes_with_the_stop, setters)))
+
     def with_parts(self, paths: set[Path]) -> set[Path]:
         """Also the items of the small dicts among them, and the attributes that the functions there name."""
         found = set(paths)
@@ -273,6 +280,8 @@ def _triggers(statement: Statement) -> Iterator[Path]:
         match node:
             case ast.BoolOp(ast.Or(), operands) | ast.Call(ast.Name("bool"), operands):
                 pending += operands
+            case ast.Compare(operand, [ast.Eq()], [ast.Constant(str())]):
+                pending.append(operand)
             case _:
                 yield statement.method.path_of(getattr(node, "func", node))
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import json
+import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import cache
 from typing import Any
 
+from ..._distributed.group import Group
+from ..._errors import warn
 from ..._report import Change, Kind
+from ..._storage import Location, locate
 from .decision import Decision
 from .values import Path, label
 
 # Plain data, and part of the stored format. Each has some of: a `change` and whether it `spoils`; the `path` of a value
-# that is left, and the `time` that it holds, or the `limits` against which it had counted, and `by` whom.
+# that is left, and the `time` that it holds, or the `limits` against which it had counted, and `by` whom; a `setting`
+# of the trainer that is left; the name of the `save` and the `rank`, for a postscript.
 Remark = dict[str, Any]
 
 
@@ -36,3 +43,52 @@ def without_raised_budgets(remarks: Iterable[Remark], owners: Mapping[str, Any])
         return (name := stopper_of(budget)) not in owners or decision_of(name).has_raised(budget["limits"])
 
     return [it for it in remarks if "limits" not in it or not is_raised(it)]
+
+
+class Postscript:
+    """The remarks on a stop that came after the job's last save. Each rank puts its own into a file beside that."""
+
+    def __init__(self, ranks: Group) -> None:
+        self._ranks, self._job = ranks, uuid.uuid4().hex
+        self._folder = ""
+        self._save: str | None = None  # The last one's name.
+        self._earlier: list[Remark] = []  # What other jobs have added to it.
+
+    def anchor(self, step: int) -> Remark:
+        """It goes into each checkpoint, so that a postscript is never taken for another's."""
+        return {"save": f"{self._job}/{step}", "rank": self._ranks.rank}
+
+    def follow(self, folder: str, step: int) -> None:
+        self._folder, self._save, self._earlier = folder, self.anchor(step)["save"], []
+
+    def completed(self, remarks: list[Remark], folder: str) -> list[Remark]:
+        """A checkpoint's remarks with its postscripts. It counts as this job's last until that saves."""
+        saves = {it["rank"]: it["save"] for it in remarks if "save" in it}
+        added = self._ranks.on_first_rank(lambda: {rank: _read(folder, rank, save) for rank, save in saves.items()})
+        self._folder, self._save, self._earlier = folder, saves.get(self._ranks.rank), added.get(self._ranks.rank, [])
+        return [*remarks, *(it for some in added.values() for it in some)]
+
+    @property
+    def is_possible(self) -> bool:
+        return self._save is not None
+
+    def write(self, remarks: list[Remark]) -> None:
+        all_of_them = [*self._earlier, *(it for it in remarks if it not in self._earlier)]
+        data = json.dumps({"save": self._save, "remarks": all_of_them}).encode()
+        try:
+            if locate(self._folder).is_dir():  # The trainer may have deleted it.
+                with _file(self._folder, self._ranks.rank).create(size=len(data), durable=True) as write:
+                    write(data)
+        except Exception as error:  # Only the trainer's own plug-in may be able to reach the folder.
+            warn(f"The next job may stop where this one has, since the stop cannot be noted. {error}")
+
+
+def _file(folder: str, rank: int) -> Location:
+    return locate(folder).child(f".resumable-stop-{rank}.json")
+
+
+def _read(folder: str, rank: int, save: str) -> list[Remark]:
+    with suppress(Exception), closing(_file(folder, rank).open()) as source:
+        postscript = json.loads(source.read(0, source.size))
+        return list(postscript["remarks"]) if postscript["save"] == save else []
+    return []

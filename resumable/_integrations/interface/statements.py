@@ -20,6 +20,7 @@ CALLED = "<called>"
 ENVIRON = "<environ>"
 _RAISED = "<raised>"  # Each `raise` sets it, and each `except` branch stands under it.
 _REQUESTS = ("should_training_stop", "should_stop")  # The Trainer's and Lightning's.
+_EXITS = ("SystemExit", "sys.exit", "exit", "quit")
 _TRAINERS = ("transformers", "lightning", "pytorch_lightning", "resumable")
 FILLING = ("append", "appendleft", "insert", "extend", "add", "fill_")
 _WITHOUT_EFFECT = ("math", "os", "time", "datetime", "Path", *vars(builtins))
@@ -124,6 +125,8 @@ class Method:
                     yield from self._statements([ast.If(ast.BoolOp(ast.And(), [*tests]), case.body, [])], conditions)
             case ast.ExceptHandler():
                 conditions = (*conditions, (ast.Name(_RAISED, ast.Load()), True))
+            case ast.Raise(ending) | ast.Expr(ast.Call() as ending) if _is_an_exit(ending):
+                yield from self._of_value({STOP}, ast.Constant(True), conditions, is_aside=False)
             case ast.Raise():
                 yield from self._of_value({(_RAISED,)}, ast.Constant(True), conditions, is_aside=True)
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
@@ -258,6 +261,10 @@ def _may_edit(node: ast.AST) -> bool:
     if not isinstance(node, ast.Call) or _words(node.func)[0] in _WITHOUT_EFFECT:
         return False
     return sum(not isinstance(it, ast.Constant) for it in (*node.args, *(it.value for it in node.keywords))) > 1
+
+
+def _is_an_exit(node: ast.AST | None) -> bool:
+    return node is not None and ast.unparse(getattr(node, "func", node)) in _EXITS
 
 
 def _is_request(target: ast.AST) -> bool:

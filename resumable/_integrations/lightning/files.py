@@ -143,3 +143,8 @@ def _nobody_waits_for_file(trainer: Trainer, turns: Turns) -> bool:
 
 def _may_upload(logger: object) -> bool:
     return overrides(logger, "after_save_checkpoint", "loggers.Logger", "loggers.TensorBoardLogger")
+
+
+def folder_of(path: Any) -> str:
+    """Of a checkpoint's path or URL."""
+    return os.path.dirname(str(path)) or os.curdir

@@ -46,7 +46,7 @@ class Fit:
         self.before_stop: BeforeStop | None = None
         # What `train_dataloader` may have gone by when it was last called: the generators, and changed attributes.
         self.loaders_origin: tuple[RandomState, Any] | None = None
-        self.objects: dict[str, Any] = {}  # The callbacks and the datamodule.
+        self.objects: dict[str, Any] = {}  # The callbacks and the datamodule whose state dicts bear on the training.
         self._has_tuned = self._has_logged = False
         self._courses: dict[str, Course] = {}
         self._settings_at_start: dict[str, Any] | None = None  # None until the strategy has been set up.
@@ -79,11 +79,13 @@ class Fit:
 
     def _take_baseline(self) -> None:
         """The code has built all by now. The sanity check and `on_train_start` count as training."""
-        self.objects = objects.users_objects(self.trainer)
+        users = objects.users_objects(self.trainer)
+        self.objects = objects.with_own_state(self.trainer, users)
         self._settings_at_start = objects.trainer_settings(self.trainer)
-        objects.claim(self.state, self.trainer, self.objects)
+        objects.claim(self.state, self.trainer, users)
         self.register(loaders=False)
-        self.state.watch(self.objects)
+        self.state.watch(users)
+        self.state.leave_out(lambda: objects.file_names(self.trainer))
         self.watch.epoch_start.filled.take_baseline()
 
     def changed_settings(self) -> dict[str, Any]:

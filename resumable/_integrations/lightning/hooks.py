@@ -70,10 +70,14 @@ def overrides(listener: object, hook: str, *bases: str) -> bool:
     return all(getattr(method, "__func__", method) is not getattr(base, hook) for base in classes(*bases))
 
 
+def is_lightnings(code: object) -> bool:
+    """Of a class or a method."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] in ("lightning", "pytorch_lightning")
+
+
 def is_users(listener: object, hook: str) -> bool:
     """Whether it has this hook, and the code is not Lightning's."""
-    package = str(getattr(getattr(listener, hook, None), "__module__", "")).partition(".")[0]
-    return hasattr(listener, hook) and package not in ("lightning", "pytorch_lightning")
+    return hasattr(listener, hook) and not is_lightnings(getattr(listener, hook))
 
 
 def acts_in(listener: Any, hook: str) -> bool:

@@ -245,7 +245,8 @@ class Resume:
         fit.report = LoadReport(True, fit.report.exact, [*fit.report.changes, *reservations])
         if is_first_version:
             migration.restore_rest(fit, own)
-        vars(fit.trainer).update(part.get("changed_settings", {}))
+        settings = part.get("changed_settings", {}).items()
+        vars(fit.trainer).update(it for it in settings if it[0] not in fit.watch.job.left_settings)
         for name, course in fit.courses().items():
             if name in own["courses"]:
                 course.resume(own["courses"][name])

@@ -14,6 +14,7 @@ from resumable import Change
 
 from ..interface import Captured, Earlier, copy_to_cpu, random_state
 from . import callbacks, feed, hooks, metrics, sharded, stored
+from .files import folder_of
 from .fit import BeforeStop, Fit
 from .hooks import BATCH_END, EPOCH_END, EPOCH_START, VALIDATION_END
 from .loop import IN_STEP, IN_VALIDATION, Place
@@ -30,7 +31,7 @@ def save(fit: Fit, checkpoint: dict[str, Any], path: Any, write: Callable[[dict[
         sharded.write(path, fit.state, partial(write, checkpoint), other_shards)
     else:
         write(checkpoint, path)
-    fit.watch.job.has_saved = True
+    fit.watch.job.note_save(folder_of(path))
 
 
 def _save_again(fit: Fit, unloaded: dict[str, Any], path: Any, write: Callable[[dict[str, Any], Any], None]) -> None:

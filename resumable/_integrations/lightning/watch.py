@@ -10,6 +10,7 @@ from resumable import Change
 
 from ..interface import EpochStart, Job, PluginState
 from . import objects, private
+from .files import folder_of
 from .hooks import EPOCH_END, EPOCH_START, VALIDATION_END, Turn, is_users, listeners, replaced
 from .loop import BETWEEN_EPOCHS, Loop, Place
 
@@ -21,7 +22,8 @@ class Watch:
 
     def __init__(self, loop: Loop, state: PluginState, attributes: Callable[[], Any]) -> None:
         self._loop, self._trainer, self._state = loop, loop.trainer, state
-        self.job = Job(state, self._owners, lambda: self._trainer.should_stop, lambda: self._trainer.global_step)
+        trainer = loop.trainer
+        self.job = Job(state, self._owners, lambda: trainer.should_stop, lambda: trainer.global_step, trainer)
         self.epoch_start = EpochStart(state, self._owners, attributes)
         self.epoch_start.is_due = lambda listener: _is_due(listener, loop.place())
         self._takers: dict[Turn, tuple[str, Any] | None] = {}
@@ -62,7 +64,8 @@ class Watch:
 
     def remarks(self, ranks: Sequence[Mapping[str, Any]]) -> tuple[list[Change], list[Change]]:
         """What the saved ranks have to say that spoils `exact`, and what does not."""
-        differences, others = self.job.resume(it for own in ranks for it in own.get("remarks", ()))
+        remarks = (it for own in ranks for it in own.get("remarks", ()))
+        differences, others = self.job.resume(remarks, folder_of(self._trainer.ckpt_path))
         doubts = (doubt for own in ranks for doubt in own.get("epoch_start", {}).get("doubts", ()))
         return [*differences, *(Change(**doubt) for doubt in doubts)], others
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import copy
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerControl
 from ... import Change
 from ..interface import EpochStart, Job, PluginState, is_bulky
 from . import callbacks
+from .folders import Folder
 from .position import Tracker
 from .setups import model_of
 
@@ -30,6 +31,7 @@ class Events:
         self._between = ExitStack()  # The trainer's own turn.
         self._is_in_event = False
         self.is_just_in_time = False  # Whether the callback of `enable_jit_checkpoint` has the event.
+        self.saver: str | None = None  # The user's callback that has asked for this step's save, if one has.
         self.job = Job(
             state,
             self._owners,
@@ -54,12 +56,20 @@ class Events:
         alone, self._control = copy.copy(handler), control
         if event == "on_step_begin":
             self.job.begin_step()
+            self.saver = None
         with self._outside_trainers_turn():
             for callback in handler.callbacks:
                 alone.callbacks = [callback]
+                was_due = control.should_save
                 with self._turn(callback, event):
                     self._control = control = type(handler).call_event(alone, event, args, state, control, **kwargs)
+                if control.should_save and not was_due:
+                    self.saver = next((n for n, it in callbacks.users(self._trainer).items() if it is callback), None)
         return control
+
+    @property
+    def saves_only_to_stop(self) -> bool:
+        return self.saver is not None and self.saver == self.job.stopper
 
     @contextmanager
     def _outside_trainers_turn(self) -> Iterator[None]:
@@ -113,12 +123,13 @@ class Events:
         remarks, starts = zip(*ranks.all_gather(own), strict=True)
         return {"remarks": [remark for some in remarks for remark in some], "epoch_starts": list(starts)}
 
-    def resume(self, notes: Mapping[str, Any], *, is_in_epoch: bool) -> tuple[list[Change], list[Change]]:
+    def resume(self, folder: Folder, *, is_in_epoch: bool) -> tuple[list[Change], list[Change]]:
         """Returns what the notes have to say that spoils `exact`, and what does not."""
+        notes = folder.notes
         starts, rank = [_from_text(text) for text in notes.get("epoch_starts", [""])], self._state.ranks.rank
         own = starts[rank if rank < len(starts) else 0]
         self.epoch_start.expect(own if is_in_epoch else own | {"calls": {}})
-        differences, reservations = self.job.resume(notes.get("remarks", ()))
+        differences, reservations = self.job.resume(notes.get("remarks", ()), str(folder.path))
         differences += dict.fromkeys(Change(**doubt) for start in starts for doubt in start.get("doubts", ()))
         return differences, reservations
 

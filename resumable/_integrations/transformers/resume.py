@@ -148,7 +148,7 @@ class Resume:
             stage = {"is_first_stage": True, "other_stage": ("loader",)}
         before = random_state()
         is_in_epoch = bool(start.position.batches)
-        remarks, reservations = self._events.resume(folder.notes, is_in_epoch=is_in_epoch and not start.finished)
+        remarks, reservations = self._events.resume(folder, is_in_epoch=is_in_epoch and not start.finished)
         if start.finished:  # No step is left that could differ.
             remarks, reservations = [], []
         differences = [*self._differences(), *differences, *remarks, *callbacks.make_room_for_new_callbacks(trainer)]

@@ -24,6 +24,7 @@ from ..interface import (
     warn,
 )
 from . import callbacks
+from .events import Events
 from .folders import Writing
 from .private import PUSH, HookedTrainer
 from .setups import model_of
@@ -32,8 +33,8 @@ from .setups import model_of
 class Saves:
     """The saves of one loop. `damaged` has the steps of the folders that are known to be damaged."""
 
-    def __init__(self, trainer: HookedTrainer, state: PluginState, damaged: set[int]) -> None:
-        self._trainer, self._state, self._damaged = trainer, state, damaged
+    def __init__(self, trainer: HookedTrainer, state: PluginState, events: Events, damaged: set[int]) -> None:
+        self._trainer, self._state, self._events, self._damaged = trainer, state, events, damaged
         self._random_at_stop: RandomState | None = None
         self._at_stop: Earlier | None = None
         self._seal_again: Callable[[], None] | None = None
@@ -68,14 +69,16 @@ class Saves:
             # A subclass may write something else than a checkpoint, such as one layer.
             if ranks.on_first_rank((writing.path / PROGRESS).exists):
                 seal = partial(self._seal, Sealer(writing.path, model_of(trainer), ranks), notes)
-                # A save that the loop has not asked for gets no `on_save`.
-                unfinished = callbacks.after_a_save(trainer) if trainer.control.should_save else []
+                # A save that the loop has not asked for gets no `on_save`, and nor does a run that goes on.
+                gets_on_save = trainer.control.should_save and not self._events.saves_only_to_stop
+                unfinished = callbacks.after_a_save(trainer) if gets_on_save else []
                 unfinished = sorted(set().union(*ranks.all_gather(unfinished)))
                 seal(unfinished)
                 self._seal_again = partial(seal, []) if unfinished else None
         if not ranks.on_first_rank(writing.finish):
             return
         self.latest = writing.step
+        self._events.job.note_save(str(writing.path))
         self._damaged.discard(writing.step)
         best = trainer.state.best_model_checkpoint
         ranks.on_first_rank(partial(writing.prune, args.save_total_limit, best, self._damaged))
@@ -106,12 +109,17 @@ class Saves:
     def on_save(self, method: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:
         """A run that resumes from this save does not call `on_save`, which may upload, move files or end the job.
 
-        So its draws from the global generators are undone, and what else it changes is added to the checkpoint.
+        So its draws from the global generators are undone, and what else it changes is added to the checkpoint. That is
+        left out if the callback which has asked for the save now asks for a stop.
         """
+        before = self._state.earlier(grads=True) if self._seal_again and self._events.saver else None
         with drawing_from(random_state()):
             control = method(*args, **kwargs)
         seal, self._seal_again = self._seal_again, None
-        if seal:
+        if before is not None and self._events.saves_only_to_stop:
+            self._at_stop = self._at_stop or before
+        is_lost = self._at_stop is not None and self._at_stop is before and not before.is_intact()
+        if seal and not any(self._state.ranks.all_gather(is_lost)):
             seal()
         return control
 

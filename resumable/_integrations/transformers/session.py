@@ -54,8 +54,8 @@ class Session:
     def _reset(self) -> None:
         """With `auto_find_batch_size` the loop may begin several times."""
         self._state = PluginState(self._options, self._ignore)
-        self._saves = Saves(self._trainer, self._state, self._damaged)
         self._events = Events(self._trainer, self._state, self._tracker, lambda: bool(self._start.finished))
+        self._saves = Saves(self._trainer, self._state, self._events, self._damaged)
         self._loss, self._clipping = RunningLoss(self._trainer), ClippingOrder(model_of(self._trainer))
         self._extent, self._start = Extent(), Start()
         self._batches: Batches | None = None
@@ -330,7 +330,7 @@ class Session:
         else:
             self._state["running_loss"] = self._loss.saved()
             self._saves.save(Path(run), stock, self._notes)
-            self._saves.is_owed, self._events.job.has_saved = hooks_are_left, True
+            self._saves.is_owed = hooks_are_left
 
     def _notes(self) -> dict[str, Any]:
         trainer, args, control = self._trainer, self._trainer.args, self._trainer.control
