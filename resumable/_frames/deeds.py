@@ -6,14 +6,15 @@ import copy
 import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from types import FunctionType, MethodType, ModuleType
-from typing import NamedTuple
+from contextlib import suppress
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .._graph.classes import is_users, users_classes
-from .found import UNKNOWN, Found, Maybe, container, contents, either
+from .found import UNKNOWN, Found, Maybe, Slot, container, contents, either
 
 EXIT = "__exit__"
 # The methods that give their object itself, a view of it, or a new container of its parts.
@@ -51,6 +52,13 @@ class Deed(NamedTuple):
     passed: Maybe = ()  # The arguments that go where the reading does not follow.
     is_followed: bool = False  # Whether the callee's own deeds are found too.
     is_a_guess: bool = False  # It is in one of the methods that a computed name may stand for.
+    sources: frozenset[Slot] = frozenset()  # Of what is written or passed.
+    has_arguments: bool = False
+
+    @classmethod
+    def edit(cls, subject: Found) -> Deed:
+        """One that builds on what is there."""
+        return cls(False, subject, sources=frozenset({subject.slot("")}))
 
     @property
     def runs_unknown_code(self) -> bool:
@@ -126,3 +134,21 @@ def computed_names(attribute: Found, holder: Found) -> list[str]:
     tables = [*map(vars, users_classes(holder.value)), getattr(holder.value, "__dict__", {})] if is_own else []
     functions = (name for table in tables for name, it in table.items() if type(it) in _FUNCTIONS)
     return [name for name in functions if not name.startswith("__") and all(it in name for it in attribute.texts)]
+
+
+def name_of(function: Any) -> str:
+    return function.__name__ if type(function) in (FunctionType, BuiltinFunctionType, type) else ""
+
+
+def unnamed(code: CodeType, arguments: Arguments) -> list[Maybe]:
+    """The arguments that go to `*args` or `**kwargs`."""
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return [*arguments.positional[code.co_argcount :], *(it for key, it in arguments.named.items() if key not in names)]
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    found = dict.fromkeys(function.__code__.co_freevars, UNKNOWN)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is still empty.
+            found[name] = cell.cell_contents
+    return found

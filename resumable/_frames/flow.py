@@ -131,14 +131,28 @@ class Flow:
     @functools.cached_property
     def loops(self) -> dict[int, ForLoop]:
         """By head, in the order of the source."""
+        heads = (place for place, instruction in enumerate(self.instructions) if instruction.role is Role.ADVANCE)
+        return {head: self._loop(head) for head in heads}
+
+    @functools.cached_property
+    def _predecessors(self) -> dict[int, list[int]]:
         before: dict[int, list[int]] = {}
         for place, instruction in enumerate(self.instructions):
             for after in (*self.successors(place), *map(self.place, instruction.handlers)):
                 before.setdefault(after, []).append(place)
-        heads = (place for place, instruction in enumerate(self.instructions) if instruction.role is Role.ADVANCE)
-        return {head: self._loop(head, before) for head in heads}
+        return before
 
-    def _loop(self, head: int, before: dict[int, list[int]]) -> ForLoop:
+    def leading_to(self, end: int) -> list[int]:
+        """The places above this one from which the code can go on to it, without passing it first."""
+        found, pending = set[int](), [end]
+        while pending:
+            new = {place for place in self._predecessors.get(pending.pop(), ()) if place < end} - found
+            found |= new
+            pending += new
+        return sorted(found)
+
+    def _loop(self, head: int) -> ForLoop:
+        before = self._predecessors
         body, pending = {head}, [place for place in before.get(head, ()) if place > head]
         while pending:
             if (place := pending.pop()) not in body:

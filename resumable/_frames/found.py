@@ -23,6 +23,7 @@ OF_A_LAYOUT = ("shape", "ndim", "dtype", "device")
 _MOST = 8  # Of the things of one kind that an expression may stand for.
 _MOST_LOOKED_AT = 64  # Of a container's items.
 _SEQUENCES = (list, tuple, deque, set)
+Slot = tuple[int, str]  # The id of an object, and the name of its attribute or key, if that is a text.
 
 
 class HasEntries:
@@ -44,6 +45,7 @@ class Found(NamedTuple):
     receiver: Found | None = None  # Of a method.
     texts: tuple[str, ...] = ()  # The known pieces of a computed text, or of a computed attribute's name.
     at_exit: tuple[Any, ...] = ()  # The deeds of a new manager at the end of its `with`.
+    sources: frozenset[Slot] = frozenset()  # Where the numbers and tensors were read that it is computed from.
 
     def is_a(self, *types: type) -> bool:
         return issubclass(type(self.value), types)  # `isinstance` would ask a proxy for its class.
@@ -52,6 +54,18 @@ class Found(NamedTuple):
     def objects(self) -> tuple[Any, ...]:
         """Those that an edit of it changes, the nearest last."""
         return self.holders if self.value is UNKNOWN else (*self.holders, self.value)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether nothing is known of it but its sources."""
+        return self.value is UNKNOWN and not any((self.holders, self.items, self.row, self.texts, self.at_exit))
+
+    def slot(self, key: object) -> Slot:
+        return id(self.objects[-1] if self.objects else UNKNOWN), key if type(key) is str else ""
+
+    def read_from(self, whole: Found, key: object) -> Found:
+        is_data = self.is_a(int, float, np.number, Tensor) or (self.value is UNKNOWN and type(key) is str)
+        return self._replace(sources=whole.sources | {whole.slot(key)}) if is_data and whole.objects else self
 
     def part(self, value: Any = UNKNOWN, *attribute: str) -> Found:
         return Found(value, self.objects, self.attributes + attribute)
@@ -112,6 +126,15 @@ def contents(maybe: Maybe) -> Maybe:
     return either(*(it.contents() for it in maybe))
 
 
+def sources_of(*options: Maybe) -> frozenset[Slot]:
+    return frozenset[Slot]().union(*(it.sources for option in options for it in option))
+
+
+def computed_from(*options: Maybe, texts: tuple[str, ...] = ()) -> Maybe:
+    sources = sources_of(*options)
+    return (Found(texts=texts, sources=sources),) if texts or sources else ()
+
+
 def container(items: Maybe) -> Maybe:
     return (Found(items=items),)
 
@@ -119,7 +142,9 @@ def container(items: Maybe) -> Maybe:
 def identity(maybe: Maybe) -> Hashable:
     """Equal for those that stand for the same, while they live."""
     objects = ((it.value, it.receiver, it.items, it.row, *it.holders) for it in maybe)
-    return tuple((*map(id, own), it.attributes[-1:], it.texts) for it, own in zip(maybe, objects, strict=True))
+    return tuple(
+        (*map(id, own), it.attributes[-1:], it.texts, it.sources) for it, own in zip(maybe, objects, strict=True)
+    )
 
 
 def attribute_of(holder: Any, name: str) -> Any:

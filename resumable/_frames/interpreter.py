@@ -107,6 +107,9 @@ _EFFECTS = {  # The first pattern that matches an instruction's name holds.
     r"|IMPORT_STAR",
 }
 _HAND_TO_THE_INTERPRETER = {"GET_ITER", "SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
+_TEST = re.compile(r"POP_JUMP_(?:FORWARD_|BACKWARD_)?(IF_.*)")
+_SIGNS = {"BINARY_ADD": "+", "BINARY_SUBTRACT": "-", "BINARY_MODULO": "%", "UNARY_NOT": "not", "TO_BOOL": "bool"}
+_NEGATABLE = {"CONTAINS_OP": ("in", "not in"), "IS_OP": ("is", "is not")}
 _ROTATED = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
 
 
@@ -123,7 +126,7 @@ class Instruction:
     jump_growth: int  # Of the stack, if it jumps.
     effect: Effect
     pops: int
-    detail: Any  # Its constant or attribute, how far down it collects, or the order in which it pushes what it pops.
+    detail: Any  # Its constant, attribute or sign, how far down it collects, or the order in which it pushes.
     keywords: tuple[str, ...]  # Of a call's last arguments.
     falls_through: bool
     target: int | None  # The offset that it may jump to.
@@ -196,7 +199,16 @@ def _effect(found: dis.Instruction, growth: int, *, has_variables: bool) -> tupl
     if name in _HAND_TO_THE_INTERPRETER or effect in (Effect.ATTRIBUTE, Effect.UNPACK, Effect.RETURN):
         return effect, 1, found.argval
     pushes = effect not in (Effect.NONE, Effect.COLLECT, Effect.EXTEND)
-    return effect, max(0, pushes - growth), found.argval
+    return effect, max(0, pushes - growth), _sign(found) or found.argval
+
+
+def _sign(found: dis.Instruction) -> str | None:
+    """Of an operator, or of the test of a jump, such as `IF_FALSE`."""
+    if test := _TEST.fullmatch(found.opname):
+        return test[1]
+    if found.opname in _NEGATABLE:
+        return _NEGATABLE[found.opname][bool(found.arg)]
+    return found.argrepr if found.opname == "BINARY_OP" else _SIGNS.get(found.opname)
 
 
 @functools.cache

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, takewhile
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._graph import is_users
+from .deeds import Deed
 from .flow import Flow, Rest, flow_of, instruction_of, place_of
 from .interpreter import Role
 from .reading import Reading
@@ -22,7 +23,8 @@ class Stretch(NamedTuple):
 
 
 _depths: dict[tuple[tuple[Flow, range], ...], int] = {}  # By the loops around a call, which of them trains.
-_MOST_DEPTHS = 256
+_starts: dict[tuple[Flow, int], list[int]] = {}  # By place, where the code on the way to it loads.
+_MOST_REMEMBERED = 256
 
 
 def iteration_around(frames: Sequence[FrameType]) -> list[Stretch]:
@@ -36,9 +38,7 @@ def iteration_around(frames: Sequence[FrameType]) -> list[Stretch]:
         return [*chain(*loops)]
     key = tuple((flow_of(it.frame.f_code), it.before) for it in chain(*loops))
     if key not in _depths:
-        if len(_depths) == _MOST_DEPTHS:
-            _depths.clear()
-        _depths[key] = _training_depth(loops)
+        _remember(_depths, key, _training_depth(loops))
     return [*chain(*loops[: _depths[key] + 1])]
 
 
@@ -47,6 +47,39 @@ def stretches_outside_loops(frames: Sequence[FrameType]) -> list[Stretch]:
     places = ((frame, place_of(frame)) for frame in reversed(frames))
     stretches = (Stretch(frame, range(at + 1), flow_of(frame.f_code).rest_after(at)) for frame, at in places)
     return list(takewhile(lambda it: it.rest.head is None, stretches))
+
+
+class Approach(NamedTuple):
+    """The deeds on a resumed program's way to some place, in their order, each with its frame and its own place."""
+
+    once: list[tuple[FrameType, int, Deed]]  # From the load to the outermost loop.
+    again: list[tuple[FrameType, int, Deed]]  # From the top of that loop on. They had been done in this round already.
+
+
+def approach_to(frames: Sequence[FrameType], end: int, reading: Reading, loads: Callable[[Deed], bool]) -> Approach:
+    """To this place in the last of the frames. A loop that `loads` is one over several runs, and does not count."""
+    found, is_in_a_loop = Approach([], []), False
+    for frame in frames:
+        flow, at = flow_of(frame.f_code), end if frame is frames[-1] else place_of(frame)
+        places = flow.leading_to(at)
+        if (starts := _starts.get((flow, at))) is None:  # All of a script's setup is read for it, so only once.
+            starts = [place for place, deed in Reading().of_frame(frame, places) if loads(deed)]
+            _remember(_starts, (flow, at), starts)
+        if starts:
+            found, is_in_a_loop, places = Approach([], []), False, [place for place in places if place > starts[-1]]
+        cycle = flow.reachable(at, ends=starts)
+        again = [place for place in places if is_in_a_loop or place in cycle]
+        still_open = set(flow.withs_around(at, places))  # Their exits are yet to come.
+        for deeds, part in zip(found, (sorted(set(places).difference(again)), again), strict=True):
+            deeds += ((frame, *pair) for pair in reading.of_frame(frame, part) if pair[0] not in still_open)
+        is_in_a_loop |= bool(again)
+    return found
+
+
+def _remember(table: dict[Any, Any], key: object, value: object) -> None:
+    if len(table) == _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
 
 
 def calls_before(stretches: Sequence[Stretch], reading: Reading) -> set[str]:

@@ -9,7 +9,6 @@ import builtins
 import inspect
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, NoneType
@@ -18,20 +17,36 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._graph.classes import is_users, users_classes
+from .conditions import places_taken
 from .deeds import (
     EXIT,
     Arguments,
     Deed,
+    closure_of,
     computed_names,
     constant_of,
     edited_arguments,
     iterated,
     method_result,
+    name_of,
     pieces_of,
+    unnamed,
 )
 from .flow import flow_of, place_of
-from .found import COMPUTED, UNKNOWN, Found, Maybe, attribute_of, container, contents, either, identity
-from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, names_in
+from .found import (
+    COMPUTED,
+    UNKNOWN,
+    Found,
+    Maybe,
+    attribute_of,
+    computed_from,
+    container,
+    contents,
+    either,
+    identity,
+    sources_of,
+)
+from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, is_generator, names_in
 from .stack import Expression, stacks_of
 
 _DEEPEST = 12  # Of calls.
@@ -51,8 +66,9 @@ class _Scope:
     returned: Maybe = ()
 
     def variable(self, name: str) -> Maybe:
-        value = self.values.get(name, UNKNOWN)
-        return self.assigned.get(name) or (() if value is UNKNOWN else (Found(value),))
+        value, assigned = self.values.get(name, UNKNOWN), self.assigned.get(name, ())
+        is_as_now = value is not UNKNOWN and all(it.is_blank for it in assigned)
+        return (Found(value, sources=sources_of(assigned)),) if is_as_now else assigned
 
 
 class _Defined(NamedTuple):
@@ -69,10 +85,14 @@ class _Call(NamedTuple):
 
 
 class Reading:
-    """With `surely`, the deeds that depend on a condition are left out."""
+    """With `surely`, the deeds that depend on a condition are left out.
 
-    def __init__(self, *, surely: bool = False) -> None:
-        self._surely = surely
+    With `at_once`, so are those that would not be done if the code ran now: under a condition that is plainly false, or
+    in a generator.
+    """
+
+    def __init__(self, *, surely: bool = False, at_once: bool = False) -> None:
+        self._surely, self._at_once = surely, at_once
         self._own: object = UNKNOWN  # Whose methods are read even if they are a library's.
         self._weights: list[object] = []
         self._calls: dict[Hashable, _Call] = {}
@@ -97,8 +117,11 @@ class Reading:
         return [*(it for deed in self._deeds for it in deed.handed_over()), *self._weights]
 
     def _read_all(self, scope: _Scope, places: Sequence[int]) -> list[tuple[int, Deed]]:
-        found, outer = dict[int, list[Deed]](), self._deeds
-        for place in places:
+        found, outer, taken = dict[int, list[Deed]](), self._deeds, places
+        if self._at_once:
+            given = {name: constant_of(it) for name, it in scope.assigned.items()}
+            taken = list(places_taken(flow_of(scope.code), places, ChainMap(given, scope.values)))  # type: ignore[arg-type]
+        for place in taken:
             self._deeds = found[place] = []
             self._read(scope, place)
         self._deeds = outer
@@ -116,7 +139,10 @@ class Reading:
             whole, *keys = (self._find(it, scope) for it in operands[role is Role.WRITE :])
             key = constant_of(keys[0]) if keys and role is not Role.UPDATE else ""
             name = next(iter(instruction.mentions), key if type(key) is str else "")
-            self._deeds += (Deed(False, it, name) for it in whole)
+            sources = sources_of(self._find(operands[0], scope)) if role is Role.WRITE else frozenset()
+            self._deeds += (
+                Deed.edit(it) if role is Role.UPDATE else Deed(False, it, name, sources=sources) for it in whole
+            )
         elif role is Role.START and operands:
             self._item = self._iterate(self._find(operands[0], scope))
         elif role is Role.ENTER and operands:
@@ -152,26 +178,29 @@ class Reading:
             self._call_any_of(() if self._surely else names, receiver, arguments)
             return ()
         is_named = callee.attributes and not callee.is_a(nn.Module) and (receiver or function is not UNKNOWN)
-        name = callee.attributes[-1] if is_named else _name_of(function)
+        name = callee.attributes[-1] if is_named else name_of(function)
         given = arguments.after((receiver,)) if receiver else arguments
         is_own = receiver is not None and receiver.value is self._own and not hasattr(nn.Module, name)
         read = [self._follow(it, given) for it in _layers(function) if is_own or is_users(_code_of(it))]
         if followed := [it for it in read if it is not None]:
-            lost = _unnamed(_code_of(_layers(function)[-1]), given)
+            lost = unnamed(_code_of(_layers(function)[-1]), given)
             self._deeds.append(Deed(True, receiver or callee, name, either(*lost), is_followed=True))
             return either(*followed)
         passed = tuple(part for maybe in arguments.all() for it in maybe for part in (it, *it.items))
-        self._deeds.append(Deed(True, receiver or callee, name, passed))
+        sources, has_arguments = sources_of(passed), bool(arguments.all())
+        self._deeds.append(Deed(True, receiver or callee, name, passed, sources=sources, has_arguments=has_arguments))
         key = constant_of(arguments.at(1)) if function is setattr else ""
         for edited in edited_arguments(callee, name, arguments):
-            self._deeds.append(Deed(False, edited, key if type(key) is str else ""))
+            assignment = Deed(False, edited, key if type(key) is str else "", sources=sources)
+            self._deeds.append(assignment if function is setattr else Deed.edit(edited))
         if receiver and name == "apply":
             for applied in arguments.at(0) or [Found()]:
                 self._call(applied, Arguments([(receiver, receiver.part())]))
         elif not self._surely:  # As by `map`, a function that is handed over may be called.
             for handed in (it for it in passed if it.is_a(FunctionType, MethodType, _Defined)):
                 self._call(handed, Arguments())
-        return method_result(receiver, name, arguments) if receiver else self._result(function, name, arguments)
+        result = method_result(receiver, name, arguments) if receiver else self._result(function, name, arguments)
+        return result or computed_from(*given.all())
 
     def _call_any_of(self, names: Sequence[str], holder: Found, arguments: Arguments) -> None:
         first = len(self._deeds)
@@ -227,6 +256,8 @@ class Reading:
             code = _code_of(function)
             if any(code is it for it in self._open) or len(self._open) == _DEEPEST or self._work > _MOST_INSTRUCTIONS:
                 return None
+            if self._at_once and type(function) is FunctionType and is_generator(code):
+                return None
             scope, places = self._scope_of(function, arguments), range(len(flow_of(code).instructions))
             self._open.append(code)
             self._work += len(places)
@@ -248,7 +279,7 @@ class Reading:
             scope = _Scope(code, ChainMap(own, function.scope.values), outer | {".0": container(self._item)})  # type: ignore[arg-type]
         else:
             defaults = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
-            own |= {name: it for name, it in defaults.items() if name not in arguments.named} | _closure_of(function)
+            own |= {name: it for name, it in defaults.items() if name not in arguments.named} | closure_of(function)
             own |= dict.fromkeys(names[: len(arguments.positional)], UNKNOWN)
             scope = _Scope(code, ChainMap(own, function.__globals__, vars(builtins)))
         scope.assigned |= dict(zip(names, arguments.positional, strict=False)) | dict(arguments.named)
@@ -277,8 +308,7 @@ class Reading:
             return _inherited(scope, detail)
         found = [self._find(it, scope) for it in operands]
         if effect in (Effect.OPERATION, Effect.UNKNOWN) and detail != SLICING:
-            texts = tuple(text for it in found for text in pieces_of(it))
-            return (Found(texts=texts),) if texts else ()
+            return computed_from(*found, texts=tuple(text for it in found for text in pieces_of(it)))
         if effect is Effect.PACK:
             return (Found(items=either(*found), row=tuple(found) if detail == len(found) else ()),)
         if effect is Effect.FUNCTION:
@@ -289,11 +319,13 @@ class Reading:
         if effect is Effect.EITHER or not found:
             return either(*found)
         if effect is Effect.ATTRIBUTE:
-            return either(*[self._attribute(it, detail) for it in found[0] or [Found()]])
+            return either(
+                part.read_from(it, detail) for it in found[0] or [Found()] for part in self._attribute(it, detail)
+            )
         key = detail if effect is Effect.UNPACK else constant_of(found[-1])
         if detail == SLICING or type(key) is slice or operands[-1].detail == BOUNDS:
             return either(*(container(it.contents()) if it.is_a(list) else it.contents() for it in found[0]))
-        return either(*(it.entry(key) or it.item(key) for it in found[0]))
+        return either(part.read_from(it, key) for it in found[0] for part in it.entry(key) or it.item(key))
 
     def _attribute(self, whole: Found, name: str) -> Maybe:
         if entry := whole.entry(name):
@@ -305,7 +337,8 @@ class Reading:
             count = len(self._deeds)
             result = self._follow(declared.fget, Arguments([(whole,)]))
             del self._deeds[count:]  # A property is taken to change nothing.
-            return tuple(it for it in result or () if it.value is not None) or (whole.part(UNKNOWN, name),)
+            known = tuple(it for it in result or () if it.value is not None and not it.is_blank)
+            return known or (whole.part(UNKNOWN, name)._replace(sources=sources_of(result or ())),)
         if type(value) in (staticmethod, classmethod):
             cls = whole if whole.is_a(type) else Found(type(whole.value))
             return (Found(value.__func__, (), (name,), receiver=cls if type(value) is classmethod else None),)
@@ -346,21 +379,3 @@ def _layers(function: Any) -> list[FunctionType | _Defined]:
 
 def _code_of(function: FunctionType | _Defined) -> CodeType:
     return function.code if isinstance(function, _Defined) else function.__code__
-
-
-def _name_of(function: Any) -> str:
-    return function.__name__ if type(function) in (FunctionType, BuiltinFunctionType, type) else ""
-
-
-def _unnamed(code: CodeType, arguments: Arguments) -> list[Maybe]:
-    """The arguments that go to `*args` or `**kwargs`."""
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return [*arguments.positional[code.co_argcount :], *(it for key, it in arguments.named.items() if key not in names)]
-
-
-def _closure_of(function: FunctionType) -> dict[str, Any]:
-    found = dict.fromkeys(function.__code__.co_freevars, UNKNOWN)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is still empty.
-            found[name] = cell.cell_contents
-    return found

@@ -20,7 +20,6 @@ from . import retention
 from .folder import Folder, Writers
 from .retention import Best, Policy, Rule, Spared, of_history, valid_ones
 from .scores import Scores
-from .skipped import SKIPPED
 from .unlisted import UNLISTED, Unlisted
 from .verifier import Verifier, is_comparable
 
@@ -217,8 +216,8 @@ class Checkpointer:
         by_rank = group.all_gather(group.agree(self.unlisted.find)) if self.unlisted else []
         if unlisted := {name: what for found in by_rank for name, what in found.items()}:
             notes[UNLISTED] = unlisted
-        if self.unlisted and (skipped := group.on_first_rank(partial(self.unlisted.skipped, ends_a_step=ends_a_step))):
-            notes[SKIPPED] = [list(use) for use in skipped]
+        if self.unlisted:
+            notes |= group.on_first_rank(partial(self.unlisted.notes_on_the_place, ends_a_step=ends_a_step))
         engine.save(folder.catalog.child(name), options, notes=notes, committed=partial(folder.prune, name, policy))
         engine.origin = self._followed = Origin(str(name), notes)
         valid = valid_ones(of_history(history, [*present, Checkpoint(name, notes)]))

@@ -117,7 +117,7 @@ class Run:
         self._mark_saved()
 
     def _watch_variables(self) -> Unlisted | None:
-        return Unlisted(self._engine)
+        return Unlisted(self.state)
 
     def __enter__(self) -> Run:
         if self._entered:

@@ -33,7 +33,7 @@ _DRAWING = (
     *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
     *(torch.normal, torch.bernoulli, torch.multinomial),
 )
-_UNKNOWN_CODE = "a computed function"
+UNKNOWN_CODE = "a computed function"
 _CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
 
@@ -49,7 +49,7 @@ def skipped_uses(
     frames: Sequence[FrameType], entries: Mapping[str, Any], baseline: Baseline, *, ends_a_step: bool
 ) -> list[Use]:
     """After a save that ends no step, a module's run does not count, and nothing does if the training follows."""
-    found, owners, stretches = list[Use](), _Owners(entries, baseline), iteration_around(frames)
+    found, owners, stretches = list[Use](), Owners(entries, baseline), iteration_around(frames)
     reading = Reading()
     for frame, before, rest in stretches:
         flow, file = flow_of(frame.f_code), Path(frame.f_code.co_filename).name
@@ -60,7 +60,7 @@ def skipped_uses(
             found += (Use(name, place, moves and is_ordinary) for name, moves in owners.changed_by(deed))
             if goes_round:
                 found += (Use(name, place, False) for name in owners.drawn_from_by(deed))
-                found += [Use(_UNKNOWN_CODE, place, False)] * deed.runs_unknown_code
+                found += [Use(UNKNOWN_CODE, place, False)] * deed.runs_unknown_code
             if goes_round and ends_a_step:
                 found += (Use(name, place, False) for name in map(owners.name_of, _left_to_a_library(deed)) if name)
     if found and not ends_a_step:
@@ -70,7 +70,7 @@ def skipped_uses(
     return list(dict.fromkeys(found))
 
 
-class _Owners:
+class Owners:
     """Which entry an object belongs to."""
 
     def __init__(self, entries: Mapping[str, Any], baseline: Baseline) -> None:
@@ -83,14 +83,14 @@ class _Owners:
     def changed_by(self, deed: Deed) -> Iterator[tuple[str, bool]]:
         """Each name, with whether it is moved and not only logged to."""
         subject, name = deed.subject, deed.name
-        if _is_state(subject.value):
+        if is_state(subject.value):
             if deed.is_call and name == "log":
                 yield "metrics", False
             elif not deed.is_call and name in self._entries:
                 yield name, True
         elif _is_run(subject.value):
             yield from [("step", True)] * (name == "step")
-        elif _may_change(deed) and not _is_routine(deed) and (owner := self._nearest(subject.objects)):
+        elif may_change(deed) and not _is_routine(deed) and (owner := self._nearest(subject.objects)):
             is_attribute = not deed.is_call and attribute_of(subject.value, name) is not UNKNOWN
             moves = not deed.is_call or name not in (*_LOGGING, "train", COMPUTED)
             yield (is_attribute and self._baseline.name_of(subject.value, name)) or owner, moves
@@ -121,7 +121,7 @@ def _left_to_a_library(deed: Deed) -> Iterator[object]:
     return (value for value in deed.handed_over() if issubclass(type(value), kinds))
 
 
-def _may_change(deed: Deed) -> bool:
+def may_change(deed: Deed) -> bool:
     subject, name = deed.subject, deed.name
     if not deed.is_call:  # An operator cannot change a number, or the shape of a tensor.
         return not is_leaf(subject.value) if subject.value is not UNKNOWN else "shape" not in subject.attributes
@@ -140,7 +140,7 @@ def _is_routine(deed: Deed) -> bool:
     return is_timing or "grad" in (*deed.subject.attributes, deed.name)
 
 
-def _is_state(value: object) -> bool:
+def is_state(value: object) -> bool:
     return issubclass(type(value), ResumableState)
 
 

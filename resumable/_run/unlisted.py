@@ -24,6 +24,8 @@ from .._loader import ResumableLoader
 from .._loader.workers import has_started_workers
 from .._plan.options import Options
 from .._plan.plan import Plan
+from .._state import AnyState, engine_of
+from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated
 from .skipped import SKIPPED, Use, note_skipped, skipped_uses
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
@@ -51,15 +53,16 @@ class _Listed(Claims):
 class Unlisted:
     """Watches the functions from the one that has opened the `Run` to the one that saves."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._baseline = engine, Baseline()
+    def __init__(self, state: AnyState) -> None:
+        self._state, self._engine, self._baseline = state, engine_of(state), Baseline()
         self._opener: tuple[int, object] | None = None  # That function's depth on the stack, and its code.
         self._namespaces: list[dict[str, Any]] | None = None
         self._writes: dict[str, tuple[torch.Tensor, int]] = {}
         self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
         self._late: set[str] = set()  # The variables that were first seen after a step.
         self.names: Mapping[str, str] = {}  # As the last save has noted them, or the last resume has read them.
-        self._skipped: list[Use] = []  # As the last resume has read them.
+        self._uses: dict[str, list[Use]] = {}  # As the last resume has read them.
+        self._modes: dict[int, bool] = {}  # Of the entries' modules, before training.
         self._has_stepped = False
 
     def open(self) -> None:
@@ -68,6 +71,7 @@ class Unlisted:
         if frames and (self._opener is None or not self._frames(frames)[:-1]):
             self._opener = len(frames) - 1, frames[-1].f_code
         self._baseline, self._writes, self._has_stepped = Baseline(), {}, False
+        self._modes = modes_of(self._engine.registry.tracker.baseline)
         self._add(self.variables(), _Listed(self._engine))
 
     def close(self) -> None:
@@ -127,10 +131,17 @@ class Unlisted:
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}
         return self.names
 
-    def skipped(self, *, ends_a_step: bool) -> list[Use]:
-        """At a save: the uses of the entries that the rest of the iteration has."""
+    def notes_on_the_place(self, *, ends_a_step: bool) -> dict[str, list[list[Any]]]:
+        """At a save: what goes wrong with the entries because a resume goes on at the top of the loop."""
         frames, registry = self._frames(users_frames()), self._engine.registry
-        return skipped_uses(frames, registry.values, registry.tracker.baseline, ends_a_step=ends_a_step)
+        entries, baseline = registry.values, registry.tracker.baseline
+        restart = Restart(frames, self._state, ends_a_step=ends_a_step)
+        found = {
+            SKIPPED: skipped_uses(frames, entries, baseline, ends_a_step=ends_a_step),
+            REPEATED: restart.repeated_uses(),
+            MODES: restart.lost_modes(self._modes),
+        }
+        return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
 
     def roots(self) -> tuple[dict[str, Any], Claims]:
         """The variables as they are now, with what a walk from them should leave out."""
@@ -146,12 +157,14 @@ class Unlisted:
     def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
         notes = {} if options.weights_only else snapshot.info.get("run", {})
         self.names = saved if isinstance(saved := notes.get(UNLISTED), dict) else {}
-        self._skipped = [Use(*use) for use in notes.get(SKIPPED, ())]
+        self._uses = {note: [Use(*use) for use in notes.get(note, ())] for note in (SKIPPED, REPEATED, MODES)}
         return options
 
     def review_plan(self, plan: Plan) -> None:
         ignored = Ignored(self._engine.ignore)
-        note_skipped(plan, [use for use in self._skipped if not ignored(use.entry)])
+        uses = {note: [use for use in saved if not ignored(use.entry)] for note, saved in self._uses.items()}
+        note_skipped(plan, uses.get(SKIPPED, ()))
+        note_repeated(plan, uses.get(REPEATED, ()), uses.get(MODES, ()))
         for name, what in self.names.items():
             root, _, inner = str(name).partition("/")
             if ignored(str(name)):

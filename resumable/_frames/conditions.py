@@ -1,0 +1,81 @@
+"""Conditions so plain that the present values decide them, such as `epoch % 10 == 0`. No code of the user's is run."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from .._graph.classes import is_in
+from .._graph.forms import ATOMS
+from .flow import Flow
+from .found import UNKNOWN, Found, attribute_of, item_of
+from .interpreter import Effect
+from .stack import Expression, stacks_of
+
+_DEEPEST = 20
+_MOST_ITEMS = 1000
+_SIGNS: dict[str, Callable[..., Any]] = {
+    **{"+": operator.add, "-": operator.sub, "%": operator.mod, "not": operator.not_, "bool": bool},
+    **{"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+    **{"is": operator.is_, "is not": operator.is_not, "in": lambda a, b: a in b, "not in": lambda a, b: a not in b},
+    **{"IF_TRUE": bool, "IF_FALSE": operator.not_},
+    **{"IF_NONE": lambda it: it is None, "IF_NOT_NONE": lambda it: it is not None},
+}
+
+
+def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any]) -> Iterator[int]:
+    """Those that the code may come to. The loops that are under way are taken to give the items that they gave last."""
+    stacks, inside, sure = stacks_of(flow), set(places), flow.unconditional(places)
+    running = {name for head, loop in flow.loops.items() if head - 1 not in inside for name in loop.targets}
+    is_reached, assigned = dict[int, bool](), dict[str, Any]()
+
+    def value_of(expression: Expression, depth: int = 0) -> Any:
+        effect, detail = expression.effect, expression.detail
+        if effect is Effect.VARIABLE:
+            return assigned.get(detail, values.get(detail, UNKNOWN))
+        if effect is Effect.CONSTANT or depth == _DEEPEST:
+            return detail if effect is Effect.CONSTANT else UNKNOWN
+        operands = [value_of(it, depth + 1) for it in expression.operands]
+        if effect is Effect.PACK and type(detail) is int and detail == len(operands):
+            return tuple(operands)
+        if effect in (Effect.ATTRIBUTE, Effect.ITEM):
+            return _part(operands[0], detail) if effect is Effect.ATTRIBUTE else item_of(*operands)
+        return _apply(detail, operands) if effect is Effect.OPERATION else UNKNOWN
+
+    for place in places:
+        instruction, ways = flow.instructions[place], list(flow.successors(place))
+        taken = ways if is_reached.get(place, True) else []
+        if is_reached.get(place, True):
+            yield place
+            for name, expression in stacks.assigned.get(place, {}).items():
+                if name not in running:
+                    is_sure = place in sure and name not in assigned
+                    assigned[name] = value_of(expression) if is_sure else UNKNOWN
+            if len(ways) == 2 and instruction.effect is Effect.NONE:
+                jumps = _apply(instruction.detail, [value_of(it) for it in stacks.operands(place)])
+                taken = ways if jumps is UNKNOWN else [ways[jumps]]
+        is_reached |= {after: is_reached.get(after, False) or after in taken for after in ways}
+
+
+def _part(whole: Any, name: str) -> Any:
+    """The properties of our own loader, such as `position`, can be asked."""
+    if entry := Found(whole).entry(name):
+        return entry[0].value
+    declared = inspect.getattr_static(type(whole), name, None)
+    is_ours = type(declared) is property and is_in(declared.fget.__module__, ["resumable._loader"])
+    return getattr(whole, name) if is_ours else attribute_of(whole, name)
+
+
+def _apply(sign: object, operands: list[Any]) -> Any:
+    if type(sign) is str and sign in _SIGNS and all(map(_is_plain, operands)):
+        with suppress(TypeError, ValueError, ArithmeticError):
+            return _SIGNS[sign](*operands)
+    return UNKNOWN
+
+
+def _is_plain(value: Any) -> bool:
+    is_short = type(value) in (tuple, list, set, frozenset, dict) and len(value) <= _MOST_ITEMS
+    return type(value) in ATOMS or (is_short and ATOMS.issuperset(map(type, value)))
