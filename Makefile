@@ -63,7 +63,7 @@ test-pythons: $(addprefix test-python-,3.10 3.11 3.12 3.13 3.14)
 
 test-python-%: build/python-%/.ready
 	build/python-$*/bin/python -m pytest -q tests/loop tests/kinds/test_gradients.py
-	build/python-$*/bin/python -m pytest -q --noconftest tests/run/test_skipped.py
+	build/python-$*/bin/python -m pytest -q --noconftest tests/run/test_skipped.py tests/run/test_repeated.py
 
 .PRECIOUS: build/python-%/.ready
 build/python-%/.ready: pyproject.toml

@@ -6,6 +6,7 @@ import functools
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from types import CodeType, FrameType
 
 from .interpreter import Effect, Instruction, Role, decode, is_function
@@ -109,6 +110,18 @@ class Flow:
             for name, found in inner.outer_assignments.items():
                 lines.setdefault(name, []).extend(found)
         return lines
+
+    @functools.cached_property
+    def only_imported(self) -> frozenset[str]:
+        """The names that nothing but `import` assigns, here or in any code inside."""
+        imported, bound = set[str](), set[str]()
+        for before, instruction in pairwise(self.instructions):
+            names = (name for name, assigns in instruction.accesses if assigns)
+            (imported if before.role is Role.IMPORT else bound).update(names)
+        for inner in self.nested:
+            imported.update(inner.outer_assignments.keys() & inner.only_imported)
+            bound.update(inner.outer_assignments.keys() - inner.only_imported)
+        return frozenset(imported - bound)
 
     @functools.cached_property
     def outer_assignments(self) -> dict[str, list[int]]:

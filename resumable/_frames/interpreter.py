@@ -44,6 +44,7 @@ class Role(enum.Enum):
     WRITE = enum.auto()  # Assigns to an attribute or an item.
     DELETE = enum.auto()  # Deletes one.
     UPDATE = enum.auto()  # An operator that may work in place, such as `*=`.
+    IMPORT = enum.auto()
     FILLER = enum.auto()
 
 
@@ -59,6 +60,7 @@ _ROLES = {
     **dict.fromkeys(("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"), Role.WRITE),
     **dict.fromkeys(("DELETE_ATTR", "DELETE_SUBSCR"), Role.DELETE),
     **{name: Role.UPDATE for name in dis.opmap if name.startswith("INPLACE_")},
+    **dict.fromkeys(("IMPORT_NAME", "IMPORT_FROM"), Role.IMPORT),
     **dict.fromkeys(("NOP", "END_FOR", *_GOTOS), Role.FILLER),
     **{name: Role.CALL for name in dis.opmap if name.startswith("CALL") and "INTRINSIC" not in name},
 }

@@ -139,9 +139,11 @@ def _globals_of(
     is_cell = any(flow.code.co_filename != namespace.get("__file__") for flow in flows)
     assigned = [name for flow in flows for name in flow.assignments]
     assigned += [name for flow in functions for name in flow.outer_assignments]
+    bound = {name for flow in flows for name in flow.assignments.keys() - flow.only_imported}
+    bound.update(name for flow in functions for name in flow.outer_assignments.keys() - flow.only_imported)
     for name in filter(_is_variable, dict.fromkeys([*namespace, *assigned])):
         value = namespace.get(name, _UNBOUND)
-        if _is_imported(value) or (name in hidden and hidden[name] is value):
+        if (_is_imported(value) and name not in bound) or (name in hidden and hidden[name] is value):
             continue
         is_live = not frames or name in live or _is_read_by_name(name, value, live, namespace, flows + functions)
         for_later = is_cell and not is_live and name in assigned and _is_small(value)

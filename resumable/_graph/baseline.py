@@ -69,6 +69,11 @@ class Baseline:
         node = self._graph.nodes.get(id(value))
         return None if node is None else node.prefix + attribute if attribute else node.name
 
+    def value_of(self, name: str) -> object:
+        """The object that had this name, or None."""
+        node = self._graph.find(name)
+        return None if node is None else node.value
+
     @collection_postponed()
     def changes(
         self, roots: Mapping[str, Any] | None = None, ignore: Iterable[str] = (), claims: Claims | None = None

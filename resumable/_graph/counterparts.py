@@ -18,7 +18,7 @@ from .._format.tree import type_name
 from . import contents
 from .built import Built
 from .columns import UNMADE, StoredColumn, StoredTable
-from .forms import FUNCTION, HANDLE, HOOKS, TENSOR, form_of, is_leaf
+from .forms import HANDLE, HOOKS, TENSOR, code_name, form_of, is_leaf
 from .holders import Form, Holder, ModuleForm
 from .long import LONG
 from .walk import Graph
@@ -80,7 +80,7 @@ def _is_same_sort(column: StoredColumn, row: int, live: Any, form: Form) -> bool
     stored, cls = column.stored, type_name(type(live))
     if column.sort == "remade":
         saved = column.rows[row]
-        is_same_function = form is not FUNCTION or live.__code__.co_name == saved.get("function")
+        is_same_function = saved.get("function") in (None, code_name(live))
         return bool(form is HANDLE if saved["is_handle"] else cls == saved["class"] and is_same_function)
     if column.sort in ("weight", "tensor"):
         is_alike = isinstance(live, Tensor) and isinstance(live, nn.Parameter) == stored["class"].endswith(".Parameter")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from operator import is_
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,20 @@ import numpy as np
 from .._compat.sets import layout_of
 from .._secrets import has_credential_form
 from .classes import is_users
-from .forms import CLASS, FIXED, FUNCTION, HANDLE, METHOD, TENSOR, form_of, is_address, is_handle, is_leaf, same_leaf
+from .forms import (
+    CLASS,
+    FIXED,
+    FUNCTION,
+    HANDLE,
+    METHOD,
+    TENSOR,
+    code_name,
+    form_of,
+    is_address,
+    is_handle,
+    is_leaf,
+    same_leaf,
+)
 from .holders import Holder, MappingForm, ModuleForm, Slots
 from .walk import Graph, Node, without
 from .wrappers import unwrapped
@@ -79,7 +93,7 @@ def difference(
         before = old.fields.get(key)
         if key in old.fields and is_same(value, before):
             found.unchanged.append(key)
-        elif is_handle(value) or (value is None and is_handle(before)):
+        elif (is_handle(value) or (value is None and is_handle(before))) and not is_other_code(value, before):
             opened.append(key)
         elif not left(node.prefix + graph.label(key, position)):
             found.changed.append(key)
@@ -100,6 +114,11 @@ def difference(
     only_handles = is_handle(list(now.items or old.items))
     found.has_other_items = not same_items and not only_handles
     return found
+
+
+def is_other_code(value: object, before: object) -> bool:
+    """As after `backend = torch`. A module is a handle only where it is imported late, into an empty slot."""
+    return issubclass(type(value), ModuleType) and code_name(before) not in (None, code_name(value))
 
 
 def _leave_notes_of_opening(found: Difference, old: Slots, opened: list[Any]) -> None:

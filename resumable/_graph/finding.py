@@ -12,8 +12,8 @@ from .._format.tree import type_name
 from . import contents
 from .built import Built
 from .changes import Changes, Edit
-from .differences import MODE, Difference, constants_of, difference, is_number, is_setting, is_untouched
-from .forms import CONTENTS, DATA_FRAME, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
+from .differences import MODE, Difference, constants_of, difference, is_number, is_other_code, is_setting, is_untouched
+from .forms import CONTENTS, DATA_FRAME, FIXED, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
 from .holders import Holder, ModuleForm, Slots
 from .long import LongBaseline
 from .table import Table, packed
@@ -181,7 +181,7 @@ class _Pass:
             edit |= {"labels": labels, "keys": table.add_keys(found.changed, node.prefix), "values": [], "was": {}}
             for key, label in zip(found.changed, labels, strict=True):
                 value, before = fields[key], old.fields.get(key)
-                form = form_at(node.form, key, value)
+                form = FIXED if is_other_code(value, before) else form_at(node.form, key, value)
                 prefix = node.prefix if is_transparent(node.form, key, form) else None
                 edit["values"].append(table.add(value, node.prefix + label, form, prefix))
                 if before is None and not is_leaf(value):

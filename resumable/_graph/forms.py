@@ -227,6 +227,16 @@ def is_leaf(value: object) -> bool:
     return type(value) in ATOMS or form_of(value) is LEAF
 
 
+def code_name(value: Any) -> str | None:
+    """Of a function, a class or a module: what tells it from others in any process. None for anything else."""
+    if type(value) is types.FunctionType:
+        return value.__code__.co_name
+    if issubclass(type(value), types.ModuleType):
+        return str(vars(value).get("__name__"))
+    is_named = issubclass(type(value), (type, types.BuiltinFunctionType, types.MethodDescriptorType, np.ufunc))
+    return value.__name__ if is_named else None
+
+
 def is_address(value: object) -> bool:
     """Whether it could be the `id` of an object, which means nothing in another process."""
     return type(value) is int and value % 16 == 0 and 1 << 32 <= value < 1 << 48

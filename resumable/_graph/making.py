@@ -28,7 +28,22 @@ from .built import Built
 from .classes import defined_class, enum_member, loaded_class
 from .columns import UNMADE, StoredColumn, StoredTable, unpacked
 from .counterparts import Counterparts
-from .forms import FUNCTION, GENERATOR, HANDLE, HOOKS, TENSOR, TEXTUAL, form_for_class, form_of, is_leaf
+from .forms import (
+    DATA_FRAME,
+    FUNCTION,
+    GENERATOR,
+    HANDLE,
+    HOOKS,
+    ITERATOR,
+    NATIVE,
+    PROCESS,
+    QUEUE,
+    TENSOR,
+    TEXTUAL,
+    form_for_class,
+    form_of,
+    is_leaf,
+)
 from .holders import Attribute, Form, Holder, MappingForm, SequenceForm, Slots
 from .walk import Graph, Node
 
@@ -40,6 +55,15 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
     type_name(slice): lambda row: slice(*row),
     "attribute": lambda row: Attribute(str(row)),
 }
+# By how a failure's reason begins.
+_CURES = {
+    ITERATOR.description: "take batches from resumable.ResumableLoader(dataloader).forever(), or loop over it",
+    "a new function": "keep it in a variable or attribute that is set before the load",
+    **dict.fromkeys(
+        (DATA_FRAME.description, NATIVE.description, PROCESS.description, QUEUE.description, "a special tensor"),
+        "hold it in an object of a class that you pass to resumable.register",
+    ),
+}
 
 
 class Failure(NamedTuple):
@@ -48,6 +72,10 @@ class Failure(NamedTuple):
     why: str
     name: str = ""
     is_handle: bool = False
+
+    @property
+    def cure(self) -> str:
+        return next((cure for what, cure in _CURES.items() if self.why.startswith(what)), "make it before the load")
 
 
 class Maker:

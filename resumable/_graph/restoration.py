@@ -258,7 +258,7 @@ class Restoration:
     def _note_failure(self, name: str, failure: Failure) -> None:
         name = self._terms.translate(failure.name) if failure.name else name
         if not failure.is_handle and not self._is_left(name):
-            self.notes.append(Note("unsaved", name, f"{failure.why}; make it before the load, or {_IGNORE}"))
+            self.notes.append(Note("unsaved", name, f"{failure.why}; {failure.cure}, or {_IGNORE}"))
 
     def _resize(self, node: Node, built: tuple[int, ...], saved: tuple[int, ...]) -> None:
         is_ordinary = node.form is TENSOR and contents.has_memory(node.value) and node.value.is_leaf

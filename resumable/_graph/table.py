@@ -41,6 +41,7 @@ from .forms import (
     OPAQUE,
     TENSOR,
     TEXTUAL,
+    code_name,
     form_of,
     is_leaf,
     same_leaf,
@@ -220,8 +221,8 @@ class Table:
         self.unstored[name] = value
         is_left_alone = form is HANDLE or (form is CREDENTIAL and is_codes)
         row = {"name": name, "what": what, "class": type_name(cls), "is_handle": is_left_alone}
-        if form is FUNCTION:
-            row["function"] = value.__code__.co_name
+        if called := code_name(value):
+            row["function"] = called
         column = self._columns.setdefault("remade", _Column({"sort": "remade"}))
         column.at.append(index)
         column.rows.append(row)

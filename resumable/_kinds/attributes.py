@@ -12,7 +12,7 @@ import torch
 
 from .._format.tree import containers_and_leaves, is_bulk
 from .._graph import Claims, is_leaf
-from .._graph.forms import CONTENTS, OPAQUE, form_of
+from .._graph.forms import CONTENTS, DATA_FRAME, OPAQUE, form_of
 from .._graph.holders import Holder
 from .._graph.long import LONG
 from .base import is_stateful
@@ -29,7 +29,7 @@ def claim_attributes(claims: Claims, owner: object, state: Any) -> None:
     claims.cover(part for part in parts if isinstance(part, (torch.Tensor, np.ndarray)))
     form = form_of(owner)
     for name, value in form.attributes(owner).items() if isinstance(form, Holder) else ():
-        is_data = is_leaf(value) or form_of(value) in CONTENTS or _is_plain_container(value)
+        is_data = is_leaf(value) or form_of(value) in (*CONTENTS, DATA_FRAME) or _is_plain_container(value)
         if (is_data and (name.strip("_") in names or id(value) in held)) or form_of(value) in OPAQUE:
             claims.hide(owner, name)
         elif _is_plain_container(value) and not is_bulk(value):

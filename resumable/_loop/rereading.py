@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from .._frames.interpreter import get_locals, set_locals
 from .._generators import is_same_state
+from .._graph import reach
 from .._graph.forms import ITERATOR, form_of
 from .._loader import ResumableLoader
 from .entries import wrapped
@@ -185,11 +186,14 @@ class Reread(Feed):
             if next(self, self) is self:
                 return f"was read again, and ended after {self.served:,} of its {state['served']:,} items"
         if digest(self._sample) != state["last"]:
-            return (
-                "was read again up to the stop, and gave other items than before; wrap the DataLoader inside it in "
-                "ResumableLoader, or give it a seeded generator of its own"
-            )
+            return f"was read again up to the stop, and gave other items than before; {self._cure()}"
         return None
+
+    def _cure(self) -> str:
+        reached = (value for _, value in reach(self._focus(), closed_classes=(DataLoader,)))
+        if any(issubclass(type(value), DataLoader) for value in (*reached, *self._script.held())):
+            return "wrap the DataLoader inside it in ResumableLoader, or give it a seeded generator of its own"
+        return "let it shuffle indices and not the data itself, and draw only from seeded generators"
 
 
 def _iterators_in(iterable: object) -> list[Any]:

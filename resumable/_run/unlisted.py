@@ -18,7 +18,7 @@ from .._frames import Variable, users_frames, users_namespaces, variables
 from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
-from .._graph.forms import GENERATOR, ITERATOR, form_of
+from .._graph.forms import GENERATOR, ITERATOR, code_name, form_of
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._loader import ResumableLoader
 from .._loader.workers import has_started_workers
@@ -101,9 +101,8 @@ class Unlisted:
         frames = self._frames(users_frames())
         self._namespaces = self._namespaces or users_namespaces(frames)
         found = variables(frames, self._namespaces).items()
-        return {
-            n: v for n, v in found if v.is_live and v.is_bound and not v.is_for_later_cells and not is_handle(v.value)
-        }
+        read = ((n, v) for n, v in found if v.is_live and v.is_bound and not v.is_for_later_cells)
+        return {name: v for name, v in read if not is_handle(v.value) or code_name(v.value)}
 
     def find(self) -> dict[str, str]:
         """At a save: by name, what each is, or "" for a plain value."""
@@ -120,16 +119,25 @@ class Unlisted:
         assigned = [
             name
             for name in roots
-            if name in self._late and _is_assigned_each_round(own[name], frames) and not callable(roots[name])
+            if name in self._late and _is_assigned_each_round(own[name], frames)
+            if not callable(roots[name]) and not is_handle(roots[name])
         ]
-        for root, names in _by_root([*changes.names, *changes.opaque, *written, *assigned], roots).items():
-            if parts := _described(root, roots[root], names, changes, claims):
+        changed = [name for name in changes.names if not self._is_made_again(name, changes)]
+        for root, names in _by_root([*changed, *changes.opaque, *written, *assigned], roots).items():
+            if parts := _described(root, roots[root], names, claims):
                 self._found[root] = parts
         lasting = {name: what for root in own for name, what in self._found.get(root, {}).items()}
         lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if _has_persistent_workers(v)}
         lasting |= dict(_places(loops, claims))
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}
         return self.names
+
+    def _is_made_again(self, name: str, changes: Changes) -> bool:
+        """Whether it is something that only the code can make, and no other function, class or module than it was."""
+        if name not in changes.lost or name in changes.opaque:
+            return False
+        called = code_name(changes.unstored[name])
+        return called is None or called == code_name(self._baseline.value_of(name))
 
     def notes_on_the_place(self, *, ends_a_step: bool) -> dict[str, list[list[Any]]]:
         """At a save: what goes wrong with the entries because a resume goes on at the top of the loop."""
@@ -213,7 +221,7 @@ def _by_root(names: list[str], roots: Mapping[str, Any]) -> dict[str, list[str]]
     return grouped
 
 
-def _described(root: str, value: Any, names: list[str], changes: Changes, claims: Claims) -> dict[str, str]:
+def _described(root: str, value: Any, names: list[str], claims: Claims) -> dict[str, str]:
     """The parts of a variable to name: those that spoil a resume, or else a few of those that have changed."""
     serious: dict[str, str] = {}
     for name, part in reach({root: value}, claims=claims):
@@ -226,7 +234,7 @@ def _described(root: str, value: Any, names: list[str], changes: Changes, claims
     if _reads_a_loader(value):
         return {}
     leaves = dict(_leaves(root, value))
-    plain = [name for name in names if not is_clock(name, leaves.get(name)) and not _is_code(changes, name)]
+    plain = [name for name in names if not is_clock(name, leaves.get(name))]
     plain = [root] if len(plain) > _MOST_NAMES or (plain and isinstance(value, (dict, list))) else plain
     return dict(list(serious.items())[:_MOST_NAMES]) or dict.fromkeys(plain, "")
 
@@ -234,10 +242,6 @@ def _described(root: str, value: Any, names: list[str], changes: Changes, claims
 def _leaves(root: str, value: Any) -> Iterator[tuple[str, Any]]:
     table = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return ((f"{root}/{key}", item) for key, item in list(table.items())[:100])
-
-
-def _is_code(changes: Changes, name: str) -> bool:
-    return name in changes.lost and name not in changes.opaque
 
 
 def _what(value: Any) -> str:
