@@ -1,9 +1,12 @@
 """Putting the user's logs back loses and damages nothing."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -168,6 +171,72 @@ def test_nor_does_another_program_that_reopens_the_log_for_each_line(python, pro
     kept = displaced(verdict := pending.result())
     assert verdict.verdict == "exact" and Path("a.log").read_text() == "weeks of work"
     assert len(lines) > 1 and list(map(kept.get, sorted(kept))) == [f"x{line}" for line in lines]
+
+
+@contextmanager
+def another_writer(name):
+    """From when the script is up, it adds lines as fast as it can, and opens the file for each."""
+    lines, is_over = [], threading.Event()
+
+    def write():
+        while not is_over.is_set():
+            if lines or os.path.exists("up"):
+                with open(name, "a") as log:
+                    log.write(f"<{len(lines)}>\n")
+                lines.append(f"<{len(lines)}>")
+            time.sleep(0.0001)
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    try:
+        yield lines
+    finally:
+        is_over.set()
+        thread.join()
+
+
+DISPLACING = {
+    "emptied": "open('a.log', 'w').close()",
+    "emptied by a shell": "sh(': > a.log')",
+    "written over": "log = open('a.log', 'w'); time.sleep(0.005); log.write('x' * 99); log.close()",
+    "deleted": "sh('rm -f a.log')",
+    "replaced": "open('draft', 'w'), os.replace('draft', 'a.log')",
+}
+
+
+@pytest.mark.parametrize("is_users", [True, False])
+@pytest.mark.parametrize("way", DISPLACING)
+@pytest.mark.sampled(3)
+def test_no_line_of_another_program_is_lost_at_any_timing(way, is_users, project):
+    create(project, *["a.log"] * is_users)
+    with another_writer("a.log") as lines:
+        verdict = rehearse_lines(
+            f"import time\nfor _ in range(20): {DISPLACING[way]}; open('up', 'w'); time.sleep(0.002)"
+        )
+    files = [Path("a.log"), *Path(tempfile.gettempdir()).glob("kept-*/*"), *project.glob("kept-*/*")]
+    texts = [file.read_text() for file in files if file.exists()]
+    assert lines and set(re.findall(r"<\d+>", "".join(texts))) == set(lines), str(verdict)
+    assert any(text.startswith("weeks of work") for text in texts) == is_users
+
+
+def test_the_file_itself_comes_back_although_tmpdir_is_on_another_filesystem(project, monkeypatch):
+    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == project.stat().st_dev:
+        pytest.skip("It takes two filesystems.")
+    create(project, "a.log")
+    before = os.stat("a.log")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as temporary:
+        monkeypatch.setattr("tempfile.tempdir", temporary)
+        verdict = rehearse_lines("sh('rm a.log; echo new > a.log; find . -mindepth 1 -delete')")
+        assert "was about to delete" in verdict.reason and displaced(verdict) == {"1-a.log": "new\n"}
+    assert os.listdir() == ["a.log"] and os.path.samestat(os.stat("a.log"), before)
+
+
+def test_the_script_sees_its_log_as_it_would_in_a_real_run(project):
+    create(project, "a.log")
+    lines = "log = open('a.log', 'a'); open('a.log', 'w'); log.write('x'); log.close(); print(open('a.log').read())"
+    lines += "\nos.umask(0o77); open('b.log', 'w'); print(oct(os.stat('b.log').st_mode))"
+    assert rehearse_lines(lines).output == ["x", "0o100600", "reached its end"]
+    assert Path("a.log").read_text() == "weeks of work"
 
 
 TRAINS_AND_WAITS = f"""

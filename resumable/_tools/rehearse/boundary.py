@@ -1,7 +1,7 @@
 """The rule for what a script may do to files outside the scratch folder. Imports only the standard library.
 
 It may make new files, but no checkpoint once it trains. It may not change a file of the user's that may hold state.
-Any other that it replaces or deletes, such as a log, is copied first and put back after the rehearsal.
+Any other that it replaces or deletes, such as a log, is kept first and put back after the rehearsal.
 The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
 """
 
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import copies, files, peers
+from .files import Harm
 from .journal import Plan, first_event
 
 _KERNELS_FOLDERS = ("/proc", "/sys")
@@ -38,17 +39,17 @@ class Boundary:
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
         self._in_use, self._scripts, self._other_runs, self._search_due = set[str](), set[str](), list[int](), 0.0
 
-    def write(self, path: Path, *, is_checkpoint: bool = False, is_replaced: bool = True) -> None:
+    def write(self, path: Path, harm: Harm | None = Harm.EDIT, *, is_checkpoint: bool = False) -> None:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
         if os.path.isdir(path) and not is_checkpoint:  # `tempfile` opens a folder so, to make a file in it.
             return
         if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
             self._refuse("write", path)
-        self._put(path, is_checkpoint, is_replaced=is_replaced)
+        self._put(path, is_checkpoint, harm)
 
     def move(self, old: Path, new: Path) -> None:
         if not self._is_scripts(old):  # As a draft is.
-            self.remove(old, "move")
+            self.remove(old, "move", Harm.EDIT)  # Under its new name.
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
 
     def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
@@ -60,10 +61,10 @@ class Boundary:
         if self.is_scratch(old) and not self.is_scratch(new):
             self.write(new, is_checkpoint=not self._is_free(new) and files.is_checkpoint(old))
 
-    def remove(self, path: Path, deed: str = "delete") -> None:
-        if self.holds_users_state(path):
+    def remove(self, path: Path, deed: str = "delete", harm: Harm = Harm.UNLINK) -> None:
+        if self.holds_users_state(path) or copies.is_kept(path, self._plan):
             self._refuse(deed, path)
-        self._keep_copies(path)
+        self._keep(path, harm)
 
     def touch(self, path: Path) -> None:
         """It changes a file's time, and takes nothing from it."""
@@ -92,9 +93,9 @@ class Boundary:
                     self._refuse("let another program have", file)
 
     def is_scratch(self, path: Path) -> bool:
-        return path.is_relative_to(self._plan.scratch)
+        return path.is_relative_to(self._plan.scratch) or path.is_relative_to(self._plan.shelf)
 
-    def _put(self, path: Path, is_checkpoint: bool, *, is_replaced: bool = True) -> None:
+    def _put(self, path: Path, is_checkpoint: bool, harm: Harm | None = Harm.UNLINK) -> None:
         is_device = os.path.exists(path) and path.is_char_device()
         if not self.is_scratch(path) and not is_device and (is_checkpoint or not self._is_free(path)):
             is_new = not os.path.lexists(path)
@@ -102,8 +103,8 @@ class Boundary:
             saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
             if replaces_users or saves_elsewhere or self.holds_users_state(path):
                 self._refuse("write", path)
-            if is_replaced:
-                self._keep_copies(path)
+            if harm is not None:
+                self._keep(path, harm)
             else:
                 self.touch(path)
             if _is_leftover(path) or (is_new and self._is_training()):
@@ -117,8 +118,12 @@ class Boundary:
         project = Path(self._plan.project)
         return any(files.may_hold_state(file, project, is_training=self._is_training()) for file in self._users(path))
 
-    def _keep_copies(self, path: Path) -> None:
-        """A copy could not give another writer back what it goes on to write."""
+    def is_shared_log(self, path: Path) -> bool:
+        """Whether another program may add lines to it, even if the script has made it."""
+        return files.holds_lines(path) and not self.is_scratch(path) and not self._is_free(path)
+
+    def _keep(self, path: Path, harm: Harm) -> None:
+        """Each time, since any program may have written to it since the last."""
         if self.is_scratch(path) or self._is_free(path):
             return
         project = Path(self._plan.project)
@@ -126,28 +131,30 @@ class Boundary:
             is_file = file.is_file() or file.is_symlink()
             if not is_file or files.can_be_made_again(file, project, is_training=self._is_training()):
                 continue
-            copy = self._mark(file).with_suffix(copies.SUFFIX)
-            if not copy.exists() and not self._is_scripts(file):
+            folder = Path(self._plan.shelf, self._mark(file).name)
+            is_users = not copies.has_users(folder) and not self._is_scripts(file)
+            if is_users:
                 self._require_no_other_writer(file)
-                copies.keep(file, copy, self._scripts)
+                copies.note_scripts(self._plan, self._scripts)
             elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
                 self._search()
                 self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
-                if copy.exists():
-                    copies.keep_version(copy, self._plan.name)
+            if is_users or copies.has_users(folder) or self.is_shared_log(file):
+                copies.keep(file, folder, harm, is_users=is_users)
 
     def _require_no_other_writer(self, file: Path) -> None:
         """Another rehearsal is one, since what it has written would be taken for the user's."""
         self._search()
-        if str(file) in self._in_use or (self._is_newer_than_rehearsal(file) and not self._touched(file).exists()):
-            self._refuse("replace a file that another process is writing,", file)
-        self._require_no_run(file, self._other_runs)
+        has_grown = self._is_newer_than_rehearsal(file) and not self._touched(file).exists()
+        self._require_no_run(file, self._other_runs, has_grown=has_grown)
         if time.time() - file.lstat().st_mtime < _DAY and peers.are_writers_hidden(file):
             self._refuse(
                 "replace a file that is less than a day old, and whose writers cannot be seen from here,", file
             )
 
-    def _require_no_run(self, file: Path, runs: list[int]) -> None:
+    def _require_no_run(self, file: Path, runs: list[int], *, has_grown: bool = False) -> None:
+        if has_grown or str(file) in self._in_use:
+            self._refuse("replace a file that another process is writing,", file)
         if runs:
             self._refuse(f"replace a file while process {runs[0]} runs the same script,", file)
 

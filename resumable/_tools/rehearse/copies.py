@@ -1,47 +1,105 @@
-"""Copies of the user's logs that a script replaces or deletes, and their return. Imports only the standard library."""
+"""Keeping the logs that a script replaces or deletes, and their return. Imports only the standard library.
+
+Another program may add to a file just after it has been copied. So the file itself is kept, by a hard link, and a
+script that would change it in place gets a stand-in. A copy is made only where no link can be.
+"""
 
 from __future__ import annotations
 
-import filecmp
 import json
 import os
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 from . import peers
+from .files import Harm
 from .journal import Plan, Tail
 
-SUFFIX = ".copy"  # Of a folder among the marks. It holds the file, a note of where that came from, and later versions.
-_VERSION = "version-"
+# Each path has a folder on the shelf, with a note of that path, the user's file, and later versions.
+_ORIGIN, _USERS, _VERSION, _DRAFT = "origin", "file", "version-", "draft-"
 _SCRIPTS, _REAL_RUN = "scripts", "real-run"  # Among the marks: those that have replaced a file, and that one has run.
+_CHUNK = 1 << 20
 
 
-def keep(file: Path, folder: Path, scripts: Iterable[str]) -> None:
-    """Of two processes that get here, the first has the user's version. A run of one of `scripts` may write it."""
-    draft = Path(tempfile.mkdtemp(dir=folder.parent))
-    (draft / "origin").write_text(json.dumps([str(file), file.lstat().st_ino]))
-    with (folder.parent / _SCRIPTS).open("a") as note:
+def shelf_for(scratch: Path, project: Path) -> Path:
+    """On the project's filesystem, since a link cannot leave it. It is made only for its first file."""
+    is_apart = scratch.stat().st_dev != project.stat().st_dev and os.access(project, os.W_OK)
+    return (project if is_apart else scratch) / f".{scratch.name}"
+
+
+def is_kept(path: Path, plan: Plan) -> bool:
+    return path.is_relative_to(plan.shelf) and not path.name.startswith(_DRAFT)
+
+
+def has_users(folder: Path) -> bool:
+    return os.path.lexists(folder / _USERS)
+
+
+def note_scripts(plan: Plan, scripts: Iterable[str]) -> None:
+    """A real run of one of these may write what the rehearsed one replaces."""
+    with (plan.marks / _SCRIPTS).open("a") as note:
         note.writelines(f"{json.dumps(script)}\n" for script in scripts)
-    try:
-        shutil.copy2(file, draft / "file", follow_symlinks=False)
-        draft.rename(folder)
-    except OSError:
-        if not folder.exists():
-            raise
 
 
-def keep_version(folder: Path, occasion: str) -> None:
-    """Of a file that has a copy already, once for each occasion. Any program may have written to it since."""
-    path, version = _origin(folder)[0], folder / f"{_VERSION}{occasion}"
-    if version.exists() or path.is_symlink() or not path.is_file() or not path.stat().st_size:
-        return
-    if (copy := folder / "file").is_symlink() or not filecmp.cmp(path, copy, shallow=False):
-        shutil.copy2(path, version)
+def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False) -> bool:
+    """Just before the harm is done. Returns whether the file itself is kept, and not a copy.
+
+    Of two processes that get here, the first has the user's version.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    if not has_users(folder):
+        _draft(folder, os.fsencode(file)).replace(folder / _ORIGIN)
+    kept = folder / (_USERS if is_users else f"{_VERSION}{time.time_ns()}-{os.getpid()}")
+    # A later version is edited where it is, since the script's processes may share it under a lock.
+    is_edited_in_place = harm is Harm.EDIT and not is_users and not _is_same(file, folder / _USERS)
+    with suppress(FileNotFoundError):  # Another rank has just deleted it.
+        if not is_edited_in_place and (_link(file, kept) or _is_same(file, kept)):
+            is_spared = harm is Harm.UNLINK or not (file.lstat().st_size or _is_same(file, folder / _USERS))
+            if not is_spared and (file.is_symlink() or os.access(file, os.W_OK)):
+                _put_stand_in(file, folder, is_empty=harm is Harm.EMPTY)
+            return True
+        shutil.copy2(file, draft := _draft(folder), follow_symlinks=False)
+        if not os.path.lexists(kept):
+            draft.rename(kept)
+    return False
+
+
+def _draft(folder: Path, content: bytes | None = None) -> Path:
+    draft = folder / f"{_DRAFT}{os.urandom(8).hex()}"
+    if content is not None:
+        draft.write_bytes(content)
+    return draft
+
+
+def _link(file: Path, name: Path) -> bool:
+    """Not to a file that no stand-in could replace, or that would get another owner so."""
+    if sys.platform == "win32" or file.lstat().st_uid != os.getuid() or not os.access(file.parent, os.W_OK):
+        return False
+    with suppress(OSError):
+        os.link(file, name, follow_symlinks=False)
+        return True
+    return False
+
+
+def _put_stand_in(file: Path, folder: Path, *, is_empty: bool) -> None:
+    """What this process has open to append to the file goes on in the stand-in."""
+    import fcntl
+
+    old, draft = file.lstat(), _draft(folder, b"" if is_empty else None)
+    (shutil.copymode if is_empty else shutil.copy2)(file, draft, follow_symlinks=False)
+    draft.replace(file)
+    for number in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # That of the listing is closed by now.
+            if os.path.samestat(os.fstat(number), old) and (flags := fcntl.fcntl(number, fcntl.F_GETFL)) & os.O_APPEND:
+                os.dup2(new := os.open(file, flags), number, os.get_inheritable(number))
+                os.close(new)
 
 
 def look_for_real_runs(plan: Plan) -> None:
@@ -52,23 +110,33 @@ def look_for_real_runs(plan: Plan) -> None:
 
 
 def put_back(plan: Plan) -> list[str]:
-    """Returns notes on what is moved out of the scratch folder: the later versions, and files whose place is taken."""
+    """Returns notes on what is moved off the shelf: the later versions, and files whose place is taken."""
     look_for_real_runs(plan)
-    notes, in_use, spare = [], peers.files_being_written(), _Spare(Path(plan.scratch).parent)
-    for folder in sorted(plan.marks.glob(f"*{SUFFIX}")):
-        path = _origin(folder)[0]
+    paths = {note.parent: Path(os.fsdecode(note.read_bytes())) for note in Path(plan.shelf).glob(f"*/{_ORIGIN}")}
+    in_use, failures = peers.files_being_written(), dict[Path, object]()
+    for folder in filter(has_users, paths):
         try:
-            _restore(folder, is_in_use=str(path) in in_use or (plan.marks / _REAL_RUN).exists())
+            _restore(folder, paths[folder], is_in_use=str(paths[folder]) in in_use or (plan.marks / _REAL_RUN).exists())
         except OSError as error:
-            kept = spare.take(folder / "file", path.name)
-            notes.append(f"Could not put back {path}: {error.strerror or error}. Your version is now {kept}.")
-    versions = sorted(plan.marks.glob(f"*{SUFFIX}/{_VERSION}*"), key=os.path.getmtime)
-    names = [_origin(version.parent)[0].name for version in versions]
-    for version, name in zip(versions, names, strict=True):
-        spare.take(version, name)
+            failures[folder] = error.strerror or error
+    # A version that is still being written may be neither dropped, nor copied to another filesystem.
+    in_use = peers.files_being_written() if paths else in_use
+    busy = {folder for folder, path in paths.items() if f"{path} (deleted)" in in_use}
+    is_apart = not Path(plan.shelf).is_relative_to(plan.scratch)
+    spare, notes, names = _Spare(Path(plan.shelf if busy and is_apart else plan.scratch).parent), [], []
+    for folder, path in sorted(paths.items(), key=lambda pair: pair[1]):
+        versions = sorted(folder.glob(f"{_VERSION}*"))
+        for version, following in pairwise([*versions, path]):
+            if folder in busy or not any(_adds_nothing(version, other) for other in (following, folder / _USERS)):
+                spare.take(version, path.name)
+                names.append(path.name)
+        if folder in failures:
+            kept = spare.take(folder / _USERS, path.name)
+            notes.append(f"Could not put back {path}: {failures[folder]}. Your version is now {kept}.")
     if names:
         files = names[0] + " and others" * (len(set(names)) > 1)
         notes.append(f"Kept your {files}. What was written there during the rehearsal is in {spare.folder}.")
+    shutil.rmtree(plan.shelf, ignore_errors=True)
     return notes
 
 
@@ -84,30 +152,43 @@ class _Spare:
 
     def take(self, file: Path, name: str) -> Path:
         places = (self.folder / f"{number}-{name}" for number in count(1))
-        return file.rename(next(place for place in places if not os.path.lexists(place)))
+        return Path(shutil.move(file, next(place for place in places if not os.path.lexists(place))))
 
 
-def _origin(folder: Path) -> tuple[Path, int]:
-    """With the file's inode."""
-    name, inode = json.loads((folder / "origin").read_text())
-    return Path(name), inode
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.lexists(one) and os.path.lexists(other) and os.path.samestat(one.lstat(), other.lstat())
 
 
-def _restore(folder: Path, *, is_in_use: bool) -> None:
-    """Into the same file if that is still there, for the sake of its owner and its other names."""
-    copy, (path, inode) = folder / "file", _origin(folder)
+def _adds_nothing(version: Path, other: Path) -> bool:
+    """Whether the other begins with all that it holds."""
+    if version.is_symlink() or not version.stat().st_size or _is_same(version, other):
+        return True
+    if other.is_symlink() or not other.is_file():
+        return False
+    with suppress(OSError), version.open("rb") as ours, other.open("rb") as theirs:
+        return all(chunk == theirs.read(len(chunk)) for chunk in iter(lambda: ours.read(_CHUNK), b""))
+    return False
+
+
+def _restore(folder: Path, path: Path, *, is_in_use: bool) -> None:
+    """The file itself goes back, with its other names. Where no link can be made, its content does."""
+    users = folder / _USERS
     if Path(os.path.realpath(path.parent)) != path.parent:
         raise OSError("its folder has become a link")
-    with suppress(FileNotFoundError):
-        ours, found = copy.lstat(), path.lstat()
-        if (ours.st_size, ours.st_mtime_ns, inode) == (found.st_size, found.st_mtime_ns, found.st_ino):
-            return
-        if is_in_use:
-            raise OSError("another process may have written it")
-        keep_version(folder, "end")
-        if found.st_ino != inode or copy.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK):
-            path.unlink()
     path.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(copy, path, follow_symlinks=False)
+    if _is_same(users, path) or _link(users, path):
+        return
+    if is_in_use and os.path.lexists(path):
+        raise OSError("another process may have written it")
+    if (
+        (path.is_file() or path.is_symlink())
+        and keep(path, folder, Harm.UNLINK)
+        and _link(users, draft := _draft(folder))
+    ):
+        draft.replace(path)
+        return
+    if os.path.lexists(path) and (users.is_symlink() or path.is_symlink() or not os.access(path, os.W_OK)):
+        path.unlink()
+    shutil.copyfile(users, path, follow_symlinks=False)
     with suppress(PermissionError):  # Only its owner may set a file's times.
-        shutil.copystat(copy, path, follow_symlinks=False)
+        shutil.copystat(users, path, follow_symlinks=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
 from collections.abc import Iterator
@@ -35,6 +36,14 @@ _DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val"
 _TOOLS_OWN = re.compile(r"\.git|\.aim|mlruns|mlflow\.db(-\w+)?|wandb")
 _LOCK_BYTES = 100  # A larger lock file lists packages.
 _SEARCHED_FILES = 20_000
+
+
+class Harm(enum.Enum):
+    """What a deed does to the file at a path."""
+
+    UNLINK = enum.auto()  # It loses that name.
+    EMPTY = enum.auto()
+    EDIT = enum.auto()  # Any of its bytes may change, now or later.
 
 
 def is_named_like_checkpoint(path: Path) -> bool:
@@ -98,9 +107,14 @@ def can_be_made_again(path: Path, project: Path, *, is_training: bool) -> bool:
     return is_lock or _is_in_cache(path, project) or (is_data and not is_training)
 
 
-def may_overwrite(flags: int) -> bool:
+def harm_of(flags: int) -> Harm | None:
     """Of an open for writing."""
-    return bool(flags & os.O_TRUNC) or not flags & os.O_APPEND
+    return Harm.EMPTY if flags & os.O_TRUNC else None if flags & os.O_APPEND else Harm.EDIT
+
+
+def holds_lines(path: Path) -> bool:
+    """By its name. Several programs may add to such a file."""
+    return path.suffix in (".log", ".out", ".err", *_TABLES)
 
 
 def _words(path: Path) -> set[str]:

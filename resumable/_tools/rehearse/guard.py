@@ -99,7 +99,7 @@ class Guard:
         if flags & _WRITING:
             if path := _resolved(target):
                 self._just_made = None if path.exists() else path
-                self.boundary.write(path, is_replaced=files.may_overwrite(flags))
+                self.boundary.write(path, files.harm_of(flags))
         elif self._plan.stop is not None and (path := _resolved(target)) and path.is_relative_to(self._plan.out):
             self.on_read(path)
 
@@ -123,7 +123,7 @@ class Guard:
 
     def _truncated(self, target: object, length: int) -> None:
         if path := _resolved(target):
-            self.boundary.remove(path, "overwrite")
+            self.boundary.remove(path, "overwrite", files.Harm.EDIT)
 
     def _touched(self, target: object, *rest: object) -> None:
         if path := _resolved(target):

@@ -31,6 +31,7 @@ class Plan:
     needs: list[str] = field(default_factory=list)  # Globs. The stop's checkpoint must include one of them.
     caches: list[str] = field(default_factory=list)  # Folders in which libraries keep what they download or compile.
     project: str = ""  # The user's working folder.
+    shelf: str = ""  # The folder that keeps what the script displaces.
     began: float = field(default_factory=time.time)  # The whole rehearsal, by the clock that files go by.
     allowed: list[str] = field(default_factory=list)  # Globs of the servers and programs that the script may use.
     # For a start that resumes:

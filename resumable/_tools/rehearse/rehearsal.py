@@ -19,7 +19,7 @@ from typing import Any, TextIO
 from ..._report import abridge
 from . import starts
 from .boundary import label_leftovers
-from .copies import put_back
+from .copies import put_back, shelf_for
 from .journal import Plan, is_part_of
 from .judge import Judge
 from .obstacles import about_files, unknown, unusable
@@ -64,7 +64,9 @@ def rehearse(
         try:
             plan = Plan(str(scratch), "", os.getpid(), 1 if after is None else after, steps, caches=caches())
             plan = replace(plan, may_move=after is None and steps is None, project=os.getcwd())
-            plan = replace(plan, allowed=with_addresses(_split(allow, "allow")))
+            plan = replace(
+                plan, allowed=with_addresses(_split(allow, "allow")), shelf=str(shelf_for(scratch, Path.cwd()))
+            )
             plan.marks.mkdir()
             try:
                 verdict = _Rehearsal(words, added, time_limit, Progress(progress), signals).verdict(plan)

@@ -14,6 +14,7 @@ import socket
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 # For each processor: its AUDIT_ARCH, the number of seccomp(2), and those of the calls that are held.
 _X86 = {"open": 2, "truncate": 76, "rename": 82, "mkdir": 83, "creat": 85, "link": 86, "unlink": 87, "symlink": 88}
@@ -32,8 +33,8 @@ _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # Instructions 
 _NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16  # In struct seccomp_data.
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
 _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1, 4, 8, 32
-_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
-_NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_RECEIVE, _SEND, _ADD_FILE, _CONTINUE, _AS_RESULT = 0xC0502100, 0xC0182101, 0x40182103, 1, 2
+_NOTIFICATION, _RESPONSE, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("Q4I")
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
 _AT_FDCWD, _PATH_MAX = -100, 4096
 _HOST_AT, _ADDRESS_SIZE = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}, 24  # In struct sockaddr.
@@ -68,6 +69,13 @@ class Call:
         if self.name == "openat2":
             return int.from_bytes(_memory(self.thread, self.arguments[2], 8), "little")
         return self.arguments[_FLAGS_ARGUMENT[self.name]]
+
+    def mode(self) -> int:
+        """Of the file that an open would make."""
+        umask = Path(f"/proc/{self.thread}/status").read_bytes().partition(b"\nUmask:")[2].split()[0]
+        if self.name == "openat2":
+            return int.from_bytes(_memory(self.thread, self.arguments[2] + 8, 8), "little") & ~int(umask, 8)
+        return self.arguments[_FLAGS_ARGUMENT[self.name] + 1] & 0o7777 & ~int(umask, 8)
 
     def socket_file(self) -> str:
         """Of a connect: its socket, as this process can reach it."""
@@ -132,6 +140,17 @@ class Listener:
         """Let it go on, or fail with this error."""
         with suppress(FileNotFoundError):
             fcntl.ioctl(self._descriptor, _SEND, _RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE))
+
+    def open_to_append(self, call: Call, path: Path) -> bool:
+        """Answer an open with the file as it is, opened to append. False where that fails, as before Linux 5.14."""
+        flags = call.flags()
+        with suppress(OSError):
+            if not flags & os.O_EXCL:  # The call could not be tried again.
+                with open(os.open(path, flags & ~os.O_TRUNC | os.O_APPEND, call.mode()), "ab", buffering=0) as file:
+                    addition = _ADDITION.pack(call.id, _AS_RESULT, file.fileno(), 0, flags & os.O_CLOEXEC)
+                    fcntl.ioctl(self._descriptor, _ADD_FILE, addition)
+                return True
+        return False
 
 
 def adopt_orphans() -> None:

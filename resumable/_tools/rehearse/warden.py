@@ -11,6 +11,7 @@ import os
 import queue
 import select
 import signal
+import stat
 import subprocess
 import threading
 import time
@@ -29,6 +30,7 @@ from .syscalls import CHANGING, Call, Listener, adopt_orphans
 _CANNOT_RUN = 126  # As a shell's exit status.
 _POLL_SECONDS, _ENDING_SECONDS = 1.0, 10.0
 _DNS_PORT = 53
+_ANEW = os.O_WRONLY | os.O_TRUNC
 _SYSTEMS_SOCKETS = ("/run/", "/dev/", "/var/lib/")  # Such as those that find a user or a host by name.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process.
 
@@ -49,19 +51,20 @@ class _Warden:
     def answer(self, listener: Listener, call: Call) -> None:
         self._caller = call.thread
         try:
-            error = self._judge(call)
+            error = self._judge(listener, call)
         except _Refused as refusal:  # Without an answer, the caller waits for its kill.
             self._journal.note("refused", deed=refusal.deed, path=str(refusal.path), server=refusal.server)
         except OSError as failure:  # What cannot be judged does not happen.
             listener.answer(call, failure.errno or errno.EACCES)
         else:
-            listener.answer(call, error)
+            if error is not None:
+                listener.answer(call, error)
 
-    def _judge(self, call: Call) -> int:
-        """The error that it is to fail with, or 0."""
+    def _judge(self, listener: Listener, call: Call) -> int | None:
+        """The error that it is to fail with, or 0. None if it has been answered."""
         kind, boundary = call.kind, self._boundary
         if kind == "open":
-            return self._open(followed(call.path()), call.flags())
+            return self._open(listener, call)
         if kind == "connect":
             return self._connect(call)
         if kind in ("creat", "truncate"):
@@ -79,18 +82,24 @@ class _Warden:
             boundary.move(unfollowed(call.path()), unfollowed(call.new_path()))
         return 0
 
-    def _open(self, path: Path, flags: int) -> int:
+    def _open(self, listener: Listener, call: Call) -> int | None:
         """SQLite asks to write even if it will only read, and makes do without. So such a call only fails."""
+        path, flags = followed(call.path()), call.flags()
         if not flags & CHANGING:
             return 0
+        before = _inode_if_filled(path)
         try:
-            self._boundary.write(path, is_replaced=files.may_overwrite(flags))
+            self._boundary.write(path, files.harm_of(flags))
         except _Refused:
             may_only_read = flags & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR
             if not may_only_read or files.is_checkpoint(path):
                 raise
             return self._deny(path, errno.EROFS)
-        return 0
+        # A log that was empty, or has got a stand-in, holds only what another program has just added. The script must
+        # neither cut that off, nor write over what is added later.
+        is_new = before is None or before != _inode_if_filled(path)
+        starts_a_log = flags & _ANEW == _ANEW and is_new and self._boundary.is_shared_log(path)
+        return None if starts_a_log and listener.open_to_append(call, path) else 0
 
     def _connect(self, call: Call) -> int:
         """What is sent cannot be read here. So it takes a server of the script's own, or a client that downloads."""
@@ -174,6 +183,13 @@ class _Warden:
             except OSError:  # It has just ended.
                 break
         return self._trains.get(process, any(self._trains.values()))
+
+
+def _inode_if_filled(path: Path) -> int | None:
+    with suppress(OSError):
+        status = path.lstat()
+        return status.st_ino if status.st_size or not stat.S_ISREG(status.st_mode) else None
+    return None
 
 
 def _keep_watch(journal: Journal, listeners: queue.SimpleQueue[Listener | None]) -> None:
