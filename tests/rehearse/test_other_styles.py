@@ -80,6 +80,28 @@ for step in range(first, 12):
         torch.save((model.state_dict(), step + 1, torch.get_rng_state()), path)
 """
 )
+PHASES = Script(
+    """\
+import copy, os, sys, torch
+from torch.nn import functional as F
+path, first, done, count = sys.argv[1] + "/last.pt", 0, 0, 0
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+optimizer, criterion = torch.optim.SGD(model.parameters(), 0.1), F.mse_loss
+if os.path.exists(path):
+    weights, rest, first, done, generator = torch.load(path)
+    model.load_state_dict(weights), optimizer.load_state_dict(rest), torch.set_rng_state(generator)
+for epoch in range(first, 6):
+    pass  # top
+    for i in range(done, 4):
+        loss = criterion(model(torch.rand(2)).float(), torch.ones(1))
+        optimizer.zero_grad(), loss.backward(), optimizer.step()
+        pass  # step
+    done = 0
+    torch.save((model.state_dict(), optimizer.state_dict(), epoch + 1, 0, torch.get_rng_state()), path)
+    pass  # end
+"""
+)
 
 
 def names(verdict):
@@ -110,6 +132,67 @@ def test_a_best_value_that_first_changes_after_the_stop_is_tried_at_a_later_one(
     assert names(verdict_on(SOLVER.without('saved["lowest"]'))) == ["solver.lowest"]
     verdict = verdict_on(SOLVER)
     assert verdict.verdict == "exact" and "second resume" in verdict.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("switch", "cause"),
+    [
+        ("criterion = F.l1_loss", "criterion"),
+        ("model.eval()", "model.training"),
+        ("torch.set_autocast_enabled('cpu', True), torch.set_autocast_cache_enabled(False)", "torch.is_autocast"),
+        ("criterion = torch.nn.L1Loss()", "criterion"),
+        ("model[1].p = 0.1", "model.1.p"),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_so_is_a_switch(switch, cause, verdict_on):
+    verdict = verdict_on(PHASES.edited("pass  # top", f"if epoch == 1: {switch}"))
+    assert verdict.verdict == "differs" and names(verdict)[0].startswith(cause), str(verdict)
+
+
+@pytest.mark.slow
+def test_a_switch_that_the_resume_makes_again_is_exact(verdict_on):
+    verdict = verdict_on(PHASES.edited("pass  # top", "if epoch >= 1: criterion = F.l1_loss; model.eval()"))
+    assert verdict.verdict == "exact" and "second resume" in verdict.notes[-1], str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("made", "counted", "read", "causes"),
+    [
+        ("", "count += 1", "count", ["count"]),
+        ("tally = {'n': 0}", "tally['n'] += 1", "max(tally.values())", ["tally.n"]),
+        ("memo = {}", "if epoch not in memo: memo[epoch] = 1", "memo.get(epoch, 1)", []),
+    ],
+)
+@pytest.mark.sampled(3)
+def test_a_lost_count_that_a_function_turns_into_a_later_phase_matters(made, counted, read, causes, verdict_on):
+    script = PHASES.edited(
+        *("for epoch", f"{made}\ndef adopt(at):\n    return 2 if at > 99 else 1\nfor epoch"),
+        *("pass  # step", counted),
+        *("torch.ones(1))", f"torch.ones(1)) * adopt({read})"),
+    )
+    verdict = verdict_on(script)
+    assert (verdict.status, names(verdict)) == (len(causes), causes), str(verdict)
+
+
+def test_an_update_that_a_resume_in_mid_epoch_repeats_is_told_so(verdict_on):
+    script = PHASES.without("torch.save").edited(
+        *("pass  # top", "for group in optimizer.param_groups: group['lr'] *= 0.9"),
+        "pass  # step",
+        "if i == 1: torch.save((model.state_dict(), optimizer.state_dict(), epoch, 2, torch.get_rng_state()), path)",
+    )
+    (cause,) = verdict_on(script).causes
+    assert cause.fix.startswith(f"A resume in mid-epoch runs train.py:{script.line_of('*= 0.9')} again.")
+
+
+def test_a_variable_that_comes_and_goes_does_not_rename_what_it_holds(verdict_on):
+    script = PHASES.edited(
+        *("    done = 0\n", "    done = 0\n    if path: tested = average['net']\n"),
+        *("pass  # end", "print(tested)"),
+        *(", torch.set_rng_state(generator)", ""),
+        *("if os.path", "average = {'net': copy.deepcopy(model)}\nif os.path"),
+    )
+    assert names(verdict_on(script)) == ["torch's generator"]
 
 
 def test_without_a_module_what_follows_from_the_cause_is_left_out(verdict_on):

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from . import views
-from .differences import Difference, Evidence, History, Sort, differences, late_differences
+from .differences import READ_BY_TORCH, Difference, Evidence, History, Sort, differences, late_differences
+from .mentions import Place
 from .names import is_private, shown
-from .source import Place, Source
+from .source import Source
 from .steps import GENERATORS, NUMPY, PYTHON, TORCH, Parting
 from .verdict import Cause
 from .wording import cause_of, placed
@@ -35,10 +36,8 @@ _RARELY_DRAWN = -5  # For a generator, if the batch differs. Otherwise it is `_U
 _EFFECT = -20
 _LIKE_A_LOG = -32
 _UNLIKELY = -40
-_RECORD = re.compile(r"best|patience|bad_|stale|plateau|no_improve|(^|_)(wait|lowest|highest)|^(min|max)_\w*(loss|acc)")
 _SEEDS = {TORCH: r"^torch\.(manual_)?seed$", NUMPY: r"^(np|numpy)\.random\.seed$", PYTHON: r"^random\.seed$"}
 _SETTING = re.compile(r"weight|scale|coef|factor|ratio|lambda|alpha|beta")
-_READ_BY_TORCH = ("training", "requires_grad")
 _LOG = re.compile(r"loss|meter|hist(ory)?\b|metric|stat(s|istics)|log(s|ger)?\b|acc(uracy)?\b|correct")
 
 
@@ -163,14 +162,13 @@ class _Inquiry:
         identifier = self._evidence.identifier(found.name)
         if found.history is History.FRESH and found.role not in (views.ARRAY, views.COPY):
             return _UNLIKELY  # Mostly the script's own notes on the resume, such as its first epoch.
-        if self._is_record(found):
+        if self._evidence.is_record(found.name, self._source):
             return 2 * _HINT if "rate" in self._symptoms or self._parting is None else -_HINT
-        if found.is_users and identifier.text not in _READ_BY_TORCH and self._source.is_only_logged(identifier):
+        is_only_logged = self._evidence.is_used(found.name, self._source) is False
+        if found.is_users and identifier.text not in READ_BY_TORCH and is_only_logged:
             return _UNLIKELY
         if self._is_base_classes(found):
             return _UNLIKELY
-        if self._parting is not None and self._source.only_times_saves(identifier):
-            return _EFFECT  # It is lost, but does not explain the step that differs.
         is_named_like_a_log = _LOG.search(".".join(shown(found.name).lower().split(".")[-2:])) is not None
         is_a_setting = _SETTING.search(identifier.text) is not None
         return _HINT * bool(self._source.changed_at(identifier)) + _LIKE_A_LOG * (
@@ -180,12 +178,6 @@ class _Inquiry:
     def _is_base_classes(self, found: Difference) -> bool:
         """Whether a base class in a library keeps it."""
         return is_private(found.name) and not self._source.mentions(self._evidence.identifier(found.name))
-
-    def _is_record(self, found: Difference) -> bool:
-        """A best value so far, or a count of the validations since."""
-        identifier = self._evidence.identifier(found.name)
-        is_named_so = _RECORD.search(found.name.lower()) is not None
-        return (is_named_so and bool(self._source.compared_at(identifier))) or self._source.keeps_a_record(identifier)
 
     def _is_drawn_from(self, found: Difference) -> bool:
         evidence = self._evidence
@@ -210,13 +202,15 @@ class _Inquiry:
             return not found.heals and not is_private(found.name) and not has_offset
         if found.sort is Sort.GRADIENTS:
             return self._parting is not None
-        if found.history is History.FRESH or found.role != views.OTHER:
+        if found.history is History.FRESH:
             return False
-        identifier = self._evidence.identifier(found.name)
         if found.sort is Sort.INTERNAL:
-            return "patience" in identifier.text
-        decides = not found.heals and self._source.decides_at(identifier) is not None
-        return found.sort is Sort.VALUE and found.is_users and (self._is_record(found) or decides)
+            return "patience" in self._evidence.identifier(found.name).text
+        if found.sort not in (Sort.VALUE, Sort.DATA) or not found.is_users:
+            return False
+        if found.role == views.OTHER and self._evidence.is_record(found.name, self._source):
+            return True
+        return not found.heals and bool(self._evidence.is_used(found.name, self._source))
 
     def _counters(self) -> Iterator[Suspect]:
         """The variables of the loops around the step are assigned anew each time, and yet say where the run is."""

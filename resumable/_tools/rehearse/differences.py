@@ -6,18 +6,23 @@ import enum
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from . import views
 from .journal import Event
-from .names import holders_of, is_gradient
-from .source import Identifier
+from .mentions import Identifier, Place, identifier_of
+from .names import holders_of, is_gradient, is_private, shown
+from .source import Source
 from .steps import GENERATORS, Comparison
 from .views import Thing, Value, View
 
+_CONTAINERS = {"dict", "list", "tuple", "defaultdict", "OrderedDict", "deque", "Counter"}
 _PLAIN_CLASSES = {"Namespace", "SimpleNamespace", "defaultdict", "OrderedDict", "deque", "Counter", "function"}
 # By a GradScaler's load, and by `save_pretrained`.
 _SET_BY_CHECKPOINTS = re.compile(r"_init_growth_tracker|_init_scale|[./]config\.architectures")
+_RECORD = re.compile(r"best|patience|bad_|stale|plateau|no_improve|(^|_)(wait|lowest|highest)|^(min|max)_\w*(loss|acc)")
+READ_BY_TORCH = ("training", "requires_grad")
 _OWNERS = (views.MODULE, views.OPTIMIZER, views.SCHEDULER, views.SCALER, views.DATA)
 
 
@@ -57,6 +62,7 @@ class Evidence:
     saved: View | None = None  # As the checkpoint was written.
     loaded: View | None = None  # When the resumed run first called a module after reading it.
     later: tuple[View, View] | None = None  # Both runs', some steps on.
+    last: View | None = None  # The unbroken run's latest, even if the resumed one has not got as far.
     comparison: Comparison = field(default_factory=Comparison)
     restarted: list[Event] = field(default_factory=list)  # Passes for which only the resumed run started workers.
     rank: int = 0
@@ -65,7 +71,26 @@ class Evidence:
         """The last part of a name that the source would spell out."""
         root, _, rest = name.partition("/")
         spelled = [part for part in rest.split(".") if part.isidentifier()]
-        return Identifier(spelled[-1]) if spelled else self.unbroken.variables.get(root, Identifier(root))
+        if spelled:
+            return Identifier(spelled[-1], is_callable=name in self.unbroken.callables)
+        return self.unbroken.variables.get(root, Identifier(root))
+
+    def is_used(self, name: str, source: Source) -> bool | None:
+        """Whether it may feed more than logs, also as an item of containers. None if the script does not name it."""
+        readers: list[tuple[Identifier, str | None]] = [(self.identifier(name), None)]
+        for item, holder in pairwise(holders_of(name)):
+            thing = self.unbroken.things.get(holder)
+            if holder not in self.unbroken.values or (thing is not None and thing.cls not in _CONTAINERS):
+                break
+            readers.append((self.identifier(holder), item[len(holder) + 1 :]))
+        if not any(source.mentions(identifier) for identifier, _ in readers):
+            return True if name in views.SWITCHES else None
+        return not any(source.is_memo(reader) for reader, _ in readers) and any(source.is_used(*it) for it in readers)
+
+    def is_record(self, name: str, source: Source) -> bool:
+        """A best value so far, or a count of the validations since."""
+        identifier, is_named_so = self.identifier(name), _RECORD.search(name.lower()) is not None
+        return (is_named_so and bool(source.compared_at(identifier))) or source.keeps_a_record(identifier)
 
     def restoring_line(self, generator: str) -> Sequence[Any] | None:
         """Where the script gave a global generator the state that it was saved in. Empty if a library did."""
@@ -185,23 +210,28 @@ def late_differences(evidence: Evidence) -> list[str]:
     return [name for name in kept if name in first[0].values and _same(*(view.values.get(name) for view in first))]
 
 
-def untried(evidence: Evidence) -> list[str]:
-    """The user's state that first changes after the stop, such as a best loss. A resume from there cannot lose it."""
+def untried(evidence: Evidence, source: Source) -> list[str]:
+    """What training depends on, and first changes after the save, such as a best loss. That resume cannot lose it."""
     if evidence.start is None or evidence.saved is None or evidence.later is None:
         return []
-    later, before = evidence.later[0], (evidence.start, evidence.saved, evidence.unbroken)
+    start, later = evidence.start, evidence.later[0]
+    loops = source.loops_around([Place(*line) for line in evidence.unbroken.stack])
+    counters = {identifier_of(getattr(loop, "target", None)) for _, loop in loops}  # A loop assigns these anew.
 
-    def is_users(name: str) -> bool:
+    def matters(name: str) -> bool:
         holders = (later.things[above] for above in holders_of(name)[1:] if above in later.things)
-        is_weight = name in later.things and later.things[name].role == views.WEIGHT
-        return is_weight or next((thing.is_users for thing in holders if _is_holder(thing)), True)
+        holder = next(filter(_is_holder, holders), None)
+        if name.endswith(READ_BY_TORCH) or (name in later.things and later.things[name].role == views.WEIGHT):
+            return True
+        if holder is not None and not holder.is_users:
+            return holder.role == views.MODULE and not is_private(name)  # A layer's setting.
+        return evidence.is_record(name, source) or evidence.is_used(name, source) is not False
 
     return [
-        name
+        shown(name)
         for name, value in evidence.saved.values.items()
-        if name in later.values and not _same(value, later.values[name])
-        if all(_same(value, view.values.get(name)) for view in before)
-        if is_users(name) and not (value.is_timing or is_gradient(name) or name in GENERATORS)
+        if name in later.values and not _same(value, later.values[name]) and _same(value, start.values.get(name))
+        if not (value.is_timing or is_gradient(name) or name in GENERATORS or shown(name) in counters) and matters(name)
     ]
 
 
@@ -253,6 +283,6 @@ def _history(name: str, expected: Value, actual: Value | None, evidence: Evidenc
     loaded = evidence.loaded.values.get(name) if evidence.loaded else actual
     if _same(saved, loaded):
         return History.EARLY if saved is not None and _same(loaded, actual) else History.MOVED
-    others = (evidence.start, evidence.saved, evidence.later and evidence.later[0])
+    others = (evidence.start, evidence.saved, evidence.last)
     is_constant = all(_same(view.values.get(name), expected) for view in others if view)
     return History.FRESH if is_constant else History.LOST

@@ -10,9 +10,10 @@ from ..._report import abridge
 from .causes import Suspect, suspects
 from .differences import Evidence, untried
 from .journal import is_part_of
-from .names import shown, shown_path
+from .mentions import Place
+from .names import shown_path
 from .obstacles import halted, unknown, was_refused_at_its_end
-from .source import Place, Source
+from .source import Source
 from .starts import Start
 from .steps import Comparison, Parting, compare
 from .verdict import Cause, Verdict
@@ -82,12 +83,7 @@ class Judge:
     @property
     def untried(self) -> list[str]:
         """What training depends on, and had not yet changed at the stop."""
-        return [
-            shown(name)
-            for evidence in self._evidence[:1]
-            for name in untried(evidence)
-            if not self._source.is_only_logged(evidence.identifier(name))
-        ]
+        return untried(self._evidence[0], self._source) if self._evidence else []
 
     def verdict(self, control: Start | None = None) -> Verdict:
         verdict = self._decide(control)
@@ -241,6 +237,7 @@ def _evidence(first: Start, resumed: Start, rank: int, comparison: Comparison, s
         saved=first.view(rank, "saved", stop),
         loaded=resumed.view(rank, "resumed"),
         later=(later, later_resumed) if later and later_resumed and later.step == later_resumed.step else None,
+        last=later,
         comparison=comparison,
         restarted=restarted,
         rank=rank,

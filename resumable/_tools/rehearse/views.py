@@ -7,10 +7,11 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ..._compat.loaders import SERVED_DATASET
 from ..._compat.modules import is_module
 from ..._frames import Variable, users_frames, users_namespaces, variables
+from ..._frames.flow import flow_of
+from ..._frames.flow import place_of as place_in_code
 from ..._frames.interpreter import get_locals
 from ..._frames.variables import stack
 from ..._generators import is_generator
@@ -28,8 +31,8 @@ from ..._graph import Description, describe, is_users, reach
 from ..._graph.contents import place_of
 from ..._graph.forms import OPAQUE, form_of, is_leaf
 from . import steps
+from .mentions import Identifier
 from .names import is_timing, shown_value
-from .source import Identifier
 
 # The roles of objects that own what lies below them.
 MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler", "scaler", "data"
@@ -37,6 +40,18 @@ MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler",
 WEIGHT, COPY, ARRAY, GENERATOR, UNSEEN, OTHER = "weight", "copy", "array", "generator", "unseen", "other"
 ALIAS = "alias"  # Another tensor for a weight's memory, as in a state dict.
 SHUFFLER = "shuffler"  # A loader's generator.
+
+# Settings of torch that change what a step computes, each under the call that gives it.
+SWITCHES: dict[str, Callable[[], object]] = {
+    "torch.is_autocast_enabled('cpu')": lambda: torch.is_autocast_enabled("cpu"),
+    "torch.is_autocast_enabled('cuda')": lambda: torch.is_autocast_enabled("cuda"),
+    "torch.get_autocast_dtype('cpu')": lambda: torch.get_autocast_dtype("cpu"),
+    "torch.get_autocast_dtype('cuda')": lambda: torch.get_autocast_dtype("cuda"),
+    "torch.get_default_dtype()": torch.get_default_dtype,
+    "torch.get_float32_matmul_precision()": torch.get_float32_matmul_precision,
+    "torch.are_deterministic_algorithms_enabled()": torch.are_deterministic_algorithms_enabled,
+    "torch.backends.cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+}
 
 _EPOCH = re.compile(r"(cur(rent)?_|i_?)?(epoch|ep)(_?(i|id|idx|index|num))?")
 _DRIVERS = {"lightning": "lightning", "pytorch_lightning": "lightning", "transformers": "transformers"}
@@ -62,6 +77,7 @@ class View:
     values: dict[str, Value]
     things: dict[str, Thing]  # All objects but plain containers.
     variables: dict[str, Identifier] = field(default_factory=dict)
+    callables: list[str] = field(default_factory=list)  # The values that are a function, or a layer's class.
     counts: dict[str, int] = field(default_factory=dict)  # Every variable that holds an integer, live or not.
     stack: list[tuple[str, int]] = field(default_factory=list)  # The user's lines, outermost first.
     running: list[str] = field(default_factory=list)  # The user's files that are on the stack, or define an object.
@@ -88,11 +104,19 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     """
     frames = _frames()
     found = {name: variable for name, variable in variables(frames).items() if variable.is_bound}
-    roots = _roots(found, optimizer, also)
+    found = _rebound_imports(frames) | found
+    roots = _roots(found, frames, optimizer, also)
     objects = dict(reach(roots))
     view = View(step, {name: _value(name, found) for name, found in describe(roots).items()}, dict(_things(objects)))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         view.values[name], view.things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
+    for name, switch in SWITCHES.items():
+        with suppress(RuntimeError, TypeError):  # Some refuse to answer once a newer way to set them has been used.
+            view.values[name] = Value(setting := str(switch()), setting)
+    live = {name: variable.value for name, variable in found.items() if variable.is_live or name in also}
+    callables = {name: text for name, value in (objects | live).items() if (text := _callable(value))}
+    view.values = {name: Value(text, text.partition(":")[0]) for name, text in callables.items()} | view.values
+    view.callables = list(callables)
     view.variables = {
         name: Identifier(variable.bare, variable.file, variable.lines) for name, variable in found.items()
     }
@@ -109,8 +133,29 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
         dataset = SERVED_DATASET(iterator)
         loaders = (name for name, value in objects.items() if _is(value, DataLoader) and value.dataset is dataset)
         view.loader = next(loaders, None)
-    view.facts = {**facts, "live": list(roots)}
+    view.facts = {**facts, "live": list(roots | live)}
     return view
+
+
+def _callable(value: Any) -> str | None:
+    """What tells it from another that the same name could stand for."""
+    value = value.__func__ if _is(value, MethodType) else value
+    if _is(value, FunctionType):
+        return f"{value.__name__}:{value.__code__.co_firstlineno}"
+    if _is(value, (BuiltinFunctionType, type)):
+        return str(value.__name__)
+    return f"a {type(value).__name__}" if _is(value, nn.Module) else None
+
+
+def _rebound_imports(frames: list[FrameType]) -> dict[str, Variable]:
+    """A global that holds a library's function is no mere import if the script assigns it twice."""
+    return {
+        name: Variable(name, name, value, True, frame.f_globals, [flow])
+        for frame in frames[:1]
+        for flow in [flow_of(frame.f_code)]
+        for name, value in frame.f_globals.items()
+        if len(flow.assignments.get(name, ())) > 1 and _callable(value) and name in flow.live_at(place_in_code(frame))
+    }
 
 
 def _frames() -> list[FrameType]:
@@ -131,7 +176,9 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str]) -> dict[str, Any]:
+def _roots(
+    found: dict[str, Variable], frames: list[FrameType], optimizer: object, also: Collection[str]
+) -> dict[str, Any]:
     """The live variables, and the trainers on the stack. Each object goes by the outermost variable that holds it.
 
     After `trainer.fit(model)` the script may read neither of the two again, and yet both are in use.
@@ -142,16 +189,37 @@ def _roots(found: dict[str, Variable], optimizer: object, also: Collection[str])
     roots = {name: v.value for name, v in found.items() if v.is_live or name in also or id(v.value) in in_use}
     # A checkpoint that is still in a variable shares the optimizer's tensors, and must not be what names them.
     roots = dict(sorted(roots.items(), key=lambda root: _may_be_checkpoint(root[1])))
-    outer = {name: value for name, value in roots.items() if ":" not in name}
-    if any(is_module(value) for name, value in roots.items() if name not in outer):  # The walk names these first.
-        reached = {id(value) for _, value in reach(outer) if is_module(value)}
-        roots = {name: value for name, value in roots.items() if name in outer or id(value) not in reached}
+    roots = _without_aliases(roots, found, frames)
     held = set(map(id, roots.values()))
     if optimizer is not None and not trainers and id(optimizer) not in held:  # As in `self.optimizer`.
         held |= {id(value) for _, value in reach(roots) if value is optimizer}
     model = next((value for value in in_trainers if is_module(value)), None)
     unnamed = {f"trainer:{type(value).__name__}": value for value in (model, *trainers.values(), optimizer)}
     return roots | {name: value for name, value in unnamed.items() if value is not None and id(value) not in held}
+
+
+def _without_aliases(roots: dict[str, Any], found: dict[str, Variable], frames: list[FrameType]) -> dict[str, Any]:
+    """An object must have one name at every moment, so not that of a variable which comes and goes.
+
+    Such are those that a loop assigns, and those of inner functions, if an outer variable reaches their object.
+    """
+
+    def rank(name: str) -> tuple[int, bool]:
+        variable = found[name]
+        depth = next((depth for depth, frame in enumerate(frames) if frame is variable.owner), 0)
+        flow, place = flow_of(frames[depth].f_code), place_in_code(frames[depth])
+        return depth, flow in variable.flows and flow.assigns_in_cycle(variable.bare, place)
+
+    ranks = {name: rank(name) for name, value in roots.items() if not is_leaf(value)}
+    owners = [name for name in ranks if _role(roots[name]) in (MODULE, OPTIMIZER, SCHEDULER)]
+    for level in sorted({ranks[name] for name in owners} - {(0, False)}):
+        outer = {name: value for name, value in roots.items() if ranks.get(name, level) < level}
+        held = set(map(id, outer.values()))
+        named = [name for name in owners if ranks[name] == level]
+        if any(id(roots[name]) not in held for name in named):
+            held |= {id(value) for _, value in reach(outer)}
+        roots = {name: value for name, value in roots.items() if name not in named or id(value) not in held}
+    return roots
 
 
 def _may_be_checkpoint(value: Any) -> bool:

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from . import views
 from .differences import Difference, Evidence, History, Sort
+from .mentions import Place
 from .names import shown, shown_path
-from .source import Place, Source
+from .source import Source
 from .steps import GENERATORS, NUMPY, PYTHON, TORCH
 from .verdict import Cause
 from .views import Value
@@ -39,12 +40,26 @@ def cause_of(group: Sequence[Difference], evidence: Evidence, source: Source) ->
     if is_bulk and lead.sort is Sort.WEIGHTS:
         detail += f": {lead.name.removeprefix(lead.group)[1:]} and {len(group) - 1:,} more"
     names = [shown(found.name) for found in group[:_MOST_NAMES]]
+    if place := _repeated_at(lead, subject, evidence, source):
+        fix = (
+            f"A resume in mid-epoch runs {shown_path(place.file)}:{place.line} again. "
+            "Move that to the end of the epoch, or skip it in the resumed epoch."
+        )
+        return placed(Cause(shown(name), detail, fix, names=names), place)
     cause = Cause(shown(name), detail, _fix(lead, shown(subject), evidence), names=names)
     return placed(cause, *_line(lead, subject, evidence, source))
 
 
 def placed(cause: Cause, place: Place | None, at: str = "changed") -> Cause:
     return cause if place is None else replace(cause, file=shown_path(place.file), line=place.line, at=at)
+
+
+def _repeated_at(lead: Difference, subject: str, evidence: Evidence, source: Source) -> Place | None:
+    """A value that is neither the saved one nor a new run's has been restored, and then updated once too often."""
+    if evidence.saved is None or lead.is_initial or lead.history is History.EARLY or lead.sort is Sort.GENERATOR:
+        return None
+    identifiers = map(evidence.identifier, (lead.name, subject))
+    return source.repeated_at(identifiers, [Place(*line) for line in evidence.saved.stack])
 
 
 def _line(lead: Difference, subject: str, evidence: Evidence, source: Source) -> tuple[Place | None, str]:
