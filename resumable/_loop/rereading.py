@@ -5,10 +5,12 @@ from __future__ import annotations
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
+from .._frames.flow import flow_of
 from .._frames.interpreter import get_locals, set_locals
 from .._generators import is_same_state
 from .._graph import reach
@@ -190,8 +192,10 @@ class Reread(Feed):
         return None
 
     def _cure(self) -> str:
-        reached = (value for _, value in reach(self._focus(), closed_classes=(DataLoader,)))
-        if any(issubclass(type(value), DataLoader) for value in (*reached, *self._script.held())):
+        read = {name for it in self._inside if type(it) is GeneratorType for name in flow_of(it.gi_code).outer_reads}
+        roots = self._focus() | {n: v.value for n, v in self._script.variables(near=True).items() if v.bare in read}
+        reached = (value for _, value in reach(roots, closed_classes=(DataLoader,)))
+        if any(issubclass(type(value), DataLoader) for value in reached):
             return "wrap the DataLoader inside it in ResumableLoader, or give it a seeded generator of its own"
         return "let it shuffle indices and not the data itself, and draw only from seeded generators"
 

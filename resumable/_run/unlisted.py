@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
 from types import FrameType, GeneratorType
 from typing import Any
 
@@ -15,8 +16,8 @@ from .._compat.modules import is_module, write_count
 from .._engine import Engine
 from .._format.snapshot import Snapshot
 from .._frames import Variable, users_frames, users_namespaces, variables
-from .._frames.flow import ForLoop, flow_of, place_of
-from .._frames.interpreter import get_locals
+from .._frames.flow import Flow, ForLoop, flow_of, place_of
+from .._frames.interpreter import Instruction, get_locals
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
 from .._graph.forms import GENERATOR, ITERATOR, code_name, form_of
 from .._kinds.scheduler.entry import SchedulerEntry
@@ -202,9 +203,21 @@ def _follows_the_state(variable: Variable, entries: Collection[str], loops: list
     """A loop's own item, or a copy of an entry, as in `best = state.best`."""
     if any(variable.bare in loop.targets for _, loop in loops) or is_clock(variable.bare, variable.value):
         return True
-    lines = set(variable.lines)
-    instructions = (i for flow in variable.flows for i in flow.instructions if i.line in lines and not i.accesses)
+    instructions = (i for flow in variable.flows for i in _assigning(variable, flow) if not i.accesses)
     return any(name in entries for i in instructions for name in (*i.mentions, i.constant) if type(name) is str)
+
+
+def _assigning(variable: Variable, flow: Flow) -> Iterator[Instruction]:
+    """The lines that assign it, without the condition in `if state.epoch == 1: scale = 2`."""
+    lines = set(variable.lines)
+    for _, group in groupby((i for i in flow.instructions if i.line in lines), lambda i: i.line):
+        line = list(group)
+        store = next((i.offset for i in line if (variable.bare, True) in i.accesses), -1)
+        guards = (
+            i.offset for i in line if i.target is not None and i.offset < store and not i.offset < i.target <= store
+        )
+        last_guard = max(guards, default=-1)
+        yield from (i for i in line if i.offset > last_guard)
 
 
 def _is_assigned_each_round(variable: Variable, frames: list[FrameType]) -> bool:

@@ -64,7 +64,10 @@ def test_a_late_import_is_not_named(tmp_path):
     [("torch.nn.functional.mse_loss", "torch.nn.functional.l1_loss"), ("abs", "len"), ("Net", "Run"), ("np", "torch")],
 )
 def test_a_run_names_it_in_the_first_line(name, first, later, tmp_path):
-    setup, body = f"box = type('Box', (), {{}})(); {name} = {first}", f"id({name}); {name} = {{}}"
+    setup, body = (
+        f"box = type('Box', (), {{}})(); {name} = {first}",
+        f"id({name})\n{' ' * 12}if state.step == 1: {name} = {{}}",
+    )
     report, _ = resumed(tmp_path / "a", setup, body=body.format(later))
     assert str(report).splitlines()[0] == f"Resumed, but no entry holds {name.replace('.', '/')}."
     assert str(resumed(tmp_path / "b", setup, body=body.format(first))[0]) == "Resumed exactly."
@@ -129,7 +132,7 @@ def test_what_is_set_in_each_iteration_or_cached_in_a_dict_needs_no_saving(tmp_p
 
 def test_a_generator_without_a_loader_is_not_told_of_one(tmp_path):
     source = """
-        rows = np.random.rand(99, 2).astype("float32")
+        rows, other = np.random.rand(99, 2).astype("float32"), DataLoader(data)
         def batches():
             {}
             for i in range(4):
@@ -143,3 +146,15 @@ def test_a_generator_without_a_loader_is_not_told_of_one(tmp_path):
     report = str(start(naive, tmp_path / "naive").report)
     assert "shuffle indices" in report and "DataLoader" not in report
     assert_survives_every_kill(source.format("order = rows[np.random.permutation(99)]"), tmp_path, stride=3)
+
+
+def test_a_generator_with_a_loader_is_told_to_wrap_it(tmp_path):
+    source = """
+        loader = DataLoader(data, 2)
+        def batches():
+            yield from (x + random.SystemRandom().random() for x in loader)
+        for x in loop(batches(), RUN):
+            learn(x)
+    """
+    start(source, tmp_path, kill_at=3)
+    assert "wrap the DataLoader" in str(start(source, tmp_path).report)
