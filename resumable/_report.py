@@ -10,7 +10,7 @@ _MAX_WIDTH = 400
 
 _Harmless = Literal[
     "reordered", "regrouped", "renamed", "added", "padded", "rebound", "retyped", "restored", "file",
-    "config", "version", "device", "threads", "gradients", "model-in-data",
+    "config", "version", "device", "threads", "switch", "gradients", "model-in-data",
 ]  # fmt: skip
 Kind = _Harmless | Literal[
     # The code has changed.
@@ -32,7 +32,7 @@ _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "the data differs if it is made with {}, which training may have changed": ("model-in-data",),
     "the code has changed {}": ("code", "config"),
     "the save could not tell whether the next step needs the gradients of {}": ("gradients",),
-    "rounding may differ with another {}": ("version", "device", "threads"),
+    "rounding may differ with another {}": ("version", "device", "threads", "switch"),
 }
 _ALWAYS_TOLD: tuple[Kind, ...] = ("unlisted", "stopped")  # Also where the first line says "not exactly".
 # For the kinds whose detail does not say it.

@@ -13,7 +13,7 @@ from . import contents
 from .built import Built
 from .changes import Changes, Edit
 from .differences import MODE, Difference, constants_of, difference, is_number, is_other_code, is_setting, is_untouched
-from .forms import CONTENTS, DATA_FRAME, FIXED, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
+from .forms import CONTENTS, DATA_FRAME, DRAWS, FIXED, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
 from .holders import Holder, ModuleForm, Slots
 from .long import LongBaseline
 from .table import Table, packed
@@ -44,6 +44,8 @@ def _layout_edit(items: list[Any]) -> Edit:
 def _may_have_changed_unseen(node: Node) -> bool:
     if node.form is DATA_FRAME:
         return node.digest != contents.data_frame_digest(node.value)
+    if node.form is DRAWS:
+        return bool(node.digest != str(node.value.cache_info().misses))
     if node.form is QUEUE:
         return not node.value.empty()
     has_stood_still = node.form is ITERATOR and node.digest is not None and node.digest == progress_of(node.value)

@@ -13,6 +13,7 @@ import inspect
 import multiprocessing.process
 import operator
 import pathlib
+import re
 import subprocess
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -29,6 +30,7 @@ from .._compat.modules import GRADIENT_HOOKS, is_module
 from .._generators import is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
+    CACHED_FUNCTION,
     Attribute,
     CellForm,
     ClassForm,
@@ -60,6 +62,8 @@ _LEAVES = (np.generic, np.dtype, torch.dtype, torch.device, torch.Size, range, p
 _CHILD_PROCESSES = (multiprocessing.process.BaseProcess, subprocess.Popen)
 _C_POINTERS = (ctypes.CDLL, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char).__base__)
 _C_VALUES = (ctypes.c_int.__base__, ctypes.Array, ctypes.Structure)
+_DRAWING = re.compile(r"rand(om|n|int|perm|range)?(_like)?|(normal|uniform|bernoulli)_?|multinomial|choices?|shuffle")
+_SEEDING = re.compile(r"seed|^(default_rng|Random|RandomState|Generator)$")
 _STANDARD_DATA = ("argparse.Namespace", "types.SimpleNamespace", "collections.", "multiprocessing.sharedctypes.")
 
 
@@ -72,6 +76,7 @@ PROCESS = Form("a child process")
 NATIVE = Form("an object written in C")
 DATA_FRAME = Form("a data frame")  # Only the code can make one, but a change to its numbers is seen.
 QUEUE = Form("a queue with items in it")  # Unless a thread stands beside it, which makes it a handle.
+DRAWS = Form("a cache of random draws")  # Any other `lru_cache` fills again as it was, and is a handle.
 ARRAY = Form("an array")
 BYTES = Form("a buffer")
 GENERATOR = Form("a random generator")
@@ -157,6 +162,8 @@ def form_of(value: Any) -> Form:
         return FIXED
     if type(form) is ModuleForm and not is_module(value):
         return _UNBUILT.get(cls) or _UNBUILT.setdefault(cls, Holder(cls))
+    if cls is CACHED_FUNCTION and _draws_unseeded(vars(value).get("__wrapped__")):
+        return DRAWS
     if form is CLASS:
         return CLASS if is_users(value) and not issubclass(value, enum.Enum) else FIXED
     return HANDLE if form is GENERATOR and is_global_generator(value) else form
@@ -205,6 +212,12 @@ def _classify(cls: type) -> Form:
         return HANDLE
     is_numeric = any(is_in(some.__module__, bookkeeping.NUMERIC_PACKAGES) for some in (cls, native))
     return FIXED if is_numeric or _is_function(cls) else NATIVE
+
+
+def _draws_unseeded(function: object) -> bool:
+    """Of the user's functions, by the names in their code."""
+    names = function.__code__.co_names if type(function) is types.FunctionType and is_users(function.__code__) else ()
+    return any(map(_DRAWING.fullmatch, names)) and not any(map(_SEEDING.search, names))
 
 
 def _is_function(cls: type) -> bool:

@@ -18,6 +18,8 @@ from .._compat import bookkeeping
 from .._compat.sets import fill_set, make_set, members_of, with_layout
 from .classes import is_in, native_base
 
+CACHED_FUNCTION = type(functools.lru_cache(id))
+
 
 class Slots(NamedTuple):
     """What an object holds: attributes or a mapping's values by key, and a sequence's or set's items."""
@@ -340,7 +342,8 @@ class ClassForm(Holder):
 
     def read(self, value: Any) -> Slots:
         def is_data(name: str, item: object) -> bool:
-            return not name.startswith(("__", "_abc_")) and not hasattr(type(item), "__get__")
+            is_plain = not name.startswith(("__", "_abc_")) and not hasattr(type(item), "__get__")
+            return is_plain or type(item) is CACHED_FUNCTION
 
         return Slots({name: item for name, item in vars(value).items() if is_data(name, item)}, [])
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from .._compat.switches import lasting_switches
 from .._plan.plan import Plan
 from .._report import Kind
 from .._version import surroundings, versions
@@ -22,6 +23,12 @@ def note_surroundings(plan: Plan, saved: Mapping[str, str], device: torch.device
     for kind, subject in subjects.items():
         if kind in here and saved.get(kind, here[kind]) != here[kind]:
             plan.note(kind, "", subject, f"{saved[kind]} saved, {here[kind]} here", exact=True)
+
+
+def note_switches(plan: Plan, saved: Mapping[str, str]) -> None:
+    for name, here in lasting_switches().items():
+        if saved.get(name, here) != here:
+            plan.note("switch", "", name, f"{saved[name]} saved, {here} here; set it before the load", exact=True)
 
 
 def _relation(saved: str, live: str) -> str | None:

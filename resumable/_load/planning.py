@@ -25,7 +25,7 @@ from .._plan.problems import mismatch_error
 from .advice import refuse_idle_options, suggest_entry_renames
 from .binding import bind
 from .changes import restore_changes
-from .drift import note_surroundings, note_versions
+from .drift import note_surroundings, note_switches, note_versions
 from .ranks import RankView
 from .selection import adopted_entries, leave_out_ignored, select
 
@@ -54,6 +54,7 @@ def make_plan(
     note_versions(binding_plan, snapshot.info.get("versions", {}))
     if not options.weights_only:
         note_surroundings(binding_plan, snapshot.info.get("surroundings", {}), registry.tracker.baseline.device)
+        note_switches(binding_plan, snapshot.info.get("switches", {}))
     known = list(dict.fromkeys([*entries, *bindings, *snapshot.entries, *registry.tracker.baseline.roots]))
     if options.weights_only:
         live = replace(live, entries={name: e for name, e in entries.items() if isinstance(e, WeightsEntry)})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .._compat.switches import lasting_switches
 from .._distributed.group import Group, world
 from .._format.snapshot import CHANGES, SavedChanges, Snapshot
 from .._graph import Ignored
@@ -22,6 +23,7 @@ def capture(
     containers = {path: describe_container(value) for path, (value, _) in registry.containers.items()}
     info = {"versions": versions(), "world_size": size, "rank": rank, "containers": containers}
     info["surroundings"] = surroundings(registry.tracker.baseline.device)
+    info["switches"] = lasting_switches()
     if notes is not None:
         info["run"] = notes
     if ignored:

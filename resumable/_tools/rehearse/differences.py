@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from ..._compat.switches import SWITCHES
 from . import views
 from .journal import Event
 from .mentions import Identifier, Place, identifier_of
@@ -84,7 +85,7 @@ class Evidence:
                 break
             readers.append((self.identifier(holder), item[len(holder) + 1 :]))
         if not any(source.mentions(identifier) for identifier, _ in readers):
-            return True if name in views.SWITCHES else None
+            return True if name in SWITCHES else None
         return not any(source.is_memo(reader) for reader, _ in readers) and any(source.is_used(*it) for it in readers)
 
     def is_record(self, name: str, source: Source) -> bool:

@@ -7,8 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..._compat.loaders import SERVED_DATASET
 from ..._compat.modules import is_module
+from ..._compat.switches import switches
 from ..._frames import Variable, users_frames, users_namespaces, variables
 from ..._frames.flow import flow_of
 from ..._frames.flow import place_of as place_in_code
@@ -40,18 +40,6 @@ MODULE, OPTIMIZER, SCHEDULER, SCALER, DATA = "module", "optimizer", "scheduler",
 WEIGHT, COPY, ARRAY, GENERATOR, UNSEEN, OTHER = "weight", "copy", "array", "generator", "unseen", "other"
 ALIAS = "alias"  # Another tensor for a weight's memory, as in a state dict.
 SHUFFLER = "shuffler"  # A loader's generator.
-
-# Settings of torch that change what a step computes, each under the call that gives it.
-SWITCHES: dict[str, Callable[[], object]] = {
-    "torch.is_autocast_enabled('cpu')": lambda: torch.is_autocast_enabled("cpu"),
-    "torch.is_autocast_enabled('cuda')": lambda: torch.is_autocast_enabled("cuda"),
-    "torch.get_autocast_dtype('cpu')": lambda: torch.get_autocast_dtype("cpu"),
-    "torch.get_autocast_dtype('cuda')": lambda: torch.get_autocast_dtype("cuda"),
-    "torch.get_default_dtype()": torch.get_default_dtype,
-    "torch.get_float32_matmul_precision()": torch.get_float32_matmul_precision,
-    "torch.are_deterministic_algorithms_enabled()": torch.are_deterministic_algorithms_enabled,
-    "torch.backends.cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
-}
 
 _EPOCH = re.compile(r"(cur(rent)?_|i_?)?(epoch|ep)(_?(i|id|idx|index|num))?")
 _DRIVERS = {"lightning": "lightning", "pytorch_lightning": "lightning", "transformers": "transformers"}
@@ -110,9 +98,7 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     view = View(step, {name: _value(name, found) for name, found in describe(roots).items()}, dict(_things(objects)))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         view.values[name], view.things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
-    for name, switch in SWITCHES.items():
-        with suppress(RuntimeError, TypeError):  # Some refuse to answer once a newer way to set them has been used.
-            view.values[name] = Value(setting := str(switch()), setting)
+    view.values |= {name: Value(setting, setting) for name, setting in switches().items()}
     live = {name: variable.value for name, variable in found.items() if variable.is_live or name in also}
     callables = {name: text for name, value in (objects | live).items() if (text := _callable(value))}
     view.values = {name: Value(text, text.partition(":")[0]) for name, text in callables.items()} | view.values

@@ -1,0 +1,81 @@
+"""State that lies in no variable: torch's switches, and the cache of a function."""
+
+import pytest
+import torch
+
+from resumable import ResumableState
+
+from .scripts import assert_same_result, assert_survives_every_kill, start
+
+SCRIPT = """
+import functools
+{setup}
+for epoch in loop(range(3), RUN):
+    for i in loop(range(2)):
+        learn(weight={use})
+"""
+SWITCHES = {
+    "is_autocast_enabled('cpu')": (lambda value: torch.set_autocast_enabled("cpu", value), True, False),
+    "get_default_dtype()": (torch.set_default_dtype, torch.float64, torch.float32),
+    "get_float32_matmul_precision()": (torch.set_float32_matmul_precision, "medium", "highest"),
+    "are_deterministic_algorithms_enabled()": (torch.use_deterministic_algorithms, True, False),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_switch_that_was_set_otherwise_is_named_in_the_first_line(name, tmp_path):
+    (switch, changed, usual), state = SWITCHES[name], ResumableState(torch.nn.Linear(1, 1))
+    switch(changed)
+    try:
+        state.save(tmp_path / "a.ckpt")
+        assert str(state.load(tmp_path / "a.ckpt")) == "Resumed exactly."
+    finally:
+        switch(usual)
+    first_line = str(state.load(tmp_path / "a.ckpt")).splitlines()[0]
+    assert first_line == f"Resumed, but rounding may differ with another torch.{name}."
+
+
+def test_a_save_or_a_load_inside_autocast_names_no_switch(tmp_path):
+    state = ResumableState(torch.nn.Linear(1, 1))
+    with torch.autocast("cpu", torch.float16):
+        state.save(tmp_path / "inside.ckpt")
+    state.save(tmp_path / "outside.ckpt")
+    assert str(state.load(tmp_path / "inside.ckpt")) == "Resumed exactly."
+    with torch.autocast("cpu", torch.float16):
+        assert str(state.load(tmp_path / "outside.ckpt")) == "Resumed exactly."
+
+
+METHOD = """
+class Weights:
+    __module__ = "__main__"  # As in a real script.
+    @functools.cache
+    def of(self, i): return {}
+box = Weights()
+"""
+CACHED = {
+    "function": ("@functools.lru_cache\ndef weight(i): return {}", "weight(i)"),
+    "method": (METHOD, "box.of(i)"),
+}
+
+
+def cached(kind, result):
+    setup, use = CACHED[kind]
+    return SCRIPT.format(setup=setup.format(result), use=use)
+
+
+@pytest.mark.parametrize("draw", ["random.random()", "np.random.uniform()", "torch.rand(1).item()"])
+@pytest.mark.parametrize("kind", CACHED)
+def test_a_cache_of_random_draws_is_named(kind, draw, tmp_path):
+    unbroken = start(cached(kind, draw), tmp_path / "unbroken")
+    assert "a cache of random draws" in unbroken.said
+    start(cached(kind, draw), tmp_path, kill_at=4)
+    again = start(cached(kind, draw), tmp_path)
+    assert not again.report.exact and "keep the results in a dict" in str(again.report)
+    with pytest.raises(AssertionError):
+        assert_same_result(again, unbroken)
+
+
+@pytest.mark.parametrize("result", ["1 / (i + 1)", "np.random.default_rng(i).uniform()", "random.Random(i).random()"])
+@pytest.mark.parametrize("kind", CACHED)
+def test_a_cache_that_fills_again_as_it_was_is_left_alone(kind, result, tmp_path):
+    assert_survives_every_kill(cached(kind, result), tmp_path, stride=2)
