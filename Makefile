@@ -55,7 +55,7 @@ test-versions: test-versions-oldest test-versions-middle test-versions-newest
 test-versions-%:
 	test -d $(VERSIONS_BIN) || $(PYTHON) -m venv build/versions-$*
 	$(VERSIONS_BIN)/pip install --quiet --no-compile torch==2.13.0 -e . datasets hypothesis pytest tensorboard \
-		torchdata "jsonargparse[signatures]" $(VERSIONS_$*)
+		torchdata "jsonargparse[signatures]<5" $(VERSIONS_$*)
 	$(VERSIONS_BIN)/python -m pytest -q $(VERSIONS_TESTS)
 
 # `loop` reads bytecode and frames, so its tests run on every Python. Each comes with a torch from conda-forge.
