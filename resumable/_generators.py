@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import copy
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+# The names of the functions that draw, and of those that seed a generator or make a seeded one.
+DRAWING = re.compile(r"rand(om|n|int|perm|range)?(_like)?|(normal|uniform|bernoulli)_?|multinomial|choices?|shuffle")
+SEEDING = re.compile(r"seed|^(default_rng|Random|RandomState|Generator)$")
 
 
 def global_generators() -> tuple[Any, ...]:

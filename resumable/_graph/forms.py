@@ -13,7 +13,6 @@ import inspect
 import multiprocessing.process
 import operator
 import pathlib
-import re
 import subprocess
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -27,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._compat import bookkeeping
 from .._compat.modules import GRADIENT_HOOKS, is_module
-from .._generators import is_generator_class, is_global_generator
+from .._generators import DRAWING, SEEDING, is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
     CACHED_FUNCTION,
@@ -62,8 +61,6 @@ _LEAVES = (np.generic, np.dtype, torch.dtype, torch.device, torch.Size, range, p
 _CHILD_PROCESSES = (multiprocessing.process.BaseProcess, subprocess.Popen)
 _C_POINTERS = (ctypes.CDLL, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char).__base__)
 _C_VALUES = (ctypes.c_int.__base__, ctypes.Array, ctypes.Structure)
-_DRAWING = re.compile(r"rand(om|n|int|perm|range)?(_like)?|(normal|uniform|bernoulli)_?|multinomial|choices?|shuffle")
-_SEEDING = re.compile(r"seed|^(default_rng|Random|RandomState|Generator)$")
 _STANDARD_DATA = ("argparse.Namespace", "types.SimpleNamespace", "collections.", "multiprocessing.sharedctypes.")
 
 
@@ -217,7 +214,7 @@ def _classify(cls: type) -> Form:
 def _draws_unseeded(function: object) -> bool:
     """Of the user's functions, by the names in their code."""
     names = function.__code__.co_names if type(function) is types.FunctionType and is_users(function.__code__) else ()
-    return any(map(_DRAWING.fullmatch, names)) and not any(map(_SEEDING.search, names))
+    return any(map(DRAWING.fullmatch, names)) and not any(map(SEEDING.search, names))
 
 
 def _is_function(cls: type) -> bool:

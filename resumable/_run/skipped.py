@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from .._frames.flow import flow_of
 from .._frames.found import COMPUTED, UNKNOWN, attribute_of
 from .._frames.iteration import calls_before, iteration_around
 from .._frames.reading import Reading
-from .._generators import is_generator, is_global_generator
+from .._generators import DRAWING, is_generator, is_global_generator
 from .._graph import Baseline, is_clock, is_handle, is_leaf
 from .._graph.classes import is_in
 from .._plan.plan import Plan
@@ -29,10 +29,6 @@ from .._state import ResumableState
 SKIPPED = "skipped"  # Among a checkpoint's notes.
 _MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
 _LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
-_DRAWING = (
-    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
-    *(torch.normal, torch.bernoulli, torch.multinomial),
-)
 UNKNOWN_CODE = "a computed function"
 _CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
@@ -103,13 +99,17 @@ class Owners:
         elif deed.is_call and not deed.name.startswith("get") and "seed" not in deed.name:
             reached.append(called)
         generators = [it for it in reached if is_generator(it)]
-        if any(map(is_global_generator, generators)) or (not generators and any(called is it for it in _DRAWING)):
+        if any(map(is_global_generator, generators)) or (not generators and _is_torchs_draw(called)):
             yield "rng"
         yield from filter(None, map(self.name_of, generators))
 
     def _nearest(self, holders: Iterable[object]) -> str | None:
         holders = list(holders)
         return None if any(map(is_handle, holders[-1:])) else next(filter(None, map(self.name_of, holders[::-1])), None)
+
+
+def _is_torchs_draw(called: object) -> bool:
+    return type(called) is BuiltinFunctionType and called.__module__ == "torch" and bool(DRAWING.match(called.__name__))
 
 
 def _left_to_a_library(deed: Deed) -> Iterator[object]:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from ..._frames.variables import stack
 from ..._generators import is_generator
 from ..._graph import Description, describe, is_users, reach
 from ..._graph.contents import place_of
-from ..._graph.forms import OPAQUE, form_of, is_leaf
+from ..._graph.forms import OPAQUE, code_name, form_of, is_leaf
 from . import steps
 from .mentions import Identifier
 from .names import is_timing, shown_value
@@ -92,7 +92,6 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     """
     frames = _frames()
     found = {name: variable for name, variable in variables(frames).items() if variable.is_bound}
-    found = _rebound_imports(frames) | found
     roots = _roots(found, frames, optimizer, also)
     objects = dict(reach(roots))
     view = View(step, {name: _value(name, found) for name, found in describe(roots).items()}, dict(_things(objects)))
@@ -128,20 +127,7 @@ def _callable(value: Any) -> str | None:
     value = value.__func__ if _is(value, MethodType) else value
     if _is(value, FunctionType):
         return f"{value.__name__}:{value.__code__.co_firstlineno}"
-    if _is(value, (BuiltinFunctionType, type)):
-        return str(value.__name__)
-    return f"a {type(value).__name__}" if _is(value, nn.Module) else None
-
-
-def _rebound_imports(frames: list[FrameType]) -> dict[str, Variable]:
-    """A global that holds a library's function is no mere import if the script assigns it twice."""
-    return {
-        name: Variable(name, name, value, True, frame.f_globals, [flow])
-        for frame in frames[:1]
-        for flow in [flow_of(frame.f_code)]
-        for name, value in frame.f_globals.items()
-        if len(flow.assignments.get(name, ())) > 1 and _callable(value) and name in flow.live_at(place_in_code(frame))
-    }
+    return f"a {type(value).__name__}" if _is(value, nn.Module) else code_name(value)
 
 
 def _frames() -> list[FrameType]:
