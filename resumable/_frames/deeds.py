@@ -89,6 +89,8 @@ def edited_arguments(callee: Found, name: str, arguments: Arguments) -> Maybe:
         return contents(arguments.at(1))
     if name.startswith("_foreach_") and works_in_place(name):
         return contents(first)
+    if name == "shuffle":
+        return first
     edits_first = callee.value is setattr or (works_in_place(name) and not name.startswith("clip_grad"))
     return first if edits_first and callee.receiver is None else arguments.named.get("out", ())
 

@@ -5,20 +5,23 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from types import FrameType, FunctionType
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._compat.modules import is_module
+from .._format.snapshot import SavedModule, SavedValue, Snapshot
 from .._frames.deeds import Deed
 from .._frames.flow import flow_of, place_of
 from .._frames.found import UNKNOWN, Found, Slot, attribute_of
 from .._frames.iteration import Approach, approach_to, calls_before, iteration_around
 from .._frames.reading import Reading
 from .._generators import is_global_generator
-from .._graph import Baseline
+from .._graph import Baseline, is_leaf
 from .._graph.differences import MODE
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._plan.plan import Plan
@@ -26,6 +29,7 @@ from .._state import AnyState, engine_of
 from .skipped import UNKNOWN_CODE, Owners, Use, is_state, may_change
 
 REPEATED, MODES = "repeated", "modes"  # Among a checkpoint's notes.
+GRADIENTS = "the sum of gradients"  # In place of an entry. Clearing it matters only if the checkpoint holds one.
 # The methods whose outcome does not depend on what was there.
 _SETTING = re.compile(r"reset(_.*)?|clear|load_state_dict|set_epoch|setdefault|(zero|fill|copy|requires_grad)_")
 _SEEDING = ("seed", "manual_seed", "manual_seed_all", "set_seed", "seed_everything")
@@ -76,55 +80,88 @@ class Restart:
                 slots.add(deed.subject.slot("" if deed.is_call else deed.name))
         return slots if self._is_ahead_of_the_training else slots | {Found(self._state).slot("step")}
 
+    @cached_property
+    def _sure_approach(self) -> Approach:
+        """Without the deeds that depend on a condition."""
+        return self._read(Reading(surely=True, at_once=True))
+
     def repeated_uses(self) -> list[Use]:
         found = dict.fromkeys(self._uses(self._approach))
-        is_serious = any(use.moves for use in found)
-        sure = set(self._uses(self._read(Reading(surely=True, at_once=True)))) if is_serious else set()
+        sure = set(self._uses(self._sure_approach)) if any(use.moves for use in found) else set()
         return list(dict.fromkeys(use._replace(moves=use.moves and use in sure) for use in found))
 
     def _uses(self, approach: Approach) -> Iterator[Use]:
+        made_anew = set[int]()  # The ids of the objects whose place has been given to a new one by now.
         for frame, at, deed in approach.again:
             place = _line(frame, at)
             yield from (Use(name, place, False) for name in self._owners.drawn_from_by(deed))
             yield from [Use("rng", place, False)] * _seeds(deed)
             yield from [Use(UNKNOWN_CODE, place, False)] * deed.runs_unknown_code
+            yield from [Use(GRADIENTS, place, True)] * _clears_gradients(deed)
             if deed.is_followed and deed.name != "__next__":  # Its own deeds say more than its name.
+                continue
+            if id(deed.subject.value) in made_anew and self._moved.isdisjoint(deed.sources):
                 continue
             for name, moves in self._owners.changed_by(deed) if _mode_set_by(deed) is None else ():
                 if _builds_on_itself(deed):
                     yield Use(name, place, moves and not deed.is_a_guess)
                 elif self._gives_another_value(deed):
                     yield Use(name, place, False)
+                elif not deed.is_call and not is_leaf(old := _overwritten(deed).value) and old is not UNKNOWN:
+                    made_anew.add(id(old))
 
     def _gives_another_value(self, deed: Deed) -> bool:
         """Of one that sets a value: whether training has since changed that, or what it is made of."""
-        if deed.name in ("set_epoch", "requires_grad_"):
+        if deed.name in ("set_epoch", "requires_grad_", "requires_grad"):
             return False
-        if not deed.is_call:
-            old = deed.subject.entry(deed.name) or (Found(attribute_of(deed.subject.value, deed.name)),)
-            return not self._moved.isdisjoint({deed.subject.slot(deed.name), old[0].slot(""), *deed.sources})
-        touched = [it for it in (deed.subject, *deed.passed) if it.objects]
-        is_trained = any(issubclass(type(it.objects[-1]), (nn.Module, nn.Parameter)) for it in touched)
-        return is_trained or not self._moved.isdisjoint({*(it.slot("") for it in touched), *deed.sources})
+        if deed.is_call:
+            touched = [it for it in (deed.subject, *deed.passed) if it.objects]
+            slots = {it.slot("") for it in touched}
+            is_a_model = any(issubclass(type(it.objects[-1]), nn.Module) for it in touched)
+        else:
+            touched = [_overwritten(deed)]
+            slots = {deed.subject.slot(deed.name), Found(touched[0].value).slot("")}
+            is_a_model = touched[0].is_a(nn.Module) and next(touched[0].value.parameters(), None) is not None
+        return is_a_model or any(map(_is_trained, touched)) or not self._moved.isdisjoint(slots | deed.sources)
 
     def lost_modes(self, before_training: Mapping[int, bool]) -> list[Use]:
-        """The models that a resume would run in another mode than they are in, where a layer's code asks for that."""
-        modes = dict(before_training)  # As the resume would have them, but for those that the iteration sets itself.
-        for _, _, deed in (*self._approach.once, *self._approach.again):
-            modes |= _modes_set_by(deed)
+        """The layers that a resume would run in another mode than they are in, where their code asks for that."""
+        now = modes_of(self._baseline)
         models = {id(node.value): node.model for node in self._baseline.nodes if node.model is not None}
-        wrong = {key for key, now in modes_of(self._baseline).items() if modes.get(key, now) is not now}
+        own = {key: mode for key, mode in now.items() if mode is not now[id(models[key].value)]}  # A load sets these.
+        modes = self._modes_after_approach({**before_training, **own}, now)
+        wrong = {key for key, mode in now.items() if modes.get(key, mode) is not mode}
         if not wrong or not self._stretches:
             return []
         later = {key: mode for _, _, deed in self._rest for key, mode in _modes_set_by(deed).items()}
         wrong -= {key for key, mode in later.items() if mode is modes.get(key) and not self._is_ahead_of_the_training}
+        steps = (*self._iteration, *self._rest)
+        # Any other layer in a mode of its own may have got that from a library, which would set it again.
+        set_by_steps = {
+            key for _, _, deed in steps for key, mode in _modes_set_by(deed).items() if mode is own.get(key)
+        }
         found: dict[str, Use] = {}
-        for frame, at, deed in (*self._iteration, *self._rest):
+        for frame, at, deed in steps:
             wrong.difference_update(_modes_set_by(deed))
             for layer in (layer for module in _run_by(deed) for layer in _layers(module) if id(layer) in wrong):
-                if id((model := models[id(layer)]).value) in wrong and _asks_for_its_mode(layer):
-                    found.setdefault(model.name, Use(model.prefix + MODE, _line(frame, at), True))
+                model, is_alone = models[id(layer)], id(layer) in set_by_steps
+                if (is_alone or id(model.value) in wrong) and _asks_for_its_mode(layer):
+                    name = self._baseline.name_of(layer if is_alone else model.value, MODE)
+                    found.setdefault(model.name, Use(str(name), _line(frame, at), True))
         return list(found.values())
+
+    def _modes_after_approach(self, modes: dict[int, bool], now: Mapping[int, bool]) -> dict[int, bool]:
+        """A deed under a condition, or on an unknown layer, is taken to have set just those that have its mode now."""
+        for frame, at, deed in chain(*self._approach):
+            setting = _modes_set_by(deed)
+            agreeing = {key: mode for key, mode in setting.items() if mode is now.get(key)}
+            modes |= setting if agreeing == setting or self._is_sure(frame, at, deed) else agreeing
+        return modes
+
+    def _is_sure(self, frame: FrameType, at: int, deed: Deed) -> bool:
+        at_its_place = (it for *place, it in chain(*self._sure_approach) if place == [frame, at])
+        is_same = (it.name == deed.name and it.subject.value is deed.subject.value for it in at_its_place)
+        return deed.subject.value is not UNKNOWN and any(is_same)
 
 
 def modes_of(baseline: Baseline) -> dict[int, bool]:
@@ -144,6 +181,26 @@ def _seeds(deed: Deed) -> bool:
     """Of the global generators."""
     is_global = deed.subject.is_a(FunctionType) or is_global_generator(deed.subject.value)
     return deed.is_call and not deed.is_followed and deed.name in _SEEDING and is_global
+
+
+def _clears_gradients(deed: Deed) -> bool:
+    return deed.name == "zero_grad" or (not deed.is_call and deed.name == "grad")
+
+
+def _overwritten(deed: Deed) -> Found:
+    """By a write."""
+    whole, name = deed.subject, deed.name
+    return next(iter(whole.entry(name)), whole.part(attribute_of(whole.value, name), name))
+
+
+def _is_trained(found: Found) -> bool:
+    """Whether the steps change it in torch's own code: a weight, a layer's statistics, or an optimizer's state."""
+    holder = found.holders[-1] if found.holders else None
+    is_statistic = is_module(holder) and _asks_for_its_mode(holder) and found.is_a(Tensor)
+    is_any_weight = is_module(holder) and found.value is UNKNOWN and found.attributes[-1:] in (("",), ("data",))
+    is_in_an_optimizer = "state" in found.attributes and any(issubclass(type(it), Optimizer) for it in found.holders)
+    is_weight = any(issubclass(type(it), nn.Parameter) and it.requires_grad for it in found.objects)
+    return is_weight or is_any_weight or is_statistic or is_in_an_optimizer
 
 
 def _builds_on_itself(deed: Deed) -> bool:
@@ -187,9 +244,16 @@ def _asks_for_its_mode(layer: nn.Module) -> bool:
     return any(type(it) is FunctionType and MODE in it.__code__.co_names for it in functions)
 
 
+def without_idle_clearings(uses: Iterable[Use], snapshot: Snapshot) -> list[Use]:
+    modules = (saved.grads.values() for saved in snapshot.entries.values() if isinstance(saved, SavedModule))
+    loose = (saved.grad for saved in snapshot.entries.values() if isinstance(saved, SavedValue))
+    has_gradients = any(grad is not None for grad in chain(*modules, loose))
+    return [use for use in uses if has_gradients or use.entry != GRADIENTS]
+
+
 def note_repeated(plan: Plan, uses: Sequence[Use], modes: Sequence[Use]) -> None:
     for name, place, moves in uses:
-        what = "is moved on" if moves else "may be changed"
+        what = "is cleared" if name == GRADIENTS else "is moved on" if moves else "may be changed"
         detail = f"{what} at {place}, which a resume in mid-epoch runs a second time; {_CURE}"
         plan.note("repeated", str(name), "", detail, exact=not moves, warn=bool(moves))
     for name, place, _ in modes:

@@ -17,18 +17,20 @@ from torch.utils.data import DataLoader
 
 from .._frames.deeds import EXIT, Deed, works_in_place
 from .._frames.flow import flow_of
-from .._frames.found import COMPUTED, UNKNOWN, attribute_of
+from .._frames.found import COMPUTED, UNKNOWN, Found, attribute_of
 from .._frames.iteration import calls_before, iteration_around
 from .._frames.reading import Reading
 from .._generators import DRAWING, is_generator, is_global_generator
 from .._graph import Baseline, is_clock, is_handle, is_leaf
 from .._graph.classes import is_in
+from .._loader import ResumableLoader
 from .._plan.plan import Plan
 from .._state import ResumableState
 
 SKIPPED = "skipped"  # Among a checkpoint's notes.
 _MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
 _LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
+_OF_A_LOADER = ("batch_sampler", "sampler", "dataset")  # It has a baseline of its own for these.
 UNKNOWN_CODE = "a computed function"
 _CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
@@ -71,7 +73,9 @@ class Owners:
 
     def __init__(self, entries: Mapping[str, Any], baseline: Baseline) -> None:
         self._entries, self._baseline = entries, baseline
-        self._names = {id(value): name for name, value in entries.items()}
+        loaders = ((name, it) for name, it in entries.items() if issubclass(type(it), ResumableLoader))
+        parts = {f"{name}/{part}": getattr(it, part, None) for name, it in loaders for part in _OF_A_LOADER}
+        self._names = {id(value): name for name, value in (parts | dict(entries)).items()}
 
     def name_of(self, value: object) -> str | None:
         return None if is_leaf(value) else self._names.get(id(value)) or self._baseline.name_of(value)
@@ -93,15 +97,16 @@ class Owners:
 
     def drawn_from_by(self, deed: Deed) -> Iterator[str]:
         """A `DataLoader` draws a seed whenever it begins, as in a validation."""
-        called, reached = deed.subject.value, [it.value for it in deed.passed]
+        called, reached = deed.subject.value, list(deed.passed)
         if deed.name == "__iter__" and deed.subject.is_a(DataLoader):
-            called, reached = torch.randint, [attribute_of(called, "generator")]
+            called, reached = torch.randint, [Found(attribute_of(called, "generator"))]
         elif deed.is_call and not deed.name.startswith("get") and "seed" not in deed.name:
-            reached.append(called)
-        generators = [it for it in reached if is_generator(it)]
-        if any(map(is_global_generator, generators)) or (not generators and _is_torchs_draw(called)):
+            reached.append(deed.subject)
+        generators = [it for it in reached if is_generator(it.value)]
+        own = [it for it in generators if not is_global_generator(it.value)]
+        if len(own) < len(generators) or (not generators and _is_torchs_draw(called)):
             yield "rng"
-        yield from filter(None, map(self.name_of, generators))
+        yield from filter(None, (self._nearest(it.objects) for it in own))
 
     def _nearest(self, holders: Iterable[object]) -> str | None:
         holders = list(holders)

@@ -26,7 +26,7 @@ from .._loader.workers import has_started_workers
 from .._plan.options import Options
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
-from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated
+from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated, without_idle_clearings
 from .skipped import SKIPPED, Use, note_skipped, skipped_uses
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
@@ -167,6 +167,7 @@ class Unlisted:
         notes = {} if options.weights_only else snapshot.info.get("run", {})
         self.names = saved if isinstance(saved := notes.get(UNLISTED), dict) else {}
         self._uses = {note: [Use(*use) for use in notes.get(note, ())] for note in (SKIPPED, REPEATED, MODES)}
+        self._uses[REPEATED] = without_idle_clearings(self._uses[REPEATED], snapshot)
         return options
 
     def review_plan(self, plan: Plan) -> None:

@@ -51,6 +51,7 @@ HARMLESS = [
     "tell(step, loss)",
     "loss, step = tick(loss, step)",
     "print(adopt(1.0, step))",
+    "def log_norm(net): print(max(p.norm() for p in net.parameters()))\nif step % 40 == 0: log_norm(model)",
 ]
 USED = [
     "loss = loss + adopt(1.0, step) * penalty",
@@ -64,6 +65,10 @@ USED = [
     "loss = model(x, step)",
     "model.dropout.p = step // 99",
     "library.anneal(step)",
+    "if step % 40 == 0: save_image(torch.randn(2, 4), path)",
+    "def log_samples(): writer.add_image('a', np.random.rand(3))\nif step % 40 == 0: log_samples()",
+    "net = Net()\nif step % 40 == 0: print(net(x).item())",
+    "def plot(net): plt.plot(net(x))\ndef report(): plot(model)\nif step % 40 == 0: report()",
     "step > 40 and model.eval()",
     "if step > 40: break",
     "if step % 99 == 0: continue",

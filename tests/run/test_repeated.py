@@ -10,6 +10,7 @@ from resumable import ResumableState, ResumeWarning, Run
 
 SCRIPT = """
 import random, torch
+from collections import defaultdict
 from torch import nn
 from torch.utils.data import DataLoader
 from resumable import ResumableLoader, ResumableState, Run
@@ -17,9 +18,18 @@ from resumable import ResumableLoader, ResumableState, Run
 torch.manual_seed(0); random.seed(0)
 model = nn.Sequential(nn.Linear(2, 4), {layer}, nn.Linear(4, 1))
 model.register_buffer("gain", torch.ones(()))
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-loader = ResumableLoader(DataLoader(torch.randn(8, 2), 2, shuffle=True))
+
+class Rows:
+    def __init__(self):
+        self.rows, self.order, self.rng = torch.randn(8, 2), list(range(8)), random.Random(0)
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        return self.rows[self.order[index]]
+
+loader = ResumableLoader(DataLoader(rows := Rows(), 2, shuffle=True))
 average = torch.optim.swa_utils.AveragedModel(model)
 state = ResumableState(model, optimizer, schedule, loader=loader, average=average, total=0.0, seen=[])
 groups, milestones = optimizer.param_groups, [0, 2]
@@ -35,6 +45,14 @@ def decay_at(epoch, epochs):
     if epoch in epochs:
         set_rate(rate() / 2)
 
+def cap():
+    weight = model[0].weight.data
+    weight[weight > 0] = 0.1
+
+def freeze(layer):
+    if isinstance(layer, nn.Dropout):
+        layer.eval()
+
 def noisy():
     for x in state.loader:
         yield x + torch.rand(1)
@@ -45,6 +63,9 @@ def learn(x):
     optimizer.step()
     state.total += loss.item()
     state.seen.append(loss.item())
+    stop()
+
+def stop():
     if state.step == kill_at:
         raise KeyboardInterrupt
 
@@ -105,6 +126,16 @@ TOPS = {
     "if state.epoch % 2 == 1: schedule.step()": reserved("scheduler"),
     "if len(groups): schedule.step()": reserved("scheduler"),
     "set_rate(0.1 / (1 + state.step))": reserved("optimizer/param_groups.0"),
+    "random.Random(state.epoch).shuffle(rows.order)": INEXACT,
+    "rows.rng.shuffle(rows.order)": INEXACT,
+    "rows.order = rows.rng.sample(range(8), 8)": reserved("loader/dataset"),
+    "rows.order = list(range(8)); random.Random(state.epoch).shuffle(rows.order)": EXACT,
+    "cap()": reserved("model/0.weight"),
+    "for p in model.parameters(): p.data[0] = 0.5": reserved("model"),
+    "optimizer.state.clear()": reserved("optimizer"),
+    "optimizer.state = defaultdict(dict)": reserved("optimizer/state"),
+    "for p in model[0].parameters(): p.requires_grad = state.epoch > 0": EXACT,
+    "for layer in model.modules(): layer.p = 0.1 * state.epoch": EXACT,
     "state.total = 0.0": reserved("total"),
     "state.seen = []": reserved("seen"),
     "state.seen.clear()": reserved("seen"),
@@ -149,6 +180,14 @@ def test_what_a_generator_does_for_each_batch_is_not_repeated(tmp_path):
     assert outcome(tmp_path, batches="noisy()") == (EXACT, True)
 
 
+@pytest.mark.parametrize("clearing", ["optimizer.zero_grad()", "for p in model.parameters(): p.grad = None"])
+@pytest.mark.parametrize(("kill_at", "line"), [(5, INEXACT), (6, EXACT)])
+def test_clearing_the_gradients_is_named_where_some_have_been_summed(clearing, kill_at, line, tmp_path):
+    once = "def learn(x): model(x).square().mean().backward(); stop()"
+    last = "if state.step % 2: optimizer.step(); optimizer.zero_grad()"
+    assert outcome(tmp_path, clearing, once=once, last=last, kill_at=kill_at) == (line, line == EXACT)
+
+
 def test_an_edit_after_the_load_holds_and_is_not_named(tmp_path):
     assert outcome(tmp_path, once="if report.found: set_rate(rate() / 2)") == (EXACT, False)
 
@@ -162,6 +201,12 @@ MODES = {
     "train after the validation": ({"end": "model.eval(); model.train()"}, EXACT),
     "eval before the loop": ({"once": "model.eval()"}, EXACT),
     "no layer asks": ({"end": "model.eval()", "layer": "nn.Tanh()"}, EXACT),
+    "frozen by apply": ({"top": "model.train(); model.apply(freeze)", "end": "model.eval()"}, EXACT),
+    "frozen in a loop": ({"top": "model.train()\nfor layer in model.modules(): freeze(layer)"}, EXACT),
+    "one layer from mid-epoch": (
+        {"top": "model.train()", "last": "state.step == 4 and model[1].eval()"},
+        MODE.replace("model/", "model/1."),
+    ),
     "one layer": ({"end": "model[1].eval()"}, EXACT),
     "an average": (
         {"last": "average.update_parameters(model)", "end": "average.eval(); average(torch.ones(2))"},

@@ -116,6 +116,13 @@ class Mentions:
         named = (m for m in self.by_text.get(text, ()) if m.file == mention.file and isinstance(m.node, ast.Name))
         return [other for other in named if other.scope is mention.scope]
 
+    def is_variable(self, mention: Mention) -> bool:
+        """Whether it is a parameter or is assigned, as opposed to imported or defined."""
+        scope = mention.scope if isinstance(mention.node, ast.Name) else None
+        parameters = ast.walk(scope.args) if isinstance(scope, FUNCTIONS) else ()
+        is_parameter = any(isinstance(it, ast.arg) and it.arg == identifier_of(mention.node) for it in parameters)
+        return is_parameter or any(not other.is_read for other in self.of_same(mention))
+
 
 def identifier_of(node: ast.AST | None) -> str | None:
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):

@@ -10,6 +10,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
+from ..._generators import DRAWING
 from .mentions import FUNCTIONS, Function, Identifier, Mention, Mentions, called, identifier_of
 
 # Calls that show or store what they are given. One that is named so but computes, as `math.log` does, has a result.
@@ -23,6 +24,7 @@ _OUTLET = re.compile(
     r"(^|_)(p?bar|progress|tqdm|logger|logging|writer|tb|wandb|mlflow|plt|fig|axe?s?)($|_)|^(trange|SummaryWriter)$"
 )
 _ACTING = re.compile(r"step$|exit|stop|load_state|freeze|backward|seed|^(next|train|setattr)$|[a-z]_$")
+_RUNNING = ("sample", "rsample", "generate", "forward")
 _BAR_SETTINGS = ("initial", "total", "desc", "postfix")
 _CONTAINERS = ("list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter")
 _EDITS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "popleft", "clear", "sort")
@@ -120,6 +122,8 @@ class _Trace:
         name, callee = called(call.node), call.child(call.node.func)
         receiver = callee.child(callee.node.value) if isinstance(callee.node, ast.Attribute) else None
         is_dropped = isinstance(next(node for node in call.above if not isinstance(node, _SEQUENCES)), ast.Expr)
+        if argument is None and self._may_draw(call):
+            return False
         if is_dropped and (_OUTPUT.search(name) or (receiver is not None and self._is_outlet(receiver))):
             return True
         key = argument.arg if isinstance(argument, ast.keyword) and name in ("dict", "update") else None
@@ -141,6 +145,18 @@ class _Trace:
         if (is_dropped and not functions) or (_ACTING.search(name) and (receiver or not functions)):
             return False
         return argument is None or self._is_harmless(call, key)
+
+    def _may_draw(self, call: Mention) -> bool:
+        """Also inside the user's functions. A variable that is called may be a model, with dropout or batch norm."""
+        assert isinstance(call.node, ast.Call)
+        name, callee = called(call.node), call.child(call.node.func)
+        if functions := self._mentions.functions.get(name, ()):
+            unread = (function for function in functions if not self._is_met("draws", function.node))
+            calls = (it for function in unread for it in function.inwards() if isinstance(it.node, ast.Call))
+            return any(map(self._may_draw, calls))
+        if DRAWING.fullmatch(name) or name in _RUNNING:
+            return True
+        return not self._is_outlet(callee) and not _OUTPUT.search(name) and self._mentions.is_variable(callee)
 
     def _may_be_returned(self, statement: Mention, part: Part = None) -> bool:
         """A function that the script never names is called by a library."""
