@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .._graph.classes import is_in
 from .._graph.forms import ATOMS
 from .flow import Flow
 from .found import UNKNOWN, Found, attribute_of, item_of
@@ -61,12 +59,7 @@ def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any]) -
 
 
 def _part(whole: Any, name: str) -> Any:
-    """The properties of our own loader, such as `position`, can be asked."""
-    if entry := Found(whole).entry(name):
-        return entry[0].value
-    declared = inspect.getattr_static(type(whole), name, None)
-    is_ours = type(declared) is property and is_in(declared.fget.__module__, ["resumable._loader"])
-    return getattr(whole, name) if is_ours else attribute_of(whole, name)
+    return entry[0].value if (entry := Found(whole).entry(name)) else attribute_of(whole, name)
 
 
 def _apply(sign: object, operands: list[Any]) -> Any:

@@ -8,13 +8,14 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
+from .._frames.found import HasEntries
 from .cursor import EpochCursor
 from .frameworks import teach_frameworks
 
 T = TypeVar("T")
 
 
-class ResumableLoader(Generic[T]):
+class ResumableLoader(HasEntries, Generic[T]):
     """A stock `DataLoader` that resumes mid-epoch, with the same batches and the same random augmentation.
 
     Iterate over this object instead of the `DataLoader`, whose attributes it also shows. Only the first iterator
@@ -44,6 +45,11 @@ class ResumableLoader(Generic[T]):
             setattr(self.dataloader, name, value)
         else:
             super().__setattr__(name, value)
+
+    @property
+    def __entries__(self) -> dict[str, Any]:
+        parts = {name: getattr(self.dataloader, name, None) for name in ("batch_sampler", "sampler", "dataset")}
+        return {"dataloader": self.dataloader, "position": self.position, **parts}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cursor": copy.copy(self._cursor)}

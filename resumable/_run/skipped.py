@@ -30,7 +30,6 @@ from .._state import ResumableState
 SKIPPED = "skipped"  # Among a checkpoint's notes.
 _MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
 _LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
-_OF_A_LOADER = ("batch_sampler", "sampler", "dataset")  # It has a baseline of its own for these.
 UNKNOWN_CODE = "a computed function"
 _CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
@@ -74,8 +73,9 @@ class Owners:
     def __init__(self, entries: Mapping[str, Any], baseline: Baseline) -> None:
         self._entries, self._baseline = entries, baseline
         loaders = ((name, it) for name, it in entries.items() if issubclass(type(it), ResumableLoader))
-        parts = {f"{name}/{part}": getattr(it, part, None) for name, it in loaders for part in _OF_A_LOADER}
-        self._names = {id(value): name for name, value in (parts | dict(entries)).items()}
+        # A loader has a baseline of its own for these.
+        self._parts = {id(part): f"{name}/{key}" for name, it in loaders for key, part in it.__entries__.items()}
+        self._names = self._parts | {id(value): name for name, value in entries.items()}
 
     def name_of(self, value: object) -> str | None:
         return None if is_leaf(value) else self._names.get(id(value)) or self._baseline.name_of(value)
@@ -90,6 +90,8 @@ class Owners:
                 yield name, True
         elif _is_run(subject.value):
             yield from [("step", True)] * (name == "step")
+        elif name == "set_epoch" and id(subject.value) in self._parts:
+            return  # The loader does that itself.
         elif may_change(deed) and not _is_routine(deed) and (owner := self._nearest(subject.objects)):
             is_attribute = not deed.is_call and attribute_of(subject.value, name) is not UNKNOWN
             moves = not deed.is_call or name not in (*_LOGGING, "train", COMPUTED)

@@ -12,7 +12,7 @@ SCRIPT = """
 import random, torch
 from collections import defaultdict
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from resumable import ResumableLoader, ResumableState, Run
 
 torch.manual_seed(0); random.seed(0)
@@ -29,7 +29,7 @@ class Rows:
     def __getitem__(self, index):
         return self.rows[self.order[index]]
 
-loader = ResumableLoader(DataLoader(rows := Rows(), 2, shuffle=True))
+loader = ResumableLoader(DataLoader(rows := Rows(), 2, sampler=(sampler := DistributedSampler(rows, 1, 0))))
 average = torch.optim.swa_utils.AveragedModel(model)
 state = ResumableState(model, optimizer, schedule, loader=loader, average=average, total=0.0, seen=[])
 groups, milestones = optimizer.param_groups, [0, 2]
@@ -130,6 +130,7 @@ TOPS = {
     "rows.rng.shuffle(rows.order)": INEXACT,
     "rows.order = rows.rng.sample(range(8), 8)": reserved("loader/dataset"),
     "rows.order = list(range(8)); random.Random(state.epoch).shuffle(rows.order)": EXACT,
+    "state.loader.dataset.rng.shuffle(loader.dataset.order)": INEXACT,
     "cap()": reserved("model/0.weight"),
     "for p in model.parameters(): p.data[0] = 0.5": reserved("model"),
     "optimizer.state.clear()": reserved("optimizer"),
@@ -186,6 +187,12 @@ def test_clearing_the_gradients_is_named_where_some_have_been_summed(clearing, k
     once = "def learn(x): model(x).square().mean().backward(); stop()"
     last = "if state.step % 2: optimizer.step(); optimizer.zero_grad()"
     assert outcome(tmp_path, clearing, once=once, last=last, kill_at=kill_at) == (line, line == EXACT)
+
+
+@pytest.mark.parametrize(("line", "verdict"), [("rows.rows *= 0.9", INEXACT), ("sampler.set_epoch(9)", EXACT)])
+def test_an_edit_of_the_data_after_the_save_is_named(line, verdict, tmp_path):
+    end = f"run.save(); {line}; continue"
+    assert outcome(tmp_path, end=end, kill_at=4, every=None) == (verdict, verdict == EXACT)
 
 
 def test_an_edit_after_the_load_holds_and_is_not_named(tmp_path):
