@@ -124,6 +124,50 @@ def test_a_request_that_waited_beyond_the_last_save_does_not_stop_the_next_job(k
     assert report_of(resumed).exact
 
 
+def test_a_damaged_note_of_the_stop_is_named_and_replaced():
+    with limits.job(stops_at=2):
+        fit(job_with(), StopsAtTheEpochsEnd(), every(3))
+    os.truncate("saved/.resumable-stop-0.json", 20)
+    told = str(report_of(fit(job_with(), StopsAtTheEpochsEnd(), resume=LAST)))
+    assert told.startswith("Resumed, but an unknown callback had stopped the run") and "is damaged" in told
+    resumed = fit(job_with(), StopsAtTheEpochsEnd(), resume=LAST)
+    assert_same(outcome(resumed), outcome(fit(job_with(), StopsAtTheEpochsEnd())))
+    assert "is damaged" not in str(report_of(resumed))
+
+
+class EndsTheEpochAtASignal(StopsAtTheEpochsEnd):
+    def on_train_start(self, trainer, module):
+        self.earlier = signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "pending", True))
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if limits.is_due(trainer.global_step):
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+    def on_train_end(self, trainer, module):
+        signal.signal(signal.SIGUSR2, self.earlier)
+
+
+class GivesGrace(Callback):
+    steps, stop_at = 0, None
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        self.steps += 1
+        trainer.optimizers[0].param_groups[0]["lr"] = self.steps / 1000
+        if self.stop_at is None and limits.is_due(trainer.global_step):
+            self.stop_at = self.steps + 2
+        if self.stop_at is not None and self.steps >= self.stop_at:
+            trainer.should_stop = True
+
+
+@pytest.mark.parametrize("kind", [EndsTheEpochAtASignal, GivesGrace])
+def test_a_stop_that_was_under_way_at_the_last_save_leaves_the_resume_exact(kind):
+    with limits.job(stops_at=2):
+        assert fit(job_with(), kind(), every(3)).global_step < 6
+    resumed = fit(job_with(), kind(), resume=LAST)
+    assert_same(outcome(resumed), outcome(fit(job_with(), kind())))
+    assert report_of(resumed).exact
+
+
 class Validates(Learner):
     is_leaving, validations = False, 0
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from lightning.pytorch import Callback
@@ -372,6 +373,10 @@ class SavesInItsHandler(Preemption):
 
 def test_a_flag_that_a_handler_sets_ahead_of_its_own_save_does_not_come_back():
     assert fit(job_with(), SavesInItsHandler(), Signals()).global_step == 1
+    with pytest.warns(ResumeWarning):  # The save fell inside a step.
+        resumed = fit(job_with(), callback := SavesInItsHandler(), resume="own.ckpt")
+    assert not callback.is_asked and resumed.current_epoch == resumed.max_epochs
+    Path(".resumable-stop-0.json").unlink()  # As after a kill, when nothing shows that the signal stopped the run.
     assert_named("callbacks/SavesInItsHandler/is_asked", job_with(callbacks=[SavesInItsHandler()]), "own.ckpt")
 
 

@@ -48,6 +48,7 @@ class Budgets:
         self.counts: dict[Path, Path] = {}  # From the decision's name for a number that moves to the checkpoint's.
         self._limits: dict[Path, float] = {}
         changed = set(state.changed_names())
+        derived = {it for path in decision.reads for it in decision.computed_from(path)}
         for path in sorted(decision.reads):
             value = decision.value_of(path)
             if is_time(path, value):
@@ -58,13 +59,16 @@ class Budgets:
             if (home := path if path in marks else routes[0] if routes and name in changed else None) is None:
                 if (limit := decision.limit_at(path)) is not None and math.isfinite(limit):
                     self._limits[path] = limit
-            elif amount_of(value) is not None and (path in marks or has_counted(path, home)):
+            elif amount_of(value) is not None and (path in marks or path in derived or has_counted(path, home)):
                 self.counts[path] = home
 
     def spent(self, ways: Ways, earlier: Mapping[Path, float | None]) -> Iterator[Budget]:
         """An early stopper keeps its patience, and all else that has not run out."""
         for path, home in self.counts.items():
             tests = [test for test in ways.causes() if path in test.operands]
+            own_marks = self._decision.computed_from(path) & self.counts.keys()
+            if tests and all(own_marks.intersection(test.operands) for test in tests):
+                continue  # As in `steps >= stop_at`, where only the mark belongs to the job.
             is_only_for_the_stop = self._decision.is_only_reader(path)
             may_be_spent = tests or (is_only_for_the_stop and not self._decision.follows_results(STOP))
             if may_be_spent and not self._is_patience(path, earlier[path]):

@@ -216,6 +216,9 @@ class Decision:
         """What is computed from the trainer's progress, as the step at which a job began is."""
         return self._derived({path for path in self.reads if path[-1] in PROGRESS}, self._leading)
 
+    def computed_from(self, path: Path) -> set[Path]:
+        return self._derived({path}, self._leading) - {path}
+
     def is_only_reader(self, path: Path) -> bool:
         """Whether this value, and those that are computed from it, decide nothing but the stop."""
         idle = list(filter(self._is_idle, self._all))

@@ -84,7 +84,7 @@ class Job:
         self._left = {tuple(it["path"]): Time(*it["time"]) if "time" in it else None for it in left}
         self._is_resumed, self._with_new_budget = True, {stopper_of(it) for it in remarks if "limits" in it}
         changes = {Change(**it["change"]): it["spoils"] for it in remarks if "change" in it}
-        told = [it for it in changes if it.kind != "stopped" or it.entry in owners]  # One that is gone needs no word.
+        told = [it for it in changes if it.kind != "stopped" or it.entry in (*owners, "")]  # Not one that is gone.
         told = [it for it in told if not it.name or not self._state.ignores(f"{it.entry}/{it.name}")]
         return [change for change in told if changes[change]], [change for change in told if not changes[change]]
 
@@ -174,6 +174,7 @@ class Job:
         flags = {path for seen in self._watched.seen.values() for path in seen if seen[path].is_a_flag}
         set_since = flags - self._stored
         remarks = [it for it in self._of_stop(stopper) if tuple(it.get("path", ())) not in set_since]
+        remarks += (it for it in self._of_signals(stopper, ()) if tuple(it.get("path", ())) in self._stored)
         return remarks if any("path" in it or "setting" in it for it in remarks) else []
 
     @contextmanager

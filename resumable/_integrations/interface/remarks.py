@@ -65,8 +65,11 @@ class Postscript:
         """A checkpoint's remarks with its postscripts. It counts as this job's last until that saves."""
         saves = {it["rank"]: it["save"] for it in remarks if "save" in it}
         added = self._ranks.on_first_rank(lambda: {rank: _read(folder, rank, save) for rank, save in saves.items()})
-        self._folder, self._save, self._earlier = folder, saves.get(self._ranks.rank), added.get(self._ranks.rank, [])
-        return [*remarks, *(it for some in added.values() for it in some)]
+        self._folder, self._save = folder, saves.get(self._ranks.rank)
+        self._earlier = added.get(self._ranks.rank) or []
+        later = [it for rank, some in added.items() for it in ([_damaged(folder, rank)] if some is None else some)]
+        explained = [it["path"] for it in later if "path" in it]
+        return [*(it for it in remarks if "time" in it or it.get("path") not in explained), *later]
 
     @property
     def is_possible(self) -> bool:
@@ -87,8 +90,18 @@ def _file(folder: str, rank: int) -> Location:
     return locate(folder).child(f".resumable-stop-{rank}.json")
 
 
-def _read(folder: str, rank: int, save: str) -> list[Remark]:
+def _read(folder: str, rank: int, save: str) -> list[Remark] | None:
+    """None if it is damaged."""
     with suppress(Exception), closing(_file(folder, rank).open()) as source:
-        postscript = json.loads(source.read(0, source.size))
-        return list(postscript["remarks"]) if postscript["save"] == save else []
+        data = source.read(0, source.size)
+        try:
+            postscript = json.loads(data)
+            return list(postscript["remarks"]) if postscript["save"] == save else []
+        except (ValueError, LookupError, TypeError):
+            return None
     return []
+
+
+def _damaged(folder: str, rank: int) -> Remark:
+    detail = f"its note is damaged, so this job may stop there too, and the next will go on: {_file(folder, rank)}"
+    return telling("stopped", "", "an unknown callback", detail, spoils=False)
