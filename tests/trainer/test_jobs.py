@@ -13,12 +13,14 @@ from .test_stops import NotesTheSignal, as_callback
 pytestmark = pytest.mark.slow
 
 
-def test_a_budget_that_ends_a_resumed_job_before_its_first_save_is_named(tmp_path):
+def test_a_budget_that_ends_a_resumed_job_before_its_first_save_starts_anew_in_the_next(tmp_path):
     fit(tmp_path, callbacks=[as_callback(budgets.LongerBudget)], save_steps=2)
     setup = {"resume": tmp_path / "checkpoint-2", "callbacks": [as_callback(budgets.LongerBudget)]}
     stuck = fit(tmp_path / "next", save_strategy="no", **setup)
-    assert stuck.state["step"] == 5 and 'ignore=["callbacks/Mine/steps"]' in stuck.warned[0]
-    assert not fit(tmp_path / "next", **setup).warned
+    assert stuck.state["step"] == 5
+    following = fit(tmp_path / "next", **setup)
+    assert following.state["step"] == 6 and not following.warned
+    assert "callbacks/Mine/steps had stopped the run" in str(following.report)
 
 
 def test_a_callback_that_is_told_where_to_stop_keeps_its_counters_at_consecutive_steps(tmp_path):
