@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from operator import methodcaller
 
 import torch
 
@@ -32,6 +33,14 @@ def switches() -> dict[str, str]:
 
 def lasting_switches() -> dict[str, str]:
     """Without those that an open `with torch.autocast` will set back."""
-    torch.autocast_increment_nesting()
-    is_in_a_block = torch.autocast_decrement_nesting() > 0
+    is_in_a_block = _autocast_depth() > 0
     return {name: setting for name, setting in switches().items() if not (is_in_a_block and name in _OF_AUTOCAST)}
+
+
+def _autocast_depth() -> int:
+    """Torch tells it only as it changes it. No bytecode may run between the two calls, or Ctrl-C could part them.
+
+    Autocast would then never clear its casts of the weights again.
+    """
+    there_and_back = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    return int(min(map(methodcaller("__call__"), there_and_back)))

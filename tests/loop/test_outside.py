@@ -1,9 +1,13 @@
 """State that lies in no variable: torch's switches, and the cache of a function."""
 
+import sys
+from itertools import count
+
 import pytest
 import torch
 
 from resumable import ResumableState
+from resumable._compat.switches import lasting_switches
 
 from .scripts import assert_same_result, assert_survives_every_kill, start
 
@@ -79,3 +83,19 @@ def test_a_cache_of_random_draws_is_named(kind, draw, tmp_path):
 @pytest.mark.parametrize("kind", CACHED)
 def test_a_cache_that_fills_again_as_it_was_is_left_alone(kind, result, tmp_path):
     assert_survives_every_kill(cached(kind, result), tmp_path, stride=2)
+
+
+def test_an_interrupt_while_the_switches_are_read_leaves_autocast_as_it_was():
+    def interrupt(frame, event, argument):
+        frame.f_trace_opcodes = True
+        if next(countdown) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for point in range(40):
+        countdown, earlier = count(point, -1), sys.gettrace()
+        with pytest.raises(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            lasting_switches()
+        sys.settrace(earlier)
+        assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
