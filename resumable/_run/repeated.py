@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from types import FrameType, FunctionType
 
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from .._compat.modules import is_module
 from .._format.snapshot import SavedModule, SavedValue, Snapshot
 from .._frames.deeds import Deed
-from .._frames.flow import flow_of, place_of
+from .._frames.flow import place_of
 from .._frames.found import UNKNOWN, Found, Slot, attribute_of
 from .._frames.iteration import Approach, approach_to, calls_before, iteration_around
 from .._frames.reading import Reading
@@ -26,7 +25,7 @@ from .._graph.differences import MODE
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
-from .skipped import UNKNOWN_CODE, Owners, Use, is_state, may_change
+from .skipped import UNKNOWN_CODE, Owners, Use, is_state, line_of, may_change, skipped_uses
 
 REPEATED, MODES = "repeated", "modes"  # Among a checkpoint's notes.
 GRADIENTS = "the sum of gradients"  # In place of an entry. Clearing it matters only if the checkpoint holds one.
@@ -85,6 +84,9 @@ class Restart:
         """Without the deeds that depend on a condition."""
         return self._read(Reading(surely=True, at_once=True))
 
+    def skipped_uses(self) -> list[Use]:
+        return skipped_uses(self._stretches, self._owners, ends_a_step=self._ends_a_step)
+
     def repeated_uses(self) -> list[Use]:
         found = dict.fromkeys(self._uses(self._approach))
         sure = set(self._uses(self._sure_approach)) if any(use.moves for use in found) else set()
@@ -93,7 +95,7 @@ class Restart:
     def _uses(self, approach: Approach) -> Iterator[Use]:
         made_anew = set[int]()  # The ids of the objects whose place has been given to a new one by now.
         for frame, at, deed in approach.again:
-            place = _line(frame, at)
+            place = line_of(frame, at)
             yield from (Use(name, place, False) for name in self._owners.drawn_from_by(deed))
             yield from [Use("rng", place, False)] * _seeds(deed)
             yield from [Use(UNKNOWN_CODE, place, False)] * deed.runs_unknown_code
@@ -147,7 +149,7 @@ class Restart:
                 model, is_alone = models[id(layer)], id(layer) in set_by_steps
                 if (is_alone or id(model.value) in wrong) and _asks_for_its_mode(layer):
                     name = self._baseline.name_of(layer if is_alone else model.value, MODE)
-                    found.setdefault(model.name, Use(str(name), _line(frame, at), True))
+                    found.setdefault(model.name, Use(str(name), line_of(frame, at), True))
         return list(found.values())
 
     def _modes_after_approach(self, modes: dict[int, bool], now: Mapping[int, bool]) -> dict[int, bool]:
@@ -167,10 +169,6 @@ class Restart:
 def modes_of(baseline: Baseline) -> dict[int, bool]:
     """By the id of each module."""
     return {id(node.value): bool(vars(node.value).get(MODE)) for node in baseline.nodes if node.model is not None}
-
-
-def _line(frame: FrameType, at: int) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{flow_of(frame.f_code).instructions[at].line}"
 
 
 def _loads(deed: Deed) -> bool:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from .._frames.deeds import EXIT, Deed, works_in_place
 from .._frames.flow import flow_of
 from .._frames.found import COMPUTED, UNKNOWN, Found, attribute_of
-from .._frames.iteration import calls_before, iteration_around
+from .._frames.iteration import Stretch, calls_before
 from .._frames.reading import Reading
 from .._generators import DRAWING, is_generator, is_global_generator
 from .._graph import Baseline, is_clock, is_handle, is_leaf
@@ -42,17 +42,17 @@ class Use(NamedTuple):
     moves: bool  # Whether it is stepped or edited, and not only run, logged to, or moved in a rare branch.
 
 
-def skipped_uses(
-    frames: Sequence[FrameType], entries: Mapping[str, Any], baseline: Baseline, *, ends_a_step: bool
-) -> list[Use]:
+def line_of(frame: FrameType, at: int) -> str:
+    return f"{Path(frame.f_code.co_filename).name}:{flow_of(frame.f_code).instructions[at].line}"
+
+
+def skipped_uses(stretches: Sequence[Stretch], owners: Owners, *, ends_a_step: bool) -> list[Use]:
     """After a save that ends no step, a module's run does not count, and nothing does if the training follows."""
-    found, owners, stretches = list[Use](), Owners(entries, baseline), iteration_around(frames)
-    reading = Reading()
+    found, reading = list[Use](), Reading()
     for frame, before, rest in stretches:
-        flow, file = flow_of(frame.f_code), Path(frame.f_code.co_filename).name
         deeds = reading.of_frame(frame, sorted(rest.places | rest.handling | rest.ways_out))
         for at, deed in (*deeds, *reading.of_exits(frame, before)):
-            place, goes_round = f"{file}:{flow.instructions[at].line}", at not in rest.ways_out
+            place, goes_round = line_of(frame, at), at not in rest.ways_out
             is_ordinary = goes_round and at not in rest.handling and not deed.is_a_guess
             found += (Use(name, place, moves and is_ordinary) for name, moves in owners.changed_by(deed))
             if goes_round:

@@ -27,7 +27,7 @@ from .._plan.options import Options
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
 from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated, without_idle_clearings
-from .skipped import SKIPPED, Use, note_skipped, skipped_uses
+from .skipped import SKIPPED, Use, note_skipped
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
 _LARGE = 256 << 10  # In bytes. A larger tensor is judged by its count of writes, and a larger array not at all.
@@ -142,11 +142,9 @@ class Unlisted:
 
     def notes_on_the_place(self, *, ends_a_step: bool) -> dict[str, list[list[Any]]]:
         """At a save: what goes wrong with the entries because a resume goes on at the top of the loop."""
-        frames, registry = self._frames(users_frames()), self._engine.registry
-        entries, baseline = registry.values, registry.tracker.baseline
-        restart = Restart(frames, self._state, ends_a_step=ends_a_step)
+        restart = Restart(self._frames(users_frames()), self._state, ends_a_step=ends_a_step)
         found = {
-            SKIPPED: skipped_uses(frames, entries, baseline, ends_a_step=ends_a_step),
+            SKIPPED: restart.skipped_uses(),
             REPEATED: restart.repeated_uses(),
             MODES: restart.lost_modes(self._modes),
         }
