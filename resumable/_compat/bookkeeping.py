@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
@@ -30,6 +32,9 @@ HANDLE_PACKAGES = frozenset(
         "resumable",
     }
 )
+# The generators and counters of these only make up names.
+_NAMING_PACKAGES = ("datasets.fingerprint", "joblib", "sympy")
+_RUNTIME_PREFIXES = tuple(f"{package}." for package in (*HANDLE_PACKAGES, *_NAMING_PACKAGES, "torch", "numpy"))
 # The objects of these are tables, images and tokenizers, which are replaced rather than changed in place.
 READ_ONLY_PACKAGES = frozenset(
     {
@@ -83,6 +88,11 @@ def bookkeeping_of(cls: type) -> frozenset[str]:
     modules = [str(base.__module__) for base in cls.__mro__]
     caches = (some for package, some in _CACHES.items() if any(module.startswith(package) for module in modules))
     return frozenset(names.union(*caches))
+
+
+def is_runtime(module: str) -> bool:
+    """Whether all that this module keeps in its globals is its own machinery, or is saved in another way."""
+    return module.partition(".")[0] in sys.stdlib_module_names or f"{module}.".startswith(_RUNTIME_PREFIXES)
 
 
 def is_trainer(cls: type) -> bool:

@@ -21,6 +21,7 @@ from typing import Any
 
 # One instruction may name two variables, as in STORE_FAST_LOAD_FAST.
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FROM_DICT_OR_)?(FAST|NAME|GLOBAL|DEREF|CLASSDEREF|CLOSURE)")
+_STORE_ATTRIBUTE = re.compile(re.escape(bytes([dis.opmap["STORE_ATTR"]])))
 _HIDDEN = "<"  # Before the name of a comprehension's variable, which is no global.
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -265,6 +266,14 @@ def nested_codes(code: CodeType) -> list[CodeType]:
 def assigns_globals(code: CodeType) -> bool:
     """Far quicker than `decode`, for the thousands of functions in a large project."""
     return any(dis.opmap["STORE_GLOBAL"] in inner.co_code[::2] for inner in nested_codes(code))
+
+
+def assigned_attributes(code: CodeType) -> set[str]:
+    """On whatever object. As quick as `assigns_globals`."""
+    operations, arguments = code.co_code[::2], code.co_code[1::2]
+    places = (found.start() for found in _STORE_ATTRIBUTE.finditer(operations))
+    highs = ((at, arguments[at - 1] if operations[at - 1] == dis.EXTENDED_ARG else 0) for at in places)
+    return {code.co_names[high << 8 | arguments[at]] for at, high in highs}
 
 
 def is_generator(code: CodeType) -> bool:

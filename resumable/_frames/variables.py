@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from .stack import stacks_of
 
 Namespace = dict[str, Any]
 
-_UNBOUND = object()
+UNBOUND = object()
 _READS_ANY_VARIABLE = frozenset({"locals", "globals", "eval", "exec"})
 _SMALL = 4096  # In elements.
 _assigning: dict[object, list[CodeType]] = {}
@@ -42,7 +42,11 @@ class Variable:
 
     @property
     def is_bound(self) -> bool:
-        return self.value is not _UNBOUND
+        return self.value is not UNBOUND
+
+    @property
+    def is_settable(self) -> bool:
+        return True
 
     @property
     def file(self) -> str:
@@ -118,7 +122,7 @@ def locals_of(frame: FrameType, prefix: str) -> Iterator[Variable]:
     owner = frame if is_function(frame.f_code) else values
     for name in filter(_is_variable, flow.local_names or dict.fromkeys([*values, *flow.assignments])):
         if owner is values or name in flow.local_names:
-            value = values.get(name, _UNBOUND)
+            value = values.get(name, UNBOUND)
             is_live = name in live or _is_read_by_name(name, value, read_later, frame.f_globals, [flow])
             yield Variable(prefix + name, name, value, is_live, owner, [flow])
 
@@ -142,7 +146,7 @@ def _globals_of(
     bound = {name for flow in flows for name in flow.assignments.keys() - flow.only_imported}
     bound.update(name for flow in functions for name in flow.outer_assignments.keys() - flow.only_imported)
     for name in filter(_is_variable, dict.fromkeys([*namespace, *assigned])):
-        value = namespace.get(name, _UNBOUND)
+        value = namespace.get(name, UNBOUND)
         if (_is_imported(value) and name not in bound) or (name in hidden and hidden[name] is value):
             continue
         is_live = not frames or name in live or _is_read_by_name(name, value, live, namespace, flows + functions)
@@ -211,18 +215,23 @@ def _assigning_codes(namespace: Namespace) -> list[CodeType]:
 
 def codes_of(namespace: Namespace) -> Iterator[CodeType]:
     """Of the functions and methods that have this namespace for their globals, whichever cell defined them."""
-    pending, seen = list(namespace.values()), set()
+    functions = functions_of(namespace.values(), namespace.get("__name__"))
+    return (function.__code__ for function in functions if function.__globals__ is namespace)
+
+
+def functions_of(values: Iterable[Any], module: str | None = None) -> Iterator[FunctionType]:
+    """Those among the values, behind their decorators, and in the classes that `module` defines, or else in any."""
+    pending, seen = list(values), set()
     for value in pending:
         if id(value) in seen:
             continue
         seen.add(id(value))
         if _is(value, FunctionType):
-            if value.__globals__ is namespace:
-                yield value.__code__
+            yield value
             pending.append(vars(value).get("__wrapped__"))
-        elif _is(value, type) and value.__module__ == namespace.get("__name__"):
+        elif _is(value, type) and module in (None, value.__module__):
             pending += vars(value).values()
-        elif type(value) in (staticmethod, classmethod):
+        elif type(value) in (staticmethod, classmethod, MethodType):
             pending.append(value.__func__)
         elif type(value) is property:
             pending += (value.fget, value.fset)

@@ -24,6 +24,8 @@ from .forms import ARRAY, BYTES, GENERATOR, TENSOR
 from .holders import Form
 from .long import Seen, as_bytes
 
+_LARGE = 256 << 10  # In bytes.
+
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
     """Equal for tensors of the same dtype, shape and bits, on any device. What has no dense values gets none.
@@ -250,3 +252,10 @@ def view_of(owner: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> An
     size = owner.untyped_storage().nbytes() // DTYPES[dtype].itemsize
     whole = torch.empty(0, dtype=DTYPES[dtype], device=owner.device).set_(owner.untyped_storage(), 0, (size,), (1,))
     return whole.as_strided(shape, strides, offset).detach()
+
+
+def is_large(value: Any) -> bool:
+    """Whether it is a tensor or an array that would be slow to read at every save."""
+    if issubclass(type(value), Tensor):
+        return not torch.nn.parameter.is_lazy(value) and value.numel() * value.element_size() > _LARGE
+    return issubclass(type(value), np.ndarray) and value.nbytes > _LARGE

@@ -55,6 +55,10 @@ class Entry(ABC):
         """Tell the walk what this kind stores itself. `captured` is that, at a save, and otherwise None."""
         claims.close(self.value)
 
+    def inner_objects(self) -> Iterable[object]:
+        """Those that it saves by a walk of its own."""
+        return ()
+
     def holds_objects(self) -> bool:
         """Whether it is more than plain data, and so is stored by what has changed in it."""
         return False

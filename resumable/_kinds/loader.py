@@ -60,6 +60,9 @@ class LoaderEntry(_DataEntry):
             if (value := getattr(self.value, part, None)) is not None:
                 claims.close(value)
 
+    def inner_objects(self) -> Iterable[object]:
+        return (value for objects in cursor_of(self.value).owner.tracked for value in objects.values())
+
     def capture(self, live: Live) -> SavedObject:
         cursor = cursor_of(self.value)
         cursor.owner.ignore = _inside(self.name, live.ignore)

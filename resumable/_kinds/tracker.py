@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from .._format.snapshot import Saved, SavedValue
 from .._graph import Baseline, Changes, Claims, Ignored, is_leaf, reach
 from .._graph.forms import CREDENTIAL
+from .._plan.plan import Plan
 from .base import Entry, Live
+from .globals import Changed, Globals
 from .gradients import grad_of, note_read
 from .optimizer.entry import OptimizerEntry
 from .values.entry import ValueEntry
@@ -34,6 +36,7 @@ class Tracker:
         self.baseline = Baseline()
         self.claims = Claims()  # Those of whoever holds the state, such as a trainer's plug-in.
         self.variables: Variables | None = None
+        self.globals: Globals | None = Globals()  # None where a script's variables are looked after as a whole.
         self.has_begun = False  # Whether the state has been saved or loaded.
         self._nested_entry = nested_entry
         self._nested: dict[str, Entry] = {}
@@ -72,7 +75,11 @@ class Tracker:
         claims = self.claims_of(entries)
         listed = {id(entry.value) for entry in entries.values()}
         owners = [f"{name}/" for name, entry in entries.items() if entry.saves_its_parts]
-        for node in self.baseline.add(roots, claims):
+        added = self.baseline.add(roots, claims)
+        if self.globals is not None:
+            inner = (value for name in roots.keys() & entries.keys() for value in entries[name].inner_objects())
+            self.globals.follow([*(node.value for node in added), *inner], self._holding(entries))
+        for node in added:
             if issubclass(type(node.value), Tensor):
                 note_read(grad_of(node.value))
             is_looked_after = id(node.value) in listed or node.name.startswith(tuple(owners))
@@ -131,6 +138,19 @@ class Tracker:
         for name in (name for entry in plain for name in entry.secrets.lost if not ignored(name)):
             changes.opaque[name] = changes.lost[name] = CREDENTIAL.description
         return changes
+
+    def changed_globals(self, entries: Mapping[str, Entry], ignored: Ignored) -> Changed:
+        plain = [name for name, entry in entries.items() if not entry.is_built_by_code]
+        return {} if self.globals is None else self.globals.changed(self._holding(entries), plain, ignored)
+
+    def note_globals(self, plan: Plan, saved: Changed, entries: Mapping[str, Entry], ignored: Ignored) -> None:
+        (self.globals or Globals()).note(plan, saved, self._holding(entries), ignored)
+
+    def _holding(self, entries: Mapping[str, Entry]) -> Callable[[object], bool]:
+        """Says whether the state saves an object."""
+        inner = (value for entry in (*entries.values(), *self._nested.values()) for value in entry.inner_objects())
+        held = {*map(id, inner), *(id(entry.value) for entry in entries.values())}
+        return lambda value: id(value) in held or self.baseline.knows(value)
 
     def settle(self, entries: Mapping[str, Entry]) -> None:
         self.baseline.settle(self.roots(entries), self.claims_of(entries))

@@ -14,7 +14,7 @@ from .._generators import get_spawning, get_whole_state, global_states, set_glob
 from .._graph import Description, back_up, describe, is_clock
 from .._graph.forms import GENERATOR
 from . import released
-from .named_globals import generators_in_use
+from .named_globals import generators_in_use, generators_of_packages
 from .order import BatchTask
 from .randomness import mix, seed_all
 from .scope import DataScope, held, is_shared
@@ -116,6 +116,7 @@ class BatchMaker(TaskRunner):
     def _probe(self, make: Callable[[], Any]) -> tuple[Any, dict[str, str]]:
         """The batch, and by name the counts and generators that move on in a worker, where no save can see them."""
         roots, scope = self._roots(), DataScope(self._plain, is_shared)
+        roots |= generators_of_packages(roots, self._plain)
         own = {id(generator): generator for generator in self._generators().values()}
         seeded = held(roots, lambda value: id(value) in own, scope)
         before = describe(roots, claims=scope)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dis
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
-from .._frames.interpreter import nested_codes
+from .._frames import Process
+from .._frames.named import globals_named_by
+from .._frames.variables import functions_of
 from .._generators import is_generator, is_global_generator
 from .._graph import is_leaf, is_users
 from .._graph.long import LONG
@@ -20,6 +19,13 @@ from .scope import DataScope
 def generators_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
     in_use = objects_in_use(roots, plain).items()
     return {name: value for name, value in in_use if is_generator(value) and not is_global_generator(value)}
+
+
+def generators_of_packages(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
+    """Those among the globals of the installed packages that the roots use."""
+    objects = list(objects_in_use(roots, plain).values())
+    code = ((it.__code__, it.__globals__) for it in functions_of(objects) if is_users(it.__code__))
+    return {name: v.value for name, v in Process(code, objects).variables().items() if is_generator(v.value)}
 
 
 def objects_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
@@ -57,32 +63,4 @@ def _named_by(value: Any) -> Iterator[tuple[str, Any]]:
     elif cls is FunctionType:
         yield from _named_by(vars(value).get("__wrapped__"))
         if is_users(value.__code__):
-            yield from _globals_of(value)
-
-
-def _globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Also through the user's other modules, as in `utils.rng`, and those that the function itself imports."""
-    of_globals, of_attributes = _names_in(function.__code__)
-    imported = filter(is_users, filter(None, map(sys.modules.get, _imports_in(function.__code__))))
-    searches = [(function.__globals__, of_globals), *((vars(module), of_attributes) for module in imported)]
-    for namespace, names in searches:
-        module = str(namespace.get("__name__")).replace("__mp_main__", "__main__")
-        for name in filter(namespace.__contains__, names):
-            if type(value := namespace[name]) is not ModuleType:
-                yield f"{module}.{name}", value
-            elif is_users(value) and not any(vars(value) is searched for searched, _ in searches):
-                searches.append((vars(value), of_attributes))
-
-
-@lru_cache(maxsize=4096)
-def _imports_in(code: CodeType) -> list[str]:
-    steps = (step for inner in nested_codes(code) for step in dis.get_instructions(inner))
-    return [step.argval for step in steps if step.opname == "IMPORT_NAME"]
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """Those that it loads as globals, and all."""
-    codes = nested_codes(code)
-    loads = (step.argval for inner in codes for step in dis.get_instructions(inner) if step.opname == "LOAD_GLOBAL")
-    return list(loads), [name for inner in codes for name in inner.co_names]
+            yield from ((named.name, named.value) for named in globals_named_by(value))

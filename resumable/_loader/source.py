@@ -23,6 +23,7 @@ class Owner:
         self.reads_ahead = False  # Whether the loop asks for a batch before it has trained on the one before.
         self.is_prepared = False  # Whether by accelerate or Fabric, whose loaders always tell the number.
         self.ignore: tuple[str, ...] = ()  # Globs over the names in the loader.
+        self.tracked: list[Mapping[str, Any]] = []  # The objects of each walk in the loader, by name.
         self.accumulation = 1  # Batches for each optimizer step.
 
     def __reduce__(self) -> tuple[type[Owner], tuple[()]]:

@@ -68,6 +68,7 @@ class Tracked:
         scope.close_registered()
         self._baseline = baseline = Baseline(roots(), scope)
         self.objects = {node.name: node.value for node in baseline.nodes}  # As built.
+        owner.tracked.append(self.objects)
         self.plain = {node.name: node.value for node in baseline.nodes if node.long}  # Long, and only data.
         generators = [node.value for node in baseline.nodes if node.form is GENERATOR]
         self._seeds = {id(one): get_state(one) for one in generators if not hasattr(one, "entropy")}

@@ -38,7 +38,7 @@ from .sites import Site
 from .sources import Indexed
 
 # Until the statements before the innermost loop have run, a load misses the functions and variables that they make.
-_PROVISIONAL: tuple[Kind, ...] = ("unsaved", "unexpected")
+_PROVISIONAL: tuple[Kind, ...] = ("unsaved", "unexpected", "unlisted")
 _ANEW = f"To start the loops anew from its weights, pass resume_options=dict({argument('skip', POSITION)})."
 
 
@@ -332,9 +332,13 @@ class Resume:
             return {}
         script = self._script
         gone = "was changed by training, and no variable has that name here"
+        left = "was changed by a package's function; that matters unless each iteration calls it again"
+        unplaced = set(self._position.unplaced)
+        settings = unplaced.intersection(script.variables() if unplaced else ())
         changes = {
-            Change("unexpected", n.rstrip(PRIME), "", gone): _Weight(True, True) for n in self._position.unplaced
+            Change("unexpected", n.rstrip(PRIME), "", gone): _Weight(True, True) for n in sorted(unplaced - settings)
         }
+        changes |= {Change("unlisted", name, "", left): _Weight() for name in sorted(settings)}
         known = set(map(script.today, self._saved["variables"]))
         dead = set(map(script.today, set(self._saved["dead"]).difference(self._roots)))
         is_data_here = partial(is_data, is_known=lambda value: False)

@@ -14,12 +14,13 @@ from torch.utils.data import DataLoader
 
 from .._compat.modules import is_module
 from .._format.snapshot import CHANGES
-from .._frames import Variable, users_namespaces, variables
+from .._frames import Process, Variable, users_code, users_namespaces, variables
 from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals, nested_codes
 from .._frames.variables import codes_of
 from .._graph import Ignored, is_handle, is_leaf, reach
 from .._graph.differences import is_number
+from .._graph.forms import same_leaf
 from .._graph.wrappers import unwrapped
 from .._loader import ResumableLoader
 from .._secrets import SHORTEST_SECRET, has_credential_form, hide
@@ -53,6 +54,7 @@ class Script:
         self._namespaces = users_namespaces(frames, objects)
         if len(self._namespaces) > known:
             entries, _ = self._find_entries(iterable)
+        self._process = Process(users_code(frames, self._namespaces), objects)
         self._modules, self._late = len(sys.modules), set[int]()
         self.entries = {name + "_" * (name in (*_OF_THE_STATE, "config")): value for name, value in entries.items()}
         self._engine.registry.update(self.entries)
@@ -69,9 +71,9 @@ class Script:
         return find_entries(live | {"data" + "_" * ("data" in bound): _inside(iterable)}, bound)
 
     def variables(self, *, near: bool = False) -> dict[str, Variable]:
-        """By the name of their root. `near` leaves out the modules in which none of the frames runs."""
+        """By the name of their root. `near` leaves out packages, and the modules in which none of the frames runs."""
         namespaces = list({id(f.f_globals): f.f_globals for f in self.frames}.values()) if near else self._namespaces
-        found = variables(self.frames, namespaces)
+        found = ({} if near else self._process.variables()) | variables(self.frames, namespaces)
         return {name + PRIME * (name in self._taken): variable for name, variable in found.items()}
 
     def values(self, *, also: Collection[str] = (), near: bool = False) -> dict[str, Any]:
@@ -108,7 +110,7 @@ class Script:
         return function + self.renames.get(name, name) if colon else saved
 
     def assign(self, saved: Mapping[str, Any], kept: Collection[str] = ()) -> list[str]:
-        """Gives the names that no variable has."""
+        """Gives the names that no variable has, and those of a package's settings that it has left at another value."""
         found = self.variables()
         renamed_last = sorted(saved.items(), key=lambda pair: self.today(pair[0]) != pair[0])
         values = {self.today(name): value for name, value in renamed_last}
@@ -116,7 +118,9 @@ class Script:
         for name in values.keys() & found.keys():
             if not isinstance(found[name].value, Wrapper):
                 found[name].set(values[name])
-        return [name for name in values if name not in found and not name.endswith(".iterable")]
+        settings = (name for name in values if name in found and not found[name].is_settable)
+        left = (name for name in settings if not same_leaf(found[name].value, values[name]))
+        return [*left, *(name for name in values if name not in found and not name.endswith(".iterable"))]
 
     def forget(self, names: Collection[str]) -> None:
         """What these variables held when the outermost loop began."""

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator, Mapping
-from itertools import groupby
+from collections.abc import Iterator, Mapping
 from types import FrameType, GeneratorType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from .._compat.modules import is_module, write_count
 from .._engine import Engine
 from .._format.snapshot import Snapshot
-from .._frames import Variable, users_frames, users_namespaces, variables
-from .._frames.flow import Flow, ForLoop, flow_of, place_of
-from .._frames.interpreter import Instruction, get_locals
+from .._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
+from .._frames.flow import ForLoop, flow_of, place_of
+from .._frames.interpreter import get_locals
+from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
+from .._graph.contents import is_large
 from .._graph.forms import GENERATOR, ITERATOR, code_name, form_of
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._loader import ResumableLoader
@@ -30,13 +30,12 @@ from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated, without
 from .skipped import SKIPPED, Use, note_skipped
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
-_LARGE = 256 << 10  # In bytes. A larger tensor is judged by its count of writes, and a larger array not at all.
 _MOST_NAMES = 3  # Of one variable's parts.
 _TRAINED = ((torch.nn.Module, "a module"), (torch.optim.Optimizer, "an optimizer"))
 
 
 class _Listed(Claims):
-    """Closes all that the entries hold, and what would be slow to read at every save."""
+    """Closes what the entries hold. A large tensor is judged by its count of writes, and a large array not at all."""
 
     def __init__(self, engine: Engine) -> None:
         tracker = engine.registry.tracker
@@ -44,7 +43,7 @@ class _Listed(Claims):
         self._knows, self._of_entries = tracker.baseline.knows, tracker.claims_of(engine.registry.entries())
 
     def is_closed(self, value: Any) -> bool:
-        return self.is_left(value) or _is_large(value)
+        return self.is_left(value) or is_large(value)
 
     def is_left(self, value: object) -> bool:
         is_held = super().is_closed(value) or self._knows(value) or self._of_entries.is_closed(value)
@@ -58,6 +57,7 @@ class Unlisted:
         self._state, self._engine, self._baseline = state, engine_of(state), Baseline()
         self._opener: tuple[int, object] | None = None  # That function's depth on the stack, and its code.
         self._namespaces: list[dict[str, Any]] | None = None
+        self._process: Process | None = None
         self._writes: dict[str, tuple[torch.Tensor, int]] = {}
         self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
         self._late: set[str] = set()  # The variables that were first seen after a step.
@@ -76,7 +76,7 @@ class Unlisted:
         self._add(self.variables(), _Listed(self._engine))
 
     def close(self) -> None:
-        self._baseline, self._writes, self._namespaces = Baseline(), {}, None
+        self._baseline, self._writes, self._namespaces, self._process = Baseline(), {}, None, None
 
     def stepped(self) -> None:
         """At the first step, the variables that the script has set up since the resume get their baseline."""
@@ -90,7 +90,7 @@ class Unlisted:
         }
         self._late.update(new if self._has_stepped else ())
         for node in self._baseline.add(new, claims) if new else ():
-            if isinstance(node.value, torch.Tensor) and _is_large(node.value) and not claims.is_left(node.value):
+            if isinstance(node.value, torch.Tensor) and is_large(node.value) and not claims.is_left(node.value):
                 self._writes[node.name] = node.value, _writes_of(node.value)
 
     def _frames(self, frames: list[FrameType]) -> list[FrameType]:
@@ -101,7 +101,11 @@ class Unlisted:
         """Those that the program may still read."""
         frames = self._frames(users_frames())
         self._namespaces = self._namespaces or users_namespaces(frames)
-        found = variables(frames, self._namespaces).items()
+        own = variables(frames, self._namespaces)
+        if self._process is None:
+            objects = (node.value for node in self._engine.registry.tracker.baseline.nodes)
+            self._process = Process(users_code(frames, self._namespaces), [*objects, *(v.value for v in own.values())])
+        found = (self._process.variables() | own).items()
         read = ((n, v) for n, v in found if v.is_live and v.is_bound and not v.is_for_later_cells)
         return {name: v for name, v in read if not is_handle(v.value) or code_name(v.value)}
 
@@ -109,9 +113,9 @@ class Unlisted:
         """At a save: by name, what each is, or "" for a plain value."""
         frames, found, claims = self._frames(users_frames()), self.variables(), _Listed(self._engine)
         ignored = Ignored([*self._engine.ignore, *(f"*:{glob}" for glob in self._engine.ignore)])
-        loops = [(frame, loop) for frame in frames for loop in _loops_around(frame)]
+        loops = loops_around(frames)
         plain_entries = {name for name, entry in self._engine.registry.entries().items() if not entry.is_built_by_code}
-        own = {name: v for name, v in found.items() if not _follows_the_state(v, plain_entries, loops)}
+        own = {name: v for name, v in found.items() if not follows_the_state(v, plain_entries, loops)}
         self._has_stepped = True
         self._add(own, claims)
         roots = {name: v.value for name, v in own.items() if name not in self._found and not claims.is_left(v.value)}
@@ -120,7 +124,7 @@ class Unlisted:
         assigned = [
             name
             for name in roots
-            if name in self._late and _is_assigned_each_round(own[name], frames)
+            if name in self._late and _may_have_changed_unseen(own[name], frames)
             if not callable(roots[name]) and not is_handle(roots[name])
         ]
         changed = [name for name in changes.names if not self._is_made_again(name, changes)]
@@ -184,43 +188,14 @@ class Unlisted:
             plan.note("unlisted", root, inner, detail, exact=not what, warn=bool(what))
 
 
-def _is_large(value: Any) -> bool:
-    if issubclass(type(value), torch.Tensor):
-        return not torch.nn.parameter.is_lazy(value) and value.numel() * value.element_size() > _LARGE
-    return issubclass(type(value), np.ndarray) and value.nbytes > _LARGE
-
-
 def _writes_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else write_count(tensor)
 
 
-def _loops_around(frame: FrameType) -> Iterator[ForLoop]:
-    return (loop for loop in flow_of(frame.f_code).loops.values() if loop.spans(place_of(frame)))
-
-
-def _follows_the_state(variable: Variable, entries: Collection[str], loops: list[tuple[FrameType, ForLoop]]) -> bool:
-    """A loop's own item, or a copy of an entry, as in `best = state.best`."""
-    if any(variable.bare in loop.targets for _, loop in loops) or is_clock(variable.bare, variable.value):
-        return True
-    instructions = (i for flow in variable.flows for i in _assigning(variable, flow) if not i.accesses)
-    return any(name in entries for i in instructions for name in (*i.mentions, i.constant) if type(name) is str)
-
-
-def _assigning(variable: Variable, flow: Flow) -> Iterator[Instruction]:
-    """The lines that assign it, without the condition in `if state.epoch == 1: scale = 2`."""
-    lines = set(variable.lines)
-    for _, group in groupby((i for i in flow.instructions if i.line in lines), lambda i: i.line):
-        line = list(group)
-        store = next((i.offset for i in line if (variable.bare, True) in i.accesses), -1)
-        guards = (
-            i.offset for i in line if i.target is not None and i.offset < store and not i.offset < i.target <= store
-        )
-        last_guard = max(guards, default=-1)
-        yield from (i for i in line if i.offset > last_guard)
-
-
-def _is_assigned_each_round(variable: Variable, frames: list[FrameType]) -> bool:
+def _may_have_changed_unseen(variable: Variable, frames: list[FrameType]) -> bool:
     """It may have been assigned for the first time only after the baseline was taken."""
+    if not variable.flows:  # A package's, or the environment's.
+        return variable.value is not None
     owners = (frame for frame in frames if variable.owner is frame or variable.owner is frame.f_globals)
     return any(flow_of(frame.f_code).assigns_in_cycle(variable.bare, place_of(frame)) for frame in owners)
 
@@ -284,7 +259,7 @@ def _has_persistent_workers(value: object) -> bool:
     return issubclass(type(value), DataLoader) and has_started_workers(value)  # type: ignore[arg-type]
 
 
-def _places(loops: list[tuple[FrameType, ForLoop]], claims: Claims) -> Iterator[tuple[str, str]]:
+def _places(loops: RunningLoops, claims: Claims) -> Iterator[tuple[str, str]]:
     """What the running `for` statements hold: a bare loader's position, and the count of a plain `enumerate`."""
     for frame, loop in loops:
         flow, names = flow_of(frame.f_code), frame.f_globals | get_locals(frame)

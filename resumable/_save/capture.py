@@ -26,6 +26,8 @@ def capture(
     info["switches"] = lasting_switches()
     if notes is not None:
         info["run"] = notes
+    if changed := registry.tracker.changed_globals(live.entries, ignored):
+        info["globals"] = changed
     if ignored:
         info["ignore"] = list(ignored.globs)
     # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.

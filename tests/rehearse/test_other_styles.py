@@ -233,3 +233,19 @@ def test_the_fingerprints_of_a_run_that_verifies_are_no_checkpoint(verdict_on):
     script = DRAWN.edited("every_steps=4", "every_steps=4, verify=True", "next(batches)", "torch.rand(1)")
     verdict = verdict_on(script, after=5)
     assert verdict.verdict == "exact" and "after step 8" in str(verdict), str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "use"),
+    [
+        ("os.environ.PHASE", "os.environ['PHASE'] = '2'", "float(os.getenv('PHASE', 1))"),
+        ("string.gain", "string.gain = 2.0", "getattr(string, 'gain', 1)"),
+    ],
+)
+def test_a_value_in_the_environment_or_a_package_is_named(name, change, use, verdict_on):
+    script = BARE.edited(
+        *("os, sys,", "os, string, sys,", "w.data, _,", "w.data, hidden,"),
+        *("torch.zeros(3), 0.0, 0\n", "torch.zeros(3), 0.0, 0\nstring.gain = 1.0\n"),
+        *("baseline).square()\n", f"baseline).square() * {use}\n    if step == 1: {change}\n"),
+    )
+    assert names(verdict_on(script))[0] == name

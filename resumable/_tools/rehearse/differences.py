@@ -78,6 +78,8 @@ class Evidence:
 
     def is_used(self, name: str, source: Source) -> bool | None:
         """Whether it may feed more than logs, also as an item of containers. None if the script does not name it."""
+        if name in SWITCHES or name.partition("/")[0] in self.unbroken.facts["outside"]:  # A package may read it.
+            return True
         readers: list[tuple[Identifier, str | None]] = [(self.identifier(name), None)]
         for item, holder in pairwise(holders_of(name)):
             thing = self.unbroken.things.get(holder)
@@ -85,7 +87,7 @@ class Evidence:
                 break
             readers.append((self.identifier(holder), item[len(holder) + 1 :]))
         if not any(source.mentions(identifier) for identifier, _ in readers):
-            return True if name in SWITCHES else None
+            return None
         return not any(source.is_memo(reader) for reader, _ in readers) and any(source.is_used(*it) for it in readers)
 
     def is_record(self, name: str, source: Source) -> bool:

@@ -25,6 +25,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ..._compat.bookkeeping import LOADER_ITERATOR
 from ..._engine import Engine
+from ..._frames import environment
 from ..._graph import is_users
 from ..._loop.run import LoopRun
 from ..._run import Run
@@ -48,6 +49,7 @@ def attach(journal: Journal, guard: Guard) -> None:
     probe.watch_threads()
     probe.watch_generators()
     probe.watch_bare_tensors()
+    environment.watch()
     journal.note("attached")
 
 

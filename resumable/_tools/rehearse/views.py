@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ..._compat.loaders import SERVED_DATASET
 from ..._compat.modules import is_module
 from ..._compat.switches import switches
-from ..._frames import Variable, users_frames, users_namespaces, variables
+from ..._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
 from ..._frames.flow import flow_of
 from ..._frames.flow import place_of as place_in_code
 from ..._frames.interpreter import get_locals
@@ -94,6 +94,11 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     found = {name: variable for name, variable in variables(frames).items() if variable.is_bound}
     roots = _roots(found, frames, optimizer, also)
     objects = dict(reach(roots))
+    namespaces = users_namespaces(frames, objects.values())
+    outside = Process(users_code(frames, namespaces), objects.values()).variables(unset=None)
+    outside = {name: variable for name, variable in outside.items() if variable.is_bound and name not in found}
+    found, roots = found | outside, roots | {name: variable.value for name, variable in outside.items()}
+    objects = dict(reach(roots)) if outside else objects
     view = View(step, {name: _value(name, found) for name, found in describe(roots).items()}, dict(_things(objects)))
     for name, checksum in zip(steps.GENERATORS, steps.generator_checksums(), strict=True):
         view.values[name], view.things[name] = Value(str(checksum), ""), Thing(GENERATOR, "", True)
@@ -107,7 +112,7 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     }
     view.counts = {name: variable.value for name, variable in found.items() if type(variable.value) is int}
     view.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
-    modules = (namespace.get("__file__") for namespace in users_namespaces(frames, objects.values()))
+    modules = (namespace.get("__file__") for namespace in namespaces)
     classes = (cls for cls in dict.fromkeys(map(type, objects.values())) if is_users(cls))
     defining = (getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in classes)
     view.running = list(dict.fromkeys([*(file for file, _ in view.stack), *filter(None, defining)]))
@@ -118,7 +123,7 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
         dataset = SERVED_DATASET(iterator)
         loaders = (name for name, value in objects.items() if _is(value, DataLoader) and value.dataset is dataset)
         view.loader = next(loaders, None)
-    view.facts = {**facts, "live": list(roots | live)}
+    view.facts = {**facts, "live": list(roots | live), "outside": list(outside)}
     return view
 
 

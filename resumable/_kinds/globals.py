@@ -1,0 +1,124 @@
+"""The globals that the entries' own code reads. No entry holds them, so a load names those that it finds changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from itertools import pairwise
+from types import CodeType, FunctionType
+from typing import Any
+
+from .._frames import Process, users_frames, variables
+from .._frames.flow import flow_of
+from .._frames.interpreter import Role, nested_codes
+from .._frames.named import Global, globals_named_by
+from .._frames.origins import follows_the_state, loops_around
+from .._frames.variables import functions_of
+from .._graph import Claims, Description, Ignored, describe, is_clock, is_handle, is_users
+from .._graph.classes import is_standard
+from .._graph.contents import is_large
+from .._graph.forms import CONTENTS, GENERATOR, form_of
+from .._graph.long import LONG
+from .._plan.plan import Plan
+
+_ADDS = frozenset({"append", "add", "extend", "update"})
+_LOADS = frozenset({"load_state_dict", "set_extra_state", "on_load_checkpoint", "_load_from_state_dict"})
+_CURE = "keep it in an attribute of an object that is saved, or pass ignore if only a log depends on it"
+Changed = dict[str, list[str]]  # By name: what it is, and its digest unless it is a text.
+
+
+class _Scope(Claims):
+    """Open are small plain data and the user's own objects, unless the state holds them."""
+
+    def __init__(self, is_held: Callable[[object], bool]) -> None:
+        super().__init__()
+        self._is_held = is_held
+
+    def is_closed(self, value: Any) -> bool:
+        cls = type(value)
+        is_data = form_of(value) in CONTENTS or is_standard(cls) or is_users(cls)
+        is_big = is_large(value) or (cls in (list, tuple, dict, set) and len(value) >= LONG)
+        return not is_data or is_big or cls is FunctionType or self._is_held(value)
+
+
+class Globals:
+    """`is_held` says whether the state saves an object."""
+
+    def __init__(self) -> None:
+        self._functions: dict[FunctionType, None] = {}
+        self._named: dict[str, Global] = {}
+        self._readers: dict[str, list[CodeType]] = {}  # By the name that the source spells.
+        self._processes: list[Process] = []
+        self._built: dict[str, Description] = {}
+
+    def __deepcopy__(self, memo: object) -> Globals:
+        """A copy of a state reads the same globals."""
+        return self
+
+    def __reduce__(self) -> tuple[type[Globals], tuple[()]]:
+        return Globals, ()
+
+    def follow(self, objects: Collection[object], is_held: Callable[[object], bool]) -> None:
+        """Take the baseline of what the code of these objects reads."""
+        new, pending = list[FunctionType](), list(functions_of(objects))
+        for function in pending:
+            if function in self._functions or not is_users(function.__code__):
+                continue
+            self._functions[function] = None
+            new.append(function)
+            for named in globals_named_by(function):
+                self._named[named.name.removeprefix("__main__.")] = named
+                self._readers.setdefault(named.bare, []).append(function.__code__)
+                pending += functions_of([named.value, *filter(is_users, [type(named.value)])])
+        self._processes.append(Process(((function.__code__, function.__globals__) for function in new), objects))
+        self._built = self._describe(is_held) | self._built
+
+    def _describe(self, is_held: Callable[[object], bool]) -> dict[str, Description]:
+        outside = (variable for process in self._processes for variable in process.variables(unset=None).values())
+        roots = {variable.name: variable.value for variable in outside if variable.is_bound}
+        roots |= {name: named.value for name, named in self._named.items()}
+        data = {name: value for name, value in roots.items() if not is_handle(value) and not isinstance(value, type)}
+        return describe(data, claims=_Scope(is_held))
+
+    def changed(self, is_held: Callable[[object], bool], entries: Collection[str], ignored: Ignored) -> Changed:
+        """At a save. `entries` are the plain ones, of which a variable may be a copy."""
+        now = self._describe(is_held) if self._built else {}
+        names = [name for name, it in now.items() if self._built.get(name, it).digest != it.digest]
+        # A dict that grows is taken for a cache.
+        names = [n for n in names if not (ignored(n) or is_clock(n, now[n].value) or "dict of " in now[n].text.lower())]
+        names = [name for name in names if self._is_state(name.partition("/")[0], entries)]
+        return {name: [now[name].text, _unless_a_text(now[name])] for name in names}
+
+    def _is_state(self, root: str, entries: Collection[str]) -> bool:
+        if (named := self._named.get(root)) is None:
+            return True
+        readers, frames = self._readers[named.bare], users_frames()
+        if any(code.co_name in _LOADS for code in readers) or not any(_uses(code, named.bare) for code in readers):
+            return False
+        found = (v for v in variables(frames[-1:], [named.namespace]).values() if v.owner is named.namespace)
+        return not any(v.bare == named.bare and follows_the_state(v, entries, loops_around(frames)) for v in found)
+
+    def note(self, plan: Plan, saved: Changed, is_held: Callable[[object], bool], ignored: Ignored) -> None:
+        """At a load."""
+        now = self._describe(is_held) if saved else {}
+        for name, (text, digest) in saved.items():
+            if not ignored(name) and (name not in now or now[name].digest != digest):
+                root, _, inner = name.partition("/")
+                draws = text == GENERATOR.description
+                detail = f"was changed by training, and starts anew; {_CURE}"
+                plan.note("unlisted", root, inner, detail, exact=not draws, warn=draws)
+
+
+def _unless_a_text(description: Description) -> str:
+    """A short secret could be guessed from its digest."""
+    return "" if description.text in ("a str", "a bytes", "a tuple") else description.digest
+
+
+def _uses(code: CodeType, name: str) -> bool:
+    """Whether it reads this for more than to add to it, as it would to a log or a count of calls."""
+    reads = 0
+    for flow in map(flow_of, nested_codes(code)):
+        for one, following in pairwise(flow.instructions):
+            is_read = name in one.mentions and one.role is not Role.WRITE and (name, True) not in one.accesses
+            reads += is_read and _ADDS.isdisjoint(following.mentions)
+            reads -= one.role is Role.UPDATE and (name, True) in following.accesses
+    return reads > 0

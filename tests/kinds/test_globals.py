@@ -1,0 +1,89 @@
+"""A state names the globals that its entries' code reads, if training has changed them."""
+
+import textwrap
+import warnings
+
+import pytest
+
+HEAD = """
+import os, random, time
+import numpy as np
+import torch
+from resumable import ResumableLoader, ResumableState
+
+os.environ.pop("PHASE", None)
+DICE, SCALE, SETTINGS, HISTORY, CACHE, CALLS, BEGAN = np.random.default_rng(0), 1.0, {"tau": 1}, [], {}, 0, time.time()
+epoch, best, PASSWORD = 0, 9.0, "first"
+
+def helper():
+    return SCALE
+
+class Layer(torch.nn.Module):
+    def forward(self):
+        global CALLS
+        %s
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return %s
+
+model, loader = Layer(), ResumableLoader(torch.utils.data.DataLoader(Data()))
+state = ResumableState(model, loader=loader, best=best)
+"""
+
+
+def resumed(folder, forward="pass", item="index", training="pass", before_load="pass", ignore=()):
+    head, names = HEAD % (forward, item), {"__name__": "__main__", "path": folder / "state.safetensors"}
+    steps = f"for epoch in range(2):\n    model(), list(loader)\n{textwrap.indent(training, '    ')}\n"
+    exec(f"{head}{steps}    state.save(path, ignore={ignore!r})", dict(names))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(f"{head}{before_load}\nreport = state.load(path)", names)
+    assert bool(caught) != names["report"].exact
+    return names["report"]
+
+
+NAMED = {
+    "SCALE": {"forward": "helper()", "training": "SCALE /= 2"},
+    "SETTINGS/tau": {"item": "SETTINGS['tau']", "training": "SETTINGS['tau'] += 1"},
+    "CALLS": {"forward": "CALLS += 1; return 1 / CALLS"},
+    "HISTORY": {"forward": "HISTORY.append(1); return sum(HISTORY)"},
+    "os.environ.PHASE": {"item": "len(os.getenv('PHASE', ''))", "training": "os.environ['PHASE'] = 'late'"},
+}
+SILENT = {
+    "unread": {"training": "SCALE /= 2"},
+    "a log": {"forward": "HISTORY.append(1)"},
+    "a count of calls": {"forward": "CALLS += 1"},
+    "a cache": {"forward": "return CACHE.setdefault(1, 2)"},
+    "a clock": {"forward": "return BEGAN", "training": "BEGAN = time.time()"},
+    "the loop's item": {"forward": "return epoch"},
+    "a copy of an entry": {"forward": "return best", "training": "state.best -= 1\nbest = state.best"},
+    "set again": {"forward": "helper()", "training": "SCALE = 0.5", "before_load": "SCALE = 0.5"},
+    "seeded for each batch": {"item": "DICE.random()"},
+    "listed": {"forward": "DICE.random()", "training": "state.dice = DICE", "before_load": "state.dice = DICE"},
+    "ignored": {"forward": "DICE.random()", "ignore": ["DICE"]},
+}
+
+
+@pytest.mark.parametrize(("name", "parts"), NAMED.items(), ids=NAMED)
+def test_the_first_line_names_a_changed_value(tmp_path, name, parts):
+    assert str(resumed(tmp_path, **parts)).startswith(f"Resumed, but no entry holds {name}.")
+
+
+def test_a_generator_spoils_the_resume(tmp_path):
+    report = resumed(tmp_path, forward="DICE.random()")
+    assert str(report).startswith("Resumed, but not exactly: no entry holds DICE.")
+
+
+@pytest.mark.parametrize("parts", SILENT.values(), ids=SILENT)
+def test_what_cannot_matter_is_not_named(tmp_path, parts):
+    assert str(resumed(tmp_path, **parts)).startswith("Resumed exactly.")
+
+
+def test_nothing_of_a_text_is_stored(tmp_path):
+    parts = {"forward": "return PASSWORD", "training": "PASSWORD = 'second'"}
+    assert "PASSWORD" in str(resumed(tmp_path, **parts, before_load="PASSWORD = 'second'"))
+    assert b"second" not in (tmp_path / "state.safetensors").read_bytes()

@@ -1,0 +1,181 @@
+"""State that a script keeps in an installed package, or in the environment."""
+
+import importlib
+import os
+import sys
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+from resumable import ResumableLoader, ResumableState, ResumeWarning, Run
+
+from .scripts import assert_same_result, assert_survives_every_kill, start
+
+PACKAGE = """
+import os, random
+import numpy as np
+import torch
+
+for name in ("PHASE", "PHASE_2", "ITS_OWN"):  # So that an import is like a new process.
+    os.environ.pop(name, None)
+temperature, options, _steps, _tau, _table = 1.0, {"tau": 1.0}, 0, 1.0, {"tau": 1.0}
+_backend, _is_ready, _has_warned = "a", False, False
+_dice = random.Random(0)
+
+def noise():
+    return _roll()
+
+def _roll():
+    _prepare()
+    return _dice.random()
+
+def _prepare():
+    global _is_ready
+    _is_ready, os.environ["ITS_OWN"] = True, str(id(object()))
+
+def set_tau(tau):
+    global _tau
+    _tau = tau
+
+def set_backend(name):
+    global _backend
+    _backend = name
+    _prepare()
+
+def set_option(name, value):
+    _table[name] = value
+
+def weight():
+    return temperature * options["tau"] * _tau * _table["tau"] * Layer.gain * float(os.environ.get("PHASE", 1))
+
+class Layer(torch.nn.Module):
+    gain, calls, shared = 1.0, 0, np.random.RandomState(0)
+
+    def forward(self):
+        global _steps, _has_warned
+        _steps += 1
+        _has_warned = True
+        Layer.calls += 1
+        return self.shared.rand() / (_steps + Layer.calls)
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return noise()
+"""
+SCRIPT = """
+import importlib, os, sys
+sys.modules.pop("kit", None)
+import kit
+layer = kit.Layer()
+for epoch in loop(range(3), RUN):
+    {top}
+    for step in loop(range(2)):
+        learn(weight=kit.weight() * {weight})
+        if (epoch, step) == (0, 1):
+            {once}
+"""
+
+
+@pytest.fixture(autouse=True)
+def kit(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "kit.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(folder)
+    with mock.patch.dict(os.environ):
+        yield lambda: (sys.modules.pop("kit", None), importlib.import_module("kit"))[1]
+    sys.modules.pop("kit", None)
+
+
+def script(top="pass", weight="1", once="pass"):
+    return SCRIPT.format(top=top, weight=weight, once=once)
+
+
+RESTORED = {
+    "an attribute": {"once": "kit.temperature = 0.5"},
+    "setattr": {"once": "setattr(kit, 'temperature', 0.5)"},
+    "a decay at the top": {"top": "kit.temperature *= 0.5"},
+    "a table": {"once": "kit.options.update(tau=0.5)"},
+    "a class's attribute": {"once": "kit.Layer.gain = 0.5"},
+    "a generator": {"weight": "kit.noise()"},
+    "a layer's generator and counters": {"weight": "layer()"},
+    "the environment": {"once": "os.environ['PHASE'] = '0.5'"},
+    "the environment by update": {"once": "os.environ.update(PHASE='0.5')"},
+    "a setter in each epoch": {"top": "kit.set_tau(1 / (1 + epoch))"},
+    "a setter": {"once": "kit.set_tau(0.5)"},
+    "a setter of a table": {"once": "kit.set_option('tau', 0.5)"},
+}
+
+
+@pytest.mark.parametrize("parts", RESTORED.values(), ids=RESTORED)
+def test_it_comes_back(tmp_path, parts):
+    assert_survives_every_kill(script(**parts), tmp_path)
+
+
+def test_a_removed_variable_of_the_environment_stays_removed(tmp_path):
+    body = script(once="del os.environ['PHASE']").replace("import kit\n", "import kit\nos.environ['PHASE'] = '2'\n")
+    assert_survives_every_kill(body, tmp_path)
+
+
+NAMED = {
+    "kit._backend": "kit.set_backend('b')",
+    "os.environ.PHASE_2": "os.environ[f'PHASE_{step + 1}'] = '1'",
+}
+
+
+@pytest.mark.parametrize(("name", "once"), NAMED.items(), ids=NAMED)
+def test_what_a_resume_must_not_set_is_named(tmp_path, name, once):
+    start(script(once=once), tmp_path, kill_at=4)
+    resumed = start(script(once=once), tmp_path)
+    assert str(resumed.report).startswith("Resumed, but")
+    assert [change.entry for change in resumed.report.changes] == [name]
+    assert resumed.names["kit"]._backend == "a" and "PHASE_2" not in os.environ
+
+
+@pytest.mark.parametrize("top", ["kit.set_backend(str(epoch))", "os.environ[f'PHASE_{len(data) - 10}'] = str(epoch)"])
+def test_it_is_not_named_once_the_top_of_the_epoch_has_set_it_again(tmp_path, top):
+    start(script(top=top), tmp_path, kill_at=4)
+    assert str(start(script(top=top), tmp_path).report) == "Resumed exactly."
+
+
+def test_a_package_sets_itself_up_anew_and_secrets_stay_out(tmp_path):
+    token = "hf_" + "a1" * 17
+    body = script(weight="(kit.noise() if epoch == 0 else 1)", once=f"os.environ['HF_TOKEN'] = {token!r}")
+    start(body, tmp_path / "killed", kill_at=4)
+    resumed = start(body, tmp_path / "killed")
+    assert not resumed.names["kit"]._is_ready and "ITS_OWN" not in os.environ
+    assert all(token.encode() not in file.read_bytes() for file in (tmp_path / "killed").glob("*.safetensors"))
+    assert_same_result(resumed, start(body, tmp_path / "unbroken"))
+
+
+def test_a_run_names_it(tmp_path, kit):
+    def job():
+        package = kit()
+        state = ResumableState(torch.nn.Linear(1, 1), layer=package.Layer())
+        with Run(tmp_path / "run", state, every_steps=2, background=False) as run:
+            report = run.resume()
+            for _ in range(2):
+                state.layer()
+                os.environ["PHASE"] = str(state.step)
+                run.step()
+        return report
+
+    job()
+    with pytest.warns(ResumeWarning, match="kit.Layer.shared"):
+        report = job()
+    expected = {"kit.Layer.shared", "kit.Layer.calls", "kit._steps", "os.environ.PHASE"}
+    assert {change.entry for change in report.changes} == expected and not report.exact
+
+
+def test_a_generator_that_workers_draw_from_is_named(tmp_path, kit):
+    loader = ResumableLoader(torch.utils.data.DataLoader(kit().Noisy(), num_workers=1))
+    batches = iter(loader)
+    next(batches)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ResumableState(loader=loader).save(tmp_path / "state.safetensors")
+    assert "kit._dice" in str([warning.message for warning in caught])
