@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from .test_warden import contents, create, create_database, rehearse, rehearse_lines
+from .test_warden import contents, create, create_database, rehearse, rehearse_lines, unwatched  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
 
@@ -25,11 +25,11 @@ def displaced(verdict):
 
 
 def test_a_file_that_is_changed_in_place_is_put_back_under_all_its_names(project):
-    create(project, "results.csv", "a.log", "b.log")
+    create(project, "results.md", "a.log", "b.log")
     os.link("a.log", "twin.log"), os.chmod("b.log", 0o444)
     before = contents(project)
-    verdict = rehearse_lines("open('results.csv', 'r+').write('x'), sh('truncate -s 0 a.log; rm -f b.log')")
-    assert contents(project) == before and displaced(verdict) == {"1-results.csv": "xeeks of work"}, str(verdict)
+    verdict = rehearse_lines("open('results.md', 'r+').write('x'), sh(': > a.log; rm -f b.log')")
+    assert contents(project) == before and displaced(verdict) == {"1-results.md": "xeeks of work"}, str(verdict)
     assert os.path.samefile("a.log", "twin.log") and os.stat("b.log").st_mode & 0o777 == 0o444
 
 
@@ -199,6 +199,8 @@ DISPLACING = {
     "emptied": "open('a.log', 'w').close()",
     "emptied by a shell": "sh(': > a.log')",
     "written over": "log = open('a.log', 'w'); time.sleep(0.005); log.write('x' * 99); log.close()",
+    "made by creat": "log = libc.creat(b'a.log', 0o644); time.sleep(0.005); os.write(log, b'x' * 99); os.close(log)",
+    "open for reading too": "log = open('a.log', 'w+'); time.sleep(0.005); log.write('x' * 99); log.close()",
     "deleted": "sh('rm -f a.log')",
     "replaced": "open('draft', 'w'), os.replace('draft', 'a.log')",
 }
@@ -208,11 +210,57 @@ DISPLACING = {
 @pytest.mark.parametrize("way", DISPLACING)
 @pytest.mark.sampled(3)
 def test_no_line_of_another_program_is_lost_at_any_timing(way, is_users, project):
+    assert_no_line_is_lost(DISPLACING[way], is_users, project)
+
+
+@pytest.mark.usefixtures("unwatched")
+@pytest.mark.parametrize(
+    "way",
+    [
+        DISPLACING["written over"],
+        "import logging; log = logging.FileHandler('a.log', 'w'); time.sleep(0.005); log.stream.write('x' * 99)",
+        "log = os.open('a.log', os.O_WRONLY | os.O_TRUNC); time.sleep(0.005); os.write(log, b'x' * 99)",
+    ],
+)
+def test_nor_without_seccomp(way, project):
+    assert_no_line_is_lost(way, True, project)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "open('a.log', 'r+')",
+        "os.truncate('a.log', 0)",
+        "libc.truncate(b'a.log', ctypes.c_long(0))",
+        "sh('truncate -s 0 a.log')",
+        "open('a.log', 'a').truncate(0)",
+    ],
+)
+def test_an_edit_inside_a_log_stops_the_script(lines, project):
+    create(project, "a.log")
+    assert "about to replace lines in a log" in rehearse_lines(lines).reason
+    assert Path("a.log").read_text() == "weeks of work"
+
+
+def test_cutting_a_log_to_its_own_length_does_not(project):
+    lines = "log = open('a.log', 'x'); log.write('x'); log.truncate(); sh('sort -o b.log a.log; cp b.log c.log')"
+    assert rehearse_lines(lines).output == ["reached its end"] and Path("c.log").read_text() == "x\n"
+
+
+def test_a_log_that_no_link_can_keep_is_only_added_to(project):
+    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == project.stat().st_dev:
+        pytest.skip("It takes two filesystems.")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        create(Path(folder), "a.log")
+        log = str(Path(folder, "a.log"))
+        verdict = rehearse_lines(f"for _ in range(2): open({log!r}, 'w').write('!')\nos.remove({log!r})")
+        assert "cannot be kept by a hard link" in verdict.reason and Path(log).read_text() == "weeks of work!!"
+
+
+def assert_no_line_is_lost(way, is_users, project):
     create(project, *["a.log"] * is_users)
     with another_writer("a.log") as lines:
-        verdict = rehearse_lines(
-            f"import time\nfor _ in range(20): {DISPLACING[way]}; open('up', 'w'); time.sleep(0.002)"
-        )
+        verdict = rehearse_lines(f"import time\nfor _ in range(20): {way}; open('up', 'w'); time.sleep(0.002)")
     files = [Path("a.log"), *Path(tempfile.gettempdir()).glob("kept-*/*"), *project.glob("kept-*/*")]
     texts = [file.read_text() for file in files if file.exists()]
     assert lines and set(re.findall(r"<\d+>", "".join(texts))) == set(lines), str(verdict)

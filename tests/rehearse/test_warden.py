@@ -166,7 +166,7 @@ def unwatched():
 def test_a_system_that_cannot_watch_is_named_and_python_is_still_guarded(project, unwatched):
     create(project, "mine/run7")
     verdict = rehearse_lines("open('mine/run7', 'w')")
-    assert "about to write" in verdict.reason and "Linux 5.5" in verdict.notes[0], str(verdict)
+    assert "about to write" in verdict.reason and "Linux 5.9" in verdict.notes[0], str(verdict)
 
 
 UNWATCHED_WAYS = {

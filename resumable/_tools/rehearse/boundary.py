@@ -2,6 +2,7 @@
 
 It may make new files, but no checkpoint once it trains. It may not change a file of the user's that may hold state.
 Any other that it replaces or deletes, such as a log, is kept first and put back after the rehearsal.
+Another program may be adding to a log, so no line of one is written over: all that the script writes goes to its end.
 The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
 """
 
@@ -45,7 +46,18 @@ class Boundary:
             return
         if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
             self._refuse("write", path)
+        if harm is Harm.EDIT and self.is_shared_log(path) and _has_content(path) and not self.holds_users_state(path):
+            self.refuse_edit(path)
         self._put(path, is_checkpoint, harm)
+
+    def flags_for(self, path: Path, flags: int) -> int:
+        """To open it with, once `write` has let that pass. A log that was to be emptied is by now, if it can be."""
+        is_a_file = os.path.isfile(path) or not os.path.lexists(path)
+        writes_a_log = flags & (os.O_WRONLY | os.O_RDWR) and is_a_file and self.is_shared_log(path)
+        return flags & ~os.O_TRUNC | os.O_APPEND if writes_a_log else flags
+
+    def refuse_edit(self, log: Path) -> NoReturn:
+        self._refuse("replace lines in a log, to which another program may add,", log)
 
     def move(self, old: Path, new: Path) -> None:
         if not self._is_scripts(old):  # As a draft is.
@@ -59,7 +71,7 @@ class Boundary:
 
     def copy(self, old: Path, new: Path) -> None:
         if self.is_scratch(old) and not self.is_scratch(new):
-            self.write(new, is_checkpoint=not self._is_free(new) and files.is_checkpoint(old))
+            self.write(new, Harm.EMPTY, is_checkpoint=not self._is_free(new) and files.is_checkpoint(old))
 
     def remove(self, path: Path, deed: str = "delete", harm: Harm = Harm.UNLINK) -> None:
         if self.holds_users_state(path) or copies.is_kept(path, self._plan):
@@ -120,7 +132,9 @@ class Boundary:
 
     def is_shared_log(self, path: Path) -> bool:
         """Whether another program may add lines to it, even if the script has made it."""
-        return files.holds_lines(path) and not self.is_scratch(path) and not self._is_free(path)
+        if not files.holds_lines(path) or self.is_scratch(path) or self._is_free(path):
+            return False
+        return not files.can_be_made_again(path, Path(self._plan.project), is_training=self._is_training())
 
     def _keep(self, path: Path, harm: Harm) -> None:
         """Each time, since any program may have written to it since the last."""
@@ -139,8 +153,17 @@ class Boundary:
             elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
                 self._search()
                 self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
-            if is_users or copies.has_users(folder) or self.is_shared_log(file):
+            if self.is_shared_log(file):
+                self._keep_log(file, folder, harm, is_users=is_users)
+            elif is_users or copies.has_users(folder):
                 copies.keep(file, folder, harm, is_users=is_users)
+
+    def _keep_log(self, file: Path, folder: Path, harm: Harm, *, is_users: bool) -> None:
+        """A copy would miss a line that comes just after it. One that no link can keep is not emptied, but added to."""
+        if not copies.keep(file, folder, harm, is_users=is_users, may_copy=file.is_symlink()) and file.is_file():
+            if not file.is_symlink() and (harm is Harm.UNLINK or (harm is Harm.EDIT and is_users)):
+                self._refuse("replace a log that cannot be kept by a hard link,", file)
+            self.touch(file)
 
     def _require_no_other_writer(self, file: Path) -> None:
         """Another rehearsal is one, since what it has written would be taken for the user's."""

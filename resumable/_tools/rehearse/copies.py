@@ -1,7 +1,7 @@
 """Keeping the logs that a script replaces or deletes, and their return. Imports only the standard library.
 
 Another program may add to a file just after it has been copied. So the file itself is kept, by a hard link, and a
-script that would change it in place gets a stand-in. A copy is made only where no link can be.
+script that would change it in place gets a stand-in. Only where no link can be made, and never of a log, is it a copy.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def note_scripts(plan: Plan, scripts: Iterable[str]) -> None:
         note.writelines(f"{json.dumps(script)}\n" for script in scripts)
 
 
-def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False) -> bool:
+def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False, may_copy: bool = True) -> bool:
     """Just before the harm is done. Returns whether the file itself is kept, and not a copy.
 
     Of two processes that get here, the first has the user's version.
@@ -65,6 +65,8 @@ def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False) -> boo
             if not is_spared and (file.is_symlink() or os.access(file, os.W_OK)):
                 _put_stand_in(file, folder, is_empty=harm is Harm.EMPTY)
             return True
+        if not may_copy:
+            return False
         shutil.copy2(file, draft := _draft(folder), follow_symlinks=False)
         if not os.path.lexists(kept):
             draft.rename(kept)

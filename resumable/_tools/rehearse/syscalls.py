@@ -21,8 +21,8 @@ _X86 = {"open": 2, "truncate": 76, "rename": 82, "mkdir": 83, "creat": 85, "link
 _X86 |= {"openat": 257, "mkdirat": 258, "unlinkat": 263, "renameat": 264, "linkat": 265, "symlinkat": 266}
 _ARM = {"mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "truncate": 45, "openat": 56}
 _PROCESSORS = {
-    "x86_64": (0xC000003E, 317, _X86 | {"renameat2": 316, "openat2": 437, "connect": 42}),
-    "aarch64": (0xC00000B7, 277, _ARM | {"renameat2": 276, "openat2": 437, "connect": 203}),
+    "x86_64": (0xC000003E, 317, _X86 | {"renameat2": 316, "openat2": 437, "connect": 42, "ftruncate": 77}),
+    "aarch64": (0xC00000B7, 277, _ARM | {"renameat2": 276, "openat2": 437, "connect": 203, "ftruncate": 46}),
 }
 _IO_URING_SETUP = 425  # A ring opens files without a call. Its users fall back, as they do under Docker.
 _WITH_FOLDERS = re.compile(r"(open|mkdir|link|rename)at2?$")
@@ -33,7 +33,7 @@ _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # Instructions 
 _NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16  # In struct seccomp_data.
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
 _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1, 4, 8, 32
-_RECEIVE, _SEND, _ADD_FILE, _CONTINUE, _AS_RESULT = 0xC0502100, 0xC0182101, 0x40182103, 1, 2
+_RECEIVE, _SEND, _ADD_FILE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40182103, 1
 _NOTIFICATION, _RESPONSE, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("Q4I")
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
 _AT_FDCWD, _PATH_MAX = -100, 4096
@@ -66,6 +66,8 @@ class Call:
 
     def flags(self) -> int:
         """Of an open."""
+        if self.name == "creat":
+            return os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         if self.name == "openat2":
             return int.from_bytes(_memory(self.thread, self.arguments[2], 8), "little")
         return self.arguments[_FLAGS_ARGUMENT[self.name]]
@@ -75,10 +77,10 @@ class Call:
         umask = Path(f"/proc/{self.thread}/status").read_bytes().partition(b"\nUmask:")[2].split()[0]
         if self.name == "openat2":
             return int.from_bytes(_memory(self.thread, self.arguments[2] + 8, 8), "little") & ~int(umask, 8)
-        return self.arguments[_FLAGS_ARGUMENT[self.name] + 1] & 0o7777 & ~int(umask, 8)
+        return self.arguments[_FLAGS_ARGUMENT.get(self.name, 0) + 1] & 0o7777 & ~int(umask, 8)
 
-    def socket_file(self) -> str:
-        """Of a connect: its socket, as this process can reach it."""
+    def open_file(self) -> str:
+        """Of a connect or an ftruncate: its socket or file, as this process can reach it."""
         return f"/proc/{self.thread}/fd/{self.arguments[0]}"
 
     def peer(self) -> tuple[str, int] | str | None:
@@ -87,7 +89,7 @@ class Call:
         family, port = struct.unpack_from("H", address)[0], int.from_bytes(address[2:4], "big")
         if family == socket.AF_UNIX:
             return os.fsdecode(address[2:].partition(b"\0")[0]) or None
-        if family not in _HOST_AT or b"TCP" not in os.getxattr(self.socket_file(), "system.sockprotoname"):
+        if family not in _HOST_AT or b"TCP" not in os.getxattr(self.open_file(), "system.sockprotoname"):
             return None
         return socket.inet_ntop(family, address[_HOST_AT[family]]).removeprefix("::ffff:"), port
 
@@ -111,8 +113,8 @@ class Listener:
     def __init__(self) -> None:
         system = os.uname()
         version = tuple(map(int, re.findall(r"\d+", system.release)[:2]))
-        if version < (5, 5) or system.machine not in _PROCESSORS or struct.calcsize("P") != 8:
-            raise OSError("it takes Linux 5.5 or later, on x86-64 or ARM64")
+        if version < (5, 9) or system.machine not in _PROCESSORS or struct.calcsize("P") != 8:
+            raise OSError("it takes Linux 5.9 or later, on x86-64 or ARM64")
         _try_reading_a_child()
         processor, seccomp, numbers = _PROCESSORS[system.machine]
         self._names = {number: name for name, number in numbers.items()}
@@ -141,16 +143,19 @@ class Listener:
         with suppress(FileNotFoundError):
             fcntl.ioctl(self._descriptor, _SEND, _RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE))
 
-    def open_to_append(self, call: Call, path: Path) -> bool:
-        """Answer an open with the file as it is, opened to append. False where that fails, as before Linux 5.14."""
-        flags = call.flags()
-        with suppress(OSError):
-            if not flags & os.O_EXCL:  # The call could not be tried again.
-                with open(os.open(path, flags & ~os.O_TRUNC | os.O_APPEND, call.mode()), "ab", buffering=0) as file:
-                    addition = _ADDITION.pack(call.id, _AS_RESULT, file.fileno(), 0, flags & os.O_CLOEXEC)
-                    fcntl.ioctl(self._descriptor, _ADD_FILE, addition)
-                return True
-        return False
+    def finish(self, call: Call, result: int = 0) -> None:
+        """It returns this, and is not made."""
+        with suppress(FileNotFoundError):
+            fcntl.ioctl(self._descriptor, _SEND, _RESPONSE.pack(call.id, result, 0, 0))
+
+    def open_instead(self, call: Call, path: Path, flags: int) -> None:
+        """Answer an open with the file as these flags open it."""
+        number = os.open(path, flags, call.mode())
+        try:
+            addition = bytearray(_ADDITION.pack(call.id, 0, number, 0, flags & os.O_CLOEXEC))
+            self.finish(call, fcntl.ioctl(self._descriptor, _ADD_FILE, addition))
+        finally:
+            os.close(number)
 
 
 def adopt_orphans() -> None:

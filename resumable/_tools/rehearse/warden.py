@@ -11,7 +11,6 @@ import os
 import queue
 import select
 import signal
-import stat
 import subprocess
 import threading
 import time
@@ -30,7 +29,6 @@ from .syscalls import CHANGING, Call, Listener, adopt_orphans
 _CANNOT_RUN = 126  # As a shell's exit status.
 _POLL_SECONDS, _ENDING_SECONDS = 1.0, 10.0
 _DNS_PORT = 53
-_ANEW = os.O_WRONLY | os.O_TRUNC
 _SYSTEMS_SOCKETS = ("/run/", "/dev/", "/var/lib/")  # Such as those that find a user or a host by name.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a process.
 
@@ -63,11 +61,13 @@ class _Warden:
     def _judge(self, listener: Listener, call: Call) -> int | None:
         """The error that it is to fail with, or 0. None if it has been answered."""
         kind, boundary = call.kind, self._boundary
-        if kind == "open":
+        if kind in ("open", "creat"):
             return self._open(listener, call)
         if kind == "connect":
             return self._connect(call)
-        if kind in ("creat", "truncate"):
+        if kind == "ftruncate":
+            return self._resize(listener, call)
+        if kind == "truncate":
             boundary.write(followed(call.path()))
         elif kind == "mkdir":
             boundary.make_folder(unfollowed(call.path()))
@@ -87,7 +87,6 @@ class _Warden:
         path, flags = followed(call.path()), call.flags()
         if not flags & CHANGING:
             return 0
-        before = _inode_if_filled(path)
         try:
             self._boundary.write(path, files.harm_of(flags))
         except _Refused:
@@ -95,11 +94,19 @@ class _Warden:
             if not may_only_read or files.is_checkpoint(path):
                 raise
             return self._deny(path, errno.EROFS)
-        # A log that was empty, or has got a stand-in, holds only what another program has just added. The script must
-        # neither cut that off, nor write over what is added later.
-        is_new = before is None or before != _inode_if_filled(path)
-        starts_a_log = flags & _ANEW == _ANEW and is_new and self._boundary.is_shared_log(path)
-        return None if starts_a_log and listener.open_to_append(call, path) else 0
+        if (safe := self._boundary.flags_for(path, flags)) == flags:
+            return 0
+        listener.open_instead(call, path, safe)
+        return None
+
+    def _resize(self, listener: Listener, call: Call) -> int | None:
+        """Its open has been judged. Some programs cut a log to the length that it has, which is left undone."""
+        if not self._boundary.is_shared_log(path := followed(call.open_file())):
+            return 0
+        if os.stat(call.open_file()).st_size != call.arguments[1]:
+            self._boundary.refuse_edit(path)
+        listener.finish(call)
+        return None
 
     def _connect(self, call: Call) -> int:
         """What is sent cannot be read here. So it takes a server of the script's own, or a client that downloads."""
@@ -109,7 +116,7 @@ class _Warden:
         if peer is None or peer[1] == _DNS_PORT:
             return 0
         with suppress(FileNotFoundError):
-            plan.client_mark(os.stat(call.socket_file()).st_ino).unlink()
+            plan.client_mark(os.stat(call.open_file()).st_ino).unlink()
             return 0
         if peers.is_local(peer[0]):
             if not (sockets := peers.at_port(peer[1])):
@@ -183,13 +190,6 @@ class _Warden:
             except OSError:  # It has just ended.
                 break
         return self._trains.get(process, any(self._trains.values()))
-
-
-def _inode_if_filled(path: Path) -> int | None:
-    with suppress(OSError):
-        status = path.lstat()
-        return status.st_ino if status.st_size or not stat.S_ISREG(status.st_mode) else None
-    return None
 
 
 def _keep_watch(journal: Journal, listeners: queue.SimpleQueue[Listener | None]) -> None:
