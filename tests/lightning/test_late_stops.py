@@ -125,14 +125,12 @@ def test_a_request_that_waited_beyond_the_last_save_does_not_stop_the_next_job(k
 
 
 def test_a_damaged_note_of_the_stop_is_named_and_replaced():
-    with limits.job(stops_at=2):
-        fit(job_with(), StopsAtTheEpochsEnd(), every(3))
+    reached(Counts(3), every(2))
     os.truncate("saved/.resumable-stop-0.json", 20)
-    told = str(report_of(fit(job_with(), StopsAtTheEpochsEnd(), resume=LAST)))
+    told = str(report_of(fit(job_with(), Counts(3), resume=LAST)))
     assert told.startswith("Resumed, but an unknown callback had stopped the run") and "is damaged" in told
-    resumed = fit(job_with(), StopsAtTheEpochsEnd(), resume=LAST)
-    assert_same(outcome(resumed), outcome(fit(job_with(), StopsAtTheEpochsEnd())))
-    assert "is damaged" not in str(report_of(resumed))
+    resumed = fit(job_with(), Counts(3), resume=LAST)
+    assert resumed.global_step == 5 and "is damaged" not in str(report_of(resumed))
 
 
 class EndsTheEpochAtASignal(StopsAtTheEpochsEnd):
@@ -166,6 +164,74 @@ def test_a_stop_that_was_under_way_at_the_last_save_leaves_the_resume_exact(kind
     resumed = fit(job_with(), kind(), resume=LAST)
     assert_same(outcome(resumed), outcome(fit(job_with(), kind())))
     assert report_of(resumed).exact
+
+
+class StopsAtTheNextBatch(StopsAtTheEpochsEnd):
+    def on_train_batch_start(self, trainer, *arguments):
+        if self.pending and trainer.global_step > 3:
+            trainer.should_stop = True
+
+
+class CountsDown(Callback):
+    left = None
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if self.left is None and limits.is_due(trainer.global_step):
+            self.left = 3
+        if self.left is not None:
+            self.left -= 1
+            trainer.should_stop |= self.left <= 0
+
+
+def resumed_without_the_note(kind):
+    """As after a kill ahead of the stop, or a copy of the checkpoint alone."""
+    with limits.job(stops_at=2):
+        assert fit(job_with(), kind(), every(3)).global_step < 6
+    for note in Path("saved").glob(".resumable-stop-*"):
+        note.unlink()
+    return fit(job_with(), kind(), resume=LAST)
+
+
+@pytest.mark.parametrize("kind", [StopsAtTheEpochsEnd, Drains, StopsAtTheNextBatch, GivesGrace, CountsDown])
+def test_the_checkpoint_itself_leaves_a_request_that_is_waiting(kind):
+    resumed = resumed_without_the_note(kind)
+    assert_same(outcome(resumed), outcome(fit(job_with(), kind())))
+    assert report_of(resumed).exact and f"Resumed, but callbacks/{kind.__name__}/" in str(report_of(resumed))
+
+
+class CoolsDown(StopsAtTheEpochsEnd):
+    def on_train_batch_start(self, trainer, *arguments):
+        if self.pending:
+            trainer.optimizers[0].param_groups[0]["lr"] /= 2
+
+
+def test_one_that_steers_the_training_too_comes_back_and_is_named():
+    resumed = resumed_without_the_note(CoolsDown)
+    assert str(report_of(resumed)).startswith("Resumed, but callbacks/CoolsDown/pending had stopped")
+    with limits.job(stops_at=2):
+        assert_same(outcome(resumed), outcome(fit(job_with(), CoolsDown())))
+
+
+class StopsOnceWarm(Callback):
+    is_warm, phase = False, "cold"
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step == 2:
+            self.is_warm, self.phase = True, "running"
+        if limits.is_due(trainer.global_step):
+            self.phase = "draining"
+        if self.phase == "draining":
+            if self.is_warm:
+                trainer.should_stop = True
+
+
+def test_a_flag_that_the_runs_own_progress_has_set_comes_back_in_silence():
+    fit(job_with(), StopsOnceWarm(), every(3), max_steps=4)
+    resumed = fit(job_with(), callback := StopsOnceWarm(), resume=LAST)
+    assert str(report_of(resumed)).startswith("Resumed exactly.") and (callback.is_warm, callback.phase) == (
+        True,
+        "running",
+    )
 
 
 class Validates(Learner):

@@ -25,6 +25,7 @@ _COLLECTED = ("metrics", "logs", "outputs", "log_history")
 _MEASURES = "metric|loss|score|acc|accuracy|best|patience|parameters|optimizers?|lr"
 _RESULT = re.compile(rf"(^|_)({'|'.join(_COLLECTED)}|{_MEASURES})$")
 _MOST_PARTS = 16
+_MATHEMATICS = ("math", "numpy", "random", "torch")
 _NEUTRAL_ARGUMENTS = ("args", "control", "batch", "inputs")  # Of a hook: settings, what is due, and what is counted.
 _NEUTRAL_ATTRIBUTES = {"sanity_checking", "is_global_zero", "is_world_process_zero", "is_local_process_zero"}
 _NEUTRAL_ATTRIBUTES |= {"world_size", "num_devices", "accumulate_grad_batches", "log_every_n_steps"}
@@ -183,10 +184,24 @@ class Decision:
     def sources(self) -> set[Source]:
         if not self._leading:  # The stop is made where the source does not show it.
             return {"unknown"}
-        followed = {path for it in self._leading for path in it.sets} | {method.path for method in self._methods}
-        ends = self.reads - {path[:length] for path in self.reads for length in range(len(path))}
-        others = (path for path in ends if followed.isdisjoint(path[: length + 1] for length in range(len(path))))
-        return {source for path in others if (source := self._source_of(path))}
+        return {source for path in self._inputs(self.reads) if (source := self._source_of(path))}
+
+    def sources_of(self, statement: Statement) -> set[Source]:
+        """Of what it reads, apart from flags, texts and mathematics."""
+        reads = {it for path in statement.reads - statement.sets for it in self._behind(path, attrgetter("reads"))}
+        inputs = (path for path in self._inputs(reads) if path[0] == ENVIRON or not self._is_inert(path))
+        return {source for path in inputs if (source := self._source_of(path))}
+
+    def _is_inert(self, path: Path) -> bool:
+        first = self.value_of(path[:2])
+        computes = isinstance(first, ModuleType) and first.__name__.partition(".")[0] in _MATHEMATICS
+        return computes or type(self.value_of(path)) in (bool, str)
+
+    def _inputs(self, reads: set[Path]) -> Iterator[Path]:
+        """Those among them that this code does not compute."""
+        followed = {path for it in self._all for path in it.sets if it.sets & reads} | {it.path for it in self._methods}
+        ends = reads - {path[:length] for path in reads for length in range(len(path))}
+        return (path for path in ends if followed.isdisjoint(path[: length + 1] for length in range(len(path))))
 
     def _source_of(self, path: Path) -> Source | None:
         """None for a setting or a count."""

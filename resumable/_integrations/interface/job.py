@@ -19,6 +19,7 @@ from ..._report import Change, abridge
 from . import clocks
 from .clocks import Moment, Time
 from .decision import Decision
+from .pending import pending_requests
 from .remarks import Postscript, Remark, leaving, stopper_of, telling, without_raised_budgets
 from .signals import release_handlers, watch_handlers
 from .state import PluginState
@@ -269,6 +270,7 @@ class Job:
         detail = f"was set just before the save, as a request to stop would be, and {_LEFT}"
         others = (name for name in may_exit if not stopper or name != stopper.name)
         flags = (path for name in others for path in self._watched.flags(name, self._watched.steps))
+        found += pending_requests(self._watched, owners, besides=stopper.name if stopper else None)
         return [*found, *(leaving("unsaved", path, detail, spoils=True) for path in flags)]
 
     @property

@@ -106,6 +106,19 @@ class Watched:
         budgets = Budgets(decision, self._owners(), self._state, marks, self.is_time, has_counted)
         return budgets, {path: self.earlier.get(watched(path, home)) for path, home in budgets.counts.items()}
 
+    def raised(self) -> set[Path]:
+        """The flags that training has turned, and the numbers that it has set in place of none. No signal has."""
+        owners, found = self._owners(), set()
+        for path in self.own(self.changed - self.signalled.keys() - self.times.keys()):
+            now, was = self.seen[path[0]][path], value_in(self._first[path[0]], owners[path[0]], path)
+            if now.is_a_flag:
+                is_raised = (now.value or None) != (was or None)
+            else:
+                is_raised = now.length is None and clocks.is_unset(was) and not clocks.is_unset(now.value)
+            if is_raised and not self._state.ignores(stored_name(path)):
+                found.add(path)
+        return found
+
     def unlike_built(self) -> set[Path]:
         """Those that were otherwise at the last look than at the first."""
         sightings = (it for values in self.seen.values() for it in values.items())
