@@ -101,6 +101,11 @@ class EpochCursor:
         epoch, iterator = self._under_way()
         return epoch.batches if epoch and iterator is not None else 0  # The next iterator would start an epoch.
 
+    @property
+    def is_inside_an_epoch(self) -> bool:
+        """Whether a resume from here would go on with one, as it does after a `break`."""
+        return self._under_way()[0] is not None
+
     def set_epoch(self, number: int) -> None:
         if self._loaded is not None and self._loaded["position"]["epoch"] == number:
             return

@@ -92,6 +92,10 @@ class Restart:
         sure = set(self._uses(self._sure_approach)) if any(use.moves for use in found) else set()
         return list(dict.fromkeys(use._replace(moves=use.moves and use in sure) for use in found))
 
+    def may_repeat(self) -> bool:
+        """Whether there would be any, whatever the conditions."""
+        return any(self._uses(self._read(Reading())))
+
     def _uses(self, approach: Approach) -> Iterator[Use]:
         made_anew = set[int]()  # The ids of the objects whose place has been given to a new one by now.
         for frame, at, deed in approach.again:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import FrameType, GeneratorType
 from typing import Any
 
@@ -26,6 +27,7 @@ from .._loader.workers import has_started_workers
 from .._plan.options import Options
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
+from .foresight import Foresight
 from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated, without_idle_clearings
 from .skipped import SKIPPED, Use, note_skipped
 
@@ -65,6 +67,7 @@ class Unlisted:
         self._uses: dict[str, list[Use]] = {}  # As the last resume has read them.
         self._modes: dict[int, bool] = {}  # Of the entries' modules, before training.
         self._has_stepped = False
+        self._foresight: Foresight | None = None
 
     def open(self) -> None:
         """Called before training, from the user's function. All that has changed so far is the code's doing."""
@@ -72,14 +75,18 @@ class Unlisted:
         if frames and (self._opener is None or not self._frames(frames)[:-1]):
             self._opener = len(frames) - 1, frames[-1].f_code
         self._baseline, self._writes, self._has_stepped = Baseline(), {}, False
+        self._foresight = None
         self._modes = modes_of(self._engine.registry.tracker.baseline)
         self._add(self.variables(), _Listed(self._engine))
 
     def close(self) -> None:
         self._baseline, self._writes, self._namespaces, self._process = Baseline(), {}, None, None
+        self._foresight = None
 
     def stepped(self) -> None:
         """At the first step, the variables that the script has set up since the resume get their baseline."""
+        self._foresight = self._foresight or Foresight(self._state, partial(self._restart, ends_a_step=True))
+        self._foresight.stepped()
         if not self._has_stepped:
             self._has_stepped = True
             self._add(self.variables(), _Listed(self._engine))
@@ -144,12 +151,16 @@ class Unlisted:
         called = code_name(changes.unstored[name])
         return called is None or called == code_name(self._baseline.value_of(name))
 
+    def _restart(self, *, ends_a_step: bool) -> Restart:
+        return Restart(self._frames(users_frames()), self._state, ends_a_step=ends_a_step)
+
     def notes_on_the_place(self, *, ends_a_step: bool) -> dict[str, list[list[Any]]]:
         """At a save: what goes wrong with the entries because a resume goes on at the top of the loop."""
-        restart = Restart(self._frames(users_frames()), self._state, ends_a_step=ends_a_step)
+        restart = self._restart(ends_a_step=ends_a_step)
+        foreseen = self._foresight.repeated_uses() if self._foresight and not ends_a_step else []
         found = {
             SKIPPED: restart.skipped_uses(),
-            REPEATED: restart.repeated_uses(),
+            REPEATED: restart.repeated_uses() or foreseen,
             MODES: restart.lost_modes(self._modes),
         }
         return {note: [list(use) for use in uses] for note, uses in found.items() if uses}

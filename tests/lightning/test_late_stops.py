@@ -220,9 +220,10 @@ class StopsOnceWarm(Callback):
             self.is_warm, self.phase = True, "running"
         if limits.is_due(trainer.global_step):
             self.phase = "draining"
-        if self.phase == "draining":
-            if self.is_warm:
-                trainer.should_stop = True
+        if self.phase != "draining":
+            return
+        if self.is_warm:
+            trainer.should_stop = True
 
 
 def test_a_flag_that_the_runs_own_progress_has_set_comes_back_in_silence():

@@ -248,3 +248,45 @@ def test_what_a_loop_over_several_runs_does_before_each_is_not_repeated(tmp_path
 
     list(sweep())
     assert list(sweep()) == [EXACT, EXACT]
+
+
+LEAVES = """
+with Run(folder, state, every_steps=100, background=False) as run:
+    report = run.resume()
+    while state.epoch < 3 and state.step != leaves_at:
+        {top}
+        for x in state.loader:
+            learn(x)
+            run.step()
+            if state.step == leaves_at:
+                break
+        else:
+            state.epoch += 1
+result = [p.tolist() for p in model.parameters()]
+"""
+
+
+@pytest.mark.parametrize(
+    ("top", "leaves_at", "first_line"),
+    [
+        ("schedule.step()", 6, INEXACT),
+        ("if state.epoch == 1: schedule.step()", 6, reserved("scheduler")),
+        ("if state.epoch == 1: schedule.step()", 2, EXACT),
+        ("if state.loader.position == 0: schedule.step()", 6, EXACT),
+        ("schedule.step()", None, EXACT),
+    ],
+)
+def test_the_save_at_the_end_of_the_block_knows_what_a_resume_repeats(tmp_path, top, leaves_at, first_line):
+    source = SCRIPT.partition("def one_epoch")[0].format(layer="nn.ReLU()") + LEAVES.format(top=top)
+
+    def start(name, leaves_at=-1):
+        names = {"folder": tmp_path / name, "kill_at": None, "leaves_at": leaves_at, "__name__": "script"}
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            exec(source, names)
+        return names
+
+    start("left", leaves_at)
+    resumed = start("left")
+    assert str(resumed["report"]).startswith(first_line)
+    assert (resumed["result"] == start("unbroken")["result"]) == (first_line == EXACT)
