@@ -6,16 +6,18 @@ own ranks, and leaves no trace in torch's numbering of groups.
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import pickle
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -28,6 +30,16 @@ _KEY = "resumable/connection"
 _UNUSED_TAG = 2**31 - 1
 # gloo receives into memory of a known size. So a message begins with a head of fixed size, which gives its length.
 _HEAD, _LENGTH = 1024, 8  # In bytes. Most messages fit into their head.
+_lent: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # To gloo's threads.
+_RETURN_SECONDS = 1.0
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Its thread takes the GIL to let go of a tensor. If Python has begun to shut down by then, the process aborts."""
+    deadline = time.monotonic() + _RETURN_SECONDS
+    while _lent and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 class Connection:
@@ -56,6 +68,7 @@ class Connection:
 
     def highest(self, numbers: Sequence[int]) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        _lent[id(values)] = values
         with self._talking():
             self._gloo.allreduce([values], dist.ReduceOp.MAX).wait()
         return values.tolist()

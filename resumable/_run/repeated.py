@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from types import FrameType, FunctionType
@@ -20,14 +20,14 @@ from .._frames.found import UNKNOWN, Found, Slot, attribute_of
 from .._frames.iteration import Approach, approach_to, calls_before, iteration_around
 from .._frames.reading import Reading
 from .._generators import is_global_generator
-from .._graph import Baseline, is_leaf
+from .._graph import is_leaf
 from .._graph.differences import MODE
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
 from .skipped import UNKNOWN_CODE, Owners, Use, is_state, line_of, may_change, skipped_uses
 
-REPEATED, MODES = "repeated", "modes"  # Among a checkpoint's notes.
+REPEATED = "repeated"  # Among a checkpoint's notes.
 GRADIENTS = "the sum of gradients"  # In place of an entry. Clearing it matters only if the checkpoint holds one.
 # The methods whose outcome does not depend on what was there.
 _SETTING = re.compile(r"reset(_.*)?|clear|load_state_dict|set_epoch|setdefault|(zero|fill|copy|requires_grad)_")
@@ -42,54 +42,54 @@ class Restart:
         registry = engine_of(state).registry
         self._frames, self._state, self._baseline = frames, state, registry.tracker.baseline
         self._owners = Owners(registry.values, self._baseline)
-        self._stretches, self._reading, self._ends_a_step = iteration_around(frames), Reading(), ends_a_step
-        self._approach = self._read(Reading(at_once=True))
+        self.stretches, self._reading, self._ends_a_step = iteration_around(frames), Reading(), ends_a_step
+        self.approach = self._read(Reading(at_once=True))
 
     def _read(self, reading: Reading) -> Approach:
-        if not self._stretches:
+        if not self.stretches:
             return Approach([], [])
-        if self._is_ahead_of_the_training:
+        if self.is_ahead_of_the_training:
             return approach_to(self._frames, place_of(self._frames[-1]), reading, _loads)
-        loop = self._stretches[-1]
+        loop = self.stretches[-1]
         return approach_to(self._frames[: self._frames.index(loop.frame) + 1], loop.before.start, reading, _loads)
 
     @cached_property
-    def _is_ahead_of_the_training(self) -> bool:
-        if self._ends_a_step or "backward" in calls_before(self._stretches, self._reading):
+    def is_ahead_of_the_training(self) -> bool:
+        if self._ends_a_step or "backward" in calls_before(self.stretches, self._reading):
             return False
-        return any(deed.name == "backward" for _, _, deed in self._rest)
+        return any(deed.name == "backward" for _, _, deed in self.rest)
 
     @cached_property
-    def _rest(self) -> list[tuple[FrameType, int, Deed]]:
+    def rest(self) -> list[tuple[FrameType, int, Deed]]:
         read = self._reading.of_frame
-        return [(it.frame, *pair) for it in self._stretches for pair in read(it.frame, sorted(it.rest.places))]
+        return [(it.frame, *pair) for it in self.stretches for pair in read(it.frame, sorted(it.rest.places))]
 
     @cached_property
-    def _iteration(self) -> list[tuple[FrameType, int, Deed]]:
+    def iteration(self) -> list[tuple[FrameType, int, Deed]]:
         """Up to the save."""
-        stretches = [] if self._is_ahead_of_the_training else self._stretches[::-1]
+        stretches = [] if self.is_ahead_of_the_training else self.stretches[::-1]
         return [(it.frame, *pair) for it in stretches for pair in self._reading.of_frame(it.frame, it.before)]
 
     @cached_property
     def _moved(self) -> set[Slot]:
         """What the steps since the top of the epoch have changed. An object that is edited counts as its slot ""."""
         slots = set[Slot]()
-        for _, _, deed in () if self._is_ahead_of_the_training else (*self._iteration, *self._rest):
+        for _, _, deed in () if self.is_ahead_of_the_training else (*self.iteration, *self.rest):
             if deed.subject.objects and (not deed.is_call or may_change(deed) or deed.name in ("", "forward")):
                 slots.add(deed.subject.slot("" if deed.is_call else deed.name))
-        return slots if self._is_ahead_of_the_training else slots | {Found(self._state).slot("step")}
+        return slots if self.is_ahead_of_the_training else slots | {Found(self._state).slot("step")}
 
     @cached_property
-    def _sure_approach(self) -> Approach:
+    def sure_approach(self) -> Approach:
         """Without the deeds that depend on a condition."""
         return self._read(Reading(surely=True, at_once=True))
 
     def skipped_uses(self) -> list[Use]:
-        return skipped_uses(self._stretches, self._owners, ends_a_step=self._ends_a_step)
+        return skipped_uses(self.stretches, self._owners, ends_a_step=self._ends_a_step)
 
     def repeated_uses(self) -> list[Use]:
-        found = dict.fromkeys(self._uses(self._approach))
-        sure = set(self._uses(self._sure_approach)) if any(use.moves for use in found) else set()
+        found = dict.fromkeys(self._uses(self.approach))
+        sure = set(self._uses(self.sure_approach)) if any(use.moves for use in found) else set()
         return list(dict.fromkeys(use._replace(moves=use.moves and use in sure) for use in found))
 
     def may_repeat(self) -> bool:
@@ -108,7 +108,7 @@ class Restart:
                 continue
             if id(deed.subject.value) in made_anew and self._moved.isdisjoint(deed.sources):
                 continue
-            for name, moves in self._owners.changed_by(deed) if _mode_set_by(deed) is None else ():
+            for name, moves in self._owners.changed_by(deed) if mode_set_by(deed) is None else ():
                 if _builds_on_itself(deed):
                     yield Use(name, place, moves and not deed.is_a_guess)
                 elif self._gives_another_value(deed):
@@ -129,50 +129,6 @@ class Restart:
             slots = {deed.subject.slot(deed.name), Found(touched[0].value).slot("")}
             is_a_model = touched[0].is_a(nn.Module) and next(touched[0].value.parameters(), None) is not None
         return is_a_model or any(map(_is_trained, touched)) or not self._moved.isdisjoint(slots | deed.sources)
-
-    def lost_modes(self, before_training: Mapping[int, bool]) -> list[Use]:
-        """The layers that a resume would run in another mode than they are in, where their code asks for that."""
-        now = modes_of(self._baseline)
-        models = {id(node.value): node.model for node in self._baseline.nodes if node.model is not None}
-        own = {key: mode for key, mode in now.items() if mode is not now[id(models[key].value)]}  # A load sets these.
-        modes = self._modes_after_approach({**before_training, **own}, now)
-        wrong = {key for key, mode in now.items() if modes.get(key, mode) is not mode}
-        if not wrong or not self._stretches:
-            return []
-        later = {key: mode for _, _, deed in self._rest for key, mode in _modes_set_by(deed).items()}
-        wrong -= {key for key, mode in later.items() if mode is modes.get(key) and not self._is_ahead_of_the_training}
-        steps = (*self._iteration, *self._rest)
-        # Any other layer in a mode of its own may have got that from a library, which would set it again.
-        set_by_steps = {
-            key for _, _, deed in steps for key, mode in _modes_set_by(deed).items() if mode is own.get(key)
-        }
-        found: dict[str, Use] = {}
-        for frame, at, deed in steps:
-            wrong.difference_update(_modes_set_by(deed))
-            for layer in (layer for module in _run_by(deed) for layer in _layers(module) if id(layer) in wrong):
-                model, is_alone = models[id(layer)], id(layer) in set_by_steps
-                if (is_alone or id(model.value) in wrong) and _asks_for_its_mode(layer):
-                    name = self._baseline.name_of(layer if is_alone else model.value, MODE)
-                    found.setdefault(model.name, Use(str(name), line_of(frame, at), True))
-        return list(found.values())
-
-    def _modes_after_approach(self, modes: dict[int, bool], now: Mapping[int, bool]) -> dict[int, bool]:
-        """A deed under a condition, or on an unknown layer, is taken to have set just those that have its mode now."""
-        for frame, at, deed in chain(*self._approach):
-            setting = _modes_set_by(deed)
-            agreeing = {key: mode for key, mode in setting.items() if mode is now.get(key)}
-            modes |= setting if agreeing == setting or self._is_sure(frame, at, deed) else agreeing
-        return modes
-
-    def _is_sure(self, frame: FrameType, at: int, deed: Deed) -> bool:
-        at_its_place = (it for *place, it in chain(*self._sure_approach) if place == [frame, at])
-        is_same = (it.name == deed.name and it.subject.value is deed.subject.value for it in at_its_place)
-        return deed.subject.value is not UNKNOWN and any(is_same)
-
-
-def modes_of(baseline: Baseline) -> dict[int, bool]:
-    """By the id of each module."""
-    return {id(node.value): bool(vars(node.value).get(MODE)) for node in baseline.nodes if node.model is not None}
 
 
 def _loads(deed: Deed) -> bool:
@@ -198,7 +154,7 @@ def _overwritten(deed: Deed) -> Found:
 def _is_trained(found: Found) -> bool:
     """Whether the steps change it in torch's own code: a weight, a layer's statistics, or an optimizer's state."""
     holder = found.holders[-1] if found.holders else None
-    is_statistic = is_module(holder) and _asks_for_its_mode(holder) and found.is_a(Tensor)
+    is_statistic = is_module(holder) and asks_for_its_mode(holder) and found.is_a(Tensor)
     is_any_weight = is_module(holder) and found.value is UNKNOWN and found.attributes[-1:] in (("",), ("data",))
     is_in_an_optimizer = "state" in found.attributes and any(issubclass(type(it), Optimizer) for it in found.holders)
     is_weight = any(issubclass(type(it), nn.Parameter) and it.requires_grad for it in found.objects)
@@ -218,29 +174,13 @@ def _is_timetable(found: Found) -> bool:
     return found.value is not UNKNOWN and SchedulerEntry.accepts(found.value) and not found.is_a(ReduceLROnPlateau)
 
 
-def _mode_set_by(deed: Deed) -> bool | None:
+def mode_set_by(deed: Deed) -> bool | None:
     if not deed.is_call or deed.is_followed or deed.name not in ("train", "eval"):
         return None
     return deed.name == "train" and not any(it.value is False for it in deed.passed)
 
 
-def _modes_set_by(deed: Deed) -> dict[int, bool]:
-    if (mode := _mode_set_by(deed)) is None:
-        return {}
-    return {id(layer): mode for module in deed.subject.objects[-1:] for layer in _layers(module)}
-
-
-def _layers(module: object) -> Iterable[nn.Module]:
-    return nn.Module.modules(module) if is_module(module) else ()
-
-
-def _run_by(deed: Deed) -> list[object]:
-    """Without a module whose other method is called, as that of an average is to update it."""
-    is_called = deed.name in ("", "forward")
-    return [it for it in deed.handed_over() if is_called or it is not deed.subject.value]
-
-
-def _asks_for_its_mode(layer: nn.Module) -> bool:
+def asks_for_its_mode(layer: nn.Module) -> bool:
     methods = (it for cls in type(layer).__mro__ if cls is not nn.Module for it in vars(cls).values())
     functions = (it for method in methods for it in (method, attribute_of(method, "__wrapped__")))
     return any(type(it) is FunctionType and MODE in it.__code__.co_names for it in functions)
@@ -253,12 +193,8 @@ def without_idle_clearings(uses: Iterable[Use], snapshot: Snapshot) -> list[Use]
     return [use for use in uses if has_gradients or use.entry != GRADIENTS]
 
 
-def note_repeated(plan: Plan, uses: Sequence[Use], modes: Sequence[Use]) -> None:
+def note_repeated(plan: Plan, uses: Sequence[Use]) -> None:
     for name, place, moves in uses:
         what = "is cleared" if name == GRADIENTS else "is moved on" if moves else "may be changed"
         detail = f"{what} at {place}, which a resume in mid-epoch runs a second time; {_CURE}"
         plan.note("repeated", str(name), "", detail, exact=not moves, warn=bool(moves))
-    for name, place, _ in modes:
-        detail = f"training had left the model in another mode than a resume runs it in, at {place}"
-        entry, _, inner = str(name).partition("/")
-        plan.note("unlisted", entry, inner, f"{detail}; call train() or eval() at the top of the loop", warn=True)

@@ -28,7 +28,8 @@ from .._plan.options import Options
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
 from .foresight import Foresight
-from .repeated import MODES, REPEATED, Restart, modes_of, note_repeated, without_idle_clearings
+from .modes import MODES, lost_modes, modes_of, note_modes
+from .repeated import REPEATED, Restart, note_repeated, without_idle_clearings
 from .skipped import SKIPPED, Use, note_skipped
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
@@ -161,7 +162,7 @@ class Unlisted:
         found = {
             SKIPPED: restart.skipped_uses(),
             REPEATED: restart.repeated_uses() or foreseen,
-            MODES: restart.lost_modes(self._modes),
+            MODES: lost_modes(restart, self._engine.registry.tracker.baseline, self._modes),
         }
         return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
 
@@ -187,7 +188,8 @@ class Unlisted:
         ignored = Ignored(self._engine.ignore)
         uses = {note: [use for use in saved if not ignored(use.entry)] for note, saved in self._uses.items()}
         note_skipped(plan, uses.get(SKIPPED, ()))
-        note_repeated(plan, uses.get(REPEATED, ()), uses.get(MODES, ()))
+        note_repeated(plan, uses.get(REPEATED, ()))
+        note_modes(plan, uses.get(MODES, ()))
         for name, what in self.names.items():
             root, _, inner = str(name).partition("/")
             if ignored(str(name)):
