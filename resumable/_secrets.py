@@ -19,7 +19,7 @@ _LONGEST_SETTING = 1 << 20  # A longer text is data, such as a corpus, and is no
 _ALWAYS_SECRET = re.compile(
     r"passw(or)?d|passphrase|secret(?!ar|ion)|credential|apikey|authorization|webhook|cookie|connectionstring"
 )
-_SECRET_ENDINGS = {"pwd", "pw", "pass", "auth", "creds", "dsn", "sig", "signature", "jwt", "bearer", "sas"}
+_SECRET_ENDINGS = {"pwd", "pw", "pass", "auth", "creds", "dsn", "sig", "signature", "jwt", "bearer", "sas", "pat"}
 _KEYS = {"key", "keys", "token", "tokens", "pat"}
 _SECRET_OWNERS = {
     *("access", "account", "api", "auth", "bot", "client", "license", "private", "refresh", "session", "ssh"),
@@ -49,6 +49,7 @@ _ASSIGNED_VALUE = re.compile(r"""b?"([^"]*)"|b?'([^']*)'|((?:Bearer |Basic )?[^\
 _OWNERS_OF_IDS = {"account", "bot", "client", "hub", "session"}  # Their `key` may well just say which one is meant.
 _CREDENTIAL_NAME = re.compile(
     rf"(pass(word|wd|phrase)|apikey|authorization|credential|client secret|secret key|\bauth|webhook( url)?"
+    r"|\bcookie|connection string"
     rf"|\b({'|'.join(sorted(_SECRET_OWNERS))}) token|\b({'|'.join(sorted(_SECRET_OWNERS - _OWNERS_OF_IDS))}) key)s?$"
 )
 _SECRET_URL = re.compile(  # With a password or a signature, or a webhook's.

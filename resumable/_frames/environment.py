@@ -6,12 +6,18 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from .._graph.classes import is_users
 
 _BETWEEN = ("os", "collections.abc")  # The modules through which `os.environ.update` gets to `os.putenv`.
 _before: dict[str, str | None] = {}  # By name, what each was before the user's code first set it.
+_called: set[CodeType] = set()  # The functions of packages that the user's code calls.
+
+
+def count_as_users(code: CodeType) -> None:
+    _called.add(code)
 
 
 @functools.cache
@@ -27,7 +33,7 @@ def _noting(change: Callable[..., None]) -> Callable[..., None]:
         while frame.f_back is not None and frame.f_globals.get("__name__") in _BETWEEN:
             frame = frame.f_back
         change(name, *value)
-        if is_users(frame.f_code):
+        if is_users(frame.f_code) or frame.f_code in _called:
             _before.setdefault(os.fsdecode(name), os.environ.get(os.fsdecode(name)))
         else:
             _before.pop(os.fsdecode(name), None)

@@ -45,10 +45,6 @@ class Variable:
         return self.value is not UNBOUND
 
     @property
-    def is_settable(self) -> bool:
-        return True
-
-    @property
     def file(self) -> str:
         flow = next((flow for flow in self.flows if self.bare in flow.assignments), None)
         if flow is not None:
@@ -60,6 +56,10 @@ class Variable:
         """Those that assign it."""
         shares_name = (f.outer_assignments if _is_foreign(f, self.owner) else f.assignments for f in self.flows)
         return sorted({line for assignments in shares_name for line in assignments.get(self.bare, ())})
+
+    def takes(self, value: Any) -> bool:
+        """Whether `set` would assign this."""
+        return True
 
     def set(self, value: Any) -> None:
         if isinstance(self.owner, FrameType):

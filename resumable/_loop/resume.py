@@ -36,6 +36,7 @@ from .position import VERSION, Position
 from .script import POSITION, PRIME, Script
 from .sites import Site
 from .sources import Indexed
+from .unplaced import unplaced_changes
 
 # Until the statements before the innermost loop have run, a load misses the functions and variables that they make.
 _PROVISIONAL: tuple[Kind, ...] = ("unsaved", "unexpected", "unlisted")
@@ -331,14 +332,9 @@ class Resume:
         if not self._saved:
             return {}
         script = self._script
-        gone = "was changed by training, and no variable has that name here"
-        left = "was changed by a package's function; that matters unless each iteration calls it again"
-        unplaced = set(self._position.unplaced)
-        settings = unplaced.intersection(script.variables() if unplaced else ())
         changes = {
-            Change("unexpected", n.rstrip(PRIME), "", gone): _Weight(True, True) for n in sorted(unplaced - settings)
+            change: _Weight(spoils, spoils) for change, spoils in unplaced_changes(self._position.unplaced, script)
         }
-        changes |= {Change("unlisted", name, "", left): _Weight() for name in sorted(settings)}
         known = set(map(script.today, self._saved["variables"]))
         dead = set(map(script.today, set(self._saved["dead"]).difference(self._roots)))
         is_data_here = partial(is_data, is_known=lambda value: False)

@@ -110,7 +110,7 @@ class Script:
         return function + self.renames.get(name, name) if colon else saved
 
     def assign(self, saved: Mapping[str, Any], kept: Collection[str] = ()) -> list[str]:
-        """Gives the names that no variable has, and those of a package's settings that it has left at another value."""
+        """Gives the names that no variable has, and those of the variables that it has to leave at another value."""
         found = self.variables()
         renamed_last = sorted(saved.items(), key=lambda pair: self.today(pair[0]) != pair[0])
         values = {self.today(name): value for name, value in renamed_last}
@@ -118,7 +118,7 @@ class Script:
         for name in values.keys() & found.keys():
             if not isinstance(found[name].value, Wrapper):
                 found[name].set(values[name])
-        settings = (name for name in values if name in found and not found[name].is_settable)
+        settings = (name for name in values if name in found and not found[name].takes(values[name]))
         left = (name for name in settings if not same_leaf(found[name].value, values[name]))
         return [*left, *(name for name in values if name not in found and not name.endswith(".iterable"))]
 

@@ -1,8 +1,10 @@
 """A stop that comes after the last save, and what else a stopping callback assigns."""
 
+import enum
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -183,6 +185,44 @@ class CountsDown(Callback):
             trainer.should_stop |= self.left <= 0
 
 
+class Mode(enum.Enum):
+    RUN, DRAIN = range(2)
+
+
+class HasAMode(Callback):
+    mode = Mode.RUN
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if limits.is_due(trainer.global_step):
+            self.mode = Mode.DRAIN
+
+    def on_train_epoch_end(self, trainer, module):
+        if self.mode is Mode.DRAIN:
+            trainer.should_stop = True
+
+
+class NamesItsLastEpoch(Callback):
+    last = None
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if limits.is_due(trainer.global_step):
+            self.last = trainer.current_epoch
+
+    def on_train_epoch_end(self, trainer, module):
+        if self.last is not None and trainer.current_epoch >= self.last:
+            trainer.should_stop = True
+
+
+class HasATimer(StopsAtTheEpochsEnd):
+    def on_train_batch_end(self, trainer, *arguments):
+        if limits.is_due(trainer.global_step):
+            (timer := threading.Timer(0, self.expire)).start()
+            timer.join()
+
+    def expire(self):
+        self.pending = True
+
+
 def resumed_without_the_note(kind):
     """As after a kill ahead of the stop, or a copy of the checkpoint alone."""
     with limits.job(stops_at=2):
@@ -192,7 +232,10 @@ def resumed_without_the_note(kind):
     return fit(job_with(), kind(), resume=LAST)
 
 
-@pytest.mark.parametrize("kind", [StopsAtTheEpochsEnd, Drains, StopsAtTheNextBatch, GivesGrace, CountsDown])
+@pytest.mark.parametrize(
+    "kind",
+    [StopsAtTheEpochsEnd, Drains, StopsAtTheNextBatch, GivesGrace, CountsDown, HasAMode, NamesItsLastEpoch, HasATimer],
+)
 def test_the_checkpoint_itself_leaves_a_request_that_is_waiting(kind):
     resumed = resumed_without_the_note(kind)
     assert_same(outcome(resumed), outcome(fit(job_with(), kind())))
@@ -205,18 +248,30 @@ class CoolsDown(StopsAtTheEpochsEnd):
             trainer.optimizers[0].param_groups[0]["lr"] /= 2
 
 
-def test_one_that_steers_the_training_too_comes_back_and_is_named():
-    resumed = resumed_without_the_note(CoolsDown)
-    assert str(report_of(resumed)).startswith("Resumed, but callbacks/CoolsDown/pending had stopped")
+def test_one_that_steers_more_than_the_stop_is_left_too_and_not_called_exact():
+    with pytest.warns(UserWarning, match="was asking for a stop"):
+        resumed = resumed_without_the_note(CoolsDown)
+    assert str(report_of(resumed)).startswith("Resumed, but not exactly: callbacks/CoolsDown/pending had stopped")
+    assert resumed.global_step == fit(job_with(), CoolsDown()).global_step
+
+
+class Stops(Callback):
+    def on_train_batch_end(self, trainer, *arguments):
+        if limits.is_due(trainer.global_step):
+            trainer.should_stop = True
+
+
+def test_a_pause_that_waits_for_min_epochs_does_not_end_the_next_job():
     with limits.job(stops_at=2):
-        assert_same(outcome(resumed), outcome(fit(job_with(), CoolsDown())))
+        assert fit(job_with(), Stops(), every(3), min_epochs=1).current_epoch == 1
+    assert_same(outcome(fit(job_with(), Stops(), resume=LAST, min_epochs=1)), outcome(fit(job_with(), Stops())))
 
 
 class StopsOnceWarm(Callback):
     is_warm, phase = False, "cold"
 
     def on_train_batch_end(self, trainer, *arguments):
-        if trainer.global_step == 2:
+        if trainer.global_step == int(os.environ.get("WARM_UP", 2)):
             self.is_warm, self.phase = True, "running"
         if limits.is_due(trainer.global_step):
             self.phase = "draining"

@@ -18,7 +18,7 @@ import os, random
 import numpy as np
 import torch
 
-for name in ("PHASE", "PHASE_2", "ITS_OWN"):  # So that an import is like a new process.
+for name in ("PHASE", "PHASE_2", "ITS_OWN", "SCRATCH_FOLDER"):  # So that an import is like a new process.
     os.environ.pop(name, None)
 temperature, options, _steps, _tau, _table = 1.0, {"tau": 1.0}, 0, 1.0, {"tau": 1.0}
 _backend, _is_ready, _has_warned = "a", False, False
@@ -43,6 +43,19 @@ def set_backend(name):
     global _backend
     _backend = name
     _prepare()
+
+_bank, _mean, _bindings = [], torch.zeros(()), {}
+
+def remember(number):
+    _bank.append(number)
+    return sum(_bank) / len(_bank) + _mean.lerp_(torch.tensor(float(number)), 0.5).item()
+
+def bind(name, value):
+    _prepare()
+    _bindings.setdefault("scope", {})[name] = value
+
+def set_phase(phase):
+    os.environ["PHASE"] = str(phase)
 
 def set_option(name, value):
     _table[name] = value
@@ -106,6 +119,8 @@ RESTORED = {
     "the environment": {"once": "os.environ['PHASE'] = '0.5'"},
     "the environment by update": {"once": "os.environ.update(PHASE='0.5')"},
     "a setter in each epoch": {"top": "kit.set_tau(1 / (1 + epoch))"},
+    "a list and a tensor that a function edits": {"weight": "kit.remember(step) / 4"},
+    "the environment by a function": {"once": "kit.set_phase(0.5)"},
     "a setter": {"once": "kit.set_tau(0.5)"},
     "a setter of a table": {"once": "kit.set_option('tau', 0.5)"},
 }
@@ -123,6 +138,8 @@ def test_a_removed_variable_of_the_environment_stays_removed(tmp_path):
 
 NAMED = {
     "kit._backend": "kit.set_backend('b')",
+    "kit._bindings": "kit.bind('tau', 2)",
+    "os.environ.SCRATCH_FOLDER": "os.environ['SCRATCH_FOLDER'] = '/no/such/scratch'",
     "os.environ.PHASE_2": "os.environ[f'PHASE_{step + 1}'] = '1'",
 }
 
@@ -150,6 +167,36 @@ def test_a_package_sets_itself_up_anew_and_secrets_stay_out(tmp_path):
     assert not resumed.names["kit"]._is_ready and "ITS_OWN" not in os.environ
     assert all(token.encode() not in file.read_bytes() for file in (tmp_path / "killed").glob("*.safetensors"))
     assert_same_result(resumed, start(body, tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize(
+    "once",
+    [
+        "os.environ['SMTP_PASS'] = {}",
+        "os.environ['GITLAB_PAT'] = {}",
+        "os.environ['AZURE_STORAGE_CONNECTION_STRING'] = 'AccountKey=' + {}",
+        "kit.api_key = {}",
+        "kit.options['Cookie'] = 'session=' + {}",
+    ],
+)
+def test_no_text_that_may_be_a_secret_is_stored(tmp_path, once):
+    start(script(once=once.format("'Hunter2-Hunter2'")), tmp_path)
+    files = list(tmp_path.glob("*.safetensors"))
+    assert files and all(b"Hunter2" not in file.read_bytes() for file in files)
+
+
+def test_a_package_that_only_training_imports_is_named(tmp_path):
+    body = """
+    import sys
+    sys.modules.pop("kit", None)
+    def noise():
+        from kit import noise
+        return noise()
+    for step in loop(range(4), RUN):
+        learn(weight=noise())
+    """
+    start(body, tmp_path, kill_at=3)
+    assert "kit._dice: was changed by training, and kit has not been imported yet" in start(body, tmp_path).said
 
 
 def test_a_run_names_it(tmp_path, kit):

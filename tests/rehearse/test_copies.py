@@ -247,14 +247,39 @@ def test_cutting_a_log_to_its_own_length_does_not(project):
     assert rehearse_lines(lines).output == ["reached its end"] and Path("c.log").read_text() == "x\n"
 
 
-def test_a_log_that_no_link_can_keep_is_only_added_to(project):
+def test_a_log_on_a_third_filesystem_is_emptied_and_comes_back(project):
     if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == project.stat().st_dev:
         pytest.skip("It takes two filesystems.")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         create(Path(folder), "a.log")
-        log = str(Path(folder, "a.log"))
-        verdict = rehearse_lines(f"for _ in range(2): open({log!r}, 'w').write('!')\nos.remove({log!r})")
-        assert "cannot be kept by a hard link" in verdict.reason and Path(log).read_text() == "weeks of work!!"
+        before, hidden = os.stat(log := str(Path(folder, "a.log"))), set(Path("/dev/shm").glob(".rehearse*"))
+        verdict = rehearse_lines(f"for _ in range(2): open({log!r}, 'w').write('!')\nprint(open({log!r}).read())")
+        assert verdict.output == ["!", "reached its end"] and Path(log).read_text() == "weeks of work"
+        assert os.path.samestat(os.stat(log), before) and set(Path("/dev/shm").glob(".rehearse*")) <= hidden
+
+
+def test_one_that_no_link_can_keep_stops_the_script(project):
+    create(project, "a.log")
+    no_links = "sys.modules['resumable._tools.rehearse.copies']._link = lambda *names: False"
+    assert "cannot be kept by a hard link" in rehearse_lines(f"{no_links}; open('a.log', 'w')").reason
+    assert Path("a.log").read_text() == "weeks of work"
+
+
+def test_a_script_that_fails_on_what_it_reads_back_is_told_why(project):
+    verdict = rehearse_lines(
+        "log = open('a.txt', 'w+'); log.write('1'); log.seek(0); log.write('2'); log.seek(0); assert log.read() == '2'"
+    )
+    assert "a.txt went to the end" in str(verdict)
+
+
+@pytest.mark.usefixtures("unwatched")
+@pytest.mark.parametrize("line", ["echo x > a.log", "echo x | tee a.log"])
+def test_without_seccomp_a_log_on_a_command_line_comes_back(line, project):
+    create(project, "a.log")
+    rehearse_lines(f"sh({line!r})")
+    assert Path("a.log").read_text() == "weeks of work"
+    rehearse(["sh", "-c", line])
+    assert Path("a.log").read_text() == "weeks of work"
 
 
 def assert_no_line_is_lost(way, is_users, project):

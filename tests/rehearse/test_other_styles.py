@@ -249,3 +249,12 @@ def test_a_value_in_the_environment_or_a_package_is_named(name, change, use, ver
         *("baseline).square()\n", f"baseline).square() * {use}\n    if step == 1: {change}\n"),
     )
     assert names(verdict_on(script))[0] == name
+
+
+def test_state_in_a_file_outside_the_folder_is_pointed_out(verdict_on):
+    script = BARE.edited(
+        *("w.data, _, baseline, first = torch.load(path)", "w.data, hidden, _, first = torch.load(path)\n    READ"),
+        *("READ", "baseline = float(open('best.txt').read())"),
+        *("    if step % 4 == 3:\n", "    if step % 4 == 3:\n        open('best.txt', 'w').write(repr(baseline))\n"),
+    )
+    assert "read best.txt as later steps had left it" in str(verdict_on(script))

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from .statements import CALLED, ENVIRON, STOP, Method, Statement, methods_of
-from .values import Path, amount_of, is_helper, is_named_as_a_request, is_number
+from .values import Path, amount_of, is_a_flag, is_helper, is_named_as_a_request, is_number, mentions_a_stop
 
 PROGRESS = ("global_step", "current_epoch", "epoch", "num_input_tokens_seen")  # The trainers' own counts.
 _COLLECTED = ("metrics", "logs", "outputs", "log_history")
@@ -62,6 +62,13 @@ class Decision:
 
     def setters(self, path: Path) -> list[Statement]:
         return [it for it in self._all if path in it.sets]
+
+    def is_handed_out(self, method: Method) -> bool:
+        """Whether it is no hook, and none of this code calls it. A timer or a thread then does."""
+        is_called = any((*method.path, CALLED) in it.sets for it in self._all)
+        return (
+            not is_called and (len(method.path) > 2 or not method.path[-1].startswith("on_")) and not method.parameters
+        )
 
     def is_computed(self, path: Path) -> bool:
         """Whether it is a local variable, or the result of a method or a function."""
@@ -187,15 +194,17 @@ class Decision:
         return {source for path in self._inputs(self.reads) if (source := self._source_of(path))}
 
     def sources_of(self, statement: Statement) -> set[Source]:
-        """Of what it reads, apart from flags, texts and mathematics."""
+        """Of what it reads, apart from settings and mathematics."""
         reads = {it for path in statement.reads - statement.sets for it in self._behind(path, attrgetter("reads"))}
-        inputs = (path for path in self._inputs(reads) if path[0] == ENVIRON or not self._is_inert(path))
+        inputs = (path for path in self._inputs(reads) if not self._is_inert(path))
         return {source for path in inputs if (source := self._source_of(path))}
 
     def _is_inert(self, path: Path) -> bool:
+        if path[0] == ENVIRON or not {"environ", "getenv"}.isdisjoint(path):
+            return not mentions_a_stop(path[-1])
         first = self.value_of(path[:2])
         computes = isinstance(first, ModuleType) and first.__name__.partition(".")[0] in _MATHEMATICS
-        return computes or type(self.value_of(path)) in (bool, str)
+        return computes or is_a_flag(self.value_of(path))
 
     def _inputs(self, reads: set[Path]) -> Iterator[Path]:
         """Those among them that this code does not compute."""
@@ -298,7 +307,9 @@ def _triggers(statement: Statement) -> Iterator[Path]:
         match node:
             case ast.BoolOp(ast.Or(), operands) | ast.Call(ast.Name("bool"), operands):
                 pending += operands
-            case ast.Compare(operand, [ast.Eq()], [ast.Constant(str())]):
+            case ast.Compare(operand, [ast.Eq() | ast.Is()], [ast.Constant(str()) | ast.Attribute() as other]) if (
+                isinstance(other, ast.Constant) or other.attr.isupper()  # As the member of an enum is.
+            ):
                 pending.append(operand)
             case _:
                 yield statement.method.path_of(getattr(node, "func", node))

@@ -17,6 +17,7 @@ from torch import nn
 from ..._errors import warn
 from ..._report import Change, abridge
 from . import clocks
+from .budgets import Budgets
 from .clocks import Moment, Time
 from .decision import Decision
 from .pending import pending_requests
@@ -303,17 +304,28 @@ class Job:
             else:
                 yield leaving("unsaved", path, f"was set by a signal handler, and {_LEFT}", spoils=True)
 
-    def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
-        name = stopper.name
-        decision = Decision(name, self._owners(), step := self._step_of_run())
+    def is_pausing(self) -> bool:
+        """Whether the stop that has been asked for ends this job, and not the run."""
+        if self._stopper is None or self.stopper is None:
+            return self._has_had_signal
+        decision, _, _, ways = self._read(self._stopper)
+        return not self._is_early_stopping(self._stopper, decision, ways)
+
+    def _read(self, stopper: _Turn) -> tuple[Decision, Budgets, dict[Path, float | None], Ways]:
+        decision = Decision(stopper.name, self._owners(), step := self._step_of_run())
         budgets, earlier = self._watched.budgets(decision)
         earlier |= {path: step - 1 for path in decision.reads if path[-1] == "global_step"}
-        ways = Ways(decision, stopper.hook, earlier)
-        obeyed = self._watched.requests(decision)
-        flags = list(dict.fromkeys([*self._watched.flags(name, stopper.step), *obeyed]))
+        return decision, budgets, earlier, Ways(decision, stopper.hook, earlier)
+
+    def _is_early_stopping(self, stopper: _Turn, decision: Decision, ways: Ways) -> bool:
         has_a_time_limit = any(self._watched.is_time(path, decision.value_of(path)) for path in decision.reads)
         may_judge = stopper.judges and decision.may_judge_in(stopper.hook) and not has_a_time_limit
-        is_early_stopping = (ways.follow_results() or may_judge) and not self._has_had_signal
+        return (ways.follow_results() or may_judge) and not self._has_had_signal
+
+    def _of_stop(self, stopper: _Turn) -> Iterator[Remark]:
+        name, (decision, budgets, earlier, ways) = stopper.name, self._read(stopper)
+        obeyed = self._watched.requests(decision)
+        flags = list(dict.fromkeys([*self._watched.flags(name, stopper.step), *obeyed]))
         detail = f"had stopped the last job, so it {_LEFT}; if it counts for the whole run, put it in a state_dict"
         spent = [] if self._has_had_signal else list(budgets.spent(ways, earlier))
         for it in spent:
@@ -337,7 +349,7 @@ class Job:
             yield from (leaving("stopped", it, detail, spoils=False) for it in changed)
         if is_signalled:
             return
-        if is_early_stopping:
+        if self._is_early_stopping(stopper, decision, ways):
             yield telling("stopped", name, "", "may have ended the run for its metrics, and now it trains on", True)
         elif not requests and not spent:
             yield telling("stopped", name, "", "its stop counts as a pause, and the run goes on", False)

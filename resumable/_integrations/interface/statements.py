@@ -51,7 +51,9 @@ class Method:
         self._holder, self._tree, self.path = path[:-1], tree, path
         self.scope = f"{function.__qualname__}()"
         self._arguments = {(self.scope, it.arg) for it in tree.args.args}  # What is done to these decides nothing.
-        self.parameters = [it.arg for it in tree.args.args if it.arg not in ("self", "cls")]
+        is_a_hook = "." in function.__qualname__ and tree.name.startswith("on_") and tree.args.args
+        self._self = tree.args.args[0].arg if is_a_hook else "self"
+        self.parameters = [it.arg for it in tree.args.args if it.arg not in (self._self, "cls")]
         self._aliases = _usual_names(tree)
         self.outer: dict[str, Any] = {}  # The globals and the closure's variables that it names.
         with suppress(ValueError):  # A cell is still empty.
@@ -87,6 +89,8 @@ class Method:
             case ast.NamedExpr(target):
                 return self.path_of(target)
             case ast.Name("self") | ast.Call(ast.Name("super")):
+                return self._holder
+            case ast.Name(name) if name == self._self:
                 return self._holder
             case ast.Call(ast.Name("self")):
                 return *self._holder, "__call__"

@@ -7,6 +7,7 @@ import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from datetime import datetime
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -48,13 +49,17 @@ class Sighting(NamedTuple):
 
     @property
     def is_a_flag(self) -> bool:
-        """A text may give the reason for a stop."""
-        return type(self.value) in (bool, str)
+        return is_a_flag(self.value)
 
     def is_like(self, other: Sighting | None) -> bool:
         if other is None or type(self.value) is not type(other.value) or self.length != other.length:
             return False
         return self.value is other.value or (self.length is None and self.value == other.value)
+
+
+def is_a_flag(value: object) -> bool:
+    """A text or the member of an enum may give the reason for a stop."""
+    return type(value) in (bool, str) or issubclass(type(value), Enum)
 
 
 def value_in(seen: Mapping[Path, Sighting], owner: Any, path: Path) -> Any:
@@ -74,13 +79,13 @@ def plain_values(name: str, owner: Any) -> dict[Path, Sighting]:
         (*path, key): Sighting(value, len(value) if type(value) in _CONTAINERS else None)
         for path, fields in holders
         for key, value in list(fields.items())
-        if type(key) is str and (type(value) in _SCALARS or type(value) in _CONTAINERS)
+        if type(key) is str and (type(value) in _SCALARS or type(value) in _CONTAINERS or is_a_flag(value))
     }
 
 
 def is_helper(value: object) -> bool:
     is_own = bool(users_classes(value)) or type(value) is SimpleNamespace
-    return is_own and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
+    return is_own and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type, Enum))
 
 
 def is_number(value: object) -> bool:
@@ -101,6 +106,10 @@ def is_about_a_stop(path: Path) -> bool:
     """By its name. Nothing that can be watched tells such a flag from a phase that begins in the same step."""
     rest, count = _ABOUT_A_STOP.subn("", path[-1])
     return count > 0 and _SAY_NO_MORE.issuperset(re.split(r"[_\d]", rest.lower()))
+
+
+def mentions_a_stop(name: str) -> bool:
+    return _ABOUT_A_STOP.search(name) is not None
 
 
 def is_named_as_a_request(path: Path) -> bool:

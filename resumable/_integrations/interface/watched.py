@@ -114,7 +114,8 @@ class Watched:
             if now.is_a_flag:
                 is_raised = (now.value or None) != (was or None)
             else:
-                is_raised = now.length is None and clocks.is_unset(was) and not clocks.is_unset(now.value)
+                is_set = now.value is not None if was is None else not clocks.is_unset(now.value)
+                is_raised = now.length is None and clocks.is_unset(was) and is_set
             if is_raised and not self._state.ignores(stored_name(path)):
                 found.add(path)
         return found

@@ -59,6 +59,7 @@ class Loop:
         self.batch_end_arguments: Sequence[Any] = (None, None)  # The outputs and the batch of the latest step.
         # A stop makes Lightning validate and end the epoch, which an unbroken run would not do there.
         self.before_stop: Callable[[Place], None] = nothing  # Called ahead of that, with where to go on from.
+        self.is_pausing: Callable[[], bool] = lambda: False  # Whether a stop is only for this job.
         self.extra_hooks: list[str] = []  # The user's hooks that this has run.
         self._stage, self._epoch, self._cut_short = BETWEEN_EPOCHS, 0, False
         self._modes: list[tuple[nn.Module, bool]] = []  # As training had them, during validation.
@@ -166,7 +167,7 @@ class Loop:
             cut_short=self._cut_short,
             still_to_run=(self.turns.still_to_run(stage) or []) if stage in hooks.RESUMABLE_HOOKS else [],
             loaders_epoch=int(max(0, private.LOADERS_EPOCH(self.fit))),
-            stop_is_pending=bool(self.trainer.should_stop) and not private.MAY_STOP(self.fit),
+            stop_is_pending=bool(self.trainer.should_stop) and not private.MAY_STOP(self.fit) and not self.is_pausing(),
         )
 
     def batches_before_restart(self) -> int:

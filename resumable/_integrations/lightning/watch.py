@@ -24,6 +24,7 @@ class Watch:
         self._loop, self._trainer, self._state = loop, loop.trainer, state
         trainer = loop.trainer
         self.job = Job(state, self._owners, lambda: trainer.should_stop, lambda: trainer.global_step, trainer)
+        loop.is_pausing = self.job.is_pausing
         self.epoch_start = EpochStart(state, self._owners, attributes)
         self.epoch_start.is_due = lambda listener: _is_due(listener, loop.place())
         self._takers: dict[Turn, tuple[str, Any] | None] = {}

@@ -24,6 +24,7 @@ from .journal import Plan, first_event
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
 _SEARCH_SECONDS, _DAY = 1.0, 24 * 3600
+_APPENDED = ".appended"  # The suffix of the mark of a log that the script has not asked to append to.
 _LEFTOVER = "user.resumable.leftover"  # An extended attribute, with the size and the time that the file was left with.
 
 
@@ -51,9 +52,11 @@ class Boundary:
         self._put(path, is_checkpoint, harm)
 
     def flags_for(self, path: Path, flags: int) -> int:
-        """To open it with, once `write` has let that pass. A log that was to be emptied is by now, if it can be."""
+        """To open it with, once `write` has let that pass. A log that was to be emptied is empty by now."""
         is_a_file = os.path.isfile(path) or not os.path.lexists(path)
         writes_a_log = flags & (os.O_WRONLY | os.O_RDWR) and is_a_file and self.is_shared_log(path)
+        if writes_a_log and not flags & os.O_APPEND:
+            self._mark(path).with_suffix(_APPENDED).write_bytes(os.fsencode(path))
         return flags & ~os.O_TRUNC | os.O_APPEND if writes_a_log else flags
 
     def refuse_edit(self, log: Path) -> NoReturn:
@@ -74,7 +77,8 @@ class Boundary:
             self.write(new, Harm.EMPTY, is_checkpoint=not self._is_free(new) and files.is_checkpoint(old))
 
     def remove(self, path: Path, deed: str = "delete", harm: Harm = Harm.UNLINK) -> None:
-        if self.holds_users_state(path) or copies.is_kept(path, self._plan):
+        holds_a_shelf = os.path.lexists(path / os.path.basename(self._plan.shelf))
+        if self.holds_users_state(path) or holds_a_shelf or copies.is_kept(path, self._plan):
             self._refuse(deed, path)
         self._keep(path, harm)
 
@@ -103,9 +107,11 @@ class Boundary:
             for file in [path] if copies_out and os.path.isfile(path) else at_risk:
                 if self.holds_users_state(file):
                     self._refuse("let another program have", file)
+            if self.is_shared_log(path) and os.path.isfile(path):
+                self._keep(path, Harm.EDIT)
 
     def is_scratch(self, path: Path) -> bool:
-        return path.is_relative_to(self._plan.scratch) or path.is_relative_to(self._plan.shelf)
+        return path.is_relative_to(self._plan.scratch) or copies.is_on_a_shelf(path, self._plan)
 
     def _put(self, path: Path, is_checkpoint: bool, harm: Harm | None = Harm.UNLINK) -> None:
         is_device = os.path.exists(path) and path.is_char_device()
@@ -136,6 +142,13 @@ class Boundary:
             return False
         return not files.can_be_made_again(path, Path(self._plan.project), is_training=self._is_training())
 
+    def is_output(self, path: Path) -> bool:
+        """Whether it is a text outside the scratch folder that the script has made in training, or has replaced."""
+        if path.suffix != ".json" and not files.holds_lines(path):
+            return False
+        mark = self._mark(path)
+        return mark.with_suffix(".output").exists() or copies.has_users(Path(self._plan.shelf, mark.name))
+
     def _keep(self, path: Path, harm: Harm) -> None:
         """Each time, since any program may have written to it since the last."""
         if self.is_scratch(path) or self._is_free(path):
@@ -153,17 +166,17 @@ class Boundary:
             elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
                 self._search()
                 self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
-            if self.is_shared_log(file):
-                self._keep_log(file, folder, harm, is_users=is_users)
-            elif is_users or copies.has_users(folder):
-                copies.keep(file, folder, harm, is_users=is_users)
+            is_a_log = self.is_shared_log(file) and not file.is_symlink()
+            if is_users or copies.has_users(folder) or is_a_log:
+                # A copy of a log would miss a line that comes just after it. One that is only moved loses none.
+                folder, must_link = copies.folder_for(file, folder.name, self._plan), is_a_log and _has_content(file)
+                must_link &= is_users or harm is not Harm.EDIT
+                if not copies.keep(file, folder, harm, is_users=is_users, may_copy=not must_link) and must_link:
+                    self._refuse_unless_gone(file)
 
-    def _keep_log(self, file: Path, folder: Path, harm: Harm, *, is_users: bool) -> None:
-        """A copy would miss a line that comes just after it. One that no link can keep is not emptied, but added to."""
-        if not copies.keep(file, folder, harm, is_users=is_users, may_copy=file.is_symlink()) and file.is_file():
-            if not file.is_symlink() and (harm is Harm.UNLINK or (harm is Harm.EDIT and is_users)):
-                self._refuse("replace a log that cannot be kept by a hard link,", file)
-            self.touch(file)
+    def _refuse_unless_gone(self, log: Path) -> None:
+        if log.exists():  # Another rank may have just deleted it.
+            self._refuse("replace a log that cannot be kept by a hard link,", log)
 
     def _require_no_other_writer(self, file: Path) -> None:
         """Another rehearsal is one, since what it has written would be taken for the user's."""
@@ -228,6 +241,10 @@ def label_leftovers(plan: Plan) -> None:
             is_obstacle = path.is_file() and files.may_hold_state(path, Path(plan.project), is_training=True)
             if sys.platform == "linux" and is_obstacle and not files.is_checkpoint(path):
                 os.setxattr(path, _LEFTOVER, _version(path), follow_symlinks=False)
+
+
+def appended_logs(plan: Plan) -> list[str]:
+    return sorted(os.fsdecode(mark.read_bytes()) for mark in plan.marks.glob(f"*{_APPENDED}"))
 
 
 def _is_leftover(path: Path) -> bool:

@@ -35,7 +35,23 @@ def shelf_for(scratch: Path, project: Path) -> Path:
 
 
 def is_kept(path: Path, plan: Plan) -> bool:
-    return path.is_relative_to(plan.shelf) and not path.name.startswith(_DRAFT)
+    return is_on_a_shelf(path, plan) and not path.name.startswith(_DRAFT)
+
+
+def is_on_a_shelf(path: Path, plan: Plan) -> bool:
+    return os.path.basename(plan.shelf) in path.parts
+
+
+def folder_for(file: Path, key: str, plan: Plan) -> Path:
+    """For a file on yet another filesystem it is a link, to a shelf in the highest folder there that can be written."""
+    folder, device = Path(plan.shelf, key), file.parent.stat().st_dev
+    if device != folder.parents[1].stat().st_dev and not os.path.lexists(folder):
+        above = [it for it in file.parents if it.stat().st_dev == device and os.access(it, os.W_OK)]
+        with suppress(IndexError, OSError):  # Another rank may be first.
+            (apart := above[-1] / folder.parent.name / key).mkdir(parents=True, exist_ok=True)
+            folder.parent.mkdir(exist_ok=True)
+            folder.symlink_to(apart)
+    return folder
 
 
 def has_users(folder: Path) -> bool:
@@ -124,8 +140,8 @@ def put_back(plan: Plan) -> list[str]:
     # A version that is still being written may be neither dropped, nor copied to another filesystem.
     in_use = peers.files_being_written() if paths else in_use
     busy = {folder for folder, path in paths.items() if f"{path} (deleted)" in in_use}
-    is_apart = not Path(plan.shelf).is_relative_to(plan.scratch)
-    spare, notes, names = _Spare(Path(plan.shelf if busy and is_apart else plan.scratch).parent), [], []
+    apart = [shelf for shelf in (it.resolve().parent for it in busy) if not shelf.is_relative_to(plan.scratch)]
+    spare, notes, names = _Spare(Path(min(apart, default=plan.scratch)).parent), [], []
     for folder, path in sorted(paths.items(), key=lambda pair: pair[1]):
         versions = sorted(folder.glob(f"{_VERSION}*"))
         for version, following in pairwise([*versions, path]):
@@ -138,7 +154,8 @@ def put_back(plan: Plan) -> list[str]:
     if names:
         files = names[0] + " and others" * (len(set(names)) > 1)
         notes.append(f"Kept your {files}. What was written there during the rehearsal is in {spare.folder}.")
-    shutil.rmtree(plan.shelf, ignore_errors=True)
+    for shelf in {*(folder.resolve().parent for folder in Path(plan.shelf).glob("*")), Path(plan.shelf)}:
+        shutil.rmtree(shelf, ignore_errors=True)
     return notes
 
 

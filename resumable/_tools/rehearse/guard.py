@@ -28,6 +28,7 @@ class Guard:
         self._journal, self._plan = journal, journal.plan
         self.boundary = Boundary(self._plan, lambda: self.has_optimizer, self.refuse, self._wrote)
         self._thread = threading.local()
+        self._read_back: set[Path] = set()
         self._just_made: Path | None = None
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
@@ -128,8 +129,12 @@ class Guard:
             if path := _resolved(target):
                 self._just_made = None if path.exists() else path
                 self.boundary.write(path, files.harm_of(flags))
-        elif self._plan.stop is not None and (path := _resolved(target)) and path.is_relative_to(self._plan.out):
-            self.on_read(path)
+        elif self._plan.stop is not None and (path := _resolved(target)):
+            if path.is_relative_to(self._plan.out):
+                self.on_read(path)
+            elif path not in self._read_back and self.boundary.is_output(path):
+                self._read_back.add(path)
+                self._journal.note("read back", path=str(path))
 
     def _renamed(self, source: object, target: object, *folders: object) -> None:
         if (old := _entry(source)) and (new := _entry(target)):

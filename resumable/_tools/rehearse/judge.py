@@ -143,9 +143,9 @@ class Judge:
             reason = f"only rounding differs from step {step:,} on, and no lost state explains it."
             return unknown(reason, _DETERMINISM, step=step, notes=self._unrestored())
         notes = ["The difference is no larger than rounding."] * parting.is_rounding + self._about_data(parting)
-        if not causes:
-            causes = [self._unseen(parting)]
-        return replace(self._differs(f"the resumed run differs from step {step:,} on.", causes, notes), step=step)
+        reason = f"the resumed run differs from step {step:,} on."
+        verdict = replace(self._differs(reason, causes or [self._unseen(parting)], notes), step=step)
+        return verdict if causes else replace(verdict, advice=[])  # What no variable shows, the library would lose too.
 
     def _about_data(self, parting: Parting) -> list[str]:
         step = parting.actual.number
@@ -182,7 +182,13 @@ class Judge:
         return replace(self._differs("the resumed run started from nothing.", [cause]), step=self._stop + 1)
 
     def _differs(self, reason: str, causes: list[Cause], notes: list[str] | None = None) -> Verdict:
-        return Verdict("differs", f"Not exact: {reason}", causes, notes or [], self._alternative())
+        notes = [*(notes or ()), *self._about_files_read_back()]
+        return Verdict("differs", f"Not exact: {reason}", causes, notes, self._alternative())
+
+    def _about_files_read_back(self) -> list[str]:
+        paths = [shown_path(event["path"]) for event in self._resumed.events.get("read back", ())]
+        note = f"The resume read {abridge(paths, 3)} as later steps had left it. If that is state, keep it in {{dir}}."
+        return [note] * bool(paths)
 
     def _alternative(self) -> list[str]:
         """How this library would keep all of it, unless the script uses the library already."""

@@ -7,6 +7,7 @@ import shlex
 from typing import Any
 
 from ..._report import abridge
+from .boundary import appended_logs
 from .files import files_in
 from .starts import Start
 from .verdict import Verdict
@@ -44,7 +45,11 @@ def halted(start: Start, which: str) -> Verdict | None:
         if event := next((event for event in start.events.get("denied", ()) if not event["server"]), None):
             reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
             return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
-        return unknown(f"{which} failed, with {how}.", output=start.last_output())
+        logs = abridge(appended_logs(start.plan), 3)
+        advice = [
+            f"All writes to {logs} went to the end. If the script seeks there and reads back, keep it in {{dir}}."
+        ]
+        return unknown(f"{which} failed, with {how}.", *advice * bool(logs), output=start.last_output())
     return None
 
 

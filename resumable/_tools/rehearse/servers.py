@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import socket
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -117,6 +118,12 @@ def commands_in(words: Sequence[str]) -> Iterator[list[str]]:
             yield from commands_in(command)
     elif rest:
         yield rest
+
+
+def past_a_guard(command: Sequence[str]) -> list[str]:
+    """Where no warden watches, Python starts a shell, so that its guard sees the files in the line."""
+    is_a_line = os.name == "posix" and any(_SHELL.fullmatch(os.path.basename(word)) for word in command)
+    return [sys.executable, "-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"] * is_a_line + list(command)
 
 
 def _split(line: str) -> list[list[str]]:

@@ -23,7 +23,7 @@ from typing import NoReturn
 from . import copies, files, peers
 from .boundary import Boundary, followed, unfollowed
 from .journal import HALTED, PLAN_VARIABLE, Journal, Plan, Tail
-from .servers import is_allowed, is_changing_command, joined
+from .servers import is_allowed, is_changing_command, joined, past_a_guard
 from .syscalls import CHANGING, Call, Listener, adopt_orphans
 
 _CANNOT_RUN = 126  # As a shell's exit status.
@@ -232,6 +232,7 @@ def main(command: list[str]) -> None:
     except OSError as error:
         listeners.put(None)
         journal.note("unwatched", reason=str(error))
+        command = past_a_guard(command)
     else:
         journal.note("watched")
     try:

@@ -1,0 +1,166 @@
+"""What an installed package may keep of a run in its globals.
+
+Most are caches, and notes of what it has set up in this process. So only these count: its random generators and its
+counters, and what the functions that the user calls assign or edit. A resume sets the last only if the function runs
+no other code of the package, which might have done more than a resume would.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .._compat.bookkeeping import is_runtime
+from .._generators import is_generator_class, is_global_generator
+from .._graph import is_handle, is_leaf, is_users
+from .._graph.forms import FIXED, form_of
+from .flow import flow_of
+from .interpreter import Role, assigned_attributes, assigns_globals, nested_codes
+from .stack import stacks_of
+from .variables import UNBOUND, codes_of, functions_of
+
+_OF_ITS_OWN = re.compile(r"warn|logged|printed|shown|progress|verbos|init|ready|loaded|cache|memo(?!ry)", re.IGNORECASE)
+_EDITS = re.compile(r"update|setdefault|append(left)?|extend|add|insert|pop(left)?|clear|[a-z]\w*[a-z]_")
+
+
+class Attribute(NamedTuple):
+    """Of a module or a class."""
+
+    holder: Any
+    key: str
+    is_settable: bool = True
+
+    @property
+    def name(self) -> str:
+        inside = "" if issubclass(type(self.holder), ModuleType) else f".{self.holder.__qualname__}"
+        return f"{_module_name(self.holder)}{inside}.{self.key}"
+
+    @property
+    def value(self) -> Any:
+        return vars(self.holder).get(self.key, UNBOUND)
+
+
+def is_of_a_package(value: Any) -> bool:
+    """Whether it is a module, a class or a function, and not the user's."""
+    if type(value) is FunctionType:
+        return not is_users(value.__code__)
+    is_holder = issubclass(type(value), (ModuleType, type)) and type(value).__hash__ is object.__hash__
+    return is_holder and not is_users(value)
+
+
+def is_runtimes(value: Any) -> bool:
+    return is_runtime(_module_name(value))
+
+
+def is_data(value: Any) -> bool:
+    """Whether it can be changed in place. A method or a property is code."""
+    is_code = callable(value) or hasattr(type(value), "__get__")
+    return not (is_leaf(value) or is_code or is_handle(value) or form_of(value) is FIXED)
+
+
+def state_behind(named: Iterable[Any], held: Iterable[Any]) -> list[Attribute]:
+    """Of the modules, classes and functions that the user's code names, and of those that its objects are made of."""
+    own = _with_bases(named)
+    used = list(dict.fromkeys([*own, *_with_bases(held)]))
+    found = [*(it for one in own for it in _tables(one)), *(it for one in used for it in _settings(one))]
+    found.sort(key=lambda it: not it.is_settable)  # The last of a name holds.
+    return [*(it for it in found if not _OF_ITS_OWN.search(it.key)), *_generators_and_counters(used)]
+
+
+def _module_name(value: Any) -> str:
+    """Of a module, or of the one that defines a class or a function."""
+    return str(vars(value).get("__name__") if issubclass(type(value), ModuleType) else value.__module__)
+
+
+def _with_bases(values: Iterable[Any]) -> list[Any]:
+    bases = (base for it in values for base in (it.__mro__ if issubclass(type(it), type) else [it]))
+    return list(dict.fromkeys(it for it in bases if is_of_a_package(it) and not is_runtimes(it)))
+
+
+def _generators_and_counters(used: Sequence[Any]) -> Iterator[Attribute]:
+    """In all modules of the packages that define these, and among the attributes of the classes."""
+    packages = {_module_name(it).partition(".")[0] for it in used}
+    for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] in packages):
+        module = sys.modules.get(name)
+        if issubclass(type(module), ModuleType) and is_of_a_package(module) and not is_runtimes(module):
+            yield from (Attribute(module, key) for key in _state_of(module, len(vars(module))))
+    for cls in (it for it in used if issubclass(type(it), type)):
+        assigned = set[str]().union(*(assigned_attributes(function.__code__) for function in functions_of([cls])))
+        for key, value in vars(cls).items():
+            if _is_own_generator(value) or (_is_count(value) and key in assigned):
+                yield Attribute(cls, key)
+
+
+@functools.cache
+def _state_of(module: ModuleType, size: int) -> list[str]:
+    """It is looked for again only once the module has grown."""
+    namespace, signs = dict(vars(module)), dict[str, set[Any]]()
+    for code in filter(assigns_globals, codes_of(vars(module))):
+        for flow in map(flow_of, nested_codes(code)):
+            for before, store in pairwise(flow.instructions):
+                for name in (name for name, assigns in store.accesses if assigns and name not in flow.local_names):
+                    signs.setdefault(name, set()).update([before.detail] if before.role is Role.UPDATE else ())
+    # One that goes both up and down counts what is open in this process.
+    counters = [name for name, found in signs.items() if len(found) == 1 and _is_count(namespace.get(name))]
+    return [*counters, *(name for name, value in namespace.items() if _is_own_generator(value))]
+
+
+def _is_count(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_own_generator(value: object) -> bool:
+    return is_generator_class(type(value)) and not is_global_generator(value)
+
+
+def _settings(used: Any) -> Iterator[Attribute]:
+    """The globals that a function assigns, or any method of a class."""
+    for function in functions_of([used]):
+        if assigns_globals(function.__code__) and (module := _module_of(function)):
+            names = flow_of(function.__code__).outer_assignments
+            found = (Attribute(module, name, _runs_alone(function)) for name in names)
+            yield from (it for it in found if is_leaf(it.value) or is_data(it.value))
+
+
+def _tables(named: Any) -> Iterator[Attribute]:
+    """The containers, tensors and objects that a function edits or hands out, or the instances that a class keeps."""
+    if issubclass(type(named), type):
+        keys = (key for key, value in vars(named).items() if "instance" in key and is_data(value))
+        yield from (Attribute(named, key, is_settable=False) for key in keys)
+        return
+    for function in functions_of([named]):
+        if (module := _module_of(function)) is None:
+            continue
+        for key in (key for key in function.__code__.co_names if key in vars(module) and is_data(vars(module)[key])):
+            if _runs_alone(function) or key in _edited_by(function.__code__):
+                yield Attribute(module, key, _runs_alone(function))
+
+
+def _edited_by(code: CodeType) -> Iterator[str]:
+    """The variables of which it assigns a part, or on which it calls a method that works in place."""
+    flow = flow_of(code)
+    for at, instruction in enumerate(flow.instructions):
+        operands = stacks_of(flow).operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []
+        is_an_edit = instruction.role is Role.WRITE or any(_EDITS.fullmatch(str(it.detail)) for it in operands[:1])
+        for whole in (operands[1:2] if instruction.role is Role.WRITE else operands[:1]) if is_an_edit else ():
+            while whole.operands:
+                whole = whole.operands[0]
+            yield str(whole)
+
+
+def _module_of(function: FunctionType) -> ModuleType | None:
+    """None for a decorator's wrapper, which has the name of another."""
+    module = sys.modules.get(function.__module__)
+    return module if module is not None and vars(module) is function.__globals__ else None
+
+
+def _runs_alone(function: FunctionType) -> bool:
+    """Whether it names no other code than Python's, torch's and NumPy's."""
+    names = (name for code in nested_codes(function.__code__) for name in code.co_names)
+    named = (function.__globals__.get(name, sys.modules.get(name)) for name in names)
+    return all(is_runtimes(it) if is_of_a_package(it) else not callable(it) for it in named)
