@@ -24,7 +24,7 @@ from .interpreter import Role, assigned_attributes, assigns_globals, nested_code
 from .stack import stacks_of
 from .variables import UNBOUND, codes_of, functions_of
 
-_OF_ITS_OWN = re.compile(r"warn|logged|printed|shown|progress|verbos|init|ready|loaded|cache|memo(?!ry)", re.IGNORECASE)
+_OF_ITS_OWN = re.compile(r"warn|logged|printed|shown|progress|tqdm|verbos|init|ready|loaded|cache|memo(?!ry)", re.I)
 _EDITS = re.compile(r"update|setdefault|append(left)?|extend|add|insert|pop(left)?|clear|[a-z]\w*[a-z]_")
 
 
