@@ -66,9 +66,8 @@ class Decision:
     def is_handed_out(self, method: Method) -> bool:
         """Whether it is no hook, and none of this code calls it. A timer or a thread then does."""
         is_called = any((*method.path, CALLED) in it.sets for it in self._all)
-        return (
-            not is_called and (len(method.path) > 2 or not method.path[-1].startswith("on_")) and not method.parameters
-        )
+        is_a_hook = bool(method.parameters) or (len(method.path) == 2 and method.path[-1].startswith("on_"))
+        return not is_called and not is_a_hook
 
     def is_computed(self, path: Path) -> bool:
         """Whether it is a local variable, or the result of a method or a function."""
@@ -226,7 +225,7 @@ class Decision:
         holders = [self.value_of(path[:length]) for length in range(2, len(path) + 1)]
         if any(it is owner for it in holders for owner in self._owners.values()):  # Any code may have set that.
             return "unknown"
-        if type(value) in (bool, str) or any(map(_shows_the_world, holders)):
+        if is_a_flag(value) or any(map(_shows_the_world, holders)):
             return "world"
         is_count = amount_of(value) is not None and (len(path) == 2 or type(value) is int)  # Not another's last loss.
         return None if is_count else "unknown"
