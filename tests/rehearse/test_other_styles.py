@@ -251,10 +251,20 @@ def test_a_value_in_the_environment_or_a_package_is_named(name, change, use, ver
     assert names(verdict_on(script))[0] == name
 
 
-def test_state_in_a_file_outside_the_folder_is_pointed_out(verdict_on):
+def test_a_value_that_comes_from_a_file_outside_the_folder_cannot_be_judged(verdict_on):
     script = BARE.edited(
-        *("w.data, _, baseline, first = torch.load(path)", "w.data, hidden, _, first = torch.load(path)\n    READ"),
-        *("READ", "baseline = float(open('best.txt').read())"),
-        *("    if step % 4 == 3:\n", "    if step % 4 == 3:\n        open('best.txt', 'w').write(repr(baseline))\n"),
+        *(
+            "w.data, _, baseline, first = torch.load(path)",
+            "w.data, hidden, baseline, first = torch.load(path)\n    READ",
+        ),
+        *("READ", "gain = float(open('gain.txt').read())"),
+        *("if os.path.exists(path):", "gain = 1.0\nif os.path.exists(path):"),
+        *("baseline).square()", "baseline).square() * gain"),
+        *(
+            "    if step % 4 == 3:\n",
+            "    if step % 4 == 3:\n        open('gain.txt', 'w').write(repr(gain := gain / 3))\n",
+        ),
     )
-    assert "read best.txt as later steps had left it" in str(verdict_on(script))
+    verdict = verdict_on(script)
+    assert verdict.verdict == "unknown" and "read gain.txt as later steps had left it" in str(verdict)
+    assert verdict_on(script.edited("gain = float(open", "_ = float(open")).verdict == "differs"

@@ -35,6 +35,7 @@ _LOG_WORDS = {"log", "logs", "loss", "losses", "metrics", "history", "results", 
 _DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "test"}
 _TOOLS_OWN = re.compile(r"\.git|\.aim|mlruns|mlflow\.db(-\w+)?|wandb")
 _LOCK_BYTES = 100  # A larger lock file lists packages.
+_NOTE_BYTES = 256
 _SEARCHED_FILES = 20_000
 
 
@@ -115,6 +116,14 @@ def harm_of(flags: int) -> Harm | None:
 def holds_lines(path: Path) -> bool:
     """By its name. Several programs may add to such a file."""
     return path.suffix in (".log", ".out", ".err", *_TABLES)
+
+
+def numbers_in(path: Path) -> list[str]:
+    """As written, of a file that is small enough to be a note of a few values."""
+    with suppress(OSError):
+        if path.stat().st_size <= _NOTE_BYTES:
+            return re.findall(r"-?\d[\d.]*(?:e[-+]?\d+)?", path.read_text(encoding="latin-1"))
+    return []
 
 
 def _words(path: Path) -> set[str]:

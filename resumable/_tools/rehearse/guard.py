@@ -134,7 +134,7 @@ class Guard:
                 self.on_read(path)
             elif path not in self._read_back and self.boundary.is_output(path):
                 self._read_back.add(path)
-                self._journal.note("read back", path=str(path))
+                self._journal.note("read back", path=str(path), numbers=files.numbers_in(path))
 
     def _renamed(self, source: object, target: object, *folders: object) -> None:
         if (old := _entry(source)) and (new := _entry(target)):

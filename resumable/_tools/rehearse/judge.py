@@ -182,8 +182,11 @@ class Judge:
         return replace(self._differs("the resumed run started from nothing.", [cause]), step=self._stop + 1)
 
     def _differs(self, reason: str, causes: list[Cause], notes: list[str] | None = None) -> Verdict:
-        notes = [*(notes or ()), *self._about_files_read_back()]
-        return Verdict("differs", f"Not exact: {reason}", causes, notes, self._alternative())
+        numbers = {it for event in self._resumed.events.get("read back", ()) for it in event["numbers"]}
+        misread = [suspect.cause for suspect in self._suspects if suspect.resumed_as in numbers]
+        if (read_back := self._about_files_read_back()) and causes and causes[0] in misread:
+            return unknown(f"{causes[0].name} differs, and may come from outside the scratch folder.", *read_back)
+        return Verdict("differs", f"Not exact: {reason}", causes, [*(notes or ()), *read_back], self._alternative())
 
     def _about_files_read_back(self) -> list[str]:
         paths = [shown_path(event["path"]) for event in self._resumed.events.get("read back", ())]
