@@ -55,7 +55,7 @@ def assert_command_resumes(
         resume: The words to add to the command to make it resume, if it does not do so by itself.
         after: Resume from the first checkpoint from this optimizer step on.
         steps: How many optimizer steps to compare. By default, past another checkpoint and an epoch's end.
-        allow: The hosts and programs that the script may send to, as for `--allow`.
+        allow: The hosts and programs that the script may send to, or `"unwatched"`, as for `--allow`.
 
     Raises:
         AssertionError: The resume is not exact, with the likeliest cause first, or that could not be told.

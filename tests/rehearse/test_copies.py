@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from .test_warden import contents, create, create_database, rehearse, rehearse_lines, unwatched  # noqa: F401
+from .test_warden import PRELUDE, contents, create, create_database, rehearse, rehearse_lines, unwatched  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets the calls be watched.")
 
@@ -201,6 +201,11 @@ DISPLACING = {
     "written over": "log = open('a.log', 'w'); time.sleep(0.005); log.write('x' * 99); log.close()",
     "made by creat": "log = libc.creat(b'a.log', 0o644); time.sleep(0.005); os.write(log, b'x' * 99); os.close(log)",
     "open for reading too": "log = open('a.log', 'w+'); time.sleep(0.005); log.write('x' * 99); log.close()",
+    "edited": "open('a.log', 'a'); f = open('a.log', 'rb+', 0); time.sleep(0.005); f.write(b'x' * 999)",
+    "cut": "log = open('a.log', 'w'); time.sleep(0.005); log.truncate(1); log.write('x' * 99); log.close()",
+    "written after a seek": "f = open('a.log', 'wb', 0); time.sleep(0.005); f.seek(3); f.write(b'x' * 99); "
+    "f.seek(0); f.write(b'x' * 200)",
+    "by several at once": "sh('(for i in 1 2 3; do (echo xxxxx; echo xxxxx; echo xxxxx) & done; wait) > a.log')",
     "deleted": "sh('rm -f a.log')",
     "replaced": "open('draft', 'w'), os.replace('draft', 'a.log')",
 }
@@ -213,36 +218,45 @@ def test_no_line_of_another_program_is_lost_at_any_timing(way, is_users, project
     assert_no_line_is_lost(DISPLACING[way], is_users, project)
 
 
-@pytest.mark.usefixtures("unwatched")
-@pytest.mark.parametrize(
-    "way",
-    [
-        DISPLACING["written over"],
-        "import logging; log = logging.FileHandler('a.log', 'w'); time.sleep(0.005); log.stream.write('x' * 99)",
-        "log = os.open('a.log', os.O_WRONLY | os.O_TRUNC); time.sleep(0.005); os.write(log, b'x' * 99)",
-    ],
-)
-def test_nor_without_seccomp(way, project):
-    assert_no_line_is_lost(way, True, project)
+EDITS = {
+    "a new header": "f = open(a, 'w+'); f.write('a\\n1\\n'); f.seek(0); rows = f.readlines()[1:]; f.seek(0)\n"
+    "f.write('a,b\\n'); f.writelines(rows); f.close()",
+    "a status": "f = open(a, 'w')\nfor text in ('long', 'a', 'longer'): f.seek(0); f.write(text); f.truncate()",
+    "in place": "f = open(a, 'r+'); f.read(); f.write('more'); f.seek(1); f.write('x'); f.close()",
+    "cut by its name": "os.truncate(a, 0); open(a, 'a').write('abc'); libc.truncate(a.encode(), ctypes.c_long(2))",
+    "cut and grown by a program": "sh(f'truncate -s 0 {a}; echo abc >> {a}; truncate -s 2 {a}; truncate -s 5 {a}')",
+    "cut while it appends": "open(a, 'w'); f = open(a, 'a'); f.write('abc'); f.truncate(1); f.write('d'); f.close()",
+    "by offsets": "f = os.open(a, os.O_RDWR | os.O_TRUNC); os.pwrite(f, b'far', 9); os.writev(f, [b'a', b'', b'bc'])\n"
+    "os.pwritev(f, [b'12', b'34'], 10); os.lseek(g := os.dup(f), 1, 0); os.write(g, b'!'); os.write(f, b'?')",
+    "by dd": "sh(f'echo abcdef > {a}; printf XY | dd of={a} bs=1 seek=2 conv=notrunc status=none')",
+    "copied onto": "import shutil; open(f'{out}/b', 'w').write('b' * 99)\n"
+    "shutil.copyfile(f'{out}/b', a); sh(f'cp {out}/b {a}')",
+    "by two writers": "f, g = open(a, 'wb', 0), open(a, 'wb', 0); f.write(b'abcd'); g.write(b'XY'); f.write(b'e')",
+}
 
 
-@pytest.mark.parametrize(
-    "lines",
-    [
-        "open('a.log', 'r+')",
-        "os.truncate('a.log', 0)",
-        "libc.truncate(b'a.log', ctypes.c_long(0))",
-        "sh('truncate -s 0 a.log')",
-        "open('a.log', 'a').truncate(0)",
-    ],
-)
-def test_an_edit_inside_a_log_stops_the_script(lines, project):
+@pytest.mark.parametrize("is_users", [True, False])
+@pytest.mark.parametrize("way", EDITS)
+def test_a_script_that_edits_its_log_gets_what_a_real_run_gets(way, is_users, project):
+    create(project, "real.log", *["a.log"] * is_users)
+    lines = f"os.path.exists(a) or open(a, 'w').write('weeks of work')\n{EDITS[way]}\nprint(open(a, 'rb').read())"
+    (project / "out").mkdir()
+    real = subprocess.check_output([sys.executable, "-c", f"{PRELUDE}a = 'real.log'\n{lines}", "out"], text=True)
+    assert rehearse_lines(f"a = 'a.log'\n{lines}").output == [real.strip(), "reached its end"]
+    assert Path("a.log").read_text() == ("weeks of work" if is_users else Path("real.log").read_text())
+
+
+def test_its_own_lines_are_not_kept_when_it_writes_over_them(project):
+    assert not rehearse_lines(f"a = 'a.csv'\n{EDITS['a new header']}").notes
+
+
+def test_cutting_a_locked_log_stops_the_script(project):
     create(project, "a.log")
-    assert "about to replace lines in a log" in rehearse_lines(lines).reason
-    assert Path("a.log").read_text() == "weeks of work"
+    verdict = rehearse_lines("import fcntl; fcntl.flock(log := open('a.log', 'r+'), fcntl.LOCK_EX); log.truncate(1)")
+    assert "a log that is locked" in verdict.reason and Path("a.log").read_text() == "weeks of work"
 
 
-def test_cutting_a_log_to_its_own_length_does_not(project):
+def test_a_log_may_be_cut_to_its_own_length(project):
     lines = "log = open('a.log', 'x'); log.write('x'); log.truncate(); sh('sort -o b.log a.log; cp b.log c.log')"
     assert rehearse_lines(lines).output == ["reached its end"] and Path("c.log").read_text() == "x\n"
 
@@ -265,20 +279,19 @@ def test_one_that_no_link_can_keep_stops_the_script(project):
     assert Path("a.log").read_text() == "weeks of work"
 
 
-def test_a_script_that_fails_on_what_it_reads_back_is_told_why(project):
-    verdict = rehearse_lines(
-        "log = open('a.txt', 'w+'); log.write('1'); log.seek(0); log.write('2'); log.seek(0); assert log.read() == '2'"
-    )
-    assert "a.txt went to the end" in str(verdict)
+def test_so_does_deleting_an_empty_one_to_which_a_line_may_come(project):
+    Path("a.log").touch()
+    no_links = "sys.modules['resumable._tools.rehearse.copies']._link = lambda *names: False"
+    assert "cannot be kept by a hard link" in rehearse_lines(f"{no_links}; os.remove('a.log')").reason
 
 
 @pytest.mark.usefixtures("unwatched")
 @pytest.mark.parametrize("line", ["echo x > a.log", "echo x | tee a.log"])
 def test_without_seccomp_a_log_on_a_command_line_comes_back(line, project):
     create(project, "a.log")
-    rehearse_lines(f"sh({line!r})")
+    rehearse_lines(f"sh({line!r})", allow="unwatched")
     assert Path("a.log").read_text() == "weeks of work"
-    rehearse(["sh", "-c", line])
+    assert rehearse(["sh", "-c", line], allow="unwatched").notes[0].startswith("Kept your a.log")
     assert Path("a.log").read_text() == "weeks of work"
 
 

@@ -163,10 +163,16 @@ def unwatched():
     personality(before)
 
 
-def test_a_system_that_cannot_watch_is_named_and_python_is_still_guarded(project, unwatched):
+def test_a_system_that_cannot_watch_starts_nothing_unasked(project, unwatched):
     create(project, "mine/run7")
-    verdict = rehearse_lines("open('mine/run7', 'w')")
-    assert "about to write" in verdict.reason and "Linux 5.9" in verdict.notes[0], str(verdict)
+    verdict = rehearse_lines(WAYS["fopen"], allow="*")
+    assert verdict.status == 2 and "Linux 5.9" in verdict.reason and "--allow unwatched" in str(verdict), str(verdict)
+    assert (project / "mine" / "run7").read_text() == "weeks of work"
+
+
+def test_there_python_is_still_guarded(project, unwatched):
+    create(project, "mine/run7")
+    assert "about to write" in rehearse_lines("open('mine/run7', 'w')", allow="unwatched").reason
 
 
 UNWATCHED_WAYS = {
@@ -190,7 +196,7 @@ def test_there_a_writer_is_stopped_by_the_names_that_it_is_given(way, project, u
     create_database(project / "mine" / "state.db"), create_database(project / "mine" / "a.db")
     before = contents(project / "mine")
     paths = f"sys.path += {sys.path}\n"
-    verdict = rehearse_lines(paths + UNWATCHED_WAYS[way])
+    verdict = rehearse_lines(paths + UNWATCHED_WAYS[way], allow="unwatched")
     assert contents(project / "mine") == before
     assert verdict.status == 2 and "about to" in verdict.reason and "{dir}" in str(verdict), str(verdict)
 
@@ -203,9 +209,10 @@ def test_there_data_can_still_be_prepared_and_read(project, unwatched):
         "sh(f'ls . data > /dev/null; echo > notes.txt'), sh(f'cp {out}/a.zip {out}/b.zip')\n"
         "subprocess.run([sys.executable, '-c', '', 'mine/last.pt'])\n"
         "assert sqlite3.connect('samples.db').execute('select x from t').fetchall() == [(1,)]\n"
-        "for name in ('new.db', 'new.db', ':memory:'): sqlite3.connect(name).execute('pragma user_version = 1')"
+        "for name in ('new.db', 'new.db', ':memory:'): sqlite3.connect(name).execute('pragma user_version = 1')",
+        allow="unwatched",
     )
-    assert verdict.output == ["reached its end"] and "samples.db" in verdict.notes[1], str(verdict)
+    assert verdict.output == ["reached its end"] and "samples.db" in verdict.notes[0], str(verdict)
 
 
 def test_a_program_may_not_copy_a_new_checkpoint_out(project):

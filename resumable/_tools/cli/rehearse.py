@@ -34,7 +34,11 @@ def add_to(commands: Any) -> None:
         "--time-limit", type=float, default=TIME_LIMIT, metavar="SECONDS", help="for each start; default: %(default)g"
     )
     parser.add_argument(
-        "--allow", action="append", default=[], metavar="SERVER", help="a host or program that the script may send to"
+        "--allow",
+        action="append",
+        default=[],
+        metavar="SERVER",
+        help="a host or program that the script may send to; or `unwatched`, to run on a system without seccomp",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="as in: python train.py --out {dir}")

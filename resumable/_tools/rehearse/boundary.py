@@ -2,7 +2,7 @@
 
 It may make new files, but no checkpoint once it trains. It may not change a file of the user's that may hold state.
 Any other that it replaces or deletes, such as a log, is kept first and put back after the rehearsal.
-Another program may be adding to a log, so no line of one is written over: all that the script writes goes to its end.
+Another program may be adding to a log, so each version of one is kept, whoever has made it.
 The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
 """
 
@@ -24,7 +24,6 @@ from .journal import Plan, first_event
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
 _SEARCH_SECONDS, _DAY = 1.0, 24 * 3600
-_APPENDED = ".appended"  # The suffix of the mark of a log that the script has not asked to append to.
 _LEFTOVER = "user.resumable.leftover"  # An extended attribute, with the size and the time that the file was left with.
 
 
@@ -47,20 +46,14 @@ class Boundary:
             return
         if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
             self._refuse("write", path)
-        if harm is Harm.EDIT and self.is_shared_log(path) and _has_content(path) and not self.holds_users_state(path):
-            self.refuse_edit(path)
         self._put(path, is_checkpoint, harm)
 
-    def flags_for(self, path: Path, flags: int) -> int:
-        """To open it with, once `write` has let that pass. A log that was to be emptied is empty by now."""
-        is_a_file = os.path.isfile(path) or not os.path.lexists(path)
-        writes_a_log = flags & (os.O_WRONLY | os.O_RDWR) and is_a_file and self.is_shared_log(path)
-        if writes_a_log and not flags & os.O_APPEND:
-            self._mark(path).with_suffix(_APPENDED).write_bytes(os.fsencode(path))
-        return flags & ~os.O_TRUNC | os.O_APPEND if writes_a_log else flags
+    def keep_lines(self, log: Path, lines: bytes) -> None:
+        """That the script is about to write over."""
+        copies.keep_part(log, copies.folder_for(log, self._mark(log).name, self._plan), lines)
 
-    def refuse_edit(self, log: Path) -> NoReturn:
-        self._refuse("replace lines in a log, to which another program may add,", log)
+    def refuse_cut(self, log: Path) -> NoReturn:
+        self._refuse("replace by a shorter one a log that is locked, deleted or not yours,", log)
 
     def move(self, old: Path, new: Path) -> None:
         if not self._is_scripts(old):  # As a draft is.
@@ -138,7 +131,8 @@ class Boundary:
 
     def is_shared_log(self, path: Path) -> bool:
         """Whether another program may add lines to it, even if the script has made it."""
-        if not files.holds_lines(path) or self.is_scratch(path) or self._is_free(path):
+        is_a_file = os.path.isfile(path) or not os.path.lexists(path)
+        if not (files.holds_lines(path) and is_a_file) or self.is_scratch(path) or self._is_free(path):
             return False
         return not files.can_be_made_again(path, Path(self._plan.project), is_training=self._is_training())
 
@@ -168,10 +162,11 @@ class Boundary:
                 self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
             is_a_log = self.is_shared_log(file) and not file.is_symlink()
             if is_users or copies.has_users(folder) or is_a_log:
-                # A copy of a log would miss a line that comes just after it. One that is only moved loses none.
-                folder, must_link = copies.folder_for(file, folder.name, self._plan), is_a_log and _has_content(file)
-                must_link &= is_users or harm is not Harm.EDIT
-                if not copies.keep(file, folder, harm, is_users=is_users, may_copy=not must_link) and must_link:
+                # A copy of a log would miss a line that comes just after it. An edit loses none, and nor does a move.
+                must_link = is_a_log and (is_users or harm is not Harm.EDIT)
+                folder = copies.folder_for(file, folder.name, self._plan)
+                is_kept = copies.keep(file, folder, harm, is_users=is_users, may_copy=not must_link)
+                if must_link and not is_kept and (harm is Harm.UNLINK or _has_content(file)):
                     self._refuse_unless_gone(file)
 
     def _refuse_unless_gone(self, log: Path) -> None:
@@ -241,10 +236,6 @@ def label_leftovers(plan: Plan) -> None:
             is_obstacle = path.is_file() and files.may_hold_state(path, Path(plan.project), is_training=True)
             if sys.platform == "linux" and is_obstacle and not files.is_checkpoint(path):
                 os.setxattr(path, _LEFTOVER, _version(path), follow_symlinks=False)
-
-
-def appended_logs(plan: Plan) -> list[str]:
-    return sorted(os.fsdecode(mark.read_bytes()) for mark in plan.marks.glob(f"*{_APPENDED}"))
 
 
 def _is_leftover(path: Path) -> bool:

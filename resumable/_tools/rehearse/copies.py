@@ -69,10 +69,7 @@ def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False, may_co
 
     Of two processes that get here, the first has the user's version.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    if not has_users(folder):
-        _draft(folder, os.fsencode(file)).replace(folder / _ORIGIN)
-    kept = folder / (_USERS if is_users else f"{_VERSION}{time.time_ns()}-{os.getpid()}")
+    kept = _place_for(file, folder, is_users=is_users)
     # A later version is edited where it is, since the script's processes may share it under a lock.
     is_edited_in_place = harm is Harm.EDIT and not is_users and not _is_same(file, folder / _USERS)
     with suppress(FileNotFoundError):  # Another rank has just deleted it.
@@ -87,6 +84,18 @@ def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False, may_co
         if not os.path.lexists(kept):
             draft.rename(kept)
     return False
+
+
+def keep_part(file: Path, folder: Path, content: bytes) -> None:
+    place = _place_for(file, folder, is_users=False)
+    _draft(folder, content).rename(place)
+
+
+def _place_for(file: Path, folder: Path, *, is_users: bool) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not has_users(folder):
+        _draft(folder, os.fsencode(file)).replace(folder / _ORIGIN)
+    return folder / (_USERS if is_users else f"{_VERSION}{time.time_ns()}-{os.getpid()}")
 
 
 def _draft(folder: Path, content: bytes | None = None) -> Path:

@@ -5,9 +5,7 @@ It is in place before the script's first line, so it imports only the standard l
 
 from __future__ import annotations
 
-import builtins
 import functools
-import io
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +18,6 @@ from .boundary import Boundary, followed, unfollowed
 from .journal import Journal
 
 _WRITING = os.O_WRONLY | os.O_RDWR
-_BEFORE_THE_OPENER = 6  # Arguments of `open` after its mode, with which one would be the opener.
 
 
 class Guard:
@@ -98,31 +95,6 @@ class Guard:
             return read(filename, *rest, **options)
 
         package.serialize_file, package.safe_open = serialize_file, safe_open
-
-    def watch_opens(self) -> None:
-        """In place of a warden, which opens a log to append whatever the script has asked for."""
-        open_number, open_file = os.open, io.open
-
-        def as_allowed(target: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-            if dir_fd is None and (path := _resolved(target)) and self._may_write_a_log(path):
-                self.audit("open", (target, None, flags))
-                flags = self.boundary.flags_for(path, flags)
-            return open_number(target, flags, mode, dir_fd=dir_fd)
-
-        def with_opener(file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
-            writes = isinstance(mode, str) and not set(mode).isdisjoint("wx+")
-            if writes and len(rest) < _BEFORE_THE_OPENER and (path := _resolved(file)) and self._may_write_a_log(path):
-                options["opener"] = options.get("opener") or functools.partial(as_allowed, mode=0o666)
-            return open_file(file, mode, *rest, **options)
-
-        # A partial does not become a method where a class holds it, and nor do the originals.
-        os.open, builtins.open = functools.partial(as_allowed), functools.partial(with_opener)
-        io.open = builtins.open
-        if open_number in os.supports_dir_fd:
-            os.supports_dir_fd.add(os.open)
-
-    def _may_write_a_log(self, path: Path) -> bool:
-        return not getattr(self._thread, "paused", False) and self.boundary.is_shared_log(path)
 
     def _opened(self, target: object, mode: object, flags: int) -> None:
         if flags & _WRITING:

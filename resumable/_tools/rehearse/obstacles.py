@@ -7,8 +7,8 @@ import shlex
 from typing import Any
 
 from ..._report import abridge
-from .boundary import appended_logs
 from .files import files_in
+from .servers import UNWATCHED
 from .starts import Start
 from .verdict import Verdict
 
@@ -19,6 +19,10 @@ _NO_UPLOADS = (
     "That could change a checkpoint on a server. Turn it off for the rehearsal, and have the script save to {dir}."
 )
 _WHILE_ANOTHER_WRITES = "Have the script keep that file in {dir}. Or start it there: env -C {dir} python ..."
+_AT_YOUR_RISK = (
+    f"Python's own writes are still watched. If no shell script and no library in C writes your files outside {{dir}}, "
+    f"pass --allow {UNWATCHED}."
+)
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
@@ -29,6 +33,9 @@ def unknown(reason: str, *advice: str, **fields: Any) -> Verdict:
 
 def halted(start: Start, which: str) -> Verdict | None:
     """The verdict, if this start has failed or had to be stopped."""
+    if (event := start.first("unwatched")) and UNWATCHED not in start.plan.allowed:
+        reason = f"{which} was not started, since your files cannot be kept from every writer here: {event['reason']}."
+        return unknown(reason, _AT_YOUR_RISK)
     if event := start.first("refused"):
         if event["server"]:
             reason = f"{which} was about to {event['deed']} {event['path']}, and was stopped."
@@ -45,17 +52,13 @@ def halted(start: Start, which: str) -> Verdict | None:
         if event := next((event for event in start.events.get("denied", ()) if not event["server"]), None):
             reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
             return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
-        logs = abridge(appended_logs(start.plan), 3)
-        advice = [
-            f"All writes to {logs} went to the end. If the script seeks there and reads back, keep it in {{dir}}."
-        ]
-        return unknown(f"{which} failed, with {how}.", *advice * bool(logs), output=start.last_output())
+        return unknown(f"{which} failed, with {how}.", output=start.last_output())
     return None
 
 
 def about_files(start: Start) -> list[str]:
     """How the user's files were guarded, where that may matter."""
-    notes = [start.unwatched] if start.unwatched else []
+    notes = []
     denied = start.events.get("denied", ())
     if paths := [event["path"] for event in denied if not event["server"]]:
         notes.append(f"Kept read-only, outside the scratch folder: {abridge(paths, 3)}.")

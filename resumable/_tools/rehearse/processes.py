@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from .journal import PLAN_VARIABLE, Journal, Plan
-from .servers import past_a_guard
+from .servers import without_a_warden
 
 _STARTUP = Path(__file__).with_name("startup")
 # As a package of its own, so that neither torch nor the rest of this one is imported.
@@ -38,7 +38,7 @@ class Job:
             command = [sys.executable, "-I", "-S", "-B", "-c", _WARDEN, str(_STARTUP.parents[1]), *command]
         else:
             Journal(plan).note("unwatched", reason="it takes Linux")
-            command = past_a_guard(command)
+            command = without_a_warden(command, plan.allowed)
         with self.output.open("wb") as output:
             self._first = subprocess.Popen(
                 command,

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 
 from . import files
 
+UNWATCHED = "unwatched"  # Among what the user allows: to run the script where its system calls cannot be held.
 _READING = ("GET", "HEAD", "OPTIONS", "PROPFIND", "CONNECT")
 # A download may have to ask for a token first, or ask the Hub about some paths.
 _BEFORE_A_DOWNLOAD = re.compile(r"^/(latest/api/)?token$|/oauth2/(v[\d.]+/)?token$|^/api/.+/paths-info/")
@@ -56,7 +57,7 @@ def is_allowed(name: str, allowed: Sequence[str]) -> bool:
 def with_addresses(allowed: Sequence[str]) -> list[str]:
     """Also under the numbers of their hosts, which are all that a system call shows."""
     found = list(allowed)
-    for host, port in map(host_and_port, allowed):
+    for host, port in (host_and_port(name) for name in allowed if name != UNWATCHED):
         with suppress(OSError, UnicodeError):
             found += (joined(str(info[4][0]), port or "*") for info in socket.getaddrinfo(host, None))
     return found
@@ -120,8 +121,10 @@ def commands_in(words: Sequence[str]) -> Iterator[list[str]]:
         yield rest
 
 
-def past_a_guard(command: Sequence[str]) -> list[str]:
-    """Where no warden watches, Python starts a shell, so that its guard sees the files in the line."""
+def without_a_warden(command: Sequence[str], allowed: Sequence[str]) -> list[str]:
+    """Nothing, unless the user allows it. Then Python starts a shell, so that its guard sees the files in the line."""
+    if UNWATCHED not in allowed:
+        return [sys.executable, "-I", "-c", ""]
     is_a_line = os.name == "posix" and any(_SHELL.fullmatch(os.path.basename(word)) for word in command)
     return [sys.executable, "-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"] * is_a_line + list(command)
 

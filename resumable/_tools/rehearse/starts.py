@@ -54,16 +54,6 @@ class Start:
         """Whether the script came to its own end."""
         return self.status == 0 and "done" not in self.events
 
-    @property
-    def unwatched(self) -> str | None:
-        """The warning, if no warden sees its system calls."""
-        event = self.first("unwatched")
-        return (
-            f"Your files are kept from writers in C and other programs only in part: {event['reason']}."
-            if event
-            else None
-        )
-
     @cached_property
     def ranks(self) -> list[int]:
         return sorted(int(path.name.rpartition("-")[2]) for path in self.plan.records.glob("steps-*"))
@@ -123,7 +113,6 @@ def run(
             if is_interrupted():
                 raise KeyboardInterrupt
             catch_up()
-            progress.warn(start.unwatched)
             progress.show(start.last_step, start.stop)
             start.timed_out = start.status is None and time.monotonic() - began > seconds
             if time.monotonic() - searched > _SEARCH_SECONDS:
@@ -150,17 +139,11 @@ class Progress:
         self._file = file
         self._bar: tqdm | None = None
         self._stop: int | None = None
-        self._warning: str | None = None
 
     def say(self, text: str) -> None:
         if self._file is not None:
             tqdm.write(text, file=self._file)
             self._file.flush()
-
-    def warn(self, warning: str | None) -> None:
-        if warning is not None and warning != self._warning:
-            self._warning = warning
-            self.say(warning)
 
     def show(self, step: int, stop: int | None) -> None:
         if stop is not None and stop != self._stop:

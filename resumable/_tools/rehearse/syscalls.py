@@ -15,11 +15,16 @@ import struct
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 # For each processor: its AUDIT_ARCH, the number of seccomp(2), and those of the calls that are held.
 _X86 = {"open": 2, "truncate": 76, "rename": 82, "mkdir": 83, "creat": 85, "link": 86, "unlink": 87, "symlink": 88}
 _X86 |= {"openat": 257, "mkdirat": 258, "unlinkat": 263, "renameat": 264, "linkat": 265, "symlinkat": 266}
 _ARM = {"mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "truncate": 45, "openat": 56}
+_X86 |= {"write": 1, "pwrite": 18, "writev": 20, "pwritev": 296, "pwritev2": 328}
+_X86 |= {"sendfile": 40, "splice": 275, "copy_file_range": 326}
+_ARM |= {"write": 64, "pwrite": 68, "writev": 66, "pwritev": 70, "pwritev2": 287}
+_ARM |= {"sendfile": 71, "splice": 76, "copy_file_range": 285}
 _PROCESSORS = {
     "x86_64": (0xC000003E, 317, _X86 | {"renameat2": 316, "openat2": 437, "connect": 42, "ftruncate": 77}),
     "aarch64": (0xC00000B7, 277, _ARM | {"renameat2": 276, "openat2": 437, "connect": 203, "ftruncate": 46}),
@@ -27,6 +32,7 @@ _PROCESSORS = {
 _IO_URING_SETUP = 425  # A ring opens files without a call. Its users fall back, as they do under Docker.
 _WITH_FOLDERS = re.compile(r"(open|mkdir|link|rename)at2?$")
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+_COPIES = {"sendfile": 0, "splice": 2, "copy_file_range": 2}  # With the argument that they write to.
 CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # Instructions of classic BPF.
@@ -34,10 +40,19 @@ _NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16  # In struct seccomp_data.
 _ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
 _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1, 4, 8, 32
 _RECEIVE, _SEND, _ADD_FILE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40182103, 1
+_AT_THAT_NUMBER, _VECTOR = 1, struct.Struct("QQ")
 _NOTIFICATION, _RESPONSE, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("Q4I")
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
 _AT_FDCWD, _PATH_MAX = -100, 4096
 _HOST_AT, _ADDRESS_SIZE = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}, 24  # In struct sockaddr.
+
+
+class Opened(NamedTuple):
+    """How a descriptor has its file open."""
+
+    position: int
+    flags: int
+    is_locked: bool
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,9 @@ class Call:
 
     @property
     def kind(self) -> str:
-        """Its name, in the form that takes no folders."""
+        """Its name, in the form that takes no folders. All that write are a "write" or a "copy"."""
+        if "write" in self.name or self.name in _COPIES:
+            return "copy" if self.name in _COPIES else "write"
         return _WITH_FOLDERS.sub(r"\1", self.name)
 
     @property
@@ -80,8 +97,25 @@ class Call:
         return self.arguments[_FLAGS_ARGUMENT.get(self.name, 0) + 1] & 0o7777 & ~int(umask, 8)
 
     def open_file(self) -> str:
-        """Of a connect or an ftruncate: its socket or file, as this process can reach it."""
-        return f"/proc/{self.thread}/fd/{self.arguments[0]}"
+        """Of a call that takes a descriptor: its socket or file, as this process can reach it."""
+        return f"/proc/{self.thread}/fd/{self.arguments[_COPIES.get(self.name, 0)]}"
+
+    def opened(self) -> Opened:
+        words = Path(f"/proc/{self.thread}/fdinfo/{self.arguments[0]}").read_bytes().split()
+        return Opened(int(words[1]), int(words[3], 8), b"lock:" in words)
+
+    def position(self) -> int:
+        """Of a write."""
+        offset = ctypes.c_int64(self.arguments[3]).value if self.name.startswith("pwrite") else -1
+        return offset if offset >= 0 else self.opened().position
+
+    def data(self) -> bytes:
+        """Of a write."""
+        _, address, count, *_ = self.arguments
+        if "writev" not in self.name:
+            return _memory(self.thread, address, count)
+        parts = _VECTOR.iter_unpack(_memory(self.thread, address, count * _VECTOR.size))
+        return b"".join(_memory(self.thread, *part) for part in parts)
 
     def peer(self) -> tuple[str, int] | str | None:
         """Of a connect: a host and a TCP port, or the path of a Unix socket. None if it is neither."""
@@ -148,14 +182,12 @@ class Listener:
         with suppress(FileNotFoundError):
             fcntl.ioctl(self._descriptor, _SEND, _RESPONSE.pack(call.id, result, 0, 0))
 
-    def open_instead(self, call: Call, path: Path, flags: int) -> None:
-        """Answer an open with the file as these flags open it."""
-        number = os.open(path, flags, call.mode())
-        try:
-            addition = bytearray(_ADDITION.pack(call.id, 0, number, 0, flags & os.O_CLOEXEC))
-            self.finish(call, fcntl.ioctl(self._descriptor, _ADD_FILE, addition))
-        finally:
-            os.close(number)
+    def give(self, call: Call, number: int, flags: int, *, in_place: bool) -> int:
+        """One of this process's files, under a new number or in place of the call's own. Returns its number there."""
+        place = (_AT_THAT_NUMBER, number, call.arguments[0]) if in_place else (0, number, 0)
+        return fcntl.ioctl(
+            self._descriptor, _ADD_FILE, bytearray(_ADDITION.pack(call.id, *place, flags & os.O_CLOEXEC))
+        )
 
 
 def adopt_orphans() -> None:

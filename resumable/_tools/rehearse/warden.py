@@ -23,7 +23,8 @@ from typing import NoReturn
 from . import copies, files, peers
 from .boundary import Boundary, followed, unfollowed
 from .journal import HALTED, PLAN_VARIABLE, Journal, Plan, Tail
-from .servers import is_allowed, is_changing_command, joined, past_a_guard
+from .logs import Logs
+from .servers import is_allowed, is_changing_command, joined, without_a_warden
 from .syscalls import CHANGING, Call, Listener, adopt_orphans
 
 _CANNOT_RUN = 126  # As a shell's exit status.
@@ -42,6 +43,7 @@ class _Warden:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._events = journal, Tail(journal.plan.events)
         self._boundary = Boundary(journal.plan, self._is_training, self._refuse)
+        self._logs = Logs(self._boundary)
         self._trains: dict[int, bool] = {}  # By the id of each Python process.
         self._caller = 0  # The thread whose call is being judged.
         self._denied: set[Path] = set()
@@ -61,15 +63,17 @@ class _Warden:
     def _judge(self, listener: Listener, call: Call) -> int | None:
         """The error that it is to fail with, or 0. None if it has been answered."""
         kind, boundary = call.kind, self._boundary
+        if kind in ("write", "copy"):
+            return self._logs.before_write(call)
         if kind in ("open", "creat"):
             return self._open(listener, call)
         if kind == "connect":
             return self._connect(call)
-        if kind == "ftruncate":
-            return self._resize(listener, call)
         if kind == "truncate":
             boundary.write(followed(call.path()))
-        elif kind == "mkdir":
+        if kind in ("truncate", "ftruncate"):
+            return None if self._logs.resize(listener, call) else 0
+        if kind == "mkdir":
             boundary.make_folder(unfollowed(call.path()))
         elif kind == "unlink":
             boundary.remove(unfollowed(call.path()))
@@ -94,18 +98,9 @@ class _Warden:
             if not may_only_read or files.is_checkpoint(path):
                 raise
             return self._deny(path, errno.EROFS)
-        if (safe := self._boundary.flags_for(path, flags)) == flags:
+        if not (flags & os.O_ACCMODE and self._boundary.is_shared_log(path)):
             return 0
-        listener.open_instead(call, path, safe)
-        return None
-
-    def _resize(self, listener: Listener, call: Call) -> int | None:
-        """Its open has been judged. Some programs cut a log to the length that it has, which is left undone."""
-        if not self._boundary.is_shared_log(path := followed(call.open_file())):
-            return 0
-        if os.stat(call.open_file()).st_size != call.arguments[1]:
-            self._boundary.refuse_edit(path)
-        listener.finish(call)
+        self._logs.open(listener, call, path)
         return None
 
     def _connect(self, call: Call) -> int:
@@ -232,11 +227,12 @@ def main(command: list[str]) -> None:
     except OSError as error:
         listeners.put(None)
         journal.note("unwatched", reason=str(error))
-        command = past_a_guard(command)
+        command = without_a_warden(command, journal.plan.allowed)
     else:
         journal.note("watched")
     try:
-        script = subprocess.Popen(command, start_new_session=True)
+        # With `start_new_session` some Pythons hold the GIL until the child has run, and its calls need the thread.
+        script = subprocess.Popen(command, preexec_fn=os.setsid)
     except OSError as error:
         print(error, flush=True)
         os._exit(_CANNOT_RUN)

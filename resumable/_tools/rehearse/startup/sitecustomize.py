@@ -86,8 +86,6 @@ def start() -> None:
     guard = _load(f"{_PACKAGE}.guard", _HERE.parent / "guard.py").Guard(journal)
     outlets = _load(f"{_PACKAGE}.outlets", _HERE.parent / "outlets.py").Outlets(journal, guard)
     sys.addaudithook(guard.audit)
-    if not outlets.has_warden:
-        guard.watch_opens()
 
     def attach() -> None:
         try:
