@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,11 @@ import torch
 # The names of the functions that draw, and of those that seed a generator or make a seeded one.
 DRAWING = re.compile(r"rand(om|n|int|perm|range)?(_like)?|(normal|uniform|bernoulli)_?|multinomial|choices?|shuffle")
 SEEDING = re.compile(r"seed|^(default_rng|Random|RandomState|Generator)$")
+
+
+def draws_unseeded(names: Collection[str]) -> bool:
+    """Of some code, by the names in it."""
+    return any(map(DRAWING.fullmatch, names)) and not any(map(SEEDING.search, names))
 
 
 def global_generators() -> tuple[Any, ...]:

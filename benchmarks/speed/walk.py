@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from resumable import ResumableState
 from resumable._format.native import encode
 from resumable._format.snapshot import CHANGES, SavedChanges, Snapshot
+from resumable._graph import Ignored
 from resumable._state import engine_of
 
 from .results import OURS, Result
@@ -49,6 +50,7 @@ def _beside_a_save(setup: Setup, state: ResumableState[Any, Any, Any]) -> Iterat
     entries, captured = engine.registry.entries(), engine.capture().entries
 
     def walk() -> Any:
+        engine.registry.tracker.changed_globals(entries, Ignored())
         changes = engine.registry.tracker.changes(entries, captured, ())
         return encode(Snapshot({CHANGES: SavedChanges(changes.stored())}))
 

@@ -20,6 +20,7 @@ HANDLE_PACKAGES = frozenset(
         *("_io", "_thread", "asyncio", "concurrent", "io", "logging", "queue", "socket", "threading", "weakref"),
         *("aim", "clearml", "comet_ml", "dvclive", "mlflow", "neptune", "swanlab", "trackio", "visdom", "wandb"),
         *("tensorboard", "tensorboardX", "matplotlib", "pygame", "loguru", "structlog", "absl.logging", "codecarbon"),
+        *("seaborn", "plotly", "bokeh"),
         *("alive_progress", "fastprogress", "progressbar", "rich", "tqdm", "click", "typer", "submitit", "psutil"),
         *("IPython", "ipykernel", "ipywidgets", "_pytest", "filelock", "fsspec", "h5py", "lmdb", "zarr"),
         *("boto3", "botocore", "httpx", "huggingface_hub", "requests", "urllib3", "yaml", "jinja2"),
@@ -32,11 +33,21 @@ HANDLE_PACKAGES = frozenset(
         "resumable",
     }
 )
-# The generators and counters of these only make up names.
-_NAMING_PACKAGES = ("datasets.fingerprint", "joblib", "sympy")
+# The globals of these only make up names, or compile code.
+_NAMING_PACKAGES = (
+    *("datasets.fingerprint", "joblib", "sympy", "attr", "networkx.utils.decorators"),
+    *("numba", "llvmlite", "omegaconf.grammar", "hydra.grammar", "antlr4"),
+)
 _RUNTIME_PREFIXES = tuple(f"{package}." for package in (*HANDLE_PACKAGES, *_NAMING_PACKAGES, "torch", "numpy"))
 # How the variables of the environment begin that change no step of a process which is running.
-IDLE_ENVIRONMENT = ("PYTHONHASHSEED", "TOKENIZERS_PARALLELISM", "WANDB_", "MLFLOW_", "PL_")
+IDLE_ENVIRONMENT = (
+    "PYTHONHASHSEED",
+    "TOKENIZERS_PARALLELISM",
+    "PL_GLOBAL_SEED",
+    "PL_SEED_WORKERS",
+    "WANDB_",
+    "MLFLOW_",
+)
 # The objects of these are tables, images and tokenizers, which are replaced rather than changed in place.
 READ_ONLY_PACKAGES = frozenset(
     {

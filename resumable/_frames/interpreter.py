@@ -268,6 +268,11 @@ def assigns_globals(code: CodeType) -> bool:
     return any(dis.opmap["STORE_GLOBAL"] in inner.co_code[::2] for inner in nested_codes(code))
 
 
+def assigns_closure(code: CodeType) -> bool:
+    """Whether it may assign a variable of the function that has made it."""
+    return bool(code.co_freevars) and not code.co_cellvars and dis.opmap["STORE_DEREF"] in code.co_code[::2]
+
+
 def assigned_attributes(code: CodeType) -> set[str]:
     """On whatever object. As quick as `assigns_globals`."""
     operations, arguments = code.co_code[::2], code.co_code[1::2]

@@ -1,31 +1,26 @@
-"""What an installed package may keep of a run in its globals.
+"""The globals of installed packages that a resume can set, or that the user's code plainly changes.
 
-Most are caches, and notes of what it has set up in this process. So only these count: its random generators and its
-counters, and what the functions that the user calls assign or edit. A resume sets the last only if the function runs
-no other code of the package, which might have done more than a resume would.
+Those are a package's random generators and counters, and what the functions that the user calls assign or edit. A
+resume sets the last only if the function runs no other code of the package, which might have done more than that.
 """
 
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._compat.bookkeeping import is_runtime
 from .._generators import is_generator_class, is_global_generator
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.forms import FIXED, form_of
+from .caches import Writers, edited_by, is_a_setters_name
 from .flow import flow_of
 from .interpreter import Role, assigned_attributes, assigns_globals, nested_codes
-from .stack import stacks_of
 from .variables import UNBOUND, codes_of, functions_of
-
-_OF_ITS_OWN = re.compile(r"warn|logged|printed|shown|progress|tqdm|verbos|init|ready|loaded|cache|memo(?!ry)", re.I)
-_EDITS = re.compile(r"update|setdefault|append(left)?|extend|add|insert|pop(left)?|clear|[a-z]\w*[a-z]_")
 
 
 class Attribute(NamedTuple):
@@ -38,7 +33,7 @@ class Attribute(NamedTuple):
     @property
     def name(self) -> str:
         inside = "" if issubclass(type(self.holder), ModuleType) else f".{self.holder.__qualname__}"
-        return f"{_module_name(self.holder)}{inside}.{self.key}"
+        return f"{module_name(self.holder)}{inside}.{self.key}"
 
     @property
     def value(self) -> Any:
@@ -54,7 +49,11 @@ def is_of_a_package(value: Any) -> bool:
 
 
 def is_runtimes(value: Any) -> bool:
-    return is_runtime(_module_name(value))
+    return is_runtime(module_name(value))
+
+
+def is_a_setter(value: Any) -> bool:
+    return type(value) is FunctionType and not is_runtimes(value) and is_a_setters_name(value.__name__)
 
 
 def is_data(value: Any) -> bool:
@@ -65,26 +64,31 @@ def is_data(value: Any) -> bool:
 
 def state_behind(named: Iterable[Any], held: Iterable[Any]) -> list[Attribute]:
     """Of the modules, classes and functions that the user's code names, and of those that its objects are made of."""
-    own = _with_bases(named)
-    used = list(dict.fromkeys([*own, *_with_bases(held)]))
+    own = with_bases(named)
+    used = list(dict.fromkeys([*own, *with_bases(held)]))
     found = [*(it for one in own for it in _tables(one)), *(it for one in used for it in _settings(one))]
     found.sort(key=lambda it: not it.is_settable)  # The last of a name holds.
-    return [*(it for it in found if not _OF_ITS_OWN.search(it.key)), *_generators_and_counters(used)]
+    return [*(it for it in found if not _is_bookkeeping(it)), *_generators_and_counters(used)]
 
 
-def _module_name(value: Any) -> str:
+def _is_bookkeeping(attribute: Attribute) -> bool:
+    codes = codes_of(vars(attribute.holder)) if issubclass(type(attribute.holder), ModuleType) else ()
+    return Writers(attribute.key, codes).do_bookkeeping(attribute.value)
+
+
+def module_name(value: Any) -> str:
     """Of a module, or of the one that defines a class or a function."""
     return str(vars(value).get("__name__") if issubclass(type(value), ModuleType) else value.__module__)
 
 
-def _with_bases(values: Iterable[Any]) -> list[Any]:
+def with_bases(values: Iterable[Any]) -> list[Any]:
     bases = (base for it in values for base in (it.__mro__ if issubclass(type(it), type) else [it]))
     return list(dict.fromkeys(it for it in bases if is_of_a_package(it) and not is_runtimes(it)))
 
 
 def _generators_and_counters(used: Sequence[Any]) -> Iterator[Attribute]:
     """In all modules of the packages that define these, and among the attributes of the classes."""
-    packages = {_module_name(it).partition(".")[0] for it in used}
+    packages = {module_name(it).partition(".")[0] for it in used}
     for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] in packages):
         module = sys.modules.get(name)
         if issubclass(type(module), ModuleType) and is_of_a_package(module) and not is_runtimes(module):
@@ -137,20 +141,8 @@ def _tables(named: Any) -> Iterator[Attribute]:
         if (module := _module_of(function)) is None:
             continue
         for key in (key for key in function.__code__.co_names if key in vars(module) and is_data(vars(module)[key])):
-            if _runs_alone(function) or key in _edited_by(function.__code__):
+            if _runs_alone(function) or key in edited_by(function.__code__):
                 yield Attribute(module, key, _runs_alone(function))
-
-
-def _edited_by(code: CodeType) -> Iterator[str]:
-    """The variables of which it assigns a part, or on which it calls a method that works in place."""
-    flow = flow_of(code)
-    for at, instruction in enumerate(flow.instructions):
-        operands = stacks_of(flow).operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []
-        is_an_edit = instruction.role is Role.WRITE or any(_EDITS.fullmatch(str(it.detail)) for it in operands[:1])
-        for whole in (operands[1:2] if instruction.role is Role.WRITE else operands[:1]) if is_an_edit else ():
-            while whole.operands:
-                whole = whole.operands[0]
-            yield str(whole)
 
 
 def _module_of(function: FunctionType) -> ModuleType | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -22,8 +22,9 @@ from .._graph import Claims, describe, is_clock, is_handle, is_leaf
 from .._graph.contents import is_large
 from .._secrets import hide, holds_secrets
 from . import environment
+from .interiors import Interiors
 from .interpreter import assigned_attributes, nested_codes
-from .packages import Attribute, is_data, is_of_a_package, is_runtimes, state_behind
+from .packages import Attribute, is_a_setter, is_data, is_of_a_package, is_runtimes, state_behind, with_bases
 from .variables import UNBOUND, Namespace, Variable, codes_of
 
 ENVIRONMENT = "os.environ."  # Before the names of its variables.
@@ -46,24 +47,45 @@ class ProcessVariable(Variable):
 
 
 class Process:
-    """What this code and these objects may keep there."""
+    """What this code and these objects may keep there. `looks_inside` adds all that the packages keep deeper."""
 
-    def __init__(self, code: Iterable[UsersCode], objects: Iterable[object] = ()) -> None:
-        self._code = [(inner, namespace) for outer, namespace in code for inner in nested_codes(outer)]
-        self._kinds = list(
-            {id(k): k for it in objects for k in [it if type(it) is FunctionType else type(it)]}.values()
-        )
+    def __init__(self, code: Iterable[UsersCode], objects: Iterable[object] = (), *, looks_inside: bool = True) -> None:
+        self._code: list[UsersCode] = []
+        self._kinds: dict[int, Any] = {}
         self._assigned: dict[Any, set[str]] = {}  # By module or class, the attributes that the code may give it.
         self._keys: set[str] = set()  # Those of the environment that the code spells.
-        self._attributes, self._modules = self._find(), len(sys.modules)
+        self._texts: set[str] = set()
+        self._attributes: dict[str, Attribute] = {}
+        self._late: set[FunctionType] = set()  # The setters of packages that training has imported.
+        self._interiors = Interiors() if looks_inside else None
+        self.add(code, objects)
 
-    def _find(self) -> dict[str, Attribute]:
+    def add(self, code: Iterable[UsersCode], objects: Iterable[object]) -> None:
+        """Before training, since they get their baseline."""
+        new = [(inner, namespace) for outer, namespace in code for inner in nested_codes(outer)]
+        kinds = {id(k): k for it in objects for k in [it if type(it) is FunctionType else type(it)]}
+        self._code += new
+        self._kinds |= kinds
+        self._texts.update(text for inner, _ in new for text in _texts(inner))
+        self._modules = 0
+        self._attributes |= self._find(new, kinds.values())
+        self._modules = len(sys.modules)
+
+    def _find(self, codes: Iterable[UsersCode], kinds: Collection[Any]) -> dict[str, Attribute]:
         spelled = list[Attribute]()
-        named = dict.fromkeys(it for code, namespace in self._code for it in self._read(code, namespace, spelled))
+        named = dict.fromkeys(it for code, namespace in codes for it in self._read(code, namespace, spelled))
         for function in (it for it in named if type(it) is FunctionType and not is_runtimes(it)):
             if self._read_keys(function.__code__, function.__globals__):
                 environment.count_as_users(function.__code__)
-        return {it.name: it for it in (*state_behind(named, self._kinds), *spelled)}
+        if self._interiors is not None:
+            is_late = self._interiors.is_new if self._modules else lambda it: False
+            self._late.update(filter(is_late, filter(is_a_setter, named)))
+            self._interiors.follow(with_bases([*named, *kinds]))
+        return {it.name: it for it in (*state_behind(named, kinds), *spelled)}
+
+    def watches(self, name: str) -> bool:
+        """Whether this is a global deep in a package, which is a variable only while it differs from its baseline."""
+        return self._interiors is not None and self._interiors.has(name)
 
     def _read(self, code: CodeType, namespace: Namespace, spelled: list[Attribute]) -> list[Any]:
         """The packages' modules, classes and functions that it names. Adds the data to `spelled`.
@@ -95,16 +117,27 @@ class Process:
     def _follow_imports(self) -> None:
         """A module that training has imported has no baseline, so its tables would all seem to have changed."""
         if len(sys.modules) != self._modules:
-            self._modules, found = len(sys.modules), self._find().items()
+            self._modules, found = len(sys.modules), self._find(self._code, self._kinds.values()).items()
             late = {name: it for name, it in found if is_leaf(it.value) or is_generator_class(type(it.value))}
             self._attributes = late | self._attributes
 
-    def variables(self, unset: object = UNBOUND) -> dict[str, Variable]:
-        """`unset` is the value of a key of the environment that is only spelled. It may be any text, a secret too."""
+    def variables(
+        self, unset: object = UNBOUND, is_held: Callable[[object], bool] = lambda it: False
+    ) -> dict[str, Variable]:
+        """`unset` is the value of a key of the environment that is only spelled. It may be any text, a secret too.
+
+        `is_held` says whether an object is looked after already, so that a package which refers to it is not named.
+        """
         self._follow_imports()
         assigned = (Attribute(it, key) for it, keys in self._assigned.items() for key in sorted(keys & vars(it).keys()))
         plain = (it for it in assigned if is_leaf(it.value) or not (is_runtimes(it.holder) or is_handle(it.value)))
         found = list(map(_variable, (self._attributes | {it.name: it for it in plain}).values()))
+        inside = self._interiors.changed(self._texts, is_held) if self._interiors else {}
+        found[:0] = (ProcessVariable(it.name, it.key, digest, True, {}, ()) for it, digest in inside.items())
+        for setter in self._late:  # What it has changed before the package was first seen cannot be told.
+            found.append(
+                ProcessVariable(f"{setter.__module__}.{setter.__name__}", setter.__name__, "imported", True, {}, ())
+            )
         were_set = environment.names()
         for key in sorted(self._keys.union(key for key in were_set if environment.get(key) is not None)):
             value, write = environment.get(key) if key in were_set else unset, functools.partial(environment.put, key)

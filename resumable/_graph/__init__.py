@@ -3,7 +3,7 @@
 from .baseline import Baseline
 from .changes import Changes
 from .classes import is_users
-from .description import Description, describe
+from .description import Described, Description, describe
 from .differences import is_clock
 from .forms import is_handle, is_leaf
 from .restoration import Note, Restoration, Terms
@@ -14,6 +14,7 @@ __all__ = [
     "Baseline",
     "Changes",
     "Claims",
+    "Described",
     "Description",
     "Ignored",
     "Note",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import datetime
 import enum
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
@@ -38,11 +40,57 @@ def describe(
 
     `only` matches the names that are wanted, if not all are.
     """
-    graph, unwanted, found, claims = Graph(), Ignored(ignore), dict[str, Description](), claims or Claims()
+    unwanted = Ignored(ignore)
 
     def ignored(name: str) -> bool:
         return unwanted(name) or (only is not None and not only(name))
 
+    return _describe(Graph(), roots, claims or Claims(), ignored)
+
+
+class Described:
+    """One root's description. That it still holds is told far quicker than a new one is made."""
+
+    def __init__(self, name: str, value: Any, claims: Claims, *, is_thorough: bool = True) -> None:
+        """Without `is_thorough`, a table or a long container is unchanged while it holds the same values."""
+        graph, self._value = Graph(), value
+        self.found = _describe(graph, {name: value}, claims, lambda name: False)
+        nodes = [node for node in graph.nodes.values() if not claims.is_closed(node.value)]
+        self.opened = {node.name: node.value for node in nodes}
+        self._long = [(node.long, node.value) for node in nodes if node.long and is_thorough]
+        self._whole = [node for node in nodes if node.form in CONTENTS or node.form is ITERATOR]
+        holders = [node.value for node in nodes if node.slots is not None and not (node.long and is_thorough)]
+        self._holders = [*holders, *(object.__getattribute__(it, "__dict__") for it in holders if _has_dict(it))]
+        self._tables = [it for it in self._holders if is_thorough and issubclass(type(it), dict)]
+        parts = self._parts()
+        # The leaves are kept, so that no other takes the place of one in memory. A model that is let go of is not.
+        self._places, self._leaves = list(map(id, parts)), [it for it in parts if not claims.is_closed(it)]
+
+    def _parts(self) -> list[Any]:
+        values = gc.get_referents(*self._holders)
+        return [*values, *chain.from_iterable(map(dict.keys, self._tables))] if self._tables else values
+
+    def is_of(self, value: object) -> bool:
+        if value is not self._value or not self.opened:
+            return value is self._value
+        if list(map(id, self._parts())) != self._places:
+            return False
+        return not (self._long or self._whole) or self._has_same_contents()
+
+    def _has_same_contents(self) -> bool:
+        now = ((_of_node(node), self.found.get(node.name)) for node in self._whole)
+        is_alike = all(new is None or old is None or new.digest == old.digest for new, old in now)
+        return is_alike and all(long.is_like(it) for long, it in self._long)
+
+
+def _has_dict(value: object) -> bool:
+    return bool(type(value).__dictoffset__)
+
+
+def _describe(
+    graph: Graph, roots: Mapping[str, Any], claims: Claims, ignored: Callable[[str], bool]
+) -> dict[str, Description]:
+    found = dict[str, Description]()
     for node in (graph.top, *graph.add(roots, claims)):
         is_left_out = node is graph.top or ignored(node.name) or claims.is_closed(node.value)
         if not is_left_out and (description := _of_node(node)) is not None:

@@ -26,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._compat import bookkeeping
 from .._compat.modules import GRADIENT_HOOKS, is_module
-from .._generators import DRAWING, SEEDING, is_generator_class, is_global_generator
+from .._generators import draws_unseeded, is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
     CACHED_FUNCTION,
@@ -214,7 +214,7 @@ def _classify(cls: type) -> Form:
 def _draws_unseeded(function: object) -> bool:
     """Of the user's functions, by the names in their code."""
     names = function.__code__.co_names if type(function) is types.FunctionType and is_users(function.__code__) else ()
-    return any(map(DRAWING.fullmatch, names)) and not any(map(SEEDING.search, names))
+    return draws_unseeded(names)
 
 
 def _is_function(cls: type) -> bool:

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
 from .._frames import Process, users_frames, variables
+from .._frames.caches import Writers
 from .._frames.flow import flow_of
 from .._frames.interpreter import Role, nested_codes
 from .._frames.named import Global, globals_named_by
 from .._frames.origins import follows_the_state, loops_around
-from .._frames.variables import functions_of
-from .._graph import Claims, Description, Ignored, describe, is_clock, is_handle, is_users
+from .._frames.variables import codes_of, functions_of
+from .._graph import Claims, Described, Description, Ignored, is_clock, is_handle, is_users
 from .._graph.classes import is_standard
-from .._graph.contents import is_large
 from .._graph.forms import CONTENTS, GENERATOR, form_of
-from .._graph.long import LONG
 from .._plan.plan import Plan
 
 _ADDS = frozenset({"append", "add", "extend", "update"})
 _LOADS = frozenset({"load_state_dict", "set_extra_state", "on_load_checkpoint", "_load_from_state_dict"})
 _CURE = "keep it in an attribute of an object that is saved, or pass ignore if only a log depends on it"
+_UNSEEN = Description("", "")  # A global deep in a package is seen only once it has changed.
 Changed = dict[str, list[str]]  # By name: what it is, and its digest unless it is a text.
 
 
 class _Scope(Claims):
-    """Open are small plain data and the user's own objects, unless the state holds them."""
+    """Open are plain data and the user's own objects, unless the state holds them."""
 
     def __init__(self, is_held: Callable[[object], bool]) -> None:
         super().__init__()
@@ -36,8 +37,7 @@ class _Scope(Claims):
     def is_closed(self, value: Any) -> bool:
         cls = type(value)
         is_data = form_of(value) in CONTENTS or is_standard(cls) or is_users(cls)
-        is_big = is_large(value) or (cls in (list, tuple, dict, set) and len(value) >= LONG)
-        return not is_data or is_big or cls is FunctionType or self._is_held(value)
+        return not is_data or cls is FunctionType or self._is_held(value)
 
 
 class Globals:
@@ -47,8 +47,9 @@ class Globals:
         self._functions: dict[FunctionType, None] = {}
         self._named: dict[str, Global] = {}
         self._readers: dict[str, list[CodeType]] = {}  # By the name that the source spells.
-        self._processes: list[Process] = []
-        self._built: dict[str, Description] = {}
+        self._process = Process(())
+        self._built: dict[str, dict[str, Description]] = {}  # By root.
+        self._latest: dict[str, Described] = {}
 
     def __deepcopy__(self, memo: object) -> Globals:
         """A copy of a state reads the same globals."""
@@ -69,24 +70,43 @@ class Globals:
                 self._named[named.name.removeprefix("__main__.")] = named
                 self._readers.setdefault(named.bare, []).append(function.__code__)
                 pending += functions_of([named.value, *filter(is_users, [type(named.value)])])
-        self._processes.append(Process(((function.__code__, function.__globals__) for function in new), objects))
+        self._process.add(((function.__code__, function.__globals__) for function in new), objects)
+        self._latest = {name: it for name, it in self._latest.items() if not any(map(is_held, it.opened.values()))}
         self._built = self._describe(is_held) | self._built
 
-    def _describe(self, is_held: Callable[[object], bool]) -> dict[str, Description]:
-        outside = (variable for process in self._processes for variable in process.variables(unset=None).values())
-        roots = {variable.name: variable.value for variable in outside if variable.is_bound}
+    def _describe(self, is_held: Callable[[object], bool]) -> dict[str, dict[str, Description]]:
+        roots = {name: it.value for name, it in self._process.variables(None, is_held).items() if it.is_bound}
         roots |= {name: named.value for name, named in self._named.items()}
         data = {name: value for name, value in roots.items() if not is_handle(value) and not isinstance(value, type)}
-        return describe(data, claims=_Scope(is_held))
+        for name, value in data.items():
+            if name not in self._latest or not self._latest[name].is_of(value):
+                self._latest[name] = Described(name, value, _Scope(is_held))
+        return {name: self._latest[name].found for name in data}
 
     def changed(self, is_held: Callable[[object], bool], entries: Collection[str], ignored: Ignored) -> Changed:
         """At a save. `entries` are the plain ones, of which a variable may be a copy."""
-        now = self._describe(is_held) if self._built else {}
-        names = [name for name, it in now.items() if self._built.get(name, it).digest != it.digest]
-        # A dict that grows is taken for a cache.
-        names = [n for n in names if not (ignored(n) or is_clock(n, now[n].value) or "dict of " in now[n].text.lower())]
-        names = [name for name in names if self._is_state(name.partition("/")[0], entries)]
-        return {name: [now[name].text, _unless_a_text(now[name])] for name in names}
+        found = Changed()
+        for root, now in self._describe(is_held).items():
+            built = self._built.get(root, {root: _UNSEEN} if self._process.watches(root) else now)
+            names = (
+                [] if built is now else [name for name, it in now.items() if built.get(name, it).digest != it.digest]
+            )
+            names = [n for n in names if not (ignored(n) or is_clock(n, now[n].value) or self._is_cache(n, now[n]))]
+            if names and self._is_state(root, entries):
+                found |= {name: [now[name].text, _unless_a_text(now[name])] for name in names}
+        return found
+
+    def _is_cache(self, name: str, now: Description) -> bool:
+        """A table that has grown, or a place that has been filled, by code that only makes what is missing."""
+        root, _, inner = name.partition("/")
+        bare = root.rpartition(".")[2]
+        has_grown = "dict of " in now.text.lower() or "set of " in now.text
+        codes = [function.__code__ for function in self._functions]
+        if root not in self._named:
+            module = sys.modules.get(root.rpartition(".")[0])
+            codes = list(codes_of(vars(module))) if module else []
+        keys = (bare, *inner.split(".")) if inner else (bare,)
+        return has_grown and any(Writers(key, codes).fill_a_cache for key in keys)
 
     def _is_state(self, root: str, entries: Collection[str]) -> bool:
         if (named := self._named.get(root)) is None:
@@ -99,7 +119,7 @@ class Globals:
 
     def note(self, plan: Plan, saved: Changed, is_held: Callable[[object], bool], ignored: Ignored) -> None:
         """At a load."""
-        now = self._describe(is_held) if saved else {}
+        now = {name: it for root in self._describe(is_held).values() for name, it in root.items()} if saved else {}
         for name, (text, digest) in saved.items():
             if not ignored(name) and (name not in now or now[name].digest != digest):
                 root, _, inner = name.partition("/")

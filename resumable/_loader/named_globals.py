@@ -25,7 +25,8 @@ def generators_of_packages(roots: Mapping[str, Any], plain: Iterable[object]) ->
     """Those among the globals of the installed packages that the roots use."""
     objects = list(objects_in_use(roots, plain).values())
     code = ((it.__code__, it.__globals__) for it in functions_of(objects) if is_users(it.__code__))
-    return {name: v.value for name, v in Process(code, objects).variables().items() if is_generator(v.value)}
+    found = Process(code, objects, looks_inside=False).variables()
+    return {name: variable.value for name, variable in found.items() if is_generator(variable.value)}
 
 
 def objects_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:

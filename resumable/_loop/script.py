@@ -54,7 +54,7 @@ class Script:
         self._namespaces = users_namespaces(frames, objects)
         if len(self._namespaces) > known:
             entries, _ = self._find_entries(iterable)
-        self._process = Process(users_code(frames, self._namespaces), objects)
+        self.process = Process(users_code(frames, self._namespaces), objects)
         self._modules, self._late = len(sys.modules), set[int]()
         self.entries = {name + "_" * (name in (*_OF_THE_STATE, "config")): value for name, value in entries.items()}
         self._engine.registry.update(self.entries)
@@ -73,7 +73,7 @@ class Script:
     def variables(self, *, near: bool = False) -> dict[str, Variable]:
         """By the name of their root. `near` leaves out packages, and the modules in which none of the frames runs."""
         namespaces = list({id(f.f_globals): f.f_globals for f in self.frames}.values()) if near else self._namespaces
-        found = ({} if near else self._process.variables()) | variables(self.frames, namespaces)
+        found = ({} if near else self.process.variables(is_held=self.is_known)) | variables(self.frames, namespaces)
         return {name + PRIME * (name in self._taken): variable for name, variable in found.items()}
 
     def values(self, *, also: Collection[str] = (), near: bool = False) -> dict[str, Any]:

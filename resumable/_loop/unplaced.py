@@ -14,7 +14,7 @@ def unplaced_changes(names: Collection[str], script: Script) -> Iterator[tuple[C
     """Each with whether it surely spoils the resume."""
     found = script.variables() if names else {}
     for name in sorted(names):
-        module, is_there = name.rpartition(".")[0], name in found
+        module, is_there = name.rpartition(".")[0], name in found or script.process.watches(name)
         if is_there:
             why = "a resume leaves it as it is; that matters unless the code sets it again in time"
         elif name.startswith(ENVIRONMENT):

@@ -110,10 +110,11 @@ class Unlisted:
         frames = self._frames(users_frames())
         self._namespaces = self._namespaces or users_namespaces(frames)
         own = variables(frames, self._namespaces)
+        listed = self._engine.registry.tracker.baseline
         if self._process is None:
-            objects = (node.value for node in self._engine.registry.tracker.baseline.nodes)
+            objects = (node.value for node in listed.nodes)
             self._process = Process(users_code(frames, self._namespaces), [*objects, *(v.value for v in own.values())])
-        found = (self._process.variables() | own).items()
+        found = (self._process.variables(is_held=lambda it: listed.knows(it) or self._baseline.knows(it)) | own).items()
         read = ((n, v) for n, v in found if v.is_live and v.is_bound and not v.is_for_later_cells)
         return {name: v for name, v in read if not is_handle(v.value) or code_name(v.value)}
 

@@ -14,6 +14,7 @@ from resumable import ResumableLoader, ResumableState
 os.environ.pop("PHASE", None)
 DICE, SCALE, SETTINGS, HISTORY, CACHE, CALLS, BEGAN = np.random.default_rng(0), 1.0, {"tau": 1}, [], {}, 0, time.time()
 epoch, best, PASSWORD = 0, 9.0, "first"
+BANK, WEIGHTS, ORDER, SEEN = {}, np.ones(100_000), [(i, "a") for i in range(2000)], set()
 
 def helper():
     return SCALE
@@ -51,6 +52,12 @@ NAMED = {
     "SETTINGS/tau": {"item": "SETTINGS['tau']", "training": "SETTINGS['tau'] += 1"},
     "CALLS": {"forward": "CALLS += 1; return 1 / CALLS"},
     "HISTORY": {"forward": "HISTORY.append(1); return sum(HISTORY)"},
+    "BANK": {"forward": "BANK[len(BANK)] = BANK.get(len(BANK) - 1, 0) + 1"},
+    "CACHE": {"forward": "if 1 not in CACHE: CACHE[1] = torch.rand(())"},
+    "SETTINGS": {"item": "SETTINGS.get('new', 0)", "training": "SETTINGS['new'] = 1"},
+    "SEEN": {"forward": "if 1 not in SEEN: SEEN.add(1)"},
+    "WEIGHTS": {"item": "WEIGHTS[index]", "training": "WEIGHTS[-1] /= 2"},
+    "ORDER": {"item": "ORDER[index][0]", "training": "ORDER.append(ORDER.pop(0))"},
     "os.environ.PHASE": {"item": "len(os.getenv('PHASE', ''))", "training": "os.environ['PHASE'] = 'late'"},
 }
 SILENT = {
@@ -58,6 +65,8 @@ SILENT = {
     "a log": {"forward": "HISTORY.append(1)"},
     "a count of calls": {"forward": "CALLS += 1"},
     "a cache": {"forward": "return CACHE.setdefault(1, 2)"},
+    "a cache that is asked first": {"forward": "if 1 not in CACHE: CACHE[1] = torch.ones(3)\n        return CACHE[1]"},
+    "large data that is only read": {"item": "WEIGHTS[index] + ORDER[index][0]"},
     "a clock": {"forward": "return BEGAN", "training": "BEGAN = time.time()"},
     "the loop's item": {"forward": "return epoch"},
     "a copy of an entry": {"forward": "return best", "training": "state.best -= 1\nbest = state.best"},

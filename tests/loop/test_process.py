@@ -14,11 +14,11 @@ from resumable import ResumableLoader, ResumableState, ResumeWarning, Run
 from .scripts import assert_same_result, assert_survives_every_kill, start
 
 PACKAGE = """
-import os, random
+import contextlib, os, random, threading
 import numpy as np
 import torch
 
-for name in ("PHASE", "PHASE_2", "ITS_OWN", "SCRATCH_FOLDER"):  # So that an import is like a new process.
+for name in ("PHASE", "PHASE_2", "ITS_OWN", "SCRATCH_FOLDER", "PL_TAU"):  # So that an import is like a new process.
     os.environ.pop(name, None)
 temperature, options, _steps, _tau, _table = 1.0, {"tau": 1.0}, 0, 1.0, {"tau": 1.0}
 _backend, _is_ready, _has_warned = "a", False, False
@@ -62,6 +62,79 @@ def set_option(name, value):
 
 def weight():
     return temperature * options["tau"] * _tau * _table["tau"] * Layer.gain * float(os.environ.get("PHASE", 1))
+
+_initial_tau, _progress = 1.0, 0.0
+
+def anneal(tau, progress):
+    global _initial_tau, _progress
+    _initial_tau, _progress = tau, progress
+
+def annealed():
+    return _initial_tau + _progress
+
+class _Inner:
+    gain, sizes, store = 1.0, {}, {"deep": {"tau": 1.0}}
+
+    def count(self):
+        _tallies["calls"] = _tallies.get("calls", 0) + 1
+
+    def size(self, key):
+        if key not in self.sizes:
+            self.sizes[key] = key / 2
+        return self.sizes[key]
+
+_inner, _tallies, _queue, _backends, _lazy, _depth, _is_fast = _Inner(), {}, [], {}, None, 0, False
+_local = threading.local()
+
+def _make_counter():
+    count = 0
+    def _next():
+        nonlocal count
+        count += 1
+    return _next
+
+_next = _make_counter()
+
+def _push(number):
+    if _queue:
+        number += _queue[-1]
+    _queue.append(number)
+
+def _speed_up():
+    global _is_fast
+    _is_fast = True
+
+def _look_up(key):
+    global _lazy
+    if _lazy is None:
+        _lazy = np.arange(4.0)
+    _backends[key] = "imported"
+
+@contextlib.contextmanager
+def _entered():
+    global _depth
+    _depth = 1
+    yield
+    _depth = 0
+
+def inside(what, *arguments):
+    return globals()[what](*arguments)
+
+def _tune(tau):
+    table = _Inner.store
+    table["deep"]["tau"] = tau
+
+def _set_local(key, value):
+    setattr(_local, key, value)
+
+def _set_gain():
+    _Inner.gain = 0.5
+
+def _count():
+    _inner.count()
+
+def _size(key):
+    return _inner.size(key)
 
 class Layer(torch.nn.Module):
     gain, calls, shared = 1.0, 0, np.random.RandomState(0)
@@ -122,6 +195,8 @@ RESTORED = {
     "a list and a tensor that a function edits": {"weight": "kit.remember(step) / 4"},
     "the environment by a function": {"once": "kit.set_phase(0.5)"},
     "a setter": {"once": "kit.set_tau(0.5)"},
+    "numbers named like notes": {"once": "kit.anneal(0.5, 0.25)", "weight": "kit.annealed()"},
+    "a name like Lightning's": {"once": "os.environ['PL_TAU'] = '.5'", "weight": "len(os.getenv('PL_TAU', '1'))"},
     "a setter of a table": {"once": "kit.set_option('tau', 0.5)"},
 }
 
@@ -139,6 +214,13 @@ def test_a_removed_variable_of_the_environment_stays_removed(tmp_path):
 NAMED = {
     "kit._backend": "kit.set_backend('b')",
     "kit._bindings": "kit.bind('tau', 2)",
+    "kit._Inner.store": "kit.inside('_tune', 0.5)",
+    "kit._Inner.gain": "kit.inside('_set_gain')",
+    "kit._tallies": "kit.inside('_count')",
+    "kit._queue": "kit.inside('_push', 0.5)",
+    "kit._is_fast": "kit.inside('_speed_up')",
+    "kit._local": "kit.inside('_set_local', 'mode', 'hard')",
+    "kit._next": "kit.inside('_next')",
     "os.environ.SCRATCH_FOLDER": "os.environ['SCRATCH_FOLDER'] = '/no/such/scratch'",
     "os.environ.PHASE_2": "os.environ[f'PHASE_{step + 1}'] = '1'",
 }
@@ -153,7 +235,37 @@ def test_what_a_resume_must_not_set_is_named(tmp_path, name, once):
     assert resumed.names["kit"]._backend == "a" and "PHASE_2" not in os.environ
 
 
-@pytest.mark.parametrize("top", ["kit.set_backend(str(epoch))", "os.environ[f'PHASE_{len(data) - 10}'] = str(epoch)"])
+@pytest.mark.parametrize(
+    "once", ["kit.inside('_size', 3)", "kit.inside('_look_up', str(step))", "kit.inside('_entered').__enter__()"]
+)
+def test_a_cache_or_a_registry_deep_in_it_is_not(tmp_path, once):
+    start(script(once=once), tmp_path, kill_at=4)
+    assert str(start(script(once=once), tmp_path).report) == "Resumed exactly."
+
+
+REAL = {
+    "sklearn": ("sklearn.set_config(working_memory={})", 1024, "sklearn._config._threadlocal"),
+    "pandas": ("pandas.options.display.precision = {}", 6, "pandas._config._global_config"),
+}
+
+
+@pytest.mark.parametrize("package", REAL)
+def test_a_real_packages_setting_is_named(tmp_path, package):
+    pytest.importorskip(package)
+    line, default, name = REAL[package]
+    body = script(once=line.format(3)).replace("import kit\n", f"import kit, {package}\n{line.format(default)}\n")
+    start(body, tmp_path, kill_at=4)
+    assert [change.entry for change in start(body, tmp_path).report.changes] == [name]
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "kit.set_backend(str(epoch))",
+        "kit.inside('_tune', epoch / 2)",
+        "os.environ[f'PHASE_{len(data) - 10}'] = str(epoch)",
+    ],
+)
 def test_it_is_not_named_once_the_top_of_the_epoch_has_set_it_again(tmp_path, top):
     start(script(top=top), tmp_path, kill_at=4)
     assert str(start(script(top=top), tmp_path).report) == "Resumed exactly."
@@ -199,6 +311,22 @@ def test_a_package_that_only_training_imports_is_named(tmp_path):
     assert "kit._dice: was changed by training, and kit has not been imported yet" in start(body, tmp_path).said
 
 
+def test_so_is_a_setter_whose_work_was_done_before_its_package_was_seen(tmp_path):
+    body = """
+    import sys
+    sys.modules.pop("kit", None)
+    def switch():
+        from kit import set_option
+        set_option("tau", 0.5)
+    for step in loop(range(4), RUN):
+        learn()
+        if step == 1:
+            switch()
+    """
+    start(body, tmp_path, kill_at=3)
+    assert "kit.set_option: was changed by training, and kit has not been imported yet" in start(body, tmp_path).said
+
+
 def test_a_run_names_it(tmp_path, kit):
     def job():
         package = kit()
@@ -208,13 +336,14 @@ def test_a_run_names_it(tmp_path, kit):
             for _ in range(2):
                 state.layer()
                 os.environ["PHASE"] = str(state.step)
+                package.inside("_tune", state.step / 4)
                 run.step()
         return report
 
     job()
     with pytest.warns(ResumeWarning, match="kit.Layer.shared"):
         report = job()
-    expected = {"kit.Layer.shared", "kit.Layer.calls", "kit._steps", "os.environ.PHASE"}
+    expected = {"kit.Layer.shared", "kit.Layer.calls", "kit._steps", "kit._Inner.store", "os.environ.PHASE"}
     assert {change.entry for change in report.changes} == expected and not report.exact
 
 

@@ -95,7 +95,7 @@ def take(step: int, optimizer: object, iterator: object, facts: dict[str, Any], 
     roots = _roots(found, frames, optimizer, also)
     objects = dict(reach(roots))
     namespaces = users_namespaces(frames, objects.values())
-    outside = Process(users_code(frames, namespaces), objects.values()).variables(unset=None)
+    outside = Process(users_code(frames, namespaces), objects.values(), looks_inside=False).variables(unset=None)
     outside = {name: variable for name, variable in outside.items() if variable.is_bound and name not in found}
     found, roots = found | outside, roots | {name: variable.value for name, variable in outside.items()}
     objects = dict(reach(roots)) if outside else objects

@@ -1,0 +1,140 @@
+"""Telling a global that holds state from one that comes back by itself: a cache, or a note of what is set up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from types import CodeType
+from typing import NamedTuple
+
+from .._generators import draws_unseeded
+from .deeds import works_in_place
+from .flow import Flow, flow_of
+from .interpreter import Effect, Role, is_generator, nested_codes
+from .stack import Expression, stacks_of
+
+_COLLECTS = ("append", "appendleft", "add", "insert")
+_ADDS = (*_COLLECTS, "update", "setdefault", "extend")
+_REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
+_ASKS = ("get", "setdefault")
+_SETTING = ("set", "use", "enable", "disable", "configure", "bind")
+_OF_LOGS = {"warn", "warned", "warning", "warnings", "logged", "printed", "shown", "tqdm", "verbose", "verbosity"}
+_IS_SET_UP = {"inited", "initialized", "initialised"}
+_OF_SETTING_UP = {*_IS_SET_UP, "init", "ready", "loaded", "progress"}
+_OF_CACHES = {"cache", "cached", "caches", "memo", "memoized"}
+
+
+class _Write(NamedTuple):
+    place: int
+    target: Expression  # What is assigned, or whose method is called.
+    values: list[Expression]
+    method: str = ""
+
+
+class Writers:
+    """Those among some code that assign a global or an attribute of this name, or put something into it."""
+
+    def __init__(self, name: str, codes: Iterable[CodeType]) -> None:
+        self._name, self._codes = name, codes
+
+    @cached_property
+    def _flows(self) -> list[Flow]:
+        flows = (flow_of(it) for code in self._codes for it in nested_codes(code) if self._name in it.co_names)
+        return [flow for flow in flows if _writes_to(flow, self._name)]
+
+    @cached_property
+    def fill_a_cache(self) -> bool:
+        """Whether each only makes what is missing."""
+        return bool(self._flows) and all(_makes_what_is_missing(flow, self._name) for flow in self._flows)
+
+    @cached_property
+    def ask_first(self) -> bool:
+        """Whether any tests it, as code does that is to run once."""
+        return any(_asks(flow, self._name) for flow in self._flows)
+
+    @cached_property
+    def note_an_event(self) -> bool:
+        """Whether they only assign constants, and none is called like a setter."""
+        values = (value for flow in self._flows for write in _writes_to(flow, self._name) for value in write.values)
+        has_a_setter = any(is_a_setters_name(flow.code.co_name) for flow in self._flows)
+        return bool(self._flows) and not has_a_setter and all(value.effect is Effect.CONSTANT for value in values)
+
+    @cached_property
+    def set_it_for_a_while(self) -> bool:
+        """As a context manager does, which the code enters again."""
+        return any(is_generator(it.code) or it.code.co_name == "__exit__" for it in self._flows)
+
+    def do_bookkeeping(self, value: object) -> bool:
+        """By its name, unless that is a number of training's or the code shows that it is no cache."""
+        words = set(re.findall("[a-z]+", self._name.lower()))
+        if type(value) is float:
+            return False
+        if words & _OF_LOGS or (words & _OF_SETTING_UP and (type(value) is not int or words & _IS_SET_UP)):
+            return True
+        return bool(words & _OF_CACHES) and (self.fill_a_cache or not self._flows)
+
+
+def is_a_setters_name(name: str) -> bool:
+    return name.lstrip("_").partition("_")[0] in _SETTING
+
+
+def edited_by(code: CodeType) -> Iterator[str]:
+    """The variables of which it assigns a part, or on which it calls a method that works in place."""
+    for _, whole, _, _ in _writes(flow_of(code), (*_ADDS, *_REMOVES)):
+        while whole.operands:
+            whole = whole.operands[0]
+        yield str(whole)
+
+
+def _writes(flow: Flow, methods: tuple[str, ...]) -> Iterator[_Write]:
+    stacks = stacks_of(flow)
+    for at, instruction in enumerate(flow.instructions):
+        operands = stacks.operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []
+        called = operands[0].detail if operands and operands[0].effect is Effect.ATTRIBUTE else ""
+        if instruction.role is Role.WRITE and len(operands) > 1:
+            yield _Write(at, Expression(Effect.ATTRIBUTE, "".join(instruction.mentions), operands[1:2]), operands[:1])
+        elif called in methods or works_in_place(called):
+            yield _Write(at, operands[0].operands[0], operands[1:], called)
+        assigned = (pair for pair in stacks.assigned.get(at, {}).items() if pair[0] not in flow.local_names)
+        yield from (_Write(at, Expression(Effect.VARIABLE, name), [value]) for name, value in assigned)
+
+
+def _writes_to(flow: Flow, name: str) -> list[_Write]:
+    return [write for write in _writes(flow, _ADDS) if _is_part_of(write.target, name)]
+
+
+def _makes_what_is_missing(flow: Flow, name: str) -> bool:
+    """It asks first, and neither draws nor builds on what is there, as a count or a running mean does."""
+
+    def reads_it(value: Expression) -> bool:
+        return _is_part_of(value, name) or any(map(reads_it, value.operands))
+
+    always, names = flow.unconditional(range(len(flow.instructions))), flow.code.co_names
+    for write in _writes_to(flow, name):
+        collects = write.method in _COLLECTS or works_in_place(write.method)
+        is_blind = write.place in always and write.method != "setdefault" and "KeyError" not in names
+        if collects or is_blind or any(map(reads_it, write.values)):
+            return False
+    return _asks(flow, name) and not draws_unseeded(names)
+
+
+def _is_part_of(expression: Expression, name: str) -> bool:
+    """Or the thing itself."""
+    is_it = expression.effect in (Effect.VARIABLE, Effect.ATTRIBUTE) and expression.detail == name
+    wholes = expression.operands[:1] if expression.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.CALL) else []
+    return is_it or any(_is_part_of(whole, name) for whole in wholes)
+
+
+def _asks(flow: Flow, name: str) -> bool:
+    for at, instruction in enumerate(flow.instructions):
+        operands, sign = stacks_of(flow).operands(at), str(instruction.detail)
+        if instruction.role is Role.CALL and operands and str(operands[0]) in ("hasattr", "getattr"):
+            asked = operands[1:2]
+        elif instruction.effect is Effect.ATTRIBUTE:
+            asked = operands * (sign in _ASKS)
+        else:
+            asked = operands * (sign in ("in", "not in", "is", "is not", "not", "bool") or sign.startswith("IF_"))
+        if any(_is_part_of(it, name) for it in asked):
+            return True
+    return "KeyError" in flow.code.co_names
