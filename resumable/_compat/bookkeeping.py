@@ -20,7 +20,7 @@ HANDLE_PACKAGES = frozenset(
         *("_io", "_thread", "asyncio", "concurrent", "io", "logging", "queue", "socket", "threading", "weakref"),
         *("aim", "clearml", "comet_ml", "dvclive", "mlflow", "neptune", "swanlab", "trackio", "visdom", "wandb"),
         *("tensorboard", "tensorboardX", "matplotlib", "pygame", "loguru", "structlog", "absl.logging", "codecarbon"),
-        *("seaborn", "plotly", "bokeh"),
+        *("seaborn", "plotly", "bokeh", "sqlalchemy", "alembic"),
         *("alive_progress", "fastprogress", "progressbar", "rich", "tqdm", "click", "typer", "submitit", "psutil"),
         *("IPython", "ipykernel", "ipywidgets", "_pytest", "filelock", "fsspec", "h5py", "lmdb", "zarr"),
         *("boto3", "botocore", "httpx", "huggingface_hub", "requests", "urllib3", "yaml", "jinja2"),
@@ -53,6 +53,7 @@ READ_ONLY_PACKAGES = frozenset(
     {
         *("pandas", "polars", "pyarrow", "datasets.table", "datasets.info", "datasets.features", "PIL", "cv2"),
         *("tokenizers", "sentencepiece", "tiktoken", "_tiktoken", "regex", "_regex", "pydantic_core", "safetensors"),
+        *("nltk.tokenize", "nltk.redos"),
     }
 )
 # So are the objects that these define in C, apart from their tensors, arrays and generators.

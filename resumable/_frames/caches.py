@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from types import CodeType
 from typing import NamedTuple
@@ -19,6 +19,7 @@ _ADDS = (*_COLLECTS, "update", "setdefault", "extend")
 _REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 _ASKS = ("get", "setdefault")
 _SETTING = ("set", "use", "enable", "disable", "configure", "bind")
+_OF_ITS_FORM = ("shape", "size", "ndim", "dim", "dtype", "device")
 _OF_LOGS = {"warn", "warned", "warning", "warnings", "logged", "printed", "shown", "tqdm", "verbose", "verbosity"}
 _IS_SET_UP = {"inited", "initialized", "initialised"}
 _OF_SETTING_UP = {*_IS_SET_UP, "init", "ready", "loaded", "progress"}
@@ -30,6 +31,7 @@ class _Write(NamedTuple):
     target: Expression  # What is assigned, or whose method is called.
     values: list[Expression]
     method: str = ""
+    keys: Sequence[Expression] = ()
 
 
 class Writers:
@@ -45,8 +47,19 @@ class Writers:
 
     @cached_property
     def fill_a_cache(self) -> bool:
-        """Whether each only makes what is missing."""
+        """Whether each only makes what is missing, of nothing but its key."""
+        return self.fill_what_is_missing and not self.keep_an_argument
+
+    @cached_property
+    def fill_what_is_missing(self) -> bool:
         return bool(self._flows) and all(_makes_what_is_missing(flow, self._name) for flow in self._flows)
+
+    @cached_property
+    def keep_an_argument(self) -> bool:
+        """As with the first loss, which another call would not give again."""
+        return any(
+            _depends_on_more_than_its_key(it, write) for it in self._flows for write in _writes_to(it, self._name)
+        )
 
     @cached_property
     def ask_first(self) -> bool:
@@ -72,7 +85,7 @@ class Writers:
             return False
         if words & _OF_LOGS or (words & _OF_SETTING_UP and (type(value) is not int or words & _IS_SET_UP)):
             return True
-        return bool(words & _OF_CACHES) and (self.fill_a_cache or not self._flows)
+        return bool(words & _OF_CACHES) and (self.fill_what_is_missing or not self._flows)
 
 
 def is_a_setters_name(name: str) -> bool:
@@ -81,7 +94,7 @@ def is_a_setters_name(name: str) -> bool:
 
 def edited_by(code: CodeType) -> Iterator[str]:
     """The variables of which it assigns a part, or on which it calls a method that works in place."""
-    for _, whole, _, _ in _writes(flow_of(code), (*_ADDS, *_REMOVES)):
+    for whole in (write.target for write in _writes(flow_of(code), (*_ADDS, *_REMOVES))):
         while whole.operands:
             whole = whole.operands[0]
         yield str(whole)
@@ -93,9 +106,11 @@ def _writes(flow: Flow, methods: tuple[str, ...]) -> Iterator[_Write]:
         operands = stacks.operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []
         called = operands[0].detail if operands and operands[0].effect is Effect.ATTRIBUTE else ""
         if instruction.role is Role.WRITE and len(operands) > 1:
-            yield _Write(at, Expression(Effect.ATTRIBUTE, "".join(instruction.mentions), operands[1:2]), operands[:1])
+            part = Expression(Effect.ATTRIBUTE, "".join(instruction.mentions), operands[1:2])
+            yield _Write(at, part, operands[:1], keys=operands[2:])
         elif called in methods or works_in_place(called):
-            yield _Write(at, operands[0].operands[0], operands[1:], called)
+            first_value = 1 + (called == "setdefault")
+            yield _Write(at, operands[0].operands[0], operands[first_value:], called, operands[1:first_value])
         assigned = (pair for pair in stacks.assigned.get(at, {}).items() if pair[0] not in flow.local_names)
         yield from (_Write(at, Expression(Effect.VARIABLE, name), [value]) for name, value in assigned)
 
@@ -117,6 +132,24 @@ def _makes_what_is_missing(flow: Flow, name: str) -> bool:
         if collects or is_blind or any(map(reads_it, write.values)):
             return False
     return _asks(flow, name) and not draws_unseeded(names)
+
+
+def _depends_on_more_than_its_key(flow: Flow, write: _Write) -> bool:
+    """On an argument's value, also by way of local variables. Its shape, type and device are taken to stay."""
+    assigned = [pair for some in stacks_of(flow).assigned.values() for pair in some.items()]
+    arguments = set(flow.code.co_varnames[: flow.code.co_argcount + flow.code.co_kwonlyargcount]) - {"self", "cls"}
+
+    def sources(expressions: Iterable[Expression], settled: set[str]) -> set[str]:
+        found, pending = set[str](), list(expressions)
+        for it in pending:
+            if it.effect is Effect.VARIABLE and it.detail not in found | settled:
+                found.add(it.detail)
+                pending += (value for name, value in assigned if name == it.detail)
+            elif not (it.effect is Effect.ATTRIBUTE and it.detail in _OF_ITS_FORM):
+                pending += it.operands
+        return found
+
+    return not arguments.isdisjoint(sources(write.values, settled=sources(write.keys, set())))
 
 
 def _is_part_of(expression: Expression, name: str) -> bool:

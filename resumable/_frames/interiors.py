@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import gc
 import re
 import sys
 import threading
@@ -19,9 +20,12 @@ from torch import nn
 from xxhash import xxh3_64_hexdigest
 
 from .._compat.bookkeeping import is_runtime
+from .._generators import SEEDING, is_generator
 from .._graph import Claims, Described, Description, is_clock, is_leaf, is_users
+from .._graph.classes import is_standard
+from .._graph.description import is_content
 from .._graph.forms import GENERATOR, form_of, is_address
-from .._graph.holders import Holder
+from .._graph.holders import CACHED_FUNCTION, Holder
 from .._secrets import holds_secrets
 from .caches import Writers
 from .interpreter import assigned_attributes, assigns_closure, assigns_globals, nested_codes
@@ -55,7 +59,9 @@ class _Own(Claims):
             return True
         if type(value) is FunctionType:
             return not _has_state(value)
-        return issubclass(type(value), (nn.Module, type)) or is_users(type(value)) or _is_a_table_of_names(value)
+        is_machinery = type(form_of(value)) is Holder and is_runtimes(type(value)) and not is_standard(type(value))
+        is_anothers = is_machinery or is_users(type(value))
+        return is_anothers or issubclass(type(value), (nn.Module, type)) or _is_a_table_of_names(value)
 
 
 class _Watched:
@@ -75,6 +81,8 @@ class _Watched:
             value = value.get(None)
         elif issubclass(type(value), threading.local):
             value = threading.local.__getattribute__(value, "__dict__")
+        elif type(value) is CACHED_FUNCTION:
+            value = _generators_in(value)
         if self._latest is None or not self._latest.is_of(value):
             self._latest = Described(_ROOT, value, _Own(value, self._taken), is_thorough=False)
         return self._latest
@@ -128,6 +136,7 @@ class Interiors:
         self._followed: set[str] = set()
         self._first: dict[_Watched, Found] = {}  # As each was first seen.
         self._added: dict[_Watched, dict[str, Description]] = {}  # Its later parts, as each was first seen.
+        self._idle: set[_Watched] = set()  # Seen to be the package's own, and so no longer read.
         self._judged: dict[_Watched, tuple[Found, list[str]]] = {}
 
     def follow(self, used: Iterable[Any]) -> None:
@@ -153,7 +162,7 @@ class Interiors:
         """With a digest of what has changed, apart from what is held. The user's code spells `texts`."""
         found = {}
         for watched, first in self._first.items():
-            if (now := watched.describe()).found is first:
+            if watched in self._idle or (now := watched.describe()).found is first:
                 continue
             if self._judged.get(watched, (None,))[0] is not now.found:
                 self._judged[watched] = now.found, self._differences(watched, now.found, texts)
@@ -177,10 +186,14 @@ class Interiors:
         writers_of = _packages[_package_of(attribute.holder)].writers_of
         writers = writers_of(attribute.key)
         if writers.set_it_for_a_while or writers.do_bookkeeping(attribute.value):
+            self._idle.add(watched)
             return []
-        if writers.fill_a_cache:  # Then only a number or a part that changes once it is there is state.
+        if writers.fill_what_is_missing:  # Then only a number or a part that changes once it is there is state.
             changed = [name for name in changed if name in now and (name != _ROOT or type(attribute.value) is float)]
-            new = [name for name in new if now[name].text == GENERATOR.description]
+            kept = (name for name in new if writers.keep_an_argument and _is_computed(now[name]))
+            new = [*kept, *(name for name in new if now[name].text == GENERATOR.description)]
+        elif _ROOT in new and not (writers.keep_an_argument or _is_computed(now[_ROOT])):
+            new.remove(_ROOT)
 
         def is_state(name: str) -> bool:
             keys, value = re.split("[./]", name)[1:], now[name].value if name in now else None
@@ -214,8 +227,17 @@ def _source(module: ModuleType, size: int) -> _Source:
 def _holds_values(value: Any) -> bool:
     if type(value) is FunctionType:
         return _has_state(value)
+    if type(value) is CACHED_FUNCTION:
+        inner = vars(value).get("__wrapped__")
+        return type(inner) is FunctionType and any(map(SEEDING.search, inner.__code__.co_names))
     is_of_a_thread = issubclass(type(value), (threading.local, contextvars.ContextVar))
     return is_of_a_thread or type(form_of(value)) is Holder or (is_data(value) and not _is_a_table_of_names(value))
+
+
+def _generators_in(cached: object) -> list[Any]:
+    """Among the results of an `lru_cache`."""
+    parts = gc.get_referents(cached)
+    return list(filter(is_generator, [*parts, *gc.get_referents(*(it for it in parts if type(it) is dict))]))
 
 
 def _is_a_table_of_names(value: Any) -> bool:
@@ -245,9 +267,12 @@ def _has_changed(first: Description, now: Description | None) -> bool:
     return first.text not in ("a str", "a tuple") if now is None else now.digest != first.digest
 
 
+def _is_computed(part: Description) -> bool:
+    return type(part.value) is float or is_content(part)
+
+
 def _may_be_state(name: str, new: Description, texts: Collection[str]) -> bool:
     """Of a part that was not there. Imports fill registries with texts, and lazy objects note flags and sizes."""
     keys = re.split("[./]", name)[1:]
-    is_computed = type(new.value) is float or " of shape " in new.text or new.text == GENERATOR.description
     is_a_count = type(new.value) is int and new.value != 0 and len(keys) <= 1
-    return is_computed or is_a_count or not keys or (len(keys) <= _SETTINGS_DEPTH and keys[-1] in texts)
+    return _is_computed(new) or is_a_count or not keys or (len(keys) <= _SETTINGS_DEPTH and keys[-1] in texts)

@@ -7,6 +7,7 @@ import enum
 import gc
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
@@ -18,7 +19,7 @@ from .._generators import get_spawning, get_state
 from .._report import brief
 from . import contents
 from .differences import is_number
-from .forms import CONTENTS, GENERATOR, ITERATOR, OPAQUE, is_leaf, progress_of
+from .forms import CONTENTS, DATA_FRAME, GENERATOR, ITERATOR, OBJECT_ARRAY, OPAQUE, is_leaf, progress_of
 from .holders import MappingForm, SequenceForm
 from .long import long_digest
 from .walk import Claims, Graph, Ignored, Node
@@ -58,9 +59,10 @@ class Described:
         nodes = [node for node in graph.nodes.values() if not claims.is_closed(node.value)]
         self.opened = {node.name: node.value for node in nodes}
         self._long = [(node.long, node.value) for node in nodes if node.long and is_thorough]
-        self._whole = [node for node in nodes if node.form in CONTENTS or node.form is ITERATOR]
+        self._whole = [node for node in nodes if node.form in (*CONTENTS, DATA_FRAME, ITERATOR)]
         holders = [node.value for node in nodes if node.slots is not None and not (node.long and is_thorough)]
-        self._holders = [*holders, *(object.__getattribute__(it, "__dict__") for it in holders if _has_dict(it))]
+        self._holders = [*holders, *(_attributes_of(it) for it in holders if type(it).__dictoffset__)]
+        self._arrays = [node.value for node in nodes if node.form is OBJECT_ARRAY]  # `gc` does not see into them.
         self._tables = [it for it in self._holders if is_thorough and issubclass(type(it), dict)]
         parts = self._parts()
         # The leaves are kept, so that no other takes the place of one in memory. A model that is let go of is not.
@@ -68,7 +70,9 @@ class Described:
 
     def _parts(self) -> list[Any]:
         values = gc.get_referents(*self._holders)
-        return [*values, *chain.from_iterable(map(dict.keys, self._tables))] if self._tables else values
+        if self._tables or self._arrays:
+            values += chain(*map(dict.keys, self._tables), *(array.flat for array in self._arrays))
+        return values
 
     def is_of(self, value: object) -> bool:
         if value is not self._value or not self.opened:
@@ -83,8 +87,15 @@ class Described:
         return is_alike and all(long.is_like(it) for long, it in self._long)
 
 
-def _has_dict(value: object) -> bool:
-    return bool(type(value).__dictoffset__)
+def _attributes_of(value: object) -> Any:
+    """The dict itself, which a class hides behind a proxy."""
+    table = object.__getattribute__(value, "__dict__")
+    return gc.get_referents(table)[0] if type(table) is MappingProxyType else table
+
+
+def is_content(part: Description) -> bool:
+    """Whether it is of a tensor, an array or a generator."""
+    return " of shape " in part.text or part.text == GENERATOR.description
 
 
 def _describe(
@@ -119,6 +130,8 @@ def _of_node(node: Node) -> Description | None:
         if shape == () and contents.is_storable(value, form) and not is_sharded(value):
             return Description(contents.digest(value, form), brief(value.item()), value.item())
         return Description(contents.digest(value, form), text)
+    if form is DATA_FRAME:
+        return Description(contents.data_frame_digest(value), form.description)
     if form in OPAQUE:
         progress = progress_of(value) if form is ITERATOR else None
         return Description(progress or "", f"{form.description}, {progress}" if progress else form.description)

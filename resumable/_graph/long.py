@@ -6,7 +6,7 @@ import marshal
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from itertools import chain, compress, count, islice
+from itertools import chain, compress, count, islice, takewhile
 from operator import countOf, eq, iadd, is_
 from typing import Any
 
@@ -101,7 +101,7 @@ def _flat_bytes(values: list[Any]) -> bytes:
     return marshal.dumps(values, 2)  # Version 2 does not depend on which values are shared.
 
 
-def long_digest(container: Any, outer: Seen | None = None) -> str | None:
+def long_digest(container: Any, outer: Seen | None = None, depth: int = 0) -> str | None:
     """None if it holds more than plain data, simple objects, arrays and constant tensors."""
     items = dict.items(container) if isinstance(container, dict) else container
     whole, unordered, seen = xxh3_64(), [], Seen()
@@ -109,9 +109,9 @@ def long_digest(container: Any, outer: Seen | None = None) -> str | None:
     try:
         for some in _batches(items):
             if isinstance(container, (set, frozenset)):
-                unordered += [as_bytes([item], Seen()) for item in some]
+                unordered += [as_bytes([item], Seen(), depth) for item in some]
             else:
-                whole.update(as_bytes(some, seen))
+                whole.update(as_bytes(some, seen, depth))
     except ValueError:
         return None
     whole.update(b"".join(sorted(unordered)))
@@ -128,7 +128,7 @@ def as_bytes(values: list[Any], seen: Seen, depth: int = 0) -> bytes:
     if depth == _PLAIN_DEPTH:
         raise ValueError("not plain data")
     if len(set(map(type, values))) == 1:
-        return as_bytes(_parts(values, seen), seen, depth + 1)
+        return as_bytes(_parts(values, seen, depth + 1), seen, depth + 1)
     by_class: dict[type, list[Any]] = {}
     for value in values:
         by_class.setdefault(type(value), []).append(value)
@@ -136,7 +136,7 @@ def as_bytes(values: list[Any], seen: Seen, depth: int = 0) -> bytes:
     return order + b"".join(as_bytes(alike, seen, depth) for alike in by_class.values())
 
 
-def _parts(alike: list[Any], seen: Seen) -> list[Any]:
+def _parts(alike: list[Any], seen: Seen, depth: int) -> list[Any]:
     """Simpler values that stand for these, which are all of one class."""
     cls, form = type(alike[0]), form_of(alike[0])
     if form is LEAF:
@@ -145,8 +145,10 @@ def _parts(alike: list[Any], seen: Seen) -> list[Any]:
         return [xxh3_64_hexdigest(value.tobytes()) for value in alike]
     if cls is Tensor and all(is_raw(value) and not value.requires_grad for value in alike):
         return [xxh3_64_hexdigest(memory(value)) for value in alike]
-    if cls in (set, frozenset) and None not in (unordered := [long_digest(one, seen) for one in alike]):
-        return unordered
+    if cls in (set, frozenset):
+        unordered = list(takewhile(bool, (long_digest(one, seen, depth) for one in alike)))
+        if len(unordered) == len(alike):
+            return unordered
     if not isinstance(form, Holder) or not form.is_data or cls in (np.ndarray, set, frozenset):
         raise ValueError("not plain data")
     numbers: list[int] = []

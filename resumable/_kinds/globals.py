@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Collection
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from .._compat.bookkeeping import is_trainer
 from .._frames import Process, users_frames, variables
 from .._frames.caches import Writers
 from .._frames.flow import flow_of
@@ -16,19 +22,21 @@ from .._frames.named import Global, globals_named_by
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.variables import codes_of, functions_of
 from .._graph import Claims, Described, Description, Ignored, is_clock, is_handle, is_users
-from .._graph.classes import is_standard
-from .._graph.forms import CONTENTS, GENERATOR, form_of
+from .._graph.classes import is_in, is_standard
+from .._graph.description import is_content
+from .._graph.forms import GENERATOR
 from .._plan.plan import Plan
 
 _ADDS = frozenset({"append", "add", "extend", "update"})
 _LOADS = frozenset({"load_state_dict", "set_extra_state", "on_load_checkpoint", "_load_from_state_dict"})
+_OF_DATA = ("numpy", "scipy.sparse")
 _CURE = "keep it in an attribute of an object that is saved, or pass ignore if only a log depends on it"
 _UNSEEN = Description("", "")  # A global deep in a package is seen only once it has changed.
 Changed = dict[str, list[str]]  # By name: what it is, and its digest unless it is a text.
 
 
 class _Scope(Claims):
-    """Open are plain data and the user's own objects, unless the state holds them."""
+    """Closes code, the models and trainers of packages, and what the state holds."""
 
     def __init__(self, is_held: Callable[[object], bool]) -> None:
         super().__init__()
@@ -36,8 +44,8 @@ class _Scope(Claims):
 
     def is_closed(self, value: Any) -> bool:
         cls = type(value)
-        is_data = form_of(value) in CONTENTS or is_standard(cls) or is_users(cls)
-        return not is_data or cls is FunctionType or self._is_held(value)
+        trains = issubclass(cls, (nn.Module, Optimizer, DataLoader)) or is_trainer(cls)
+        return (trains and not is_users(cls)) or cls is FunctionType or self._is_held(value)
 
 
 class Globals:
@@ -70,14 +78,15 @@ class Globals:
                 self._named[named.name.removeprefix("__main__.")] = named
                 self._readers.setdefault(named.bare, []).append(function.__code__)
                 pending += functions_of([named.value, *filter(is_users, [type(named.value)])])
-        self._process.add(((function.__code__, function.__globals__) for function in new), objects)
+        code = ((function.__code__, function.__globals__) for function in new)
+        self._process.add(code, [*objects, *(named.value for named in self._named.values())])
         self._latest = {name: it for name, it in self._latest.items() if not any(map(is_held, it.opened.values()))}
         self._built = self._describe(is_held) | self._built
 
     def _describe(self, is_held: Callable[[object], bool]) -> dict[str, dict[str, Description]]:
         roots = {name: it.value for name, it in self._process.variables(None, is_held).items() if it.is_bound}
         roots |= {name: named.value for name, named in self._named.items()}
-        data = {name: value for name, value in roots.items() if not is_handle(value) and not isinstance(value, type)}
+        data = {name: value for name, value in roots.items() if not is_handle(value)}
         for name, value in data.items():
             if name not in self._latest or not self._latest[name].is_of(value):
                 self._latest[name] = Described(name, value, _Scope(is_held))
@@ -92,9 +101,16 @@ class Globals:
                 [] if built is now else [name for name, it in now.items() if built.get(name, it).digest != it.digest]
             )
             names = [n for n in names if not (ignored(n) or is_clock(n, now[n].value) or self._is_cache(n, now[n]))]
+            names = [name for name in names if is_content(now[name]) or not self._is_in_a_packages_object(name)]
             if names and self._is_state(root, entries):
                 found |= {name: [now[name].text, _unless_a_text(now[name])] for name in names}
         return found
+
+    def _is_in_a_packages_object(self, name: str) -> bool:
+        """Such as a launcher's or a tokenizer's, whose plain values are its own notes. A sparse matrix is data."""
+        opened = self._latest[name.partition("/")[0]].opened
+        holders = (type(opened[name[: it.start()]]) for it in re.finditer("[./]", name) if name[: it.start()] in opened)
+        return any(not (is_standard(cls) or is_users(cls) or is_in(cls.__module__, _OF_DATA)) for cls in holders)
 
     def _is_cache(self, name: str, now: Description) -> bool:
         """A table that has grown, or a place that has been filled, by code that only makes what is missing."""

@@ -38,7 +38,7 @@ _TRAINED = ((torch.nn.Module, "a module"), (torch.optim.Optimizer, "an optimizer
 
 
 class _Listed(Claims):
-    """Closes what the entries hold. A large tensor is judged by its count of writes, and a large array not at all."""
+    """Closes what the entries hold. A large weight, as of a frozen teacher, is judged by its count of writes."""
 
     def __init__(self, engine: Engine) -> None:
         tracker = engine.registry.tracker
@@ -46,7 +46,7 @@ class _Listed(Claims):
         self._knows, self._of_entries = tracker.baseline.knows, tracker.claims_of(engine.registry.entries())
 
     def is_closed(self, value: Any) -> bool:
-        return self.is_left(value) or is_large(value)
+        return self.is_left(value) or _is_a_large_weight(value)
 
     def is_left(self, value: object) -> bool:
         is_held = super().is_closed(value) or self._knows(value) or self._of_entries.is_closed(value)
@@ -98,7 +98,7 @@ class Unlisted:
         }
         self._late.update(new if self._has_stepped else ())
         for node in self._baseline.add(new, claims) if new else ():
-            if isinstance(node.value, torch.Tensor) and is_large(node.value) and not claims.is_left(node.value):
+            if _is_a_large_weight(node.value) and not claims.is_left(node.value):
                 self._writes[node.name] = node.value, _writes_of(node.value)
 
     def _frames(self, frames: list[FrameType]) -> list[FrameType]:
@@ -200,6 +200,10 @@ class Unlisted:
             else:
                 detail = "was changed by training, and starts anew; if more than a log depends on it, make it an entry"
             plan.note("unlisted", root, inner, detail, exact=not what, warn=bool(what))
+
+
+def _is_a_large_weight(value: object) -> bool:
+    return issubclass(type(value), torch.nn.Parameter) and is_large(value)
 
 
 def _writes_of(tensor: torch.Tensor) -> int:

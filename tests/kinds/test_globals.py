@@ -16,6 +16,19 @@ DICE, SCALE, SETTINGS, HISTORY, CACHE, CALLS, BEGAN = np.random.default_rng(0), 
 epoch, best, PASSWORD = 0, 9.0, "first"
 BANK, WEIGHTS, ORDER, SEEN = {}, np.ones(100_000), [(i, "a") for i in range(2000)], set()
 
+class CFG:
+    tau = 1.0
+
+def remember(loss):
+    if "first" not in CACHE:
+        CACHE["first"] = loss.item()
+    return CACHE["first"]
+
+def mask(x):
+    if (size := x.size(0)) not in CACHE:
+        CACHE[size] = torch.ones(size, x.shape[0], device=x.device)
+    return CACHE[size]
+
 def helper():
     return SCALE
 
@@ -36,8 +49,8 @@ state = ResumableState(model, loader=loader, best=best)
 """
 
 
-def resumed(folder, forward="pass", item="index", training="pass", before_load="pass", ignore=()):
-    head, names = HEAD % (forward, item), {"__name__": "__main__", "path": folder / "state.safetensors"}
+def resumed(folder, forward="pass", item="index", training="pass", before_load="pass", ignore=(), first=""):
+    head, names = first + HEAD % (forward, item), {"__name__": "__main__", "path": folder / "state.safetensors"}
     steps = f"for epoch in range(2):\n    model(), list(loader)\n{textwrap.indent(training, '    ')}\n"
     exec(f"{head}{steps}    state.save(path, ignore={ignore!r})", dict(names))
     with warnings.catch_warnings(record=True) as caught:
@@ -58,6 +71,7 @@ NAMED = {
     "SEEN": {"forward": "if 1 not in SEEN: SEEN.add(1)"},
     "WEIGHTS": {"item": "WEIGHTS[index]", "training": "WEIGHTS[-1] /= 2"},
     "ORDER": {"item": "ORDER[index][0]", "training": "ORDER.append(ORDER.pop(0))"},
+    "CFG/tau": {"forward": "CFG.tau", "training": "CFG.tau /= 2"},
     "os.environ.PHASE": {"item": "len(os.getenv('PHASE', ''))", "training": "os.environ['PHASE'] = 'late'"},
 }
 SILENT = {
@@ -67,6 +81,7 @@ SILENT = {
     "a cache": {"forward": "return CACHE.setdefault(1, 2)"},
     "a cache that is asked first": {"forward": "if 1 not in CACHE: CACHE[1] = torch.ones(3)\n        return CACHE[1]"},
     "large data that is only read": {"item": "WEIGHTS[index] + ORDER[index][0]"},
+    "a cache of masks": {"forward": "mask(torch.ones(3))"},
     "a clock": {"forward": "return BEGAN", "training": "BEGAN = time.time()"},
     "the loop's item": {"forward": "return epoch"},
     "a copy of an entry": {"forward": "return best", "training": "state.best -= 1\nbest = state.best"},
@@ -80,6 +95,25 @@ SILENT = {
 @pytest.mark.parametrize(("name", "parts"), NAMED.items(), ids=NAMED)
 def test_the_first_line_names_a_changed_value(tmp_path, name, parts):
     assert str(resumed(tmp_path, **parts)).startswith(f"Resumed, but no entry holds {name}.")
+
+
+def test_a_first_loss_is_no_cache(tmp_path):
+    assert "no entry holds CACHE." in str(resumed(tmp_path, forward="remember(torch.ones(()))"))
+
+
+OF_PACKAGES = {
+    "pandas": ("TABLE = pandas.DataFrame({'weight': [1.0, 2.0]})", "TABLE.loc[0, 'weight'] /= 2"),
+    "scipy.sparse": ("TABLE = scipy.sparse.lil_matrix((2, 2))", "TABLE[0, epoch] = 1"),
+    "gymnasium": ("TABLE = gymnasium.spaces.Discrete(3, seed=0)", "TABLE.sample()"),
+}
+
+
+@pytest.mark.parametrize("package", OF_PACKAGES)
+def test_a_change_to_an_object_of_a_package_is_named(tmp_path, package):
+    pytest.importorskip(package)
+    made, training = OF_PACKAGES[package]
+    report = resumed(tmp_path, "return TABLE", training=training, first=f"import {package}\n{made}\n")
+    assert "no entry holds TABLE" in str(report)
 
 
 def test_a_generator_spoils_the_resume(tmp_path):

@@ -14,7 +14,7 @@ from resumable import ResumableLoader, ResumableState, ResumeWarning, Run
 from .scripts import assert_same_result, assert_survives_every_kill, start
 
 PACKAGE = """
-import contextlib, os, random, threading
+import contextlib, functools, os, random, threading
 import numpy as np
 import torch
 
@@ -130,6 +130,28 @@ def _set_local(key, value):
 def _set_gain():
     _Inner.gain = 0.5
 
+_first = {}
+
+def _relative(loss):
+    return loss / _first.setdefault("loss", loss)
+
+@functools.lru_cache
+def _own_dice():
+    return random.Random(0)
+
+def _draw():
+    return _own_dice().random()
+
+class _Node:
+    pass
+
+_nodes = [_Node(), _Node()]
+for _node in _nodes:
+    _node.neighbours = set(_nodes)
+
+def _walk():
+    return _nodes
+
 def _count():
     _inner.count()
 
@@ -220,6 +242,8 @@ NAMED = {
     "kit._queue": "kit.inside('_push', 0.5)",
     "kit._is_fast": "kit.inside('_speed_up')",
     "kit._local": "kit.inside('_set_local', 'mode', 'hard')",
+    "kit._first": "kit.inside('_relative', 0.5)",
+    "kit._own_dice": "kit.inside('_draw')",
     "kit._next": "kit.inside('_next')",
     "os.environ.SCRATCH_FOLDER": "os.environ['SCRATCH_FOLDER'] = '/no/such/scratch'",
     "os.environ.PHASE_2": "os.environ[f'PHASE_{step + 1}'] = '1'",

@@ -206,6 +206,8 @@ DISPLACING = {
     "written after a seek": "f = open('a.log', 'wb', 0); time.sleep(0.005); f.seek(3); f.write(b'x' * 99); "
     "f.seek(0); f.write(b'x' * 200)",
     "by several at once": "sh('(for i in 1 2 3; do (echo xxxxx; echo xxxxx; echo xxxxx) & done; wait) > a.log')",
+    "rotated": "open('a.log', 'a'); os.replace('a.log', 'a.log.1')",
+    "renamed": "open('a.log', 'a'); os.replace('a.log', out + '/old')",
     "deleted": "sh('rm -f a.log')",
     "replaced": "open('draft', 'w'), os.replace('draft', 'a.log')",
 }
@@ -231,6 +233,13 @@ EDITS = {
     "by dd": "sh(f'echo abcdef > {a}; printf XY | dd of={a} bs=1 seek=2 conv=notrunc status=none')",
     "copied onto": "import shutil; open(f'{out}/b', 'w').write('b' * 99)\n"
     "shutil.copyfile(f'{out}/b', a); sh(f'cp {out}/b {a}')",
+    "beside its writer": "open(a, 'w'); f = open(a, 'ab', 0); f.write(b'abc'); g = open(a, 'r+'); g.truncate(1)\n"
+    "f.write(b'd'); os.truncate(a, 1); f.write(b'e')",
+    "read by an earlier reader": "f = open(a); open(a, 'w').write('new'); assert f.read() == 'new'",
+    "cut by another process": "f = open(a, 'wb', 0); f.write(b'abc'); sh(f': > {a}'); f.write(b'd')",
+    "by a duplicate": "f = open(a, 'wb', 0); g = os.dup(f.fileno()); f.write(b'abc'); f.truncate(1)\n"
+    "os.write(g, b'd'); f.write(b'e')",
+    "as standard error": "sh(f'exec 2>> {a}; echo one > /dev/stderr; echo two >&2')",
     "by two writers": "f, g = open(a, 'wb', 0), open(a, 'wb', 0); f.write(b'abcd'); g.write(b'XY'); f.write(b'e')",
 }
 
@@ -244,6 +253,14 @@ def test_a_script_that_edits_its_log_gets_what_a_real_run_gets(way, is_users, pr
     real = subprocess.check_output([sys.executable, "-c", f"{PRELUDE}a = 'real.log'\n{lines}", "out"], text=True)
     assert rehearse_lines(f"a = 'a.log'\n{lines}").output == [real.strip(), "reached its end"]
     assert Path("a.log").read_text() == ("weeks of work" if is_users else Path("real.log").read_text())
+
+
+def test_ranks_may_all_empty_the_users_log_at_once(project):
+    create(project, *(names := [f"{number}.log" for number in range(20)]))
+    lines = f"os.fork(), os.fork()\nfor name in {names}: open(name, 'w').write('x')\n"
+    verdict = rehearse_lines(f"import contextlib\n{lines}with contextlib.suppress(OSError):\n  while True: os.wait()")
+    assert "was stopped" not in verdict.reason and "".join(verdict.output).count("reached its end") == 4
+    assert {Path(name).read_text() for name in names} == {"weeks of work"}
 
 
 def test_its_own_lines_are_not_kept_when_it_writes_over_them(project):
@@ -299,7 +316,7 @@ def assert_no_line_is_lost(way, is_users, project):
     create(project, *["a.log"] * is_users)
     with another_writer("a.log") as lines:
         verdict = rehearse_lines(f"import time\nfor _ in range(20): {way}; open('up', 'w'); time.sleep(0.002)")
-    files = [Path("a.log"), *Path(tempfile.gettempdir()).glob("kept-*/*"), *project.glob("kept-*/*")]
+    files = [*project.glob("a.log*"), *Path(tempfile.gettempdir()).glob("kept-*/*"), *project.glob("kept-*/*")]
     texts = [file.read_text() for file in files if file.exists()]
     assert lines and set(re.findall(r"<\d+>", "".join(texts))) == set(lines), str(verdict)
     assert any(text.startswith("weeks of work") for text in texts) == is_users

@@ -52,12 +52,17 @@ class Boundary:
         """That the script is about to write over."""
         copies.keep_part(log, copies.folder_for(log, self._mark(log).name, self._plan), lines)
 
+    def replaced_by(self, log: Path) -> Callable[[os.stat_result], bool] | None:
+        return copies.replaced_by(log, Path(self._plan.shelf, self._mark(log).name))
+
     def refuse_cut(self, log: Path) -> NoReturn:
         self._refuse("replace by a shorter one a log that is locked, deleted or not yours,", log)
 
     def move(self, old: Path, new: Path) -> None:
         if not self._is_scripts(old):  # As a draft is.
             self.remove(old, "move", Harm.EDIT)  # Under its new name.
+        if self.is_shared_log(old) and not self.is_shared_log(new):
+            self._keep(old, Harm.UNLINK)
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
 
     def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
@@ -166,7 +171,9 @@ class Boundary:
                 must_link = is_a_log and (is_users or harm is not Harm.EDIT)
                 folder = copies.folder_for(file, folder.name, self._plan)
                 is_kept = copies.keep(file, folder, harm, is_users=is_users, may_copy=not must_link)
-                if must_link and not is_kept and (harm is Harm.UNLINK or _has_content(file)):
+                if not is_kept and is_users and copies.has_users(folder) and must_link:  # Another rank was first.
+                    self._keep(file, harm)
+                elif must_link and not is_kept and (harm is Harm.UNLINK or _has_content(file)):
                     self._refuse_unless_gone(file)
 
     def _refuse_unless_gone(self, log: Path) -> None:

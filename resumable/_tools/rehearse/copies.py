@@ -12,7 +12,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from itertools import count, pairwise
@@ -24,6 +24,7 @@ from .journal import Plan, Tail
 
 # Each path has a folder on the shelf, with a note of that path, the user's file, and later versions.
 _ORIGIN, _USERS, _VERSION, _DRAFT = "origin", "file", "version-", "draft-"
+_FIRST = "first-of-"  # With the inode of a file or its stand-in. It holds that of the first file which they stand for.
 _SCRIPTS, _REAL_RUN = "scripts", "real-run"  # Among the marks: those that have replaced a file, and that one has run.
 _CHUNK = 1 << 20
 
@@ -121,12 +122,28 @@ def _put_stand_in(file: Path, folder: Path, *, is_empty: bool) -> None:
 
     old, draft = file.lstat(), _draft(folder, b"" if is_empty else None)
     (shutil.copymode if is_empty else shutil.copy2)(file, draft, follow_symlinks=False)
+    first = _first_of(folder, old) or str(old.st_ino).encode()
+    for status in (old, draft.lstat()):
+        _draft(folder, first).replace(folder / f"{_FIRST}{status.st_ino}")
     draft.replace(file)
     for number in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # That of the listing is closed by now.
             if os.path.samestat(os.fstat(number), old) and (flags := fcntl.fcntl(number, fcntl.F_GETFL)) & os.O_APPEND:
                 os.dup2(new := os.open(file, flags), number, os.get_inheritable(number))
                 os.close(new)
+
+
+def replaced_by(file: Path, folder: Path) -> Callable[[os.stat_result], bool] | None:
+    """If it is a stand-in: a test for the files that it stands for."""
+    if not file.exists() or (first := _first_of(folder, now := file.stat())) is None:
+        return None
+    return lambda old: old.st_dev == now.st_dev and old.st_ino != now.st_ino and _first_of(folder, old) == first
+
+
+def _first_of(folder: Path, status: os.stat_result) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return (folder / f"{_FIRST}{status.st_ino}").read_bytes()
+    return None
 
 
 def look_for_real_runs(plan: Plan) -> None:

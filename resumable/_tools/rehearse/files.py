@@ -114,8 +114,8 @@ def harm_of(flags: int) -> Harm | None:
 
 
 def holds_lines(path: Path) -> bool:
-    """By its name. Several programs may add to such a file."""
-    return path.suffix in (".log", ".out", ".err", *_TABLES)
+    """By its name, which a rotation may have given a number or a date. Several programs may add to such a file."""
+    return Path(re.sub(r"\.[\d_-]+$", "", path.name)).suffix in (".log", ".out", ".err", *_TABLES)
 
 
 def numbers_in(path: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 Such a program only appends, so the bytes below the end of the file hold still. The warden therefore appends first what
 a write would add, and keeps the other program's bytes if the write covers them. Then the write goes ahead as it is.
+A log that loses bytes is kept whole, and the script's descriptors move on to the stand-in that takes its place.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import errno
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -44,26 +46,47 @@ class Logs:
 
     def open(self, listener: Listener, call: Call, path: Path) -> None:
         """Once the boundary has let it pass. One that was to be emptied is empty by now, but for the latest lines."""
-        listener.finish(call, self._give(listener, call, path, call.flags() & ~os.O_TRUNC, call.mode()))
+        if (flags := call.flags()) & os.O_TRUNC or not flags & os.O_APPEND:
+            self._catch_up(listener, call, path)
+        with self._opened(path, flags & ~os.O_TRUNC, call.mode()) as own:
+            listener.finish(call, listener.give(call, own, flags))
 
-    def _give(
-        self, listener: Listener, call: Call, path: Path, flags: int, mode: int = 0, at: int | None = None
-    ) -> int:
-        """With a position, it takes the place of the call's own file."""
-        number = os.open(path, flags, mode)
+    @contextmanager
+    def _opened(self, path: Path, flags: int, mode: int = 0) -> Iterator[int]:
+        own = os.open(path, flags, mode)
         try:
-            status = os.fstat(number)
-            if not status.st_size or _inode(status) not in self._logs:
+            if not (status := os.fstat(own)).st_size or _inode(status) not in self._logs:
                 self._logs[_inode(status)] = _Log(path)
-            os.lseek(number, at or 0, os.SEEK_SET)
-            return listener.give(call, number, flags, in_place=at is not None)
+            yield own
         finally:
-            os.close(number)
+            os.close(own)
 
-    def before_write(self, call: Call) -> int:
+    def _catch_up(self, listener: Listener, call: Call, path: Path) -> None:
+        """Move the caller's descriptors to the stand-in. Those that are open alike are taken for duplicates."""
+        if not (replaced := self._boundary.replaced_by(path)):
+            return
+        alike: dict[tuple[int, int], dict[int, int]] = {}
+        for number in (number for number, status in call.open_files().items() if replaced(status)):
+            position, flags, _ = call.opened(number)
+            alike.setdefault((position, flags & ~os.O_CLOEXEC), {})[number] = flags
+        for (position, flags), numbers in alike.items():
+            with self._opened(path, flags) as own:
+                os.lseek(own, position, os.SEEK_SET)
+                for number, its_flags in numbers.items():
+                    listener.give(call, own, its_flags, number)
+
+    def _log_of(self, listener: Listener, call: Call) -> _Log | None:
+        """That its descriptor has open. Another process of the script's may have had that replaced."""
+        status = os.stat(call.open_file())
+        if (log := self._logs.get(_inode(status))) and log.path.exists() and _inode(log.path.stat()) != _inode(status):
+            self._catch_up(listener, call, log.path)
+            return self._logs.get(_inode(os.stat(call.open_file())))
+        return log
+
+    def before_write(self, listener: Listener, call: Call) -> int:
         """Of any file, pipe or socket. Returns the error that it is to fail with, or 0."""
         with suppress(OSError):  # The write meets the same error, or no other program could append either.
-            if self._logs and (log := self._logs.get(_inode(os.stat(call.open_file())))):
+            if self._logs and (log := self._log_of(listener, call)):
                 if call.kind == "copy":
                     return errno.EINVAL  # As for a file that is open to append. Programs then read and write.
                 if (flags := call.opened().flags) & os.O_ACCMODE and not flags & os.O_APPEND:
@@ -87,20 +110,19 @@ class Logs:
     def resize(self, listener: Listener, call: Call) -> bool:
         """Returns whether it was a log's, and has been answered."""
         is_open = call.kind == "ftruncate"
-        name = call.open_file() if is_open else call.path()
+        name, log = (call.open_file(), self._log_of(listener, call)) if is_open else (call.path(), None)
         status, path, size = os.stat(name), followed(name), call.arguments[1]
-        is_a_log = self._boundary.is_shared_log(path) or _inode(status) in self._logs
+        is_a_log = self._boundary.is_shared_log(path) or log is not None
         if not is_a_log or (is_open and not call.opened().flags & os.O_ACCMODE) or size >> 63:
             return False
         if size >= status.st_size:
             with open(name, "ab", buffering=0) as file:
                 _grow(file, size)
         elif not path.exists() or (is_open and call.opened().is_locked):
-            self._boundary.refuse_cut(self._logs.get(_inode(status), _Log(path)).path)
+            self._boundary.refuse_cut(log.path if log else path)
         else:
             self._cut(path, size)
-            if is_open:
-                self._give(listener, call, path, call.opened().flags, at=call.opened().position)
+        self._catch_up(listener, call, path)
         listener.finish(call)
         return True
 

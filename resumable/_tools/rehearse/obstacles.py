@@ -23,6 +23,7 @@ _AT_YOUR_RISK = (
     f"Python's own writes are still watched. If no shell script and no library in C writes your files outside {{dir}}, "
     f"pass --allow {UNWATCHED}."
 )
+_NO_TIMERS = "A signal came while the rehearsal held a call. Turn off the script's timers and profilers for it."
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
@@ -52,7 +53,9 @@ def halted(start: Start, which: str) -> Verdict | None:
         if event := next((event for event in start.events.get("denied", ()) if not event["server"]), None):
             reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
             return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
-        return unknown(f"{which} failed, with {how}.", output=start.last_output())
+        output = start.last_output()
+        was_interrupted = any("Interrupted system call" in line for line in output)
+        return unknown(f"{which} failed, with {how}.", *[_NO_TIMERS] * was_interrupted, output=output)
     return None
 
 

@@ -182,7 +182,9 @@ class FirstRecorder(Recorder):
             self._wait_for_writes()
         written = self._new_checkpoints()
         stop = self._stop_among(written) if self.seeks_stop else None
-        if stop is not None and (self._window is None or (stop == self.count and self._is_in_mid_epoch())):
+        is_wanted = stop is not None and (self._window is None or (stop == self.count and self._is_in_mid_epoch()))
+        stop = (self._first_ranks_stop(stop) if self._rank else stop) if stop is not None and is_wanted else None
+        if stop is not None:
             self._take_stop(optimizer, stop)
         elif self._window is not None:
             self._go_on(optimizer, self._window, {event["step"] for event in written})
@@ -216,6 +218,16 @@ class FirstRecorder(Recorder):
         # Only the ranks that write know the epoch of a save, and all must come to the same answer.
         return self._saved_epoch is not None and self._saved_epoch == views.epoch_count() and not _has_ranks()
 
+    def _first_ranks_stop(self, expected: int) -> int | None:
+        """Once it has its copy, or has gone on without. Ranks that share no gradients hear of a save at other steps."""
+        deadline, taken = time.monotonic() + _COPY_SECONDS, Tail(self._plan.steps_of(0))
+        while not self._plan.kept(expected).exists() and time.monotonic() < deadline:
+            if any(fields[0] > self.count for fields in taken):
+                stops = [event["step"] for event in Tail(self._plan.events) if event["kind"] == "stop"]
+                return stops[-1] if stops and (self._window is None or self._window.stop != stops[-1]) else None
+            time.sleep(0.01)
+        return expected
+
     def _take_stop(self, optimizer: Optimizer, stop: int) -> None:
         is_first_epoch = not self.passes.epoch_began and views.epoch_count() == self._first_epoch
         may_move = self._plan.may_move and self._window is None and is_first_epoch and self._is_in_mid_epoch()
@@ -224,9 +236,6 @@ class FirstRecorder(Recorder):
         if self._rank == 0:
             copy_folder(self._plan.out, kept.with_suffix(".part"))
             kept.with_suffix(".part").rename(kept)
-        deadline = time.monotonic() + _COPY_SECONDS
-        while not kept.exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
         if (saving := self._plan.view_of(self._rank, "saving")).exists():
             saving.replace(self._plan.view_of(self._rank, "saved"))
         self._view("next", optimizer)

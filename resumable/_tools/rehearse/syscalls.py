@@ -33,6 +33,7 @@ _IO_URING_SETUP = 425  # A ring opens files without a call. Its users fall back,
 _WITH_FOLDERS = re.compile(r"(open|mkdir|link|rename)at2?$")
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 _COPIES = {"sendfile": 0, "splice": 2, "copy_file_range": 2}  # With the argument that they write to.
+_STREAMS = {"/dev/stdin": "/dev/fd/0", "/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # Instructions of classic BPF.
@@ -100,8 +101,18 @@ class Call:
         """Of a call that takes a descriptor: its socket or file, as this process can reach it."""
         return f"/proc/{self.thread}/fd/{self.arguments[_COPIES.get(self.name, 0)]}"
 
-    def opened(self) -> Opened:
-        words = Path(f"/proc/{self.thread}/fdinfo/{self.arguments[0]}").read_bytes().split()
+    def open_files(self) -> dict[int, os.stat_result]:
+        """All that its process has, by descriptor."""
+        found = {}
+        for entry in os.scandir(f"/proc/{self.thread}/fd"):
+            with suppress(OSError):  # Another thread has just closed it.
+                found[int(entry.name)] = entry.stat()
+        return found
+
+    def opened(self, number: int | None = None) -> Opened:
+        """By default, of the descriptor that it takes."""
+        number = self.arguments[0] if number is None else number
+        words = Path(f"/proc/{self.thread}/fdinfo/{number}").read_bytes().split()
         return Opened(int(words[1]), int(words[3], 8), b"lock:" in words)
 
     def position(self) -> int:
@@ -134,7 +145,8 @@ class Call:
         """As this process can reach it."""
         caller = f"/proc/{self.thread}"
         folder = ctypes.c_int(self.arguments[index - 1]).value if self._has_folders else _AT_FDCWD
-        path = re.sub(r"^/proc/(thread-)?self(?=/)|^/dev(?=/fd/)", caller, self.text(index))
+        path = _STREAMS.get(text := self.text(index), text)
+        path = re.sub(r"^/proc/(thread-)?self(?=/)|^/dev(?=/fd/)", caller, path)
         return os.path.join(f"{caller}/cwd" if folder == _AT_FDCWD else f"{caller}/fd/{folder}", path)
 
 
@@ -182,9 +194,9 @@ class Listener:
         with suppress(FileNotFoundError):
             fcntl.ioctl(self._descriptor, _SEND, _RESPONSE.pack(call.id, result, 0, 0))
 
-    def give(self, call: Call, number: int, flags: int, *, in_place: bool) -> int:
-        """One of this process's files, under a new number or in place of the call's own. Returns its number there."""
-        place = (_AT_THAT_NUMBER, number, call.arguments[0]) if in_place else (0, number, 0)
+    def give(self, call: Call, own: int, flags: int, number: int | None = None) -> int:
+        """One of this process's files, in place of the caller's with this number, or else under a new one."""
+        place = (0, own, 0) if number is None else (_AT_THAT_NUMBER, own, number)
         return fcntl.ioctl(
             self._descriptor, _ADD_FILE, bytearray(_ADDITION.pack(call.id, *place, flags & os.O_CLOEXEC))
         )

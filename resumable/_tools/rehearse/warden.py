@@ -64,7 +64,7 @@ class _Warden:
         """The error that it is to fail with, or 0. None if it has been answered."""
         kind, boundary = call.kind, self._boundary
         if kind in ("write", "copy"):
-            return self._logs.before_write(call)
+            return self._logs.before_write(listener, call)
         if kind in ("open", "creat"):
             return self._open(listener, call)
         if kind == "connect":
@@ -95,7 +95,7 @@ class _Warden:
             self._boundary.write(path, files.harm_of(flags))
         except _Refused:
             may_only_read = flags & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR
-            if not may_only_read or files.is_checkpoint(path):
+            if not may_only_read or files.is_checkpoint(path) or files.holds_lines(path):
                 raise
             return self._deny(path, errno.EROFS)
         if not (flags & os.O_ACCMODE and self._boundary.is_shared_log(path)):
