@@ -70,13 +70,18 @@ class Writers:
     def note_an_event(self) -> bool:
         """Whether they only assign constants, and none is called like a setter."""
         values = (value for flow in self._flows for write in _writes_to(flow, self._name) for value in write.values)
-        has_a_setter = any(is_a_setters_name(flow.code.co_name) for flow in self._flows)
-        return bool(self._flows) and not has_a_setter and all(value.effect is Effect.CONSTANT for value in values)
+        return bool(self._flows) and not self._has_a_setter and all(it.effect is Effect.CONSTANT for it in values)
+
+    @cached_property
+    def _has_a_setter(self) -> bool:
+        return any(is_a_setters_name(flow.code.co_name) for flow in self._flows if not is_generator(flow.code))
 
     @cached_property
     def set_it_for_a_while(self) -> bool:
         """As a context manager does, which the code enters again."""
-        return any(is_generator(it.code) or it.code.co_name == "__exit__" for it in self._flows)
+        sets_it_back = (is_generator(it.code) and len(_writes_to(it, self._name)) > 1 for it in self._flows)
+        has_a_manager = any(sets_it_back) or any(it.code.co_name == "__exit__" for it in self._flows)
+        return has_a_manager and not self._has_a_setter
 
     def do_bookkeeping(self, value: object) -> bool:
         """By its name, unless that is a number of training's or the code shows that it is no cache."""

@@ -67,19 +67,17 @@ class Process:
         self._code += new
         self._kinds |= kinds
         self._texts.update(text for inner, _ in new for text in _texts(inner))
-        self._modules = 0
-        self._attributes |= self._find(new, kinds.values())
+        self._attributes |= self._find(new, kinds.values(), is_late=False)
         self._modules = len(sys.modules)
 
-    def _find(self, codes: Iterable[UsersCode], kinds: Collection[Any]) -> dict[str, Attribute]:
+    def _find(self, codes: Iterable[UsersCode], kinds: Collection[Any], *, is_late: bool) -> dict[str, Attribute]:
         spelled = list[Attribute]()
         named = dict.fromkeys(it for code, namespace in codes for it in self._read(code, namespace, spelled))
         for function in (it for it in named if type(it) is FunctionType and not is_runtimes(it)):
             if self._read_keys(function.__code__, function.__globals__):
                 environment.count_as_users(function.__code__)
         if self._interiors is not None:
-            is_late = self._interiors.is_new if self._modules else lambda it: False
-            self._late.update(filter(is_late, filter(is_a_setter, named)))
+            self._late.update(it for it in named if is_late and is_a_setter(it) and self._interiors.is_new(it))
             self._interiors.follow(with_bases([*named, *kinds]))
         return {it.name: it for it in (*state_behind(named, kinds), *spelled)}
 
@@ -117,7 +115,8 @@ class Process:
     def _follow_imports(self) -> None:
         """A module that training has imported has no baseline, so its tables would all seem to have changed."""
         if len(sys.modules) != self._modules:
-            self._modules, found = len(sys.modules), self._find(self._code, self._kinds.values()).items()
+            self._modules = len(sys.modules)
+            found = self._find(self._code, self._kinds.values(), is_late=True).items()
             late = {name: it for name, it in found if is_leaf(it.value) or is_generator_class(type(it.value))}
             self._attributes = late | self._attributes
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -21,22 +20,23 @@ from .._frames.interpreter import Role, nested_codes
 from .._frames.named import Global, globals_named_by
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.variables import codes_of, functions_of
-from .._graph import Claims, Described, Description, Ignored, is_clock, is_handle, is_users
-from .._graph.classes import is_in, is_standard
+from .._graph import Claims, Described, Description, Ignored, describe, is_clock, is_handle, is_users
+from .._graph.classes import is_standard
 from .._graph.description import is_content
 from .._graph.forms import GENERATOR
 from .._plan.plan import Plan
 
 _ADDS = frozenset({"append", "add", "extend", "update"})
 _LOADS = frozenset({"load_state_dict", "set_extra_state", "on_load_checkpoint", "_load_from_state_dict"})
-_OF_DATA = ("numpy", "scipy.sparse")
+_OF_A_PASS = ("training", "grad")  # What calling a frozen model may change in it.
 _CURE = "keep it in an attribute of an object that is saved, or pass ignore if only a log depends on it"
-_UNSEEN = Description("", "")  # A global deep in a package is seen only once it has changed.
+# In place of a baseline: for a global of a package that is seen only once training has changed or imported it.
+_UNSEEN = describe({"": None})[""]
 Changed = dict[str, list[str]]  # By name: what it is, and its digest unless it is a text.
 
 
 class _Scope(Claims):
-    """Closes code, the models and trainers of packages, and what the state holds."""
+    """Closes code, the optimizers, loaders and trainers of packages, and what the state holds."""
 
     def __init__(self, is_held: Callable[[object], bool]) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class _Scope(Claims):
 
     def is_closed(self, value: Any) -> bool:
         cls = type(value)
-        trains = issubclass(cls, (nn.Module, Optimizer, DataLoader)) or is_trainer(cls)
+        trains = issubclass(cls, (Optimizer, DataLoader)) or is_trainer(cls)
         return (trains and not is_users(cls)) or cls is FunctionType or self._is_held(value)
 
 
@@ -78,10 +78,11 @@ class Globals:
                 self._named[named.name.removeprefix("__main__.")] = named
                 self._readers.setdefault(named.bare, []).append(function.__code__)
                 pending += functions_of([named.value, *filter(is_users, [type(named.value)])])
+        known = self._describe(is_held) if self._built else {}
         code = ((function.__code__, function.__globals__) for function in new)
         self._process.add(code, [*objects, *(named.value for named in self._named.values())])
         self._latest = {name: it for name, it in self._latest.items() if not any(map(is_held, it.opened.values()))}
-        self._built = self._describe(is_held) | self._built
+        self._built |= {root: now for root, now in self._describe(is_held).items() if root not in known}
 
     def _describe(self, is_held: Callable[[object], bool]) -> dict[str, dict[str, Description]]:
         roots = {name: it.value for name, it in self._process.variables(None, is_held).items() if it.is_bound}
@@ -96,33 +97,31 @@ class Globals:
         """At a save. `entries` are the plain ones, of which a variable may be a copy."""
         found = Changed()
         for root, now in self._describe(is_held).items():
-            built = self._built.get(root, {root: _UNSEEN} if self._process.watches(root) else now)
-            names = (
-                [] if built is now else [name for name, it in now.items() if built.get(name, it).digest != it.digest]
-            )
-            names = [n for n in names if not (ignored(n) or is_clock(n, now[n].value) or self._is_cache(n, now[n]))]
-            names = [name for name in names if is_content(now[name]) or not self._is_in_a_packages_object(name)]
+            built = self._built.get(root, {root: _UNSEEN})
+            names = [] if built is now else [name for name in _changed(built, now) if not ignored(name)]
+            names = [name for name in names if not self._comes_back(name, now[name], is_new=name not in built)]
             if names and self._is_state(root, entries):
                 found |= {name: [now[name].text, _unless_a_text(now[name])] for name in names}
         return found
 
-    def _is_in_a_packages_object(self, name: str) -> bool:
-        """Such as a launcher's or a tokenizer's, whose plain values are its own notes. A sparse matrix is data."""
-        opened = self._latest[name.partition("/")[0]].opened
-        holders = (type(opened[name[: it.start()]]) for it in re.finditer("[./]", name) if name[: it.start()] in opened)
-        return any(not (is_standard(cls) or is_users(cls) or is_in(cls.__module__, _OF_DATA)) for cls in holders)
-
-    def _is_cache(self, name: str, now: Description) -> bool:
-        """A table that has grown, or a place that has been filled, by code that only makes what is missing."""
+    def _comes_back(self, name: str, now: Description, *, is_new: bool) -> bool:
+        """As a clock does, a cache, or what an object of a package notes for itself."""
         root, _, inner = name.partition("/")
-        bare = root.rpartition(".")[2]
-        has_grown = "dict of " in now.text.lower() or "set of " in now.text
+        keys, opened = [root.rpartition(".")[2], *filter(None, inner.split("."))], self._latest[root].opened
+        if inner and keys[-1] in _OF_A_PASS:
+            return True
+        is_a_table = "dict of " in now.text.lower() or "set of " in now.text
+        holders = (type(opened[name[: it.start()]]) for it in re.finditer("[./]", name) if name[: it.start()] in opened)
+        if not all(is_standard(cls) or is_users(cls) for cls in holders):
+            is_a_note = any(Writers(key, ()).do_bookkeeping(now.value) for key in keys[1:])
+            if is_a_note or is_a_table or (is_new and not is_content(now)):
+                return True
         codes = [function.__code__ for function in self._functions]
         if root not in self._named:
             module = sys.modules.get(root.rpartition(".")[0])
             codes = list(codes_of(vars(module))) if module else []
-        keys = (bare, *inner.split(".")) if inner else (bare,)
-        return has_grown and any(Writers(key, codes).fill_a_cache for key in keys)
+        is_filled = is_a_table or is_new or self._built.get(root, {}).get(name, now).text == "None"
+        return is_clock(name, now.value) or (is_filled and any(Writers(key, codes).fill_a_cache for key in keys))
 
     def _is_state(self, root: str, entries: Collection[str]) -> bool:
         if (named := self._named.get(root)) is None:
@@ -142,6 +141,13 @@ class Globals:
                 draws = text == GENERATOR.description
                 detail = f"was changed by training, and starts anew; {_CURE}"
                 plan.note("unlisted", root, inner, detail, exact=not draws, warn=draws)
+
+
+def _changed(built: Mapping[str, Description], now: Mapping[str, Description]) -> list[str]:
+    """A container that has grown stands for its new items."""
+    changed = [name for name, it in now.items() if name in built and built[name].digest != it.digest]
+    inside = tuple(f"{name}{end}" for name in changed for end in "/.")
+    return [*changed, *(name for name in now if name not in built and not name.startswith(inside))]
 
 
 def _unless_a_text(description: Description) -> str:

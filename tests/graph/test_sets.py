@@ -199,3 +199,14 @@ def test_a_rehearsal_tells_a_set_from_a_copy_that_has_lost_its_order():
     pool = set(range(9))
     pool.add(pool.pop())
     assert describe({"a": pool}) == describe({"a": make_set(set, pool)}) != describe({"a": set(range(9))})
+
+
+class Junction:
+    pass
+
+
+def test_sets_that_refer_to_each_other_have_a_description():
+    junctions = [Junction(), Junction()]
+    for junction in junctions:
+        junction.neighbours = set(junctions)
+    assert describe({"map": junctions})["map/0.neighbours"].text == "a set of 2 items"

@@ -29,6 +29,8 @@ def mask(x):
         CACHE[size] = torch.ones(size, x.shape[0], device=x.device)
     return CACHE[size]
 
+LAZY, CRITIC = None, torch.nn.Linear(1, 1)
+
 def helper():
     return SCALE
 
@@ -82,6 +84,8 @@ SILENT = {
     "a cache that is asked first": {"forward": "if 1 not in CACHE: CACHE[1] = torch.ones(3)\n        return CACHE[1]"},
     "large data that is only read": {"item": "WEIGHTS[index] + ORDER[index][0]"},
     "a cache of masks": {"forward": "mask(torch.ones(3))"},
+    "made on first use": {"forward": "global LAZY\n        if LAZY is None: LAZY = torch.ones(3)\n        return LAZY"},
+    "a frozen model": {"forward": "CRITIC.eval()(torch.ones(1)).sum().backward()"},
     "a clock": {"forward": "return BEGAN", "training": "BEGAN = time.time()"},
     "the loop's item": {"forward": "return epoch"},
     "a copy of an entry": {"forward": "return best", "training": "state.best -= 1\nbest = state.best"},
@@ -104,6 +108,10 @@ def test_a_first_loss_is_no_cache(tmp_path):
 OF_PACKAGES = {
     "pandas": ("TABLE = pandas.DataFrame({'weight': [1.0, 2.0]})", "TABLE.loc[0, 'weight'] /= 2"),
     "scipy.sparse": ("TABLE = scipy.sparse.lil_matrix((2, 2))", "TABLE[0, epoch] = 1"),
+    "sklearn.preprocessing": ("TABLE = sklearn.preprocessing.StandardScaler()", "TABLE.partial_fit(np.eye(2))"),
+    "torch": ("TABLE = torch.nn.Embedding(1000, 100)", "TABLE.weight.data[0] += 1"),
+    "argparse": ("TABLE = argparse.Namespace()", "TABLE.phase = 2"),
+    "transformers": ("TABLE = transformers.GenerationConfig(max_length=9)", "TABLE.max_length += 1"),
     "gymnasium": ("TABLE = gymnasium.spaces.Discrete(3, seed=0)", "TABLE.sample()"),
 }
 

@@ -321,6 +321,14 @@ def test_no_text_that_may_be_a_secret_is_stored(tmp_path, once):
     assert files and all(b"Hunter2" not in file.read_bytes() for file in files)
 
 
+def test_a_cycle_in_it_is_named_since_its_position_cannot_be_seen(tmp_path):
+    body = script(weight="kit.inside('turn')")
+    with open(tmp_path / "site-packages" / "kit.py", "a") as kit:
+        kit.write("import itertools\n_turns = itertools.cycle([1, 2, 3])\ndef turn(): return next(_turns)")
+    start(body, tmp_path, kill_at=4)
+    assert "no entry holds kit._turns" in str(start(body, tmp_path).report)
+
+
 def test_a_package_that_only_training_imports_is_named(tmp_path):
     body = """
     import sys

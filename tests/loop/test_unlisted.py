@@ -49,6 +49,8 @@ PLAIN = {
     "patience": {"after": "patience = 0", "body": "patience += state is not None"},
     "losses": {"setup": "losses = []", "body": "losses.append(loss.item())"},
     "queue": {"setup": "queue = torch.zeros(100_000)", "body": "queue[0] += 1"},
+    "bank": {"setup": "bank = np.zeros(100_000)", "body": "bank[0] += 1"},
+    "rows": {"setup": "rows = torch.zeros(100_000)", "body": "rows.data[0] += 1"},
     "i": {"header": "i, batch in enumerate(state.loader)", "body": "print(i)"},
 }
 SERIOUS = {

@@ -85,7 +85,8 @@ class Logs:
 
     def before_write(self, listener: Listener, call: Call) -> int:
         """Of any file, pipe or socket. Returns the error that it is to fail with, or 0."""
-        with suppress(OSError):  # The write meets the same error, or no other program could append either.
+        # With a wrong descriptor the write fails by itself, and without permission no other program appends either.
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
             if self._logs and (log := self._log_of(listener, call)):
                 if call.kind == "copy":
                     return errno.EINVAL  # As for a file that is open to append. Programs then read and write.
