@@ -10,18 +10,16 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import ModuleType
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from .._compat.bookkeeping import is_runtime
 from .._graph import Description, is_clock
 from .._graph.description import is_content
 from .._graph.forms import GENERATOR, is_address
 from .._secrets import holds_secrets
 from .caches import Writers
-from .packages import Attribute, is_of_a_package, is_runtimes, module_name
+from .packages import Attribute, is_of_a_package, is_runtimes, module_name, modules_of, package_of
 from .watched import PACKAGES, ROOT, Watched
 
 Found = Mapping[str, Description]
@@ -41,18 +39,14 @@ class Interiors:
         """Take the baseline of the packages that define these, and of those that the defining modules import."""
         defining = filter(None, map(sys.modules.get, set(map(module_name, used))))
         code = (it for module in defining for it in (module, *list(vars(module).values())) if is_of_a_package(it))
-        self._followed.update(_package_of(it) for it in code if not is_runtimes(it))
-        modules: dict[str, list[ModuleType]] = {name: [] for name in sorted(self._followed)}
-        for name, module in sorted(it for it in sys.modules.copy().items() if it[0].partition(".")[0] in modules):
-            if issubclass(type(module), ModuleType) and not is_runtime(name):
-                modules[name.partition(".")[0]].append(module)
-        for name, own in modules.items():
-            PACKAGES[name].read(filter(is_of_a_package, own))
+        self._followed.update(package_of(it) for it in code if not is_runtimes(it))
+        for name, modules in modules_of(self._followed).items():
+            PACKAGES[name].read(modules)
             self._first |= {it: it.describe().found for it in PACKAGES[name].watched.values() if it not in self._first}
         self._endless = [it for it in self._first if type(it.attribute.value) is itertools.cycle]
 
     def is_new(self, code: Any) -> bool:
-        return _package_of(code) not in self._followed
+        return package_of(code) not in self._followed
 
     def has(self, name: str) -> bool:
         return any(it.attribute.name == name for it in self._first)
@@ -82,7 +76,7 @@ class Interiors:
         changed = [name for name, it in known if _has_changed(it, now.get(name))]
         if not changed and not new:
             return []
-        writers_of = PACKAGES[_package_of(attribute.holder)].writers_of
+        writers_of = PACKAGES[package_of(attribute.holder)].writers_of
         writers = writers_of(attribute.key)
         if writers.set_it_for_a_while or writers.do_bookkeeping(attribute.value):
             self._idle.add(watched)
@@ -102,10 +96,6 @@ class Interiors:
             return not (is_a_note or is_clock(".".join([attribute.key, *keys]), value) or is_address(value))
 
         return list(filter(is_state, [*changed, *(name for name in new if _may_be_state(name, now[name], texts))]))
-
-
-def _package_of(value: Any) -> str:
-    return module_name(value).partition(".")[0]
 
 
 def _is_value(part: Description | None) -> bool:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -81,6 +81,26 @@ def module_name(value: Any) -> str:
     return str(vars(value).get("__name__") if issubclass(type(value), ModuleType) else value.__module__)
 
 
+def package_of(value: Any) -> str:
+    return module_name(value).partition(".")[0]
+
+
+def modules_of(packages: Collection[str]) -> dict[str, list[ModuleType]]:
+    """Those that are imported and are no runtime's, in the same order in any process."""
+    found: dict[str, list[ModuleType]] = {name: [] for name in sorted(packages)}
+    starts, imported = tuple(found), sys.modules.copy() if found else {}
+    for name in sorted(name for name in imported if name.startswith(starts)):
+        module, package = imported[name], name.partition(".")[0]
+        if (
+            package in found
+            and issubclass(type(module), ModuleType)
+            and is_of_a_package(module)
+            and not is_runtimes(module)
+        ):
+            found[package].append(module)
+    return found
+
+
 def with_bases(values: Iterable[Any]) -> list[Any]:
     bases = (base for it in values for base in (it.__mro__ if issubclass(type(it), type) else [it]))
     return list(dict.fromkeys(it for it in bases if is_of_a_package(it) and not is_runtimes(it)))
@@ -88,11 +108,8 @@ def with_bases(values: Iterable[Any]) -> list[Any]:
 
 def _generators_and_counters(used: Sequence[Any]) -> Iterator[Attribute]:
     """In all modules of the packages that define these, and among the attributes of the classes."""
-    packages = {module_name(it).partition(".")[0] for it in used}
-    for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] in packages):
-        module = sys.modules.get(name)
-        if issubclass(type(module), ModuleType) and is_of_a_package(module) and not is_runtimes(module):
-            yield from (Attribute(module, key) for key in _state_of(module, len(vars(module))))
+    for module in chain.from_iterable(modules_of({package_of(it) for it in used}).values()):
+        yield from (Attribute(module, key) for key in _state_of(module, len(vars(module))))
     for cls in (it for it in used if issubclass(type(it), type)):
         assigned = set[str]().union(*(assigned_attributes(function.__code__) for function in functions_of([cls])))
         for key, value in vars(cls).items():

@@ -58,12 +58,16 @@ class Process:
         self._attributes: dict[str, Attribute] = {}
         self._late: set[FunctionType] = set()  # The setters of packages that training has imported.
         self._interiors = Interiors() if looks_inside else None
+        self._modules = len(sys.modules)
         self.add(code, objects)
 
     def add(self, code: Iterable[UsersCode], objects: Iterable[object]) -> None:
         """Before training, since they get their baseline."""
         new = [(inner, namespace) for outer, namespace in code for inner in nested_codes(outer)]
         kinds = {id(k): k for it in objects for k in [it if type(it) is FunctionType else type(it)]}
+        kinds = {key: kind for key, kind in kinds.items() if key not in self._kinds}
+        if not new and not kinds:
+            return
         self._code += new
         self._kinds |= kinds
         self._texts.update(text for inner, _ in new for text in _texts(inner))

@@ -74,13 +74,15 @@ def test_so_does_one_that_has_grown_since_the_rehearsal_began(project):
     assert "another process is writing" in verdict.result().reason and Path("a.log").read_text() == "weeks of work!"
 
 
+@pytest.mark.usefixtures("unwatched")  # So that the script's own process judges, where the mounts can be replaced.
 @pytest.mark.parametrize(("kind", "days", "stops"), [("nfs4", 0, True), ("nfs4", 2, False), ("ext4", 0, False)])
 def test_so_does_a_recent_one_that_another_host_could_be_writing(kind, days, stops, project):
     create(project, "my logs/a.log")
     os.utime("my logs/a.log", (then := time.time() - days * 24 * 3600, then))
     Path("mounts").write_text(f"/dev/a / xfs rw 0 0\nhost:/a {project.resolve()}/my\\040logs {kind} rw 0 0\n")
     mount = "import sys; sys.modules['resumable._tools.rehearse.peers']._MOUNTS = 'mounts'"
-    assert ("cannot be seen from here" in rehearse_lines(f"{mount}; open('my logs/a.log', 'w')").reason) == stops
+    verdict = rehearse_lines(f"{mount}; open('my logs/a.log', 'w')", allow="unwatched")
+    assert ("cannot be seen from here" in verdict.reason) == stops
     assert Path("my logs/a.log").read_text() == "weeks of work"
 
 
@@ -246,6 +248,7 @@ EDITS = {
 
 @pytest.mark.parametrize("is_users", [True, False])
 @pytest.mark.parametrize("way", EDITS)
+@pytest.mark.sampled(3)
 def test_a_script_that_edits_its_log_gets_what_a_real_run_gets(way, is_users, project):
     create(project, "real.log", *["a.log"] * is_users)
     lines = f"os.path.exists(a) or open(a, 'w').write('weeks of work')\n{EDITS[way]}\nprint(open(a, 'rb').read())"
@@ -289,17 +292,23 @@ def test_a_log_on_a_third_filesystem_is_emptied_and_comes_back(project):
         assert os.path.samestat(os.stat(log), before) and set(Path("/dev/shm").glob(".rehearse*")) <= hidden
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_one_that_no_link_can_keep_stops_the_script(project):
     create(project, "a.log")
     no_links = "sys.modules['resumable._tools.rehearse.copies']._link = lambda *names: False"
-    assert "cannot be kept by a hard link" in rehearse_lines(f"{no_links}; open('a.log', 'w')").reason
+    assert (
+        "cannot be kept by a hard link" in rehearse_lines(f"{no_links}; open('a.log', 'w')", allow="unwatched").reason
+    )
     assert Path("a.log").read_text() == "weeks of work"
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_so_does_deleting_an_empty_one_to_which_a_line_may_come(project):
     Path("a.log").touch()
     no_links = "sys.modules['resumable._tools.rehearse.copies']._link = lambda *names: False"
-    assert "cannot be kept by a hard link" in rehearse_lines(f"{no_links}; os.remove('a.log')").reason
+    assert (
+        "cannot be kept by a hard link" in rehearse_lines(f"{no_links}; os.remove('a.log')", allow="unwatched").reason
+    )
 
 
 @pytest.mark.usefixtures("unwatched")

@@ -34,8 +34,14 @@ class Boundary:
         is_training: Callable[[], bool],
         refuse: Callable[[str, Path], NoReturn],
         on_write: Callable[[Path, bool], object] = lambda path, is_checkpoint: None,
+        *,
+        keeps_files: bool = True,
     ) -> None:
-        """A process trains once it has an optimizer. Until then, what it writes is taken for a cache of data."""
+        """A process trains once it has an optimizer. Until then, what it writes is taken for a cache of data.
+
+        Where there is a warden, it alone keeps files: it judges one call at a time, so no two ranks race for one.
+        """
+        self._keeps_files = keeps_files
         self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
         self._in_use, self._scripts, self._other_runs, self._search_due = set[str](), set[str](), list[int](), 0.0
@@ -150,7 +156,7 @@ class Boundary:
 
     def _keep(self, path: Path, harm: Harm) -> None:
         """Each time, since any program may have written to it since the last."""
-        if self.is_scratch(path) or self._is_free(path):
+        if not self._keeps_files or self.is_scratch(path) or self._is_free(path):
             return
         project = Path(self._plan.project)
         for file in [path] if path.is_symlink() else files.files_in(path):

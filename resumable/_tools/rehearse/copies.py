@@ -117,20 +117,13 @@ def _link(file: Path, name: Path) -> bool:
 
 
 def _put_stand_in(file: Path, folder: Path, *, is_empty: bool) -> None:
-    """What this process has open to append to the file goes on in the stand-in."""
-    import fcntl
-
     old, draft = file.lstat(), _draft(folder, b"" if is_empty else None)
     (shutil.copymode if is_empty else shutil.copy2)(file, draft, follow_symlinks=False)
+    _link(draft, _draft(folder))  # So that no other file gets its inode, whoever deletes it.
     first = _first_of(folder, old) or str(old.st_ino).encode()
     for status in (old, draft.lstat()):
         _draft(folder, first).replace(folder / f"{_FIRST}{status.st_ino}")
     draft.replace(file)
-    for number in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):  # That of the listing is closed by now.
-            if os.path.samestat(os.fstat(number), old) and (flags := fcntl.fcntl(number, fcntl.F_GETFL)) & os.O_APPEND:
-                os.dup2(new := os.open(file, flags), number, os.get_inheritable(number))
-                os.close(new)
 
 
 def replaced_by(file: Path, folder: Path) -> Callable[[os.stat_result], bool] | None:

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import files
+from . import files, peers
 from .boundary import Boundary, followed, unfollowed
-from .journal import Journal
+from .journal import Journal, first_event
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 
@@ -23,7 +23,12 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 class Guard:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._plan = journal, journal.plan
-        self.boundary = Boundary(self._plan, lambda: self.has_optimizer, self.refuse, self._wrote)
+        first = first_event(self._plan)
+        # A server that ran before the rehearsal may start a process for the script, which the warden does not see.
+        self.has_warden = first["kind"] == "watched" and peers.descends(os.getpid(), first["pid"])
+        self.boundary = Boundary(
+            self._plan, lambda: self.has_optimizer, self.refuse, self._wrote, keeps_files=not self.has_warden
+        )
         self._thread = threading.local()
         self._read_back: set[Path] = set()
         self._just_made: Path | None = None

@@ -46,8 +46,7 @@ class Logs:
 
     def open(self, listener: Listener, call: Call, path: Path) -> None:
         """Once the boundary has let it pass. One that was to be emptied is empty by now, but for the latest lines."""
-        if (flags := call.flags()) & os.O_TRUNC or not flags & os.O_APPEND:
-            self._catch_up(listener, call, path)
+        flags = call.flags()
         with self._opened(path, flags & ~os.O_TRUNC, call.mode()) as own:
             listener.finish(call, listener.give(call, own, flags))
 
@@ -55,14 +54,15 @@ class Logs:
     def _opened(self, path: Path, flags: int, mode: int = 0) -> Iterator[int]:
         own = os.open(path, flags, mode)
         try:
-            if not (status := os.fstat(own)).st_size or _inode(status) not in self._logs:
+            is_new = not (status := os.fstat(own)).st_size or _inode(status) not in self._logs
+            if is_new and self._boundary.is_shared_log(path):
                 self._logs[_inode(status)] = _Log(path)
             yield own
         finally:
             os.close(own)
 
-    def _catch_up(self, listener: Listener, call: Call, path: Path) -> None:
-        """Move the caller's descriptors to the stand-in. Those that are open alike are taken for duplicates."""
+    def catch_up(self, listener: Listener, call: Call, path: Path) -> None:
+        """Move the caller's descriptors to any file's stand-in. Those that are open alike are taken for duplicates."""
         if not (replaced := self._boundary.replaced_by(path)):
             return
         alike: dict[tuple[int, int], dict[int, int]] = {}
@@ -79,7 +79,7 @@ class Logs:
         """That its descriptor has open. Another process of the script's may have had that replaced."""
         status = os.stat(call.open_file())
         if (log := self._logs.get(_inode(status))) and log.path.exists() and _inode(log.path.stat()) != _inode(status):
-            self._catch_up(listener, call, log.path)
+            self.catch_up(listener, call, log.path)
             return self._logs.get(_inode(os.stat(call.open_file())))
         return log
 
@@ -123,7 +123,7 @@ class Logs:
             self._boundary.refuse_cut(log.path if log else path)
         else:
             self._cut(path, size)
-        self._catch_up(listener, call, path)
+        self.catch_up(listener, call, path)
         listener.finish(call)
         return True
 

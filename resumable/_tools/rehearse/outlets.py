@@ -37,8 +37,7 @@ _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed", re.IGNORECAS
 class Outlets:
     def __init__(self, journal: Journal, guard: Guard) -> None:
         self._journal, self._guard = journal, guard
-        first = first_event(journal.plan)
-        self.has_warden, self._ancestor = first["kind"] == "watched", first["pid"]
+        self.has_warden, self._ancestor = guard.has_warden, first_event(journal.plan)["pid"]
         guard.handlers |= {
             "http.client.send": self._sent,
             "socket.connect": self._connected,

@@ -67,7 +67,7 @@ def runs_of(scripts: Collection[str], unless_under: int | None = None) -> list[i
     """The processes that run one of these. One that has started this rehearsal does not train."""
     own = {os.getpid(), *(descendants(unless_under) if unless_under else ())}
     found = (process for process in _processes() if process not in own and _script_of(process) in scripts)
-    return [process for process in found if not _descends(os.getpid(), process)]
+    return [process for process in found if not descends(os.getpid(), process)]
 
 
 def _script_of(process: int) -> str | None:
@@ -101,7 +101,7 @@ def is_rehearsed(process: int) -> bool:
 
 
 def descendants(ancestor: int) -> list[int]:
-    return [process for process in _processes() if _descends(process, ancestor)]
+    return [process for process in _processes() if descends(process, ancestor)]
 
 
 def ids(thread: int) -> tuple[int, int]:
@@ -114,12 +114,12 @@ def _processes() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()] if os.path.isdir("/proc") else []
 
 
-def _descends(process: int, ancestor: int) -> bool:
+def descends(process: int, ancestor: int) -> bool:
     try:
         parent = ids(process)[1]
     except OSError:  # It has just ended.
         return False
-    return parent == ancestor or (parent > 0 and _descends(parent, ancestor))
+    return parent == ancestor or (parent > 0 and descends(parent, ancestor))
 
 
 def _open_files(process: int, *, only_written: bool = False) -> Iterator[str]:

@@ -70,7 +70,8 @@ class _Warden:
         if kind == "connect":
             return self._connect(call)
         if kind == "truncate":
-            boundary.write(followed(call.path()))
+            boundary.write(path := followed(call.path()))
+            self._logs.catch_up(listener, call, path)
         if kind in ("truncate", "ftruncate"):
             return None if self._logs.resize(listener, call) else 0
         if kind == "mkdir":
@@ -83,7 +84,8 @@ class _Warden:
         elif kind == "link":
             boundary.link(followed(call.path()), unfollowed(call.new_path()), is_hard=True)
         else:
-            boundary.move(unfollowed(call.path()), unfollowed(call.new_path()))
+            boundary.move(old := unfollowed(call.path()), unfollowed(call.new_path()))
+            self._logs.catch_up(listener, call, old)
         return 0
 
     def _open(self, listener: Listener, call: Call) -> int | None:
@@ -98,6 +100,8 @@ class _Warden:
             if not may_only_read or files.is_checkpoint(path) or files.holds_lines(path):
                 raise
             return self._deny(path, errno.EROFS)
+        if files.harm_of(flags) is not None:
+            self._logs.catch_up(listener, call, path)
         if not (flags & os.O_ACCMODE and self._boundary.is_shared_log(path)):
             return 0
         self._logs.open(listener, call, path)
