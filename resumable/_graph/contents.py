@@ -88,10 +88,17 @@ def _is_masked(value: Any) -> bool:
 
 def _is_read_only_file(value: Any) -> bool:
     """Such as a mapped corpus, which would take minutes to read and which training cannot change."""
+    return is_mapped(value) and not value.flags.writeable
+
+
+def is_mapped(value: Any) -> bool:
+    """Whether it is an array whose memory is a file's."""
+    if not issubclass(type(value), np.ndarray):
+        return False
     owner = value
     while isinstance(owner, np.ndarray) and owner.base is not None:
         owner = owner.base
-    return isinstance(owner, mmap.mmap) and not value.flags.writeable
+    return isinstance(owner, mmap.mmap)
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:

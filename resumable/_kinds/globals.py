@@ -22,6 +22,7 @@ from .._frames.origins import follows_the_state, loops_around
 from .._frames.variables import codes_of, functions_of
 from .._graph import Claims, Described, Description, Ignored, describe, is_clock, is_handle, is_users
 from .._graph.classes import is_standard
+from .._graph.contents import is_mapped
 from .._graph.description import is_content
 from .._graph.forms import GENERATOR
 from .._plan.plan import Plan
@@ -36,7 +37,7 @@ Changed = dict[str, list[str]]  # By name: what it is, and its digest unless it 
 
 
 class _Scope(Claims):
-    """Closes code, the optimizers, loaders and trainers of packages, and what the state holds."""
+    """Closes code, files, the optimizers, loaders and trainers of packages, and what the state holds."""
 
     def __init__(self, is_held: Callable[[object], bool]) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class _Scope(Claims):
     def is_closed(self, value: Any) -> bool:
         cls = type(value)
         trains = issubclass(cls, (Optimizer, DataLoader)) or is_trainer(cls)
-        return (trains and not is_users(cls)) or cls is FunctionType or self._is_held(value)
+        return (trains and not is_users(cls)) or cls is FunctionType or is_mapped(value) or self._is_held(value)
 
 
 class Globals:
@@ -84,10 +85,12 @@ class Globals:
         self._latest = {name: it for name, it in self._latest.items() if not any(map(is_held, it.opened.values()))}
         self._built |= {root: now for root, now in self._describe(is_held).items() if root not in known}
 
-    def _describe(self, is_held: Callable[[object], bool]) -> dict[str, dict[str, Description]]:
+    def _describe(
+        self, is_held: Callable[[object], bool], ignored: Ignored | None = None
+    ) -> dict[str, dict[str, Description]]:
         roots = {name: it.value for name, it in self._process.variables(None, is_held).items() if it.is_bound}
         roots |= {name: named.value for name, named in self._named.items()}
-        data = {name: value for name, value in roots.items() if not is_handle(value)}
+        data = {name: value for name, value in roots.items() if not (is_handle(value) or (ignored and ignored(name)))}
         for name, value in data.items():
             if name not in self._latest or not self._latest[name].is_of(value):
                 self._latest[name] = Described(name, value, _Scope(is_held))
@@ -96,7 +99,7 @@ class Globals:
     def changed(self, is_held: Callable[[object], bool], entries: Collection[str], ignored: Ignored) -> Changed:
         """At a save. `entries` are the plain ones, of which a variable may be a copy."""
         found = Changed()
-        for root, now in self._describe(is_held).items():
+        for root, now in self._describe(is_held, ignored).items():
             built = self._built.get(root, {root: _UNSEEN})
             names = [] if built is now else [name for name in _changed(built, now) if not ignored(name)]
             names = [name for name in names if not self._comes_back(name, now[name], is_new=name not in built)]

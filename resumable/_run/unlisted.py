@@ -19,7 +19,7 @@ from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals
 from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
-from .._graph.contents import is_large
+from .._graph.contents import is_large, is_mapped
 from .._graph.forms import GENERATOR, ITERATOR, code_name, form_of
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._loader import ResumableLoader
@@ -38,7 +38,7 @@ _TRAINED = ((torch.nn.Module, "a module"), (torch.optim.Optimizer, "an optimizer
 
 
 class _Listed(Claims):
-    """Closes what the entries hold. A large weight, as of a frozen teacher, is judged by its count of writes."""
+    """Closes files, and what the entries hold. A large weight, as a teacher's, is judged by its count of writes."""
 
     def __init__(self, engine: Engine) -> None:
         tracker = engine.registry.tracker
@@ -46,7 +46,7 @@ class _Listed(Claims):
         self._knows, self._of_entries = tracker.baseline.knows, tracker.claims_of(engine.registry.entries())
 
     def is_closed(self, value: Any) -> bool:
-        return self.is_left(value) or _is_a_large_weight(value)
+        return self.is_left(value) or _is_a_large_weight(value) or is_mapped(value)
 
     def is_left(self, value: object) -> bool:
         is_held = super().is_closed(value) or self._knows(value) or self._of_entries.is_closed(value)
