@@ -83,6 +83,7 @@ def load_all(folder, splits):
 
 
 @pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.slow
 def test_any_split_goes_on_as_any_other_and_as_the_whole_model(ranks, tmp_path):
     advance(build(WHOLE, grouped=False), 3).save(tmp_path / "whole")
     ranks(2, save_and_split_again, tmp_path, [("ab", "cd"), ("a", "bcd"), ("db", "ca")])

@@ -54,6 +54,7 @@ def assert_resumed(resumed, unbroken, batches_done):
         assert_same(result, expected)
 
 
+@pytest.mark.slow
 def test_killed_after_each_step_of_two_epochs(processes, tmp_path):
     unbroken = processes(1, train, with_workers, tmp_path / "unbroken")
     for step in range(1, 2 * EPOCH):
@@ -61,6 +62,7 @@ def test_killed_after_each_step_of_two_epochs(processes, tmp_path):
         assert_resumed(processes(1, train, with_workers, tmp_path / str(step), None, 1), unbroken, step)
 
 
+@pytest.mark.slow
 def test_two_ranks_are_killed_twice(processes, tmp_path):
     unbroken = processes(2, train, for_two_ranks, tmp_path / "unbroken")
     assert unbroken[0][2] != unbroken[1][2]
@@ -120,6 +122,7 @@ def with_zero():
     return Zero(), {"train_dataloaders": loader(8 * EPOCH)}, {}
 
 
+@pytest.mark.slow
 def test_a_zero_redundancy_optimizer_is_loaded_from_lightnings_copy(processes, tmp_path):
     unbroken = processes(2, train, with_zero, tmp_path / "unbroken")
     processes(2, train, with_zero, tmp_path / "killed", 3)

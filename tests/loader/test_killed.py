@@ -77,6 +77,7 @@ def texts(tmp_path):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.slow
 def test_a_language_model_on_a_stream_ends_bit_identical_and_verified(texts, seed):
     rng = random.Random(seed)
     kills = [(step, rng.uniform(0, 0.03)) for step in sorted(rng.sample(range(3, 32), 3))]
