@@ -276,6 +276,31 @@ def test_cutting_a_locked_log_stops_the_script(project):
     assert "a log that is locked" in verdict.reason and Path("a.log").read_text() == "weeks of work"
 
 
+AFTER_A_CUT = """\
+f = open({name!r}, {mode!r}, 0); f.write(b'abc'); waiting, signal = os.pipe()
+if not os.fork(): os.read(waiting, 1); {child}; os._exit(0)
+{cut}; os.write(signal, b'!'); os.wait(); f.write(b'parent'); print(open({name!r}, 'rb').read())"""
+
+
+@pytest.mark.parametrize(("name", "cut"), [("a.log", "f.truncate(1)"), ("a.md", "sh(': > a.md')")])
+@pytest.mark.parametrize(
+    ("mode", "child", "obstacle"),
+    [
+        ("wb", "f.write(b'child')", "write through one descriptor"),
+        ("wb+", "os.pread(f.fileno(), 9, 0)", "another of its processes reads"),
+        ("wb+", "pass", None),
+        ("ab", "f.write(b'child')", None),
+    ],
+)
+def test_after_a_cut_a_fork_gets_what_a_real_one_gets_or_the_script_is_stopped(
+    mode, child, obstacle, name, cut, project
+):
+    lines = f"open({name!r}, 'w').close()\n" + AFTER_A_CUT.format(name=name, mode=mode, child=child, cut=cut)
+    real = subprocess.check_output([sys.executable, "-c", PRELUDE + lines, "out"], text=True)
+    verdict = rehearse_lines(lines)
+    assert obstacle in verdict.reason if obstacle else verdict.output == [real.strip(), "reached its end"], str(verdict)
+
+
 def test_a_log_may_be_cut_to_its_own_length(project):
     lines = "log = open('a.log', 'x'); log.write('x'); log.truncate(); sh('sort -o b.log a.log; cp b.log c.log')"
     assert rehearse_lines(lines).output == ["reached its end"] and Path("c.log").read_text() == "x\n"

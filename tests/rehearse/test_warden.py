@@ -3,8 +3,10 @@
 import ctypes
 import os
 import sqlite3
+import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,13 +93,14 @@ def test_nor_does_a_command_that_is_not_python(project):
     assert "about to delete" in verdict.reason and (project / "mine" / "last.pt").exists()
 
 
-def test_logs_caches_and_new_files_are_free(project, monkeypatch):
+def test_logs_caches_and_new_files_do_not_stop_it(project, monkeypatch):
     logs = ["train.log", "nohup.out", "tb/events.out.tfevents.1.host", "samples.png", "mine/metrics.json", "args.yaml"]
     logs += ["train.pid", "pids/pid", "DONE", "job/stderr", "tb/projector_config.pbtxt", "config.toml", "a.webp"]
-    caches = ["__pycache__/state.cpython-311.pyc", "home/.cache/a/b", "home/.nv/index", ".git/index", "labels.cache"]
+    caches = ["__pycache__/state.cpython-311.pyc", "home/.cache/a/b", "home/.nv/Cache/a", "labels.cache"]
     data = ["data/shard-0.arrow", "train_tokens.npy"]
     create(project, "mine/last.pt", *logs, *caches, *data)
     create_database(project / "mlflow.db")
+    database = (project / "mlflow.db").read_bytes()
     monkeypatch.setenv("HOME", str(project / "home"))
     verdict = rehearse_lines(
         f"for name in {logs + caches + data}: sh(f'echo > {{name}}; rm {{name}}')\n"
@@ -109,7 +112,86 @@ def test_logs_caches_and_new_files_are_free(project, monkeypatch):
         "memory = SharedMemory(create=True, size=9); memory.buf[:2] = b'\\x80\\x04'; memory.unlink()"
     )
     assert verdict.output[-1:] == ["reached its end"], str(verdict)
-    assert all(note.startswith("Kept your ") for note in verdict.notes)
+    assert {(project / name).read_text() for name in logs} == {"weeks of work"}
+    aside = set_aside(verdict)
+    assert aside.pop("mlflow.db") == database and aside == dict.fromkeys([*caches[1:], *data], b"weeks of work")
+
+
+def set_aside(verdict):
+    tree = Path(verdict.notes[-1].rpartition("What you had there is in ")[2].removesuffix("."))
+    return {str(file.relative_to(tree)): content for file, content in contents(tree).items()}
+
+
+RECORDS = ("mlruns/0/run/metrics/loss", "wandb/run-1/run.wandb", ".git/objects/ab/cd", "mlflow.db", "home/.ssh/key")
+
+
+@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("way", ["shutil.rmtree(top)", "sh(f'rm -rf {top}')", "sh(f'mv {top} old')"])
+@pytest.mark.sampled(2)
+def test_deleting_a_tools_records_stops_the_script(way, name, project, monkeypatch):
+    create(project, name)
+    monkeypatch.setenv("HOME", str(project / "home"))
+    top = name.partition("/")[0]
+    for number in range(10 * (top != name)):
+        (project / top / f"empty-{number}").mkdir(0o700)
+    before = {path: path.stat().st_mode for path in project.rglob("*")}
+    assert "was stopped" in rehearse_lines(f"import shutil; top = {top!r}; {way}").reason
+    assert {path: path.stat().st_mode for path in project.rglob("*")} == before
+    assert (project / name).read_text() == "weeks of work"
+
+
+MANAGING = {
+    "edited": ("open('data/a', 'r+').write('W')", {"data/a": b"Weeks of work"}),
+    "emptied twice": ("for text in 'xy': open('data/a', 'w').write(text)", {"data/a": b"y"}),
+    "sorted into folders": ("sh('mkdir data/cat; mv data/a data/cat')", {"data/cat/a": b"weeks of work"}),
+    "made anew": ("sh('rm -r data; mkdir data; echo > data/a')", {"data/a": b"\n"}),
+}
+
+
+@pytest.mark.parametrize("way", MANAGING)
+def test_prepared_data_stays_and_the_users_version_is_set_aside(way, project):
+    create(project, "data/a")
+    verdict = rehearse_lines(MANAGING[way][0])
+    assert contents(project) == {project / name: content for name, content in MANAGING[way][1].items()}
+    assert set_aside(verdict) == {"data/a": b"weeks of work"}
+
+
+def test_nothing_is_set_aside_that_is_made_the_same_again_or_only_read(project):
+    create(project, "data/a", "cache/b", "cache/c")
+    lines = "sh('rm data/a; printf \"weeks of work\" > data/a'), open('cache/b', 'r+'), open('cache/c', 'a').write('!')"
+    verdict = rehearse_lines(lines)
+    assert verdict.output == ["reached its end"] and not verdict.notes
+
+
+@pytest.mark.parametrize(
+    "lines", ["os.rename('data/a', 'b'); open('b', 'w')", "os.link('data/a', 'b'); open('b', 'w')"]
+)
+def test_a_write_under_another_name_stops_the_script(lines, project):
+    create(project, "data/a")
+    assert "was stopped" in rehearse_lines(lines).reason and (project / "b").read_text() == "weeks of work"
+
+
+def test_so_does_an_edit_of_data_that_is_too_large_to_copy(project):
+    create(project, "data/a")
+    os.truncate("data/a", 2**30 + 1)
+    assert rehearse_lines("open('data/a')").output == ["reached its end"]
+    assert "data/a" in rehearse_lines("open('data/a', 'r+').write('x')").reason
+    with open("data/a") as file:
+        assert file.read(5) == "weeks"
+
+
+def test_git_may_refresh_its_index(project):
+    create(project, "a.py")
+    subprocess.run("git init -q . && git add a.py && touch -d 2020-01-01 a.py", shell=True, check=True)
+    before = Path(".git/index").read_bytes()
+    verdict = rehearse_lines("sh('git status -s')")
+    assert verdict.output == ["A  a.py", "reached its end"] and set_aside(verdict) == {".git/index": before}
+
+
+def test_an_empty_folder_comes_back_and_a_full_one_fails_to_go_as_in_a_real_run(project):
+    create(project, "mine/last.pt")
+    os.makedirs("mine/a/b")
+    assert rehearse_lines("os.removedirs('mine/a/b')").output == ["reached its end"] and os.path.isdir("mine/a/b")
 
 
 def test_a_log_or_table_that_it_replaces_or_deletes_is_put_back(project):

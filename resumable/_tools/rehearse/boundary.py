@@ -2,6 +2,7 @@
 
 It may make new files, but no checkpoint once it trains. It may not change a file of the user's that may hold state.
 Any other that it replaces or deletes, such as a log, is kept first and put back after the rehearsal.
+The change to a cache, to data or to a tool's records stays, and the user's version is set aside.
 Another program may be adding to a log, so each version of one is kept, whoever has made it.
 The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
 """
@@ -42,7 +43,8 @@ class Boundary:
         Where there is a warden, it alone keeps files: it judges one call at a time, so no two ranks race for one.
         """
         self._keeps_files = keeps_files
-        self._plan, self._is_training, self._refuse, self._on_write = plan, is_training, refuse, on_write
+        self._plan, self._is_training, self.refuse, self._on_write = plan, is_training, refuse, on_write
+        self._project = Path(plan.project)
         self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
         self._in_use, self._scripts, self._other_runs, self._search_due = set[str](), set[str](), list[int](), 0.0
 
@@ -51,7 +53,7 @@ class Boundary:
         if os.path.isdir(path) and not is_checkpoint:  # `tempfile` opens a folder so, to make a file in it.
             return
         if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
-            self._refuse("write", path)
+            self.refuse("write", path)
         self._put(path, is_checkpoint, harm)
 
     def keep_lines(self, log: Path, lines: bytes) -> None:
@@ -61,19 +63,16 @@ class Boundary:
     def replaced_by(self, log: Path) -> Callable[[os.stat_result], bool] | None:
         return copies.replaced_by(log, Path(self._plan.shelf, self._mark(log).name))
 
-    def refuse_cut(self, log: Path) -> NoReturn:
-        self._refuse("replace by a shorter one a log that is locked, deleted or not yours,", log)
-
     def move(self, old: Path, new: Path) -> None:
         if not self._is_scripts(old):  # As a draft is.
-            self.remove(old, "move", Harm.EDIT)  # Under its new name.
+            self.remove(old, "move", Harm.MOVE)
         if self.is_shared_log(old) and not self.is_shared_log(new):
             self._keep(old, Harm.UNLINK)
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
 
     def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
-        if is_hard and self.holds_users_state(old):  # A write under the new name would change it.
+        if is_hard and any(self._users(old)):  # A write under the new name would change it.
             self._mark(_inode(old)).touch()
 
     def copy(self, old: Path, new: Path) -> None:
@@ -82,9 +81,17 @@ class Boundary:
 
     def remove(self, path: Path, deed: str = "delete", harm: Harm = Harm.UNLINK) -> None:
         holds_a_shelf = os.path.lexists(path / os.path.basename(self._plan.shelf))
-        if self.holds_users_state(path) or holds_a_shelf or copies.is_kept(path, self._plan):
-            self._refuse(deed, path)
+        is_precious = self.holds_users_state(path) or any(map(self._is_a_record, self._users(path)))
+        if is_precious or holds_a_shelf or copies.is_kept(path, self._plan):
+            self.refuse(deed, path)
+        for folder in files.folders_in(path):
+            self.remove_folder(folder)
         self._keep(path, harm)
+
+    def remove_folder(self, path: Path) -> None:
+        """Without its files: that fails unless it is empty."""
+        if self._is_users(path) and not self._can_be_made_again(path):
+            copies.note_folder(path, self._mark(path))
 
     def touch(self, path: Path) -> None:
         """It changes a file's time, and takes nothing from it."""
@@ -101,16 +108,15 @@ class Boundary:
 
     def hand_over(self, paths: list[Path]) -> None:
         """To a program that no warden watches. If it also gets something in `{dir}`, it is taken to copy that out."""
-        project = Path(self._plan.project)
         copies_out = any(path.is_relative_to(self._plan.out) for path in paths)
         for path in paths:
             is_program = os.path.isfile(path) and os.access(path, os.X_OK) and not files.is_checkpoint(path)
-            if is_program or self.is_scratch(path) or (project.is_relative_to(path) and not copies_out):
+            if is_program or self.is_scratch(path) or (self._project.is_relative_to(path) and not copies_out):
                 continue
-            at_risk = files.checkpoints_at(path, project, is_training=self._is_training())
+            at_risk = files.checkpoints_at(path, self._project, is_training=self._is_training())
             for file in [path] if copies_out and os.path.isfile(path) else at_risk:
                 if self.holds_users_state(file):
-                    self._refuse("let another program have", file)
+                    self.refuse("let another program have", file)
             if self.is_shared_log(path) and os.path.isfile(path):
                 self._keep(path, Harm.EDIT)
 
@@ -124,7 +130,7 @@ class Boundary:
             replaces_users = not is_new and is_checkpoint and not self._is_scripts(path)
             saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
             if replaces_users or saves_elsewhere or self.holds_users_state(path):
-                self._refuse("write", path)
+                self.refuse("write", path)
             if harm is not None:
                 self._keep(path, harm)
             else:
@@ -137,54 +143,80 @@ class Boundary:
         self._on_write(path, is_checkpoint)
 
     def holds_users_state(self, path: Path) -> bool:
-        project = Path(self._plan.project)
-        return any(files.may_hold_state(file, project, is_training=self._is_training()) for file in self._users(path))
+        return any(files.may_hold_state(it, self._project, is_training=self._is_training()) for it in self._users(path))
+
+    def _is_managed(self, path: Path) -> bool:
+        return files.is_managed(path, self._project, is_training=self._is_training())
+
+    def _can_be_made_again(self, path: Path) -> bool:
+        return files.can_be_made_again(path, self._project, is_training=self._is_training())
+
+    def _is_a_record(self, file: Path) -> bool:
+        """Not a link, such as that to a tracker's latest run."""
+        if not files.is_a_record(file, self._project) or file.is_symlink() or not file.is_file():
+            return False
+        return not (files.is_disposable(file) or self._can_be_made_again(file))
 
     def is_shared_log(self, path: Path) -> bool:
         """Whether another program may add lines to it, even if the script has made it."""
         is_a_file = os.path.isfile(path) or not os.path.lexists(path)
         if not (files.holds_lines(path) and is_a_file) or self.is_scratch(path) or self._is_free(path):
             return False
-        return not files.can_be_made_again(path, Path(self._plan.project), is_training=self._is_training())
+        return not self._is_managed(path)
 
     def is_output(self, path: Path) -> bool:
         """Whether it is a text outside the scratch folder that the script has made in training, or has replaced."""
         if path.suffix != ".json" and not files.holds_lines(path):
             return False
         mark = self._mark(path)
-        return mark.with_suffix(".output").exists() or copies.has_users(Path(self._plan.shelf, mark.name))
+        return mark.with_suffix(".output").exists() or copies.goes_back(Path(self._plan.shelf, mark.name))
 
     def _keep(self, path: Path, harm: Harm) -> None:
-        """Each time, since any program may have written to it since the last."""
         if not self._keeps_files or self.is_scratch(path) or self._is_free(path):
             return
-        project = Path(self._plan.project)
         for file in [path] if path.is_symlink() else files.files_in(path):
-            is_file = file.is_file() or file.is_symlink()
-            if not is_file or files.can_be_made_again(file, project, is_training=self._is_training()):
+            if not (file.is_file() or file.is_symlink()) or files.is_disposable(file):
                 continue
-            folder = Path(self._plan.shelf, self._mark(file).name)
-            is_users = not copies.has_users(folder) and not self._is_scripts(file)
-            if is_users:
-                self._require_no_other_writer(file)
-                copies.note_scripts(self._plan, self._scripts)
-            elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
-                self._search()
-                self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
-            is_a_log = self.is_shared_log(file) and not file.is_symlink()
-            if is_users or copies.has_users(folder) or is_a_log:
-                # A copy of a log would miss a line that comes just after it. An edit loses none, and nor does a move.
-                must_link = is_a_log and (is_users or harm is not Harm.EDIT)
-                folder = copies.folder_for(file, folder.name, self._plan)
-                is_kept = copies.keep(file, folder, harm, is_users=is_users, may_copy=not must_link)
-                if not is_kept and is_users and copies.has_users(folder) and must_link:  # Another rank was first.
-                    self._keep(file, harm)
-                elif must_link and not is_kept and (harm is Harm.UNLINK or _has_content(file)):
-                    self._refuse_unless_gone(file)
+            if self._is_managed(file):
+                self._set_aside(file, Harm.UNLINK if harm is Harm.MOVE else harm)
+            else:
+                self._keep_to_put_back(file, Harm.EDIT if harm is Harm.MOVE else harm)
+
+    def _set_aside(self, file: Path, harm: Harm) -> None:
+        key = self._mark(file).name
+        if self._is_scripts(file) or copies.has_users(Path(self._plan.shelf, key)):
+            return
+        folder, inode = copies.folder_for(file, key, self._plan), _inode(file)
+        is_linked = copies.set_aside(file, folder, harm, may_copy=file.lstat().st_size <= copies.LARGEST_COPY)
+        if not copies.has_users(folder) and os.path.lexists(file):
+            self.refuse("change a file that is too large to be copied first,", file)
+        if is_linked and harm is Harm.UNLINK:  # A write under another name would change it.
+            self._mark(inode).touch()
+
+    def _keep_to_put_back(self, file: Path, harm: Harm) -> None:
+        """Each time, since any program may have written to it since the last."""
+        folder = Path(self._plan.shelf, self._mark(file).name)
+        is_users = not copies.has_users(folder) and not self._is_scripts(file)
+        if is_users:
+            self._require_no_other_writer(file)
+            copies.note_scripts(self._plan, self._scripts)
+        elif _has_content(file):  # A real run may have added to it since the script made or replaced it.
+            self._search()
+            self._require_no_run(file, [it for it in self._other_runs if not peers.is_rehearsed(it)])
+        is_a_log = self.is_shared_log(file) and not file.is_symlink()
+        if is_users or copies.has_users(folder) or is_a_log:
+            # A copy of a log would miss a line that comes just after it. An edit loses none, and nor does a move.
+            must_link = is_a_log and (is_users or harm is not Harm.EDIT)
+            folder = copies.folder_for(file, folder.name, self._plan)
+            is_kept = copies.keep(file, folder, harm, is_users=is_users, may_copy=not must_link)
+            if not is_kept and is_users and copies.has_users(folder) and must_link:  # Another rank was first.
+                self._keep(file, harm)
+            elif must_link and not is_kept and (harm is Harm.UNLINK or _has_content(file)):
+                self._refuse_unless_gone(file)
 
     def _refuse_unless_gone(self, log: Path) -> None:
         if log.exists():  # Another rank may have just deleted it.
-            self._refuse("replace a log that cannot be kept by a hard link,", log)
+            self.refuse("replace a log that cannot be kept by a hard link,", log)
 
     def _require_no_other_writer(self, file: Path) -> None:
         """Another rehearsal is one, since what it has written would be taken for the user's."""
@@ -192,15 +224,13 @@ class Boundary:
         has_grown = self._is_newer_than_rehearsal(file) and not self._touched(file).exists()
         self._require_no_run(file, self._other_runs, has_grown=has_grown)
         if time.time() - file.lstat().st_mtime < _DAY and peers.are_writers_hidden(file):
-            self._refuse(
-                "replace a file that is less than a day old, and whose writers cannot be seen from here,", file
-            )
+            self.refuse("replace a file that is less than a day old, and whose writers cannot be seen from here,", file)
 
     def _require_no_run(self, file: Path, runs: list[int], *, has_grown: bool = False) -> None:
         if has_grown or str(file) in self._in_use:
-            self._refuse("replace a file that another process is writing,", file)
+            self.refuse("replace a file that another process is writing,", file)
         if runs:
-            self._refuse(f"replace a file while process {runs[0]} runs the same script,", file)
+            self.refuse(f"replace a file while process {runs[0]} runs the same script,", file)
 
     def _search(self) -> None:
         """One search of all processes serves a while, since a folder may be deleted file by file."""
@@ -220,8 +250,11 @@ class Boundary:
 
     def _users(self, path: Path) -> Iterator[Path]:
         """The files at this path that were there before the rehearsal."""
-        if not (self.is_scratch(path) or self._is_free(path) or self._is_scripts(path)):
+        if self._is_users(path):
             yield from (file for file in files.files_in(path) if not self._is_scripts(file))
+
+    def _is_users(self, path: Path) -> bool:
+        return not (self.is_scratch(path) or self._is_free(path) or self._is_scripts(path))
 
     def _is_free(self, path: Path) -> bool:
         """Whatever lies there is a library's or the kernel's, even if it looks like a checkpoint."""

@@ -1,4 +1,4 @@
-"""Keeping the logs that a script replaces or deletes, and their return. Imports only the standard library.
+"""Keeping the files that a script replaces or deletes, and their return. Imports only the standard library.
 
 Another program may add to a file just after it has been copied. So the file itself is kept, by a hard link, and a
 script that would change it in place gets a stand-in. Only where no link can be made, and never of a log, is it a copy.
@@ -24,9 +24,11 @@ from .journal import Plan, Tail
 
 # Each path has a folder on the shelf, with a note of that path, the user's file, and later versions.
 _ORIGIN, _USERS, _VERSION, _DRAFT = "origin", "file", "version-", "draft-"
+_STAYS = "stays"  # Beside the user's file, if the script's change to it is not to be undone.
 _FIRST = "first-of-"  # With the inode of a file or its stand-in. It holds that of the first file which they stand for.
 _SCRIPTS, _REAL_RUN = "scripts", "real-run"  # Among the marks: those that have replaced a file, and that one has run.
-_CHUNK = 1 << 20
+_FOLDER = ".folder"  # The suffix of a mark that holds the mode and the path of a folder which the script has removed.
+_CHUNK, LARGEST_COPY = 1 << 20, 1 << 30  # In bytes.
 
 
 def shelf_for(scratch: Path, project: Path) -> Path:
@@ -59,6 +61,23 @@ def has_users(folder: Path) -> bool:
     return os.path.lexists(folder / _USERS)
 
 
+def goes_back(folder: Path) -> bool:
+    return has_users(folder) and not (folder / _STAYS).exists()
+
+
+def note_folder(folder: Path, mark: Path) -> None:
+    """It may be empty, and so not come back with a file."""
+    with suppress(FileNotFoundError):  # Another rank has just deleted it.
+        mark.with_suffix(_FOLDER).write_bytes(b"%o %b" % (folder.stat().st_mode, os.fsencode(folder)))
+
+
+def set_aside(file: Path, folder: Path, harm: Harm, *, may_copy: bool) -> bool:
+    """Like `keep`, for a file whose change is to stay."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _STAYS).touch()
+    return keep(file, folder, harm, is_users=True, may_copy=may_copy)
+
+
 def note_scripts(plan: Plan, scripts: Iterable[str]) -> None:
     """A real run of one of these may write what the rehearsed one replaces."""
     with (plan.marks / _SCRIPTS).open("a") as note:
@@ -71,8 +90,9 @@ def keep(file: Path, folder: Path, harm: Harm, *, is_users: bool = False, may_co
     Of two processes that get here, the first has the user's version.
     """
     kept = _place_for(file, folder, is_users=is_users)
-    # A later version is edited where it is, since the script's processes may share it under a lock.
-    is_edited_in_place = harm is Harm.EDIT and not is_users and not _is_same(file, folder / _USERS)
+    # What need not go back is edited where it is, since processes may share it under a lock.
+    need_not_go_back = (folder / _STAYS).exists() if is_users else not _is_same(file, folder / _USERS)
+    is_edited_in_place = harm is Harm.EDIT and need_not_go_back
     with suppress(FileNotFoundError):  # Another rank has just deleted it.
         if not is_edited_in_place and (_link(file, kept) or _is_same(file, kept)):
             is_spared = harm is Harm.UNLINK or not (file.lstat().st_size or _is_same(file, folder / _USERS))
@@ -147,11 +167,12 @@ def look_for_real_runs(plan: Plan) -> None:
 
 
 def put_back(plan: Plan) -> list[str]:
-    """Returns notes on what is moved off the shelf: the later versions, and files whose place is taken."""
+    """Returns notes on what is moved off the shelf: later versions, files whose place is taken, and those set aside."""
     look_for_real_runs(plan)
     paths = {note.parent: Path(os.fsdecode(note.read_bytes())) for note in Path(plan.shelf).glob(f"*/{_ORIGIN}")}
     in_use, failures = peers.files_being_written(), dict[Path, object]()
-    for folder in filter(has_users, paths):
+    _remake_folders(plan)
+    for folder in filter(goes_back, paths):
         try:
             _restore(folder, paths[folder], is_in_use=str(paths[folder]) in in_use or (plan.marks / _REAL_RUN).exists())
         except OSError as error:
@@ -159,7 +180,10 @@ def put_back(plan: Plan) -> list[str]:
     # A version that is still being written may be neither dropped, nor copied to another filesystem.
     in_use = peers.files_being_written() if paths else in_use
     busy = {folder for folder, path in paths.items() if f"{path} (deleted)" in in_use}
-    apart = [shelf for shelf in (it.resolve().parent for it in busy) if not shelf.is_relative_to(plan.scratch)]
+    aside = {folder: path for folder, path in paths.items() if _is_set_aside(folder, path, is_busy=folder in busy)}
+    is_much = sum((folder / _USERS).lstat().st_size for folder in aside) > LARGEST_COPY
+    shelves = (folder.resolve().parent for folder in busy.union(aside if is_much else ()))
+    apart = [shelf for shelf in shelves if not shelf.is_relative_to(plan.scratch)]
     spare, notes, names = _Spare(Path(min(apart, default=plan.scratch)).parent), [], []
     for folder, path in sorted(paths.items(), key=lambda pair: pair[1]):
         versions = sorted(folder.glob(f"{_VERSION}*"))
@@ -171,11 +195,44 @@ def put_back(plan: Plan) -> list[str]:
             kept = spare.take(folder / _USERS, path.name)
             notes.append(f"Could not put back {path}: {failures[folder]}. Your version is now {kept}.")
     if names:
-        files = names[0] + " and others" * (len(set(names)) > 1)
-        notes.append(f"Kept your {files}. What was written there during the rehearsal is in {spare.folder}.")
+        notes.append(f"Kept your {_some(names)}. What was written there during the rehearsal is in {spare.folder}.")
+    if aside:
+        notes.append(_hand_back(aside, spare.folder / "yours", Path(plan.project)))
     for shelf in {*(folder.resolve().parent for folder in Path(plan.shelf).glob("*")), Path(plan.shelf)}:
         shutil.rmtree(shelf, ignore_errors=True)
     return notes
+
+
+def _remake_folders(plan: Plan) -> None:
+    for mark in plan.marks.glob(f"*{_FOLDER}"):
+        mode, _, folder = os.fsdecode(mark.read_bytes()).partition(" ")
+        with suppress(OSError):  # Its place is taken.
+            if os.path.realpath(folder) == folder:
+                os.makedirs(folder, exist_ok=True)
+                os.chmod(folder, int(mode, 8))
+
+
+def _is_set_aside(folder: Path, path: Path, *, is_busy: bool) -> bool:
+    """Not if the script has made the same again."""
+    if goes_back(folder) or not has_users(folder):
+        return False
+    if (users := folder / _USERS).is_symlink():
+        return not path.is_symlink() or path.readlink() != users.readlink()
+    return is_busy or not (os.path.lexists(path) and _adds_nothing(users, path))
+
+
+def _hand_back(aside: dict[Path, Path], tree: Path, project: Path) -> str:
+    """Each goes to its own path within the tree. Returns a note on it."""
+    shown = {folder: path.relative_to(project) if project in path.parents else path for folder, path in aside.items()}
+    for folder, path in shown.items():
+        (place := tree / path.relative_to(path.anchor)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / _USERS, place)
+    names = _some(sorted(map(str, shown.values())))
+    return f"The script has changed or deleted {names}, as a real run would. What you had there is in {tree}."
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + " and others" * (len(set(names)) > 1)
 
 
 class _Spare:

@@ -33,7 +33,8 @@ _TABLES = (".txt", ".csv", ".tsv", ".jsonl")
 _STATE_WORDS = {"checkpoint", "ckpt", "state", "weights", "resume", "zarr"}
 _LOG_WORDS = {"log", "logs", "loss", "losses", "metrics", "history", "results", "lock", "mlflow"}
 _DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "test"}
-_TOOLS_OWN = re.compile(r"\.git|\.aim|mlruns|mlflow\.db(-\w+)?|wandb")
+_RECORDS = (".git", "mlruns", "mlflow.db", "wandb")
+_CACHE = re.compile(r".*cache.*|\.aim|mlflow\.db-\w+", re.IGNORECASE)  # Or what a tool deletes from as it runs.
 _LOCK_BYTES = 100  # A larger lock file lists packages.
 _NOTE_BYTES = 256
 _SEARCHED_FILES = 20_000
@@ -43,6 +44,7 @@ class Harm(enum.Enum):
     """What a deed does to the file at a path."""
 
     UNLINK = enum.auto()  # It loses that name.
+    MOVE = enum.auto()  # It gets another name, under which it may change.
     EMPTY = enum.auto()
     EDIT = enum.auto()  # Any of its bytes may change, now or later.
 
@@ -76,6 +78,11 @@ def checkpoints_at(path: Path, project: Path, *, is_training: bool) -> Iterator[
     return (file for file in found if is_training or not _is_in_data_folder(file, project))
 
 
+def folders_in(path: Path) -> Iterator[Path]:
+    """With the folder itself. None for a file or a link."""
+    return (Path(folder) for folder, _, _ in ([] if path.is_symlink() else os.walk(path)))
+
+
 def files_in(path: Path) -> Iterator[Path]:
     """A folder's, or the file itself."""
     if os.path.isdir(path):
@@ -85,7 +92,7 @@ def files_in(path: Path) -> Iterator[Path]:
 
 
 def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
-    """Any file may, in any format, unless it is plainly a log, a cache or, before the training, a data set."""
+    """Any file may, in any format, unless it is plainly a log, or a program manages it."""
     if is_checkpoint(path):
         return True
     if not os.path.isfile(path) or not os.path.getsize(path) or _OUTPUT.search(path.name):
@@ -94,18 +101,34 @@ def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
     if words & _STATE_WORDS:
         return True
     is_log = bool(words & _LOG_WORDS) and not re.fullmatch(f"{_STORE}|{_DATABASE}", path.suffix)
-    if is_log or can_be_made_again(path, project, is_training=is_training):
+    if is_log or is_managed(path, project, is_training=is_training):
         return False
     if _SIDECAR.fullmatch(path.name):
         return any(_is_checkpoints_name(name) or CHECKPOINT_FOLDER.fullmatch(name) for name in os.listdir(path.parent))
     return path.suffix not in _TABLES
 
 
+def is_managed(path: Path, project: Path, *, is_training: bool) -> bool:
+    """Whether a program keeps it in step with the files around it, so that putting it back alone could do harm."""
+    return can_be_made_again(path, project, is_training=is_training) or is_a_record(path, project)
+
+
 def can_be_made_again(path: Path, project: Path, *, is_training: bool) -> bool:
-    """Whether it is a cache, a lock, or data that the script prepares before it trains."""
+    """Whether it is a cache, or data that the script prepares before it trains."""
     is_data = _is_in_data_folder(path, project) or (path.suffix == ".npy" and bool(_words(path) & _DATA_WORDS))
-    is_lock = path.suffix == ".lock" and path.lstat().st_size < _LOCK_BYTES
-    return is_lock or _is_in_cache(path, project) or (is_data and not is_training)
+    is_cached = any(_CACHE.fullmatch(part.name) for part in _telling_parts(path, project))
+    return is_cached or (is_data and not is_training)
+
+
+def is_a_record(path: Path, project: Path) -> bool:
+    """Whether it belongs to a repository, a tracker of experiments, or a program's settings."""
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    return any(it.name in _RECORDS or (it.parent == home and it.name[0] == ".") for it in _telling_parts(path, project))
+
+
+def is_disposable(path: Path) -> bool:
+    """Whether it holds nothing of anybody's: a lock, or what Python has compiled."""
+    return path.parent.name == "__pycache__" or (path.suffix == ".lock" and path.lstat().st_size < _LOCK_BYTES)
 
 
 def harm_of(flags: int) -> Harm | None:
@@ -134,20 +157,14 @@ def _is_checkpoints_name(name: str) -> bool:
     return bool(CHECKPOINT_FILE.search(name) or _STORED_CHECKPOINT.fullmatch(name))
 
 
-def _is_in_cache(path: Path, project: Path) -> bool:
-    """Or among a program's own files. A folder that also holds the project says nothing about them."""
-    home = Path(os.path.realpath(os.path.expanduser("~")))
-    return any(
-        "cache" in part.name.lower() or _TOOLS_OWN.fullmatch(part.name) or (part.parent == home and part.name[0] == ".")
-        for part in (path, *path.parents)
-        if not project.is_relative_to(part)
-    )
+def _telling_parts(path: Path, project: Path) -> Iterator[Path]:
+    """It and the folders above it. One that also holds the project says nothing about it."""
+    return (part for part in (path, *path.parents) if not project.is_relative_to(part))
 
 
 def _is_in_data_folder(path: Path, project: Path) -> bool:
     """Outside the project, `data` is as often the name of a whole disk."""
     return any(
         folder.name in ("dataset", "datasets") or (folder.name == "data" and folder.is_relative_to(project))
-        for folder in path.parents
-        if not project.is_relative_to(folder)
+        for folder in _telling_parts(path.parent, project)
     )

@@ -39,6 +39,7 @@ class Guard:
             "os.symlink": functools.partial(self._linked, is_hard=False),
             "shutil.copyfile": self._copied,
             "os.remove": self._removed,
+            "os.rmdir": self._removed_folder,
             "shutil.rmtree": self._removed,
             "os.truncate": self._truncated,
             "os.utime": self._touched,
@@ -130,6 +131,10 @@ class Guard:
         is_part_of_tree = folder not in (None, -1)  # `rmtree` has announced the whole.
         if not is_part_of_tree and (path := _entry(target)):
             self.boundary.remove(path)
+
+    def _removed_folder(self, target: object, folder: int | None = None) -> None:
+        if folder in (None, -1) and (path := _entry(target)):
+            self.boundary.remove_folder(path)
 
     def _truncated(self, target: object, length: int) -> None:
         if path := _resolved(target):

@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .boundary import Boundary, followed
+from .descriptors import Descriptors, Inode, inode_of
 from .files import Harm
 from .syscalls import Call, Listener
 
 _CHUNK = 1 << 20
+_CUT = "replace by a shorter one a log that is locked, deleted or not yours,"
 _WRITE_SECONDS = 0.1  # How long a write that has been let go is waited for.
 
 
@@ -42,7 +44,8 @@ class _Log:
 class Logs:
     def __init__(self, boundary: Boundary) -> None:
         self._boundary = boundary
-        self._logs: dict[tuple[int, int], _Log] = {}  # By device and inode, since one may lose its name.
+        self._logs: dict[Inode, _Log] = {}  # Not by path, since one may lose its name.
+        self.descriptors = Descriptors(boundary, self._opened)
 
     def open(self, listener: Listener, call: Call, path: Path) -> None:
         """Once the boundary has let it pass. One that was to be emptied is empty by now, but for the latest lines."""
@@ -54,40 +57,23 @@ class Logs:
     def _opened(self, path: Path, flags: int, mode: int = 0) -> Iterator[int]:
         own = os.open(path, flags, mode)
         try:
-            is_new = not (status := os.fstat(own)).st_size or _inode(status) not in self._logs
+            is_new = not (status := os.fstat(own)).st_size or inode_of(status) not in self._logs
             if is_new and self._boundary.is_shared_log(path):
-                self._logs[_inode(status)] = _Log(path)
+                self._logs[inode_of(status)] = _Log(path)
             yield own
         finally:
             os.close(own)
 
-    def catch_up(self, listener: Listener, call: Call, path: Path) -> None:
-        """Move the caller's descriptors to any file's stand-in. Those that are open alike are taken for duplicates."""
-        if not (replaced := self._boundary.replaced_by(path)):
-            return
-        alike: dict[tuple[int, int], dict[int, int]] = {}
-        for number in (number for number, status in call.open_files().items() if replaced(status)):
-            position, flags, _ = call.opened(number)
-            alike.setdefault((position, flags & ~os.O_CLOEXEC), {})[number] = flags
-        for (position, flags), numbers in alike.items():
-            with self._opened(path, flags) as own:
-                os.lseek(own, position, os.SEEK_SET)
-                for number, its_flags in numbers.items():
-                    listener.give(call, own, its_flags, number)
-
     def _log_of(self, listener: Listener, call: Call) -> _Log | None:
-        """That its descriptor has open. Another process of the script's may have had that replaced."""
-        status = os.stat(call.open_file())
-        if (log := self._logs.get(_inode(status))) and log.path.exists() and _inode(log.path.stat()) != _inode(status):
-            self.catch_up(listener, call, log.path)
-            return self._logs.get(_inode(os.stat(call.open_file())))
-        return log
+        """That its descriptor has open."""
+        self.descriptors.before_use(listener, call)
+        return self._logs.get(inode_of(os.stat(call.open_file()))) if self._logs else None
 
     def before_write(self, listener: Listener, call: Call) -> int:
         """Of any file, pipe or socket. Returns the error that it is to fail with, or 0."""
         # With a wrong descriptor the write fails by itself, and without permission no other program appends either.
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-            if self._logs and (log := self._log_of(listener, call)):
+            if log := self._log_of(listener, call):
                 if call.kind == "copy":
                     return errno.EINVAL  # As for a file that is open to append. Programs then read and write.
                 if (flags := call.opened().flags) & os.O_ACCMODE and not flags & os.O_APPEND:
@@ -120,10 +106,10 @@ class Logs:
             with open(name, "ab", buffering=0) as file:
                 _grow(file, size)
         elif not path.exists() or (is_open and call.opened().is_locked):
-            self._boundary.refuse_cut(log.path if log else path)
+            self._boundary.refuse(_CUT, log.path if log else path)
         else:
             self._cut(path, size)
-        self.catch_up(listener, call, path)
+        self.descriptors.after_change(listener, call, path)
         listener.finish(call)
         return True
 
@@ -133,13 +119,9 @@ class Logs:
             self._boundary.write(path, Harm.EMPTY)
             with path.open("ab") as new:
                 if os.path.samestat(os.fstat(old.fileno()), os.fstat(new.fileno())):
-                    self._boundary.refuse_cut(path)
+                    self._boundary.refuse(_CUT, path)
                 for done in range(0, size, _CHUNK):
                     new.write(old.read(min(_CHUNK, size - done)))
-
-
-def _inode(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
 
 
 def _grow(file: BinaryIO, least: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import stat
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -101,7 +102,22 @@ def is_rehearsed(process: int) -> bool:
 
 
 def descendants(ancestor: int) -> list[int]:
-    return [process for process in _processes() if descends(process, ancestor)]
+    children, found = defaultdict[int, list[int]](list), [ancestor]
+    for process in _processes():
+        with suppress(OSError):  # It has just ended.
+            children[ids(process)[1]].append(process)
+    for process in found:
+        found += children.pop(process, ())
+    return found[1:]
+
+
+def descriptors_under(ancestor: int) -> Iterator[Path]:
+    """Those of its descendants, as links to their files."""
+    return (link for process in descendants(ancestor) for link in _descriptors(process))
+
+
+def is_open_for_reading(descriptor: Path) -> bool:
+    return bool(descriptor.lstat().st_mode & stat.S_IRUSR)
 
 
 def ids(thread: int) -> tuple[int, int]:
@@ -122,12 +138,17 @@ def descends(process: int, ancestor: int) -> bool:
     return parent == ancestor or (parent > 0 and descends(parent, ancestor))
 
 
-def _open_files(process: int, *, only_written: bool = False) -> Iterator[str]:
+def _descriptors(process: int) -> list[Path]:
     with suppress(OSError):  # It has just ended, or is another user's.
-        for link in Path(f"/proc/{process}/fd").iterdir():
-            with suppress(OSError):
-                if not only_written or link.lstat().st_mode & stat.S_IWUSR:
-                    yield os.readlink(link)
+        return list(Path(f"/proc/{process}/fd").iterdir())
+    return []
+
+
+def _open_files(process: int, *, only_written: bool = False) -> Iterator[str]:
+    for link in _descriptors(process):
+        with suppress(OSError):
+            if not only_written or link.lstat().st_mode & stat.S_IWUSR:
+                yield os.readlink(link)
 
 
 def _rows(table: str) -> list[list[str]]:

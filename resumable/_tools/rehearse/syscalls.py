@@ -22,7 +22,7 @@ _X86 = {"open": 2, "truncate": 76, "rename": 82, "mkdir": 83, "creat": 85, "link
 _X86 |= {"openat": 257, "mkdirat": 258, "unlinkat": 263, "renameat": 264, "linkat": 265, "symlinkat": 266}
 _ARM = {"mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "truncate": 45, "openat": 56}
 _X86 |= {"write": 1, "pwrite": 18, "writev": 20, "pwritev": 296, "pwritev2": 328}
-_X86 |= {"sendfile": 40, "splice": 275, "copy_file_range": 326}
+_X86 |= {"rmdir": 84, "sendfile": 40, "splice": 275, "copy_file_range": 326}
 _ARM |= {"write": 64, "pwrite": 68, "writev": 66, "pwritev": 70, "pwritev2": 287}
 _ARM |= {"sendfile": 71, "splice": 76, "copy_file_range": 285}
 _PROCESSORS = {
@@ -44,7 +44,8 @@ _RECEIVE, _SEND, _ADD_FILE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40182103, 1
 _AT_THAT_NUMBER, _VECTOR = 1, struct.Struct("QQ")
 _NOTIFICATION, _RESPONSE, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("Q4I")
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
-_AT_FDCWD, _PATH_MAX = -100, 4096
+_ACCESSED, _EVENT = 1, struct.Struct("iIII")
+_AT_FDCWD, _AT_REMOVEDIR, _PATH_MAX = -100, 0x200, 4096
 _HOST_AT, _ADDRESS_SIZE = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}, 24  # In struct sockaddr.
 
 
@@ -68,6 +69,8 @@ class Call:
         """Its name, in the form that takes no folders. All that write are a "write" or a "copy"."""
         if "write" in self.name or self.name in _COPIES:
             return "copy" if self.name in _COPIES else "write"
+        if self.name == "unlinkat" and self.arguments[2] & _AT_REMOVEDIR:
+            return "rmdir"
         return _WITH_FOLDERS.sub(r"\1", self.name)
 
     @property
@@ -168,8 +171,11 @@ class Listener:
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
         program = ctypes.create_string_buffer(struct.pack("HP", len(instructions), ctypes.addressof(code)))
         flags = _NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE * (version >= (5, 19))
-        _libc("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-        self._descriptor = _libc("syscall", seccomp, _SET_MODE_FILTER, flags, ctypes.addressof(program))
+        try:
+            _libc("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+            self._descriptor = _libc("syscall", seccomp, _SET_MODE_FILTER, flags, ctypes.addressof(program))
+        except OSError as error:
+            raise OSError(f"the kernel refuses seccomp ({error.strerror})") from None
 
     def fileno(self) -> int:
         return self._descriptor
@@ -202,6 +208,29 @@ class Listener:
         )
 
 
+class Reads:
+    """Tells when one of some files has been read, through inotify(7)."""
+
+    def __init__(self) -> None:
+        self._queue: int | None = None
+        self._names: dict[int, Path] = {}
+
+    def watch(self, file: Path, name: Path) -> None:
+        if self._queue is None:
+            self._queue = _libc("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        text = ctypes.create_string_buffer(os.fsencode(file))
+        self._names[_libc("inotify_add_watch", self._queue, ctypes.addressof(text), _ACCESSED)] = name
+
+    def latest(self) -> Path | None:
+        """The name of one that has been read since the last call."""
+        with suppress(BlockingIOError):
+            while self._queue is not None:
+                watch, what, _, _ = _EVENT.unpack(os.read(self._queue, _EVENT.size))
+                if what & _ACCESSED:
+                    return self._names[watch]
+        return None
+
+
 def adopt_orphans() -> None:
     """A descendant whose parent ends becomes this process's child, and so can still be found, and its memory read."""
     with suppress(OSError):
@@ -224,7 +253,7 @@ def _filter(processor: int, numbers: dict[str, int]) -> list[tuple[int, int, int
 def _libc(function: str, *arguments: int) -> int:
     result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*map(ctypes.c_long, arguments))
     if result < 0:
-        raise OSError(f"the kernel refuses seccomp ({os.strerror(ctypes.get_errno())})")
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 

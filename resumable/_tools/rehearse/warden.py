@@ -44,6 +44,7 @@ class _Warden:
         self._journal, self._events = journal, Tail(journal.plan.events)
         self._boundary = Boundary(journal.plan, self._is_training, self._refuse)
         self._logs = Logs(self._boundary)
+        self._descriptors = self._logs.descriptors
         self._trains: dict[int, bool] = {}  # By the id of each Python process.
         self._caller = 0  # The thread whose call is being judged.
         self._denied: set[Path] = set()
@@ -63,6 +64,7 @@ class _Warden:
     def _judge(self, listener: Listener, call: Call) -> int | None:
         """The error that it is to fail with, or 0. None if it has been answered."""
         kind, boundary = call.kind, self._boundary
+        self._descriptors.require_no_stale_read()
         if kind in ("write", "copy"):
             return self._logs.before_write(listener, call)
         if kind in ("open", "creat"):
@@ -71,11 +73,13 @@ class _Warden:
             return self._connect(call)
         if kind == "truncate":
             boundary.write(path := followed(call.path()))
-            self._logs.catch_up(listener, call, path)
+            self._descriptors.after_change(listener, call, path)
         if kind in ("truncate", "ftruncate"):
             return None if self._logs.resize(listener, call) else 0
         if kind == "mkdir":
             boundary.make_folder(unfollowed(call.path()))
+        elif kind == "rmdir":
+            boundary.remove_folder(unfollowed(call.path()))
         elif kind == "unlink":
             boundary.remove(unfollowed(call.path()))
         elif kind == "symlink":
@@ -85,7 +89,7 @@ class _Warden:
             boundary.link(followed(call.path()), unfollowed(call.new_path()), is_hard=True)
         else:
             boundary.move(old := unfollowed(call.path()), unfollowed(call.new_path()))
-            self._logs.catch_up(listener, call, old)
+            self._descriptors.after_change(listener, call, old)
         return 0
 
     def _open(self, listener: Listener, call: Call) -> int | None:
@@ -101,7 +105,8 @@ class _Warden:
                 raise
             return self._deny(path, errno.EROFS)
         if files.harm_of(flags) is not None:
-            self._logs.catch_up(listener, call, path)
+            self._descriptors.after_change(listener, call, path)
+            self._descriptors.note_open(call, path)
         if not (flags & os.O_ACCMODE and self._boundary.is_shared_log(path)):
             return 0
         self._logs.open(listener, call, path)
