@@ -33,6 +33,8 @@ HANDLE_PACKAGES = frozenset(
         "resumable",
     }
 )
+PLOT_SETTINGS = ("matplotlib", "rcParams")
+OF_THE_DISPLAY = ("backend", "interactive")  # How those of its keys begin that the first figure sets.
 # The globals of these only make up names, or compile code.
 _NAMING_PACKAGES = (
     *("datasets.fingerprint", "joblib", "sympy", "attr", "networkx.utils.decorators"),

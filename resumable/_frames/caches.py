@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from types import CodeType
 from typing import NamedTuple
@@ -20,6 +20,12 @@ _REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 _ASKS = ("get", "setdefault")
 _SETTING = ("set", "use", "enable", "disable", "configure", "bind")
 _OF_ITS_FORM = ("shape", "size", "ndim", "dim", "dtype", "device")
+# Where torch and the trainers keep what changes at each step.
+_OF_TRAINING = {
+    *("weight", "bias", "grad", "parameters", "named_parameters", "state_dict", "running_mean", "running_var"),
+    *("param_groups", "get_last_lr", "last_epoch", "step", "epoch", "global_step", "current_epoch"),
+}
+_BUILDING = ("__init__", "__post_init__", "__new__", "__setstate__", "<module>")
 _OF_LOGS = {"warn", "warned", "warning", "warnings", "logged", "printed", "shown", "tqdm", "verbose", "verbosity"}
 _IS_SET_UP = {"inited", "initialized", "initialised"}
 _OF_SETTING_UP = {*_IS_SET_UP, "init", "ready", "loaded", "progress"}
@@ -37,8 +43,13 @@ class _Write(NamedTuple):
 class Writers:
     """Those among some code that assign a global or an attribute of this name, or put something into it."""
 
-    def __init__(self, name: str, codes: Iterable[CodeType]) -> None:
-        self._name, self._codes = name, codes
+    def __init__(self, name: str, codes: Iterable[CodeType], changing: Collection[str] = ()) -> None:
+        """`changing` has the names of the variables and attributes that training is known to change."""
+        self._name, self._unread, self._changing = name, codes, changing
+
+    @cached_property
+    def _codes(self) -> list[CodeType]:
+        return list(self._unread)
 
     @cached_property
     def _flows(self) -> list[Flow]:
@@ -48,18 +59,46 @@ class Writers:
     @cached_property
     def fill_a_cache(self) -> bool:
         """Whether each only makes what is missing, of nothing but its key."""
-        return self.fill_what_is_missing and not self.keep_an_argument
+        return self.fill_what_is_missing and not self.keep_a_moment
 
     @cached_property
     def fill_what_is_missing(self) -> bool:
         return bool(self._flows) and all(_makes_what_is_missing(flow, self._name) for flow in self._flows)
 
     @cached_property
-    def keep_an_argument(self) -> bool:
-        """As with the first loss, which another call would not give again."""
-        return any(
-            _depends_on_more_than_its_key(it, write) for it in self._flows for write in _writes_to(it, self._name)
+    def keep_a_moment(self) -> bool:
+        """Whether one keeps what a later call would not give again, such as the first loss or the first weights."""
+        for flow in self._flows:
+            code = flow.code
+            arguments = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self", "cls"}
+            for sources in (_beyond_its_key(flow, write) for write in _writes_to(flow, self._name)):
+                variables = {it.detail for it in sources if it.effect is Effect.VARIABLE}
+                if variables & arguments or self._may_change(flow, sources):
+                    return True
+        return False
+
+    def _may_change(self, flow: Flow, sources: list[Expression]) -> bool:
+        """Whether these read what training changes, themselves or through the functions of the same file."""
+        near = [code for code in self._codes if code.co_filename == flow.code.co_filename]
+        functions = {code.co_name: code for code in near}
+        called = (it.operands[0] for it in sources if it.effect is Effect.CALL and it.operands)
+        # A layer or a transform that it holds may train or draw.
+        if any(re.fullmatch(r"self(\.\w+)?", str(it)) and it.detail not in functions for it in called):
+            return True
+        named = (it for it in sources if it.effect in (Effect.VARIABLE, Effect.ATTRIBUTE))
+        names = [it.detail for it in named if it.effect is Effect.ATTRIBUTE or it.detail not in flow.local_names]
+        for name in names:
+            inner = nested_codes(functions.pop(name)) if name in functions else ()
+            names += (mentioned for code in inner for mentioned in code.co_names)
+        running = [code for code in near if code.co_name not in _BUILDING]
+        return draws_unseeded(names) or any(
+            name in _OF_TRAINING or name in self._changing or Writers(name, running).change_it
+            for name in set(names) - {self._name}
         )
+
+    @cached_property
+    def change_it(self) -> bool:
+        return bool(self._flows) and not self.fill_what_is_missing
 
     @cached_property
     def ask_first(self) -> bool:
@@ -139,22 +178,24 @@ def _makes_what_is_missing(flow: Flow, name: str) -> bool:
     return _asks(flow, name) and not draws_unseeded(names)
 
 
-def _depends_on_more_than_its_key(flow: Flow, write: _Write) -> bool:
-    """On an argument's value, also by way of local variables. Its shape, type and device are taken to stay."""
+def _beyond_its_key(flow: Flow, write: _Write) -> list[Expression]:
+    """What the value is made of, also by way of local variables. A shape, a type and a device are taken to stay."""
     assigned = [pair for some in stacks_of(flow).assigned.values() for pair in some.items()]
-    arguments = set(flow.code.co_varnames[: flow.code.co_argcount + flow.code.co_kwonlyargcount]) - {"self", "cls"}
 
-    def sources(expressions: Iterable[Expression], settled: set[str]) -> set[str]:
-        found, pending = set[str](), list(expressions)
+    def sources(expressions: Iterable[Expression], settled: set[str]) -> list[Expression]:
+        found, seen, pending = list[Expression](), set(settled), list(expressions)
         for it in pending:
-            if it.effect is Effect.VARIABLE and it.detail not in found | settled:
-                found.add(it.detail)
+            if str(it) in seen or (it.effect is Effect.ATTRIBUTE and it.detail in _OF_ITS_FORM):
+                continue
+            found.append(it)
+            pending += it.operands
+            if it.effect is Effect.VARIABLE:
+                seen.add(it.detail)
                 pending += (value for name, value in assigned if name == it.detail)
-            elif not (it.effect is Effect.ATTRIBUTE and it.detail in _OF_ITS_FORM):
-                pending += it.operands
         return found
 
-    return not arguments.isdisjoint(sources(write.values, settled=sources(write.keys, set())))
+    keys = (str(it) for it in sources(write.keys, set()) if it.effect in (Effect.VARIABLE, Effect.ATTRIBUTE))
+    return sources(write.values, settled={key for key in keys if not key.startswith("...")})
 
 
 def _is_part_of(expression: Expression, name: str) -> bool:

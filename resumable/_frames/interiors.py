@@ -10,17 +10,18 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from types import NoneType
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from .._graph import Description, is_clock
-from .._graph.description import is_content
-from .._graph.forms import GENERATOR, is_address
+from .._graph.forms import is_address
+from .._graph.holders import Holder
 from .._secrets import holds_secrets
 from .caches import Writers
 from .packages import Attribute, is_of_a_package, is_runtimes, module_name, modules_of, package_of
-from .watched import PACKAGES, ROOT, Watched
+from .watched import PACKAGES, ROOT, Watched, plot_settings
 
 Found = Mapping[str, Description]
 _SETTINGS_DEPTH = 3  # How far down a key that the user's code spells is taken for a setting.
@@ -43,6 +44,8 @@ class Interiors:
         for name, modules in modules_of(self._followed).items():
             PACKAGES[name].read(modules)
             self._first |= {it: it.describe().found for it in PACKAGES[name].watched.values() if it not in self._first}
+        for watched in (it for it in plot_settings() if it not in self._first):
+            self._first[watched] = watched.describe().found
         self._endless = [it for it in self._first if type(it.attribute.value) is itertools.cycle]
 
     def is_new(self, code: Any) -> bool:
@@ -83,9 +86,8 @@ class Interiors:
             return []
         if writers.fill_what_is_missing:  # Then only a number or a part that changes once it is there is state.
             changed = [name for name in changed if name in now and (name != ROOT or type(attribute.value) is float)]
-            kept = (name for name in new if writers.keep_an_argument and _is_computed(now[name]))
-            new = [*kept, *(name for name in new if now[name].text == GENERATOR.description)]
-        elif ROOT in new and not (writers.keep_an_argument or _is_computed(now[ROOT])):
+            new = [name for name in new if now[name].is_generator or (writers.keep_a_moment and _is_number(now[name]))]
+        elif ROOT in new and not (writers.keep_a_moment or _is_computed(now[ROOT])):
             new.remove(ROOT)
 
         def is_state(name: str) -> bool:
@@ -100,18 +102,23 @@ class Interiors:
 
 def _is_value(part: Description | None) -> bool:
     """Not None, an `itertools.count` of names, or a container of which the digest is only the size."""
-    if part is None or not part.digest or part.text == "None" or part.digest.startswith("count("):
+    if part is None or not part.digest or part.cls is NoneType or part.digest.startswith("count("):
         return False
-    return not (part.digest.isdecimal() and part.text.endswith((" item", " items")))
+    return not (part.digest.isdecimal() and isinstance(part.form, Holder))
 
 
 def _has_changed(first: Description, now: Description | None) -> bool:
     """A table of names is no longer read once it has grown large."""
-    return first.text not in ("a str", "a tuple") if now is None else now.digest != first.digest
+    return not first.may_be_text if now is None else now.digest != first.digest
 
 
 def _is_computed(part: Description) -> bool:
-    return type(part.value) is float or is_content(part)
+    return type(part.value) is float or part.is_content
+
+
+def _is_number(part: Description) -> bool:
+    """Or many."""
+    return type(part.value) is int or _is_computed(part)
 
 
 def _may_be_state(name: str, new: Description, texts: Collection[str]) -> bool:

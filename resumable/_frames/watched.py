@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import gc
+import sys
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._compat.bookkeeping import OF_THE_DISPLAY, PLOT_SETTINGS
 from .._generators import SEEDING, is_generator
 from .._graph import Claims, Described, is_leaf, is_users
 from .._graph.classes import is_standard
@@ -76,6 +78,27 @@ class Watched:
         if self._latest is None or not self._latest.is_of(value):
             self._latest = Described(ROOT, value, _Own(value, self._taken), is_thorough=False)
         return self._latest
+
+
+class _PlotSettings(Watched):
+    """Of a package whose objects are handles. A figure may become an observation or a sample."""
+
+    def describe(self) -> Described:
+        text = ascii([pair for pair in dict.items(self.attribute.value) if not pair[0].startswith(OF_THE_DISPLAY)])
+        if self._latest is None or text != self._value:
+            self._value, self._latest = text, Described(ROOT, text, Claims())
+        return self._latest
+
+
+def plot_settings() -> list[Watched]:
+    """None until they have been imported."""
+    module, key = sys.modules.get(PLOT_SETTINGS[0]), PLOT_SETTINGS[1]
+    return [_plot_settings(Attribute(module, key, is_settable=False))] if key in getattr(module, "__dict__", ()) else []
+
+
+@functools.cache
+def _plot_settings(attribute: Attribute) -> Watched:
+    return _PlotSettings(attribute, set())
 
 
 class _Package:

@@ -24,7 +24,8 @@ from .forms import ARRAY, BYTES, GENERATOR, TENSOR
 from .holders import Form
 from .long import Seen, as_bytes
 
-_LARGE = 256 << 10  # In bytes.
+_LARGE, _VAST = 256 << 10, 1 << 30  # In bytes.
+VAST_MAP = "is a writable memory map, too large to be read at each save; open it read-only if training leaves it alone"
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
@@ -88,10 +89,15 @@ def _is_masked(value: Any) -> bool:
 
 def _is_read_only_file(value: Any) -> bool:
     """Such as a mapped corpus, which would take minutes to read and which training cannot change."""
-    return is_mapped(value) and not value.flags.writeable
+    return _is_mapped(value) and not value.flags.writeable
 
 
-def is_mapped(value: Any) -> bool:
+def is_a_vast_map(value: Any) -> bool:
+    """Whether it is a mapped file that training could change, and that would take too long to read just to know."""
+    return _is_mapped(value) and value.flags.writeable and value.nbytes > _VAST
+
+
+def _is_mapped(value: Any) -> bool:
     """Whether it is an array whose memory is a file's."""
     if not issubclass(type(value), np.ndarray):
         return False

@@ -19,8 +19,8 @@ from .._generators import get_spawning, get_state
 from .._report import brief
 from . import contents
 from .differences import is_number
-from .forms import CONTENTS, DATA_FRAME, GENERATOR, ITERATOR, OBJECT_ARRAY, OPAQUE, is_leaf, progress_of
-from .holders import MappingForm, SequenceForm
+from .forms import ARRAY, CONTENTS, DATA_FRAME, GENERATOR, ITERATOR, OBJECT_ARRAY, OPAQUE, TENSOR, is_leaf, progress_of
+from .holders import Form, MappingForm, SequenceForm
 from .long import long_digest
 from .walk import Claims, Graph, Ignored, Node
 
@@ -31,6 +31,30 @@ class Description(NamedTuple):
     digest: str
     text: str
     value: Any = None
+    form: Form | None = None  # None for a leaf.
+    cls: type = object
+
+    @property
+    def is_generator(self) -> bool:
+        return self.form is GENERATOR
+
+    @property
+    def is_content(self) -> bool:
+        """Whether it is of a tensor, an array or a generator."""
+        return self.form in (TENSOR, ARRAY, GENERATOR)
+
+    @property
+    def is_array(self) -> bool:
+        """Or a tensor, unless it is a single number."""
+        return self.form in (TENSOR, ARRAY) and self.value is None
+
+    @property
+    def is_table(self) -> bool:
+        return issubclass(self.cls, (dict, set, frozenset))
+
+    @property
+    def may_be_text(self) -> bool:
+        return self.form is None and self.cls in (str, bytes, tuple)
 
 
 @collection_postponed()
@@ -58,6 +82,7 @@ class Described:
         self.found = _describe(graph, {name: value}, claims, lambda name: False)
         nodes = [node for node in graph.nodes.values() if not claims.is_closed(node.value)]
         self.opened = {node.name: node.value for node in nodes}
+        self.unread = [node.name for node in graph.nodes.values() if contents.is_a_vast_map(node.value)]
         self._long = [(node.long, node.value) for node in nodes if node.long and is_thorough]
         self._whole = [node for node in nodes if node.form in (*CONTENTS, DATA_FRAME, ITERATOR)]
         holders = [node.value for node in nodes if node.slots is not None and not (node.long and is_thorough)]
@@ -93,11 +118,6 @@ def _attributes_of(value: object) -> Any:
     return gc.get_referents(table)[0] if type(table) is MappingProxyType else table
 
 
-def is_content(part: Description) -> bool:
-    """Whether it is of a tensor, an array or a generator."""
-    return " of shape " in part.text or part.text == GENERATOR.description
-
-
 def _describe(
     graph: Graph, roots: Mapping[str, Any], claims: Claims, ignored: Callable[[str], bool]
 ) -> dict[str, Description]:
@@ -105,7 +125,7 @@ def _describe(
     for node in (graph.top, *graph.add(roots, claims)):
         is_left_out = node is graph.top or ignored(node.name) or claims.is_closed(node.value)
         if not is_left_out and (description := _of_node(node)) is not None:
-            found[node.name] = description
+            found[node.name] = description._replace(form=node.form, cls=type(node.value))
         for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
             if label is not None and is_leaf(item) and not ignored(node.prefix + label):
                 found[node.prefix + label] = _of_leaf(item)
@@ -115,8 +135,9 @@ def _describe(
 def _of_leaf(value: Any) -> Description:
     digest = xxh3_64_hexdigest(repr(value).encode(errors="backslashreplace"))
     if is_number(value) or value is None or isinstance(value, datetime.datetime):
-        return Description(digest, brief(value), value)
-    return Description(digest, value.name if isinstance(value, enum.Enum) else f"a {type(value).__name__}")
+        return Description(digest, brief(value), value, cls=type(value))
+    text = value.name if isinstance(value, enum.Enum) else f"a {type(value).__name__}"
+    return Description(digest, text, cls=type(value))
 
 
 def _of_node(node: Node) -> Description | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
-from itertools import pairwise
-from types import CodeType, FunctionType
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain, pairwise
+from types import CodeType, FunctionType, NoneType
 from typing import Any
 
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -22,8 +24,7 @@ from .._frames.origins import follows_the_state, loops_around
 from .._frames.variables import codes_of, functions_of
 from .._graph import Claims, Described, Description, Ignored, describe, is_clock, is_handle, is_users
 from .._graph.classes import is_standard
-from .._graph.contents import is_mapped
-from .._graph.description import is_content
+from .._graph.contents import VAST_MAP, is_a_vast_map
 from .._graph.forms import GENERATOR
 from .._plan.plan import Plan
 
@@ -33,11 +34,12 @@ _OF_A_PASS = ("training", "grad")  # What calling a frozen model may change in i
 _CURE = "keep it in an attribute of an object that is saved, or pass ignore if only a log depends on it"
 # In place of a baseline: for a global of a package that is seen only once training has changed or imported it.
 _UNSEEN = describe({"": None})[""]
-Changed = dict[str, list[str]]  # By name: what it is, and its digest unless it is a text.
+_UNKNOWN = ""  # In place of a digest.
+Changed = dict[str, list[str]]  # By name: what it is, and its digest.
 
 
 class _Scope(Claims):
-    """Closes code, files, the optimizers, loaders and trainers of packages, and what the state holds."""
+    """Closes code, vast files, the optimizers, loaders and trainers of packages, and what the state holds."""
 
     def __init__(self, is_held: Callable[[object], bool]) -> None:
         super().__init__()
@@ -46,7 +48,7 @@ class _Scope(Claims):
     def is_closed(self, value: Any) -> bool:
         cls = type(value)
         trains = issubclass(cls, (Optimizer, DataLoader)) or is_trainer(cls)
-        return (trains and not is_users(cls)) or cls is FunctionType or is_mapped(value) or self._is_held(value)
+        return (trains and not is_users(cls)) or cls is FunctionType or is_a_vast_map(value) or self._is_held(value)
 
 
 class Globals:
@@ -96,35 +98,48 @@ class Globals:
                 self._latest[name] = Described(name, value, _Scope(is_held))
         return {name: self._latest[name].found for name in data}
 
-    def changed(self, is_held: Callable[[object], bool], entries: Collection[str], ignored: Ignored) -> Changed:
-        """At a save. `entries` are the plain ones, of which a variable may be a copy."""
-        found = Changed()
-        for root, now in self._describe(is_held, ignored).items():
-            built = self._built.get(root, {root: _UNSEEN})
-            names = [] if built is now else [name for name in _changed(built, now) if not ignored(name)]
-            names = [name for name in names if not self._comes_back(name, now[name], is_new=name not in built)]
+    def changed(
+        self, is_held: Callable[[object], bool], entries: Collection[str], ignored: Ignored, trained: Iterable[str]
+    ) -> Changed:
+        """At a save. `entries` are the plain ones, of which a variable may be a copy.
+
+        `trained` has the names of the entries' parts that training changes.
+        """
+        found, described, differing = Changed(), self._describe(is_held, ignored), dict[str, list[str]]()
+        for root, now in described.items():
+            found |= {name: [VAST_MAP, _UNKNOWN] for name in self._latest[root].unread if not ignored(name)}
+            if (built := self._built.get(root, {root: _UNSEEN})) is not now and (names := _changed(built, now)):
+                differing[root] = names
+        models = (named.bare for named in self._named.values() if issubclass(type(named.value), Module))
+        paths = chain(trained, entries, differing, models) if differing else ()
+        changing = {label for path in paths for label in re.split("[./]", path)}
+        for root, names in differing.items():
+            writers = functools.cache(functools.partial(Writers, codes=self._codes_around(root), changing=changing))
+            names = [name for name in names if not ignored(name) and not self._comes_back(name, writers)]
             if names and self._is_state(root, entries):
-                found |= {name: [now[name].text, _unless_a_text(now[name])] for name in names}
+                found |= {name: _noted(described[root][name]) for name in names}
         return found
 
-    def _comes_back(self, name: str, now: Description, *, is_new: bool) -> bool:
+    def _codes_around(self, root: str) -> list[CodeType]:
+        if root in self._named:
+            return [function.__code__ for function in self._functions]
+        module = sys.modules.get(root.rpartition(".")[0])
+        return list(codes_of(vars(module))) if module else []
+
+    def _comes_back(self, name: str, writers_of: Callable[[str], Writers]) -> bool:
         """As a clock does, a cache, or what an object of a package notes for itself."""
         root, _, inner = name.partition("/")
         keys, opened = [root.rpartition(".")[2], *filter(None, inner.split("."))], self._latest[root].opened
+        now, built = self._latest[root].found[name], self._built.get(root, {root: _UNSEEN}).get(name)
         if inner and keys[-1] in _OF_A_PASS:
             return True
-        is_a_table = "dict of " in now.text.lower() or "set of " in now.text
         holders = (type(opened[name[: it.start()]]) for it in re.finditer("[./]", name) if name[: it.start()] in opened)
         if not all(is_standard(cls) or is_users(cls) for cls in holders):
             is_a_note = any(Writers(key, ()).do_bookkeeping(now.value) for key in keys[1:])
-            if is_a_note or is_a_table or (is_new and not is_content(now)):
+            if is_a_note or now.is_table or (built is None and not now.is_content):
                 return True
-        codes = [function.__code__ for function in self._functions]
-        if root not in self._named:
-            module = sys.modules.get(root.rpartition(".")[0])
-            codes = list(codes_of(vars(module))) if module else []
-        is_filled = is_a_table or is_new or self._built.get(root, {}).get(name, now).text == "None"
-        return is_clock(name, now.value) or (is_filled and any(Writers(key, codes).fill_a_cache for key in keys))
+        is_filled = now.is_table or built is None or (root in self._built and built.cls is NoneType)
+        return is_clock(name, now.value) or (is_filled and any(writers_of(key).fill_a_cache for key in keys))
 
     def _is_state(self, root: str, entries: Collection[str]) -> bool:
         if (named := self._named.get(root)) is None:
@@ -142,7 +157,7 @@ class Globals:
             if not ignored(name) and (name not in now or now[name].digest != digest):
                 root, _, inner = name.partition("/")
                 draws = text == GENERATOR.description
-                detail = f"was changed by training, and starts anew; {_CURE}"
+                detail = text if text == VAST_MAP else f"was changed by training, and starts anew; {_CURE}"
                 plan.note("unlisted", root, inner, detail, exact=not draws, warn=draws)
 
 
@@ -153,9 +168,9 @@ def _changed(built: Mapping[str, Description], now: Mapping[str, Description]) -
     return [*changed, *(name for name in now if name not in built and not name.startswith(inside))]
 
 
-def _unless_a_text(description: Description) -> str:
+def _noted(part: Description) -> list[str]:
     """A short secret could be guessed from its digest."""
-    return "" if description.text in ("a str", "a bytes", "a tuple") else description.digest
+    return [part.text, _UNKNOWN if part.may_be_text else part.digest]
 
 
 def _uses(code: CodeType, name: str) -> bool:

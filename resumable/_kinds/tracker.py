@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -139,9 +140,13 @@ class Tracker:
             changes.opaque[name] = changes.lost[name] = CREDENTIAL.description
         return changes
 
-    def changed_globals(self, entries: Mapping[str, Entry], ignored: Ignored) -> Changed:
+    def changed_globals(self, entries: Mapping[str, Entry], changes: Changes, ignored: Ignored) -> Changed:
         plain = [name for name, entry in entries.items() if not entry.is_built_by_code]
-        return {} if self.globals is None else self.globals.changed(self._holding(entries), plain, ignored)
+        weights = (
+            it.name for it in self.baseline.nodes if issubclass(type(it.value), Tensor) and it.value.requires_grad
+        )
+        trained = chain(changes.names, weights)
+        return {} if self.globals is None else self.globals.changed(self._holding(entries), plain, ignored, trained)
 
     def note_globals(self, plan: Plan, saved: Changed, entries: Mapping[str, Entry], ignored: Ignored) -> None:
         (self.globals or Globals()).note(plan, saved, self._holding(entries), ignored)

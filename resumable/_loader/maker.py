@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 
 from .._generators import get_spawning, get_whole_state, global_states, set_global_states, set_spawning, set_whole_state
 from .._graph import Description, back_up, describe, is_clock
-from .._graph.forms import GENERATOR
 from . import released
 from .named_globals import generators_in_use, generators_of_packages
 from .order import BatchTask
@@ -123,10 +122,10 @@ class BatchMaker(TaskRunner):
         batch = make()
         after = describe(roots, claims=scope)
         changed = [name for name in after if before.get(name) != after[name]]
-        generators = [name for name in changed if after[name].text == GENERATOR.description and name not in seeded]
+        generators = [name for name in changed if after[name].is_generator and name not in seeded]
         generators += (name for name, generator in self._generators().items() if id(generator) not in own)
         counts = [name for name in changed if _has_counted(name, before, after)]
-        has_edited_contents = any(" of shape " in after[name].text for name in changed if name in before)
+        has_edited_contents = any(after[name].is_array for name in changed if name in before)
         if counts and not has_edited_contents:
             # A number that the same batch leaves alone the second time only notes what is open or cached.
             undo = back_up(roots.values(), closed=self._plain)

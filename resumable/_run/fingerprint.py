@@ -36,7 +36,6 @@ from .._format.snapshot import (
 from .._format.tensors import dtype_name, local_part
 from .._format.tree import children, is_flat
 from .._graph import Claims, Ignored, describe, is_clock
-from .._graph.forms import ARRAY, TENSOR
 from .._loader import ResumableLoader
 from .._plan.names import prefixes
 
@@ -89,13 +88,11 @@ def digests_by_name(
 ) -> dict[str, str]:
     """Of all that each name leads to, but for readings of the time."""
     hashes = {name: xxh3_64() for name in names}
-    for name, (digest, text, value) in describe(roots, claims=claims, only=Ignored(names)).items() if names else ():
+    for name, part in describe(roots, claims=claims, only=Ignored(names)).items() if names else ():
         owner = next((prefix for prefix in (*prefixes(name), name.partition("/")[0]) if prefix in hashes), None)
-        may_be_rounded = isinstance(value, (float, np.floating)) or text.startswith(
-            (TENSOR.description, ARRAY.description)
-        )
-        if owner is not None and not is_time(name, value) and (with_floats or not may_be_rounded):
-            hashes[owner].update(f"{name} {digest}".encode(errors="backslashreplace"))
+        may_be_rounded = isinstance(part.value, (float, np.floating)) or part.is_array
+        if owner is not None and not is_time(name, part.value) and (with_floats or not may_be_rounded):
+            hashes[owner].update(f"{name} {part.digest}".encode(errors="backslashreplace"))
     return {name: some.hexdigest() for name, some in hashes.items()}
 
 

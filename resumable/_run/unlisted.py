@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .._compat.modules import is_module, write_count
+from .._compat.modules import is_module
 from .._engine import Engine
 from .._format.snapshot import Snapshot
 from .._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
@@ -19,7 +19,7 @@ from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals
 from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
-from .._graph.contents import is_large, is_mapped
+from .._graph.contents import VAST_MAP, is_a_vast_map
 from .._graph.forms import GENERATOR, ITERATOR, code_name, form_of
 from .._kinds.scheduler.entry import SchedulerEntry
 from .._loader import ResumableLoader
@@ -38,7 +38,7 @@ _TRAINED = ((torch.nn.Module, "a module"), (torch.optim.Optimizer, "an optimizer
 
 
 class _Listed(Claims):
-    """Closes files, and what the entries hold. A large weight, as a teacher's, is judged by its count of writes."""
+    """Closes vast files, and what the entries hold."""
 
     def __init__(self, engine: Engine) -> None:
         tracker = engine.registry.tracker
@@ -46,7 +46,7 @@ class _Listed(Claims):
         self._knows, self._of_entries = tracker.baseline.knows, tracker.claims_of(engine.registry.entries())
 
     def is_closed(self, value: Any) -> bool:
-        return self.is_left(value) or _is_a_large_weight(value) or is_mapped(value)
+        return self.is_left(value) or is_a_vast_map(value)
 
     def is_left(self, value: object) -> bool:
         is_held = super().is_closed(value) or self._knows(value) or self._of_entries.is_closed(value)
@@ -61,7 +61,7 @@ class Unlisted:
         self._opener: tuple[int, object] | None = None  # That function's depth on the stack, and its code.
         self._namespaces: list[dict[str, Any]] | None = None
         self._process: Process | None = None
-        self._writes: dict[str, tuple[torch.Tensor, int]] = {}
+        self._unread: list[str] = []
         self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
         self._late: set[str] = set()  # The variables that were first seen after a step.
         self.names: Mapping[str, str] = {}  # As the last save has noted them, or the last resume has read them.
@@ -75,13 +75,13 @@ class Unlisted:
         frames = users_frames()
         if frames and (self._opener is None or not self._frames(frames)[:-1]):
             self._opener = len(frames) - 1, frames[-1].f_code
-        self._baseline, self._writes, self._has_stepped = Baseline(), {}, False
+        self._baseline, self._unread, self._has_stepped = Baseline(), [], False
         self._foresight = None
         self._modes = modes_of(self._engine.registry.tracker.baseline)
         self._add(self.variables(), _Listed(self._engine))
 
     def close(self) -> None:
-        self._baseline, self._writes, self._namespaces, self._process = Baseline(), {}, None, None
+        self._baseline, self._namespaces, self._process = Baseline(), None, None
         self._foresight = None
 
     def stepped(self) -> None:
@@ -97,9 +97,8 @@ class Unlisted:
             name: v.value for name, v in found.items() if name not in self._baseline.roots and name not in self._found
         }
         self._late.update(new if self._has_stepped else ())
-        for node in self._baseline.add(new, claims) if new else ():
-            if _is_a_large_weight(node.value) and not claims.is_left(node.value):
-                self._writes[node.name] = node.value, _writes_of(node.value)
+        added = self._baseline.add(new, claims) if new else ()
+        self._unread += (node.name for node in added if is_a_vast_map(node.value) and not claims.is_left(node.value))
 
     def _frames(self, frames: list[FrameType]) -> list[FrameType]:
         depth, code = self._opener or (len(frames), None)
@@ -129,7 +128,6 @@ class Unlisted:
         self._add(own, claims)
         roots = {name: v.value for name, v in own.items() if name not in self._found and not claims.is_left(v.value)}
         changes = self._baseline.changes(roots, ignored.globs, claims)
-        written = [name for name, (tensor, count) in self._writes.items() if _writes_of(tensor) != count]
         assigned = [
             name
             for name in roots
@@ -137,12 +135,13 @@ class Unlisted:
             if not callable(roots[name]) and not is_handle(roots[name])
         ]
         changed = [name for name in changes.names if not self._is_made_again(name, changes)]
-        for root, names in _by_root([*changed, *changes.opaque, *written, *assigned], roots).items():
+        for root, names in _by_root([*changed, *changes.opaque, *assigned], roots).items():
             if parts := _described(root, roots[root], names, claims):
                 self._found[root] = parts
         lasting = {name: what for root in own for name, what in self._found.get(root, {}).items()}
         lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if _has_persistent_workers(v)}
         lasting |= dict(_places(loops, claims))
+        lasting |= {name: VAST_MAP for name in self._unread if name.partition("/")[0] in own}
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}
         return self.names
 
@@ -195,19 +194,13 @@ class Unlisted:
             root, _, inner = str(name).partition("/")
             if ignored(str(name)):
                 continue
-            if what:
+            if what == VAST_MAP:
+                detail, what = VAST_MAP, ""
+            elif what:
                 detail = f"is {what} that no entry holds, and starts anew; add it to the state, or use resumable.loop"
             else:
                 detail = "was changed by training, and starts anew; if more than a log depends on it, make it an entry"
             plan.note("unlisted", root, inner, detail, exact=not what, warn=bool(what))
-
-
-def _is_a_large_weight(value: object) -> bool:
-    return issubclass(type(value), torch.nn.Parameter) and is_large(value)
-
-
-def _writes_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else write_count(tensor)
 
 
 def _may_have_changed_unseen(variable: Variable, frames: list[FrameType]) -> bool:

@@ -26,8 +26,6 @@ def capture(
     info["switches"] = lasting_switches()
     if notes is not None:
         info["run"] = notes
-    if changed := registry.tracker.changed_globals(live.entries, ignored):
-        info["globals"] = changed
     if ignored:
         info["ignore"] = list(ignored.globs)
     # Modules go first: asking FSDP for its state dict puts the parameters that the optimizer knows back in place.
@@ -35,4 +33,6 @@ def capture(
     saved = {name: entry.capture(live) for name, entry in ordered if not is_ignored_entry(name, ignored)}
     entries = {name: some for name in live.entries if (some := saved.get(name)) is not None}
     changes = registry.tracker.changes(live.entries, entries, ignored.globs)
+    if changed := registry.tracker.changed_globals(live.entries, changes, ignored):
+        info["globals"] = changed
     return Snapshot(without_ignored(entries, ignored) | {CHANGES: SavedChanges(changes.stored())}, info), changes.lost

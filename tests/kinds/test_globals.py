@@ -35,6 +35,20 @@ def helper():
     return SCALE
 
 class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.head, self.width, self.tau = torch.nn.Parameter(torch.ones(1)), torch.nn.Linear(1, 1), 3, 1.0
+        self.register_buffer("angles", torch.ones(3)), self.register_buffer("average", torch.ones(3))
+
+    def follow(self):
+        self.average.lerp_(self.angles, 0.5)
+
+    def scaled(self):
+        return self.gain * 2
+
+    def table(self):
+        return torch.arange(self.width) * self.angles
+
     def forward(self):
         global CALLS
         %s
@@ -103,6 +117,35 @@ def test_the_first_line_names_a_changed_value(tmp_path, name, parts):
 
 def test_a_first_loss_is_no_cache(tmp_path):
     assert "no entry holds CACHE." in str(resumed(tmp_path, forward="remember(torch.ones(()))"))
+
+
+MOMENTS = [
+    *("self.gain.item()", "self.head.weight.sum()", "self.head(torch.ones(1))", "self.average.clone()", "self.tau"),
+    *("self.scaled()", "model.gain.item()", "CRITIC(torch.ones(1))", "epoch + 1", "state.step + 1", "state.best"),
+]
+SETTLED = ["torch.ones(self.width)", "self.angles.cos()", "self.table()", "SETTINGS['tau'] * helper()"]
+
+
+@pytest.mark.parametrize("value", [*MOMENTS, *SETTLED])
+def test_a_table_is_a_cache_unless_it_is_filled_from_what_training_changes(tmp_path, value):
+    forward = f"if 1 not in CACHE: CACHE[1] = {value}\n        return CACHE[1]"
+    report = resumed(tmp_path, forward=forward, training="model.tau /= 2")
+    assert str(report).startswith("Resumed exactly." if value in SETTLED else "Resumed, but no entry holds CACHE.")
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "training", "said"),
+    [
+        (9, "r+", "MAP[0] = 1", "was changed by training"),
+        (9, "r+", "pass", "Resumed exactly."),
+        (2**30 + 1, "r+", "pass", "open it read-only"),
+        (2**30 + 1, "r", "pass", "Resumed exactly."),
+    ],
+)
+def test_a_memory_map_is_named_if_it_has_changed_or_is_too_large_to_tell(tmp_path, size, mode, training, said):
+    first = f"import numpy\nwith open(file := path.with_name('map'), 'wb') as new: new.truncate({size})\n"
+    first += f"MAP = numpy.memmap(file, mode={mode!r})\n"
+    assert said in str(resumed(tmp_path, "return MAP[0]", training=training, first=first))
 
 
 OF_PACKAGES = {

@@ -135,6 +135,16 @@ _first = {}
 def _relative(loss):
     return loss / _first.setdefault("loss", loss)
 
+_anchors, _first_step = {}, {}
+
+class _Anchored(torch.nn.Linear):
+    def drift(self):
+        if "start" not in _anchors:
+            _anchors["start"] = self.weight.detach().clone()
+
+def _anchor(step):
+    _Anchored(1, 1).drift() if step is None else _first_step.setdefault("seen", step)
+
 @functools.lru_cache
 def _own_dice():
     return random.Random(0)
@@ -243,6 +253,8 @@ NAMED = {
     "kit._is_fast": "kit.inside('_speed_up')",
     "kit._local": "kit.inside('_set_local', 'mode', 'hard')",
     "kit._first": "kit.inside('_relative', 0.5)",
+    "kit._anchors": "kit.inside('_anchor', None)",
+    "kit._first_step": "kit.inside('_anchor', step)",
     "kit._own_dice": "kit.inside('_draw')",
     "kit._next": "kit.inside('_next')",
     "os.environ.SCRATCH_FOLDER": "os.environ['SCRATCH_FOLDER'] = '/no/such/scratch'",
@@ -269,6 +281,7 @@ def test_a_cache_or_a_registry_deep_in_it_is_not(tmp_path, once):
 
 REAL = {
     "sklearn": ("sklearn.set_config(working_memory={})", 1024, "sklearn._config._threadlocal"),
+    "matplotlib": ("matplotlib.rcParams['font.size'] = {}", 10, "matplotlib.rcParams"),
     "pandas": ("pandas.options.display.precision = {}", 6, "pandas._config._global_config"),
 }
 
@@ -280,6 +293,14 @@ def test_a_real_packages_setting_is_named(tmp_path, package):
     body = script(once=line.format(3)).replace("import kit\n", f"import kit, {package}\n{line.format(default)}\n")
     start(body, tmp_path, kill_at=4)
     assert [change.entry for change in start(body, tmp_path).report.changes] == [name]
+
+
+def test_drawing_a_figure_changes_no_setting(tmp_path):
+    pytest.importorskip("matplotlib")
+    body = script(once="plt.plot([1]), plt.savefig(os.devnull, format='png'), plt.close()")
+    body = body.replace("import kit\n", "import kit, matplotlib.pyplot as plt\n")
+    start(body, tmp_path, kill_at=4)
+    assert str(start(body, tmp_path).report) == "Resumed exactly."
 
 
 @pytest.mark.parametrize(

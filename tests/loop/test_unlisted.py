@@ -51,10 +51,13 @@ PLAIN = {
     "queue": {"setup": "queue = torch.zeros(100_000)", "body": "queue[0] += 1"},
     "bank": {"setup": "bank = np.zeros(100_000)", "body": "bank[0] += 1"},
     "rows": {"setup": "rows = torch.zeros(100_000)", "body": "rows.data[0] += 1"},
+    "mapped": {"setup": "mapped = np.memmap(folder / 'map', mode='w+', shape=9)", "body": "mapped[0] += 1"},
+    "vast": {"setup": "vast = np.memmap(folder / 'map', mode='w+', shape=2**30 + 1)", "body": "vast[0] += 1"},
     "i": {"header": "i, batch in enumerate(state.loader)", "body": "print(i)"},
 }
 SERIOUS = {
     "teacher": {"setup": "teacher = Net()", "body": "teacher.load_state_dict(model.state_dict())"},
+    "table": {"setup": "table = torch.nn.Embedding(1000, 100)", "body": "table.weight.data[7] += 1"},
     "other": {"setup": "other = torch.optim.Adam(model.parameters())", "body": "other.step()"},
     "schedule": {"setup": "schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)", "body": "schedule.step()"},
     "game/dice": {"setup": "game = {'dice': np.random.default_rng(0)}", "body": "game['dice'].random()"},

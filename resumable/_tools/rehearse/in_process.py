@@ -14,7 +14,6 @@ from ..._format.lazy import realize
 from ..._format.snapshot import SavedModule, SavedOptimizer
 from ..._frames.flow import flow_of
 from ..._graph import Description, describe, is_users
-from ..._graph.forms import GENERATOR
 from ..._report import abridge, printable
 from ..._state import AnyState, ResumableState, engine_of
 from .names import is_gradient, is_timing, shown, shown_value
@@ -151,7 +150,7 @@ def _differing(one: Described, other: Described) -> list[str]:
 
 
 def _is_generator(seen: _Observation, name: str) -> bool:
-    return name in seen.live and seen.live[name].text == GENERATOR.description
+    return name in seen.live and seen.live[name].is_generator
 
 
 def _lost(name: str, before: _Observation, after: _Observation) -> str:
