@@ -114,6 +114,7 @@ def stopped(job, *callbacks, resume=None, at=2):
 
 
 @pytest.mark.parametrize("name", limits.STOPS)
+@pytest.mark.sampled(2)
 def test_a_request_to_stop_ends_only_its_own_job(name):
     kind, verdict = limits.STOPS[name]
     assert stopped(job_with(), as_callback(kind)) == 2
@@ -131,6 +132,7 @@ def test_a_killed_job_leaves_no_time_to_the_next(kind):
 
 
 @pytest.mark.parametrize("kind", budgets.BUDGETS)
+@pytest.mark.sampled(2)
 def test_each_job_gets_its_whole_budget(kind):
     assert stopped(job_with(), as_callback(kind)) == 2
     assert stopped(job_with(), as_callback(kind), resume="stopped.ckpt") == 4

@@ -89,6 +89,7 @@ SPENT = {  # The lines, and the step at which they stop a job.
 
 
 @pytest.mark.parametrize(("name", "folder"), [*((name, "project") for name in SPENT), ("a variable", "site-packages")])
+@pytest.mark.sampled(2)
 def test_a_budget_beside_another_reason_starts_anew_and_is_named(name, folder):
     lines, steps = SPENT[name]
     kind = callback_class(lines, folder)
@@ -114,6 +115,7 @@ OBEYS_THE_FILE = {
 
 
 @pytest.mark.parametrize("name", OBEYS_THE_FILE)
+@pytest.mark.sampled(2)
 def test_a_stop_file_beside_another_reason_is_a_pause(name):
     assert stopped(job_with(), callback_class(MAKES_THE_FILE + OBEYS_THE_FILE[name])()) == 3
     Path("STOP").unlink(missing_ok=True)

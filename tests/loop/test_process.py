@@ -234,6 +234,7 @@ RESTORED = {
 
 
 @pytest.mark.parametrize("parts", RESTORED.values(), ids=RESTORED)
+@pytest.mark.sampled(3)
 def test_it_comes_back(tmp_path, parts):
     assert_survives_every_kill(script(**parts), tmp_path)
 

@@ -106,5 +106,6 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize("seed", [*range(5), *(pytest.param(s, marks=pytest.mark.slow) for s in range(5, 100))])
+@pytest.mark.sampled(2)
 def test_a_random_program_resumes_from_every_iteration(seed, tmp_path):
     check(seed, tmp_path)

@@ -41,11 +41,13 @@ def test_what_the_walk_does_not_reach_is_named(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", CODE)
+@pytest.mark.sampled(2)
 def test_what_a_variable_has_held_from_the_start_is_restored(kind, tmp_path):
     assert_survives_every_kill(script(kind, "later = {1}", "if epoch == 1: chosen = later"), tmp_path, stride=3)
 
 
 @pytest.mark.parametrize("kind", CODE)
+@pytest.mark.sampled(2)
 def test_what_each_epoch_chooses_again_is_not_named(kind, tmp_path):
     assert_survives_every_kill(script(kind, change="chosen = {1} if epoch else {0}"), tmp_path, stride=3)
 

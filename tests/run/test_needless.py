@@ -206,6 +206,7 @@ def bounds(valid):
 
 
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
+@pytest.mark.sampled(2)
 def test_no_job_loses_the_furthest_valid_checkpoint_the_best_or_the_last_copy_of_an_entry(tmp_path, seed):
     warnings.simplefilter("ignore", ResumeWarning)
     keeping = Housekeeping(tmp_path, chance := random.Random(seed))

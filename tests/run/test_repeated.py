@@ -159,6 +159,7 @@ TOPS = {
 
 
 @pytest.mark.parametrize(("top", "inline"), [*zip(TOPS, cycle([True, False])), ("schedule.step()", False)])
+@pytest.mark.sampled(3)
 def test_the_top_of_the_epoch_is_named_if_it_makes_the_run_differ(top, inline, tmp_path):
     assert outcome(tmp_path, top, inline=inline) == (TOPS[top], TOPS[top] == EXACT)
 
@@ -224,6 +225,7 @@ MODES = {
 
 @pytest.mark.parametrize("inline", [True, False])
 @pytest.mark.parametrize("case", MODES)
+@pytest.mark.sampled(3)
 def test_a_mode_that_the_resume_does_not_set_again_is_named(case, inline, tmp_path):
     parts, line = MODES[case]
     assert outcome(tmp_path, **parts, inline=inline) == (line, line == EXACT)

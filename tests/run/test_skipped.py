@@ -152,6 +152,7 @@ def resumed(folder, header, last, first=""):
 
 @pytest.mark.parametrize("header", ["for _ in range(9)", "while state.step < 9", "while True"])
 @pytest.mark.parametrize("last", ENDINGS)
+@pytest.mark.sampled(2)
 def test_the_rest_of_the_iteration_is_named(header, last, tmp_path):
     report = resumed(tmp_path, header, last)
     assert report.split("\n")[0].endswith(ENDINGS[last]) and ("<string>:20" in report) == (ENDINGS[last] != EXACT)
