@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
 from .._frames import Process
+from .._frames.interpreter import nested_codes
 from .._frames.named import globals_named_by
 from .._frames.variables import functions_of
-from .._generators import is_generator, is_global_generator
+from .._generators import draws_unseeded, is_generator, is_global_generator
 from .._graph import is_leaf, is_users
 from .._graph.long import LONG
 from .._graph.walk import Graph
 from .scope import DataScope
+
+_READING = ("__getitem__", "__getitems__", "__iter__", "__next__")  # A package's own draw at once, or never.
+_MAKING_A_SAMPLE = (*_READING, "__call__", "forward")
 
 
 def generators_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
@@ -27,6 +31,26 @@ def generators_of_packages(roots: Mapping[str, Any], plain: Iterable[object]) ->
     code = ((it.__code__, it.__globals__) for it in functions_of(objects) if is_users(it.__code__))
     found = Process(code, objects, looks_inside=False).variables()
     return {name: variable.value for name, variable in found.items() if is_generator(variable.value)}
+
+
+def may_draw(objects: Mapping[str, Any], roots: Collection[str]) -> bool:
+    """Whether the code that makes a sample can draw without a seed. `objects` are those in use, from these roots.
+
+    Only the user's code is followed into the functions that it names.
+    """
+    classes = (base for it in objects.values() for base in type(it).__mro__)
+    functions = list(functions_of([*objects.values(), *dict.fromkeys(classes)]))
+    held = functions_of(
+        it for name, it in objects.items() if name.partition("/")[0] in roots and not isinstance(it, type)
+    )
+    running = [*held, *(it for it in functions if it.__name__ in _MAKING_A_SAMPLE)]
+    for function in running:
+        names = {name for code in nested_codes(function.__code__) for name in code.co_names}
+        is_own = is_users(function.__code__)
+        if draws_unseeded(names) and (is_own or function.__name__ not in _READING):
+            return True
+        running += (it for it in functions if is_own and it.__name__ in names and it not in running)
+    return False
 
 
 def objects_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:

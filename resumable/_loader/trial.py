@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._compat.loaders import forget_being_a_worker
 from .._errors import UserCodeError, user_code
-from .._generators import global_states, set_global_states
+from .._generators import get_state, global_states, is_generator, is_global_generator, set_global_states
 from .digest import digest
+from .named_globals import may_draw, objects_in_use
 from .randomness import seed_all
 from .reader import TrackedStream, iterate_from, own_states
 from .scope import has_state
@@ -28,7 +29,11 @@ from .source import Owner
 from .workers import items_of, unchanged
 
 BEFORE, _AFTER = 5, 12  # Samples on either side of the stop.
+_SEARCHED = 256  # Samples, for the first that draws.
 _SECONDS = 120
+_UNTRIED = (
+    f"its dataset's code can draw random numbers, and does not in {_SEARCHED} samples, so that cannot be tried out"
+)
 _FAILED = "trying out whether it resumes failed ({})"
 
 
@@ -72,14 +77,39 @@ class Trial(Dataset[str | None]):
         ):  # What the training process does must not look like a worker's doing.
             forget_being_a_worker()
         self._tracked = TrackedStream(self.dataset, self.collate_fn, Owner(), {"loader": self.loader}, in_worker=True)
-        self._keys = None if self.indices is None else list(islice(items_of(iter(self.indices)), BEFORE + _AFTER))
+        objects = objects_in_use(roots := {"dataset": self.dataset, "collate_fn": self.collate_fn}, ())
+        self._may_draw = may_draw(objects, roots)
+        self._own = [it for it in objects.values() if is_generator(it) and not is_global_generator(it)]
+        most = BEFORE + _AFTER + _SEARCHED * self._may_draw
+        self._keys = None if self.indices is None else list(islice(items_of(iter(self.indices)), most))
         self._built, self._seeds = self._tracked.begin_pass(), global_states()
+        if (first := self._samples_until_a_draw() if self._may_draw else 0) is None:
+            return _UNTRIED
+        self.stop = max(self.stop, first)
+        self._keys = self._keys and self._keys[: max(BEFORE, self.stop) + _AFTER]
         if self.remembers and not has_state(self.dataset) and not self._epochs_are_alike():
             return "its dataset carries random state or a count from one epoch to the next, which is not saved"
         if self.mid_epoch and not self._goes_on_alike():
             where = "in workers " if self.in_workers else ""
             return f"its dataset draws random numbers {where}or holds samples back, and its state leaves that out"
         return None
+
+    def _samples_until_a_draw(self) -> int | None:
+        """With the one that draws, as an augmentation of a rare class does. 0 if the epoch has none."""
+        before = self._states()
+        for count, sample in enumerate(items_of(self._samples()), 1):
+            (self.collate_fn or unchanged)(sample)
+            if self._states() != before:
+                break
+            if count > _SEARCHED:
+                return None
+        else:
+            count = 0
+        self._start_over()
+        return count
+
+    def _states(self) -> int:
+        return digest([global_states(), *map(get_state, self._own)])
 
     def _samples(self, start: int = 0) -> Iterator[Any]:
         return iter(self.dataset) if self._keys is None else map(self.dataset.__getitem__, self._keys[start:])
@@ -92,14 +122,19 @@ class Trial(Dataset[str | None]):
         set_global_states(self._seeds)
 
     def _epochs_are_alike(self) -> bool:
-        first = self._read(self._samples(), _AFTER)
+        count = max(_AFTER, self.stop)
+        first = self._read(self._samples(), count), self._lasting_states()
         for _ in islice(
             items_of(self._samples()), 1 << 10
         ):  # To the end of a short epoch, where some streams count it.
             pass
         if not self.in_workers:
             set_global_states(self._seeds)
-        return self._read(self._samples(), _AFTER) == first
+        return (self._read(self._samples(), count), self._lasting_states()) == first
+
+    def _lasting_states(self) -> int:
+        """Where the next draw may come only after the samples that are compared, and no resume sets the generators."""
+        return self._states() if self._may_draw and (self.in_workers or self.looks_ahead) else 0
 
     def _goes_on_alike(self) -> bool:
         self._start_over()
@@ -129,7 +164,7 @@ class Trial(Dataset[str | None]):
     def _outcome(self, samples: Iterator[Any]) -> int:
         read = self._read(samples, _AFTER)
         shifts_training = not (self.in_workers or self.looks_ahead)
-        return digest(global_states(), read) if shifts_training else read
+        return digest(global_states(), read) if shifts_training else digest(self._lasting_states(), read)
 
 
 def trial_of(loader: Any, *, mid_epoch: bool, looks_ahead: bool) -> Trial:

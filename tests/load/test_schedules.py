@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 from torch.optim import lr_scheduler as lr
 
 from resumable import MismatchError, ResumableState, ResumeWarning
@@ -234,3 +235,20 @@ def test_a_method_is_checked_unless_it_reads_the_state_that_its_object_holds(pat
     assert settings(state, "lr") == [0.005, 0.005]
     unbroken, resumed = unbroken_and_resumed(lambda: Trainer(20, reads_state=True).state, path)
     assert_same(contents(resumed), contents(unbroken))
+
+
+@pytest.mark.parametrize(("patience", "rate"), [(0, 0.9**3 / 100), (9, 0.8**3)])
+def test_a_changed_schedule_keeps_the_reductions_at_a_plateau(patience, rate, path):
+    def build(gamma):
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters(), 1.0)
+        decay, plateau = lr.ExponentialLR(optimizer, gamma), lr.ReduceLROnPlateau(optimizer, patience=patience)
+        return ResumableState(model, optimizer, decay, plateau=plateau)
+
+    saved, resumed = build(0.9), build(0.8)
+    for _ in range(3):
+        saved.optimizer.step(), saved.scheduler.step(), saved.plateau.step(1.0)
+    saved.save(path)
+    with pytest.warns(ResumeWarning, match="the schedule has changed"):
+        resumed.load(path)
+    resumed.optimizer.step(), resumed.scheduler.step()
+    assert resumed.optimizer.param_groups[0]["lr"] == pytest.approx(rate * 0.8)

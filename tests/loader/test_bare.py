@@ -32,7 +32,24 @@ def loader_of(source, transform=int):
     return nodes.Loader(nodes.Mapper(nodes.IterableWrapper(source), transform), restart_on_stop_iteration=False)
 
 
+class Balanced(data.Dataset):
+    """Only its rare samples are augmented."""
+
+    def __init__(self, size, *rare):
+        self.values, self.rare = torch.rand(size, generator=torch.Generator().manual_seed(0)), rare
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.augmented(index) if index in self.rare else self.values[index]
+
+    def augmented(self, index):
+        return self.values[index] + random.random()
+
+
 EXACT = {
+    "an augmentation that is off": lambda: StatefulDataLoader(Balanced(19), 4, num_workers=1),
     "random without workers": lambda: StatefulDataLoader(Noisy(19), 4, shuffle=True),
     "workers that draw nothing": lambda: StatefulDataLoader(range(19), 4, shuffle=True, num_workers=1),
     "a plain stream": lambda: StatefulDataLoader(Plain(), 4),
@@ -49,6 +66,7 @@ EXACT = {
     "prepared and seedable": lambda: prepared(range(19), seedable=True, shuffle=True),
 }
 INEXACT = {
+    "draws in rare samples": lambda: StatefulDataLoader(Balanced(19, 2, 18), 4, num_workers=1),
     "random workers": lambda: StatefulDataLoader(Noisy(19), 4, num_workers=1),
     "a random collate_fn": lambda: StatefulDataLoader(range(19), 4, num_workers=1, collate_fn=masked),
     "a stream that shuffles itself": lambda: StatefulDataLoader(Shuffling(), 4),
@@ -260,3 +278,15 @@ def test_bare_passes_with_persistent_workers_go_on_or_are_named(dataset):
     with torch.random.fork_rng():
         expected = validate(state)
     assert (validate(resumed) == expected) == report.exact == (dataset is range)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "said"),
+    [(Balanced(90, 50, 80), "draws random numbers in workers"), (Balanced(900, 500, 800), "cannot be tried out")],
+)
+def test_draws_that_only_later_samples_make_are_named(dataset, said, path):
+    state = ResumableState(loader=StatefulDataLoader(dataset, 4, num_workers=1))
+    next(iter(state.loader))
+    state.save(path)
+    with pytest.warns(ResumeWarning, match=said):
+        assert not ResumableState(loader=StatefulDataLoader(dataset, 4, num_workers=1)).load(path).exact

@@ -56,7 +56,8 @@ def settle_rates(plan: Plan, siblings: Sequence[Loading]) -> None:
                     outcomes[loading] = "the saved rate is used for one step, and then the function here"
         changed = [loading for loading in siblings if loading.merge.changes and not loading.merge.keep_saved]
         try:
-            followed = move(counting, whole=any(loading in counting for loading in changed))
+            whole = any(loading in counting for loading in changed)
+            followed = move(counting, whole=whole, are_alone=len(counting) == len(siblings))
         except UserCodeError as error:
             entry, steps = counting[0].entry, steps_taken(counting[0].node)
             cure = (
@@ -83,8 +84,11 @@ def describe_rates(groups: Sequence[GroupPlan]) -> str:
     return ", ".join(distinct[:4]) + ", ..." * (len(distinct) > 4)
 
 
-def move(loadings: Sequence[Loading], *, whole: bool) -> bool:
-    """Give the code's rate at the saved step to every group, or to those that need it. False if it cannot be told."""
+def move(loadings: Sequence[Loading], *, whole: bool, are_alone: bool = True) -> bool:
+    """Give the code's rate at the saved step to every group, or to those that need it. False if it cannot be told.
+
+    Unless they `are_alone`, another scheduler may have changed the rate too, as at a plateau.
+    """
     if not loadings:
         return True
     groups, keys = loadings[0].merge.groups, []
@@ -95,7 +99,7 @@ def move(loadings: Sequence[Loading], *, whole: bool) -> bool:
         keys.append([key for key in MOVING_KEYS if not late and (own or key in group.code_won)])
     if not any("lr" in some or (some and _cycles_momentum(loadings)) for some in keys):
         return True
-    order = _faithful_order(loadings)
+    order = _faithful_order(loadings, are_alone=are_alone)
     if order is None:
         return False
     twins = _replayed(order, [loading.built for loading in order])
@@ -109,17 +113,18 @@ def move(loadings: Sequence[Loading], *, whole: bool) -> bool:
     return True
 
 
-def _faithful_order(loadings: Sequence[Loading]) -> Sequence[Loading] | None:
+def _faithful_order(loadings: Sequence[Loading], *, are_alone: bool) -> Sequence[Loading] | None:
     """An order in which to step them that gives the saved rate from the saved schedule. None if a replay would lie."""
     builtin = all(nodes.to_node(s)["builtin"] for loading in loadings for s in nodes.walk(loading.scheduler))
-    if (builtin and len(loadings) == 1) or len(loadings) > _MAX_TURNS:
+    is_known = builtin and are_alone
+    if (is_known and len(loadings) == 1) or len(loadings) > _MAX_TURNS:
         return loadings
     groups = loadings[0].merge.groups
     for order in permutations(loadings):
         replayed = _replayed(order, [loading.saved_built for loading in order])[0].optimizer.param_groups
         if _agree(groups, [group["lr"] for group in replayed], [group.values["lr"] for group in groups]):
             return order
-    return loadings if builtin else None
+    return loadings if is_known else None
 
 
 def _stand_in(loading: Loading) -> Any:
