@@ -255,8 +255,9 @@ class Indexed:
         self._samplers.note_first_batch()
         self._last_indices = None if self._dataloader.num_workers else epoch.indices_of(number)
         if probed is not None:
-            self._in_workers, ignored = probed, Ignored(self._owner.ignore)
-            surprising = [name for name in probed if self._was_read_here and not ignored(name)]
+            known, ignored = self._in_workers or {}, Ignored(self._owner.ignore)
+            self._in_workers = known | probed
+            surprising = [name for name in probed if name not in known and self._was_read_here and not ignored(name)]
             self.surprises.warn_of(Note("unsaved", name, f"{probed[name]} {_IN_WORKERS}") for name in surprising)
         return number, batch
 

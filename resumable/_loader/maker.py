@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, default_convert
 
 from .._generators import get_spawning, get_whole_state, global_states, set_global_states, set_spawning, set_whole_state
-from .._graph import Description, back_up, describe, is_clock
+from .._graph import Description, back_up, describe, is_clock, is_users
 from . import released
 from .named_globals import generators_in_use, generators_of_packages
 from .order import BatchTask
 from .randomness import mix, seed_all
 from .scope import DataScope, held, is_shared
 from .workers import TaskRunner
+
+_Reading = tuple[Callable[[], object], object]  # What reads an attribute or counts an object's, and its first result.
+_MOST_WATCHED = 200  # The nearest attributes, which a worker looks at after each batch.
 
 
 class BatchMaker(TaskRunner):
@@ -37,6 +42,7 @@ class BatchMaker(TaskRunner):
         self._epoch: int | None = None
         self._own: list[Any] | None = None  # The generators to seed, once they are looked for.
         self._in_worker = False
+        self._still: list[_Reading] | None = None  # Those that this worker has not yet seen to change.
         self.probes = False  # Whether the first worker is to report what its first batch changes in its copy.
 
     def start_worker(self, worker_id: int) -> None:
@@ -54,10 +60,29 @@ class BatchMaker(TaskRunner):
         """The batch's number, the batch, and the result of a probe."""
         if task.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
             self.begin(task.epoch)
+        make = partial(self.make, task.indices, task.seed)
         if self.probes and self._in_worker:
             self.probes = False
-            return task.number, *self._probe(lambda: self.make(task.indices, task.seed))
-        return task.number, self.make(task.indices, task.seed), None
+            return task.number, *self._probe(make)
+        if self._in_worker and self._still is None:
+            objects = held(self._roots(), _has_users_attributes, DataScope(self._plain)).values()
+            self._still = [(read, read()) for read in islice(_readers(objects), _MOST_WATCHED)]
+        batch = make()
+        return task.number, batch, self._probe_again(make) if self._has_changed_another() else None
+
+    def _has_changed_another(self) -> bool:
+        """Whether an attribute has changed for the first time, as a count of rare samples does long after the probe."""
+        still = [(read, first) for read, first in self._still or () if read() is first]
+        if has_changed := len(still) < len(self._still or ()):
+            self._still = still
+        return has_changed
+
+    def _probe_again(self, make: Callable[[], Any]) -> dict[str, str]:
+        undo = back_up(self._roots().values(), closed=self._plain)
+        try:
+            return self._probe(make)[1]
+        finally:
+            undo()
 
     def make(self, indices: Any, seed: int) -> Any:
         if (self.collate is default_collate or self.collate is default_convert) and _only_indexes(self.dataset):
@@ -136,6 +161,17 @@ class BatchMaker(TaskRunner):
         return batch, dict.fromkeys(generators, "is a generator that is not seeded for each batch") | dict.fromkeys(
             counts, "changes as batches are made"
         )
+
+
+def _has_users_attributes(value: object) -> bool:
+    return is_users(type(value)) and bool(type(value).__dictoffset__)
+
+
+def _readers(objects: Iterable[object]) -> Iterator[Callable[[], object]]:
+    """Of where a count may go up or a generator may be put."""
+    for table in map(vars, objects):
+        yield table.__len__
+        yield from (partial(table.get, key) for key, it in table.items() if it is None or type(it) in (int, float))
 
 
 def _only_indexes(dataset: Any) -> bool:

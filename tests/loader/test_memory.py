@@ -123,6 +123,17 @@ def test_what_moves_on_inside_a_worker_is_named_unless_new_workers_start_over_an
     assert not between
 
 
+@pytest.mark.parametrize(("dataset", "name"), [(LateGenerator, "dataset.rng"), (Counting, "dataset.calls")])
+def test_so_is_what_only_later_samples_move_on(dataset, name):
+    class Rare(dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index > 2 else 0
+
+    early, late = verdicts(lambda: wrap(Rare(), num_workers=1), [0, 1])
+    assert not early and name in late
+    assert [batch.tolist() for batch in wrap(Rare(), num_workers=1)] == [it.tolist() for it in DataLoader(Rare(), 2)]
+
+
 NOISE = {}
 
 
