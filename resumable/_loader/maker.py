@@ -141,7 +141,7 @@ class BatchMaker(TaskRunner):
         """The batch, and by name the counts and generators that move on in a worker, where no save can see them."""
         roots, scope = self._roots(), DataScope(self._plain, is_shared)
         roots |= generators_of_packages(roots, self._plain)
-        own = {id(generator): generator for generator in self._generators().values()}
+        own = {id(it): it for it in (self._generators().values() if self._own is None else self._own)}
         seeded = held(roots, lambda value: id(value) in own, scope)
         before = describe(roots, claims=scope)
         batch = make()
