@@ -268,3 +268,17 @@ def test_a_value_that_comes_from_a_file_outside_the_folder_cannot_be_judged(verd
     verdict = verdict_on(script)
     assert verdict.verdict == "unknown" and "read gain.txt as later steps had left it" in str(verdict)
     assert verdict_on(script.edited("gain = float(open", "_ = float(open")).verdict == "differs"
+
+
+def test_draws_that_a_cache_has_kept_from_later_steps_are_not_called_exact(verdict_on):
+    script = BARE.edited(
+        *("w.data, _, baseline", "w.data, hidden, baseline"),
+        *("import os, sys, torch", "import os, sys, torch, numpy as np\nnp.random.seed(0)"),
+        *(
+            "    hidden = (w",
+            "    os.path.exists(f := f'cache{step}.npy') or np.save(f, np.random.rand())\n    hidden = (w",
+        ),
+        *("baseline).square()", "baseline - np.load(f).item()).square()"),
+    )
+    verdict = verdict_on(script)
+    assert verdict.verdict == "unknown" and "numpy's generator is not restored" in verdict.reason, str(verdict)

@@ -180,12 +180,27 @@ def test_so_does_an_edit_of_data_that_is_too_large_to_copy(project):
         assert file.read(5) == "weeks"
 
 
-def test_git_may_refresh_its_index(project):
+def test_git_may_read_the_repository_and_not_commit(project):
     create(project, "a.py")
     subprocess.run("git init -q . && git add a.py && touch -d 2020-01-01 a.py", shell=True, check=True)
-    before = Path(".git/index").read_bytes()
-    verdict = rehearse_lines("sh('git status -s')")
-    assert verdict.output == ["A  a.py", "reached its end"] and set_aside(verdict) == {".git/index": before}
+    before = contents(project)
+    assert rehearse_lines("sh('git status -s; git diff')").output == ["A  a.py", "reached its end"]
+    assert "read-only in a rehearsal" in str(rehearse_lines("sh('git -c user.name=a -c user.email=a@b commit -m a')"))
+    assert contents(project) == before
+
+
+def test_a_tracker_may_point_its_link_to_a_new_run(project):
+    create(project, "wandb/run-1/run.wandb")
+    os.symlink("run-1", "wandb/latest-run")
+    assert rehearse_lines("os.remove('wandb/latest-run')").output == ["reached its end"]
+
+
+@pytest.mark.parametrize(("name", "is_data"), [("train.bin", True), ("val_0.pt", True), ("train_best.pt", False)])
+def test_data_in_a_checkpoints_format_is_told_by_its_whole_name_also_behind_a_link(name, is_data, project):
+    create(project, f"disk/{name}")
+    os.symlink("disk", "data")
+    verdict = rehearse_lines(f"open('data/{name}', 'w')")
+    assert set_aside(verdict) == {f"disk/{name}": b"weeks of work"} if is_data else "was stopped" in verdict.reason
 
 
 def test_an_empty_folder_comes_back_and_a_full_one_fails_to_go_as_in_a_real_run(project):

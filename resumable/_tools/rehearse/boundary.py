@@ -81,7 +81,8 @@ class Boundary:
 
     def remove(self, path: Path, deed: str = "delete", harm: Harm = Harm.UNLINK) -> None:
         holds_a_shelf = os.path.lexists(path / os.path.basename(self._plan.shelf))
-        is_precious = self.holds_users_state(path) or any(map(self._is_a_record, self._users(path)))
+        records = () if path.is_symlink() else filter(self._is_a_record, self._users(path))
+        is_precious = self.holds_users_state(path) or any(records)
         if is_precious or holds_a_shelf or copies.is_kept(path, self._plan):
             self.refuse(deed, path)
         for folder in files.folders_in(path):
@@ -126,10 +127,10 @@ class Boundary:
     def _put(self, path: Path, is_checkpoint: bool, harm: Harm | None = Harm.UNLINK) -> None:
         is_device = os.path.exists(path) and path.is_char_device()
         if not self.is_scratch(path) and not is_device and (is_checkpoint or not self._is_free(path)):
-            is_new = not os.path.lexists(path)
-            replaces_users = not is_new and is_checkpoint and not self._is_scripts(path)
+            is_new, is_data = not os.path.lexists(path), files.is_plainly_data(path, self._project)
+            replaces_users = not is_new and is_checkpoint and not is_data and not self._is_scripts(path)
             saves_elsewhere = (is_checkpoint or files.is_checkpoint(path)) and self._is_training()
-            if replaces_users or saves_elsewhere or self.holds_users_state(path):
+            if replaces_users or saves_elsewhere or self.holds_users_state(path) or self.is_in_a_repository(path):
                 self.refuse("write", path)
             if harm is not None:
                 self._keep(path, harm)
@@ -144,6 +145,10 @@ class Boundary:
 
     def holds_users_state(self, path: Path) -> bool:
         return any(files.may_hold_state(it, self._project, is_training=self._is_training()) for it in self._users(path))
+
+    def is_in_a_repository(self, path: Path) -> bool:
+        """Among git's own files. A commit or a pull would not fit the working files once those are put back."""
+        return ".git" in path.parent.parts and self._is_users(path) and not self._can_be_made_again(path)
 
     def _is_managed(self, path: Path) -> bool:
         return files.is_managed(path, self._project, is_training=self._is_training())
@@ -165,11 +170,11 @@ class Boundary:
         return not self._is_managed(path)
 
     def is_output(self, path: Path) -> bool:
-        """Whether it is a text outside the scratch folder that the script has made in training, or has replaced."""
-        if path.suffix != ".json" and not files.holds_lines(path):
-            return False
-        mark = self._mark(path)
-        return mark.with_suffix(".output").exists() or copies.goes_back(Path(self._plan.shelf, mark.name))
+        """Outside the scratch folder: a file that the script has made in training, or a text that it has replaced."""
+        mark, is_text = self._mark(path), path.suffix == ".json" or files.holds_lines(path)
+        if mark.with_suffix(".output").exists():
+            return not files.is_disposable(path)
+        return is_text and copies.goes_back(Path(self._plan.shelf, mark.name))
 
     def _keep(self, path: Path, harm: Harm) -> None:
         if not self._keeps_files or self.is_scratch(path) or self._is_free(path):

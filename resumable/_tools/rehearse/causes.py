@@ -50,6 +50,7 @@ class Suspect:
     is_lost: bool = False  # It is the user's, and worth a note if it does not matter here.
     is_effect: bool = False  # It may well follow from another cause, so it is listed only if it comes first.
     is_counter: bool = False  # Of a loop around the step.
+    is_generator: bool = False
     is_listed: bool = True
     resumed_as: str = ""  # Of a plain value: how it reads in the resumed run.
 
@@ -127,6 +128,7 @@ class _Inquiry:
             scores[lead.name],
             is_decisive=any(map(self._is_decisive, group)),
             is_certain=is_input and not self._is_effect(lead) and scores[lead.name] >= _LISTED,
+            is_generator=is_generator,
             is_lost=lead.history is History.LOST and is_users and (is_input or not is_generator),
             is_effect=self._is_effect(lead),
             resumed_as=lead.actual.digest if lead.sort is Sort.VALUE and lead.actual and not lead.is_initial else "",

@@ -28,6 +28,7 @@ _STAYS = "stays"  # Beside the user's file, if the script's change to it is not 
 _FIRST = "first-of-"  # With the inode of a file or its stand-in. It holds that of the first file which they stand for.
 _SCRIPTS, _REAL_RUN = "scripts", "real-run"  # Among the marks: those that have replaced a file, and that one has run.
 _FOLDER = ".folder"  # The suffix of a mark that holds the mode and the path of a folder which the script has removed.
+_NAMED = 4  # Files, in a note.
 _CHUNK, LARGEST_COPY = 1 << 20, 1 << 30  # In bytes.
 
 
@@ -227,12 +228,16 @@ def _hand_back(aside: dict[Path, Path], tree: Path, project: Path) -> str:
     for folder, path in shown.items():
         (place := tree / path.relative_to(path.anchor)).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(folder / _USERS, place)
-    names = _some(sorted(map(str, shown.values())))
-    return f"The script has changed or deleted {names}, as a real run would. What you had there is in {tree}."
+    by_deed: dict[str, list[str]] = {}
+    for folder, path in sorted(shown.items(), key=lambda pair: pair[1]):
+        by_deed.setdefault("changed" if os.path.lexists(aside[folder]) else "moved or deleted", []).append(str(path))
+    deeds = ", and has ".join(f"{deed} {_some(names)}" for deed, names in by_deed.items())
+    return f"The script has {deeds}. That stays. What you had there is in {tree}."
 
 
 def _some(names: list[str]) -> str:
-    return names[0] + " and others" * (len(set(names)) > 1)
+    shown, others = (distinct := list(dict.fromkeys(names)))[:_NAMED], distinct[_NAMED:]
+    return ", ".join(shown) + f" and {len(others):,} more" * bool(others)
 
 
 class _Spare:

@@ -32,7 +32,8 @@ _OUTPUT = re.compile(
 _TABLES = (".txt", ".csv", ".tsv", ".jsonl")
 _STATE_WORDS = {"checkpoint", "ckpt", "state", "weights", "resume", "zarr"}
 _LOG_WORDS = {"log", "logs", "loss", "losses", "metrics", "history", "results", "lock", "mlflow"}
-_DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "test"}
+_DATA_WORDS = {"data", "dataset", "tokens", "features", "labels", "train", "val", "valid", "test", "split", "meta"}
+_DATA_FOLDERS = ("data", "dataset", "datasets")
 _RECORDS = (".git", "mlruns", "mlflow.db", "wandb")
 _CACHE = re.compile(r".*cache.*|\.aim|mlflow\.db-\w+", re.IGNORECASE)  # Or what a tool deletes from as it runs.
 _LOCK_BYTES = 100  # A larger lock file lists packages.
@@ -94,7 +95,7 @@ def files_in(path: Path) -> Iterator[Path]:
 def may_hold_state(path: Path, project: Path, *, is_training: bool) -> bool:
     """Any file may, in any format, unless it is plainly a log, or a program manages it."""
     if is_checkpoint(path):
-        return True
+        return is_training or not is_plainly_data(path, project)
     if not os.path.isfile(path) or not os.path.getsize(path) or _OUTPUT.search(path.name):
         return False
     words = _words(path)
@@ -120,6 +121,12 @@ def can_be_made_again(path: Path, project: Path, *, is_training: bool) -> bool:
     return is_cached or (is_data and not is_training)
 
 
+def is_plainly_data(path: Path, project: Path) -> bool:
+    """By its folder and its whole name, as data/train.bin is, although its format is a checkpoint's."""
+    words = _words(Path(path.stem))
+    return bool(words) and words <= _DATA_WORDS and _is_in_data_folder(path, project)
+
+
 def is_a_record(path: Path, project: Path) -> bool:
     """Whether it belongs to a repository, a tracker of experiments, or a program's settings."""
     home = Path(os.path.realpath(os.path.expanduser("~")))
@@ -128,7 +135,8 @@ def is_a_record(path: Path, project: Path) -> bool:
 
 def is_disposable(path: Path) -> bool:
     """Whether it holds nothing of anybody's: a lock, or what Python has compiled."""
-    return path.parent.name == "__pycache__" or (path.suffix == ".lock" and path.lstat().st_size < _LOCK_BYTES)
+    is_compiled = "__pycache__" in path.parts
+    return is_compiled or (path.suffix == ".lock" and os.path.lexists(path) and path.lstat().st_size < _LOCK_BYTES)
 
 
 def harm_of(flags: int) -> Harm | None:
@@ -164,7 +172,8 @@ def _telling_parts(path: Path, project: Path) -> Iterator[Path]:
 
 def _is_in_data_folder(path: Path, project: Path) -> bool:
     """Outside the project, `data` is as often the name of a whole disk."""
+    linked = [Path(os.path.realpath(project / name)) for name in _DATA_FOLDERS]
     return any(
-        folder.name in ("dataset", "datasets") or (folder.name == "data" and folder.is_relative_to(project))
+        folder in linked or (folder.name in _DATA_FOLDERS and (folder.name != "data" or folder.is_relative_to(project)))
         for folder in _telling_parts(path.parent, project)
     )

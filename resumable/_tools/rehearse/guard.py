@@ -30,7 +30,7 @@ class Guard:
             self._plan, lambda: self.has_optimizer, self.refuse, self._wrote, keeps_files=not self.has_warden
         )
         self._thread = threading.local()
-        self._read_back: set[Path] = set()
+        self._read_back: set[Path] = set()  # Or written anew, so that a read gives nothing of an earlier start.
         self._just_made: Path | None = None
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._opened,
@@ -107,6 +107,7 @@ class Guard:
             if path := _resolved(target):
                 self._just_made = None if path.exists() else path
                 self.boundary.write(path, files.harm_of(flags))
+                self._read_back.update([path] * bool(flags & os.O_TRUNC))
         elif self._plan.stop is not None and (path := _resolved(target)):
             if path.is_relative_to(self._plan.out):
                 self.on_read(path)
@@ -117,6 +118,7 @@ class Guard:
     def _renamed(self, source: object, target: object, *folders: object) -> None:
         if (old := _entry(source)) and (new := _entry(target)):
             self.boundary.move(old, new)
+            self._read_back.add(new)
 
     def _linked(self, source: Any, target: object, *folders: object, is_hard: bool) -> None:
         if new := _entry(target):

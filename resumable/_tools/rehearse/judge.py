@@ -120,6 +120,9 @@ class Judge:
                 "Look for a loss that is NaN, a rate of zero, or an optimizer that does not hold the model's weights."
             )
             return unknown(f"{steps} agree, but they change no weight.", advice, notes=self._unrestored())
+        drawn = [suspect.cause.name for suspect in self._suspects if suspect.is_lost and suspect.is_generator]
+        if drawn and (read_back := self._about_files_read_back()):
+            return unknown(f"{steps} agree, but {drawn[0]} is not restored, and a file may hold its draws.", *read_back)
         reason = f"Exact: resumed after step {self._stop:,}, {steps} agree bit for bit."
         reached_the_end = self._first.has_finished and self._resumed.last_step >= self._first.last_step
         return Verdict("exact", reason + " No later step was compared." * (not reached_the_end), notes=self._limits())

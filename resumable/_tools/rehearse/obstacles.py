@@ -25,6 +25,8 @@ _AT_YOUR_RISK = (
 )
 _NO_TIMERS = "A signal came while the rehearsal held a call. Turn off the script's timers and profilers for it."
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
+_IF_IT_IS_A_COPY = "If that is a copy, such as a tracker's artifact, turn that off for the rehearsal."
+_NO_COMMITS = "Your repository is read-only in a rehearsal. Turn off the script's commits, pulls and stashes for it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
 
@@ -44,15 +46,17 @@ def halted(start: Start, which: str) -> Verdict | None:
         reason = f"{which} was about to {event['deed']} {event['path']}, outside the scratch folder, and was stopped."
         if event["deed"].startswith("replace"):
             return unknown(reason, _WHILE_ANOTHER_WRITES)
-        return unknown(reason, _USE_THE_FOLDER, *[_IF_IT_IS_NONE] * os.path.lexists(event["path"]))
+        return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE if os.path.lexists(event["path"]) else _IF_IT_IS_A_COPY)
     if event := start.first("unusable"):
         reason = f"{event['python']} cannot import this package: {event['error']}."
         return unknown(reason, "Install torch-resumable in the script's environment.")
     if start.has_failed:
         how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
-        if event := next((event for event in start.events.get("denied", ()) if not event["server"]), None):
+        denied = (event for event in reversed(start.events.get("denied", ())) if not event["server"])
+        if event := next(denied, None):
             reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
-            return unknown(reason, _USE_THE_FOLDER, _IF_IT_IS_NONE, output=start.last_output())
+            advice = [_NO_COMMITS] if "/.git/" in event["path"] else [_USE_THE_FOLDER, _IF_IT_IS_NONE]
+            return unknown(reason, *advice, output=start.last_output())
         output = start.last_output()
         was_interrupted = any("Interrupted system call" in line for line in output)
         return unknown(f"{which} failed, with {how}.", *[_NO_TIMERS] * was_interrupted, output=output)

@@ -93,7 +93,7 @@ class _Warden:
         return 0
 
     def _open(self, listener: Listener, call: Call) -> int | None:
-        """SQLite asks to write even if it will only read, and makes do without. So such a call only fails."""
+        """SQLite and git ask to write even if they will only read, and make do without. So such a call only fails."""
         path, flags = followed(call.path()), call.flags()
         if not flags & CHANGING:
             return 0
@@ -101,7 +101,8 @@ class _Warden:
             self._boundary.write(path, files.harm_of(flags))
         except _Refused:
             may_only_read = flags & (os.O_RDWR | os.O_TRUNC | os.O_APPEND) == os.O_RDWR
-            if not may_only_read or files.is_checkpoint(path) or files.holds_lines(path):
+            makes_do = may_only_read and not files.is_checkpoint(path) and not files.holds_lines(path)
+            if not makes_do and not self._boundary.is_in_a_repository(path):
                 raise
             return self._deny(path, errno.EROFS)
         if files.harm_of(flags) is not None:
