@@ -156,6 +156,13 @@ def test_prepared_data_stays_and_the_users_version_is_set_aside(way, project):
     assert set_aside(verdict) == {"data/a": b"weeks of work"}
 
 
+def test_data_comes_back_if_the_script_is_stopped_halfway_through_deleting_it(project):
+    create(project, "data/a", "data/last.pt")
+    before = contents(project)
+    verdict = rehearse_lines("sh('rm data/a data/last.pt')")
+    assert "was stopped" in verdict.reason and contents(project) == before and not verdict.notes
+
+
 def test_nothing_is_set_aside_that_is_made_the_same_again_or_only_read(project):
     create(project, "data/a", "cache/b", "cache/c")
     lines = "sh('rm data/a; printf \"weeks of work\" > data/a'), open('cache/b', 'r+'), open('cache/c', 'a').write('!')"

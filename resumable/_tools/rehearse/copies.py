@@ -79,6 +79,17 @@ def set_aside(file: Path, folder: Path, harm: Harm, *, may_copy: bool) -> bool:
     return keep(file, folder, harm, is_users=True, may_copy=may_copy)
 
 
+def take_back_deletions(plan: Plan) -> None:
+    """What has been set aside and left a gap is to go back after all."""
+    for folder, path in _origins(plan).items():
+        if not os.path.lexists(path):
+            (folder / _STAYS).unlink(missing_ok=True)
+
+
+def _origins(plan: Plan) -> dict[Path, Path]:
+    return {note.parent: Path(os.fsdecode(note.read_bytes())) for note in Path(plan.shelf).glob(f"*/{_ORIGIN}")}
+
+
 def note_scripts(plan: Plan, scripts: Iterable[str]) -> None:
     """A real run of one of these may write what the rehearsed one replaces."""
     with (plan.marks / _SCRIPTS).open("a") as note:
@@ -170,7 +181,7 @@ def look_for_real_runs(plan: Plan) -> None:
 def put_back(plan: Plan) -> list[str]:
     """Returns notes on what is moved off the shelf: later versions, files whose place is taken, and those set aside."""
     look_for_real_runs(plan)
-    paths = {note.parent: Path(os.fsdecode(note.read_bytes())) for note in Path(plan.shelf).glob(f"*/{_ORIGIN}")}
+    paths = _origins(plan)
     in_use, failures = peers.files_being_written(), dict[Path, object]()
     _remake_folders(plan)
     for folder in filter(goes_back, paths):

@@ -26,6 +26,7 @@ _AT_YOUR_RISK = (
 _NO_TIMERS = "A signal came while the rehearsal held a call. Turn off the script's timers and profilers for it."
 _NOTICED = "A file counts if torch or safetensors writes it, or if Python's open() does and --resume names it."
 _IF_IT_IS_A_COPY = "If that is a copy, such as a tracker's artifact, turn that off for the rehearsal."
+_IN_GIT = "/.git/"
 _NO_COMMITS = "Your repository is read-only in a rehearsal. Turn off the script's commits, pulls and stashes for it."
 _IF_IT_IS_NONE = "If that is no checkpoint, move it away first, or have the script open it only for reading."
 
@@ -52,12 +53,13 @@ def halted(start: Start, which: str) -> Verdict | None:
         return unknown(reason, "Install torch-resumable in the script's environment.")
     if start.has_failed:
         how = f"exit status {start.status}" if (start.status or 0) > 0 else f"signal {-(start.status or 0)}"
-        denied = (event for event in reversed(start.events.get("denied", ())) if not event["server"])
-        if event := next(denied, None):
-            reason = f"{which} was about to open {event['path']} for writing, was denied that, and failed with {how}."
-            advice = [_NO_COMMITS] if "/.git/" in event["path"] else [_USE_THE_FOLDER, _IF_IT_IS_NONE]
-            return unknown(reason, *advice, output=start.last_output())
         output = start.last_output()
+        denied = [event["path"] for event in start.events.get("denied", ()) if not event["server"]]
+        # Even `git status` asks to write, and then makes do.
+        if fatal := [path for path in denied if _IN_GIT not in path or any("git" in line for line in output)]:
+            reason = f"{which} was about to open {fatal[0]} for writing, was denied that, and failed with {how}."
+            advice = [_NO_COMMITS] if _IN_GIT in fatal[0] else [_USE_THE_FOLDER, _IF_IT_IS_NONE]
+            return unknown(reason, *advice, output=output)
         was_interrupted = any("Interrupted system call" in line for line in output)
         return unknown(f"{which} failed, with {how}.", *[_NO_TIMERS] * was_interrupted, output=output)
     return None

@@ -19,7 +19,7 @@ from typing import Any, TextIO
 from ..._report import abridge
 from . import starts
 from .boundary import label_leftovers
-from .copies import put_back, shelf_for
+from .copies import put_back, shelf_for, take_back_deletions
 from .journal import Plan, is_part_of
 from .judge import Judge
 from .obstacles import about_files, unknown, unusable
@@ -165,6 +165,8 @@ class _Rehearsal:
                 f"Rehearse where the script runs, and have it save to {FOLDER}."
             )
         start = starts.run(words, plan, self._seconds, self._progress, lambda: bool(self._signals))
+        if self._count == 1 and "refused" in start.events and "training" not in start.events:
+            take_back_deletions(plan)  # It was stopped halfway through preparing its data.
         self._notes += about_files(start)
         return start
 
