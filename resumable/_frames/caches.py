@@ -25,7 +25,10 @@ _OF_TRAINING = {
     *("weight", "bias", "grad", "parameters", "named_parameters", "state_dict", "running_mean", "running_var"),
     *("param_groups", "get_last_lr", "last_epoch", "step", "epoch", "global_step", "current_epoch"),
 }
-_BUILDING = ("__init__", "__post_init__", "__new__", "__setstate__", "<module>")
+_SNAPSHOTS = ("clone", "detach", "deepcopy")  # One takes them of what is going to change.
+_RANDOM_LAYER = re.compile(r"Linear|Conv\dd|Embedding")
+_TAKES_A_FORM = re.compile(r"to|type_as|\w+_like")  # Of their arguments, as `new_ones` does of its tensor.
+BUILDING = ("__init__", "__post_init__", "__new__", "__setstate__", "<module>")
 _OF_LOGS = {"warn", "warned", "warning", "warnings", "logged", "printed", "shown", "tqdm", "verbose", "verbosity"}
 _IS_SET_UP = {"inited", "initialized", "initialised"}
 _OF_SETTING_UP = {*_IS_SET_UP, "init", "ready", "loaded", "progress"}
@@ -59,14 +62,41 @@ class Writers:
     @cached_property
     def fill_a_cache(self) -> bool:
         """Whether each only makes what is missing, of nothing but its key."""
-        return self.fill_what_is_missing and not self.keep_a_moment
+        return self.fill_what_is_missing and not self.keep_state
+
+    @cached_property
+    def keep_state(self) -> bool:
+        """Although they only fill what is missing."""
+        return self._keep_a_moment or self._edit_an_item
+
+    @cached_property
+    def _edit_an_item(self) -> bool:
+        """Whether any code changes one in place, which it has from the table or from a function that hands it out."""
+        returning = (it for it in self._flows for value in stacks_of(it).returned.values() if self._is_item(value, ()))
+        givers = {it.code.co_name for it in returning}
+        for code in (code for code in self._codes if not givers.union([self._name]).isdisjoint(code.co_names)):
+            flow = flow_of(code)
+            assigned = (pair for some in stacks_of(flow).assigned.values() for pair in some.items())
+            items = {name for name, value in assigned if self._is_item(value, givers)}
+            filled = max((write.place for write in _writes_to(flow, self._name)), default=0)
+            edited = [write.target for write in _writes(flow, _ADDS) if write.place > filled]
+            later = (at for at, it in enumerate(flow.instructions) if it.role is Role.UPDATE and at > filled)
+            edited += (target for at in later for target in stacks_of(flow).operands(at)[:1])
+            if any(_is_part_of(target, name) for target in edited for name in items | givers):
+                return True
+        return False
+
+    def _is_item(self, value: Expression, givers: Collection[str]) -> bool:
+        taken = value.operands[0] if value.effect in (Effect.ITEM, Effect.CALL) and value.operands else value
+        is_asked = taken.effect is Effect.ATTRIBUTE and taken.detail in _ASKS
+        return (taken.operands[0] if is_asked else taken).detail in (self._name, *givers)
 
     @cached_property
     def fill_what_is_missing(self) -> bool:
         return bool(self._flows) and all(_makes_what_is_missing(flow, self._name) for flow in self._flows)
 
     @cached_property
-    def keep_a_moment(self) -> bool:
+    def _keep_a_moment(self) -> bool:
         """Whether one keeps what a later call would not give again, such as the first loss or the first weights."""
         for flow in self._flows:
             code = flow.code
@@ -81,18 +111,23 @@ class Writers:
         """Whether these read what training changes, themselves or through the functions of the same file."""
         near = [code for code in self._codes if code.co_filename == flow.code.co_filename]
         functions = {code.co_name: code for code in near}
-        called = (it.operands[0] for it in sources if it.effect is Effect.CALL and it.operands)
-        # A layer or a transform that it holds may train or draw.
-        if any(re.fullmatch(r"self(\.\w+)?", str(it)) and it.detail not in functions for it in called):
-            return True
-        named = (it for it in sources if it.effect in (Effect.VARIABLE, Effect.ATTRIBUTE))
-        names = [it.detail for it in named if it.effect is Effect.ATTRIBUTE or it.detail not in flow.local_names]
+        called = [it.operands[0] for it in sources if it.effect is Effect.CALL and it.operands]
+        names = [it.detail for it in sources if it.effect is Effect.ATTRIBUTE]
+        names += (it.detail for it in sources if it.effect is Effect.VARIABLE and it.detail not in flow.local_names)
+        methods = set(functions)
         for name in names:
-            inner = nested_codes(functions.pop(name)) if name in functions else ()
-            names += (mentioned for code in inner for mentioned in code.co_names)
-        running = [code for code in near if code.co_name not in _BUILDING]
+            for inner in map(flow_of, nested_codes(functions.pop(name)) if name in functions else ()):
+                names += inner.code.co_names
+                calls = (at for at, it in enumerate(inner.instructions) if it.role is Role.CALL)
+                called += (callee for at in calls for callee in stacks_of(inner).operands(at)[:1])
+        # A layer or a transform that it holds may train or draw.
+        if any(re.fullmatch(r"self(\.\w+)?", str(it)) and it.detail not in methods for it in called):
+            return True
+        if any(map(_RANDOM_LAYER.fullmatch, names)) and "load_state_dict" not in [*names, *flow.code.co_names]:
+            return True
+        running = [code for code in near if code.co_name not in BUILDING]
         return draws_unseeded(names) or any(
-            name in _OF_TRAINING or name in self._changing or Writers(name, running).change_it
+            name in (*_OF_TRAINING, *_SNAPSHOTS) or name in self._changing or Writers(name, running).change_it
             for name in set(names) - {self._name}
         )
 
@@ -188,7 +223,7 @@ def _beyond_its_key(flow: Flow, write: _Write) -> list[Expression]:
             if str(it) in seen or (it.effect is Effect.ATTRIBUTE and it.detail in _OF_ITS_FORM):
                 continue
             found.append(it)
-            pending += it.operands
+            pending += _with_values(it)
             if it.effect is Effect.VARIABLE:
                 seen.add(it.detail)
                 pending += (value for name, value in assigned if name == it.detail)
@@ -196,6 +231,15 @@ def _beyond_its_key(flow: Flow, write: _Write) -> list[Expression]:
 
     keys = (str(it) for it in sources(write.keys, set()) if it.effect in (Effect.VARIABLE, Effect.ATTRIBUTE))
     return sources(write.values, settled={key for key in keys if not key.startswith("...")})
+
+
+def _with_values(expression: Expression) -> list[Expression]:
+    """Its operands, without those of which only the form counts."""
+    operands = expression.operands
+    is_a_method = expression.effect is Effect.CALL and bool(operands) and operands[0].effect is Effect.ATTRIBUTE
+    if is_a_method and operands[0].detail.startswith("new_"):
+        return operands[1:]
+    return [operands[0], *operands[2:]] if is_a_method and _TAKES_A_FORM.fullmatch(operands[0].detail) else operands
 
 
 def _is_part_of(expression: Expression, name: str) -> bool:

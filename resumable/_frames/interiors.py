@@ -86,8 +86,8 @@ class Interiors:
             return []
         if writers.fill_what_is_missing:  # Then only a number or a part that changes once it is there is state.
             changed = [name for name in changed if name in now and (name != ROOT or type(attribute.value) is float)]
-            new = [name for name in new if now[name].is_generator or (writers.keep_a_moment and _is_number(now[name]))]
-        elif ROOT in new and not (writers.keep_a_moment or _is_computed(now[ROOT])):
+            new = [name for name in new if now[name].is_generator or (writers.keep_state and _is_number(now[name]))]
+        elif ROOT in new and not (writers.keep_state or _is_computed(now[ROOT])):
             new.remove(ROOT)
 
         def is_state(name: str) -> bool:

@@ -16,14 +16,15 @@ from torch.utils.data import DataLoader
 
 from .._compat.bookkeeping import is_trainer
 from .._frames import Process, users_frames, variables
-from .._frames.caches import Writers
+from .._frames.caches import BUILDING, Writers
 from .._frames.flow import flow_of
-from .._frames.interpreter import Role, nested_codes
+from .._frames.interpreter import Role, assigned_attributes, nested_codes
 from .._frames.named import Global, globals_named_by
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.variables import codes_of, functions_of
-from .._graph import Claims, Described, Description, Ignored, describe, is_clock, is_handle, is_users
-from .._graph.classes import is_standard
+from .._generators import is_generator
+from .._graph import Claims, Described, Description, Ignored, describe, is_clock, is_handle, is_leaf, is_users
+from .._graph.classes import is_standard, users_classes
 from .._graph.contents import VAST_MAP, is_a_vast_map
 from .._graph.forms import GENERATOR
 from .._plan.plan import Plan
@@ -99,7 +100,7 @@ class Globals:
         return {name: self._latest[name].found for name in data}
 
     def changed(
-        self, is_held: Callable[[object], bool], entries: Collection[str], ignored: Ignored, trained: Iterable[str]
+        self, is_held: Callable[[object], bool], entries: Mapping[str, Any], ignored: Ignored, trained: Iterable[str]
     ) -> Changed:
         """At a save. `entries` are the plain ones, of which a variable may be a copy.
 
@@ -110,8 +111,9 @@ class Globals:
             found |= {name: [VAST_MAP, _UNKNOWN] for name in self._latest[root].unread if not ignored(name)}
             if (built := self._built.get(root, {root: _UNSEEN})) is not now and (names := _changed(built, now)):
                 differing[root] = names
-        models = (named.bare for named in self._named.values() if issubclass(type(named.value), Module))
-        paths = chain(trained, entries, differing, models) if differing else ()
+        plain = {id(value) for value in entries.values() if not is_leaf(value)}
+        aliases = (it.bare for it in self._named.values() if id(it.value) in plain or _trains(it.value, is_held))
+        paths = chain(trained, entries, differing, aliases) if differing else ()
         changing = {label for path in paths for label in re.split("[./]", path)}
         for root, names in differing.items():
             writers = functools.cache(functools.partial(Writers, codes=self._codes_around(root), changing=changing))
@@ -139,7 +141,9 @@ class Globals:
             if is_a_note or now.is_table or (built is None and not now.is_content):
                 return True
         is_filled = now.is_table or built is None or (root in self._built and built.cls is NoneType)
-        return is_clock(name, now.value) or (is_filled and any(writers_of(key).fill_a_cache for key in keys))
+        is_a_cache = is_filled and any(writers_of(key).fill_a_cache for key in keys)
+        items = (value for part, value in opened.items() if f"{part}.".startswith((f"{name}.", f"{name}/")))
+        return is_clock(name, now.value) or (is_a_cache and not any(map(_moves_on, items)))
 
     def _is_state(self, root: str, entries: Collection[str]) -> bool:
         if (named := self._named.get(root)) is None:
@@ -166,6 +170,16 @@ def _changed(built: Mapping[str, Description], now: Mapping[str, Description]) -
     changed = [name for name, it in now.items() if name in built and built[name].digest != it.digest]
     inside = tuple(f"{name}{end}" for name in changed for end in "/.")
     return [*changed, *(name for name in now if name not in built and not name.startswith(inside))]
+
+
+def _trains(value: Any, is_held: Callable[[object], bool]) -> bool:
+    return issubclass(type(value), Module) and (is_held(value) or any(it.requires_grad for it in value.parameters()))
+
+
+def _moves_on(value: object) -> bool:
+    """As it is used, like a generator or a meter."""
+    methods = (it for it in functions_of(users_classes(value)) if it.__name__ not in BUILDING)
+    return is_generator(value) or any(assigned_attributes(it.__code__) for it in methods)
 
 
 def _noted(part: Description) -> list[str]:

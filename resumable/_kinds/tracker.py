@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -141,11 +142,11 @@ class Tracker:
         return changes
 
     def changed_globals(self, entries: Mapping[str, Entry], changes: Changes, ignored: Ignored) -> Changed:
-        plain = [name for name, entry in entries.items() if not entry.is_built_by_code]
+        plain = {name: entry.value for name, entry in entries.items() if not entry.is_built_by_code}
         weights = (
             it.name for it in self.baseline.nodes if issubclass(type(it.value), Tensor) and it.value.requires_grad
         )
-        trained = chain(changes.names, weights)
+        trained = chain(changes.names, (re.findall(r"[^./]*[^./\d][^./]*", name)[-1] for name in weights))
         return {} if self.globals is None else self.globals.changed(self._holding(entries), plain, ignored, trained)
 
     def note_globals(self, plan: Plan, saved: Changed, entries: Mapping[str, Entry], ignored: Ignored) -> None:

@@ -31,6 +31,20 @@ def mask(x):
 
 LAZY, CRITIC = None, torch.nn.Linear(1, 1)
 
+class Meter:
+    def update(self, value):
+        self.latest = value
+
+def slot(key):
+    if key not in BANK:
+        BANK[key] = torch.zeros(3)
+    return BANK[key]
+
+def anchor(weight):
+    if weight not in BANK:
+        BANK[weight] = weight.detach().clone()
+    return BANK[weight]
+
 def helper():
     return SCALE
 
@@ -42,6 +56,9 @@ class Layer(torch.nn.Module):
 
     def follow(self):
         self.average.lerp_(self.angles, 0.5)
+
+    def through_the_head(self):
+        return self.head(torch.ones(1))
 
     def scaled(self):
         return self.gain * 2
@@ -122,8 +139,10 @@ def test_a_first_loss_is_no_cache(tmp_path):
 MOMENTS = [
     *("self.gain.item()", "self.head.weight.sum()", "self.head(torch.ones(1))", "self.average.clone()", "self.tau"),
     *("self.scaled()", "model.gain.item()", "CRITIC(torch.ones(1))", "epoch + 1", "state.step + 1", "state.best"),
+    *("torch.nn.Linear(1, 1)", "torch.Generator().manual_seed(1)", "Meter()", "self.through_the_head()"),
 ]
 SETTLED = ["torch.ones(self.width)", "self.angles.cos()", "self.table()", "SETTINGS['tau'] * helper()"]
+SETTLED += ["torch.ones(self.head.in_features).to(self.gain)", "self.gain.new_ones(3)"]
 
 
 @pytest.mark.parametrize("value", [*MOMENTS, *SETTLED])
@@ -146,6 +165,14 @@ def test_a_memory_map_is_named_if_it_has_changed_or_is_too_large_to_tell(tmp_pat
     first = f"import numpy\nwith open(file := path.with_name('map'), 'wb') as new: new.truncate({size})\n"
     first += f"MAP = numpy.memmap(file, mode={mode!r})\n"
     assert said in str(resumed(tmp_path, "return MAP[0]", training=training, first=first))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    ["slot(1).add_(1)", "it = slot(1); it += 1", "slot(1); it = BANK.get(1); it[0] = it[0] + 1", "anchor(self.gain)"],
+)
+def test_nor_is_one_whose_items_are_edited_or_are_copies_of_their_keys(tmp_path, forward):
+    assert "no entry holds BANK." in str(resumed(tmp_path, forward=forward))
 
 
 OF_PACKAGES = {

@@ -142,6 +142,16 @@ class _Anchored(torch.nn.Linear):
         if "start" not in _anchors:
             _anchors["start"] = self.weight.detach().clone()
 
+_centres = {}
+
+def _centre(key):
+    if key not in _centres:
+        _centres[key] = torch.zeros(2)
+    return _centres[key]
+
+def _follow():
+    _centre(0).add_(1)
+
 def _anchor(step):
     _Anchored(1, 1).drift() if step is None else _first_step.setdefault("seen", step)
 
@@ -256,6 +266,7 @@ NAMED = {
     "kit._first": "kit.inside('_relative', 0.5)",
     "kit._anchors": "kit.inside('_anchor', None)",
     "kit._first_step": "kit.inside('_anchor', step)",
+    "kit._centres": "kit.inside('_follow')",
     "kit._own_dice": "kit.inside('_draw')",
     "kit._next": "kit.inside('_next')",
     "os.environ.SCRATCH_FOLDER": "os.environ['SCRATCH_FOLDER'] = '/no/such/scratch'",
