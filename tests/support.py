@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from resumable._frames.interiors import Interiors
+from resumable._frames.packages import with_bases
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -132,3 +135,8 @@ def run_python(code, *arguments, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment, **options)
+
+
+def read_packages(*used):
+    """Before a fork. A process's first state reads the globals of the packages in use, which takes most of a second."""
+    Interiors().follow(with_bases(used))

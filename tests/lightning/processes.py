@@ -13,15 +13,17 @@ from pathlib import Path
 import torch
 import torch._dynamo  # The first optimizer would import it in every process.
 import torch.distributed as dist
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from ..support import read_packages
 from .jobs import fit, outcome, report_of, silence
 
 
 def in_processes(size, function, *arguments):
     """Each rank's result or traceback, or None if it was killed."""
+    read_packages(Trainer, LightningModule)
     gc.freeze()  # Or each process would copy, page by page, all that has been imported.
     with tempfile.TemporaryDirectory() as name:
         folder, fork = Path(name), multiprocessing.get_context("fork")

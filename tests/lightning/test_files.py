@@ -65,6 +65,7 @@ class Configured(Learner):
         return loader()
 
 
+@pytest.mark.slow
 def test_the_command_line_of_lightning_resumes(monkeypatch):
     def run(folder, *arguments):
         options = {"ignore": ["model/batches"], "prefer": "auto"}

@@ -236,6 +236,7 @@ def resumed_without_the_note(kind):
     "kind",
     [StopsAtTheEpochsEnd, Drains, StopsAtTheNextBatch, GivesGrace, CountsDown, HasAMode, NamesItsLastEpoch, HasATimer],
 )
+@pytest.mark.sampled(2)
 def test_the_checkpoint_itself_leaves_a_request_that_is_waiting(kind):
     resumed = resumed_without_the_note(kind)
     assert_same(outcome(resumed), outcome(fit(job_with(), kind())))

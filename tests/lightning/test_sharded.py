@@ -183,6 +183,7 @@ def killed_in_second_save(folder):
     train(folder)
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_last_folder(processes, tmp_path):
     assert processes(1, killed_in_second_save, tmp_path / "killed") == [None]
     [(result, report)], [(expected, _)] = processes(1, train, tmp_path / "killed"), processes(1, train, tmp_path / "a")

@@ -142,6 +142,7 @@ def test_each_job_gets_its_whole_budget(kind):
 
 
 @pytest.mark.parametrize("kind", budgets.NO_BUDGETS)
+@pytest.mark.sampled(2)
 def test_a_number_that_the_stop_reads_comes_back_if_it_is_no_budget(kind, monkeypatch):
     with monkeypatch.context() as first_job:
         first_job.setenv("STOP_AT", "3")

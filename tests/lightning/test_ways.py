@@ -139,6 +139,7 @@ EARLY_STOPPING = {
 
 
 @pytest.mark.parametrize("name", EARLY_STOPPING)
+@pytest.mark.sampled(2)
 def test_early_stopping_beside_a_stop_file_is_not_exact(name):
     kind = type("Mine", (callback_class(EARLY_STOPPING[name]),), {"is_done": False})
     assert stopped(job_with(), kind()) == 2

@@ -187,6 +187,7 @@ def epochs(loader):
 
 @pytest.mark.parametrize("draw", [indexed, streamed])
 @pytest.mark.parametrize(("workers", "examples"), [(0, 150), (2, 3), pytest.param(3, 80, marks=pytest.mark.slow)])
+@pytest.mark.sampled(2)
 def test_the_wrapper_serves_the_batches_of_the_bare_loader(draw, workers, examples):
     for seed in range(examples):
         rng = random.Random(seed)

@@ -69,6 +69,7 @@ def cached(kind, result):
 
 @pytest.mark.parametrize("draw", ["random.random()", "np.random.uniform()", "torch.rand(1).item()"])
 @pytest.mark.parametrize("kind", CACHED)
+@pytest.mark.sampled(2)
 def test_a_cache_of_random_draws_is_named(kind, draw, tmp_path):
     unbroken = start(cached(kind, draw), tmp_path / "unbroken")
     assert "a cache of random draws" in unbroken.said
@@ -81,6 +82,7 @@ def test_a_cache_of_random_draws_is_named(kind, draw, tmp_path):
 
 @pytest.mark.parametrize("result", ["1 / (i + 1)", "np.random.default_rng(i).uniform()", "random.Random(i).random()"])
 @pytest.mark.parametrize("kind", CACHED)
+@pytest.mark.sampled(2)
 def test_a_cache_that_fills_again_as_it_was_is_left_alone(kind, result, tmp_path):
     assert_survives_every_kill(cached(kind, result), tmp_path, stride=2)
 

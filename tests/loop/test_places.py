@@ -381,7 +381,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_script_survives_a_kill_at_every_step(shape, tmp_path):
     assert_survives_every_kill(SHAPES[shape], tmp_path)
 

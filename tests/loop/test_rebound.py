@@ -31,6 +31,7 @@ def script(kind, setup="", change="if epoch == 1: chosen = {1}"):
 
 
 @pytest.mark.parametrize("kind", CODE)
+@pytest.mark.sampled(2)
 def test_what_the_walk_does_not_reach_is_named(kind, tmp_path):
     unbroken = start(script(kind), tmp_path / "unbroken")
     start(script(kind), tmp_path, kill_at=6)
@@ -65,6 +66,7 @@ def test_a_late_import_is_not_named(tmp_path):
     ("first", "later"),
     [("torch.nn.functional.mse_loss", "torch.nn.functional.l1_loss"), ("abs", "len"), ("Net", "Run"), ("np", "torch")],
 )
+@pytest.mark.sampled(2)
 def test_a_run_names_it_in_the_first_line(name, first, later, tmp_path):
     setup, body = (
         f"box = type('Box', (), {{}})(); {name} = {first}",

@@ -23,6 +23,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from resumable import LoadReport, ResumeWarning
 
+from ..support import read_packages
+
 
 def watch(seen, kill_at):
     """Note the verdict of each load, and a digest of the parameters after each optimizer step."""
@@ -60,7 +62,8 @@ def run_rank(folder, rank, environment, kill_at):
 def launch(folder, ranks, environment, kill_at):
     statements = ast.parse(Path(folder, "train.py").read_text()).body
     imports = [node for node in statements if isinstance(node, (ast.Import, ast.ImportFrom))]
-    exec(compile(ast.Module(imports, []), "train.py", "exec"), {})
+    exec(compile(ast.Module(imports, []), "train.py", "exec"), imported := {})
+    read_packages(*imported.values())
     gc.freeze()
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": ranks}

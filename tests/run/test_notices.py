@@ -107,6 +107,7 @@ class Training(submitit.helpers.Checkpointable):
 
 
 @pytest.mark.parametrize("tasks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_under_submitit_both_signals_save_and_the_job_is_requeued(tmp_path, monkeypatch, tasks):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -184,6 +184,7 @@ def test_what_a_generator_does_for_each_batch_is_not_repeated(tmp_path):
 
 @pytest.mark.parametrize("clearing", ["optimizer.zero_grad()", "for p in model.parameters(): p.grad = None"])
 @pytest.mark.parametrize(("kill_at", "line"), [(5, INEXACT), (6, EXACT)])
+@pytest.mark.sampled(2)
 def test_clearing_the_gradients_is_named_where_some_have_been_summed(clearing, kill_at, line, tmp_path):
     once = "def learn(x): model(x).square().mean().backward(); stop()"
     last = "if state.step % 2: optimizer.step(); optimizer.zero_grad()"

@@ -238,6 +238,7 @@ def function_of(statement):
 
 
 @pytest.mark.parametrize("statement", STATEMENTS)
+@pytest.mark.sampled(2)
 def test_what_a_statement_acts_on_is_followed(statement, tmp_path):
     assert first_line(tmp_path, function_of(statement)).endswith(STATEMENTS[statement])
 
@@ -336,6 +337,7 @@ HANDLERS = {
 
 @pytest.mark.parametrize("header", ["for _ in range(9)", "while state.step < 9", "while True"])
 @pytest.mark.parametrize("lines", HANDLERS)
+@pytest.mark.sampled(2)
 def test_handlers_and_the_exits_of_with_blocks_belong_to_the_rest(header, lines, tmp_path):
     assert resumed(tmp_path, header, lines.replace("\n", "\n" + " " * 16)).split("\n")[0].endswith(HANDLERS[lines])
 

@@ -264,6 +264,7 @@ def test_a_difference_inside_an_accumulation_window_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize("value", [int, float, str, lambda n: {"a": [torch.tensor([n, 1.0])]}, lambda n: {n}])
+@pytest.mark.sampled(2)
 def test_a_plain_entry_that_differs_is_named_alone(tmp_path, value):
     class Noting(Script):
         def before_update(self):
@@ -336,6 +337,7 @@ def test_a_resume_that_finds_no_fingerprints_records_its_own(tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["lost", "empty", "cut", "flipped", "blocked"])
+@pytest.mark.sampled(2)
 def test_lost_or_damaged_fingerprints_never_stop_a_run(tmp_path, harm):
     OtherBatch().train(tmp_path, 16)
     (file,) = (tmp_path / ".fingerprints").iterdir()

@@ -33,6 +33,8 @@ from transformers import (
 from resumable import LoadReport, ResumeWarning
 from resumable.transformers import ResumableTrainer
 
+from ..support import read_packages
+
 WIDTH = 8
 ARGUMENTS = {
     "use_cpu": True,
@@ -211,6 +213,7 @@ def loaded(folder, resume=True, **setup):
 
 def forked(work, ranks=1):
     """What `work` returns on each rank, or None for one that was killed. The first rank's error is raised here."""
+    read_packages(Trainer, GPT2LMHeadModel)
     with tempfile.TemporaryDirectory() as scratch:
         context = multiprocessing.get_context("fork")
         processes = [context.Process(target=_main, args=(work, rank, ranks, Path(scratch))) for rank in range(ranks)]

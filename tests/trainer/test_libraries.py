@@ -119,6 +119,7 @@ TRAINERS = [sft, dpo, grpo, grpo_with_a_reference, embeddings, best_embeddings]
 
 
 @pytest.mark.parametrize("make", cases(TRAINERS, quick=[sft, dpo, grpo, embeddings]))
+@pytest.mark.sampled(2)
 def test_it_resumes_exactly_with_its_logged_totals(make, pretrained, tmp_path):
     weights, log, _ = run(make, pretrained, tmp_path)
     assert run(make, pretrained, tmp_path, tmp_path / "checkpoint-3") == [weights, log, "Resumed exactly."]
