@@ -100,10 +100,11 @@ build/seaweedfs/bin/weed:
 	$(MICROMAMBA) create --yes --quiet --prefix $(abspath build/seaweedfs) --override-channels -c conda-forge seaweedfs=4.18
 
 # Compiling is much of an install, and pip does it on one core. Some packages hold files that do not compile.
+# Of the folders that it leaves out, the tests import little.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
-	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|testing|models|moto|google|azure)/' .venv/lib || true
 	touch $@
 
 # The demo imports a small part of torch, so compiling all of it ahead would only take time.

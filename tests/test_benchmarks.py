@@ -138,7 +138,7 @@ PLUG_IN_VERDICTS = {  # Under Lightning, and under the Trainer.
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.sampled(5)
+@pytest.mark.slow
 def test_our_plug_ins_verdicts_in_each_case(case):
     verdicts = row(case.name, partial(judge_fit, case=case), (under_lightning.Ours, under_transformers.Ours))
     assert tuple(verdicts[1:]) == PLUG_IN_VERDICTS[case.name]

@@ -60,7 +60,7 @@ def by_step(ranks):
     "before, after",
     [((2, 4, 1), (1, 4, 2)), ((1, 2, 4), (2, 4, 1)), pytest.param((2, 4, 1), (1, 8, 1), marks=pytest.mark.slow)],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_epoch_goes_on_with_the_next_samples_at_the_right_rate(before, after, processes, tmp_path):
     expected = by_step(processes(before[0], train, tmp_path / "first", *before[1:]))
     resumed = processes(after[0], train, tmp_path / "second", *after[1:], tmp_path / "first/step=2.ckpt")

@@ -39,6 +39,7 @@ def test_fabric_resumes_at_every_batch(data, handed, path):
         pytest.param(list(frameworks.DATA), [False, True], id="all", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_two_processes(names, fabric_ways, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         shared = server.getsockname()[1], tmp_path, names, fabric_ways

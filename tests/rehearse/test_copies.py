@@ -157,6 +157,7 @@ def test_nor_does_one_that_has_ended_again(project):
     assert Path("a.log").read_text() == "a quick run" and "Your version is now" in pending.result().notes[0]
 
 
+@pytest.mark.slow
 def test_nor_does_another_program_that_reopens_the_log_for_each_line(python, project):
     create(project, "a.log")
     Path("train.py").write_text(TRAINS_AND_WAITS)

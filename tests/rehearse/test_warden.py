@@ -319,6 +319,7 @@ def test_there_data_can_still_be_prepared_and_read(project, unwatched):
     assert verdict.output == ["reached its end"] and "samples.db" in verdict.notes[0], str(verdict)
 
 
+@pytest.mark.slow
 def test_a_program_may_not_copy_a_new_checkpoint_out(project):
     (project / "train.py").write_text(
         COUNTED.edited("state()), path)", "state()), path), os.system(f'cp {path} .')").text

@@ -179,6 +179,7 @@ def save_shards_twice(url, options, environment):
         state_at(step).save(url, storage_options=options)
 
 
+@pytest.mark.slow
 def test_two_ranks_replace_a_sharded_checkpoint(server, bucket, ranks):  # noqa: F811
     ranks(2, save_shards_twice, f"{bucket}/c", server.options, dict(os.environ))
     state = alone()

@@ -128,6 +128,7 @@ def test_a_failure_of_any_operation(way, from_then_on, root):
     [(Saves, False), pytest.param(Saves, True, marks=SLOW), pytest.param(Runs, False, marks=SLOW)],
 )
 @pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_failure_of_any_operation_on_either_rank(way, from_then_on, victim, root, ranks):  # noqa: F811
     names = ranks(2, fail_everywhere, way, root, from_then_on, victim)[0]
     assert names >= {"write_all", "fsync", "replace"} and ("rmdir" in names) == (victim == 0)

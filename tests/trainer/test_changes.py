@@ -58,6 +58,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     assert forked(work) == [True]
 
 
+@pytest.mark.slow
 def test_rename_and_skip_apply_once(tmp_path):
     changed = {
         "model": partial(Net, ("first", "third")),

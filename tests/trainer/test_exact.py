@@ -160,6 +160,7 @@ def test_the_report_is_logged_once(tmp_path):
 @pytest.mark.parametrize(
     "data", [partial(Rows, 40, augmented=True), pytest.param(Stream, marks=pytest.mark.slow)], ids=["rows", "stream"]
 )
+@pytest.mark.slow
 def test_two_processes_that_are_killed(data, tmp_path):
     def run(folder, resume=None, **more):
         setup = {"data": data, "gradient_accumulation_steps": 2, "max_steps": 6, "per_device_train_batch_size": 2}
