@@ -50,8 +50,8 @@ def _beside_a_save(setup: Setup, state: ResumableState[Any, Any, Any]) -> Iterat
     entries, captured = engine.registry.entries(), engine.capture().entries
 
     def walk() -> Any:
-        engine.registry.tracker.changed_globals(entries, Ignored())
         changes = engine.registry.tracker.changes(entries, captured, ())
+        engine.registry.tracker.changed_globals(entries, changes, Ignored())
         return encode(Snapshot({CHANGES: SavedChanges(changes.stored())}))
 
     def pause() -> float:

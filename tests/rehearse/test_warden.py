@@ -144,6 +144,7 @@ MANAGING = {
     "edited": ("open('data/a', 'r+').write('W')", {"data/a": b"Weeks of work"}),
     "emptied twice": ("for text in 'xy': open('data/a', 'w').write(text)", {"data/a": b"y"}),
     "sorted into folders": ("sh('mkdir data/cat; mv data/a data/cat')", {"data/cat/a": b"weeks of work"}),
+    "cut while open to append": ("open('data/a', 'a').truncate(1)", {"data/a": b"w"}),
     "made anew": ("sh('rm -r data; mkdir data; echo > data/a')", {"data/a": b"\n"}),
 }
 
@@ -161,6 +162,22 @@ def test_data_comes_back_if_the_script_is_stopped_halfway_through_deleting_it(pr
     before = contents(project)
     verdict = rehearse_lines("sh('rm data/a data/last.pt')")
     assert "was stopped" in verdict.reason and contents(project) == before and not verdict.notes
+
+
+def test_a_report_that_is_cut_while_open_to_append_comes_back(project):
+    create(project, "a.md")
+    assert rehearse_lines("open('a.md', 'a').truncate(1); print(open('a.md').read())").output[0] == "w"
+    assert Path("a.md").read_text() == "weeks of work"
+
+
+def test_a_file_that_cannot_be_handed_back_is_not_deleted(project, monkeypatch):
+    def full(*paths):
+        raise OSError("No space left on device")
+
+    create(project, "data/a")
+    monkeypatch.setattr("shutil.move", full)
+    (note,) = rehearse_lines("os.remove('data/a')").notes
+    assert b"weeks of work" in contents(Path(note.partition("The rest are in ")[2].partition(",")[0])).values()
 
 
 def test_nothing_is_set_aside_that_is_made_the_same_again_or_only_read(project):

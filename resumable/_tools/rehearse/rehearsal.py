@@ -76,12 +76,16 @@ def rehearse(
                 raise
             return replace(verdict, notes=[*verdict.notes, *_tidy_up(plan)])
         finally:
-            _remove(scratch)
+            if not any(scratch.glob(f".{scratch.name}/*")):  # A shelf that is left has files of the user's.
+                _remove(scratch)
 
 
 def _tidy_up(plan: Plan) -> list[str]:
     label_leftovers(plan)
-    return put_back(plan)
+    try:
+        return put_back(plan)
+    except OSError as error:
+        return [f"Could not hand back all your files: {error}. The rest are in {plan.shelf}, each beside its path."]
 
 
 class _Rehearsal:

@@ -71,8 +71,9 @@ class _Warden:
             return self._open(listener, call)
         if kind == "connect":
             return self._connect(call)
-        if kind == "truncate":
-            boundary.write(path := followed(call.path()))
+        is_unjudged = kind == "ftruncate" and call.opened().flags & os.O_APPEND  # Its open could take nothing away.
+        if kind == "truncate" or is_unjudged:
+            boundary.write(path := followed(call.open_file() if is_unjudged else call.path()))
             self._descriptors.after_change(listener, call, path)
         if kind in ("truncate", "ftruncate"):
             return None if self._logs.resize(listener, call) else 0
