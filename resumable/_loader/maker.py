@@ -72,10 +72,10 @@ class BatchMaker(TaskRunner):
 
     def _has_changed_another(self) -> bool:
         """Whether an attribute has changed for the first time, as a count of rare samples does long after the probe."""
-        still = [(read, first) for read, first in self._still or () if read() is first]
-        if has_changed := len(still) < len(self._still or ()):
-            self._still = still
-        return has_changed
+        if not (watched := self._still):
+            return False
+        self._still = [(read, first) for read, first in watched if read() is first]
+        return len(self._still) < len(watched)
 
     def _probe_again(self, make: Callable[[], Any]) -> dict[str, str]:
         undo = back_up(self._roots().values(), closed=self._plain)

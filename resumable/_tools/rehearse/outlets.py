@@ -37,7 +37,7 @@ _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed", re.IGNORECAS
 class Outlets:
     def __init__(self, journal: Journal, guard: Guard) -> None:
         self._journal, self._guard = journal, guard
-        self.has_warden, self._ancestor = guard.has_warden, first_event(journal.plan)["pid"]
+        self._ancestor = first_event(journal.plan)["pid"]
         guard.handlers |= {
             "http.client.send": self._sent,
             "socket.connect": self._connected,
@@ -50,7 +50,7 @@ class Outlets:
     def watchers(self) -> dict[str, Callable[[Any], None]]:
         """What to call with each of these modules, once it is imported."""
         clients = {"httpcore": self._watch_httpcore, "httpcore2": self._watch_httpcore, "fsspec": self._watch_fsspec}
-        writers = {} if self.has_warden else {"h5py": self._watch_h5py, "sqlite3": self._watch_sqlite}
+        writers = {} if self._guard.has_warden else {"h5py": self._watch_h5py, "sqlite3": self._watch_sqlite}
         return {**clients, "aiohttp.http_writer": self._watch_aiohttp, **writers}
 
     def _request(self, method: str, target: str, server: str) -> None:
@@ -63,7 +63,7 @@ class Outlets:
     def _connected(self, connection: Any, address: object) -> None:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
         is_watched = _connects_for_httpx.get() or any(map(_WATCHED_CLIENT.match, callers))
-        if self.has_warden and isinstance(address, tuple) and is_watched:
+        if self._guard.has_warden and isinstance(address, tuple) and is_watched:
             self._journal.plan.client_mark(os.fstat(connection.fileno()).st_ino).touch()
 
     def _sent(self, connection: object, data: object) -> None:
@@ -132,7 +132,7 @@ class Outlets:
         commands = list(commands_in([os.fsdecode(word) for word in words]))
         for program in refused_programs(commands, self._journal.plan.allowed):
             self._guard.refuse("run", program, program)
-        if not self.has_warden:
+        if not self._guard.has_warden:
             unseen = (word for each in commands if not _PYTHON.fullmatch(os.path.basename(each[0])) for word in each)
             self._guard.boundary.hand_over([path for word in unseen for path in _named_by(word, folder or os.curdir)])
 
