@@ -180,6 +180,13 @@ def test_a_file_that_cannot_be_handed_back_is_not_deleted(project, monkeypatch):
     assert b"weeks of work" in contents(Path(note.partition("The rest are in ")[2].partition(",")[0])).values()
 
 
+def test_what_a_library_has_downloaded_is_set_aside_too(project, monkeypatch):
+    create(project, *(names := ["torch/hub/a.pth", "torch/hub/b.pth"]))
+    monkeypatch.setenv("TORCH_HOME", str(project / "torch"))
+    verdict = rehearse_lines("sh('cd torch/hub; echo > a.pth; echo > c.pth; rm b.pth c.pth')")
+    assert verdict.output == ["reached its end"] and set_aside(verdict) == dict.fromkeys(names, b"weeks of work")
+
+
 def test_nothing_is_set_aside_that_is_made_the_same_again_or_only_read(project):
     create(project, "data/a", "cache/b", "cache/c")
     lines = "sh('rm data/a; printf \"weeks of work\" > data/a'), open('cache/b', 'r+'), open('cache/c', 'a').write('!')"

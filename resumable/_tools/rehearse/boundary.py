@@ -45,7 +45,7 @@ class Boundary:
         self._keeps_files = keeps_files
         self._plan, self._is_training, self.refuse, self._on_write = plan, is_training, refuse, on_write
         self._project = Path(plan.project)
-        self._caches = [Path(folder).resolve() for folder in (*plan.caches, *_KERNELS_FOLDERS)]
+        self._caches = [Path(folder).resolve() for folder in plan.caches]
         self._in_use, self._scripts, self._other_runs, self._search_due = set[str](), set[str](), list[int](), 0.0
 
     def write(self, path: Path, harm: Harm | None = Harm.EDIT, *, is_checkpoint: bool = False) -> None:
@@ -141,6 +141,8 @@ class Boundary:
                 self._mark(path).with_suffix(".output").write_bytes(os.fsencode(path))
             elif is_new:
                 self._claim(path)
+        elif harm is not None and self._is_a_librarys(path):
+            self._keep(path, harm)
         self._on_write(path, is_checkpoint)
 
     def holds_users_state(self, path: Path) -> bool:
@@ -177,12 +179,15 @@ class Boundary:
         return is_text and copies.goes_back(Path(self._plan.shelf, mark.name))
 
     def _keep(self, path: Path, harm: Harm) -> None:
-        if not self._keeps_files or self.is_scratch(path) or self._is_free(path):
+        is_a_librarys = self._is_a_librarys(path)
+        if not self._keeps_files or self.is_scratch(path) or (self._is_free(path) and not is_a_librarys):
             return
         for file in [path] if path.is_symlink() else files.files_in(path):
             if not (file.is_file() or file.is_symlink()) or files.is_disposable(file):
                 continue
-            if self._is_managed(file):
+            if is_a_librarys and file.lstat().st_ctime >= self._plan.began:  # No mark tells what the script has made.
+                continue
+            if is_a_librarys or self._is_managed(file):
                 self._set_aside(file, Harm.UNLINK if harm is Harm.MOVE else harm)
             else:
                 self._keep_to_put_back(file, Harm.EDIT if harm is Harm.MOVE else harm)
@@ -264,7 +269,10 @@ class Boundary:
     def _is_free(self, path: Path) -> bool:
         """Whatever lies there is a library's or the kernel's, even if it looks like a checkpoint."""
         is_shared_memory = path.parent == _SHARED_MEMORY and not os.path.isdir(path) and not _has_suffix(path)
-        return is_shared_memory or any(map(path.is_relative_to, self._caches))
+        return is_shared_memory or self._is_a_librarys(path) or any(map(path.is_relative_to, _KERNELS_FOLDERS))
+
+    def _is_a_librarys(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._caches))
 
     def _is_scripts(self, path: Path) -> bool:
         """Whether it has made this, or a folder above it, in this rehearsal, or has left it in an earlier one."""
