@@ -25,7 +25,6 @@ from .holders import Form
 from .long import Seen, as_bytes
 
 _LARGE, _VAST = 256 << 10, 1 << 30  # In bytes.
-VAST_MAP = "is a writable memory map, too large to be read at each save; open it read-only if training leaves it alone"
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
@@ -92,9 +91,13 @@ def _is_read_only_file(value: Any) -> bool:
     return _is_mapped(value) and not value.flags.writeable
 
 
+def is_a_writable_map(value: Any) -> bool:
+    return _is_mapped(value) and value.flags.writeable
+
+
 def is_a_vast_map(value: Any) -> bool:
     """Whether it is a mapped file that training could change, and that would take too long to read just to know."""
-    return _is_mapped(value) and value.flags.writeable and value.nbytes > _VAST
+    return is_a_writable_map(value) and value.nbytes > _VAST
 
 
 def _is_mapped(value: Any) -> bool:

@@ -82,7 +82,6 @@ class Described:
         self.found = _describe(graph, {name: value}, claims, lambda name: False)
         nodes = [node for node in graph.nodes.values() if not claims.is_closed(node.value)]
         self.opened = {node.name: node.value for node in nodes}
-        self.unread = [node.name for node in graph.nodes.values() if contents.is_a_vast_map(node.value)]
         self._long = [(node.long, node.value) for node in nodes if node.long and is_thorough]
         self._whole = [node for node in nodes if node.form in (*CONTENTS, DATA_FRAME, ITERATOR)]
         holders = [node.value for node in nodes if node.slots is not None and not (node.long and is_thorough)]

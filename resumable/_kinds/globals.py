@@ -25,7 +25,7 @@ from .._frames.variables import codes_of, functions_of
 from .._generators import is_generator
 from .._graph import Claims, Described, Description, Ignored, describe, is_clock, is_handle, is_leaf, is_users
 from .._graph.classes import is_standard, users_classes
-from .._graph.contents import VAST_MAP, is_a_vast_map
+from .._graph.contents import is_a_vast_map
 from .._graph.forms import GENERATOR
 from .._plan.plan import Plan
 
@@ -62,6 +62,7 @@ class Globals:
         self._process = Process(())
         self._built: dict[str, dict[str, Description]] = {}  # By root.
         self._latest: dict[str, Described] = {}
+        self.judged: set[int] = set()  # The ids of the objects in the globals that the last save found changed.
 
     def __deepcopy__(self, memo: object) -> Globals:
         """A copy of a state reads the same globals."""
@@ -108,9 +109,9 @@ class Globals:
         """
         found, described, differing = Changed(), self._describe(is_held, ignored), dict[str, list[str]]()
         for root, now in described.items():
-            found |= {name: [VAST_MAP, _UNKNOWN] for name in self._latest[root].unread if not ignored(name)}
             if (built := self._built.get(root, {root: _UNSEEN})) is not now and (names := _changed(built, now)):
                 differing[root] = names
+        self.judged = {id(value) for root in differing for value in self._latest[root].opened.values()}
         plain = {id(value) for value in entries.values() if not is_leaf(value)}
         aliases = (it.bare for it in self._named.values() if id(it.value) in plain or _trains(it.value, is_held))
         paths = chain(trained, entries, differing, aliases) if differing else ()
@@ -161,7 +162,7 @@ class Globals:
             if not ignored(name) and (name not in now or now[name].digest != digest):
                 root, _, inner = name.partition("/")
                 draws = text == GENERATOR.description
-                detail = text if text == VAST_MAP else f"was changed by training, and starts anew; {_CURE}"
+                detail = f"was changed by training, and starts anew; {_CURE}"
                 plan.note("unlisted", root, inner, detail, exact=not draws, warn=draws)
 
 

@@ -124,6 +124,11 @@ class Registry:
             if "step" not in values and not self.tracker.has_begun:
                 self.tracker.has_begun = bool(before.get("step")) or self._has_stepped(besides=made)
             self.tracker.follow(self._entries, assigned=made.values())
+        for watch in (it for entry in made.values() if isinstance(entry, OptimizerEntry) for it in entry.watches):
+            watch.starting.add(self)
+
+    def begin_training(self) -> None:
+        self.tracker.begin_script(self._entries)
 
     def watch(self, variables: Variables) -> None:
         """Walk from a script's variables too. Called again, it takes the baseline of those that are new."""

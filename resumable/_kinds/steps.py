@@ -22,6 +22,10 @@ class Copying(Protocol):
     def wait(self) -> None: ...
 
 
+class Starting(Protocol):
+    def begin_training(self) -> None: ...
+
+
 copying: weakref.WeakSet[Copying] = weakref.WeakSet()  # The overlapped saves that may still be reading live tensors.
 _watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # By the optimizer's id.
 _hooked: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()  # Likewise.
@@ -36,6 +40,7 @@ class Watch:
         self._optimizer = _hooked[id(optimizer)] = optimizer
         torch.compiler.assume_constant_result(_note_recorded)  # Not a decorator, as it imports the compiler.
         self.steps = 0  # Those that have run the hooks.
+        self.starting: weakref.WeakSet[Starting] = weakref.WeakSet()  # Told of the next step, and of no later one.
         if optimizer not in _kept and begin_marking(optimizer):
             _kept.add(optimizer)
         add_step_hooks(optimizer, _before_step, _after_step)
@@ -87,8 +92,11 @@ def _unhook(identity: int) -> None:
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling() or is_capturing():
         _note_recorded(id(optimizer))
-    elif copying:
-        wait_for_copies()
+        return
+    wait_for_copies()
+    held = _watches.get(id(optimizer))
+    while held is not None and held.starting:
+        held.starting.pop().begin_training()
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -19,8 +20,13 @@ from .base import Entry, Live
 from .globals import Changed, Globals
 from .gradients import grad_of, note_read
 from .optimizer.entry import OptimizerEntry
+from .script import IsHeld, Script, Traces, note_differing
 from .values.entry import ValueEntry
 from .values.objects import registered_classes
+
+_trackers: weakref.WeakSet[Tracker] = (
+    weakref.WeakSet()
+)  # Of all states, since a script may spread its objects over some.
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,12 @@ class Tracker:
         self.claims = Claims()  # Those of whoever holds the state, such as a trainer's plug-in.
         self.variables: Variables | None = None
         self.globals: Globals | None = Globals()  # None where a script's variables are looked after as a whole.
+        self.script: Script | None = Script()  # None where the script's variables are saved.
         self.has_begun = False  # Whether the state has been saved or loaded.
         self._nested_entry = nested_entry
         self._nested: dict[str, Entry] = {}
         self._roots: set[str] = set()  # The names of the entries among the baseline's roots.
+        _trackers.add(self)
 
     def follow(self, entries: Mapping[str, Entry], assigned: Iterable[Entry] = ()) -> None:
         """Take the baseline of the entries that have none, or whose object has been built anew."""
@@ -152,7 +160,27 @@ class Tracker:
     def note_globals(self, plan: Plan, saved: Changed, entries: Mapping[str, Entry], ignored: Ignored) -> None:
         (self.globals or Globals()).note(plan, saved, self._holding(entries), ignored)
 
-    def _holding(self, entries: Mapping[str, Entry]) -> Callable[[object], bool]:
+    def begin_script(self, entries: Mapping[str, Entry]) -> None:
+        if self.script is not None:
+            self.script.begin(self._held_by_a_state(entries))
+
+    def script_traces(self, entries: Mapping[str, Entry], ignored: Ignored) -> Traces:
+        """After `changed_globals`."""
+        if self.script is None:
+            return {}
+        is_held, judged = self._held_by_a_state(entries), () if self.globals is None else self.globals.judged
+        plain = [name for name, entry in entries.items() if not entry.is_built_by_code]
+        return self.script.traces(plain, lambda value: id(value) in judged or is_held(value), ignored)
+
+    def note_script(self, plan: Plan, saved: Traces, entries: Mapping[str, Entry], ignored: Ignored) -> None:
+        if saved:
+            note_differing(plan, saved, self._held_by_a_state(entries), ignored)
+
+    def _held_by_a_state(self, entries: Mapping[str, Entry]) -> IsHeld:
+        is_own, baselines = self._holding(entries), [tracker.baseline for tracker in _trackers if tracker is not self]
+        return lambda value: is_own(value) or any(baseline.knows(value) for baseline in baselines)
+
+    def _holding(self, entries: Mapping[str, Entry]) -> IsHeld:
         """Says whether the state saves an object."""
         inner = (value for entry in (*entries.values(), *self._nested.values()) for value in entry.inner_objects())
         held = {*map(id, inner), *(id(entry.value) for entry in entries.values())}

@@ -110,7 +110,6 @@ class Run:
         self._signals = Signals(ctrl_c=bool(save_on_exit))
         self._checkpointer = Checkpointer(self._engine, locate(directory, storage_options), keep_last, rules)
         self._folder = self._checkpointer.folder
-        self._engine.registry.tracker.globals = None
         self._checkpointer.unlisted = self._unlisted = self._watch_variables()
         self._entered = self._was_told_to_save = False
         self._owed = False  # Whether a save is due, as soon as all ranks can take part.

@@ -8,10 +8,8 @@ from functools import partial
 from types import FrameType, GeneratorType
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from .._compat.modules import is_module
 from .._engine import Engine
 from .._format.snapshot import Snapshot
 from .._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
@@ -19,9 +17,9 @@ from .._frames.flow import ForLoop, flow_of, place_of
 from .._frames.interpreter import get_locals
 from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
-from .._graph.contents import VAST_MAP, is_a_vast_map
-from .._graph.forms import GENERATOR, ITERATOR, code_name, form_of
-from .._kinds.scheduler.entry import SchedulerEntry
+from .._graph.contents import is_a_writable_map
+from .._graph.forms import ITERATOR, code_name, form_of
+from .._kinds.script import Script, trained_kind
 from .._loader import ResumableLoader
 from .._loader.workers import has_started_workers
 from .._plan.options import Options
@@ -34,11 +32,10 @@ from .skipped import SKIPPED, Use, note_skipped
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
 _MOST_NAMES = 3  # Of one variable's parts.
-_TRAINED = ((torch.nn.Module, "a module"), (torch.optim.Optimizer, "an optimizer"))
 
 
 class _Listed(Claims):
-    """Closes vast files, and what the entries hold."""
+    """Closes writable memory maps, which the state compares, and what the entries hold."""
 
     def __init__(self, engine: Engine) -> None:
         tracker = engine.registry.tracker
@@ -46,7 +43,7 @@ class _Listed(Claims):
         self._knows, self._of_entries = tracker.baseline.knows, tracker.claims_of(engine.registry.entries())
 
     def is_closed(self, value: Any) -> bool:
-        return self.is_left(value) or is_a_vast_map(value)
+        return self.is_left(value) or is_a_writable_map(value)
 
     def is_left(self, value: object) -> bool:
         is_held = super().is_closed(value) or self._knows(value) or self._of_entries.is_closed(value)
@@ -58,10 +55,11 @@ class Unlisted:
 
     def __init__(self, state: AnyState) -> None:
         self._state, self._engine, self._baseline = state, engine_of(state), Baseline()
+        tracker = self._engine.registry.tracker
+        tracker.globals, tracker.script = None, Script(is_a_writable_map)
         self._opener: tuple[int, object] | None = None  # That function's depth on the stack, and its code.
         self._namespaces: list[dict[str, Any]] | None = None
         self._process: Process | None = None
-        self._unread: list[str] = []
         self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
         self._late: set[str] = set()  # The variables that were first seen after a step.
         self.names: Mapping[str, str] = {}  # As the last save has noted them, or the last resume has read them.
@@ -75,7 +73,7 @@ class Unlisted:
         frames = users_frames()
         if frames and (self._opener is None or not self._frames(frames)[:-1]):
             self._opener = len(frames) - 1, frames[-1].f_code
-        self._baseline, self._unread, self._has_stepped = Baseline(), [], False
+        self._baseline, self._has_stepped = Baseline(), False
         self._foresight = None
         self._modes = modes_of(self._engine.registry.tracker.baseline)
         self._add(self.variables(), _Listed(self._engine))
@@ -97,8 +95,8 @@ class Unlisted:
             name: v.value for name, v in found.items() if name not in self._baseline.roots and name not in self._found
         }
         self._late.update(new if self._has_stepped else ())
-        added = self._baseline.add(new, claims) if new else ()
-        self._unread += (node.name for node in added if is_a_vast_map(node.value) and not claims.is_left(node.value))
+        if new:
+            self._baseline.add(new, claims)
 
     def _frames(self, frames: list[FrameType]) -> list[FrameType]:
         depth, code = self._opener or (len(frames), None)
@@ -141,7 +139,6 @@ class Unlisted:
         lasting = {name: what for root in own for name, what in self._found.get(root, {}).items()}
         lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if _has_persistent_workers(v)}
         lasting |= dict(_places(loops, claims))
-        lasting |= {name: VAST_MAP for name in self._unread if name.partition("/")[0] in own}
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}
         return self.names
 
@@ -194,9 +191,7 @@ class Unlisted:
             root, _, inner = str(name).partition("/")
             if ignored(str(name)):
                 continue
-            if what == VAST_MAP:
-                detail, what = VAST_MAP, ""
-            elif what:
+            if what:
                 detail = f"is {what} that no entry holds, and starts anew; add it to the state, or use resumable.loop"
             else:
                 detail = "was changed by training, and starts anew; if more than a log depends on it, make it an entry"
@@ -243,15 +238,8 @@ def _leaves(root: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _what(value: Any) -> str:
-    form = form_of(value)
-    if form is GENERATOR or (form is ITERATOR and not _reads_a_loader(value)):
-        return form.description
-    trained = (what for cls, what in _TRAINED if issubclass(type(value), cls) and _has_state(value))
-    return next(trained, "a scheduler" if not isinstance(value, torch.Tensor) and SchedulerEntry.accepts(value) else "")
-
-
-def _has_state(value: Any) -> bool:
-    return any(True for _ in value.parameters()) if is_module(value) else not isinstance(value, torch.nn.Module)
+    is_running = form_of(value) is ITERATOR and not _reads_a_loader(value)
+    return ITERATOR.description if is_running else trained_kind(value)
 
 
 def _reads_a_loader(iterator: Any, depth: int = 3) -> bool:

@@ -35,4 +35,6 @@ def capture(
     changes = registry.tracker.changes(live.entries, entries, ignored.globs)
     if changed := registry.tracker.changed_globals(live.entries, changes, ignored):
         info["globals"] = changed
+    if traces := registry.tracker.script_traces(live.entries, ignored):
+        info["script"] = traces
     return Snapshot(without_ignored(entries, ignored) | {CHANGES: SavedChanges(changes.stored())}, info), changes.lost

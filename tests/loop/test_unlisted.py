@@ -52,6 +52,10 @@ PLAIN = {
     "bank": {"setup": "bank = np.zeros(100_000)", "body": "bank[0] += 1"},
     "rows": {"setup": "rows = torch.zeros(100_000)", "body": "rows.data[0] += 1"},
     "mapped": {"setup": "mapped = np.memmap(folder / 'map', mode='w+', shape=9)", "body": "mapped[0] += 1"},
+    "late": {
+        "setup": "late = np.memmap(folder / 'map', mode='r+' if (folder / 'map').exists() else 'w+', shape=9)",
+        "body": "late[0] = state.step >= 2\n            if late[0]: return report",
+    },
     "vast": {"setup": "vast = np.memmap(folder / 'map', mode='w+', shape=2**30 + 1)", "body": "vast[0] += 1"},
     "i": {"header": "i, batch in enumerate(state.loader)", "body": "print(i)"},
 }

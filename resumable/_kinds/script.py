@@ -1,0 +1,147 @@
+"""The script's own modules, optimizers, schedulers, generators and writable memory maps, if no entry holds them.
+
+A checkpoint has a digest of each that training may have changed, and a load names those that are not as they were.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from xxhash import xxh3_64_hexdigest
+
+from .._compat.bookkeeping import is_trainer
+from .._compat.modules import is_module
+from .._distributed.group import world
+from .._frames import Variable, users_frames, variables
+from .._frames.flow import flow_of, place_of
+from .._frames.origins import follows_the_state, loops_around
+from .._graph import Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
+from .._graph.contents import is_a_vast_map, is_a_writable_map
+from .._graph.forms import GENERATOR, form_of
+from .._graph.long import LONG
+from .._plan.plan import Plan
+from .scheduler.entry import SchedulerEntry
+
+IsHeld = Callable[[object], bool]  # Says whether something else looks after an object.
+Traces = dict[str, list[Any]]  # By name, the fields of a `_Trace`.
+_UNREAD = ""  # In place of a digest.
+_VAST = "is a writable memory map, too large to be read at each save; open it read-only if training leaves it alone"
+_CURE = "add it to the state, or pass ignore if your code restores it"
+
+
+class _Trace(NamedTuple):
+    digest: str
+    rank: int  # That took the digest. Another may well have other contents.
+    is_suspect: bool  # Whether it is named also if the load cannot compare it.
+
+
+class _Search(Claims):
+    """Closes code, trainers, long containers of data, and what is held."""
+
+    def __init__(self, is_held: IsHeld) -> None:
+        super().__init__()
+        self._is_held = is_held
+
+    def is_closed(self, value: Any) -> bool:
+        cls = type(value)
+        is_long = cls in (list, tuple, dict, set) and len(value) >= LONG
+        is_data = is_long and not _is_stateful(next(iter(value.values() if cls is dict else value)))
+        return is_data or cls is FunctionType or is_trainer(cls) or self._is_held(value)
+
+
+class Script:
+    """Watches the variables of the user's functions on the stack and of their modules. It keeps no object alive."""
+
+    def __init__(self, counts: Callable[[Any], bool] | None = None) -> None:
+        self._counts = counts or _is_stateful
+        self._first: dict[str, str] = {}  # By name, each digest at the first step or save that found the object.
+
+    def begin(self, is_held: IsHeld) -> None:
+        """Before the first step, when the script has built what it trains with."""
+        found = self._objects_in({name: it for name, it in _variables().items() if it.is_live}, is_held)
+        self._first = {name: _digest(value, is_held) for name, value in found.items()} | self._first
+
+    def traces(self, plain_entries: Collection[str], is_held: IsHeld, ignored: Ignored) -> Traces:
+        """At a save. Inside a loop, only what the program may still read counts."""
+        frames, found = users_frames(), Traces()
+        loops = loops_around(frames)
+        is_in_a_loop = any(place_of(it) in flow_of(it.f_code).reachable(place_of(it)) for it in frames)
+        wanted = ((name, it) for name, it in _variables().items() if not ignored(name))
+        own = {name: it for name, it in wanted if not is_in_a_loop or (it.is_live and not it.is_for_later_cells)}
+        for name, value in self._objects_in(own, is_held).items():
+            if ignored(name) or follows_the_state(own[name.partition("/")[0]], plain_entries, loops):
+                continue
+            # A generator may have drawn before the first step. A file may be written after the last save.
+            has_no_baseline = name not in self._first or form_of(value) is GENERATOR
+            digest = _digest(value, is_held)
+            is_suspect = self._first.setdefault(name, digest) != digest or is_a_writable_map(value)
+            if is_suspect or (is_in_a_loop and has_no_baseline):
+                found[name] = list(_Trace(digest, world()[0], is_suspect))
+        return found
+
+    def _objects_in(self, own: Mapping[str, Variable], is_held: IsHeld) -> dict[str, Any]:
+        """By name, the outermost ones that these variables reach."""
+        found, inside = dict[str, Any](), tuple[str, ...]()
+        roots = {name: it.value for name, it in own.items() if it.is_bound and not is_handle(it.value)}
+        for name, value in reach(roots, claims=_Search(is_held)):
+            if not (name.startswith(inside) or name.endswith("<wrapper>") or is_held(value)) and self._counts(value):
+                found[name], inside = value, (*inside, f"{name}/", f"{name}.")
+        return found
+
+
+def note_differing(plan: Plan, saved: Traces, is_held: IsHeld, ignored: Ignored) -> None:
+    """At a load. The script may yet restore them itself, so the resume stays exact."""
+    now = {name: it.value for name, it in _variables().items() if it.is_bound and not is_leaf(it.value)}
+    roots = now.keys() & {name.partition("/")[0] for name in saved if "/" in name}
+    now |= (part for root in roots for part in reach({root: now[root]}, claims=_Search(is_held)))
+    for name, fields in saved.items():
+        trace, (root, _, inner) = _Trace(*fields), name.partition("/")
+        if ignored(name) or (name in now and is_held(now[name])):
+            continue
+        if trace.digest == _UNREAD:
+            plan.note("unlisted", root, inner, _VAST, exact=True)
+        elif name in now and trace.rank == world()[0]:
+            if _digest(now[name], is_held) != trace.digest:
+                plan.note("unlisted", root, inner, f"is not as it was at the save; {_CURE}", exact=True)
+        elif trace.is_suspect:
+            plan.note("unlisted", root, inner, f"may not be as it was at the save; {_CURE}", exact=True)
+
+
+def trained_kind(value: Any) -> str:
+    """In words, or "" if it is no module with parameters, optimizer, scheduler or generator."""
+    if issubclass(type(value), Module):
+        return "a module" if is_module(value) and any(True for _ in value.parameters()) else ""
+    if issubclass(type(value), Optimizer):
+        return "an optimizer"
+    if form_of(value) is GENERATOR:
+        return GENERATOR.description
+    return "a scheduler" if not issubclass(type(value), Tensor) and SchedulerEntry.accepts(value) else ""
+
+
+def _is_stateful(value: Any) -> bool:
+    return is_a_writable_map(value) or bool(trained_kind(value))
+
+
+def _variables() -> dict[str, Variable]:
+    """Without the name of their function, unless an outer one has a variable of the same name."""
+    found = dict[str, Variable]()
+    for name, variable in variables(users_frames()).items():
+        short = name.rpartition(":")[2].removeprefix("__main__.")
+        found[name if short in found else short] = variable
+    return found
+
+
+def _digest(value: Any, is_held: IsHeld) -> str:
+    """A module counts by its tensors, without the mode and the gradients that calling it may change."""
+    if is_a_vast_map(value):
+        return _UNREAD
+    parts = describe({"it": value}, ["*.grad"], _Search(is_held))
+    numbers = (name for name, it in parts.items() if it.value is not None and not is_clock(name, it.value))
+    counted = {name for name, it in parts.items() if it.is_content}
+    counted.update(() if issubclass(type(value), Module) else numbers)
+    return xxh3_64_hexdigest(ascii([it.digest for name, it in parts.items() if name in counted]).encode())
