@@ -1,4 +1,16 @@
-"""One adapter for each way to checkpoint, used as its own documentation advises."""
+"""One adapter for each way to checkpoint, used as its own documentation advises.
+
+All save the unwrapped model, the optimizer, scheduler, loader, counters, losses and torch's generator.
+
+- `torch.save` stores a dict of state dicts, loaded with `weights_only=True`. Told of a changed layer, it renames or
+  drops the weights' keys and loads with `strict=False`. The optimizer's dict is not edited.
+- safetensors stores the same dict, with all but tensors in the metadata. Optimizer state is copied out of the mapped
+  file, or it would not be read until the next step.
+- DCP uses `get_state_dict` and `set_state_dict`. Told of a changed layer, it renames or drops the requested keys, with
+  `strict=False` and `allow_partial_load`.
+- accelerate uses its stateful loader and seedable sampler. Told of a changed layer, it passes `strict=False`.
+- torch-checkpointing is only timed, without direct I/O, which fails on ext4. Its optimizer state is copied too.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 What the code has set is hidden at the least doubt, since the code will set it again. What training has set is needed
 for the resume, so it is left out only if it is a *credential*: a secret beyond doubt.
+
+A webhook, a signed URL and a command line that passes a credential are credentials too.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Kills, flipped bits, a cut file and a full disk."""
+"""Kills, flipped bits, a cut file and a full disk.
+
+The state has about 10 MB, and is saved with each tool's defaults. A killed process saves two versions over one path in
+turn. A flipped bit is anywhere in the checkpoint's bytes. A full disk is `RLIMIT_FSIZE`, under which the kernel refuses
+writes halfway through the largest file.
+"""
 
 from __future__ import annotations
 

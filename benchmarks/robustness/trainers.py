@@ -1,4 +1,9 @@
-"""Resumes under the trainers that own the loop: each stock one beside our plug-in for it."""
+"""Resumes under the trainers that own the loop: each stock one beside our plug-in for it.
+
+Two layers with dropout train for two epochs of six steps, with a checkpoint at every step. The run is stopped after
+step 4, or 6 for an epoch's last step, and its final weights are compared with an unbroken run's under the same trainer.
+Lightning is given one checkpoint, so damage to it is refused; `ResumableTrainer` goes back to the one before.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A small training script, in the versions that the scenarios need, and how two runs are compared."""
+"""A small training script, in the versions that the scenarios need, and how two runs are compared.
+
+Weights, moments, rates, losses and the random generator are compared. The optimizer has one group for each layer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Background saves: the pause, the memory, and what they cost the training that goes on beside them."""
+"""Background saves: the pause, the memory, and what they cost the training that goes on beside them.
+
+The pause is the time until the call returns, after one save that is not counted. For a save that overlaps, any wait in
+the next step is added. Staging memory is the peak growth in a first save. torch-checkpointing pauses less, because it
+leaves all of its copying to a thread and needs a lock around the step.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Saving a LoRA model without its base."""
+"""Saving a LoRA model without its base.
+
+It is PEFT's default LoRA on the attention layers. Both saves are synced.
+"""
 
 from __future__ import annotations
 

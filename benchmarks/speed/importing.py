@@ -1,4 +1,7 @@
-"""Import time, in new processes."""
+"""Import time, in new processes.
+
+They have imported torch, and bytecode is cached. Each public name is imported on first use.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""The loader's own work on batches that cost next to nothing, and the rows that a resumed stream reads again."""
+"""The loader's own work on batches that cost next to nothing, and the rows that a resumed stream reads again.
+
+The first is one epoch without workers, shuffled unless it is a stream. The second is a shuffled `datasets` stream,
+resumed early and late in an epoch.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Loads into a fresh optimizer, from the page cache and from the disk."""
+"""Loads into a fresh optimizer, from the page cache and from the disk.
+
+Each is checked against what was saved. A cold cache is one emptied with `posix_fadvise`; on a virtual disk the time
+varies severalfold with what the host has cached. The plain read reuses one buffer, and so takes no page faults.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""What `resumable.loop` adds to an iteration that does not save, and to a checkpoint."""
+"""What `resumable.loop` adds to an iteration that does not save, and to a checkpoint.
+
+An iteration with an empty body is set against a step of the demo's model, in the training thread's CPU time: over a
+range, and over three loaders less the bare loader's time. The demo's loader augments, in two workers. The checkpoint is
+that of a script like nanoGPT.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Peak anonymous memory of a load and a save. Each tool has a new process, which this one watches."""
+"""Peak anonymous memory of a load and a save. Each tool has a new process, which this one watches.
+
+It is the peak growth of `RssAnon` and `RssShmem`, sampled every millisecond, less the optimizer state that a load
+restores.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Large plain data, beside `torch.save` and `torch.load`."""
+"""Large plain data, beside `torch.save` and `torch.load`.
+
+The time is that of a save that is not synced, plus a load.
+"""
 
 from __future__ import annotations
 

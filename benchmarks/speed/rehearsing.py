@@ -1,4 +1,8 @@
-"""`resumable rehearse` against the training that it covers, and its memory against the number of steps."""
+"""`resumable rehearse` against the training that it covers, and its memory against the number of steps.
+
+The whole command on a small model is set against its script alone, up to the last compared step. Memory is the peak of
+all its processes, at 500 and at 5,000 steps.
+"""
 
 from __future__ import annotations
 

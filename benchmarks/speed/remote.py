@@ -1,4 +1,8 @@
-"""S3, beside boto3's managed transfer of the same bytes. The server is on loopback and shares the cores."""
+"""S3, beside boto3's managed transfer of the same bytes. The server is on loopback and shares the cores.
+
+It runs only if `SEAWEEDFS` names that server's program. boto3 has its default transfer settings, and requests are
+counted in the client.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A replay buffer of tuples with small arrays, beside `torch.save` and `torch.load`."""
+"""A replay buffer of tuples with small arrays, beside `torch.save` and `torch.load`.
+
+The time is that of a save that is not synced, plus a load. A tuple has two arrays of 8 floats and three numbers. The
+million has one round, and its memory is measured as in `memory`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Blocking saves, with and without syncing."""
+"""Blocking saves, with and without syncing.
+
+Each goes to a new path. A tool that cannot sync has its files synced afterwards. The plain write is `file.write` of
+each tensor. A synced save can beat it, because it reserves its blocks and starts the write-back as it goes. An unsynced
+save over an existing file reserves none, so that ext4 still flushes it at the rename. That is slower, and is not
+measured.
+"""
 
 from __future__ import annotations
 

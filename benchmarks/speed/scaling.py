@@ -1,4 +1,7 @@
-"""Ten times the bytes, tensors, groups or history records."""
+"""Ten times the bytes, tensors, groups or history records.
+
+`resumable` alone, not synced. Tensors have 16 elements, and a group holds one parameter.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Loading a late checkpoint under a changed schedule, which has to be moved to the saved step."""
+"""Loading a late checkpoint under a changed schedule, which has to be moved to the saved step.
+
+The model is tiny, and the schedule has doubled in length, for each of torch's schedulers that counts steps.
+"""
 
 from __future__ import annotations
 

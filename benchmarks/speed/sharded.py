@@ -1,4 +1,7 @@
-"""Two ranks, against DCP alone: FSDP2, DDP, and the stages of a pipeline."""
+"""Two ranks, against DCP alone: FSDP2, DDP, and the stages of a pipeline.
+
+The ranks are CPU processes over gloo, timed between barriers. Both tools sync. DDP has the reduced state.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Interleaved timing."""
+"""Interleaved timing.
+
+Each round runs every tool once and starts with the next tool. Before every sample, freed memory goes back to the
+kernel, so each tool pays for the pages that it touches.
+"""
 
 from __future__ import annotations
 

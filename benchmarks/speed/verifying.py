@@ -1,4 +1,7 @@
-"""What `Run(verify=True)` adds to the training between two checkpoints."""
+"""What `Run(verify=True)` adds to the training between two checkpoints.
+
+It is the time in `run.step()`, against 100 training steps.
+"""
 
 from __future__ import annotations
 

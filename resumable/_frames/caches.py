@@ -1,4 +1,8 @@
-"""Telling a global that holds state from one that comes back by itself: a cache, or a note of what is set up."""
+"""Telling a global that holds state from one that comes back by itself: a cache, or a note of what is set up.
+
+A table is a cache if it is only filled where a key is missing, from that key and from what training leaves alone, and
+if its items then stay as they are.
+"""
 
 from __future__ import annotations
 

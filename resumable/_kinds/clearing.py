@@ -1,4 +1,10 @@
-"""Where a loop clears its gradients, as its code shows."""
+"""Where a loop clears its gradients, as its code shows.
+
+The gradients of a loop that never clears them are stored. Two steps show such a loop; after the very first, they are
+stored unless the code clears them or a library does the training. A resume skips a `zero_grad()` that follows the save
+in its iteration, so the gradients that it clears are left out. If that call has a condition of its own, or is not
+torch's, the report's first line names the doubt.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What one rank takes from a checkpoint that several may have saved."""
+"""What one rank takes from a checkpoint that several may have saved.
+
+To tell a file that rank 0 saved alone from a file for each rank, rank 0's load waits up to five seconds for the others.
+"""
 
 from __future__ import annotations
 

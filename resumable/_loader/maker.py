@@ -1,4 +1,8 @@
-"""Making a batch from its indices, under a seed that belongs to the batch."""
+"""Making a batch from its indices, under a seed that belongs to the batch.
+
+The seed comes from the loader's, the epoch, the rank and the batch's number. Without workers the generators are put
+back after each batch. A `TensorDataset`, tensor or array with the default collator draws nothing, and is spared that.
+"""
 
 from __future__ import annotations
 

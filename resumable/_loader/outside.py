@@ -1,4 +1,9 @@
-"""What an epoch depends on that others change between its batches. A replay cannot repeat such an epoch."""
+"""What an epoch depends on that others change between its batches. A replay cannot repeat such an epoch.
+
+A save cannot see every call of a model. So a resume in mid-epoch names one that a stream, a sampler, or a dataset or
+collator in workers holds or names. A collator that is a method counts only if its code calls a model, hands one to a
+library, or names one of its parameters. The collator classes of transformers and sentence-transformers run none.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Nothing else shows whether a dataset draws random numbers, or holds samples that its `state_dict` leaves out. The trial
 runs in a worker process of its own, so the live dataset and the generators stay as they are.
+
+The report also names a dataset whose code can draw, and does not within 256 samples.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""`keep_best` under `loop`, where it names a variable."""
+"""`keep_best` under `loop`, where it names a variable.
+
+Ranks learn which loops train from one step of each, so a score from before a job's first step is saved one step late.
+"""
 
 from __future__ import annotations
 

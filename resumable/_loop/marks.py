@@ -3,6 +3,8 @@
 A resume runs some statements again, such as those before an inner loop. They must take the branches that they took,
 and find the totals of the loops that are skipped. A mark is a shallow copy, cheap enough for every epoch. A checkpoint
 holds only what differs between the mark and the stop, as a *rewind*.
+
+A secret that those statements set, and any text that they only read from `os.environ`, is left out and not named.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Writing to a run's folder: one writer at a time, who names each checkpoint and prunes after it."""
+"""Writing to a run's folder: one writer at a time, who names each checkpoint and prunes after it.
+
+Where there are no locks, as on S3, the writer that finds another's new checkpoint raises.
+"""
 
 from __future__ import annotations
 

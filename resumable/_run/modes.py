@@ -1,4 +1,7 @@
-"""A resume leaves a model's mode to the code, which may not set it again before the next step."""
+"""A resume leaves a model's mode to the code, which may not set it again before the next step.
+
+A model without dropout, batch norm or another layer that reads its mode is not named.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The statements on a resumed program's way back into its loop. After a save in mid-epoch they run a second time."""
+"""The statements on a resumed program's way back into its loop. After a save in mid-epoch they run a second time.
+
+- An entry that builds on its own value spoils `exact`. So does a shuffle in place, or clearing summed gradients.
+- The first line names the same under a condition that is not plainly false at the save. It also names a log, a draw, a
+  seeding, and setting something that the steps have changed since.
+- An edit between `run.resume()` and the loop holds, and is not named.
+"""
 
 from __future__ import annotations
 

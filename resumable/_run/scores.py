@@ -1,6 +1,9 @@
 """Which checkpoint a logged value counts for: the next one of its weights, or else the last one.
 
 A checkpoint never changes. So a *late* value, which comes after the save of its weights, is noted by all later ones.
+
+An optimizer's step ends a value's validity. Where steps cannot be seen, as in a compiled optimizer, it lasts for one
+`run.step()`. A late value that is one of the best causes a save at the next `run.step()` or at the end of the block.
 """
 
 from __future__ import annotations

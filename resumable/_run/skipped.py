@@ -1,4 +1,10 @@
-"""The statements that follow a save in its iteration. A resumed loop goes on at its top, so it skips them."""
+"""The statements that follow a save in its iteration. A resumed loop goes on at its top, so it skips them.
+
+- A step or edit of an entry spoils `exact`, unless `run.save()` stands ahead of the training.
+- The first line names the same in a branch that leaves the loop or handles an exception, or by a method whose name is
+  computed. It also names a log, a draw, a call of a module, a library that is handed an entry, a `train()` that ends a
+  validation, and a call that only running the code would show. The end of a `with` counts too.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 A worker reads nothing but its queue of tasks. So it is sent a message whose unpickling shields it, and which then looks
 like an empty queue. No batch and no draw changes. It still ends when the trainer terminates it, or is gone.
+
+Entering a `Run` waits up to ten seconds for older workers to finish the batches that they are prefetching.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What an overlapped save may copy late: the tensors that only a step writes, if that step can be made to wait."""
+"""What an overlapped save may copy late: the tensors that only a step writes, if that step can be made to wait.
+
+No hook runs in a step that is compiled or `capturable`, or for an optimizer that neither is nor wraps one of torch's.
+Tensors on MPS, and CPU tensors that are shared, pinned or seen by NumPy, are copied at the call too.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""The numbers that have brought about a stop. Restored, they would be spent already."""
+"""The numbers that have brought about a stop. Restored, they would be spent already.
+
+A counter, a sum, a list or the step at which the job began is a budget if nothing but the stop depends on it, if the
+last test before the stop reads it and may have been met, or if it has only just passed an earlier test. A test such as
+`step % 10 == 0` does not count. A limit that is still far, a time limit that has run out or a stop file that is there
+rules a budget out. Where a counter is compared with a step computed from it, only that step starts anew.
+
+Its uses are looked for in the methods of the callback, its helpers, the trainer, the layers and the data, and in
+functions that name its holder. It comes back if its limit was raised or turned off, in an attribute, a global, a
+closure or the environment. If a stop's source cannot be read and a job makes no progress, a warning asks for `ignore`.
+"""
 
 from __future__ import annotations
 

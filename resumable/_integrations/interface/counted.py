@@ -1,4 +1,7 @@
-"""An iterator that can be brought back to its place, by making it again and reading as many items."""
+"""An iterator that can be brought back to its place, by making it again and reading as many items.
+
+`len`, `isinstance`, `copy` and `pickle` see the iterator inside.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 A resume inside the epoch calls that hook again, with the random state and the attributes that it had found. Its
 iterators are then read up to their saved places. The load comes afterwards, and undoes all else that this has changed.
+
+Between epochs nothing is repeated, and an attribute that the hook always assigns is left to its next call.
 """
 
 from __future__ import annotations

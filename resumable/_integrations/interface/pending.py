@@ -1,4 +1,8 @@
-"""Requests to stop that have come from outside the run, and have not been obeyed by the time of a save."""
+"""Requests to stop that have come from outside the run, and have not been obeyed by the time of a save.
+
+That is a flag or a countdown which the stop reads, and which a file, a clock or a thread has set. Any save leaves it,
+also one before a kill. The resume is exact if only the stop reads it.
+"""
 
 from __future__ import annotations
 

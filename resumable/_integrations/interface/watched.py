@@ -1,4 +1,10 @@
-"""What has happened to the plain values of the user's objects in one job: which have changed, when, and how."""
+"""What has happened to the plain values of the user's objects in one job: which have changed, when, and how.
+
+A request to stop is a bool or string that has just turned and brings the stop about. Another flag of the stopper that
+has turned is left too. That is exact if it only causes or records the stop, or if its whole name is about a stop, as
+`timed_out` is and `stop_mixup` is not. What a signal has set is exact if that signal stopped the run. A flag that turns
+just before a save is left and named if its callback's `on_save` never returns.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The ways on which a callback may have come to ask for a stop, going by the values that it holds now."""
+"""The ways on which a callback may have come to ask for a stop, going by the values that it holds now.
+
+A stop that the metrics, the weights or the rate may have caused is early stopping, unless a signal has come or another
+of its tests is seen to be met. So is one in `on_evaluate` or `on_log` that counts its own calls, or reads more than
+counts, settings, the step and files.
+"""
 
 from __future__ import annotations
 

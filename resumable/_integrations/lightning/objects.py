@@ -1,4 +1,7 @@
-"""The user's objects that a trainer holds. The walk saves what training changes in them, and leaves Lightning's own."""
+"""The user's objects that a trainer holds. The walk saves what training changes in them, and leaves Lightning's own.
+
+In a subclass of `ModelCheckpoint` or of a progress bar, texts and lists of file names stay as the new process has them.
+"""
 
 from __future__ import annotations
 

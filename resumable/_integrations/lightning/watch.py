@@ -1,4 +1,8 @@
-"""What the user's hooks do beside training: the times that they take, their stops, and what an epoch's start makes."""
+"""What the user's hooks do beside training: the times that they take, their stops, and what an epoch's start makes.
+
+`on_validation_end` and `on_validation_epoch_end` count as an evaluation's hooks. A `should_stop` that waits for
+`min_epochs` comes back only if it is early stopping.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The Trainer's events, given to one callback at a time, so that what each does can be told from the others'."""
+"""The Trainer's events, given to one callback at a time, so that what each does can be told from the others'.
+
+A save by `enable_jit_checkpoint` gets `on_save` only if a save was due anyway. At the end of a step or epoch it waits
+for the other hooks, and is also made before an evaluation that is due. At a step's start it is made at once, unless the
+last step was saved, and again at the step's end.
+"""
 
 from __future__ import annotations
 

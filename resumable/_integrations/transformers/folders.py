@@ -1,4 +1,8 @@
-"""The `checkpoint-N` folders of a run: which to resume from, how one is written, and which to delete."""
+"""The `checkpoint-N` folders of a run: which to resume from, how one is written, and which to delete.
+
+Even with a limit of 1, the last checkpoint stays if the run was stopped early or the best one is damaged. After a
+resume from an earlier checkpoint, what is saved counts as newer than the steps that were left behind.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A save: the Trainer writes its folder, which is then sealed, and only after that are old ones deleted."""
+"""A save: the Trainer writes its folder, which is then sealed, and only after that are old ones deleted.
+
+What `on_save` changes is added once it returns. If no save was due and one callback asks for both the save and a stop,
+those changes are left out, as in an unbroken run.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Memory for saved optimizer state: on the live parameter's device, in its layout, fused if it is.
 
 A live tensor that fits is filled in place, since a captured CUDA graph goes on using its address.
+
+Padding between the views of a fused buffer is not saved. A parameter in it that has no saved state starts as new slots
+do under `resize`.
 """
 
 from __future__ import annotations

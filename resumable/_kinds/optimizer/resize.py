@@ -1,4 +1,8 @@
-"""Optimizer state for a parameter that has changed its shape."""
+"""Optimizer state for a parameter that has changed its shape.
+
+In new slots, factored moments and Adagrad's sum are treated as second moments. Rprop's step size starts at the rate,
+and ASGD's average at the initial weights.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

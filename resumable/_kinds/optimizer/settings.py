@@ -1,4 +1,9 @@
-"""The settings in parameter groups: as they were built, as they are, and writing them back in place."""
+"""The settings in parameter groups: as they were built, as they are, and writing them back in place.
+
+The built value is the one seen when the optimizer was registered, or `initial_lr` for a scheduled rate. If it had
+stepped by then, a built rate or momentum may be unknown. That is no conflict, and the saved value wins unless the code
+is preferred.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Noticing that a scheduler's function has changed. It is code, so the only sign is a rate that it no longer gives."""
+"""Noticing that a scheduler's function has changed. It is code, so the only sign is a rate that it no longer gives.
+
+A rate that was edited by hand under `MultiplicativeLR` looks the same. A function that reads the state's own entries
+keeps the saved rate, unless the code is preferred.
+"""
 
 from __future__ import annotations
 

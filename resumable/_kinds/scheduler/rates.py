@@ -1,4 +1,11 @@
-"""The rate of the first resumed step, where the code's rate or schedule has won."""
+"""The rate of the first resumed step, where the code's rate or schedule has won.
+
+- Without a scheduler that counts steps, a new rate is used as given.
+- Another package's scheduler is run forward only if doing so with its saved arguments gives the saved rate.
+- A group that was added after the scheduler was built goes on from its saved rate.
+- Once a `ReduceLROnPlateau` beside the others has lowered the rate, a changed schedule goes on from that rate.
+- A new scheduler takes the code's base rate if the saved rate is zero.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Running a copy of a schedule forward, to learn the rate that the code gives at a step."""
+"""Running a copy of a schedule forward, to learn the rate that the code gives at a step.
+
+Up to 300,000 group updates it is stepped, which rounds exactly as training would have. Beyond that, torch's schedulers
+use their formulas; other classes are still stepped. Schedulers side by side on one optimizer are run in step if their
+counts are equal, and else one after the other.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ Each path has a folder with a record and a copy, which gets its name in one step
 only the first gets that name, and its copy is complete before any of them writes.
 
 Only what the repeat has written is ever replaced. Where that is in doubt, both versions are kept.
+
+The journal is `.repeat` in the run's folder or, with a URL for a folder, in the system's temporary one. Versions that
+are kept go to `.repeat-kept`.
 """
 
 from __future__ import annotations

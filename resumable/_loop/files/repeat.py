@@ -3,6 +3,11 @@
 The files of the stop come back before the inner loop goes on. Where there is none, since the file is new or the killed
 run has written it again after its last save, the inner loop may need the repeat's version. So that is *lent* to the
 script until the iteration ends. A file that cannot be put back stays, and is named.
+
+- A new file stays if it is open, has been read back, or lies in a cache or a temporary folder.
+- A new file stays and is named if files have come or gone in its folder, since the killed run may have deleted it.
+- One that another process writes too, or an archive that is still open, stays. Its former content is kept.
+- If there is no room for a copy, a warning names the file, and it is not put back.
 """
 
 from __future__ import annotations

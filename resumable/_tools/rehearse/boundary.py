@@ -5,6 +5,10 @@ Any other that it replaces or deletes, such as a log, is kept first and put back
 The change to a cache, to data or to a tool's records stays, and the user's version is set aside.
 Another program may be adding to a log, so each version of one is kept, whoever has made it.
 The guard asks within the script's process, and the warden asks for every system call. Each asks before the deed.
+
+A program keeps the files of a cache or a data set in step, so putting back a few could spoil the rest. What a script
+has deleted there goes back only if it is stopped before it trains. A file that training has made may be changed by
+later rehearsals, unless the user has touched it; that needs a Linux filesystem with extended attributes.
 """
 
 from __future__ import annotations

@@ -2,6 +2,11 @@
 
 Another program may add to a file just after it has been copied. So the file itself is kept, by a hard link, and a
 script that would change it in place gets a stand-in. Only where no link can be made, and never of a log, is it a copy.
+
+- If `TMPDIR` is on another filesystem, the links lie in a hidden folder on the file's own until the rehearsal ends.
+  What is set aside stays on that filesystem if it is over 1 GiB.
+- The script is stopped before it replaces a log that no link can keep: another user's, or one on a disk without links.
+- If a real run has begun meanwhile, or a file's place is taken, the user's version is not put back, and stays kept.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Sees a script's files from within its process: notes its checkpoints, and holds it to the boundary on any system.
 
 It is in place before the script's first line, so it imports only the standard library.
+
+A file in the scratch folder counts as a checkpoint if torch or safetensors writes it, or if `open` does and its suffix
+or `--resume` marks it.
 """
 
 from __future__ import annotations

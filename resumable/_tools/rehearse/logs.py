@@ -3,6 +3,8 @@
 Such a program only appends, so the bytes below the end of the file hold still. The warden therefore appends first what
 a write would add, and keeps the other program's bytes if the write covers them. Then the write goes ahead as it is.
 A log that loses bytes is kept whole, and the script's descriptors move on to the stand-in that takes its place.
+
+Cutting a log short stops the script if it has locked or deleted that log.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Who listens at an address or writes a file, as Linux's /proc shows. Imports only the standard library."""
+"""Who listens at an address or writes a file, as Linux's /proc shows. Imports only the standard library.
+
+A real run may be writing a file that has changed since the rehearsal began or that another process has open, and any
+file while the same script runs. Where other processes cannot be seen, as on NFS or macOS, that is any file which has
+changed within a day.
+"""
 
 from __future__ import annotations
 

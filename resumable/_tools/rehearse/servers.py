@@ -1,6 +1,8 @@
 """The rule for servers: a script may download, and talk to its own processes. For anything else the user must allow it.
 
 A request shows a download by its head, and a program by its command line. Imports only the standard library.
+
+Another program's Unix socket refuses, unless it is the system's.
 """
 
 from __future__ import annotations

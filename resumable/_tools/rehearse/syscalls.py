@@ -1,6 +1,8 @@
 """Holding each system call that changes a file or connects, until it is answered. Imports only the standard library.
 
 This is Linux's seccomp_unotify(2). It needs no privilege, and threads and programs that start later inherit it.
+
+Each write takes a fraction of a millisecond longer for it.
 """
 
 from __future__ import annotations

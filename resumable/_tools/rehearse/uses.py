@@ -2,6 +2,11 @@
 
 The value is followed through expressions, variables, attributes, conditions and the user's functions. Whatever is not
 known to be harmless is a use. Attributes and functions go by their names alone, which may find too many uses.
+
+A lost counter may switch on a loss term long after the compared steps. So a lost value is harmless only if the runs
+agree on it again, or if all its uses feed logs, progress bars, file names or the timing of saves. Logging is known by
+its names. Any other call of a library is a use, unless it only computes a result for a log. So is timing a validation,
+or a log that draws or runs a model. A dict that is only filled where a key is missing is a cache.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""How far the unbroken run goes on after the stop: past another checkpoint, and past an epoch's end."""
+"""How far the unbroken run goes on after the stop: past another checkpoint, and past an epoch's end.
+
+By default the stop is the first checkpoint, or its like in the second epoch if it falls within the first. If something
+first changes among the compared steps, a later checkpoint is tried too. That may be a best loss, a variable that gets
+another function, a layer's mode or setting, or a switch of torch. `Run` and `loop` are made to save early if they save
+by the clock.
+"""
 
 from __future__ import annotations
 
