@@ -198,6 +198,10 @@ class Flow:
                 return place
         return 0
 
+    def is_in_a_cycle(self, place: int) -> bool:
+        """Whether a loop of any kind can come back to it."""
+        return place in self.reachable(place)
+
     def assigns_in_cycle(self, name: str, place: int) -> bool:
         """Whether the name is assigned on some way from this place back to it."""
         assigning = {at for at, instruction in enumerate(self.instructions) if (name, True) in instruction.accesses}

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from xxhash import xxh3_64_hexdigest
@@ -51,7 +50,7 @@ class _Search(Claims):
         cls = type(value)
         is_long = cls in (list, tuple, dict, set) and len(value) >= LONG
         is_data = is_long and not _is_stateful(next(iter(value.values() if cls is dict else value)))
-        return is_data or cls is FunctionType or is_trainer(cls) or self._is_held(value)
+        return is_data or _is_code(value) or is_trainer(cls) or self._is_held(value)
 
 
 class Script:
@@ -69,12 +68,11 @@ class Script:
     def traces(self, plain_entries: Collection[str], is_held: IsHeld, ignored: Ignored) -> Traces:
         """At a save. Inside a loop, only what the program may still read counts."""
         frames, found = users_frames(), Traces()
-        loops = loops_around(frames)
-        is_in_a_loop = any(place_of(it) in flow_of(it.f_code).reachable(place_of(it)) for it in frames)
+        is_in_a_loop = any(flow_of(frame.f_code).is_in_a_cycle(place_of(frame)) for frame in frames)
         wanted = ((name, it) for name, it in _variables().items() if not ignored(name))
         own = {name: it for name, it in wanted if not is_in_a_loop or (it.is_live and not it.is_for_later_cells)}
         for name, value in self._objects_in(own, is_held).items():
-            if ignored(name) or follows_the_state(own[name.partition("/")[0]], plain_entries, loops):
+            if ignored(name) or follows_the_state(own[name.partition("/")[0]], plain_entries, loops_around(frames)):
                 continue
             # A generator may have drawn before the first step. A file may be written after the last save.
             has_no_baseline = name not in self._first or form_of(value) is GENERATOR
@@ -86,17 +84,15 @@ class Script:
 
     def _objects_in(self, own: Mapping[str, Variable], is_held: IsHeld) -> dict[str, Any]:
         """By name, the outermost ones that these variables reach."""
-        found, inside = dict[str, Any](), tuple[str, ...]()
-        roots = {name: it.value for name, it in own.items() if it.is_bound and not is_handle(it.value)}
-        for name, value in reach(roots, claims=_Search(is_held)):
-            if not (name.startswith(inside) or name.endswith("<wrapper>") or is_held(value)) and self._counts(value):
-                found[name], inside = value, (*inside, f"{name}/", f"{name}.")
-        return found
+        roots = {name: it.value for name, it in own.items() if not is_handle(it.value)}
+        reached = reach(roots, claims=_Search(lambda value: is_held(value) or self._counts(value)))
+        found = ((name, value) for name, value in reached if not name.endswith("<wrapper>"))
+        return {name: value for name, value in found if self._counts(value) and not is_held(value)}
 
 
 def note_differing(plan: Plan, saved: Traces, is_held: IsHeld, ignored: Ignored) -> None:
     """At a load. The script may yet restore them itself, so the resume stays exact."""
-    now = {name: it.value for name, it in _variables().items() if it.is_bound and not is_leaf(it.value)}
+    now = {name: it.value for name, it in _variables().items()}
     roots = now.keys() & {name.partition("/")[0] for name in saved if "/" in name}
     now |= (part for root in roots for part in reach({root: now[root]}, claims=_Search(is_held)))
     for name, fields in saved.items():
@@ -120,7 +116,7 @@ def trained_kind(value: Any) -> str:
         return "an optimizer"
     if form_of(value) is GENERATOR:
         return GENERATOR.description
-    return "a scheduler" if not issubclass(type(value), Tensor) and SchedulerEntry.accepts(value) else ""
+    return "a scheduler" if hasattr(type(value), "state_dict") and SchedulerEntry.accepts(value) else ""
 
 
 def _is_stateful(value: Any) -> bool:
@@ -128,12 +124,16 @@ def _is_stateful(value: Any) -> bool:
 
 
 def _variables() -> dict[str, Variable]:
-    """Without the name of their function, unless an outer one has a variable of the same name."""
+    """Those that hold an object, without their function's name unless an outer variable is called the same."""
     found = dict[str, Variable]()
     for name, variable in variables(users_frames()).items():
         short = name.rpartition(":")[2].removeprefix("__main__.")
         found[name if short in found else short] = variable
-    return found
+    return {name: it for name, it in found.items() if it.is_bound and not (is_leaf(it.value) or _is_code(it.value))}
+
+
+def _is_code(value: Any) -> bool:
+    return issubclass(type(value), (FunctionType, type))
 
 
 def _digest(value: Any, is_held: IsHeld) -> str:
