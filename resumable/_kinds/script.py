@@ -31,6 +31,8 @@ Traces = dict[str, list[Any]]  # By name, the fields of a `_Trace`.
 _UNREAD = ""  # In place of a digest.
 _VAST = "is a writable memory map, too large to be read at each save; open it read-only if training leaves it alone"
 _CURE = "add it to the state, or pass ignore if your code restores it"
+# By name, the last that a save of this process has seen. One that lives on to a load has not started anew.
+_saved_generators: dict[str, object] = {}
 
 
 class _Trace(NamedTuple):
@@ -74,8 +76,10 @@ class Script:
         for name, value in self._objects_in(own, is_held).items():
             if ignored(name) or follows_the_state(own[name.partition("/")[0]], plain_entries, loops_around(frames)):
                 continue
+            if draws := form_of(value) is GENERATOR:
+                _saved_generators[name] = value
             # A generator may have drawn before the first step. A file may be written after the last save.
-            has_no_baseline = name not in self._first or form_of(value) is GENERATOR
+            has_no_baseline = name not in self._first or draws
             digest = _digest(value, is_held)
             is_suspect = self._first.setdefault(name, digest) != digest or is_a_writable_map(value)
             if is_suspect or (is_in_a_loop and has_no_baseline):
@@ -97,7 +101,7 @@ def note_differing(plan: Plan, saved: Traces, is_held: IsHeld, ignored: Ignored)
     now |= (part for root in roots for part in reach({root: now[root]}, claims=_Search(is_held)))
     for name, fields in saved.items():
         trace, (root, _, inner) = _Trace(*fields), name.partition("/")
-        if ignored(name) or (name in now and is_held(now[name])):
+        if ignored(name) or (name in now and (is_held(now[name]) or now[name] is _saved_generators.get(name))):
             continue
         if trace.digest == _UNREAD:
             plan.note("unlisted", root, inner, _VAST, exact=True)

@@ -102,6 +102,13 @@ def test_nothing_is_named_without_need(case, tmp_path):
     assert str(resumed(tmp_path, **SILENT[case])) == "Resumed exactly."
 
 
+def test_a_generator_that_lives_on_to_the_load_is_not_named(tmp_path):
+    cases = np.random.default_rng(0)
+    for _ in range(2):
+        ResumableState(Net()).save(tmp_path / "state")
+        assert cases.random() < 1 and str(ResumableState(Net()).load(tmp_path / "state")) == "Resumed exactly."
+
+
 def test_a_module_that_the_script_lets_go_of_is_freed(tmp_path):
     model, teacher = Net(), Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
