@@ -7,20 +7,17 @@ if its items then stay as they are.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from types import CodeType
-from typing import NamedTuple
 
 from .._generators import draws_unseeded
 from .deeds import works_in_place
 from .flow import Flow, flow_of
 from .interpreter import Effect, Role, is_generator, nested_codes
 from .stack import Expression, stacks_of
+from .writes import ADDS, COLLECTS, Write, is_part_of, writes_in, writes_to
 
-_COLLECTS = ("append", "appendleft", "add", "insert")
-_ADDS = (*_COLLECTS, "update", "setdefault", "extend")
-_REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 _ASKS = ("get", "setdefault")
 _SETTING = ("set", "use", "enable", "disable", "configure", "bind")
 _OF_ITS_FORM = ("shape", "size", "ndim", "dim", "dtype", "device")
@@ -39,14 +36,6 @@ _OF_SETTING_UP = {*_IS_SET_UP, "init", "ready", "loaded", "progress"}
 _OF_CACHES = {"cache", "cached", "caches", "memo", "memoized"}
 
 
-class _Write(NamedTuple):
-    place: int
-    target: Expression  # What is assigned, or whose method is called.
-    values: list[Expression]
-    method: str = ""
-    keys: Sequence[Expression] = ()
-
-
 class Writers:
     """Those among some code that assign a global or an attribute of this name, or put something into it."""
 
@@ -61,7 +50,7 @@ class Writers:
     @cached_property
     def _flows(self) -> list[Flow]:
         flows = (flow_of(it) for code in self._codes for it in nested_codes(code) if self._name in it.co_names)
-        return [flow for flow in flows if _writes_to(flow, self._name)]
+        return [flow for flow in flows if writes_to(flow, self._name)]
 
     @cached_property
     def fill_a_cache(self) -> bool:
@@ -82,11 +71,11 @@ class Writers:
             flow = flow_of(code)
             assigned = (pair for some in stacks_of(flow).assigned.values() for pair in some.items())
             items = {name for name, value in assigned if self._is_item(value, givers)}
-            filled = max((write.place for write in _writes_to(flow, self._name)), default=0)
-            edited = [write.target for write in _writes(flow, _ADDS) if write.place > filled]
+            filled = max((write.place for write in writes_to(flow, self._name)), default=0)
+            edited = [write.target for write in writes_in(flow, ADDS) if write.place > filled]
             later = (at for at, it in enumerate(flow.instructions) if it.role is Role.UPDATE and at > filled)
             edited += (target for at in later for target in stacks_of(flow).operands(at)[:1])
-            if any(_is_part_of(target, name) for target in edited for name in items | givers):
+            if any(is_part_of(target, name) for target in edited for name in items | givers):
                 return True
         return False
 
@@ -105,7 +94,7 @@ class Writers:
         for flow in self._flows:
             code = flow.code
             arguments = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self", "cls"}
-            for sources in (_beyond_its_key(flow, write) for write in _writes_to(flow, self._name)):
+            for sources in (_beyond_its_key(flow, write) for write in writes_to(flow, self._name)):
                 variables = {it.detail for it in sources if it.effect is Effect.VARIABLE}
                 if variables & arguments or self._may_change(flow, sources):
                     return True
@@ -147,7 +136,7 @@ class Writers:
     @cached_property
     def note_an_event(self) -> bool:
         """Whether they only assign constants, and none is called like a setter."""
-        values = (value for flow in self._flows for write in _writes_to(flow, self._name) for value in write.values)
+        values = (value for flow in self._flows for write in writes_to(flow, self._name) for value in write.values)
         return bool(self._flows) and not self._has_a_setter and all(it.effect is Effect.CONSTANT for it in values)
 
     @cached_property
@@ -157,7 +146,7 @@ class Writers:
     @cached_property
     def set_it_for_a_while(self) -> bool:
         """As a context manager does, which the code enters again."""
-        sets_it_back = (is_generator(it.code) and len(_writes_to(it, self._name)) > 1 for it in self._flows)
+        sets_it_back = (is_generator(it.code) and len(writes_to(it, self._name)) > 1 for it in self._flows)
         has_a_manager = any(sets_it_back) or any(it.code.co_name == "__exit__" for it in self._flows)
         return has_a_manager and not self._has_a_setter
 
@@ -175,49 +164,22 @@ def is_a_setters_name(name: str) -> bool:
     return name.lstrip("_").partition("_")[0] in _SETTING
 
 
-def edited_by(code: CodeType) -> Iterator[str]:
-    """The variables of which it assigns a part, or on which it calls a method that works in place."""
-    for whole in (write.target for write in _writes(flow_of(code), (*_ADDS, *_REMOVES))):
-        while whole.operands:
-            whole = whole.operands[0]
-        yield str(whole)
-
-
-def _writes(flow: Flow, methods: tuple[str, ...]) -> Iterator[_Write]:
-    stacks = stacks_of(flow)
-    for at, instruction in enumerate(flow.instructions):
-        operands = stacks.operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []
-        called = operands[0].detail if operands and operands[0].effect is Effect.ATTRIBUTE else ""
-        if instruction.role is Role.WRITE and len(operands) > 1:
-            part = Expression(Effect.ATTRIBUTE, "".join(instruction.mentions), operands[1:2])
-            yield _Write(at, part, operands[:1], keys=operands[2:])
-        elif called in methods or works_in_place(called):
-            first_value = 1 + (called == "setdefault")
-            yield _Write(at, operands[0].operands[0], operands[first_value:], called, operands[1:first_value])
-        assigned = (pair for pair in stacks.assigned.get(at, {}).items() if pair[0] not in flow.local_names)
-        yield from (_Write(at, Expression(Effect.VARIABLE, name), [value]) for name, value in assigned)
-
-
-def _writes_to(flow: Flow, name: str) -> list[_Write]:
-    return [write for write in _writes(flow, _ADDS) if _is_part_of(write.target, name)]
-
-
 def _makes_what_is_missing(flow: Flow, name: str) -> bool:
     """It asks first, and neither draws nor builds on what is there, as a count or a running mean does."""
 
     def reads_it(value: Expression) -> bool:
-        return _is_part_of(value, name) or any(map(reads_it, value.operands))
+        return is_part_of(value, name) or any(map(reads_it, value.operands))
 
     always, names = flow.unconditional(range(len(flow.instructions))), flow.code.co_names
-    for write in _writes_to(flow, name):
-        collects = write.method in _COLLECTS or works_in_place(write.method)
+    for write in writes_to(flow, name):
+        collects = write.method in COLLECTS or works_in_place(write.method)
         is_blind = write.place in always and write.method != "setdefault" and "KeyError" not in names
         if collects or is_blind or any(map(reads_it, write.values)):
             return False
     return _asks(flow, name) and not draws_unseeded(names)
 
 
-def _beyond_its_key(flow: Flow, write: _Write) -> list[Expression]:
+def _beyond_its_key(flow: Flow, write: Write) -> list[Expression]:
     """What the value is made of, also by way of local variables. A shape, a type and a device are taken to stay."""
     assigned = [pair for some in stacks_of(flow).assigned.values() for pair in some.items()]
 
@@ -246,13 +208,6 @@ def _with_values(expression: Expression) -> list[Expression]:
     return [operands[0], *operands[2:]] if is_a_method and _TAKES_A_FORM.fullmatch(operands[0].detail) else operands
 
 
-def _is_part_of(expression: Expression, name: str) -> bool:
-    """Or the thing itself."""
-    is_it = expression.effect in (Effect.VARIABLE, Effect.ATTRIBUTE) and expression.detail == name
-    wholes = expression.operands[:1] if expression.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.CALL) else []
-    return is_it or any(_is_part_of(whole, name) for whole in wholes)
-
-
 def _asks(flow: Flow, name: str) -> bool:
     for at, instruction in enumerate(flow.instructions):
         operands, sign = stacks_of(flow).operands(at), str(instruction.detail)
@@ -262,6 +217,6 @@ def _asks(flow: Flow, name: str) -> bool:
             asked = operands * (sign in _ASKS)
         else:
             asked = operands * (sign in ("in", "not in", "is", "is not", "not", "bool") or sign.startswith("IF_"))
-        if any(_is_part_of(it, name) for it in asked):
+        if any(is_part_of(it, name) for it in asked):
             return True
     return "KeyError" in flow.code.co_names

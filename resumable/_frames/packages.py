@@ -17,10 +17,11 @@ from .._compat.bookkeeping import is_runtime
 from .._generators import is_generator_class, is_global_generator
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.forms import FIXED, form_of
-from .caches import Writers, edited_by, is_a_setters_name
+from .caches import Writers, is_a_setters_name
 from .flow import flow_of
 from .interpreter import Role, assigned_attributes, assigns_globals, nested_codes
 from .variables import UNBOUND, codes_of, functions_of
+from .writes import edited_by
 
 
 class Attribute(NamedTuple):

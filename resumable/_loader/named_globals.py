@@ -21,8 +21,11 @@ _MAKING_A_SAMPLE = (*_READING, "__call__", "forward")
 
 
 def generators_in_use(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:
-    in_use = objects_in_use(roots, plain).items()
-    return {name: value for name, value in in_use if is_generator(value) and not is_global_generator(value)}
+    return generators_among(objects_in_use(roots, plain))
+
+
+def generators_among(objects: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in objects.items() if is_generator(value) and not is_global_generator(value)}
 
 
 def generators_of_packages(roots: Mapping[str, Any], plain: Iterable[object]) -> dict[str, Any]:

@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._compat.loaders import forget_being_a_worker
 from .._errors import UserCodeError, user_code
-from .._generators import get_state, global_states, is_generator, is_global_generator, set_global_states
+from .._generators import get_state, global_states, set_global_states
 from .digest import digest
-from .named_globals import may_draw, objects_in_use
+from .named_globals import generators_among, may_draw, objects_in_use
 from .randomness import seed_all
 from .reader import TrackedStream, iterate_from, own_states
 from .scope import has_state
@@ -81,7 +81,7 @@ class Trial(Dataset[str | None]):
         self._tracked = TrackedStream(self.dataset, self.collate_fn, Owner(), {"loader": self.loader}, in_worker=True)
         objects = objects_in_use(roots := {"dataset": self.dataset, "collate_fn": self.collate_fn}, ())
         self._may_draw = may_draw(objects, roots)
-        self._own = [it for it in objects.values() if is_generator(it) and not is_global_generator(it)]
+        self._own = list(generators_among(objects).values())
         most = BEFORE + _AFTER + _SEARCHED * self._may_draw
         self._keys = None if self.indices is None else list(islice(items_of(iter(self.indices)), most))
         self._built, self._seeds = self._tracked.begin_pass(), global_states()

@@ -1,0 +1,58 @@
+"""Where some code assigns a variable or an attribute, or changes what it holds in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import NamedTuple
+
+from .deeds import works_in_place
+from .flow import Flow, flow_of
+from .interpreter import Effect, Role
+from .stack import Expression, stacks_of
+
+COLLECTS = ("append", "appendleft", "add", "insert")
+ADDS = (*COLLECTS, "update", "setdefault", "extend")
+_REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
+
+
+class Write(NamedTuple):
+    place: int
+    target: Expression  # What is assigned, or whose method is called.
+    values: list[Expression]
+    method: str = ""
+    keys: Sequence[Expression] = ()
+
+
+def edited_by(code: CodeType) -> Iterator[str]:
+    """The variables of which it assigns a part, or on which it calls a method that works in place."""
+    for whole in (write.target for write in writes_in(flow_of(code), (*ADDS, *_REMOVES))):
+        while whole.operands:
+            whole = whole.operands[0]
+        yield str(whole)
+
+
+def writes_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[Write]:
+    stacks = stacks_of(flow)
+    for at, instruction in enumerate(flow.instructions):
+        operands = stacks.operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []
+        called = operands[0].detail if operands and operands[0].effect is Effect.ATTRIBUTE else ""
+        if instruction.role is Role.WRITE and len(operands) > 1:
+            part = Expression(Effect.ATTRIBUTE, "".join(instruction.mentions), operands[1:2])
+            yield Write(at, part, operands[:1], keys=operands[2:])
+        elif called in methods or works_in_place(called):
+            first_value = 1 + (called == "setdefault")
+            yield Write(at, operands[0].operands[0], operands[first_value:], called, operands[1:first_value])
+        assigned = (pair for pair in stacks.assigned.get(at, {}).items() if pair[0] not in flow.local_names)
+        yield from (Write(at, Expression(Effect.VARIABLE, name), [value]) for name, value in assigned)
+
+
+def writes_to(flow: Flow, name: str) -> list[Write]:
+    return [write for write in writes_in(flow, ADDS) if is_part_of(write.target, name)]
+
+
+def is_part_of(expression: Expression, name: str) -> bool:
+    """Or the thing itself."""
+    is_it = expression.effect in (Effect.VARIABLE, Effect.ATTRIBUTE) and expression.detail == name
+    wholes = expression.operands[:1] if expression.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.CALL) else []
+    return is_it or any(is_part_of(whole, name) for whole in wholes)
