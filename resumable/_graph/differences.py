@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import marshal
 import os
 import re
 import time
@@ -13,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from .._compat.sets import layout_of
 from .._secrets import has_credential_form
@@ -35,6 +37,7 @@ from .holders import Holder, MappingForm, ModuleForm, Slots
 from .walk import Graph, Node, without
 from .wrappers import unwrapped
 
+_CORPUS = 1 << 16  # From this length on, a text is compared.
 MODE = "training"
 _YEAR = 365 * 24 * 3600
 _STARTED = time.monotonic()
@@ -175,9 +178,23 @@ def is_setting(node: Node, key: Any, value: object) -> bool:
     return not is_process_id(value) and not is_address(value) and not is_clock(label, value)
 
 
+def _is_corpus(value: object) -> bool:
+    return type(value) in (str, bytes) and len(value) >= _CORPUS  # type: ignore[arg-type]
+
+
+def stand_in(value: Any) -> Any:
+    """What a checkpoint has of a constant. No secret can be guessed from the digest of a text as long as a corpus."""
+    if not _is_corpus(value):
+        return value
+    return f"<a text of length {len(value):,}, {xxh3_64_hexdigest(marshal.dumps(value, 2))}>"
+
+
 def constants_of(node: Node, slots: Slots, keys: Collection[Any], *, with_items: bool) -> dict[str, Any]:
     """By label, the settings among these unchanged slots. A short list of numbers is one, under the empty label."""
     constants = {str(key): slots.fields[key] for key in keys if is_setting(node, key, slots.fields[key])}
+    constants |= {
+        str(key): stand_in(slots.fields[key]) for key in keys if is_leaf(key) and _is_corpus(slots.fields[key])
+    }
     is_sequence = isinstance(node.form, Holder) and isinstance(node.value, (list, tuple))
     if (
         with_items

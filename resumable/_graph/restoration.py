@@ -21,7 +21,7 @@ from .built import Built
 from .changes import Changes, Edit
 from .classes import is_users
 from .columns import unpacked
-from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched
+from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched, stand_in
 from .forms import CONTENTS, TENSOR, is_handle, is_leaf, same_leaf
 from .holders import Form, Holder, ModuleForm, Slots
 from .long import LONG, LongBaseline
@@ -365,7 +365,7 @@ class Restoration:
         live = {str(key): value for key, value in fields.items() if is_leaf(key)}
         live |= {"": tuple(items)} if "" in saved and "" not in live else {}
         for label, was in saved.items():
-            now, name = live.get(label, was), (node.prefix + label) if label else node.name
+            now, name = stand_in(live.get(label, was)), (node.prefix + label) if label else node.name
             if _is_same_number(was, now) or self._is_left(name) or is_clock(label, now) or is_handle(now):
                 continue
             if was is None and not is_number(now):

@@ -335,6 +335,15 @@ def test_prefer_decides_where_both_have_changed_a_value(prefer, expected, path):
     assert (live.noise.level, report.exact, len(said)) == (expected, prefer != "code", prefer == "auto")
 
 
+@pytest.mark.parametrize(
+    ("last", "said"), [("a", "Resumed exactly."), ("b", "Resumed, but the code has changed data/text.")]
+)
+def test_a_text_as_long_as_a_corpus_is_compared_and_not_stored(path, last, said):
+    ResumableState(data=Bag(text="corpus " * 10_000 + "a")).save(path)
+    assert str(ResumableState(data=Bag(text="corpus " * 10_000 + last)).load(path)).splitlines()[0] == said
+    assert b"corpus" not in path.read_bytes()
+
+
 def test_an_unchanged_string_is_not_stored_even_where_it_has_moved(path):
     saved, live = (
         ResumableState(bag=Bag(key=key, row=[key[:5], 0], headers={"k": key})) for key in ("hunter22", "swordfish")
