@@ -167,6 +167,18 @@ def test_a_file_that_the_script_never_resumes_from_is_passed_over(verdict_on):
     assert (verdict.verdict, verdict.stop) == ("exact", 8)
 
 
+def test_so_is_all_that_a_script_with_a_loop_saves_beside_it(verdict_on):
+    text = """import sys, torch, resumable
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters())
+for epoch in resumable.loop(range(50), "runs/a", every_steps=20):
+    optimizer.zero_grad(), model(torch.randn(8, 4)).square().mean().backward(), optimizer.step()
+    torch.save(model.state_dict(), f"{sys.argv[1]}/{epoch}.pt")
+"""
+    verdict = verdict_on(Script(text), after=None)
+    assert (verdict.verdict, verdict.stop) == ("exact", 20)
+
+
 def test_a_thread_that_saves_late_counts_for_the_step_that_started_it(verdict_on):
     late = (
         "__import__('threading').Thread(target=lambda s: [time.sleep(0.2), save_file(s, f'{out}/model.safetensors')], "

@@ -87,7 +87,8 @@ class Probe:
         self._engines: set[Engine] = set()
         self._is_adopted = False
         self._errands: list[threading.Thread | Future[Any]] = []
-        guard.on_write, guard.on_read = self._recorder.wrote, self._recorder.read
+        self._has_a_run = self._is_saving_a_state = False
+        guard.on_write, guard.on_read = self._wrote, self._recorder.read
 
         @_wrap(Optimizer, "__init__")
         def build(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -96,6 +97,11 @@ class Probe:
                 guard.has_optimizer = True
                 journal.note("training")
                 self._watch_steps()
+
+    def _wrote(self, path: Path) -> None:
+        """A script with a `Run` or a `loop` resumes from that, whatever else it saves, unless told otherwise."""
+        if self._is_saving_a_state or not self._has_a_run or self._plan.needs:
+            self._recorder.wrote(path)
 
     def _watch_steps(self) -> None:
         """Not before there is an optimizer, since `torch.compiler.disable` makes slow imports."""
@@ -150,8 +156,12 @@ class Probe:
             if not isinstance(location, LocalPath):
                 self._guard.refuse("write", location)
             self._engines.add(engine)
-            with self._guard.saving(location.path):
-                return original(engine, location, *args, **kwargs)
+            self._is_saving_a_state = True
+            try:
+                with self._guard.saving(location.path):
+                    return original(engine, location, *args, **kwargs)
+            finally:
+                self._is_saving_a_state = False
 
     def watch_runs(self) -> None:
         """A run's folder moves into the scratch folder. One that saves by the clock is made to save early."""
@@ -175,6 +185,7 @@ class Probe:
                 moved[old] = directory = next(known, self._plan.out / f"run-{xxh3_64_hexdigest(os.fsencode(old))[:8]}")
                 options["storage_options"] = None
             original(run, directory, *args, **options)
+            self._has_a_run = True
             if options.get("every_seconds") and not options.get("every_steps"):
                 timed.add(id(run))
 
