@@ -56,6 +56,7 @@ def _beside_a_save(setup: Setup, state: ResumableState[Any, Any, Any]) -> Iterat
     def walk() -> Any:
         changes = engine.registry.tracker.changes(entries, captured, ())
         engine.registry.tracker.changed_globals(entries, changes, Ignored())
+        engine.registry.tracker.script_traces(entries, Ignored())
         return encode(Snapshot({CHANGES: SavedChanges(changes.stored())}))
 
     def pause() -> float:

@@ -198,9 +198,9 @@ class Flow:
                 return place
         return 0
 
-    def is_in_a_cycle(self, place: int) -> bool:
+    def is_in_a_cycle(self, place: int, avoiding: Collection[int] = ()) -> bool:
         """Whether a loop of any kind can come back to it."""
-        return place in self.reachable(place)
+        return place in self.reachable(place, ends=avoiding)
 
     def assigns_in_cycle(self, name: str, place: int) -> bool:
         """Whether the name is assigned on some way from this place back to it."""

@@ -84,6 +84,13 @@ class LongBaseline:
         return self.digest_of(container, seen := Seen()) == self.digest and seen.order == self._order
 
 
+def _at_once(container: Any) -> Iterable[Any]:
+    """Its items, copied in C. Another thread may add one meanwhile, and only a list's iterator puts up with that."""
+    if isinstance(container, dict):
+        return zip(list(dict.keys(container)), list(dict.values(container)), strict=False)
+    return container if isinstance(container, (list, tuple)) else list(container)
+
+
 def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
     rest = iter(items)
     while some := list(islice(rest, _ITEMS_AT_ONCE)):
@@ -103,7 +110,7 @@ def _flat_bytes(values: list[Any]) -> bytes:
 
 def long_digest(container: Any, outer: Seen | None = None, depth: int = 0) -> str | None:
     """None if it holds more than plain data, simple objects, arrays and constant tensors."""
-    items = dict.items(container) if isinstance(container, dict) else container
+    items = _at_once(container)
     whole, unordered, seen = xxh3_64(), [], Seen()
     seen.numbers[id(container)] = -1
     try:

@@ -6,7 +6,8 @@ A checkpoint has a digest of each that training may have changed, and a load nam
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from types import FunctionType
+from itertools import islice
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -18,17 +19,20 @@ from .._compat.modules import is_module
 from .._distributed.group import world
 from .._frames import Variable, users_frames, variables
 from .._frames.flow import flow_of, place_of
+from .._frames.interpreter import Role
 from .._frames.origins import follows_the_state, loops_around
-from .._graph import Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
+from .._frames.stack import stacks_of
+from .._graph import Claims, Ignored, describe, is_clock, is_handle, is_leaf, is_users, reach
 from .._graph.contents import is_a_vast_map, is_a_writable_map
 from .._graph.forms import GENERATOR, form_of
+from .._graph.holders import MappingForm, SequenceForm
 from .._graph.long import LONG
 from .._plan.plan import Plan
 from .scheduler.entry import SchedulerEntry
 
 IsHeld = Callable[[object], bool]  # Says whether something else looks after an object.
 Traces = dict[str, list[Any]]  # By name, the fields of a `_Trace`.
-_UNREAD = ""  # In place of a digest.
+_UNREAD, _MADE_BY_TRAINING = "", "new"  # In place of a digest.
 _VAST = "is a writable memory map, too large to be read at each save; open it read-only if training leaves it alone"
 _CURE = "add it to the state, or pass ignore if your code restores it"
 # By name, the last that a save of this process has seen. One that lives on to a load has not started anew.
@@ -49,10 +53,7 @@ class _Search(Claims):
         self._is_held = is_held
 
     def is_closed(self, value: Any) -> bool:
-        cls = type(value)
-        is_long = cls in (list, tuple, dict, set) and len(value) >= LONG
-        is_data = is_long and not _is_stateful(next(iter(value.values() if cls is dict else value)))
-        return is_data or _is_code(value) or is_trainer(cls) or self._is_held(value)
+        return _is_data(value) or _is_bare_code(value) or is_trainer(type(value)) or self._is_held(value)
 
 
 class Script:
@@ -61,28 +62,32 @@ class Script:
     def __init__(self, counts: Callable[[Any], bool] | None = None) -> None:
         self._counts = counts or _is_stateful
         self._first: dict[str, str] = {}  # By name, each digest at the first step or save that found the object.
+        self._has_begun = False
 
     def begin(self, is_held: IsHeld) -> None:
         """Before the first step, when the script has built what it trains with."""
         found = self._objects_in({name: it for name, it in _variables().items() if it.is_live}, is_held)
         self._first = {name: _digest(value, is_held) for name, value in found.items()} | self._first
+        self._has_begun = True
 
     def traces(self, plain_entries: Collection[str], is_held: IsHeld, ignored: Ignored) -> Traces:
         """At a save. Inside a loop, only what the program may still read counts."""
         frames, found = users_frames(), Traces()
-        is_in_a_loop = any(flow_of(frame.f_code).is_in_a_cycle(place_of(frame)) for frame in frames)
-        wanted = ((name, it) for name, it in _variables().items() if not ignored(name))
-        own = {name: it for name, it in wanted if not is_in_a_loop or (it.is_live and not it.is_for_later_cells)}
-        for name, value in self._objects_in(own, is_held).items():
+        looping = next((it for it in reversed(frames) if flow_of(it.f_code).is_in_a_cycle(place_of(it))), None)
+        own = {name: it for name, it in _variables().items() if not ignored(name)}
+        drawn = (it for it in own.values() if looping and form_of(it.value) is GENERATOR)
+        seeded = {id(it.value) for it in drawn if looping and _is_seeded_anew(it, looping)}
+        own = {name: it for name, it in own.items() if not looping or (it.is_live and not it.is_for_later_cells)}
+        for name, value in self._objects_in(own, lambda value: id(value) in seeded or is_held(value)).items():
             if ignored(name) or follows_the_state(own[name.partition("/")[0]], plain_entries, loops_around(frames)):
                 continue
-            if draws := form_of(value) is GENERATOR:
+            if form_of(value) is GENERATOR:
                 _saved_generators[name] = value
-            # A generator may have drawn before the first step. A file may be written after the last save.
-            has_no_baseline = name not in self._first or draws
-            digest = _digest(value, is_held)
-            is_suspect = self._first.setdefault(name, digest) != digest or is_a_writable_map(value)
-            if is_suspect or (is_in_a_loop and has_no_baseline):
+            is_new, digest = name not in self._first, _digest(value, is_held)
+            first = self._first.setdefault(name, _MADE_BY_TRAINING if looping and self._has_begun else digest)
+            is_suspect = first != digest or is_a_writable_map(value)  # A file may be written after the last save.
+            # The others are small, and may have drawn or stepped before the first step of an entry.
+            if is_suspect or (looping and (is_new or not issubclass(type(value), Module))):
                 found[name] = list(_Trace(digest, world()[0], is_suspect))
         return found
 
@@ -133,11 +138,34 @@ def _variables() -> dict[str, Variable]:
     for name, variable in variables(users_frames()).items():
         short = name.rpartition(":")[2].removeprefix("__main__.")
         found[name if short in found else short] = variable
-    return {name: it for name, it in found.items() if it.is_bound and not (is_leaf(it.value) or _is_code(it.value))}
+    return {
+        name: it for name, it in found.items() if it.is_bound and not (is_leaf(it.value) or _is_bare_code(it.value))
+    }
 
 
-def _is_code(value: Any) -> bool:
-    return issubclass(type(value), (FunctionType, type))
+def _is_data(value: Any) -> bool:
+    """A long container, going by its first item."""
+    form = form_of(value)
+    if not isinstance(form, (MappingForm, SequenceForm)) or form.native.__len__(value) < LONG:
+        return False
+    items = dict.values(value) if isinstance(form, MappingForm) else form.native.__iter__(value)
+    return not any(map(_is_stateful, list(islice(items, 1))))
+
+
+def _is_bare_code(value: Any) -> bool:
+    """A package's function or class, or a function that has neither a closure nor defaults."""
+    if type(value) is FunctionType:
+        return not (is_users(value.__code__) and (value.__closure__ or value.__defaults__ or value.__kwdefaults__))
+    return issubclass(type(value), type) and not is_users(value)
+
+
+def _is_seeded_anew(variable: Variable, frame: FrameType) -> bool:
+    """Whether this generator is assigned or seeded on every way from this frame's place round its loop."""
+    flow, seeds = flow_of(frame.f_code), {f"{variable.bare}.{method}" for method in ("seed", "manual_seed")}
+    calls = (at for at, it in enumerate(flow.instructions) if it.role is Role.CALL)
+    places = {at for at in calls if seeds.intersection(map(str, stacks_of(flow).operands(at)[:1]))}
+    places.update(at for at, it in enumerate(flow.instructions) if (variable.bare, True) in it.accesses)
+    return not flow.is_in_a_cycle(place_of(frame), avoiding=places)
 
 
 def _digest(value: Any, is_held: IsHeld) -> str:

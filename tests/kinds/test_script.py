@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import threading
 import types
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -40,7 +42,14 @@ MAP = "bank = np.memmap(folder / 'map', mode='r+' if (folder / 'map').exists() e
 
 
 def resumed(folder, setup="", after="", body="", last="", in_loop=True, ignore=()):
-    names = {"copy": copy, "np": np, "torch": torch, "types": types, "ResumableState": ResumableState}
+    names = {
+        "__name__": "__main__",
+        "copy": copy,
+        "np": np,
+        "torch": torch,
+        "types": types,
+        "ResumableState": ResumableState,
+    }
     names |= {"Net": Net, "loss_of": loss_of, "folder": folder, "in_loop": in_loop, "ignore": ignore}
     exec(SCRIPT.format(setup=setup, after=after, body=body, last=last), names)
     names["main"]()
@@ -54,6 +63,10 @@ NAMED = {
     "schedule": {"after": "schedule = torch.optim.lr_scheduler.StepLR(optimizer, 9)", "body": "schedule.step()"},
     "game/dice": {"setup": "game = types.SimpleNamespace(dice=np.random.default_rng(0))", "body": "game.dice.random()"},
     "dice/999": {"setup": "dice = [torch.Generator() for _ in range(1000)]", "body": "dice[999].manual_seed(5)"},
+    "late": {"setup": "late = None", "body": "if state.step: late = Net()\n        print(late)"},
+    "draw/dice": {"setup": "draw = (lambda dice: lambda: dice.random())(np.random.default_rng(0))", "body": "draw()"},
+    "Noise/dice": {"setup": "class Noise: dice = np.random.default_rng(0)", "body": "Noise.dice.random()"},
+    "rare": {"setup": "rare = torch.Generator()", "body": "state.step or rare.manual_seed(1); print(rare)"},
     "bank": {"setup": MAP, "body": "bank[0] += 1", "last": "bank[1] += 1"},
 }
 SILENT = {
@@ -62,6 +75,10 @@ SILENT = {
     "a wrapper of an entry": {"setup": "both = torch.nn.Sequential(model)", "body": "both.train()"},
     "a generator of one step": {
         "body": "dice = torch.Generator().manual_seed(state.step); torch.rand(1, generator=dice)"
+    },
+    "one that each step seeds": {
+        "setup": "dice = torch.Generator(); held = [dice]",
+        "body": "dice.manual_seed(state.step); print(held)",
     },
     "one that made the data": {"after": "dice = np.random.default_rng(0); data = dice.random(3)", "body": "data.sum()"},
     "one seeded from the state": {"after": "dice = np.random.default_rng(state.step)", "body": "dice.random()"},
@@ -107,6 +124,26 @@ def test_a_generator_that_lives_on_to_the_load_is_not_named(tmp_path):
     for _ in range(2):
         ResumableState(Net()).save(tmp_path / "state")
         assert cases.random() < 1 and str(ResumableState(Net()).load(tmp_path / "state")) == "Resumed exactly."
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_another_thread_may_add_to_a_long_container(is_listed, tmp_path):
+    replay, done = deque([(np.zeros(4), 1.0)] * 20_000, maxlen=20_000), threading.Event()
+
+    def act():
+        while not done.wait(0.0001):
+            replay.append((np.zeros(4), 1.0))
+
+    (actor := threading.Thread(target=act)).start()
+    try:
+        model = Net()
+        model.replay = replay if is_listed else None
+        state = ResumableState(model, torch.optim.SGD(model.parameters(), 0.1))
+        state.optimizer.step()
+        state.save(tmp_path / "state")
+    finally:
+        done.set(), actor.join()
+    assert state.load(tmp_path / "state").found and len(replay) == 20_000
 
 
 def test_a_module_that_the_script_lets_go_of_is_freed(tmp_path):
