@@ -1,7 +1,8 @@
 """What finding the changes adds to building a state, to a save and to the file.
 
 It is measured in GPT-2 small, in a dataset of listed samples, and at ten times the objects. A long list is hashed when
-the state is built, and a save only checks that it holds the same items.
+the state is built, and a save only checks that it holds the same items. That save also reads the model, which its state
+does not list.
 """
 
 from __future__ import annotations

@@ -5,11 +5,14 @@ A checkpoint has a digest of each that training may have changed, and a load nam
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from numpy import ndarray
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from xxhash import xxh3_64_hexdigest
@@ -22,7 +25,9 @@ from .._frames.flow import flow_of, place_of
 from .._frames.interpreter import Role
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.stack import stacks_of
+from .._frames.variables import Namespace
 from .._graph import Claims, Ignored, describe, is_clock, is_handle, is_leaf, is_users, reach
+from .._graph.classes import is_standard
 from .._graph.contents import is_a_vast_map, is_a_writable_map
 from .._graph.forms import GENERATOR, form_of
 from .._graph.holders import MappingForm, SequenceForm
@@ -63,10 +68,13 @@ class Script:
         self._counts = counts or _is_stateful
         self._first: dict[str, str] = {}  # By name, each digest at the first step or save that found the object.
         self._has_begun = False
+        # Most of a project holds no such object, and is searched only once.
+        self._modules: list[str] | None = None  # Those that hold one.
+        self._barren: dict[int, type] = {}  # By id, the classes of the packages' objects and of code that hold none.
 
     def begin(self, is_held: IsHeld) -> None:
         """Before the first step, when the script has built what it trains with."""
-        found = self._objects_in({name: it for name, it in _variables().items() if it.is_live}, is_held)
+        found = self._objects_in({name: it for name, it in self._own(is_held).items() if it.is_live}, is_held)
         self._first = {name: _digest(value, is_held) for name, value in found.items()} | self._first
         self._has_begun = True
 
@@ -74,7 +82,7 @@ class Script:
         """At a save. Inside a loop, only what the program may still read counts."""
         frames, found = users_frames(), Traces()
         looping = next((it for it in reversed(frames) if flow_of(it.f_code).is_in_a_cycle(place_of(it))), None)
-        own = {name: it for name, it in _variables().items() if not ignored(name)}
+        own = {name: it for name, it in self._own(is_held).items() if not ignored(name)}
         drawn = (it for it in own.values() if looping and form_of(it.value) is GENERATOR)
         seeded = {id(it.value) for it in drawn if looping and _is_seeded_anew(it, looping)}
         own = {name: it for name, it in own.items() if not looping or (it.is_live and not it.is_for_later_cells)}
@@ -91,12 +99,36 @@ class Script:
                 found[name] = list(_Trace(digest, world()[0], is_suspect))
         return found
 
+    def _own(self, is_held: IsHeld) -> dict[str, Variable]:
+        """The variables that are worth searching."""
+        if self._modules is not None:
+            namespaces = [frame.f_globals for frame in users_frames()]
+            namespaces += (vars(sys.modules[name]) for name in self._modules if name in sys.modules)
+            return _variables(list({id(it): it for it in namespaces}.values()))
+        own = {name: it for name, it in _variables().items() if self._search(name, it.value, is_held)}
+        self._modules = [str(it.owner.get("__name__")) for it in own.values() if isinstance(it.owner, dict)]
+        return own
+
     def _objects_in(self, own: Mapping[str, Variable], is_held: IsHeld) -> dict[str, Any]:
-        """By name, the outermost ones that these variables reach."""
-        roots = {name: it.value for name, it in own.items() if not is_handle(it.value)}
-        reached = reach(roots, claims=_Search(lambda value: is_held(value) or self._counts(value)))
-        found = ((name, value) for name, value in reached if not name.endswith("<wrapper>"))
-        return {name: value for name, value in found if self._counts(value) and not is_held(value)}
+        """Each under one name, which is a variable's own if it has one."""
+        found = [pair for name, it in own.items() for pair in self._search(name, it.value, is_held)]
+        by_id = dict[int, tuple[str, Any]]()
+        for name, value in sorted(found, key=lambda it: "/" in it[0]):
+            by_id.setdefault(id(value), (name, value))
+        return dict(by_id.values())
+
+    def _search(self, root: str, value: Any, is_held: IsHeld) -> list[tuple[str, Any]]:
+        """The outermost objects that count among those that a variable reaches."""
+
+        def is_left(it: Any) -> bool:
+            return self._barren.get(id(it)) is type(it) or is_held(it)
+
+        if is_left(value) or is_handle(value):
+            return []
+        reached = list(reach({root: value}, claims=_Search(lambda it: is_left(it) or self._counts(it))))
+        found = [(name, it) for name, it in reached if not (name.endswith(">") or is_left(it)) and self._counts(it)]
+        self._barren |= {id(it): type(it) for _, it in reached if not found and not is_left(it) and _is_set_up(it)}
+        return found
 
 
 def note_differing(plan: Plan, saved: Traces, is_held: IsHeld, ignored: Ignored) -> None:
@@ -132,10 +164,10 @@ def _is_stateful(value: Any) -> bool:
     return is_a_writable_map(value) or bool(trained_kind(value))
 
 
-def _variables() -> dict[str, Variable]:
+def _variables(namespaces: Sequence[Namespace] | None = None) -> dict[str, Variable]:
     """Those that hold an object, without their function's name unless an outer variable is called the same."""
     found = dict[str, Variable]()
-    for name, variable in variables(users_frames()).items():
+    for name, variable in variables(users_frames(), namespaces).items():
         short = name.rpartition(":")[2].removeprefix("__main__.")
         found[name if short in found else short] = variable
     return {
@@ -150,6 +182,13 @@ def _is_data(value: Any) -> bool:
         return False
     items = dict.values(value) if isinstance(form, MappingForm) else form.native.__iter__(value)
     return not any(map(_is_stateful, list(islice(items, 1))))
+
+
+def _is_set_up(value: Any) -> bool:
+    """Code, or a package's object. Unlike the user's own objects and containers, it is seldom given a new part."""
+    cls = type(value)
+    is_a_packages = not (is_standard(cls) or is_users(cls) or issubclass(cls, (Tensor, ndarray)))
+    return is_a_packages or issubclass(cls, (type, FunctionType))
 
 
 def _is_bare_code(value: Any) -> bool:

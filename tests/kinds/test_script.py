@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -66,6 +67,10 @@ NAMED = {
     "late": {"setup": "late = None", "body": "if state.step: late = Net()\n        print(late)"},
     "draw/dice": {"setup": "draw = (lambda dice: lambda: dice.random())(np.random.default_rng(0))", "body": "draw()"},
     "Noise/dice": {"setup": "class Noise: dice = np.random.default_rng(0)", "body": "Noise.dice.random()"},
+    "loader/generator": {
+        "setup": "dice = torch.Generator(); loader = torch.utils.data.DataLoader(range(2), generator=dice)",
+        "body": "list(loader)",
+    },
     "rare": {"setup": "rare = torch.Generator()", "body": "state.step or rare.manual_seed(1); print(rare)"},
     "bank": {"setup": MAP, "body": "bank[0] += 1", "last": "bank[1] += 1"},
 }
@@ -108,6 +113,16 @@ def test_so_too_after_a_single_save_behind_the_loop(name, tmp_path):
 def test_so_too_a_generator_that_drew_only_before_the_first_step(tmp_path):
     setup, body = "dice = np.random.default_rng(0)", "state.step == 9 and dice.random()"
     assert "no entry holds dice." in str(resumed(tmp_path, setup, after="order = dice.permutation(9)", body=body))
+
+
+def test_so_too_in_another_module_of_the_users(tmp_path, monkeypatch):
+    (tmp_path / "noise.py").write_text("import random\ndice = random.Random(0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    setup = "import importlib, noise; importlib.reload(noise)"
+    try:
+        assert "no entry holds noise.dice." in str(resumed(tmp_path, setup, body="noise.dice.random()"))
+    finally:
+        del sys.modules["noise"]
 
 
 def test_a_map_that_is_first_written_after_the_last_save_is_named(tmp_path):
