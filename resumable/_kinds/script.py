@@ -20,9 +20,9 @@ from xxhash import xxh3_64_hexdigest
 from .._compat.bookkeeping import is_trainer
 from .._compat.modules import is_module
 from .._distributed.group import world
-from .._frames import Variable, users_frames, variables
+from .._frames import Variable, users_frames, users_namespaces, variables
 from .._frames.flow import flow_of, place_of
-from .._frames.interpreter import Role
+from .._frames.interpreter import Role, get_locals
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.stack import stacks_of
 from .._frames.variables import Namespace
@@ -31,17 +31,19 @@ from .._graph.classes import is_standard
 from .._graph.contents import is_a_vast_map, is_a_writable_map
 from .._graph.forms import GENERATOR, form_of
 from .._graph.holders import MappingForm, SequenceForm
-from .._graph.long import LONG
 from .._plan.plan import Plan
 from .scheduler.entry import SchedulerEntry
 
 IsHeld = Callable[[object], bool]  # Says whether something else looks after an object.
 Traces = dict[str, list[Any]]  # By name, the fields of a `_Trace`.
+_MANY = 100  # A container of so many items is searched only if the first is such an object.
 _UNREAD, _MADE_BY_TRAINING = "", "new"  # In place of a digest.
 _VAST = "is a writable memory map, too large to be read at each save; open it read-only if training leaves it alone"
 _CURE = "add it to the state, or pass ignore if your code restores it"
 # By name, the last that a save of this process has seen. One that lives on to a load has not started anew.
 _saved_generators: dict[str, object] = {}
+# Most of a project holds no such object. A module is searched again only once one of its globals has been assigned.
+_barren_modules: dict[object, int] = {}
 
 
 class _Trace(NamedTuple):
@@ -51,7 +53,7 @@ class _Trace(NamedTuple):
 
 
 class _Search(Claims):
-    """Closes code, trainers, long containers of data, and what is held."""
+    """Closes data, bare code, trainers, and what is held."""
 
     def __init__(self, is_held: IsHeld) -> None:
         super().__init__()
@@ -68,8 +70,8 @@ class Script:
         self._counts = counts or _is_stateful
         self._first: dict[str, str] = {}  # By name, each digest at the first step or save that found the object.
         self._has_begun = False
-        # Most of a project holds no such object, and is searched only once.
-        self._modules: list[str] | None = None  # Those that hold one.
+        self._modules: list[Any] | None = None  # The names of the user's.
+        self._imported = 0  # How many modules the process had when those were listed.
         self._barren: dict[int, type] = {}  # By id, the classes of the packages' objects and of code that hold none.
 
     def begin(self, is_held: IsHeld) -> None:
@@ -81,8 +83,9 @@ class Script:
     def traces(self, plain_entries: Collection[str], is_held: IsHeld, ignored: Ignored) -> Traces:
         """At a save. Inside a loop, only what the program may still read counts."""
         frames, found = users_frames(), Traces()
+        if not (own := {name: it for name, it in self._own(is_held).items() if not ignored(name)}):
+            return found
         looping = next((it for it in reversed(frames) if flow_of(it.f_code).is_in_a_cycle(place_of(it))), None)
-        own = {name: it for name, it in self._own(is_held).items() if not ignored(name)}
         drawn = (it for it in own.values() if looping and form_of(it.value) is GENERATOR)
         seeded = {id(it.value) for it in drawn if looping and _is_seeded_anew(it, looping)}
         own = {name: it for name, it in own.items() if not looping or (it.is_live and not it.is_for_later_cells)}
@@ -100,14 +103,23 @@ class Script:
         return found
 
     def _own(self, is_held: IsHeld) -> dict[str, Variable]:
-        """The variables that are worth searching."""
-        if self._modules is not None:
-            namespaces = [frame.f_globals for frame in users_frames()]
-            namespaces += (vars(sys.modules[name]) for name in self._modules if name in sys.modules)
-            return _variables(list({id(it): it for it in namespaces}.values()))
-        own = {name: it for name, it in _variables().items() if self._search(name, it.value, is_held)}
-        self._modules = [str(it.owner.get("__name__")) for it in own.values() if isinstance(it.owner, dict)]
-        return own
+        """The variables, unless none holds an object that counts. Seeing that takes no reading of code."""
+
+        def holds_one(table: Namespace) -> bool:
+            values = (value for name, value in list(table.items()) if name != "__builtins__" and not is_leaf(value))
+            return any(self._search("it", value, is_held) for value in values)
+
+        frames, namespaces = users_frames(), list[Namespace]()
+        if self._modules is None or len(sys.modules) != self._imported:
+            self._modules, self._imported = [it.get("__name__") for it in users_namespaces(frames)], len(sys.modules)
+        imported = (vars(sys.modules[name]) for name in self._modules if name in sys.modules)
+        for namespace in {id(it): it for it in (*(frame.f_globals for frame in frames), *imported)}.values():
+            key, bindings = (namespace.get("__name__"), self._counts), hash(tuple(map(id, namespace.values())))
+            if _barren_modules.get(key) != bindings and holds_one(namespace):
+                namespaces.append(namespace)
+            else:
+                _barren_modules[key] = bindings
+        return _variables(namespaces) if namespaces or any(map(holds_one, map(get_locals, frames))) else {}
 
     def _objects_in(self, own: Mapping[str, Variable], is_held: IsHeld) -> dict[str, Any]:
         """Each under one name, which is a variable's own if it has one."""
@@ -123,7 +135,7 @@ class Script:
         def is_left(it: Any) -> bool:
             return self._barren.get(id(it)) is type(it) or is_held(it)
 
-        if is_left(value) or is_handle(value):
+        if _is_bare_code(value) or is_left(value) or is_handle(value):
             return []
         reached = list(reach({root: value}, claims=_Search(lambda it: is_left(it) or self._counts(it))))
         found = [(name, it) for name, it in reached if not (name.endswith(">") or is_left(it)) and self._counts(it)]
@@ -170,15 +182,12 @@ def _variables(namespaces: Sequence[Namespace] | None = None) -> dict[str, Varia
     for name, variable in variables(users_frames(), namespaces).items():
         short = name.rpartition(":")[2].removeprefix("__main__.")
         found[name if short in found else short] = variable
-    return {
-        name: it for name, it in found.items() if it.is_bound and not (is_leaf(it.value) or _is_bare_code(it.value))
-    }
+    return {name: it for name, it in found.items() if it.is_bound and not is_leaf(it.value)}
 
 
 def _is_data(value: Any) -> bool:
-    """A long container, going by its first item."""
     form = form_of(value)
-    if not isinstance(form, (MappingForm, SequenceForm)) or form.native.__len__(value) < LONG:
+    if not isinstance(form, (MappingForm, SequenceForm)) or form.native.__len__(value) < _MANY:
         return False
     items = dict.values(value) if isinstance(form, MappingForm) else form.native.__iter__(value)
     return not any(map(_is_stateful, list(islice(items, 1))))
