@@ -115,7 +115,7 @@ def outcome(state):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("cases", [range(100), pytest.param(range(100, 5000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cases", [range(40), pytest.param(range(40, 5000), marks=pytest.mark.slow)])
 def test_exact_implies_an_equal_continuation_and_a_sound_set_up_is_exact(cases):
     verdicts = set()
     for case in cases:

@@ -193,7 +193,7 @@ def constants_of(node: Node, slots: Slots, keys: Collection[Any], *, with_items:
     """By label, the settings among these unchanged slots. A short list of numbers is one, under the empty label."""
     constants = {str(key): slots.fields[key] for key in keys if is_setting(node, key, slots.fields[key])}
     constants |= {
-        str(key): stand_in(slots.fields[key]) for key in keys if is_leaf(key) and _is_corpus(slots.fields[key])
+        str(key): stand_in(slots.fields[key]) for key in keys if _is_corpus(slots.fields[key]) and is_leaf(key)
     }
     is_sequence = isinstance(node.form, Holder) and isinstance(node.value, (list, tuple))
     if (

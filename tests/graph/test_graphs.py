@@ -31,7 +31,7 @@ class Width:
             raise ValueError("another width")
 
 
-@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 5000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 5000), marks=pytest.mark.slow)])
 def test_a_restored_graph_goes_on_like_the_original_with_the_same_sharing(seeds):
     for seed in seeds:
         original = trained(seed)
@@ -82,7 +82,7 @@ def places(node):
 
 
 @pytest.mark.filterwarnings("ignore::resumable.ResumeWarning")
-@pytest.mark.parametrize("seeds", [[*range(300), 14_231], pytest.param(range(300, 30_000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[*range(150), 14_231], pytest.param(range(150, 30_000), marks=pytest.mark.slow)])
 def test_changes_of_any_form_are_loaded_or_refused_with_nothing_changed(seeds):
     junk = [None, -1, 0, 1, 7, 10**6, 0.5, "", "graph", "os.system", "subprocess.Popen", ["list"], ["dict"], True]
     originals = {}
