@@ -218,6 +218,8 @@ class Engine:
             self.metrics.loaded(snapshot, histories, plan.restored)
             self.loaded_step = self.registry.values["step"]
             self.loads += 1
+            if plan.exact and (script := self.registry.tracker.script) is not None:
+                script.expect(view.snapshot.info.get("script", {}), Ignored(self.ignore))
             if "step" in plan.restored:
                 self.origin = Origin(snapshot.name, snapshot.info.get("run", {}))
             self._unused = (source, plan.unused) if plan.unused else None

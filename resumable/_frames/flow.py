@@ -43,6 +43,7 @@ class Flow:
     def __init__(self, code: CodeType) -> None:
         self.code, self.instructions = code, decode(code)
         self._offsets = [instruction.offset for instruction in self.instructions]
+        self._cycles: dict[int, frozenset[int]] = {}
 
     def place(self, offset: int) -> int:
         return max(0, bisect_right(self._offsets, offset) - 1)
@@ -198,9 +199,25 @@ class Flow:
                 return place
         return 0
 
-    def is_in_a_cycle(self, place: int, avoiding: Collection[int] = ()) -> bool:
+    def is_in_a_cycle(self, place: int) -> bool:
         """Whether a loop of any kind can come back to it."""
-        return place in self.reachable(place, ends=avoiding)
+        return bool(self.cycle_through(place))
+
+    def cycle_through(self, place: int) -> frozenset[int]:
+        """The places on the ways from this one back to it."""
+        if place not in self._cycles:
+            ahead, found, pending = self.reachable(place), set[int](), [place]
+            while pending:
+                new = ahead.intersection(self._predecessors.get(pending.pop(), ())) - found
+                found |= new
+                pending += new
+            self._cycles[place] = frozenset(found)
+        return self._cycles[place]
+
+    def heads_around(self, place: int) -> list[int]:
+        """Where the loops go round whose lines hold this place, the outermost first."""
+        turns = (after for at in self._ordinary if at >= place for after in self.successors(at) if after <= place)
+        return sorted({*turns, *(head for head, loop in self.loops.items() if loop.spans(place))})
 
     def assigns_in_cycle(self, name: str, place: int) -> bool:
         """Whether the name is assigned on some way from this place back to it."""

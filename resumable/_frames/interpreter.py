@@ -13,6 +13,7 @@ import functools
 import inspect
 import re
 import sys
+import threading
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -288,6 +289,11 @@ def is_generator(code: CodeType) -> bool:
 def caller(depth: int = 1) -> FrameType:
     """By default the frame that has called the function which calls this."""
     return sys._getframe(depth + 1)  # noqa: SLF001
+
+
+def frame_of_thread(identity: int) -> FrameType | None:
+    """The innermost. None if that is this thread, or has ended."""
+    return None if identity == threading.get_ident() else sys._current_frames().get(identity)  # noqa: SLF001
 
 
 def raise_in(frame: FrameType, error: BaseException) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from types import FrameType
 
 from .._graph import is_clock
 from .flow import Flow, ForLoop, flow_of, place_of
-from .interpreter import Instruction
+from .interpreter import Effect, Role
+from .stack import stacks_of
 from .variables import Variable
+from .writes import writes_in
 
 RunningLoops = list[tuple[FrameType, ForLoop]]
 
@@ -22,18 +24,37 @@ def follows_the_state(variable: Variable, entries: Collection[str], loops: Runni
     """A loop's own item, or a copy of an entry, as in `best = state.best`."""
     if any(variable.bare in loop.targets for _, loop in loops) or is_clock(variable.bare, variable.value):
         return True
-    instructions = (i for flow in variable.flows for i in _assigning(variable, flow) if not i.accesses)
-    return any(name in entries for i in instructions for name in (*i.mentions, i.constant) if type(name) is str)
+    return any(
+        _takes_an_entry(variable, flow, line, entries) for flow in variable.flows for line in _lines(variable, flow)
+    )
 
 
-def _assigning(variable: Variable, flow: Flow) -> Iterator[Instruction]:
-    """The lines that assign it, without the condition in `if state.epoch == 1: scale = 2`."""
-    lines = set(variable.lines)
-    for _, group in groupby((i for i in flow.instructions if i.line in lines), lambda i: i.line):
+def copies_of_entries(flows: Iterable[Flow], entries: Collection[str]) -> set[object]:
+    """The attributes and keys that some of this code assigns an entry to, as in `self.best = state.best`."""
+    writes = (it for flow in flows for it in writes_in(flow, ()) if not it.method and it.target.operands)
+    taken = ((it, it.values[0].operands[-1] if it.values[0].effect is Effect.ITEM else it.values[0]) for it in writes)
+    named = ((it, value.detail) for it, value in taken if type(value.detail) is str)
+    return {it.keys[0].detail if it.keys else it.target.detail for it, name in named if name in entries}
+
+
+def _takes_an_entry(variable: Variable, flow: Flow, line: list[int], entries: Collection[str]) -> bool:
+    """A method may be called like one, as in `env.step(action)`. What a loop makes from itself is no copy."""
+    steps = [flow.instructions[at] for at in line]
+    named = {name for it in steps if not it.accesses for name in (*it.mentions, it.constant) if type(name) is str}
+    if not (named := named.intersection(entries)):
+        return False
+    calls = (stacks_of(flow).operands(at) for at in line if flow.instructions[at].role is Role.CALL)
+    methods = {it.detail for operands in calls for it in operands[:1] if it.effect is Effect.ATTRIBUTE}
+    builds_on_itself = any((variable.bare, False) in it.accesses for it in steps) and flow.is_in_a_cycle(line[0])
+    return bool(named - methods) and not builds_on_itself
+
+
+def _lines(variable: Variable, flow: Flow) -> Iterator[list[int]]:
+    """The places of each line that assigns it, without the condition in `if state.epoch == 1: scale = 2`."""
+    lines, steps = set(variable.lines), flow.instructions
+    for _, group in groupby((at for at, it in enumerate(steps) if it.line in lines), lambda at: steps[at].line):
         line = list(group)
-        store = next((i.offset for i in line if (variable.bare, True) in i.accesses), -1)
-        guards = (
-            i.offset for i in line if i.target is not None and i.offset < store and not i.offset < i.target <= store
-        )
-        last_guard = max(guards, default=-1)
-        yield from (i for i in line if i.offset > last_guard)
+        store = next((at for at in line if (variable.bare, True) in steps[at].accesses), -1)
+        jumps = ((at, flow.place(target)) for at in line if (target := steps[at].target) is not None and at < store)
+        last_guard = max((at for at, target in jumps if not at < target <= store), default=-1)
+        yield [at for at in line if at > last_guard]

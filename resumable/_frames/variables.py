@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._graph.classes import is_users
 from .._graph.forms import ITERATOR, form_of
+from .._graph.holders import CACHED_FUNCTION
 from .flow import Flow, flow_of, place_of
 from .interpreter import Effect, assigns_globals, caller, get_locals, is_function, nested_codes, set_locals
 from .stack import stacks_of
@@ -205,6 +206,12 @@ def _looks_up(flow: Flow, name: str, readers: Container[str]) -> bool:
     return False
 
 
+def assigning_flows(namespace: Namespace, frames: Sequence[FrameType]) -> list[Flow]:
+    """The code that may assign a global: the module's own if it is among these frames, and its functions."""
+    own = (frame.f_code for frame in frames if frame.f_globals is namespace and not is_function(frame.f_code))
+    return list(map(flow_of, [*own, *_assigning_codes(namespace)]))
+
+
 def _assigning_codes(namespace: Namespace) -> list[CodeType]:
     """Those of an imported module that assign its globals. They are looked for again only once it has grown."""
     key = id(namespace), namespace.get("__name__"), len(namespace)
@@ -228,6 +235,8 @@ def functions_of(values: Iterable[Any], module: str | None = None) -> Iterator[F
         seen.add(id(value))
         if _is(value, FunctionType):
             yield value
+            pending.append(vars(value).get("__wrapped__"))
+        elif type(value) is CACHED_FUNCTION:
             pending.append(vars(value).get("__wrapped__"))
         elif _is(value, type) and module in (None, value.__module__):
             pending += vars(value).values()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import gc
 import sys
 import threading
 from collections import OrderedDict, defaultdict
@@ -17,6 +16,7 @@ from torch import nn
 from .._compat.bookkeeping import OF_THE_DISPLAY, PLOT_SETTINGS
 from .._generators import SEEDING, is_generator
 from .._graph import Claims, Described, is_leaf, is_users
+from .._graph.cached import results_of
 from .._graph.classes import is_standard
 from .._graph.forms import form_of
 from .._graph.holders import CACHED_FUNCTION, Holder
@@ -171,8 +171,7 @@ def _holds_values(value: Any) -> bool:
 
 def _generators_in(cached: object) -> list[Any]:
     """Among the results of an `lru_cache`."""
-    parts = gc.get_referents(cached)
-    return list(filter(is_generator, [*parts, *gc.get_referents(*(it for it in parts if type(it) is dict))]))
+    return list(filter(is_generator, results_of(cached)))
 
 
 def _is_a_table_of_names(value: Any) -> bool:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
 from .deeds import works_in_place
 from .flow import Flow, flow_of
-from .interpreter import Effect, Role
+from .interpreter import Effect, Role, nested_codes
 from .stack import Expression, stacks_of
 
 COLLECTS = ("append", "appendleft", "add", "insert")
 ADDS = (*COLLECTS, "update", "setdefault", "extend")
+_EXTENDS = (*COLLECTS, "update", "extend")
 _REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 
 
@@ -49,6 +51,24 @@ def writes_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[Write]:
 
 def writes_to(flow: Flow, name: str) -> list[Write]:
     return [write for write in writes_in(flow, ADDS) if is_part_of(write.target, name)]
+
+
+@functools.lru_cache(maxsize=4096)
+def uses(code: CodeType, name: str) -> bool:
+    """Whether this code, or any inside it, has a use for the name."""
+    return any(count_uses(flow_of(inner), name) for inner in nested_codes(code))
+
+
+@functools.lru_cache(maxsize=4096)
+def count_uses(flow: Flow, name: str, places: frozenset[int] | None = None) -> int:
+    """How often it reads this variable or attribute for more than to add to it, as it would to a log or a count."""
+    steps = [(at, it) for at, it in enumerate(flow.instructions) if name in it.mentions]
+    steps = [(at, it) for at, it in steps if places is None or at in places]
+    reads = sum(it.accesses.count((name, False)) if it.accesses else it.role is not Role.WRITE for _, it in steps)
+    updates = sum((name, True) in it.accesses and flow.instructions[at - 1].role is Role.UPDATE for at, it in steps)
+    writes = (it for it in writes_in(flow, _EXTENDS) if places is None or it.place in places) if reads else ()
+    additions = sum(is_part_of(it.target, name) for it in writes if it.method in _EXTENDS or it.keys)
+    return max(0, reads - updates - additions)
 
 
 def is_part_of(expression: Expression, name: str) -> bool:

@@ -11,8 +11,9 @@ from torch import Tensor
 from .._format.tensors import is_sharded
 from .._secrets import SHORTEST_SECRET
 from . import contents
+from .cached import cache_digest
 from .differences import MODE, constants_of
-from .forms import CONTENTS, DATA_FRAME, DRAWS, ITERATOR, TENSOR, progress_of
+from .forms import CACHE, CONTENTS, DATA_FRAME, ITERATOR, TENSOR, progress_of
 from .holders import ModuleForm
 from .walk import Claims, Graph, Node
 
@@ -38,8 +39,8 @@ class Built:
                     node.digest = contents.digest(value, form)
             elif form is ITERATOR:
                 node.digest = progress_of(value)
-            elif form is DRAWS:
-                node.digest = str(value.cache_info().misses)
+            elif form is CACHE:
+                node.digest = cache_digest(value, graph)
             elif form is DATA_FRAME:
                 node.digest = contents.data_frame_digest(value)
             for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():

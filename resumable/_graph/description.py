@@ -18,11 +18,26 @@ from .._garbage import collection_postponed
 from .._generators import get_spawning, get_state
 from .._report import brief
 from . import contents
+from .cached import cache_digest
 from .differences import is_number
-from .forms import ARRAY, CONTENTS, DATA_FRAME, GENERATOR, ITERATOR, OBJECT_ARRAY, OPAQUE, TENSOR, is_leaf, progress_of
+from .forms import (
+    ARRAY,
+    CACHE,
+    CONTENTS,
+    DATA_FRAME,
+    GENERATOR,
+    ITERATOR,
+    OBJECT_ARRAY,
+    OPAQUE,
+    TENSOR,
+    is_leaf,
+    progress_of,
+)
 from .holders import Form, MappingForm, SequenceForm
 from .long import long_digest
 from .walk import Claims, Graph, Ignored, Node
+
+VAST_MAP = "a writable memory map that is too large to read at each save"
 
 
 class Description(NamedTuple):
@@ -47,6 +62,11 @@ class Description(NamedTuple):
     def is_array(self) -> bool:
         """Or a tensor, unless it is a single number."""
         return self.form in (TENSOR, ARRAY) and self.value is None
+
+    @property
+    def moves_unseen(self) -> bool:
+        """As a Python generator does, whose place cannot be read."""
+        return not self.digest and self.form in (ITERATOR, CACHE, ARRAY)
 
     @property
     def is_table(self) -> bool:
@@ -83,7 +103,7 @@ class Described:
         nodes = [node for node in graph.nodes.values() if not claims.is_closed(node.value)]
         self.opened = {node.name: node.value for node in nodes}
         self._long = [(node.long, node.value) for node in nodes if node.long and is_thorough]
-        self._whole = [node for node in nodes if node.form in (*CONTENTS, DATA_FRAME, ITERATOR)]
+        self._whole = [node for node in nodes if node.form in (*CONTENTS, DATA_FRAME, ITERATOR, CACHE)]
         holders = [node.value for node in nodes if node.slots is not None and not (node.long and is_thorough)]
         self._holders = [*holders, *(_attributes_of(it) for it in holders if type(it).__dictoffset__)]
         self._arrays = [node.value for node in nodes if node.form is OBJECT_ARRAY]  # `gc` does not see into them.
@@ -144,6 +164,10 @@ def _of_node(node: Node) -> Description | None:
     if form is GENERATOR and not (get_spawning(value) or {}).get("n_children_spawned", 1):
         # Until it spawns, its seed shows only in its position, which is all that most scripts restore.
         return Description(xxh3_64_hexdigest(repr(get_state(value)).encode()), form.description)
+    if contents.is_a_vast_map(value):
+        return Description("", VAST_MAP)
+    if form is CACHE:
+        return Description(cache_digest(value, Graph()), form.description)
     if form in CONTENTS:
         shape = contents.shape_of(value)
         text = form.description if shape is None else f"{form.description} of shape {list(shape)}"

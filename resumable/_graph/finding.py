@@ -11,9 +11,10 @@ from .._format.tensors import is_sharded
 from .._format.tree import type_name
 from . import contents
 from .built import Built
+from .cached import cache_digest
 from .changes import Changes, Edit
 from .differences import MODE, Difference, constants_of, difference, is_number, is_other_code, is_setting, is_untouched
-from .forms import CONTENTS, DATA_FRAME, DRAWS, FIXED, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
+from .forms import CACHE, CONTENTS, DATA_FRAME, FIXED, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
 from .holders import Holder, ModuleForm, Slots
 from .long import LongBaseline
 from .table import Table, packed
@@ -41,11 +42,11 @@ def _layout_edit(items: list[Any]) -> Edit:
     return {"layout": items.layout} if type(items) is Members else {}
 
 
-def _may_have_changed_unseen(node: Node) -> bool:
+def _may_have_changed_unseen(node: Node, graph: Graph) -> bool:
     if node.form is DATA_FRAME:
         return node.digest != contents.data_frame_digest(node.value)
-    if node.form is DRAWS:
-        return bool(node.digest != str(node.value.cache_info().misses))
+    if node.form is CACHE:
+        return not node.digest or node.digest != cache_digest(node.value, graph)
     if node.form is QUEUE:
         return not node.value.empty()
     has_stood_still = node.form is ITERATOR and node.digest is not None and node.digest == progress_of(node.value)
@@ -97,7 +98,7 @@ class _Pass:
             self._visit_content(node)
         if not isinstance(form, Holder) or old is None:
             self._reach(node.children or ())
-            if _may_have_changed_unseen(node):
+            if _may_have_changed_unseen(node, self.graph):
                 self.changes.opaque[node.name], self.changes.unstored[node.name] = form.description, value
             return
         if node.long:

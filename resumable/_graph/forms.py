@@ -26,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._compat import bookkeeping
 from .._compat.modules import GRADIENT_HOOKS, is_module
-from .._generators import draws_unseeded, is_generator_class, is_global_generator
+from .._generators import is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
     CACHED_FUNCTION,
@@ -73,7 +73,7 @@ PROCESS = Form("a child process")
 NATIVE = Form("an object written in C")
 DATA_FRAME = Form("a data frame")  # Only the code can make one, but a change to its numbers is seen.
 QUEUE = Form("a queue with items in it")  # Unless a thread stands beside it, which makes it a handle.
-DRAWS = Form("a cache of random draws")  # Any other `lru_cache` fills again as it was, and is a handle.
+CACHE = Form("a cache of random draws")  # An `lru_cache` of the user's. It is spoken of only if it is that.
 ARRAY = Form("an array")
 BYTES = Form("a buffer")
 GENERATOR = Form("a random generator")
@@ -159,8 +159,8 @@ def form_of(value: Any) -> Form:
         return FIXED
     if type(form) is ModuleForm and not is_module(value):
         return _UNBUILT.get(cls) or _UNBUILT.setdefault(cls, Holder(cls))
-    if cls is CACHED_FUNCTION and _draws_unseeded(vars(value).get("__wrapped__")):
-        return DRAWS
+    if cls is CACHED_FUNCTION and _is_users_function(vars(value).get("__wrapped__")):
+        return CACHE
     if form is CLASS:
         return CLASS if is_users(value) and not issubclass(value, enum.Enum) else FIXED
     return HANDLE if form is GENERATOR and is_global_generator(value) else form
@@ -211,10 +211,8 @@ def _classify(cls: type) -> Form:
     return FIXED if is_numeric or _is_function(cls) else NATIVE
 
 
-def _draws_unseeded(function: object) -> bool:
-    """Of the user's functions, by the names in their code."""
-    names = function.__code__.co_names if type(function) is types.FunctionType and is_users(function.__code__) else ()
-    return draws_unseeded(names)
+def _is_users_function(value: object) -> bool:
+    return type(value) is types.FunctionType and is_users(value.__code__)
 
 
 def _is_function(cls: type) -> bool:

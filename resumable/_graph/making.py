@@ -29,8 +29,8 @@ from .classes import defined_class, enum_member, loaded_class
 from .columns import UNMADE, StoredColumn, StoredTable, unpacked
 from .counterparts import Counterparts
 from .forms import (
+    CACHE,
     DATA_FRAME,
-    DRAWS,
     FUNCTION,
     GENERATOR,
     HANDLE,
@@ -59,7 +59,7 @@ _NAMED: dict[str, Callable[[Any], Any]] = {
 # By how a failure's reason begins.
 _CURES = {
     ITERATOR.description: "take batches from resumable.ResumableLoader(dataloader).forever(), or loop over it",
-    DRAWS.description: "keep the results in a dict",
+    CACHE.description: "keep the results in a dict",
     "a new function": "keep it in a variable or attribute that is set before the load",
     **dict.fromkeys(
         (DATA_FRAME.description, NATIVE.description, PROCESS.description, QUEUE.description, "a special tensor"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -14,19 +15,21 @@ from torch.optim import Optimizer
 
 from .._format.snapshot import Saved, SavedValue
 from .._graph import Baseline, Changes, Claims, Ignored, is_leaf, reach
+from .._graph.contents import storage_key
 from .._graph.forms import CREDENTIAL
 from .._plan.plan import Plan
 from .base import Entry, Live
 from .globals import Changed, Globals
 from .gradients import grad_of, note_read
 from .optimizer.entry import OptimizerEntry
-from .script import IsHeld, Script, Traces, note_differing
+from .script import Script, Traces
+from .suspects import Holdings
 from .values.entry import ValueEntry
 from .values.objects import registered_classes
+from .watching import IsHeld
 
-_trackers: weakref.WeakSet[Tracker] = (
-    weakref.WeakSet()
-)  # Of all states, since a script may spread its objects over some.
+# Of all states, since a script may spread its objects over some.
+_trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -157,33 +160,44 @@ class Tracker:
         trained = chain(changes.names, (re.findall(r"[^./]*[^./\d][^./]*", name)[-1] for name in weights))
         return {} if self.globals is None else self.globals.changed(self._holding(entries), plain, ignored, trained)
 
-    def note_globals(self, plan: Plan, saved: Changed, entries: Mapping[str, Entry], ignored: Ignored) -> None:
-        (self.globals or Globals()).note(plan, saved, self._holding(entries), ignored)
+    def leave_script_to_run(self, *, restores: bool) -> None:
+        """A `Run` names the script's changed variables itself, and that of a `loop` restores them."""
+        self.globals, self.script = None, None if restores else Script(is_under_a_run=True)
 
     def begin_script(self, entries: Mapping[str, Entry]) -> None:
         if self.script is not None:
-            self.script.begin(self._held_by_a_state(entries))
+            code, objects = self.script.begin(self._holdings(entries))
+            if self.globals is not None and code:
+                self.globals.follow_loops(code, objects, self._holding(entries))
 
     def script_traces(self, entries: Mapping[str, Entry], ignored: Ignored) -> Traces:
-        """After `changed_globals`."""
-        if self.script is None:
-            return {}
-        is_held, judged = self._held_by_a_state(entries), () if self.globals is None else self.globals.judged
-        plain = [name for name, entry in entries.items() if not entry.is_built_by_code]
-        return self.script.traces(plain, lambda value: id(value) in judged or is_held(value), ignored)
+        return {} if self.script is None else self.script.traces(self._holdings(entries), ignored)
 
-    def note_script(self, plan: Plan, saved: Traces, entries: Mapping[str, Entry], ignored: Ignored) -> None:
-        if saved:
-            note_differing(plan, saved, self._held_by_a_state(entries), ignored)
+    def note_unlisted(
+        self, plan: Plan, info: Mapping[str, Any], entries: Mapping[str, Entry], ignored: Ignored
+    ) -> None:
+        """At a load: what the checkpoint says of the globals and variables that no entry holds."""
+        (self.globals or Globals()).note(plan, info.get("globals", {}), self._holding(entries), ignored)
+        if traces := info.get("script"):
+            (self.script or Script()).note(plan, traces, self._holdings(entries), ignored)
 
-    def _held_by_a_state(self, entries: Mapping[str, Entry]) -> IsHeld:
+    def _holdings(self, entries: Mapping[str, Entry]) -> Holdings:
         is_own, baselines = self._holding(entries), [tracker.baseline for tracker in _trackers if tracker is not self]
-        return lambda value: is_own(value) or any(baseline.knows(value) for baseline in baselines)
+
+        @functools.cache
+        def memory() -> set[object]:
+            return {storage_key(it) for it in Live(entries).restored() if isinstance(it, Tensor)}
+
+        def is_held(value: Any) -> bool:
+            is_a_view = issubclass(type(value), Tensor) and storage_key(value) in memory()
+            return is_a_view or is_own(value) or any(baseline.knows(value) for baseline in baselines)
+
+        return Holdings(is_held, [name for name, entry in entries.items() if not entry.is_built_by_code])
 
     def _holding(self, entries: Mapping[str, Entry]) -> IsHeld:
         """Says whether the state saves an object."""
         inner = (value for entry in (*entries.values(), *self._nested.values()) for value in entry.inner_objects())
-        held = {*map(id, inner), *(id(entry.value) for entry in entries.values())}
+        held = {*map(id, inner), *(id(entry.value) for entry in entries.values() if not is_leaf(entry.value))}
         return lambda value: id(value) in held or self.baseline.knows(value)
 
     def settle(self, entries: Mapping[str, Entry]) -> None:

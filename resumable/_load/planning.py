@@ -56,8 +56,7 @@ def make_plan(
         note_surroundings(binding_plan, snapshot.info.get("surroundings", {}), registry.tracker.baseline.device)
         note_switches(binding_plan, snapshot.info.get("switches", {}))
         with parsing(snapshot.name):
-            registry.tracker.note_globals(binding_plan, snapshot.info.get("globals", {}), entries, ignored)
-            registry.tracker.note_script(binding_plan, snapshot.info.get("script", {}), entries, ignored)
+            registry.tracker.note_unlisted(binding_plan, snapshot.info, entries, ignored)
     known = list(dict.fromkeys([*entries, *bindings, *snapshot.entries, *registry.tracker.baseline.roots]))
     if options.weights_only:
         live = replace(live, entries={name: e for name, e in entries.items() if isinstance(e, WeightsEntry)})

@@ -44,8 +44,7 @@ class LoopRun(Run):
 
     def _watch_variables(self) -> None:
         """They are part of the state."""
-        tracker = self._engine.registry.tracker
-        tracker.globals = tracker.script = None
+        self._engine.registry.tracker.leave_script_to_run(restores=True)
 
     def _meet(self, call: _Call) -> str | None:
         """A save that is asked for inside an iteration is made at its end."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import FrameType, GeneratorType
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,8 +17,8 @@ from .._frames.interpreter import get_locals
 from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
 from .._graph.contents import is_a_writable_map
-from .._graph.forms import ITERATOR, code_name, form_of
-from .._kinds.script import Script, trained_kind
+from .._graph.forms import code_name
+from .._kinds.unheld import bare_loaders, reads_a_loader, trained_kind
 from .._loader import ResumableLoader
 from .._loader.workers import has_started_workers
 from .._plan.options import Options
@@ -55,8 +54,7 @@ class Unlisted:
 
     def __init__(self, state: AnyState) -> None:
         self._state, self._engine, self._baseline = state, engine_of(state), Baseline()
-        tracker = self._engine.registry.tracker
-        tracker.globals, tracker.script = None, Script(is_a_writable_map)
+        self._engine.registry.tracker.leave_script_to_run(restores=False)
         self._opener: tuple[int, object] | None = None  # That function's depth on the stack, and its code.
         self._namespaces: list[dict[str, Any]] | None = None
         self._process: Process | None = None
@@ -222,9 +220,9 @@ def _described(root: str, value: Any, names: list[str], claims: Claims) -> dict[
         has_changed = root in names or any(other == name or other.startswith(inside) for other in names)
         is_new_part = name.startswith(tuple(f"{other}." for other in names))
         is_named = name.startswith(tuple(f"{outer}{end}" for outer in serious for end in "/."))
-        if (has_changed or is_new_part) and not is_named and not claims.is_left(part) and (what := _what(part)):
+        if (has_changed or is_new_part) and not is_named and not claims.is_left(part) and (what := trained_kind(part)):
             serious[name] = what
-    if _reads_a_loader(value):
+    if reads_a_loader(value):
         return {}
     leaves = dict(_leaves(root, value))
     plain = [name for name in names if not is_clock(name, leaves.get(name))]
@@ -237,35 +235,15 @@ def _leaves(root: str, value: Any) -> Iterator[tuple[str, Any]]:
     return ((f"{root}/{key}", item) for key, item in list(table.items())[:100])
 
 
-def _what(value: Any) -> str:
-    is_running = form_of(value) is ITERATOR and not _reads_a_loader(value)
-    return ITERATOR.description if is_running else trained_kind(value)
-
-
-def _reads_a_loader(iterator: Any, depth: int = 3) -> bool:
-    """Such as `islice(state.loader.forever(), n)`, whose position is an entry's."""
-    if type(iterator).__module__.startswith("resumable._loader"):
-        return True
-    if not depth or not (form_of(iterator) is ITERATOR or type(iterator) is tuple):
-        return False
-    held = gc.get_referents(iterator)
-    if type(iterator) is GeneratorType and iterator.gi_frame is not None:
-        held += [*gc.get_referents(iterator.gi_frame), *get_locals(iterator.gi_frame).values()]
-    return any(_reads_a_loader(part, depth - 1) for part in held)
-
-
 def _has_persistent_workers(value: object) -> bool:
     return issubclass(type(value), DataLoader) and has_started_workers(value)  # type: ignore[arg-type]
 
 
 def _places(loops: RunningLoops, claims: Claims) -> Iterator[tuple[str, str]]:
     """What the running `for` statements hold: a bare loader's position, and the count of a plain `enumerate`."""
+    yield from ((name, "a DataLoader in the middle of an epoch") for name in bare_loaders(loops, claims.is_left))
     for frame, loop in loops:
         flow, names = flow_of(frame.f_code), frame.f_globals | get_locals(frame)
-        *wrappers, last = loop.over or ("",)
-        is_bare = issubclass(type(names.get(last)), DataLoader) and not claims.is_left(names[last])
-        if is_bare and {"enumerate", "tqdm"}.issuperset(wrappers):
-            yield last, "a DataLoader in the middle of an epoch"
         counts = loop.over[:1] == ("enumerate",) and "position" not in flow.mentions and "step" not in loop.over
         if counts and flow.is_read_in(loop.targets[0], loop) and _is_over_a_loader(loop, names):
             yield loop.targets[0], ""

@@ -104,6 +104,11 @@ NAMED = {
     "SEEN": {"forward": "if 1 not in SEEN: SEEN.add(1)"},
     "WEIGHTS": {"item": "WEIGHTS[index]", "training": "WEIGHTS[-1] /= 2"},
     "ORDER": {"item": "ORDER[index][0]", "training": "ORDER.append(ORDER.pop(0))"},
+    "STREAM": {"first": "STREAM = (i for i in range(9))\n", "forward": "next(STREAM)"},
+    "get": {
+        "first": "import functools\nget = functools.cache(lambda: random.Random(0))\n",
+        "forward": "get().random()",
+    },
     "CFG/tau": {"forward": "CFG.tau", "training": "CFG.tau /= 2"},
     "os.environ.PHASE": {"item": "len(os.getenv('PHASE', ''))", "training": "os.environ['PHASE'] = 'late'"},
 }
@@ -208,3 +213,10 @@ def test_nothing_of_a_text_is_stored(tmp_path):
     parts = {"forward": "return PASSWORD", "training": "PASSWORD = 'second'"}
     assert "PASSWORD" in str(resumed(tmp_path, **parts, before_load="PASSWORD = 'second'"))
     assert b"second" not in (tmp_path / "state.safetensors").read_bytes()
+
+
+def test_a_module_that_an_entrys_code_imports_in_training_is_watched_too(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("import random\ndice, SIZE = random.Random(0), 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    forward, forget = "import late; late.dice.random() * late.SIZE", "import sys; sys.modules.pop('late', None)\n"
+    assert [change.entry for change in resumed(tmp_path, forward, first=forget).changes] == ["late.dice"]

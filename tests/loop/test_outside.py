@@ -80,6 +80,13 @@ def test_a_cache_of_random_draws_is_named(kind, draw, tmp_path):
         assert_same_result(again, unbroken)
 
 
+@pytest.mark.parametrize("cache", ["functools.cache", "functools.lru_cache(3)"])
+def test_so_is_a_cache_that_holds_a_generator(cache, tmp_path):
+    script = SCRIPT.format(setup=f"get = {cache}(lambda: [random.Random(0)])", use="get()[0].random()")
+    start(script, tmp_path, kill_at=4)
+    assert not start(script, tmp_path).report.exact
+
+
 @pytest.mark.parametrize("result", ["1 / (i + 1)", "np.random.default_rng(i).uniform()", "random.Random(i).random()"])
 @pytest.mark.parametrize("kind", CACHED)
 @pytest.mark.sampled(2)
