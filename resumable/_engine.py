@@ -24,6 +24,7 @@ from ._kinds import Live, Registry
 from ._kinds.aliases import storage_of
 from ._kinds.module.entry import ModuleEntry
 from ._kinds.module.frozen import changed_shards
+from ._kinds.script import fixed_digests
 from ._metrics import MetricLog
 from ._plan.options import Options
 from ._plan.plan import Plan
@@ -207,6 +208,7 @@ class Engine:
 
         try:
             plan = self.group.agree(planned)
+            fixed = fixed_digests(view.snapshot, Ignored(self.ignore))
             carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
         except BaseException:
             undo()
@@ -219,7 +221,7 @@ class Engine:
             self.loaded_step = self.registry.values["step"]
             self.loads += 1
             if plan.exact and (script := self.registry.tracker.script) is not None:
-                script.expect(view.snapshot.info.get("script", {}), Ignored(self.ignore))
+                script.expected = fixed
             if "step" in plan.restored:
                 self.origin = Origin(snapshot.name, snapshot.info.get("run", {}))
             self._unused = (source, plan.unused) if plan.unused else None

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from .._code.flow import Flow, flow_of, place_of
+from .._code.functions import functions_of
+from .._code.interpreter import get_locals, is_function, nested_codes
+from .._code.writes import count_uses, uses
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.classes import users_classes
-from .flow import Flow, flow_of, place_of
-from .interpreter import get_locals, is_function, nested_codes
 from .named import globals_named_in
-from .variables import Namespace, Variable, functions_of, locals_of
-from .writes import count_uses, uses
+from .variables import Namespace, Variable, locals_of
 
 Home = CodeType | Namespace  # The function or the module in which a name means a variable.
 PartsOf = Callable[[str, Any], Iterable[object]]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from .._code.flow import Flow
+from .._code.interpreter import Effect
+from .._code.stack import Expression, stacks_of
 from .._graph.forms import ATOMS
-from .flow import Flow
 from .found import UNKNOWN, Found, attribute_of, item_of
-from .interpreter import Effect
-from .stack import Expression, stacks_of
 
 _DEEPEST = 20
 _MOST_ITEMS = 1000

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._code.writes import works_in_place
 from .._graph.classes import is_users, users_classes
 from .found import UNKNOWN, Found, Maybe, Slot, container, contents, either
 
@@ -75,11 +76,6 @@ class Deed(NamedTuple):
         if self.name in ("", "forward"):  # It may be an unknown layer of a module.
             called = [*self.subject.objects[-1:]]
         return [value for value in (*called, *(it.value for it in self.passed)) if value is not UNKNOWN]
-
-
-def works_in_place(name: str) -> bool:
-    """As torch names such methods and functions."""
-    return name.endswith("_") and not name.endswith("__")
 
 
 def edited_arguments(callee: Found, name: str, arguments: Arguments) -> Maybe:

@@ -15,11 +15,11 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from .._code.caches import Writers
 from .._graph import Description, is_clock
 from .._graph.forms import is_address
 from .._graph.holders import Holder
 from .._secrets import holds_secrets
-from .caches import Writers
 from .packages import Attribute, is_of_a_package, is_runtimes, module_name, modules_of, package_of
 from .watched import PACKAGES, ROOT, Watched, plot_settings
 

@@ -7,10 +7,10 @@ from itertools import chain, takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .._code.flow import Flow, Rest, flow_of, instruction_of, place_of
+from .._code.interpreter import Role
 from .._graph import is_users
 from .deeds import Deed
-from .flow import Flow, Rest, flow_of, instruction_of, place_of
-from .interpreter import Role
 from .reading import Reading
 
 

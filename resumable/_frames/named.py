@@ -9,8 +9,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from .._code.interpreter import nested_codes
 from .._graph import is_users
-from .interpreter import nested_codes
 from .variables import Namespace, Variable, assigning_flows
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME")

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from types import FrameType
 
+from .._code.flow import Flow, ForLoop, flow_of, place_of
+from .._code.interpreter import Effect, Role
+from .._code.stack import stacks_of
+from .._code.writes import writes_in
 from .._graph import is_clock
-from .flow import Flow, ForLoop, flow_of, place_of
-from .interpreter import Effect, Role
-from .stack import stacks_of
 from .variables import Variable
-from .writes import writes_in
 
 RunningLoops = list[tuple[FrameType, ForLoop]]
 

@@ -13,15 +13,16 @@ from itertools import chain, pairwise
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from .._code.caches import Writers, is_a_setters_name
+from .._code.flow import flow_of
+from .._code.functions import codes_of, functions_of
+from .._code.interpreter import Role, assigned_attributes, assigns_globals, nested_codes
+from .._code.writes import edited_by
 from .._compat.bookkeeping import is_runtime
 from .._generators import is_generator_class, is_global_generator
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.forms import FIXED, form_of
-from .caches import Writers, is_a_setters_name
-from .flow import flow_of
-from .interpreter import Role, assigned_attributes, assigns_globals, nested_codes
-from .variables import UNBOUND, codes_of, functions_of
-from .writes import edited_by
+from .variables import UNBOUND
 
 
 class Attribute(NamedTuple):

@@ -16,6 +16,8 @@ from typing import Any
 from torch import nn
 from xxhash import xxh3_64_hexdigest
 
+from .._code.functions import codes_of
+from .._code.interpreter import assigned_attributes, nested_codes
 from .._compat.bookkeeping import IDLE_ENVIRONMENT
 from .._generators import is_generator_class
 from .._graph import Claims, describe, is_clock, is_handle, is_leaf
@@ -23,9 +25,8 @@ from .._graph.contents import is_large
 from .._secrets import hide, holds_secrets
 from . import environment
 from .interiors import Interiors
-from .interpreter import assigned_attributes, nested_codes
 from .packages import Attribute, is_a_setter, is_data, is_of_a_package, is_runtimes, state_behind, with_bases
-from .variables import UNBOUND, Namespace, Variable, codes_of
+from .variables import UNBOUND, Namespace, Variable
 
 ENVIRONMENT = "os.environ."  # Before the names of its variables.
 _OF_THE_ENVIRONMENT = frozenset({"environ", "getenv"})

@@ -16,6 +16,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._code.flow import flow_of, place_of
+from .._code.interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, is_generator, names_in
+from .._code.stack import Expression, stacks_of
 from .._graph.classes import is_users, users_classes
 from .conditions import places_taken
 from .deeds import (
@@ -32,7 +35,6 @@ from .deeds import (
     pieces_of,
     unnamed,
 )
-from .flow import flow_of, place_of
 from .found import (
     COMPUTED,
     UNKNOWN,
@@ -46,8 +48,6 @@ from .found import (
     identity,
     sources_of,
 )
-from .interpreter import BOUNDS, SLICING, SPREAD, Effect, Instruction, Role, is_generator, names_in
-from .stack import Expression, stacks_of
 
 _DEEPEST = 12  # Of calls.
 _DEEPEST_EXPRESSION = 50  # Counted through all calls.

@@ -10,18 +10,27 @@ import sys
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from .._code.flow import Flow, flow_of, place_of
+from .._code.functions import codes_of
+from .._code.interpreter import (
+    Effect,
+    assigns_globals,
+    caller,
+    get_locals,
+    is_function,
+    nested_codes,
+    set_locals,
+    stack,
+)
+from .._code.stack import stacks_of
 from .._graph.classes import is_users
 from .._graph.forms import ITERATOR, form_of
-from .._graph.holders import CACHED_FUNCTION
-from .flow import Flow, flow_of, place_of
-from .interpreter import Effect, assigns_globals, caller, get_locals, is_function, nested_codes, set_locals
-from .stack import stacks_of
 
 Namespace = dict[str, Any]
 
@@ -71,13 +80,6 @@ class Variable:
 
 def _is_foreign(flow: Flow, owner: FrameType | Namespace) -> bool:
     return is_function(flow.code) and not isinstance(owner, FrameType)
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """This frame and its callers, innermost first."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def users_frames(frame: FrameType | None = None) -> list[FrameType]:
@@ -218,32 +220,6 @@ def _assigning_codes(namespace: Namespace) -> list[CodeType]:
     if key not in _assigning:
         _assigning[key] = list(filter(assigns_globals, codes_of(namespace)))
     return _assigning[key]
-
-
-def codes_of(namespace: Namespace) -> Iterator[CodeType]:
-    """Of the functions and methods that have this namespace for their globals, whichever cell defined them."""
-    functions = functions_of(namespace.values(), namespace.get("__name__"))
-    return (function.__code__ for function in functions if function.__globals__ is namespace)
-
-
-def functions_of(values: Iterable[Any], module: str | None = None) -> Iterator[FunctionType]:
-    """Those among the values, behind their decorators, and in the classes that `module` defines, or else in any."""
-    pending, seen = list(values), set()
-    for value in pending:
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if _is(value, FunctionType):
-            yield value
-            pending.append(vars(value).get("__wrapped__"))
-        elif type(value) is CACHED_FUNCTION:
-            pending.append(vars(value).get("__wrapped__"))
-        elif _is(value, type) and module in (None, value.__module__):
-            pending += vars(value).values()
-        elif type(value) in (staticmethod, classmethod, MethodType):
-            pending.append(value.__func__)
-        elif type(value) is property:
-            pending += (value.fget, value.fset)
 
 
 def users_namespaces(frames: Sequence[FrameType], objects: Iterable[object] = ()) -> list[Namespace]:

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._code.caches import Writers
+from .._code.functions import CACHED_FUNCTION, codes_of
+from .._code.interpreter import assigned_attributes, assigns_closure, assigns_globals, nested_codes
 from .._compat.bookkeeping import OF_THE_DISPLAY, PLOT_SETTINGS
 from .._generators import SEEDING, is_generator
 from .._graph import Claims, Described, is_leaf, is_users
 from .._graph.cached import results_of
 from .._graph.classes import is_standard
 from .._graph.forms import form_of
-from .._graph.holders import CACHED_FUNCTION, Holder
-from .caches import Writers
-from .interpreter import assigned_attributes, assigns_closure, assigns_globals, nested_codes
+from .._graph.holders import Holder
 from .packages import Attribute, is_data, is_of_a_package, is_runtimes, module_name
-from .variables import codes_of
 
 ROOT = "value"  # The name of a global in its own description.
 _MANY_NAMES = 50

@@ -40,7 +40,7 @@ class Built:
             elif form is ITERATOR:
                 node.digest = progress_of(value)
             elif form is CACHE:
-                node.digest = cache_digest(value, graph)
+                node.digest = cache_digest(node, graph)
             elif form is DATA_FRAME:
                 node.digest = contents.data_frame_digest(value)
             for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():

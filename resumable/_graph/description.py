@@ -167,7 +167,7 @@ def _of_node(node: Node) -> Description | None:
     if contents.is_a_vast_map(value):
         return Description("", VAST_MAP)
     if form is CACHE:
-        return Description(cache_digest(value, Graph()), form.description)
+        return Description(cache_digest(node, Graph()), form.description)
     if form in CONTENTS:
         shape = contents.shape_of(value)
         text = form.description if shape is None else f"{form.description} of shape {list(shape)}"

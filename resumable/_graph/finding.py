@@ -46,7 +46,7 @@ def _may_have_changed_unseen(node: Node, graph: Graph) -> bool:
     if node.form is DATA_FRAME:
         return node.digest != contents.data_frame_digest(node.value)
     if node.form is CACHE:
-        return not node.digest or node.digest != cache_digest(node.value, graph)
+        return not node.digest or node.digest != cache_digest(node, graph)
     if node.form is QUEUE:
         return not node.value.empty()
     has_stood_still = node.form is ITERATOR and node.digest is not None and node.digest == progress_of(node.value)

@@ -24,12 +24,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from .._code.functions import CACHED_FUNCTION
 from .._compat import bookkeeping
 from .._compat.modules import GRADIENT_HOOKS, is_module
 from .._generators import is_generator_class, is_global_generator
 from .classes import is_in, is_standard, is_users, native_base
 from .holders import (
-    CACHED_FUNCTION,
     Attribute,
     CellForm,
     ClassForm,
@@ -73,7 +73,7 @@ PROCESS = Form("a child process")
 NATIVE = Form("an object written in C")
 DATA_FRAME = Form("a data frame")  # Only the code can make one, but a change to its numbers is seen.
 QUEUE = Form("a queue with items in it")  # Unless a thread stands beside it, which makes it a handle.
-CACHE = Form("a cache of random draws")  # An `lru_cache` of the user's. It is spoken of only if it is that.
+CACHE = Form("a cache of random draws or changing objects")  # The user's `lru_cache`, named only if it is that.
 ARRAY = Form("an array")
 BYTES = Form("a buffer")
 GENERATOR = Form("a random generator")

@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._code.functions import CACHED_FUNCTION
 from .._compat import bookkeeping
 from .._compat.sets import fill_set, make_set, members_of, with_layout
 from .classes import is_in, native_base
-
-CACHED_FUNCTION = type(functools.lru_cache(id))
 
 
 class Slots(NamedTuple):

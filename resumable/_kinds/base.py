@@ -28,6 +28,10 @@ Shapes = Mapping[str, tuple[int, ...] | None]
 E = TypeVar("E", bound="Entry")
 
 
+def _assign_nowhere(value: object) -> None:
+    """For an entry that is always restored in place."""
+
+
 class Entry(ABC):
     """One live object under its name. It is made at registration, and may remember how the object was built."""
 
@@ -37,7 +41,7 @@ class Entry(ABC):
     saves_its_parts: ClassVar[bool] = True  # Whether it answers for the objects in it that have a state dict.
     is_optional = False  # Whether the walk stores it where the entry does not.
 
-    def __init__(self, name: str, value: Any, assign: Assign = lambda value: None) -> None:
+    def __init__(self, name: str, value: Any, assign: Assign = _assign_nowhere) -> None:
         self.name, self.value, self.assign = name, value, assign
 
     @staticmethod

@@ -17,13 +17,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._code.interpreter import caller, stack
 from .._compat.modules import is_module
 from .._frames.deeds import Deed
 from .._frames.found import attribute_of, item_of
-from .._frames.interpreter import caller
 from .._frames.iteration import Stretch, calls_before, iteration_around, stretches_outside_loops
 from .._frames.reading import Reading
-from .._frames.variables import stack, users_frames
+from .._frames.variables import users_frames
 from .._graph import is_users
 
 _PASSING_ON = ("torch.", "resumable.", "functools")  # Their frames, and loops, stand between the script and here.

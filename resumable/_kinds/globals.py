@@ -14,14 +14,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._code.caches import Writers
+from .._code.functions import codes_of, functions_of
+from .._code.writes import uses
 from .._compat.bookkeeping import is_trainer
 from .._frames import Process, users_frames
-from .._frames.caches import Writers
 from .._frames.named import Global, awaited_imports, globals_named_by
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.process import UsersCode
-from .._frames.variables import codes_of, functions_of
-from .._frames.writes import uses
 from .._graph import Claims, Described, Description, Ignored, describe, is_handle, is_leaf, is_users
 from .._graph.description import VAST_MAP
 from .._graph.forms import GENERATOR

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from .._code.flow import flow_of
+from .._code.interpreter import frame_of_thread
 from .._compat.bookkeeping import is_trainer
 from .._distributed.group import world
 from .._errors import warn
+from .._format.damage import parsing
+from .._format.snapshot import Snapshot
 from .._frames import users_frames
 from .._frames.carried import Carried, Home, Loop, Reading, defining_frame, look_up, running_loops
-from .._frames.flow import flow_of
-from .._frames.interpreter import frame_of_thread
 from .._frames.origins import follows_the_state, loops_around
 from .._frames.process import UsersCode
 from .._generators import is_generator
@@ -100,7 +102,7 @@ class Script:
         self._first: dict[str, Parts] = {}  # By name, each variable as the first step or save to meet it found it.
         self._homes: dict[str, int] = {}
         self._lasting: dict[str, _Lasting] = {}
-        self._expected: dict[str, str] = {}  # The digests that the last load has left to the first step.
+        self.expected: dict[str, str] = {}  # The digests that an exact load has left to the first step.
         self._has_saved = False
         self._sweeps = [loop.flow.code for loop in running_loops(users_frames())]  # Around the state's building.
 
@@ -111,7 +113,7 @@ class Script:
     def begin(self, holdings: Holdings) -> tuple[list[UsersCode], list[object]]:
         """Before the first step. Returns the code and the objects that the loops use."""
         self._thread = threading.get_ident()
-        view, expected, self._expected = _View(users_frames(), holdings, Ignored()), self._expected, {}
+        view, expected, self.expected = _View(users_frames(), holdings, Ignored()), self.expected, {}
         reading, inner = view.read(lambda loop: loop.heads[-1], self._homes)
         _, outer = view.read(lambda loop: loop.heads[0], self._homes)
         now = {name: view.describe(name, it.variable.value) for name, it in (inner | outer).items()}
@@ -175,7 +177,10 @@ class Script:
                     "unlisted", root, inner, _DETAILS.get(digest, f"{doubt} as it was at the save; {_CURE}"), exact=True
                 )
 
-    def expect(self, saved: Traces, ignored: Ignored) -> None:
-        """After an exact load."""
-        fixed: Mapping[str, str] = saved["fixed"] if saved and saved["rank"] == world()[0] else {}
-        self._expected = {name: digest for name, digest in fixed.items() if not ignored(name)}
+
+def fixed_digests(snapshot: Snapshot, ignored: Ignored) -> dict[str, str]:
+    """Those that this rank has taken, for `Script.expected`."""
+    with parsing(snapshot.name):
+        saved = snapshot.info.get("script", {})
+        fixed = saved["fixed"] if saved.get("rank") == world()[0] else {}
+        return {name: digest for name, digest in fixed.items() if not ignored(name)}

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from torch.nn import Module
 from xxhash import xxh3_64_hexdigest
 
-from .._frames.caches import BUILDING, Writers
+from .._code.caches import Writers
+from .._code.flow import flow_of
+from .._code.functions import BUILDING
+from .._code.interpreter import Role, assigned_attributes
 from .._frames.carried import Reading
-from .._frames.flow import flow_of
-from .._frames.interpreter import Role, assigned_attributes
 from .._frames.origins import copies_of_entries
 from .._graph import Described, Description, Ignored, is_clock
 from .._graph.classes import is_standard

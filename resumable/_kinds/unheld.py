@@ -11,8 +11,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._code.interpreter import get_locals
 from .._compat.modules import is_module
-from .._frames.interpreter import get_locals
 from .._frames.origins import RunningLoops
 from .._graph.forms import GENERATOR, ITERATOR, form_of
 from .scheduler.entry import SchedulerEntry

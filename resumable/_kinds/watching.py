@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from types import NoneType
 
-from .._frames.caches import BUILDING, Writers
-from .._frames.interpreter import assigned_attributes
-from .._frames.variables import functions_of
+from .._code.caches import Writers
+from .._code.functions import changing_methods
 from .._generators import is_generator
 from .._graph import Described, Description, is_clock, is_users
 from .._graph.classes import is_standard, users_classes
@@ -57,5 +56,4 @@ def comes_back(
 
 def _moves_on(value: object) -> bool:
     """As it is used, like a generator or a meter."""
-    methods = (it for it in functions_of(users_classes(value)) if it.__name__ not in BUILDING)
-    return is_generator(value) or any(assigned_attributes(it.__code__) for it in methods)
+    return is_generator(value) or any(changing_methods(users_classes(value)))

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
+from .._code.functions import functions_of
+from .._code.interpreter import nested_codes
 from .._frames import Process
-from .._frames.interpreter import nested_codes
 from .._frames.named import globals_named_by
-from .._frames.variables import functions_of
 from .._generators import draws_unseeded, is_generator, is_global_generator
 from .._graph import is_leaf, is_users
 from .._graph.long import LONG

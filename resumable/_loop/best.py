@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from .._frames.flow import ForLoop, flow_of, place_of
-from .._frames.interpreter import get_locals
+from .._code.flow import ForLoop, flow_of, place_of
+from .._code.interpreter import get_locals
 from .._state import AnyState
 from .passes import Pass
 

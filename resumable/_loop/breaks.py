@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from .._frames.interpreter import get_locals
+from .._code.interpreter import get_locals
 from .._generators import is_same_state
 from .marks import random_states
 

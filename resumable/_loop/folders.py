@@ -10,9 +10,9 @@ from types import CodeType, FrameType
 
 from torch import nn
 
+from .._code.interpreter import get_locals
 from .._compat.modules import is_module
 from .._errors import UnsupportedError
-from .._frames.interpreter import get_locals
 from .._frames.variables import users_frames
 from .spelling import where
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
+from .._code.flow import flow_of
+from .._code.interpreter import Role, caller, raise_in
 from .._errors import UnsupportedError
-from .._frames.flow import flow_of
-from .._frames.interpreter import Role, caller, raise_in
 from .._plan.options import Options
 from .._report import LoadReport
 from .._run import Run

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .._code.interpreter import parts_of
 from .._compat.loaders import is_unstarted_iterator_of, stop_workers
-from .._frames.interpreter import parts_of
 from .._loader import ResumableLoader, cursor_of
 from .entries import loader_of, wrapped
 from .rereading import Passing, Reread

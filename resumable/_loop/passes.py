@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from .._frames.flow import ForLoop, flow_of, place_of
-from .._frames.interpreter import Role
-from .._frames.variables import stack
+from .._code.flow import ForLoop, flow_of, place_of
+from .._code.interpreter import Role, stack
 from .graphs import Graphs
 from .marks import Mark
 from .sites import Site

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .._frames.flow import flow_of, place_of
+from .._code.flow import flow_of, place_of
+from .._code.interpreter import Effect, names_in
+from .._code.stack import Expression, stacks_of
 from .._frames.found import OF_A_LAYOUT, UNKNOWN, attribute_of, item_of
-from .._frames.interpreter import Effect, names_in
-from .._frames.stack import Expression, stacks_of
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.differences import is_number
 from .._graph.forms import Holder, form_of

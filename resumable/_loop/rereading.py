@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from .._frames.flow import flow_of
-from .._frames.interpreter import get_locals, set_locals
+from .._code.flow import flow_of
+from .._code.interpreter import get_locals, set_locals
 from .._generators import is_same_state
 from .._graph import reach
 from .._graph.forms import ITERATOR, form_of

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from .._code.flow import flow_of
 from .._compat.optimizers import has_scheduler, mark_stepped
 from .._engine import Engine
 from .._errors import MismatchError, UnsupportedError, warn
 from .._format.damage import parsing
 from .._format.snapshot import CHANGES, SavedChanges, SavedObject, Snapshot
-from .._frames.flow import flow_of
 from .._graph import Changes, Ignored, is_handle
 from .._graph.forms import same_leaf
 from .._plan.names import Globs

@@ -12,12 +12,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from .._code.flow import ForLoop, flow_of, place_of
+from .._code.functions import codes_of
+from .._code.interpreter import get_locals, nested_codes
 from .._compat.modules import is_module
 from .._format.snapshot import CHANGES
 from .._frames import Process, Variable, users_code, users_namespaces, variables
-from .._frames.flow import ForLoop, flow_of, place_of
-from .._frames.interpreter import get_locals, nested_codes
-from .._frames.variables import codes_of
 from .._graph import Ignored, is_handle, is_leaf, reach
 from .._graph.differences import is_number
 from .._graph.forms import same_leaf

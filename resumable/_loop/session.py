@@ -15,10 +15,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from .._code.flow import instruction_of, place_of
+from .._code.interpreter import stack
 from .._compat.modules import write_count
 from .._errors import warn
-from .._frames.flow import instruction_of, place_of
-from .._frames.variables import stack
 from .._generators import preserved
 from .._graph import is_handle, is_users
 from .._loader import ResumableLoader, cursor_of

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any
 
-from .._frames.flow import Flow, ForLoop, flow_of
+from .._code.flow import Flow, ForLoop, flow_of
 
 _SAY_NOTHING = frozenset({"resumable", "loop", "enumerate", "zip", "tqdm", "trange", "auto", "notebook"})
 

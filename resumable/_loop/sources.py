@@ -19,7 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64
 
-from .._frames.interpreter import get_locals, parts_of
+from .._code.interpreter import get_locals, parts_of
 from .._graph.forms import is_leaf
 from .._loader import ResumableLoader, cursor_of
 

@@ -12,9 +12,9 @@ from operator import is_
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
+from .._code.flow import ForLoop, flow_of, instruction_of, place_of
+from .._code.interpreter import Role, caller, get_locals, is_generator, parts_of, replace_item, set_count, set_locals
 from .._errors import UnsupportedError
-from .._frames.flow import ForLoop, flow_of, instruction_of, place_of
-from .._frames.interpreter import Role, caller, get_locals, is_generator, parts_of, replace_item, set_count, set_locals
 from .._graph.classes import is_in, is_users
 
 _PROGRESS_BARS = ("tqdm", "rich", "fastprogress", "alive_progress", "progressbar", "ignite")

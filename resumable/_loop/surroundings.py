@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._frames.flow import flow_of, instruction_of, place_of
-from .._frames.interpreter import get_locals
+from .._code.flow import flow_of, instruction_of, place_of
+from .._code.interpreter import get_locals
 from .._graph import is_leaf, is_users, reach
 from .passes import Pass
 from .script import Script

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from .._code.flow import place_of
 from .._compat.modules import is_module
 from .._format.snapshot import SavedModule, SavedValue, Snapshot
 from .._frames.deeds import Deed
-from .._frames.flow import place_of
 from .._frames.found import UNKNOWN, Found, Slot, attribute_of
 from .._frames.iteration import Approach, approach_to, calls_before, iteration_around
 from .._frames.reading import Reading

@@ -21,8 +21,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from .._frames.deeds import EXIT, Deed, works_in_place
-from .._frames.flow import flow_of
+from .._code.flow import flow_of
+from .._code.writes import works_in_place
+from .._frames.deeds import EXIT, Deed
 from .._frames.found import COMPUTED, UNKNOWN, Found, attribute_of
 from .._frames.iteration import Stretch, calls_before
 from .._frames.reading import Reading

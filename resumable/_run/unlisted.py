@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .._code.flow import ForLoop, flow_of, place_of
+from .._code.interpreter import get_locals
 from .._engine import Engine
 from .._format.snapshot import Snapshot
 from .._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
-from .._frames.flow import ForLoop, flow_of, place_of
-from .._frames.interpreter import get_locals
 from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
 from .._graph.contents import is_a_writable_map

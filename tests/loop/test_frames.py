@@ -8,9 +8,9 @@ import weakref
 import pytest
 import torch
 
+from resumable._code.flow import flow_of
+from resumable._code.interpreter import get_locals
 from resumable._frames import live_values, users_frames, variables
-from resumable._frames.flow import flow_of
-from resumable._frames.interpreter import get_locals
 
 
 def here(depth=1):

@@ -87,6 +87,48 @@ def test_so_is_a_cache_that_holds_a_generator(cache, tmp_path):
     assert not start(script, tmp_path).report.exact
 
 
+TALLY = """
+class Tally:
+    __module__ = "__main__"
+    n = 0
+    def tick(self):
+        self.n += 1
+        return self.n
+    def size(self): return 3
+"""
+
+
+def with_a_cached(result, *lines):
+    body = "".join(f"    {line}\n" for line in lines)
+    return SCRIPT.format(setup=f"{TALLY}@functools.cache\ndef get(): return {result}\ndef use():\n{body}", use="use()")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("Tally()", "return get().tick()"),
+        ("{'n': 0}", "counts = get()", "counts['n'] += 1", "return counts['n']"),
+        ("[]", "get().append('a')", "return len(get())"),
+        ("torch.zeros(1)", "return get().add_(1).item()"),
+    ],
+)
+def test_so_is_one_whose_result_the_code_changes(case, tmp_path):
+    start(with_a_cached(*case), tmp_path, kill_at=4)
+    assert "get" in str(report := start(with_a_cached(*case), tmp_path).report) and not report.exact
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("Tally()", "return get().size()"),
+        ("torch.zeros(1)", "return get().clone().add_(1).item()"),
+        ("[0]", "own = get()", "own = own.copy()", "own[0] += 1", "return own[0]"),
+    ],
+)
+def test_but_not_one_whose_result_it_only_reads(case, tmp_path):
+    assert_survives_every_kill(with_a_cached(*case), tmp_path, stride=4)
+
+
 @pytest.mark.parametrize("result", ["1 / (i + 1)", "np.random.default_rng(i).uniform()", "random.Random(i).random()"])
 @pytest.mark.parametrize("kind", CACHED)
 @pytest.mark.sampled(2)

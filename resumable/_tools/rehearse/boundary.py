@@ -26,6 +26,8 @@ from . import copies, files, peers
 from .files import Harm
 from .journal import Plan, first_event
 
+Inode = str  # With its device.
+
 _KERNELS_FOLDERS = ("/proc", "/sys")
 _SHARED_MEMORY = Path("/dev/shm")
 _SEARCH_SECONDS, _DAY = 1.0, 24 * 3600
@@ -56,7 +58,7 @@ class Boundary:
         """Into a file. `is_checkpoint` says that it is known to be one, and not only by its name."""
         if os.path.isdir(path) and not is_checkpoint:  # `tempfile` opens a folder so, to make a file in it.
             return
-        if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(_inode(path)).exists():
+        if os.path.isfile(path) and os.stat(path).st_nlink > 1 and self._mark(inode_of(os.lstat(path))).exists():
             self.refuse("write", path)
         self._put(path, is_checkpoint, harm)
 
@@ -77,7 +79,7 @@ class Boundary:
     def link(self, old: Path, new: Path, *, is_hard: bool) -> None:
         self._put(new, not self._is_free(new) and files.holds_checkpoint(old))
         if is_hard and any(self._users(old)):  # A write under the new name would change it.
-            self._mark(_inode(old)).touch()
+            self._mark(inode_of(os.lstat(old))).touch()
 
     def copy(self, old: Path, new: Path) -> None:
         if self.is_scratch(old) and not self.is_scratch(new):
@@ -200,7 +202,7 @@ class Boundary:
         key = self._mark(file).name
         if self._is_scripts(file) or copies.has_users(Path(self._plan.shelf, key)):
             return
-        folder, inode = copies.folder_for(file, key, self._plan), _inode(file)
+        folder, inode = copies.folder_for(file, key, self._plan), inode_of(os.lstat(file))
         is_linked = copies.set_aside(file, folder, harm, may_copy=file.lstat().st_size <= copies.LARGEST_COPY)
         if not copies.has_users(folder) and os.path.lexists(file):
             self.refuse("change a file that is too large to be copied first,", file)
@@ -324,8 +326,7 @@ def _has_suffix(path: Path) -> bool:
     return bool(path.suffix) and not path.name.startswith("sem.")
 
 
-def _inode(path: Path) -> str:
-    status = os.lstat(path)
+def inode_of(status: os.stat_result) -> Inode:
     return f"{status.st_dev}:{status.st_ino}"
 
 

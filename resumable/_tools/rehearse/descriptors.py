@@ -13,10 +13,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from . import peers
-from .boundary import Boundary
+from .boundary import Boundary, Inode, inode_of
 from .syscalls import Call, Listener, Reads
-
-Inode = tuple[int, int]  # With its device.
 
 
 class Descriptors:
@@ -73,7 +71,3 @@ class Descriptors:
         moved[process] = process not in self._openers[path]
         if len(moved) > 1 and any(moved.values()):
             self._boundary.refuse("replace a file that its processes write through one descriptor,", path)
-
-
-def inode_of(status: os.stat_result) -> Inode:
-    return status.st_dev, status.st_ino

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from ..._code.flow import flow_of
 from ..._format import native
 from ..._format.lazy import realize
 from ..._format.snapshot import SavedModule, SavedOptimizer
-from ..._frames.flow import flow_of
 from ..._graph import Description, describe, is_users
 from ..._report import abridge, printable
 from ..._state import AnyState, ResumableState, engine_of

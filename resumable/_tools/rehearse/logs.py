@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from .boundary import Boundary, followed
-from .descriptors import Descriptors, Inode, inode_of
+from .boundary import Boundary, Inode, followed, inode_of
+from .descriptors import Descriptors
 from .files import Harm
 from .syscalls import Call, Listener
 

@@ -18,14 +18,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ..._code.flow import flow_of
+from ..._code.flow import place_of as place_in_code
+from ..._code.interpreter import get_locals, stack
 from ..._compat.loaders import SERVED_DATASET
 from ..._compat.modules import is_module
 from ..._compat.switches import switches
 from ..._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
-from ..._frames.flow import flow_of
-from ..._frames.flow import place_of as place_in_code
-from ..._frames.interpreter import get_locals
-from ..._frames.variables import stack
 from ..._generators import is_generator
 from ..._graph import Description, describe, is_users, reach
 from ..._graph.contents import place_of

@@ -291,6 +291,13 @@ def caller(depth: int = 1) -> FrameType:
     return sys._getframe(depth + 1)  # noqa: SLF001
 
 
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def frame_of_thread(identity: int) -> FrameType | None:
     """The innermost. None if that is this thread, or has ended."""
     return None if identity == threading.get_ident() else sys._current_frames().get(identity)  # noqa: SLF001

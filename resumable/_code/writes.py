@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from .deeds import works_in_place
 from .flow import Flow, flow_of
 from .interpreter import Effect, Role, nested_codes
 from .stack import Expression, stacks_of
@@ -24,6 +23,11 @@ class Write(NamedTuple):
     values: list[Expression]
     method: str = ""
     keys: Sequence[Expression] = ()
+
+
+def works_in_place(name: str) -> bool:
+    """As torch names such methods and functions."""
+    return name.endswith("_") and not name.endswith("__")
 
 
 def edited_by(code: CodeType) -> Iterator[str]:
@@ -47,6 +51,30 @@ def writes_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[Write]:
             yield Write(at, operands[0].operands[0], operands[first_value:], called, operands[1:first_value])
         assigned = (pair for pair in stacks.assigned.get(at, {}).items() if pair[0] not in flow.local_names)
         yield from (Write(at, Expression(Effect.VARIABLE, name), [value]) for name, value in assigned)
+
+
+def edits_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[tuple[int, Expression]]:
+    """By place, what is written to or updated, as by `+=`."""
+    yield from ((write.place, write.target) for write in writes_in(flow, methods))
+    updates = (at for at, it in enumerate(flow.instructions) if it.role is Role.UPDATE)
+    yield from ((at, target) for at in updates for target in stacks_of(flow).operands(at)[:1])
+
+
+@functools.lru_cache(maxsize=4096)
+def edits_a_result(code: CodeType, function: str, methods: tuple[str, ...]) -> bool:
+    """Whether it changes in place what this function returns. `methods` do that, beside those of containers."""
+    flow = flow_of(code)
+    assigned = [pair for some in stacks_of(flow).assigned.values() for pair in some.items()]
+
+    def is_of_a_result(part: Expression, variables: Collection[str] = ()) -> bool:
+        if part.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.UNPACK) and part.operands:
+            return is_of_a_result(part.operands[0], variables)
+        is_the_call = part.effect is Effect.CALL and any(it.detail == function for it in part.operands[:1])
+        return is_the_call or (part.effect is Effect.VARIABLE and part.detail in variables)
+
+    results = {name for name, value in assigned if is_of_a_result(value)}
+    results -= {name for name, value in assigned if value.effect is Effect.CALL and not is_of_a_result(value)}
+    return any(is_of_a_result(target, results) for _, target in edits_in(flow, (*ADDS, *_REMOVES, *methods)))
 
 
 def writes_to(flow: Flow, name: str) -> list[Write]:

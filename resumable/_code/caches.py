@@ -12,11 +12,11 @@ from functools import cached_property
 from types import CodeType
 
 from .._generators import draws_unseeded
-from .deeds import works_in_place
 from .flow import Flow, flow_of
+from .functions import BUILDING
 from .interpreter import Effect, Role, is_generator, nested_codes
 from .stack import Expression, stacks_of
-from .writes import ADDS, COLLECTS, Write, is_part_of, writes_in, writes_to
+from .writes import ADDS, COLLECTS, Write, edits_in, is_part_of, works_in_place, writes_to
 
 _ASKS = ("get", "setdefault")
 _SETTING = ("set", "use", "enable", "disable", "configure", "bind")
@@ -29,7 +29,6 @@ _OF_TRAINING = {
 _SNAPSHOTS = ("clone", "detach", "deepcopy")  # One takes them of what is going to change.
 _RANDOM_LAYER = re.compile(r"Linear|Conv\dd|Embedding")
 _TAKES_A_FORM = re.compile(r"to|type_as|\w+_like")  # Of their arguments, as `new_ones` does of its tensor.
-BUILDING = ("__init__", "__post_init__", "__new__", "__setstate__", "<module>")
 _OF_LOGS = {"warn", "warned", "warning", "warnings", "logged", "printed", "shown", "tqdm", "verbose", "verbosity"}
 _IS_SET_UP = {"inited", "initialized", "initialised"}
 _OF_SETTING_UP = {*_IS_SET_UP, "init", "ready", "loaded", "progress"}
@@ -72,9 +71,7 @@ class Writers:
             assigned = (pair for some in stacks_of(flow).assigned.values() for pair in some.items())
             items = {name for name, value in assigned if self._is_item(value, givers)}
             filled = max((write.place for write in writes_to(flow, self._name)), default=0)
-            edited = [write.target for write in writes_in(flow, ADDS) if write.place > filled]
-            later = (at for at, it in enumerate(flow.instructions) if it.role is Role.UPDATE and at > filled)
-            edited += (target for at in later for target in stacks_of(flow).operands(at)[:1])
+            edited = [target for at, target in edits_in(flow, ADDS) if at > filled]
             if any(is_part_of(target, name) for target in edited for name in items | givers):
                 return True
         return False

@@ -1,0 +1,1 @@
+"""What some code may do, as read from its bytecode."""
