@@ -121,9 +121,9 @@ class Script:
         self._lasting = {name: _Lasting(it.home, it.loop.flow.code, it.is_used) for name, it in outer.items()}
         if names := [it for it in expected if it in now and digest_of_tensors(now[it].found) != expected[it]]:
             warn(
-                f"This run does not go on exactly: {abridge(names)} differs from the saved run's, although training "
+                f"This run may go on differently: {abridge(names)} differs from the saved run's, although training "
                 "leaves it alone. Make it before the load and from a fixed seed, or add it to the state. If the change "
-                "is meant, pass ignore to save."
+                "is meant, or only a log depends on it, pass ignore to save."
             )
         return list(reading.code.items()), [part for it in now.values() for part in it.opened.values()]
 

@@ -74,7 +74,7 @@ SERIOUS = {
 }
 HARMLESS = {
     "temporaries and constants": {
-        "setup": "scale, teacher = 2, Net().eval()",
+        "setup": "torch.manual_seed(1); scale, teacher = 2, Net().eval()",
         "body": "x = loss_of(teacher).item() * scale",
     },
     "a clock": {"setup": "last = time.time()", "body": "print(time.time() - last); last = time.time()"},

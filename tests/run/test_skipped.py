@@ -95,7 +95,7 @@ def main():
         run.step()
     def tick(schedule):
         schedule.step()
-    agent, weights, spares = Agent(model, schedule), [*model.parameters()], [p.data * 1 for p in model.parameters()]
+    agent, weights, spares = Agent(model, schedule), [*model.parameters()], [p.data**0 for p in model.parameters()]
     with Run(folder, state, every_steps=2, background=False) as run:
         report = run.resume()
         for _ in range(1):
