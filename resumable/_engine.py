@@ -220,6 +220,7 @@ class Engine:
             self.metrics.loaded(snapshot, histories, plan.restored)
             self.loaded_step = self.registry.values["step"]
             self.loads += 1
+            self.registry.tracker.note_given(self.registry.entries())
             if plan.exact and (script := self.registry.tracker.script) is not None:
                 script.expected = fixed
             if "step" in plan.restored:

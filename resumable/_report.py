@@ -19,7 +19,7 @@ Kind = _Harmless | Literal[
     "skipped", "resized", "missing", "fresh", "ambiguous", "unexpected", "unused", "dropped", "truncated", "type",
     "unsaved", "unlisted", "assumed",
     # The run goes on with other batches, draws or sums.
-    "loader", "rank", "world-size", "init", "rounding", "place", "repeated",
+    "loader", "rank", "world-size", "init", "rounding", "place", "repeated", "drawn", "lagging",
     # Under a trainer.
     "trainer", "hook", "edited", "stopped", "finished",
 ]  # fmt: skip
@@ -29,6 +29,8 @@ _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "{} had stopped the run": ("stopped",),
     "the rest of the last step, which uses {}, is skipped": ("place",),
     "the top of the epoch, which changes {}, is run again": ("repeated",),
+    "the code between the load and the loop moves {} on": ("drawn",),
+    "the saved {} repeats an iteration": ("lagging",),
     "the data differs if it is made with {}, which training may have changed": ("model-in-data",),
     "the code has changed {}": ("code", "config"),
     "the save could not tell whether the next step needs the gradients of {}": ("gradients",),

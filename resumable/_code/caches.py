@@ -27,7 +27,7 @@ _OF_TRAINING = {
     *("param_groups", "get_last_lr", "last_epoch", "step", "epoch", "global_step", "current_epoch"),
 }
 _SNAPSHOTS = ("clone", "detach", "deepcopy")  # One takes them of what is going to change.
-_RANDOM_LAYER = re.compile(r"Linear|Conv\dd|Embedding")
+RANDOM_LAYER = re.compile(r"Linear|Conv(Transpose)?\dd|Embedding|LSTM|GRU|MultiheadAttention|Transformer\w*Layer")
 _TAKES_A_FORM = re.compile(r"to|type_as|\w+_like")  # Of their arguments, as `new_ones` does of its tensor.
 _OF_LOGS = {"warn", "warned", "warning", "warnings", "logged", "printed", "shown", "tqdm", "verbose", "verbosity"}
 _IS_SET_UP = {"inited", "initialized", "initialised"}
@@ -113,7 +113,7 @@ class Writers:
         # A layer or a transform that it holds may train or draw.
         if any(re.fullmatch(r"self(\.\w+)?", str(it)) and it.detail not in methods for it in called):
             return True
-        if any(map(_RANDOM_LAYER.fullmatch, names)) and "load_state_dict" not in [*names, *flow.code.co_names]:
+        if any(map(RANDOM_LAYER.fullmatch, names)) and "load_state_dict" not in [*names, *flow.code.co_names]:
             return True
         running = [code for code in near if code.co_name not in BUILDING]
         return draws_unseeded(names) or any(

@@ -276,10 +276,13 @@ class Flow:
 
     def withs_around(self, place: int, among: Iterable[int]) -> Iterator[int]:
         """Where each is entered."""
-        for at in (at for at in among if self.instructions[at].role is Role.ENTER):
-            own = (self._guards(inside) - self._guards(at - 1) for inside in range(at, place + 1))
-            if not self._guards(place).isdisjoint(next(filter(None, own), ())):
-                yield at
+        entered = (at for at in among if at <= place and self.instructions[at].role is Role.ENTER)
+        return (at for at in entered if not self._guards(place).isdisjoint(self.handlers_of(at)))
+
+    def handlers_of(self, entered: int) -> set[int]:
+        """Of the `with` that is entered at this place."""
+        own = (self._guards(inside) - self._guards(entered - 1) for inside in range(entered, len(self.instructions)))
+        return next(filter(None, own), set())
 
     @functools.cached_property
     def _ordinary(self) -> set[int]:

@@ -33,6 +33,11 @@ def has_hooks(optimizer: object, method: str) -> bool:
     return any(table(optimizer) for table in _HOOKS[method])
 
 
+def run_step_hooks(optimizer: object) -> None:
+    """A class's `step` runs none until torch has built one of its objects."""
+    Private("torch", "_patch_step_function")(optimizer)()
+
+
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer.step, _SCHEDULED)
 

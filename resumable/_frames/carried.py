@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from .._code.flow import Flow, flow_of, place_of
 from .._code.functions import functions_of
 from .._code.interpreter import get_locals, is_function, nested_codes
+from .._code.renewals import assignments_of, is_a_meter, is_read_first, reads_in
 from .._code.writes import count_uses, uses
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.classes import users_classes
@@ -24,8 +25,6 @@ from .variables import Namespace, Variable, locals_of
 
 Home = CodeType | Namespace  # The function or the module in which a name means a variable.
 PartsOf = Callable[[str, Any], Iterable[object]]
-# After one of these methods, nothing is left of what the object held.
-_RENEWING = frozenset({"seed", "manual_seed", "clear", "zero_", "copy_", "load_state_dict"})
 
 
 class Loop(NamedTuple):
@@ -91,7 +90,7 @@ class Reading:
 
     def _read_lines(self, loop: Loop) -> None:
         frame, flow = loop.frame, loop.flow
-        read = _places_of(flow, loop.body)
+        read = reads_in(flow, loop.body)
         named = (it.as_variable(self._frames) for it in globals_named_in(flow.code, frame.f_globals) if it.bare in read)
         for variable in (*self._locals[frame].values(), *named):
             if places := read.get(variable.bare):
@@ -117,8 +116,9 @@ class Reading:
             return
         local = self._locals[loop.frame].get(variable.bare)
         is_the_loops = variable.owner is (local.owner if local else loop.frame.f_globals)
-        is_assigned = is_the_loops and bool(_assignments(loop.flow, loop.body, variable.bare))
-        if is_the_loops and not _is_read_first(loop.flow, loop.body, self._start(loop), variable.bare, places):
+        is_assigned = is_the_loops and not loop.body.isdisjoint(assignments_of(loop.flow, variable.bare))
+        start, resets = self._start(loop), is_a_meter(variable.value)
+        if is_the_loops and not is_read_first(loop.flow, start, variable.bare, places, is_a_meter=resets):
             self.renewed.append(variable.value)
             parts: Iterable[object] = users_classes(variable.value)
         else:
@@ -155,29 +155,3 @@ def look_up(name: str, frames: Sequence[FrameType], home: Home | None = None) ->
         tables = [frame.f_globals for frame in frames if module in ("", frame.f_globals.get("__name__"))]
         tables += [getattr(sys.modules.get(module), "__dict__", {})] if module else map(get_locals, frames)
     return list({id(table[bare]): table[bare] for table in tables if bare in table}.values())
-
-
-@functools.lru_cache(maxsize=256)
-def _places_of(flow: Flow, body: frozenset[int]) -> dict[str, frozenset[int]]:
-    """By name, where a variable or an attribute is read."""
-    found = dict[str, set[int]]()
-    for place in body:
-        instruction = flow.instructions[place]
-        for name, assigns in instruction.accesses or [(name, False) for name in instruction.mentions]:
-            if not assigns:
-                found.setdefault(name, set()).add(place)
-    return {name: frozenset(places) for name, places in found.items()}
-
-
-@functools.lru_cache(maxsize=4096)
-def _assignments(flow: Flow, body: frozenset[int], name: str) -> frozenset[int]:
-    return frozenset(at for at in body if (name, True) in flow.instructions[at].accesses)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_read_first(flow: Flow, body: frozenset[int], start: int, name: str, reads: frozenset[int]) -> bool:
-    """Whether some way from `start` reaches one of these reads before the variable is assigned or renewed."""
-    steps, named = flow.instructions, _places_of(flow, body).get(name, ())
-    renewals = {at for at in named if steps[at].mentions[-1] == name and _RENEWING.intersection(steps[at + 1].mentions)}
-    ends = _assignments(flow, body, name) | renewals
-    return not ends or not (flow.reachable(start, ends) | {start}).isdisjoint(reads - ends)

@@ -62,10 +62,7 @@ def approach_to(frames: Sequence[FrameType], end: int, reading: Reading, loads: 
     for frame in frames:
         flow, at = flow_of(frame.f_code), end if frame is frames[-1] else place_of(frame)
         places = flow.leading_to(at)
-        if (starts := _starts.get((flow, at))) is None:  # All of a script's setup is read for it, so only once.
-            starts = [place for place, deed in Reading().of_frame(frame, places) if loads(deed)]
-            _remember(_starts, (flow, at), starts)
-        if starts:
+        if starts := _loading_places(frame, at, loads):
             found, is_in_a_loop, places = Approach([], []), False, [place for place in places if place > starts[-1]]
         cycle = flow.reachable(at, ends=starts)
         again = [place for place in places if is_in_a_loop or place in cycle]
@@ -74,6 +71,19 @@ def approach_to(frames: Sequence[FrameType], end: int, reading: Reading, loads: 
             deeds += ((frame, *pair) for pair in reading.of_frame(frame, part) if pair[0] not in still_open)
         is_in_a_loop |= bool(again)
     return found
+
+
+def loads_before(frames: Sequence[FrameType], loads: Callable[[Deed], bool]) -> bool:
+    """Whether some code on the way to where these frames are `loads`."""
+    return any(_loading_places(frame, place_of(frame), loads) for frame in frames)
+
+
+def _loading_places(frame: FrameType, end: int, loads: Callable[[Deed], bool]) -> list[int]:
+    flow = flow_of(frame.f_code)
+    if (flow, end) not in _starts:  # All of a script's setup is read for it, so only once.
+        deeds = Reading().of_frame(frame, flow.leading_to(end))
+        _remember(_starts, (flow, end), [place for place, deed in deeds if loads(deed)])
+    return _starts[flow, end]
 
 
 def _remember(table: dict[Any, Any], key: object, value: object) -> None:

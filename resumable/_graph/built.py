@@ -42,7 +42,7 @@ class Built:
             elif form is CACHE:
                 node.digest = cache_digest(node, graph)
             elif form is DATA_FRAME:
-                node.digest = contents.data_frame_digest(value)
+                node.digest = contents.digest(value, form)
             for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
                 if label is not None and _holds_long_text(item):
                     self.texts.setdefault(id(item), (node, label))

@@ -20,11 +20,12 @@ from .._format.subclasses import inner_tensors, is_wrapper, plain_tensor
 from .._format.tensorfile import digests
 from .._format.tensors import DTYPES, axis_order, copy_overlap, dtype_name, is_sharded, local_part
 from .._generators import blank, get_state, get_whole_state, set_whole_state
-from .forms import ARRAY, BYTES, GENERATOR, TENSOR
+from .forms import ARRAY, BYTES, DATA_FRAME, GENERATOR, TENSOR
 from .holders import Form
 from .long import Seen, as_bytes
 
 _LARGE, _VAST = 256 << 10, 1 << 30  # In bytes.
+_SAMPLED_ROWS = 16
 
 
 def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
@@ -57,16 +58,23 @@ def digest(value: Any, form: Form) -> str:
         return digest(value.data, ARRAY) + digest(np.ma.getmaskarray(value), ARRAY)
     if form is ARRAY:
         return "file" if _is_read_only_file(value) else _tensor_digest(from_numpy(value))
+    if form is DATA_FRAME:
+        return _data_frame_digest(value)
     if form is BYTES:
         return xxh3_64_hexdigest(memoryview(value).cast("B"))
     return xxh3_64_hexdigest(as_bytes([get_whole_state(value)], Seen()))
 
 
-def data_frame_digest(frame: Any) -> str:
-    """Of its shape and its columns of numbers."""
+def _data_frame_digest(frame: Any) -> str:
+    """Of its shape, its columns of numbers, and some of its rows if they are too many for a secret to be guessed."""
+    rows = range(0, size, size // _SAMPLED_ROWS) if (size := len(frame)) >= 2 * _SAMPLED_ROWS else ()
+    if not hasattr(frame, "iloc"):
+        sample = [frame.table.slice(row, 1).to_pylist() for row in rows]
+        return xxh3_64_hexdigest(ascii([frame.table.shape, sample]).encode())
     columns = [column for _, column in frame.items()] if frame.ndim == 2 else [frame]
     arrays = [np.asarray(column) for column in columns if getattr(column.dtype, "kind", "") in "biufc"]
-    return xxh3_64_hexdigest(as_bytes([frame.shape, *(some for some in arrays if not some.dtype.hasobject)], Seen()))
+    texts = [it for column in columns for it in column.array.take(list(rows)) if type(it) is str]
+    return xxh3_64_hexdigest(as_bytes([frame.shape, texts, *(it for it in arrays if not it.dtype.hasobject)], Seen()))
 
 
 def _tensor_digest(tensor: Tensor) -> str:

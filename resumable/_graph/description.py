@@ -19,7 +19,7 @@ from .._generators import get_spawning, get_state
 from .._report import brief
 from . import contents
 from .cached import cache_digest
-from .differences import is_number
+from .differences import is_number, order_of
 from .forms import (
     ARRAY,
     CACHE,
@@ -48,6 +48,7 @@ class Description(NamedTuple):
     value: Any = None
     form: Form | None = None  # None for a leaf.
     cls: type = object
+    data: str = ""  # Of a data frame or a long container its digest, and of a short list its order.
 
     @property
     def is_generator(self) -> bool:
@@ -144,7 +145,9 @@ def _describe(
     for node in (graph.top, *graph.add(roots, claims)):
         is_left_out = node is graph.top or ignored(node.name) or claims.is_closed(node.value)
         if not is_left_out and (description := _of_node(node)) is not None:
-            found[node.name] = description._replace(form=node.form, cls=type(node.value))
+            is_whole = node.long is not None or node.form is DATA_FRAME
+            data = description.digest if is_whole else order_of(node, node.slots.items if node.slots else ())
+            found[node.name] = description._replace(form=node.form, cls=type(node.value), data=data)
         for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
             if label is not None and is_leaf(item) and not ignored(node.prefix + label):
                 found[node.prefix + label] = _of_leaf(item)
@@ -175,7 +178,7 @@ def _of_node(node: Node) -> Description | None:
             return Description(contents.digest(value, form), brief(value.item()), value.item())
         return Description(contents.digest(value, form), text)
     if form is DATA_FRAME:
-        return Description(contents.data_frame_digest(value), form.description)
+        return Description(contents.digest(value, form), form.description)
     if form in OPAQUE:
         progress = progress_of(value) if form is ITERATOR else None
         return Description(progress or "", f"{form.description}, {progress}" if progress else form.description)

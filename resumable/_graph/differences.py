@@ -7,7 +7,7 @@ import marshal
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from operator import is_
 from types import ModuleType
@@ -189,6 +189,20 @@ def stand_in(value: Any) -> Any:
     return f"<a text of length {len(value):,}, {xxh3_64_hexdigest(marshal.dumps(value, 2))}>"
 
 
+def order_of(node: Node, items: Sequence[Any]) -> str:
+    """Of a short list of the user's: how its items sort, and nothing of what they are. Empty for anything else.
+
+    It gives away a shuffle without a seed, and the order of a set. A command line is left out.
+    """
+    if not (node.is_users_data and type(node.value) is list and len(items) > 2 and all(map(is_leaf, items))):
+        return ""
+    texts = [repr(item) for item in items]
+    if any(text.startswith("'-") for text in texts):
+        return ""
+    ranks = sorted(range(len(texts)), key=texts.__getitem__)
+    return f"<{len(texts)} items in order {xxh3_64_hexdigest(marshal.dumps(ranks, 2))}>"
+
+
 def constants_of(node: Node, slots: Slots, keys: Collection[Any], *, with_items: bool) -> dict[str, Any]:
     """By label, the settings among these unchanged slots. A short list of numbers is one, under the empty label."""
     constants = {str(key): slots.fields[key] for key in keys if is_setting(node, key, slots.fields[key])}
@@ -204,4 +218,6 @@ def constants_of(node: Node, slots: Slots, keys: Collection[Any], *, with_items:
         and not is_address(slots.items[0])
     ):
         constants[""] = tuple(slots.items)
+    elif with_items and (order := order_of(node, slots.items)):
+        constants[""] = order
     return constants

@@ -44,7 +44,7 @@ def _layout_edit(items: list[Any]) -> Edit:
 
 def _may_have_changed_unseen(node: Node, graph: Graph) -> bool:
     if node.form is DATA_FRAME:
-        return node.digest != contents.data_frame_digest(node.value)
+        return node.digest != contents.digest(node.value, node.form)
     if node.form is CACHE:
         return not node.digest or node.digest != cache_digest(node, graph)
     if node.form is QUEUE:
@@ -100,6 +100,8 @@ class _Pass:
             self._reach(node.children or ())
             if _may_have_changed_unseen(node, self.graph):
                 self.changes.opaque[node.name], self.changes.unstored[node.name] = form.description, value
+            elif form is DATA_FRAME:
+                self._unchanged.append((SMALL + 1, node))
             return
         if node.long:
             self._visit_long(node, form, node.long)

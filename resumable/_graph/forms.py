@@ -71,7 +71,7 @@ CREDENTIAL = Form("a password or token")  # It could be stored, and must not be.
 ITERATOR = Form("a running iterator")
 PROCESS = Form("a child process")
 NATIVE = Form("an object written in C")
-DATA_FRAME = Form("a data frame")  # Only the code can make one, but a change to its numbers is seen.
+DATA_FRAME = Form("a data frame")  # Or a table of `datasets`. Only the code can make one, but it is compared.
 QUEUE = Form("a queue with items in it")  # Unless a thread stands beside it, which makes it a handle.
 CACHE = Form("a cache of random draws or changing objects")  # The user's `lru_cache`, named only if it is that.
 ARRAY = Form("an array")
@@ -196,7 +196,8 @@ def _classify(cls: type) -> Form:
     trains = issubclass(cls, (torch.utils.data.Dataset, torch.utils.data.Sampler)) or bookkeeping.is_trainer(cls)
     if not trains and any(is_in(base.__module__, bookkeeping.HANDLE_PACKAGES) for base in cls.__mro__):
         return HANDLE
-    if is_in(cls.__module__, ["pandas"]) and cls.__name__ in ("DataFrame", "Series"):
+    is_of_pandas = is_in(cls.__module__, ["pandas"]) and cls.__name__ in ("DataFrame", "Series")
+    if is_of_pandas or (cls.__module__ == "datasets.table" and cls.__name__.endswith("Table")):
         return DATA_FRAME
     if is_in(cls.__module__, bookkeeping.READ_ONLY_PACKAGES):
         return FIXED

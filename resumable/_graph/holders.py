@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .._code.functions import CACHED_FUNCTION
 from .._compat import bookkeeping
+from .._compat.optimizers import run_step_hooks
 from .._compat.sets import fill_set, make_set, members_of, with_layout
 from .classes import is_in, native_base
 
@@ -148,6 +149,7 @@ class OptimizerForm(Holder):
         optimizer = object.__new__(self.cls)  # type: ignore[var-annotated]
         tables = vars(torch.optim.Optimizer([torch.zeros(1)], {}))
         vars(optimizer).update({name: tables[name] for name in self.hidden.intersection(tables)})
+        run_step_hooks(optimizer)
         return optimizer
 
 

@@ -21,8 +21,8 @@ from .built import Built
 from .changes import Changes, Edit
 from .classes import is_users
 from .columns import unpacked
-from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched, stand_in
-from .forms import CONTENTS, TENSOR, is_handle, is_leaf, same_leaf
+from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched, order_of, stand_in
+from .forms import CONTENTS, DATA_FRAME, TENSOR, is_handle, is_leaf, same_leaf
 from .holders import Form, Holder, ModuleForm, Slots
 from .long import LONG, LongBaseline
 from .making import Failure, Maker
@@ -331,7 +331,7 @@ class Restoration:
     def _compare(self) -> None:
         changes = self._changes
         for name, node in self._found(changes.digests, noting=False):
-            if id(node.value) not in self._weights and (node.long or node.form in CONTENTS):
+            if id(node.value) not in self._weights and (node.long or node.form in (*CONTENTS, DATA_FRAME)):
                 self._compare_content(node, changes.digests[name], changes.kept.get(name))
         for name, node in self._found(changes.constants, noting=False):
             if node.slots is not None and not node.long:
@@ -341,7 +341,7 @@ class Restoration:
         value, form = node.value, node.form
         if digest == (node.long.digest_of(value) if node.long else contents.digest(value, form)):
             return
-        if not node.long and self._claims.is_covered(value):
+        if form in CONTENTS and self._claims.is_covered(value):
             return
         differs = "differs from when it was saved, though training does not change it"
         if kept is None:
@@ -363,7 +363,8 @@ class Restoration:
     def _compare_constants(self, node: Node, saved: Mapping[str, Any]) -> None:
         fields, items = without(self._read(node), self._claims.hidden(node.value))
         live = {str(key): value for key, value in fields.items() if is_leaf(key)}
-        live |= {"": tuple(items)} if "" in saved and "" not in live else {}
+        if "" in saved and "" not in live:
+            live[""] = order_of(node, items) if type(saved[""]) is str else tuple(items)
         for label, was in saved.items():
             now, name = stand_in(live.get(label, was)), (node.prefix + label) if label else node.name
             if _is_same_number(was, now) or self._is_left(name) or is_clock(label, now) or is_handle(now):
@@ -371,6 +372,8 @@ class Restoration:
             if was is None and not is_number(now):
                 continue
             detail = f"{brief(was)} saved, {brief(now) if is_number(now) or now is None else 'something else'} here"
+            if not label and type(was) is str:
+                detail = "has other items, or another order; sort what comes from a set, and seed a shuffle"
             is_on_a_layer = node.layer is not None
             self.notes.append(Note("code", name, detail, exact=not is_on_a_layer, warn=is_on_a_layer))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.data import Dataset, Sampler
 
 from .._compat.bookkeeping import HOOK_TABLES, MODULE_TABLES
 from .._secrets import has_credential_form
@@ -24,6 +25,7 @@ from .long import LONG, LongBaseline, is_long
 from .wrappers import unwrapped
 
 # What lies beyond these limits is not watched, and so is stored whole at every save.
+_CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 200
 MAX_OBJECTS = 2_000_000
 NO_SLOTS = Slots({}, [])
@@ -96,7 +98,10 @@ class Ignored:
 class Node:
     """One object as the walk met it."""
 
-    __slots__ = ("children", "depth", "digest", "form", "layer", "long", "model", "name", "prefix", "slots", "value")
+    __slots__ = (
+        *("children", "depth", "digest", "form", "is_users_data", "layer", "long", "model", "name", "prefix", "slots"),
+        "value",
+    )
 
     def __init__(self, value: Any, form: Form, name: str, prefix: str, depth: int) -> None:
         self.value, self.form, self.name, self.depth = value, form, name, depth
@@ -106,6 +111,7 @@ class Node:
         self.digest: str | None = None  # Of its content.
         self.long: LongBaseline | None = None  # For a container that is compared and stored whole.
         self.layer: Node | None = None  # The module that holds it, through containers alone.
+        self.is_users_data = False  # Of a container in a variable, a dataset or an object of the user's.
         self.model: Node | None = None  # For a module, the outermost one that it is part of.
 
 
@@ -169,9 +175,12 @@ class Graph:
             node.prefix = holder.prefix + label * (form is CELL)
         else:
             node.prefix = node.name + ("/" if holder is self.top else ".")
+        if type(value) in _CONTAINERS and not label.startswith("_"):
+            is_of_the_data = issubclass(type(holder.value), (Dataset, Sampler)) or bool(users_classes(holder.value))
+            node.is_users_data = holder is self.top or holder.is_users_data or is_of_the_data
         if type(form) is ModuleForm:
             node.layer, node.model = node, holder.layer.model if holder.layer else node
-        elif type(value) in (dict, list, tuple) or form is TENSOR or transparent:
+        elif type(value) in _CONTAINERS or form is TENSOR or transparent:
             node.layer = None if holder.form is TENSOR else holder.layer
         return [node]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from itertools import chain
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,7 +20,7 @@ from .._code.writes import uses
 from .._compat.bookkeeping import is_trainer
 from .._frames import Process, users_frames
 from .._frames.named import Global, awaited_imports, globals_named_by
-from .._frames.origins import follows_the_state, loops_around
+from .._frames.origins import PlainEntries, follows_the_state, loops_around
 from .._frames.process import UsersCode
 from .._graph import Claims, Described, Description, Ignored, describe, is_handle, is_leaf, is_users
 from .._graph.description import VAST_MAP
@@ -124,19 +124,16 @@ class Globals:
                 self._latest[name] = Described(name, value, _Scope(is_held))
         return {name: self._latest[name].found for name in data}
 
-    def changed(self, is_held: IsHeld, entries: Mapping[str, Any], ignored: Ignored, trained: Iterable[str]) -> Changed:
-        """At a save. `entries` are the plain ones, of which a variable may be a copy.
-
-        `trained` has the names of the entries' parts that training changes.
-        """
+    def changed(self, is_held: IsHeld, entries: PlainEntries, ignored: Ignored, trained: Iterable[str]) -> Changed:
+        """At a save. `trained` has the names of the entries' parts that training changes."""
         self._follow_imports(is_held)
         found, described, differing = Changed(), self._describe(is_held, ignored), dict[str, list[str]]()
         for root, now in described.items():
             if names := changed_parts(self._built.get(root, {root: _UNSEEN}), now):
                 differing[root] = names
-        plain = {id(value) for value in entries.values() if not is_leaf(value)}
+        plain = {id(value) for value in entries.values.values() if not is_leaf(value)}
         aliases = (it.bare for it in self._named.values() if id(it.value) in plain or _trains(it.value, is_held))
-        paths = chain(trained, entries, differing, aliases) if differing else ()
+        paths = chain(trained, entries.values, differing, aliases) if differing else ()
         changing = {label for path in paths for label in re.split("[./]", path)}
         for root, names in differing.items():
             writers = functools.cache(functools.partial(Writers, codes=self._codes_around(root), changing=changing))
@@ -152,7 +149,7 @@ class Globals:
         module = sys.modules.get(root.rpartition(".")[0])
         return list(codes_of(vars(module))) if module else []
 
-    def _is_state(self, root: str, entries: Collection[str]) -> bool:
+    def _is_state(self, root: str, entries: PlainEntries) -> bool:
         if (named := self._named.get(root)) is None:
             return True
         readers, frames = self._readers[named.bare], users_frames()

@@ -1,7 +1,7 @@
 """The variables that the training loop carries and no entry holds. A state restores none, so it names them.
 
 A checkpoint has a digest of each that training has changed, and a load names those that are not as they were. It also
-has one of the tensors that training leaves alone. A script may build those after the load, so the first step compares.
+has one of the data that training leaves alone. A script may build those after the load, so the first step compares.
 """
 
 from __future__ import annotations
@@ -28,16 +28,17 @@ from .._graph import Claims, Described, Ignored, is_users
 from .._graph.contents import is_a_vast_map, is_a_writable_map
 from .._plan.plan import Plan
 from .._report import abridge
-from .suspects import UNKNOWN, Holdings, Suspects, digest_of, digest_of_tensors
-from .unheld import bare_loaders, reads_a_loader
+from .suspects import UNKNOWN, Holdings, Suspects, digest_of, digest_of_data
+from .unheld import bare_loaders, has_persistent_workers, reads_a_loader
 from .watching import VAST_DETAIL, IsHeld, Parts
 
 Traces = dict[str, Any]  # As a checkpoint has them: the `rank`, and by name the `changed` and the `fixed` digests.
-_VAST, _MID_EPOCH = "vast", "mid-epoch"  # In place of a digest.
+_VAST, _MID_EPOCH, _WORKERS = "vast", "mid-epoch", "workers"  # In place of a digest.
 _CURE = "add it to the state, or pass ignore if your code restores it or only a log depends on it"
 _DETAILS = {
     _VAST: VAST_DETAIL,
     _MID_EPOCH: "is a DataLoader in the middle of an epoch; wrap it in a ResumableLoader, and add that to the state",
+    _WORKERS: "is a DataLoader with persistent workers; wrap it in a ResumableLoader, and add that to the state",
 }
 # The names that this process has saved a digest of. Only a generator is kept, to tell whether it lives on to a load.
 _saved_here: dict[str, object] = {}
@@ -119,7 +120,7 @@ class Script:
         now = {name: view.describe(name, it.variable.value) for name, it in (inner | outer).items()}
         self._first = {name: it.found for name, it in now.items()} | self._first
         self._lasting = {name: _Lasting(it.home, it.loop.flow.code, it.is_used) for name, it in outer.items()}
-        if names := [it for it in expected if it in now and digest_of_tensors(now[it].found) != expected[it]]:
+        if names := [it for it in expected if it in now and digest_of_data(now[it].found) != expected[it]]:
             warn(
                 f"This run may go on differently: {abridge(names)} differs from the saved run's, although training "
                 "leaves it alone. Make it before the load and from a fixed seed, or add it to the state. If the change "
@@ -148,10 +149,14 @@ class Script:
                 _saved_here[name] = now.opened[name] if is_generator(now.opened.get(name)) else None
             # An inner function's may be another in each of its calls.
             is_for_the_whole_run = not names and (it is None or it.loop.flow.code in (*self._sweeps, *outermost))
-            if is_for_the_whole_run and (digest := digest_of_tensors(first)) and digest == digest_of_tensors(now.found):
+            if is_for_the_whole_run and (digest := digest_of_data(first)) and digest == digest_of_data(now.found):
                 fixed[root] = digest
         if not self._is_under_a_run:
             loaders = bare_loaders(loops_around(view.frames), holdings.is_held)
+            parts = (
+                pair for root, it in carried.items() for pair in view.describe(root, it.variable.value).opened.items()
+            )
+            changed |= {name: _WORKERS for name, it in parts if has_persistent_workers(it) and not ignored(name)}
             changed |= {name: _MID_EPOCH for name in loaders if not ignored(name)}
         self._has_saved = True
         return {"rank": world()[0], "changed": changed, "fixed": fixed} if changed or fixed else {}

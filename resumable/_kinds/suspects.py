@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FrameType
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from .._code.flow import flow_of
 from .._code.functions import BUILDING
 from .._code.interpreter import Role, assigned_attributes
 from .._frames.carried import Reading
-from .._frames.origins import copies_of_entries
+from .._frames.origins import PlainEntries, copies_of_entries
 from .._graph import Described, Description, Ignored, is_clock
 from .._graph.classes import is_standard
 from .._graph.contents import is_a_writable_map
@@ -30,7 +30,7 @@ _MOST_JUDGED = 1000
 
 class Holdings(NamedTuple):
     is_held: IsHeld
-    plain_entries: Collection[str]  # Of which a variable may be a copy.
+    plain_entries: PlainEntries
 
 
 class Suspects:
@@ -56,6 +56,8 @@ class Suspects:
         names = [
             it for it in dict.fromkeys(names) if not self._ignored(it) and id(wholes.get(it, self)) not in self._renewed
         ]
+        tensors = {it for it in names if it in parts and parts[it].is_content}
+        names = [it for it in names if tensors.isdisjoint(holders_of(it))]
         for depth in (2, 1):
             if len(names) > _MOST_NAMES:
                 names = list(dict.fromkeys([*holders_of(name), name][:depth][-1] for name in names))
@@ -83,7 +85,7 @@ class Suspects:
     @functools.cached_property
     def _copies(self) -> set[object]:
         codes = [*(frame.f_code for frame in self._frames), *self._reading.code]
-        return copies_of_entries(map(flow_of, codes), self._entries)
+        return copies_of_entries(map(flow_of, codes), self._entries.values)
 
     def _is_lost(self, name: str, now: Described, first: Parts) -> bool:
         if self._ignored(name) or comes_back(name, now, first.get(name), self._writers_of):
@@ -92,7 +94,7 @@ class Suspects:
             return True
         is_told_its_epoch = hasattr(type(now.opened.get(holders[-1])), "set_epoch")
         # Accelerate's loader counts its passes only to tell them to its sampler, which is judged on its own.
-        told = ("iteration", "epoch") if "set_epoch" in self._named else ("iteration",)
+        told = ("iteration", "end_of_dataloader", "remainder", *["epoch"] * ("set_epoch" in self._named))
         return not (is_told_its_epoch and _label(name) in told) and _label(name) not in self._copies
 
 
@@ -104,17 +106,14 @@ def digest_of(name: str, parts: Parts, ignored: Ignored, first: Parts | None = N
     has_new_text = first is not None and bool(changed_parts(first, texts))
     if not inside or has_new_text or any(it.moves_unseen for it in counted.values()):
         return UNKNOWN
-    return _digest(it for part, it in counted.items() if part not in texts)
+    return xxh3_64_hexdigest(" ".join(it.digest for part, it in counted.items() if part not in texts).encode())
 
 
-def digest_of_tensors(parts: Parts) -> str:
-    """And of arrays. It is empty if there are none."""
-    tensors = [it for name, it in parts.items() if it.is_array and not _is_idle(name, it)]
-    return _digest(tensors) if tensors else ""
-
-
-def _digest(parts: Iterable[Description]) -> str:
-    return xxh3_64_hexdigest(" ".join(it.digest for it in parts).encode())
+def digest_of_data(parts: Parts) -> str:
+    """Of the tensors, arrays, tables and lists. It is empty if there are none."""
+    counted = (it for name, it in parts.items() if not _is_idle(name, it))
+    data = " ".join(filter(None, (it.digest if it.is_array else it.data for it in counted)))
+    return data and xxh3_64_hexdigest(data.encode())
 
 
 def _label(name: str) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._format.snapshot import Saved, SavedValue
+from .._frames.origins import PlainEntries
 from .._graph import Baseline, Changes, Claims, Ignored, is_leaf, reach
 from .._graph.contents import storage_key
 from .._graph.forms import CREDENTIAL
@@ -53,6 +54,7 @@ class Tracker:
         self._nested_entry = nested_entry
         self._nested: dict[str, Entry] = {}
         self._roots: set[str] = set()  # The names of the entries among the baseline's roots.
+        self._given: Mapping[str, Any] = {}  # The plain entries, as the last load or the first step found them.
         _trackers.add(self)
 
     def follow(self, entries: Mapping[str, Entry], assigned: Iterable[Entry] = ()) -> None:
@@ -152,13 +154,25 @@ class Tracker:
             changes.opaque[name] = changes.lost[name] = CREDENTIAL.description
         return changes
 
+    def note_given(self, entries: Mapping[str, Entry]) -> None:
+        self._given = self.plain_entries(entries).values
+
+    def plain_entries(self, entries: Mapping[str, Entry]) -> PlainEntries:
+        values = {name: entry.value for name, entry in entries.items() if not entry.is_built_by_code}
+        return PlainEntries(values, {name for name, it in self._given.items() if values.get(name, self) is it})
+
     def changed_globals(self, entries: Mapping[str, Entry], changes: Changes, ignored: Ignored) -> Changed:
-        plain = {name: entry.value for name, entry in entries.items() if not entry.is_built_by_code}
+        plain = self.plain_entries(entries)
         weights = (
             it.name for it in self.baseline.nodes if issubclass(type(it.value), Tensor) and it.value.requires_grad
         )
         trained = chain(changes.names, (re.findall(r"[^./]*[^./\d][^./]*", name)[-1] for name in weights))
         return {} if self.globals is None else self.globals.changed(self._holding(entries), plain, ignored, trained)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no `Run` looks after the script."""
+        return self.globals is not None
 
     def leave_script_to_run(self, *, restores: bool) -> None:
         """A `Run` names the script's changed variables itself, and that of a `loop` restores them."""
@@ -166,6 +180,7 @@ class Tracker:
 
     def begin_script(self, entries: Mapping[str, Entry]) -> None:
         if self.script is not None:
+            self.note_given(entries)
             code, objects = self.script.begin(self._holdings(entries))
             if self.globals is not None and code:
                 self.globals.follow_loops(code, objects, self._holding(entries))
@@ -192,7 +207,7 @@ class Tracker:
             is_a_view = issubclass(type(value), Tensor) and storage_key(value) in memory()
             return is_a_view or is_own(value) or any(baseline.knows(value) for baseline in baselines)
 
-        return Holdings(is_held, [name for name, entry in entries.items() if not entry.is_built_by_code])
+        return Holdings(is_held, self.plain_entries(entries))
 
     def _holding(self, entries: Mapping[str, Entry]) -> IsHeld:
         """Says whether the state saves an object."""
@@ -201,6 +216,7 @@ class Tracker:
         return lambda value: id(value) in held or self.baseline.knows(value)
 
     def settle(self, entries: Mapping[str, Entry]) -> None:
+        self.note_given(entries)
         self.baseline.settle(self.roots(entries), self.claims_of(entries))
         for entry in entries.values():
             if isinstance(entry, ValueEntry) and not entry.is_walked():

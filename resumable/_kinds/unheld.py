@@ -15,6 +15,7 @@ from .._code.interpreter import get_locals
 from .._compat.modules import is_module
 from .._frames.origins import RunningLoops
 from .._graph.forms import GENERATOR, ITERATOR, form_of
+from .._loader.workers import has_started_workers
 from .scheduler.entry import SchedulerEntry
 from .watching import IsHeld
 
@@ -40,6 +41,11 @@ def reads_a_loader(iterator: Any, depth: int = 3) -> bool:
     if type(iterator) is GeneratorType and iterator.gi_frame is not None:
         held += [*gc.get_referents(iterator.gi_frame), *get_locals(iterator.gi_frame).values()]
     return any(reads_a_loader(part, depth - 1) for part in held)
+
+
+def has_persistent_workers(value: Any) -> bool:
+    """They are seeded once, so new ones draw other numbers."""
+    return issubclass(type(value), DataLoader) and has_started_workers(value)
 
 
 def bare_loaders(loops: RunningLoops, is_held: IsHeld) -> Iterator[str]:

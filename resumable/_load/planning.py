@@ -19,6 +19,7 @@ from .._kinds.ignoring import without_ignored
 from .._kinds.optimizer.stage import plan_optimizers
 from .._kinds.scheduler.entry import plan_schedulers
 from .._kinds.weights import Weights, note_changed_ties
+from .._place.notes import read_notes, tell
 from .._plan.options import Options
 from .._plan.plan import Plan, Step
 from .._plan.problems import mismatch_error
@@ -57,6 +58,7 @@ def make_plan(
         note_switches(binding_plan, snapshot.info.get("switches", {}))
         with parsing(snapshot.name):
             registry.tracker.note_unlisted(binding_plan, snapshot.info, entries, ignored)
+            tell(binding_plan, read_notes(snapshot.info.get("place", {}), snapshot), ignored, is_sure=False)
     known = list(dict.fromkeys([*entries, *bindings, *snapshot.entries, *registry.tracker.baseline.roots]))
     if options.weights_only:
         live = replace(live, entries={name: e for name, e in entries.items() if isinstance(e, WeightsEntry)})

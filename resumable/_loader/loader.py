@@ -100,6 +100,10 @@ class Forever(Iterator[Any]):
         return next(self._batches)
 
 
+def is_inside_an_epoch(value: Any) -> bool:
+    return issubclass(type(value), ResumableLoader) and cursor_of(value).is_inside_an_epoch
+
+
 def cursor_of(loader: ResumableLoader[Any]) -> EpochCursor:
     """A function, because any public attribute of the loader would hide the `DataLoader`'s of that name."""
     return vars(loader)["_cursor"]

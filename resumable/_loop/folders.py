@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
+import torch
 from torch import nn
 
 from .._code.interpreter import get_locals
 from .._compat.modules import is_module
 from .._errors import UnsupportedError
 from .._frames.variables import users_frames
+from .._report import LoadReport
 from .spelling import where
 
 Place = tuple[CodeType, int]
@@ -34,15 +36,18 @@ class Use:
     is_in_file: bool
     has_ended: bool = False
     is_rerun: bool = False  # Whether a notebook runs it again, with the variables as the last run has left them.
-    is_repeat: bool = False  # Whether it has ended before, called from the same places, on the same model.
+    random_start: bytes = field(default_factory=lambda: torch.get_rng_state().numpy().tobytes())
+    follows_itself: bool = False  # Whether the program has ended this loop before, and calls it for another run.
+    is_other_run: bool = False  # Whether it starts from other random numbers than then, or from the trained model.
 
-    def refuse_if_repeated(self, frame: FrameType) -> None:
+    def refuse_if_repeated(self, frame: FrameType, report: LoadReport) -> None:
         """Called when a resume finds nothing left to do."""
-        if self.is_repeat:
+        has_other_data = any(change.kind in ("code", "setting", "restored", "unsaved") for change in report.changes)
+        if self.follows_itself and (self.is_other_run or has_other_data):
             raise UnsupportedError(
-                f"{where(frame)}: this loop has just ended in {self.folder}, so it would now run no iteration. Give "
-                "the folder to the outermost loop, as in `for epoch in loop(range(10), folder)`, and none to this "
-                "one. For separate runs, give each a folder of its own."
+                f"{where(frame)}: this loop has just ended in {self.folder}, so it would now run no iteration. For "
+                "separate runs, such as folds or seeds, give each a folder of its own. Or give the folder to the "
+                "outermost loop, as in `for fold in loop(range(5), folder)`, and none to this one."
             )
 
 
@@ -61,7 +66,10 @@ def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
     if number is not None:
         old, uses[number] = uses[number], use
         shares_models = bool(use.models) and set(old.models) == set(use.models)
-        use.is_repeat = old.has_ended and shares_models and _is_same(old.stack, use.stack)
+        # A test may call its training again to see it resume. It does so from another line, and is no `__main__`.
+        is_a_program = any(map(_is_main, users_frames(frame)[:1]))
+        use.follows_itself = old.has_ended and (is_a_program or _is_same(old.stack, use.stack))
+        use.is_other_run = shares_models or use.random_start != old.random_start
     elif uses and _follows(use, uses[-1]):
         number = len(uses)
         uses.append(use)
@@ -70,6 +78,10 @@ def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
     if number:
         use.folder = f"{folder.rstrip('/')}/loop-{number + 1}"
     return use
+
+
+def _is_main(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_filename == frame.f_globals.get("__file__")
 
 
 def _follows(use: Use, earlier: Use) -> bool:

@@ -12,7 +12,7 @@ from .._engine import Engine
 from .._graph import Claims
 from .._kinds.tracker import Variables
 from .._loader import ResumableLoader
-from .files import lengths_of
+from .files import LaterFiles, lengths_of
 from .passes import Pass
 from .rereading import Reread
 from .script import POSITION, Script
@@ -25,8 +25,8 @@ _OF_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memo
 class Position:
     """The entry. It is also what reads and writes the roots."""
 
-    def __init__(self, engine: Engine, script: Script, passes: Sequence[Pass]) -> None:
-        self._engine, self._script, self._passes = engine, script, passes
+    def __init__(self, engine: Engine, script: Script, passes: Sequence[Pass], files: LaterFiles) -> None:
+        self._engine, self._script, self._passes, self.files = engine, script, passes, files
         self.ending: dict[str, Any] | None = None  # How the outermost loop was left, if by `break` or `return`.
         self.also: set[str] = set()  # Variables to store though the program no longer reads them.
         self.abandoned: set[str] = set()  # Other libraries' loaders that were left in the middle of an epoch.
@@ -62,8 +62,10 @@ class Position:
         }
 
     def _of_files(self) -> dict[str, Any]:
-        """What a resume goes by as it takes back the writes of the statements before an inner loop."""
-        return {"lengths": lengths_of(self._script.held()), "time": time.time()} if len(self._passes) > 1 else {}
+        """What a resume goes by as it puts the script's files back."""
+        lengths = lengths_of(held := self._script.held())
+        self.files.copy_logs(held)
+        return {"lengths": lengths, "written": self.files.written(), "time": time.time()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state or self.loaded

@@ -28,7 +28,7 @@ from .._run.run import between_steps
 from .._state import AnyState, ResumableState, engine_of
 from .best import BestVariable
 from .breaks import Exit, exits_of, source_of
-from .files import RepeatedWrites
+from .files import LaterFiles, RepeatedWrites
 from .folders import Use
 from .opening import open_source
 from .passes import Finished, Habits, Pass, loops_of
@@ -84,7 +84,7 @@ class Session:
             self._script = Script(self.state, consumer.frames, iterable)
             pass_ = self._open(iterable, consumer, consumer.frames, consumer.frames[-1:])
             self._source_lines, self._line = source_of(pass_.frame), instruction_of(pass_.frame).line
-            self._position = Position(self._engine, self._script, self.passes)
+            self._position = Position(self._engine, self._script, self.passes, LaterFiles(self.run.location))
             self.run.capturing = self._position.capturing
             if self._best:
                 self._best.require_variable(self._script.has_variable)
@@ -196,6 +196,8 @@ class Session:
             self._end_resume_if_over()
         if self._writes is not None and pass_ is self.passes[0]:
             self._end_repeated_writes()
+        if paths := self._position.files.read_back():
+            self._doubt(paths, "was written after the save by the run that stopped, and has been read back")
         pass_.is_open, pass_.mark = False, None
         if pass_.has_inner:
             pass_.finished, pass_.blocks_saves, pass_.is_cut_short = [], False, False
@@ -206,10 +208,12 @@ class Session:
 
     def _end_repeated_writes(self) -> None:
         writes, self._writes = self._writes, None
-        detail = "was written again on the weights of the stop, and the script has used it since"
-        used = [Change("place", path, "", detail) for path in (writes.end() if writes else ())]
-        if used and self._report is not None:
-            self._spoil(used)
+        used = writes.end() if writes else []
+        self._doubt(used, "was written again on the weights of the stop, and the script has used it since")
+
+    def _doubt(self, paths: list[str], detail: str) -> None:
+        if paths and self._report is not None:
+            self._spoil(used := [Change("place", path, "", detail) for path in paths])
             warn(f"The resume is not exact if one of these files depends on the weights:\n{summarize(used)}")
 
     def _pause(self, pass_: Pass, *, is_step: bool, may_save: bool = True) -> None:
@@ -273,7 +277,7 @@ class Session:
             if frame is not None and pass_.is_open:
                 self._note_ending(pass_, frame)
             if frame is None and not pass_.began_at and self._report is not None and self._report.found:
-                self._use.refuse_if_repeated(pass_.frame)
+                self._use.refuse_if_repeated(pass_.frame, self._report)
         except BaseException as error:
             self.close(error)
             raise

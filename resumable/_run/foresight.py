@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._loader import ResumableLoader, cursor_of
+from .._loader import ResumableLoader, is_inside_an_epoch
+from .._place.repeated import Restart
+from .._place.skipped import Use
 from .._state import AnyState, engine_of
-from .repeated import Restart
-from .skipped import Use
 
 
 class Foresight:
@@ -33,5 +33,5 @@ class Foresight:
 
     def repeated_uses(self) -> list[Use]:
         """None once the epoch of the last step has ended."""
-        is_inside = not self._loaders or any(cursor_of(loader).is_inside_an_epoch for loader in self._loaders)
+        is_inside = not self._loaders or any(map(is_inside_an_epoch, self._loaders))
         return self._uses if is_inside and self._state.epoch == self._epoch else []

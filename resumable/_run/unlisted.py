@@ -7,27 +7,26 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from .._code.flow import ForLoop, flow_of, place_of
-from .._code.interpreter import get_locals
+from .._code.interpreter import get_locals, is_function
+from .._code.renewals import is_a_meter, is_read_first, reads_in
 from .._engine import Engine
 from .._format.snapshot import Snapshot
 from .._frames import Process, Variable, users_code, users_frames, users_namespaces, variables
+from .._frames.found import Found
 from .._frames.origins import RunningLoops, follows_the_state, loops_around
 from .._graph import Baseline, Changes, Claims, Ignored, describe, is_clock, is_handle, is_leaf, reach
 from .._graph.contents import is_a_writable_map
 from .._graph.forms import code_name
-from .._kinds.unheld import bare_loaders, reads_a_loader, trained_kind
+from .._kinds.unheld import bare_loaders, has_persistent_workers, reads_a_loader, trained_kind
 from .._loader import ResumableLoader
-from .._loader.workers import has_started_workers
+from .._place.modes import modes_of
+from .._place.notes import Notes, Uses, notes_on, read_notes, tell
+from .._place.repeated import Restart
 from .._plan.options import Options
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of
 from .foresight import Foresight
-from .modes import MODES, lost_modes, modes_of, note_modes
-from .repeated import REPEATED, Restart, note_repeated, without_idle_clearings
-from .skipped import SKIPPED, Use, note_skipped
 
 UNLISTED = "unlisted"  # Among a checkpoint's notes: by name, what it is, or "" for a plain value.
 _MOST_NAMES = 3  # Of one variable's parts.
@@ -61,7 +60,7 @@ class Unlisted:
         self._found: dict[str, dict[str, str]] = {}  # By variable. What has changed once is not read again.
         self._late: set[str] = set()  # The variables that were first seen after a step.
         self.names: Mapping[str, str] = {}  # As the last save has noted them, or the last resume has read them.
-        self._uses: dict[str, list[Use]] = {}  # As the last resume has read them.
+        self._uses: Uses = {}  # As the last resume has read them.
         self._modes: dict[int, bool] = {}  # Of the entries' modules, before training.
         self._has_stepped = False
         self._foresight: Foresight | None = None
@@ -118,7 +117,7 @@ class Unlisted:
         frames, found, claims = self._frames(users_frames()), self.variables(), _Listed(self._engine)
         ignored = Ignored([*self._engine.ignore, *(f"*:{glob}" for glob in self._engine.ignore)])
         loops = loops_around(frames)
-        plain_entries = {name for name, entry in self._engine.registry.entries().items() if not entry.is_built_by_code}
+        plain_entries = self._engine.registry.tracker.plain_entries(self._engine.registry.entries())
         own = {name: v for name, v in found.items() if not follows_the_state(v, plain_entries, loops)}
         self._has_stepped = True
         self._add(own, claims)
@@ -134,8 +133,9 @@ class Unlisted:
         for root, names in _by_root([*changed, *changes.opaque, *assigned], roots).items():
             if parts := _described(root, roots[root], names, claims):
                 self._found[root] = parts
-        lasting = {name: what for root in own for name, what in self._found.get(root, {}).items()}
-        lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if _has_persistent_workers(v)}
+        carried = (root for root in own if root in self._found and not _is_renewed_first(own[root], frames))
+        lasting = {name: what for root in carried for name, what in self._found[root].items()}
+        lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if has_persistent_workers(v)}
         lasting |= dict(_places(loops, claims))
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}
         return self.names
@@ -148,18 +148,14 @@ class Unlisted:
         return called is None or called == code_name(self._baseline.value_of(name))
 
     def _restart(self, *, ends_a_step: bool) -> Restart:
-        return Restart(self._frames(users_frames()), self._state, ends_a_step=ends_a_step)
+        counted = [Found(self._state).slot("step")]
+        return Restart(self._frames(users_frames()), self._engine.registry, ends_a_step=ends_a_step, counted=counted)
 
-    def notes_on_the_place(self, *, ends_a_step: bool) -> dict[str, list[list[Any]]]:
+    def notes_on_the_place(self, *, ends_a_step: bool) -> Notes:
         """At a save: what goes wrong with the entries because a resume goes on at the top of the loop."""
         restart = self._restart(ends_a_step=ends_a_step)
         foreseen = self._foresight.repeated_uses() if self._foresight and not ends_a_step else []
-        found = {
-            SKIPPED: restart.skipped_uses(),
-            REPEATED: restart.repeated_uses() or foreseen,
-            MODES: lost_modes(restart, self._engine.registry.tracker.baseline, self._modes),
-        }
-        return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
+        return notes_on(restart, self._engine.registry.tracker.baseline, self._modes, foreseen)
 
     def roots(self) -> tuple[dict[str, Any], Claims]:
         """The variables as they are now, with what a walk from them should leave out."""
@@ -175,16 +171,12 @@ class Unlisted:
     def review_checkpoint(self, snapshot: Snapshot, options: Options) -> Options:
         notes = {} if options.weights_only else snapshot.info.get("run", {})
         self.names = saved if isinstance(saved := notes.get(UNLISTED), dict) else {}
-        self._uses = {note: [Use(*use) for use in notes.get(note, ())] for note in (SKIPPED, REPEATED, MODES)}
-        self._uses[REPEATED] = without_idle_clearings(self._uses[REPEATED], snapshot)
+        self._uses = read_notes(notes, snapshot)
         return options
 
     def review_plan(self, plan: Plan) -> None:
         ignored = Ignored(self._engine.ignore)
-        uses = {note: [use for use in saved if not ignored(use.entry)] for note, saved in self._uses.items()}
-        note_skipped(plan, uses.get(SKIPPED, ()))
-        note_repeated(plan, uses.get(REPEATED, ()))
-        note_modes(plan, uses.get(MODES, ()))
+        tell(plan, self._uses, ignored, is_sure=True)
         for name, what in self.names.items():
             root, _, inner = str(name).partition("/")
             if ignored(str(name)):
@@ -202,6 +194,21 @@ def _may_have_changed_unseen(variable: Variable, frames: list[FrameType]) -> boo
         return variable.value is not None
     owners = (frame for frame in frames if variable.owner is frame or variable.owner is frame.f_globals)
     return any(flow_of(frame.f_code).assigns_in_cycle(variable.bare, place_of(frame)) for frame in owners)
+
+
+def _is_renewed_first(variable: Variable, frames: list[FrameType]) -> bool:
+    """By the loop of the one function that reads it."""
+    owners = [frame for frame in frames if variable.owner is frame or variable.owner is frame.f_globals]
+    if len(owners) != 1 or not (flow := flow_of(owners[0].f_code)).is_in_a_cycle(place := place_of(owners[0])):
+        return False
+    reads, resets = reads_in(flow).get(variable.bare), is_a_meter(variable.value)
+    if (
+        not reads
+        or variable.bare in flow.read_by_functions
+        or (is_function(flow.code) and variable.owner is not owners[0])
+    ):
+        return False
+    return not is_read_first(flow, place, variable.bare, reads, is_a_meter=resets)
 
 
 def _by_root(names: list[str], roots: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -233,10 +240,6 @@ def _described(root: str, value: Any, names: list[str], claims: Claims) -> dict[
 def _leaves(root: str, value: Any) -> Iterator[tuple[str, Any]]:
     table = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return ((f"{root}/{key}", item) for key, item in list(table.items())[:100])
-
-
-def _has_persistent_workers(value: object) -> bool:
-    return issubclass(type(value), DataLoader) and has_started_workers(value)  # type: ignore[arg-type]
 
 
 def _places(loops: RunningLoops, claims: Claims) -> Iterator[tuple[str, str]]:

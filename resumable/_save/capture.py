@@ -12,6 +12,7 @@ from .._graph import Ignored
 from .._kinds import Live, Registry
 from .._kinds.containers import describe_container
 from .._kinds.ignoring import is_ignored_entry, without_ignored
+from .._place.notes import notes_of_a_plain_state
 from .._version import surroundings, versions
 
 
@@ -37,4 +38,6 @@ def capture(
         info["globals"] = changed
     if traces := registry.tracker.script_traces(live.entries, ignored):
         info["script"] = traces
+    if registry.tracker.is_plain and (place := notes_of_a_plain_state(registry)):
+        info["place"] = place
     return Snapshot(without_ignored(entries, ignored) | {CHANGES: SavedChanges(changes.stored())}, info), changes.lost

@@ -68,7 +68,7 @@ def resumed(folder, setup="", after="", body="", last="", before="", in_loop=Tru
 
 NAMED = {
     "ema": {"setup": "ema = copy.deepcopy(model)", "body": AVERAGE},
-    "table": {"after": "table = torch.nn.Embedding(1000, 100)", "body": "table.weight.data[7] += 1"},
+    "table": {"setup": "table = torch.nn.Embedding(1000, 100)", "body": "table.weight.data[7] += 1"},
     "other": {"setup": "other = torch.optim.Adam(model.parameters())", "body": "other.step()"},
     "schedule": {"after": "schedule = torch.optim.lr_scheduler.StepLR(optimizer, 9)", "body": "schedule.step()"},
     "game/dice": {"setup": "game = types.SimpleNamespace(dice=np.random.default_rng(0))", "body": "game.dice.random()"},
@@ -102,7 +102,10 @@ NAMED = {
 }
 SILENT = {
     "a frozen teacher": {"setup": "teacher = Net()", "body": "loss_of(teacher.eval()).backward()"},
-    "one built after the load": {"after": "torch.manual_seed(1); teacher = Net()", "body": "loss_of(teacher.eval())"},
+    "one built after the load": {
+        "after": "with torch.random.fork_rng(): torch.manual_seed(1); teacher = Net()",
+        "body": "loss_of(teacher.eval())",
+    },
     "a wrapper of an entry": {"setup": "both = torch.nn.Sequential(model)", "body": "both.train()"},
     "a generator of one step": {
         "body": "dice = torch.Generator().manual_seed(state.step); torch.rand(1, generator=dice)"

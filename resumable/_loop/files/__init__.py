@@ -1,6 +1,7 @@
-"""Taking back what the statements that a resume repeats do to files."""
+"""Putting the script's files back as they were at the stop, or naming those that are not."""
 
 from .handles import lengths_of
+from .later import LaterFiles
 from .repeat import RepeatedWrites
 
-__all__ = ["RepeatedWrites", "lengths_of"]
+__all__ = ["LaterFiles", "RepeatedWrites", "lengths_of"]

@@ -65,8 +65,12 @@ def after_close(file: Any, then: Callable[[], None]) -> None:
 
 
 def key_of(file: Any) -> str:
+    return key_of_path(str(file.name))
+
+
+def key_of_path(path: str) -> str:
     """A checkpoint stores no path, which may be a secret."""
-    return xxh3_64_hexdigest(os.fsencode(str(file.name)))
+    return xxh3_64_hexdigest(os.fsencode(path))
 
 
 def lengths_of(values: Iterable[Any]) -> dict[str, int]:

@@ -13,15 +13,13 @@ script until the iteration ends. A file that cannot be put back stays, and is na
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,12 +29,10 @@ from ..._distributed.group import Group
 from ..._storage import LocalPath, Location
 from .handles import Diverted, after_close, all_open, files_among, identity_of, is_written_in_order, key_of
 from .journal import Former, Journal, digest_of, kind_at, starts_with, version_at
+from .nearby import CACHE, OF_OTHERS, folders_around, mark_unread, written_since
 from .writers import Writers
 
 _JOURNAL = ".repeat"
-_CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
-_OF_OTHERS = re.compile(r"\.(log|out|err|wandb)$|tfevents|^\.|^ckpt-\d+-")  # Logs, and other runs' checkpoints.
-_MOST_SEARCHED = 1000  # Of the files and folders around the run.
 
 
 class NotPutBack(NamedTuple):
@@ -47,10 +43,9 @@ class NotPutBack(NamedTuple):
 
 class RepeatedWrites:
     def __init__(self, location: Location, group: Group) -> None:
-        self._group, self._around = group, [Path.cwd().resolve()]
+        self._group, self._around = group, folders_around(location)
         if isinstance(location, LocalPath):
             folder = Path(location.identity, _JOURNAL)
-            self._around.insert(0, folder.parent.parent)
         else:
             folder = Path(tempfile.gettempdir(), f"resumable{_JOURNAL}-{xxh3_64_hexdigest(location.address.encode())}")
         self._journal, self._diverted = Journal(folder.resolve(), group.rank, group.size), Diverted()
@@ -131,11 +126,13 @@ class RepeatedWrites:
             _go_on_writing(held[path], lengths)
         self._opened.clear()
         self._journal.tidy()
-        for path in sorted(set(self._written_since(self._began_at)).difference(seen)) if self._group.rank == 0 else ():
+        for path in (
+            sorted(set(written_since(self._began_at, self._around)).difference(seen)) if self._group.rank == 0 else ()
+        ):
             why = "was written by an unknown writer while statements ran again, and is not put back"
             self._left[path] = NotPutBack(path, why, is_loss=False)
         left, self._left = list(self._left.values()), {}
-        self._exposed |= {it.path: _mark_unread(it.path) for it in left if kind_at(it.path) == "file"}
+        self._exposed |= {it.path: mark_unread(it.path) for it in left if kind_at(it.path) == "file"}
         return left
 
     def _leave_what_cannot_go_back(self, begun_anew: Collection[str], seen: Counter[str]) -> None:
@@ -169,7 +166,7 @@ class RepeatedWrites:
                 journal.forget([former])
             elif is_new and former.path in may_have_been_there:
                 journal.forget([former])
-                if kind_at(former.path) == "file" and not _OF_OTHERS.search(os.path.basename(former.path)):
+                if kind_at(former.path) == "file" and not OF_OTHERS.search(os.path.basename(former.path)):
                     why = "was not there, and has been written on the weights of the stop"
                     self._left[former.path] = NotPutBack(former.path, why, is_loss=False)
             elif is_new or (not is_open and self._is_of_a_later_step(former, saved_at)):
@@ -193,7 +190,7 @@ class RepeatedWrites:
         temporary = Path(tempfile.gettempdir()).resolve()
         if Path(path).is_relative_to(temporary) and (root is None or temporary.is_relative_to(root)):
             return True
-        return any(map(_CACHE.search, Path(path).relative_to(root or Path(path).anchor).parent.parts))
+        return any(map(CACHE.search, Path(path).relative_to(root or Path(path).anchor).parent.parts))
 
     def _is_of_a_later_step(self, former: Former, saved_at: float) -> bool:
         """Not so if it only goes on where the repeat's version ends."""
@@ -206,17 +203,8 @@ class RepeatedWrites:
         if kind_at(former.path) == "file":
             length = os.path.getsize(former.path)
             self._lent[former.path] = length, digest_of(former.path, length)
-            _mark_unread(former.path)
+            mark_unread(former.path)
         self._journal.lend(former)
-
-    def _written_since(self, moment: float) -> Iterator[str]:
-        """The files near the run's folder and the working directory."""
-        in_use = all_open()
-        for entry in islice(_nearest_first(self._around), _MOST_SEARCHED):
-            with suppress(OSError):
-                is_written = entry.is_file(follow_symlinks=False) and entry.stat().st_mtime >= moment
-                if is_written and not _OF_OTHERS.search(entry.name) and identity_of(entry.path) not in in_use:
-                    yield entry.path
 
     def keep_all(self) -> None:
         """Where the statements turn out to be no repeat, since nothing else of them is taken back either."""
@@ -267,21 +255,3 @@ def _go_on_writing(file: Any, lengths: Mapping[str, int]) -> None:
         end = os.fstat(file.fileno()).st_size
         file.seek(min(lengths.get(key_of(file), end), end))
         file.truncate()
-
-
-def _mark_unread(path: str) -> list[int]:
-    """A read from now on, by any process, will show. Gives the file's version, if it could be marked."""
-    with suppress(OSError):
-        os.utime(path, ns=(0, os.stat(path).st_mtime_ns))
-        return version_at(path)
-    return []
-
-
-def _nearest_first(roots: Iterable[Path]) -> Iterator[os.DirEntry[str]]:
-    folders = list(dict.fromkeys(map(str, roots)))
-    for folder in folders:
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in islice(entries, _MOST_SEARCHED // 4):
-                yield entry
-                if entry.is_dir(follow_symlinks=False) and not _CACHE.search(entry.name):
-                    folders.append(entry.path)

@@ -3,7 +3,7 @@
 - An entry that builds on its own value spoils `exact`. So does a shuffle in place, or clearing summed gradients.
 - The first line names the same under a condition that is not plainly false at the save. It also names a log, a draw, a
   seeding, and setting something that the steps have changed since.
-- An edit between `run.resume()` and the loop holds, and is not named.
+- An edit between the load and the loop holds, and is not named. A sure draw or seeding there is.
 """
 
 from __future__ import annotations
@@ -18,7 +18,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .._code.flow import place_of
+from .._code.caches import RANDOM_LAYER
+from .._code.flow import flow_of, place_of
+from .._code.functions import functions_of
+from .._code.interpreter import Effect, Role, names_in
+from .._code.stack import stacks_of
 from .._compat.modules import is_module
 from .._format.snapshot import SavedModule, SavedValue, Snapshot
 from .._frames.deeds import Deed
@@ -27,26 +31,29 @@ from .._frames.iteration import Approach, approach_to, calls_before, iteration_a
 from .._frames.reading import Reading
 from .._generators import is_global_generator
 from .._graph import is_leaf
+from .._graph.classes import is_users
 from .._graph.differences import MODE
+from .._kinds import Registry
 from .._kinds.scheduler.entry import SchedulerEntry
-from .._plan.plan import Plan
-from .._state import AnyState, engine_of
-from .skipped import UNKNOWN_CODE, Owners, Use, is_state, line_of, may_change, skipped_uses
+from .._loader import is_inside_an_epoch
+from .skipped import UNKNOWN_CODE, Owners, Use, line_of, loads, may_change, skipped_uses
 
-REPEATED = "repeated"  # Among a checkpoint's notes.
 GRADIENTS = "the sum of gradients"  # In place of an entry. Clearing it matters only if the checkpoint holds one.
 # The methods whose outcome does not depend on what was there.
 _SETTING = re.compile(r"reset(_.*)?|clear|load_state_dict|set_epoch|setdefault|(zero|fill|copy|requires_grad)_")
+_RESTORING = ("fork_rng", "set_rng_state")
 _SEEDING = ("seed", "manual_seed", "manual_seed_all", "set_seed", "seed_everything")
-_CURE = "put it under `if loader.position == 0:`, move it to the epoch's end, or use resumable.loop"
 
 
 class Restart:
     """What a resume from a save at this place would do before its first step."""
 
-    def __init__(self, frames: Sequence[FrameType], state: AnyState, *, ends_a_step: bool) -> None:
-        registry = engine_of(state).registry
-        self._frames, self._state, self._baseline = frames, state, registry.tracker.baseline
+    def __init__(
+        self, frames: Sequence[FrameType], registry: Registry, *, ends_a_step: bool, counted: Iterable[Slot] = ()
+    ) -> None:
+        """`counted` is what a `Run` moves on by itself."""
+        self._counted = set(counted)
+        self._frames, self._entries, self._baseline = frames, registry.values, registry.tracker.baseline
         self._owners = Owners(registry.values, self._baseline)
         self.stretches, self._reading, self._ends_a_step = iteration_around(frames), Reading(), ends_a_step
         self.approach = self._read(Reading(at_once=True))
@@ -55,9 +62,9 @@ class Restart:
         if not self.stretches:
             return Approach([], [])
         if self.is_ahead_of_the_training:
-            return approach_to(self._frames, place_of(self._frames[-1]), reading, _loads)
+            return approach_to(self._frames, place_of(self._frames[-1]), reading, loads)
         loop = self.stretches[-1]
-        return approach_to(self._frames[: self._frames.index(loop.frame) + 1], loop.before.start, reading, _loads)
+        return approach_to(self._frames[: self._frames.index(loop.frame) + 1], loop.before.start, reading, loads)
 
     @cached_property
     def is_ahead_of_the_training(self) -> bool:
@@ -83,7 +90,7 @@ class Restart:
         for _, _, deed in () if self.is_ahead_of_the_training else (*self.iteration, *self.rest):
             if deed.subject.objects and (not deed.is_call or may_change(deed) or deed.name in ("", "forward")):
                 slots.add(deed.subject.slot("" if deed.is_call else deed.name))
-        return slots if self.is_ahead_of_the_training else slots | {Found(self._state).slot("step")}
+        return slots if self.is_ahead_of_the_training else slots | self._counted
 
     @cached_property
     def sure_approach(self) -> Approach:
@@ -97,6 +104,27 @@ class Restart:
         found = dict.fromkeys(self._uses(self.approach))
         sure = set(self._uses(self.sure_approach)) if any(use.moves for use in found) else set()
         return list(dict.fromkeys(use._replace(moves=use.moves and use in sure) for use in found))
+
+    def draws_after_the_load(self) -> list[Use]:
+        """Ahead of the loop, where they shift all that the steps draw."""
+        found, called = list[Use](), {deed.name for _, _, deed in self.approach.once}
+        for frame, at, deed in self.sure_approach.once if called and called.isdisjoint(_RESTORING) else ():
+            names = [*self._owners.drawn_from_by(deed), *["rng"] * (_seeds(deed) or _builds_a_layer(deed))]
+            found += (Use(name, line_of(frame, at), False) for name in names)
+        return list(dict.fromkeys(found))
+
+    def lagging_counters(self) -> list[Use]:
+        """As after `state.epoch = epoch`, in a loop over `range(state.epoch, 10)`."""
+        if not self.stretches or any(map(is_inside_an_epoch, self._entries.values())):
+            return []
+        frame, _, rest = self.stretches[-1]
+        loop = flow_of(frame.f_code).loops.get(rest.head or 0)
+        if loop is None or "range" not in loop.over or len(loop.targets) != 1:
+            return []
+        item, starts = names_in(frame).get(loop.targets[0]), _starts_of_ranges(frame, loop.head)
+        writes = ((f, at, deed) for f, at, deed in self.iteration if not deed.is_call and deed.name in starts)
+        uses = (Use(it, line_of(f, at), False) for f, at, deed in writes for it, _ in self._owners.changed_by(deed))
+        return [use for use in uses if type(value := self._entries.get(use.entry)) is int and value == item]
 
     def may_repeat(self) -> bool:
         """Whether there would be any, whatever the conditions."""
@@ -137,8 +165,26 @@ class Restart:
         return is_a_model or any(map(_is_trained, touched)) or not self._moved.isdisjoint(slots | deed.sources)
 
 
-def _loads(deed: Deed) -> bool:
-    return deed.is_call and (deed.name == "resume" or (deed.name == "load" and is_state(deed.subject.value)))
+def _starts_of_ranges(frame: FrameType, head: int) -> set[str]:
+    """The attributes with which a `range` begins, on the line of this loop."""
+    flow = flow_of(frame.f_code)
+    line = flow.instructions[head].line
+    calls = (
+        stacks_of(flow).operands(at)
+        for at, it in enumerate(flow.instructions)
+        if it.line == line and it.role is Role.CALL
+    )
+    return {it[1].detail for it in calls if len(it) > 2 and str(it[0]) == "range" and it[1].effect is Effect.ATTRIBUTE}
+
+
+def _builds_a_layer(deed: Deed) -> bool:
+    """One that draws its weights."""
+    cls = deed.subject.value
+    if not (deed.is_call and deed.subject.is_a(type) and issubclass(cls, nn.Module)):
+        return False
+    builders = (it for it in functions_of(filter(is_users, cls.__mro__)) if it.__name__ == "__init__")
+    names = [cls.__name__, *(name for it in builders for name in flow_of(it.__code__).mentions)]
+    return any(map(RANDOM_LAYER.fullmatch, names))
 
 
 def _seeds(deed: Deed) -> bool:
@@ -197,10 +243,3 @@ def without_idle_clearings(uses: Iterable[Use], snapshot: Snapshot) -> list[Use]
     loose = (saved.grad for saved in snapshot.entries.values() if isinstance(saved, SavedValue))
     has_gradients = any(grad is not None for grad in chain(*modules, loose))
     return [use for use in uses if has_gradients or use.entry != GRADIENTS]
-
-
-def note_repeated(plan: Plan, uses: Sequence[Use]) -> None:
-    for name, place, moves in uses:
-        what = "is cleared" if name == GRADIENTS else "is moved on" if moves else "may be changed"
-        detail = f"{what} at {place}, which a resume in mid-epoch runs a second time; {_CURE}"
-        plan.note("repeated", str(name), "", detail, exact=not moves, warn=bool(moves))

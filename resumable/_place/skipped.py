@@ -31,14 +31,10 @@ from .._generators import DRAWING, is_generator, is_global_generator
 from .._graph import Baseline, is_clock, is_handle, is_leaf
 from .._graph.classes import is_in
 from .._loader import ResumableLoader
-from .._plan.plan import Plan
-from .._state import ResumableState
 
-SKIPPED = "skipped"  # Among a checkpoint's notes.
 _MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
 _LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
 UNKNOWN_CODE = "a computed function"
-_CURE = "make the call that saves the last of its iteration, or use resumable.loop"
 
 
 class Use(NamedTuple):
@@ -68,8 +64,8 @@ def skipped_uses(stretches: Sequence[Stretch], owners: Owners, *, ends_a_step: b
             if goes_round and ends_a_step:
                 found += (Use(name, place, False) for name in map(owners.name_of, _left_to_a_library(deed)) if name)
     if found and not ends_a_step:
-        calls = calls_before(stretches, reading)
-        if calls.isdisjoint(("backward", "step")) or "resume" in calls:  # The latter is a loop over several runs.
+        is_over_several_runs = any(loads(deed) for it in stretches for _, deed in reading.of_frame(it.frame, it.before))
+        if is_over_several_runs or calls_before(stretches, reading).isdisjoint(("backward", "step")):
             return []
     return list(dict.fromkeys(found))
 
@@ -90,7 +86,7 @@ class Owners:
     def changed_by(self, deed: Deed) -> Iterator[tuple[str, bool]]:
         """Each name, with whether it is moved and not only logged to."""
         subject, name = deed.subject, deed.name
-        if is_state(subject.value):
+        if _is_state(subject.value):
             if deed.is_call and name == "log":
                 yield "metrics", False
             elif not deed.is_call and name in self._entries:
@@ -154,16 +150,13 @@ def _is_routine(deed: Deed) -> bool:
     return is_timing or "grad" in (*deed.subject.attributes, deed.name)
 
 
-def is_state(value: object) -> bool:
-    return issubclass(type(value), ResumableState)
+def loads(deed: Deed) -> bool:
+    return deed.is_call and (deed.name == "resume" or (deed.name == "load" and _is_state(deed.subject.value)))
+
+
+def _is_state(value: object) -> bool:
+    return any(cls.__module__ == "resumable._state" for cls in type(value).__mro__)
 
 
 def _is_run(value: object) -> bool:
-    return type(value).__module__ == f"{__package__}.run"
-
-
-def note_skipped(plan: Plan, uses: Sequence[Use]) -> None:
-    for name, place, moves in uses:
-        what = "is moved on" if moves else "is used"
-        detail = f"{what} at {place}, after the save, and a resume skips that; {_CURE}"
-        plan.note("place", str(name), "", detail, exact=not moves, warn=bool(moves))
+    return type(value).__module__ == "resumable._run.run"

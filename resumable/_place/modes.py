@@ -5,7 +5,7 @@ A model without dropout, batch norm or another layer that reads its mode is not 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from types import FrameType
 
@@ -16,16 +16,18 @@ from .._frames.deeds import Deed
 from .._frames.found import UNKNOWN
 from .._graph import Baseline
 from .._graph.differences import MODE
-from .._plan.plan import Plan
 from .repeated import Restart, asks_for_its_mode, mode_set_by
 from .skipped import Use, line_of
-
-MODES = "modes"  # Among a checkpoint's notes.
 
 
 def modes_of(baseline: Baseline) -> dict[int, bool]:
     """By the id of each module."""
     return {id(node.value): bool(vars(node.value).get(MODE)) for node in baseline.nodes if node.model is not None}
+
+
+def built_modes(baseline: Baseline) -> dict[int, bool]:
+    layers = (node for node in baseline.nodes if node.model is not None)
+    return {id(node.value): bool(node.slots.fields.get(MODE)) for node in layers if node.slots is not None}
 
 
 def lost_modes(restart: Restart, baseline: Baseline, before_training: Mapping[int, bool]) -> list[Use]:
@@ -82,10 +84,3 @@ def _run_by(deed: Deed) -> list[object]:
     """Without a module whose other method is called, as that of an average is to update it."""
     is_called = deed.name in ("", "forward")
     return [it for it in deed.handed_over() if is_called or it is not deed.subject.value]
-
-
-def note_modes(plan: Plan, modes: Sequence[Use]) -> None:
-    for name, place, _ in modes:
-        detail = f"training had left the model in another mode than a resume runs it in, at {place}"
-        entry, _, inner = str(name).partition("/")
-        plan.note("unlisted", entry, inner, f"{detail}; call train() or eval() at the top of the loop", warn=True)

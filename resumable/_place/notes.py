@@ -1,0 +1,79 @@
+"""What a checkpoint notes of its place, and what a report then says.
+
+A `Run` knows that a resume goes on at the top of the loop. A plain state only takes that for likely, where the code on
+the way to the save has a load, and so its notes leave `exact` true.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._format.snapshot import Snapshot
+from .._frames import users_frames
+from .._frames.iteration import iteration_around, loads_before
+from .._graph import Baseline, Ignored
+from .._kinds import Registry
+from .._plan.plan import Plan
+from .._report import Kind
+from .modes import built_modes, lost_modes
+from .repeated import GRADIENTS, Restart, without_idle_clearings
+from .skipped import UNKNOWN_CODE, Use, loads
+
+Notes = dict[str, list[list[Any]]]  # As they are stored.
+Uses = dict[str, list[Use]]
+_TOLD: dict[str, tuple[Kind, str]] = {
+    "skipped": (
+        "place",
+        "is {done} at {place}, after the save, and a resume skips that; make the call that saves the last of its "
+        "iteration, or use resumable.loop",
+    ),
+    "repeated": (
+        "repeated",
+        "{changed} at {place}, which a resume in mid-epoch runs a second time; put it under "
+        "`if loader.position == 0:`, move it to the epoch's end, or use resumable.loop",
+    ),
+    "modes": (
+        "unlisted",
+        "training had left the model in another mode than a resume runs it in, at {place}; call train() or eval() at "
+        "the top of the loop",
+    ),
+    "drawn": ("drawn", "is drawn from or seeded at {place}, between the load and the loop; move that before the load"),
+    "lagging": ("lagging", "is set at {place} to the iteration that has just ended; set it to the next one"),
+}
+
+
+def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], foreseen: Sequence[Use] = ()) -> Notes:
+    """`modes` are the modules' before training. `foreseen` is what an earlier step has found to be repeated."""
+    found = {
+        "skipped": restart.skipped_uses(),
+        "repeated": restart.repeated_uses() or foreseen,
+        "modes": lost_modes(restart, baseline, modes),
+        "drawn": restart.draws_after_the_load(),
+        "lagging": restart.lagging_counters(),
+    }
+    return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
+
+
+def notes_of_a_plain_state(registry: Registry) -> Notes:
+    frames, baseline = users_frames(), registry.tracker.baseline
+    if not (iteration_around(frames) and loads_before(frames, loads)):
+        return {}
+    return notes_on(Restart(frames, registry, ends_a_step=False), baseline, built_modes(baseline))
+
+
+def read_notes(notes: Mapping[str, Any], snapshot: Snapshot) -> Uses:
+    uses = {note: [Use(*use) for use in notes.get(note, ())] for note in _TOLD}
+    return uses | {"repeated": without_idle_clearings(uses["repeated"], snapshot)}
+
+
+def tell(plan: Plan, uses: Uses, ignored: Ignored, *, is_sure: bool) -> None:
+    for note, (kind, text) in _TOLD.items():
+        for name, place, moves in uses.get(note, ()):
+            if ignored(name) or (name == UNKNOWN_CODE and not is_sure):
+                continue
+            changed = "is cleared" if name == GRADIENTS else "is moved on" if moves else "may be changed"
+            detail = text.format(place=place, done="moved on" if moves else "used", changed=changed)
+            entry, _, inner = name.partition("/") if note == "modes" else (name, "", "")
+            spoils = bool(moves) and is_sure
+            plan.note(kind, entry, inner, detail, exact=not spoils, warn=spoils)
