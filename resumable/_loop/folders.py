@@ -67,7 +67,7 @@ def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
         old, uses[number] = uses[number], use
         shares_models = bool(use.models) and set(old.models) == set(use.models)
         # A test may call its training again to see it resume. It does so from another line, and is no `__main__`.
-        is_a_program = any(map(_is_main, users_frames(frame)[:1]))
+        is_a_program = any(map(_is_main, users_frames(frame)))
         use.follows_itself = old.has_ended and (is_a_program or _is_same(old.stack, use.stack))
         use.is_other_run = shares_models or use.random_start != old.random_start
     elif uses and _follows(use, uses[-1]):

@@ -5,6 +5,7 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 from resumable._compat import optimizers as private
+from resumable._graph.forms import form_for_class
 
 
 @pytest.fixture
@@ -15,6 +16,18 @@ def optimizer():
 def test_hooks(optimizer):
     optimizer.register_state_dict_post_hook(print)
     assert private.has_hooks(optimizer, "state_dict") and not private.has_hooks(optimizer, "load_state_dict")
+
+
+def test_an_optimizer_that_is_rebuilt_without_its_constructor_runs_step_hooks():
+    class Own(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    rebuilt, calls = form_for_class(Own).make(None, []), []
+    vars(rebuilt).update(vars(torch.optim.Optimizer([torch.zeros(1)], {})))
+    rebuilt.register_step_post_hook(lambda *arguments: calls.append(1))
+    rebuilt.step()
+    assert calls == [1]
 
 
 def test_a_scheduler_leaves_its_marks(optimizer):

@@ -484,8 +484,36 @@ def test_a_comprehension_that_trains_is_refused_as_the_outermost_loop(tmp_path):
 
 def test_a_folder_on_the_inner_loop_alone_is_refused_before_an_epoch_is_skipped(tmp_path):
     script = "for epoch in range(2):\n    for x in loop(data.split(6), RUN):\n        learn(x)"
-    with pytest.raises(UnsupportedError, match="Give the folder to the outermost loop"):
+    with pytest.raises(UnsupportedError, match="give the folder to the outermost loop"):
         start(script, tmp_path)
+
+
+FOLDS = """
+def train(rows):
+    net = nn.Linear(2, 1)
+    own = torch.optim.SGD(net.parameters(), 0.1)
+    for epoch in loop(range(2), RUN):
+        net(rows).sum().backward()
+        own.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "for seed in range(2): train(data)",
+        "for fold in data.split(6): torch.manual_seed(0); train(fold)",
+        "__name__ = '__main__'; train(data); train(data)",
+    ],
+)
+def test_a_second_run_in_one_folder_is_refused_rather_than_given_the_first_ones_weights(calls, tmp_path):
+    with pytest.raises(UnsupportedError, match="give each a folder of its own"):
+        start(FOLDS + calls, tmp_path)
+
+
+@pytest.mark.parametrize("calls", ["for _ in range(2): torch.manual_seed(0); train(data)", "train(data); train(data)"])
+def test_but_not_the_same_run_again_or_a_test_of_it(calls, tmp_path):
+    assert start(FOLDS + calls, tmp_path).report.exact
 
 
 LENGTHENED = {
