@@ -66,10 +66,13 @@ def edits_a_result(code: CodeType, function: str, methods: tuple[str, ...]) -> b
     flow = flow_of(code)
     assigned = [pair for some in stacks_of(flow).assigned.values() for pair in some.items()]
 
+    def is_the_function(callee: Expression) -> bool:
+        return callee.detail == function and (callee.effect is Effect.VARIABLE or not hasattr(dict, function))
+
     def is_of_a_result(part: Expression, variables: Collection[str] = ()) -> bool:
         if part.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.UNPACK) and part.operands:
             return is_of_a_result(part.operands[0], variables)
-        is_the_call = part.effect is Effect.CALL and any(it.detail == function for it in part.operands[:1])
+        is_the_call = part.effect is Effect.CALL and any(map(is_the_function, part.operands[:1]))
         return is_the_call or (part.effect is Effect.VARIABLE and part.detail in variables)
 
     results = {name for name, value in assigned if is_of_a_result(value)}

@@ -78,6 +78,13 @@ def loads_before(frames: Sequence[FrameType], loads: Callable[[Deed], bool]) -> 
     return any(_loading_places(frame, place_of(frame), loads) for frame in frames)
 
 
+def loads_in(stretches: Sequence[Stretch], loads: Callable[[Deed], bool]) -> bool:
+    """As a test does that saves, loads and goes on."""
+    reading = Reading()
+    places = ((frame, [*before, *sorted(rest.places | rest.ways_out)]) for frame, before, rest in stretches)
+    return any(loads(deed) for frame, some in places for _, deed in reading.of_frame(frame, some))
+
+
 def _loading_places(frame: FrameType, end: int, loads: Callable[[Deed], bool]) -> list[int]:
     flow = flow_of(frame.f_code)
     if (flow, end) not in _starts:  # All of a script's setup is read for it, so only once.

@@ -73,7 +73,7 @@ def _data_frame_digest(frame: Any) -> str:
         return xxh3_64_hexdigest(ascii([frame.table.shape, sample]).encode())
     columns = [column for _, column in frame.items()] if frame.ndim == 2 else [frame]
     arrays = [np.asarray(column) for column in columns if getattr(column.dtype, "kind", "") in "biufc"]
-    texts = [it for column in columns for it in column.array.take(list(rows)) if type(it) is str]
+    texts = [it for column in columns for it in column.array.take(np.array(rows, dtype=int)) if type(it) is str]
     return xxh3_64_hexdigest(as_bytes([frame.shape, texts, *(it for it in arrays if not it.dtype.hasobject)], Seen()))
 
 

@@ -148,9 +148,15 @@ class Script:
                 )
                 _saved_here[name] = now.opened[name] if is_generator(now.opened.get(name)) else None
             # An inner function's may be another in each of its calls.
-            is_for_the_whole_run = not names and (it is None or it.loop.flow.code in (*self._sweeps, *outermost))
-            if is_for_the_whole_run and (digest := digest_of_data(first)) and digest == digest_of_data(now.found):
-                fixed[root] = digest
+            is_for_the_whole_run = it is None or it.loop.flow.code in (*self._sweeps, *outermost)
+            if (
+                is_used
+                and is_for_the_whole_run
+                and not names
+                and (digest := digest_of_data(first))
+                and digest == digest_of_data(now.found)
+            ):
+                fixed[root], _saved_here[root] = digest, _saved_here.get(root)
         if not self._is_under_a_run:
             loaders = bare_loaders(loops_around(view.frames), holdings.is_held)
             parts = (
@@ -164,11 +170,10 @@ class Script:
     def note(self, plan: Plan, saved: Traces, holdings: Holdings, ignored: Ignored) -> None:
         """At a load. The script may yet restore them itself, so the resume stays exact."""
         view, noted = _View(users_frames(), holdings, ignored), {change.entry for change in plan.changes}
-        # A loop that builds one state after another, as a test does, goes on with its own variables.
-        going_on = {name for loop in running_loops(view.frames) for name in loop.flow.live_at(loop.heads[0])}
+        going_on = set() if self._has_saved else _going_on(view.frames)
         for name, digest in saved["changed"].items():
             root, _, inner = name.partition("/")
-            if ignored(name) or root in noted or (name in _saved_here and root in going_on and not self._has_saved):
+            if ignored(name) or root in noted or (name in _saved_here and root in going_on):
                 continue
             found = [] if digest in _DETAILS else [view.describe(root, it) for it in look_up(root, view.frames)]
             if (generator := _saved_here.get(name)) is not None and any(
@@ -183,9 +188,15 @@ class Script:
                 )
 
 
+def _going_on(frames: Sequence[FrameType]) -> set[str]:
+    """A loop that builds one state after another, as a test does, goes on with its own variables."""
+    return {name for loop in running_loops(frames) for name in loop.flow.live_at(loop.heads[0])}
+
+
 def fixed_digests(snapshot: Snapshot, ignored: Ignored) -> dict[str, str]:
     """Those that this rank has taken, for `Script.expected`."""
     with parsing(snapshot.name):
         saved = snapshot.info.get("script", {})
         fixed = saved["fixed"] if saved.get("rank") == world()[0] else {}
-        return {name: digest for name, digest in fixed.items() if not ignored(name)}
+        going_on = _going_on(users_frames()) & _saved_here.keys() if fixed else ()
+        return {name: digest for name, digest in fixed.items() if not ignored(name) and name not in going_on}

@@ -1,7 +1,7 @@
 """What a checkpoint notes of its place, and what a report then says.
 
-A `Run` knows that a resume goes on at the top of the loop. A plain state only takes that for likely, where the code on
-the way to the save has a load, and so its notes leave `exact` true.
+A `Run` knows that a resume goes on at the top of the loop. A plain state only takes that for likely, where a load
+stands ahead of the loop and none inside it, and so its notes leave `exact` true.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 
 from .._format.snapshot import Snapshot
 from .._frames import users_frames
-from .._frames.iteration import iteration_around, loads_before
+from .._frames.iteration import iteration_around, loads_before, loads_in
 from .._graph import Baseline, Ignored
 from .._kinds import Registry
 from .._plan.plan import Plan
@@ -57,7 +57,7 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
 
 def notes_of_a_plain_state(registry: Registry) -> Notes:
     frames, baseline = users_frames(), registry.tracker.baseline
-    if not (iteration_around(frames) and loads_before(frames, loads)):
+    if not (stretches := iteration_around(frames)) or not loads_before(frames, loads) or loads_in(stretches, loads):
         return {}
     return notes_on(Restart(frames, registry, ends_a_step=False), baseline, built_modes(baseline))
 

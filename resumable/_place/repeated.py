@@ -28,6 +28,7 @@ from .._format.snapshot import SavedModule, SavedValue, Snapshot
 from .._frames.deeds import Deed
 from .._frames.found import UNKNOWN, Found, Slot, attribute_of
 from .._frames.iteration import Approach, approach_to, calls_before, iteration_around
+from .._frames.origins import loops_around
 from .._frames.reading import Reading
 from .._generators import is_global_generator
 from .._graph import is_leaf
@@ -111,7 +112,8 @@ class Restart:
         for frame, at, deed in self.sure_approach.once if called and called.isdisjoint(_RESTORING) else ():
             names = [*self._owners.drawn_from_by(deed), *["rng"] * (_seeds(deed) or _builds_a_layer(deed))]
             found += (Use(name, line_of(frame, at), False) for name in names)
-        return list(dict.fromkeys(found))
+        headers = {line_of(frame, loop.head) for frame, loop in loops_around(self._frames)}
+        return [use for use in dict.fromkeys(found) if use.place not in headers]
 
     def lagging_counters(self) -> list[Use]:
         """As after `state.epoch = epoch`, in a loop over `range(state.epoch, 10)`."""

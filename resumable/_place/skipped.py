@@ -64,8 +64,8 @@ def skipped_uses(stretches: Sequence[Stretch], owners: Owners, *, ends_a_step: b
             if goes_round and ends_a_step:
                 found += (Use(name, place, False) for name in map(owners.name_of, _left_to_a_library(deed)) if name)
     if found and not ends_a_step:
-        is_over_several_runs = any(loads(deed) for it in stretches for _, deed in reading.of_frame(it.frame, it.before))
-        if is_over_several_runs or calls_before(stretches, reading).isdisjoint(("backward", "step")):
+        calls = calls_before(stretches, reading)
+        if calls.isdisjoint(("backward", "step")) or "resume" in calls:  # The latter is a loop over several runs.
             return []
     return list(dict.fromkeys(found))
 

@@ -133,8 +133,12 @@ class Unlisted:
         for root, names in _by_root([*changed, *changes.opaque, *assigned], roots).items():
             if parts := _described(root, roots[root], names, claims):
                 self._found[root] = parts
-        carried = (root for root in own if root in self._found and not _is_renewed_first(own[root], frames))
-        lasting = {name: what for root in carried for name, what in self._found[root].items()}
+        lasting = {
+            name: what
+            for root, variable in own.items()
+            for name, what in self._found.get(root, {}).items()
+            if what or not _is_renewed_first(variable, frames)
+        }
         lasting |= {n: "a DataLoader with persistent workers" for n, v in roots.items() if has_persistent_workers(v)}
         lasting |= dict(_places(loops, claims))
         self.names = {name: what for name, what in lasting.items() if not ignored(name)}

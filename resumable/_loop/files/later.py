@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._storage import LocalPath, Location
-from .handles import files_among, key_of, key_of_path
+from .handles import files_among, identity_of, key_of, key_of_path
 from .journal import version_at
 from .nearby import folders_around, mark_unread, written_since
 
@@ -37,7 +37,7 @@ class LaterFiles:
         for path in written_since(saved["time"], self._around) if self._written else ():
             if key_of_path(path) in self._written and (version := mark_unread(path)):
                 self._later[path] = version
-        logs = {key_of(file): file for file in files_among(values) if "a" not in file.mode}
+        logs = {key_of(file): file for file in files_among(values) if "a" not in file.mode and _is_at_its_path(file)}
         self._logs, lengths = set(logs), saved.get("lengths", {})
         emptied = (key for key, file in logs.items() if file.tell() < lengths.get(key, 0))
         return [str(logs[key].name) for key in emptied if not self._fill(logs[key], lengths[key])]
@@ -53,7 +53,8 @@ class LaterFiles:
     def copy_logs(self, values: Iterable[Any]) -> None:
         """At a save, once they are flushed."""
         for log in files_among(values):
-            if self._copies is not None and key_of(log) in self._logs and log.tell() <= _LARGEST_LOG:
+            is_wanted = key_of(log) in self._logs and _is_at_its_path(log) and log.tell() <= _LARGEST_LOG
+            if is_wanted and self._copies is not None:
                 with suppress(OSError):  # A resume then names the log.
                     self._copies.mkdir(exist_ok=True)
                     os.replace(shutil.copy(log.name, self._copies / f"{os.getpid()}.new"), self._copies / key_of(log))
@@ -73,6 +74,11 @@ class LaterFiles:
             if read_at or now != version:
                 del self._later[path]
         return found
+
+
+def _is_at_its_path(file: Any) -> bool:
+    """A temporary one has none, and the script may have moved it or changed its own folder."""
+    return type(file.name) is not int and identity_of(file.name) == identity_of(file.fileno())
 
 
 def _read_at(path: str) -> int:
