@@ -14,7 +14,9 @@ from .stack import Expression
 from .writes import is_part_of, writes_in
 
 # After one of these methods, nothing is left of what the object held.
-_RENEWING = frozenset({"seed", "manual_seed", "clear", "zero_", "copy_", "load_state_dict"})
+_RENEWING = frozenset(
+    {"seed", "manual_seed", "clear", "load_state_dict", "zero_", "copy_", "fill_", "normal_", "uniform_"}
+)
 
 
 @functools.lru_cache(maxsize=256)

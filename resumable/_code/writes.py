@@ -14,6 +14,7 @@ from .stack import Expression, stacks_of
 COLLECTS = ("append", "appendleft", "add", "insert")
 ADDS = (*COLLECTS, "update", "setdefault", "extend")
 _EXTENDS = (*COLLECTS, "update", "extend")
+_SHOWS = ("print", "info", "debug", "warning", "set_postfix", "set_description", "add_scalar", "writerow", "plot")
 _REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 
 
@@ -92,14 +93,29 @@ def uses(code: CodeType, name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def count_uses(flow: Flow, name: str, places: frozenset[int] | None = None) -> int:
-    """How often it reads this variable or attribute for more than to add to it, as it would to a log or a count."""
+    """How often it reads this variable or attribute for more than to add to it or show it, as it would a log."""
     steps = [(at, it) for at, it in enumerate(flow.instructions) if name in it.mentions]
     steps = [(at, it) for at, it in steps if places is None or at in places]
     reads = sum(it.accesses.count((name, False)) if it.accesses else it.role is not Role.WRITE for _, it in steps)
     updates = sum((name, True) in it.accesses and flow.instructions[at - 1].role is Role.UPDATE for at, it in steps)
     writes = (it for it in writes_in(flow, _EXTENDS) if places is None or it.place in places) if reads else ()
     additions = sum(is_part_of(it.target, name) for it in writes if it.method in _EXTENDS or it.keys)
-    return max(0, reads - updates - additions)
+    shown = (it for at, some in _shown(flow) if places is None or at in places for it in some) if reads else ()
+    return max(0, reads - updates - additions - sum(it.detail == name for it in shown))
+
+
+@functools.lru_cache(maxsize=256)
+def _shown(flow: Flow) -> list[tuple[int, set[Expression]]]:
+    """By the place of each call such as `print`, the variables and attributes in its arguments."""
+    found = []
+    for at in (at for at, it in enumerate(flow.instructions) if it.role is Role.CALL):
+        operands = stacks_of(flow).operands(at)
+        if any(it.detail in _SHOWS or str(it) == "wandb.log" for it in operands[:1]):
+            parts = operands[1:]
+            for part in parts:
+                parts += (it for it in part.operands if it not in parts)
+            found.append((at, {it for it in parts if it.effect in (Effect.VARIABLE, Effect.ATTRIBUTE)}))
+    return found
 
 
 def is_part_of(expression: Expression, name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -55,6 +55,7 @@ class Deed(NamedTuple):
     is_a_guess: bool = False  # It is in one of the methods that a computed name may stand for.
     sources: frozenset[Slot] = frozenset()  # Of what is written or passed.
     has_arguments: bool = False
+    keywords: Collection[str] = ()
 
     @classmethod
     def edit(cls, subject: Found) -> Deed:

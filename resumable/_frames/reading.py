@@ -188,7 +188,8 @@ class Reading:
             return either(*followed)
         passed = tuple(part for maybe in arguments.all() for it in maybe for part in (it, *it.items))
         sources, has_arguments = sources_of(passed), bool(arguments.all())
-        self._deeds.append(Deed(True, receiver or callee, name, passed, sources=sources, has_arguments=has_arguments))
+        deed = Deed(True, receiver or callee, name, passed, sources=sources, has_arguments=has_arguments)
+        self._deeds.append(deed._replace(keywords=tuple(arguments.named)))
         key = constant_of(arguments.at(1)) if function is setattr else ""
         for edited in edited_arguments(callee, name, arguments):
             assignment = Deed(False, edited, key if type(key) is str else "", sources=sources)

@@ -69,12 +69,33 @@ def _data_frame_digest(frame: Any) -> str:
     """Of its shape, its columns of numbers, and some of its rows if they are too many for a secret to be guessed."""
     rows = range(0, size, size // _SAMPLED_ROWS) if (size := len(frame)) >= 2 * _SAMPLED_ROWS else ()
     if not hasattr(frame, "iloc"):
-        sample = [frame.table.slice(row, 1).to_pylist() for row in rows]
-        return xxh3_64_hexdigest(ascii([frame.table.shape, sample]).encode())
-    columns = [column for _, column in frame.items()] if frame.ndim == 2 else [frame]
-    arrays = [np.asarray(column) for column in columns if getattr(column.dtype, "kind", "") in "biufc"]
-    texts = [it for column in columns for it in column.array.take(np.array(rows, dtype=int)) if type(it) is str]
+        columns = [frame.table.column(name) for name in sorted(frame.column_names)]
+        cells = [_start_of_cell(column[row]) for column in columns for row in rows]
+        return xxh3_64_hexdigest(ascii([frame.table.shape, cells]).encode())
+    named = sorted(frame.items(), key=lambda it: str(it[0])) if frame.ndim == 2 else [("", frame)]
+    arrays, texts = list[Any](), list[str]()
+    for _, column in named:
+        if getattr(column.dtype, "kind", "O") in "biufc":
+            arrays.append(np.asarray(column, dtype=float if column.dtype == np.longdouble else None))
+        elif rows:
+            texts += (_without_folder(it) for it in column.array.take(np.array(rows)) if type(it) is str)
     return xxh3_64_hexdigest(as_bytes([frame.shape, texts, *(it for it in arrays if not it.dtype.hasobject)], Seen()))
+
+
+def _start_of_cell(cell: Any) -> object:
+    """Of an Arrow scalar: a number, a text, or the first few of a list. It leaves out anything else."""
+    from pyarrow import types
+
+    if types.is_list(cell.type) or types.is_large_list(cell.type):
+        return [_start_of_cell(item) for item in cell.values[:4]] if cell.is_valid else None
+    if types.is_string(cell.type) or types.is_large_string(cell.type):
+        return _without_folder(cell.as_py() or "")
+    return cell.as_py() if types.is_integer(cell.type) or types.is_floating(cell.type) else None
+
+
+def _without_folder(text: str) -> str:
+    """A job may get the same files in another one."""
+    return text.rpartition("/")[2]
 
 
 def _tensor_digest(tensor: Tensor) -> str:

@@ -48,7 +48,8 @@ class Description(NamedTuple):
     value: Any = None
     form: Form | None = None  # None for a leaf.
     cls: type = object
-    data: str = ""  # Of a data frame or a long container its digest, and of a short list its order.
+    is_whole: bool = False  # Whether it is of a data frame or a long container, which one digest stands for.
+    order: str = ""  # Of a short list.
 
     @property
     def is_generator(self) -> bool:
@@ -146,8 +147,10 @@ def _describe(
         is_left_out = node is graph.top or ignored(node.name) or claims.is_closed(node.value)
         if not is_left_out and (description := _of_node(node)) is not None:
             is_whole = node.long is not None or node.form is DATA_FRAME
-            data = description.digest if is_whole else order_of(node, node.slots.items if node.slots else ())
-            found[node.name] = description._replace(form=node.form, cls=type(node.value), data=data)
+            order = order_of(node, node.slots.items if node.slots else ())
+            found[node.name] = description._replace(
+                form=node.form, cls=type(node.value), is_whole=is_whole, order=order
+            )
         for label, _, item in graph.parts(node, node.slots) if node.slots is not None else ():
             if label is not None and is_leaf(item) and not ignored(node.prefix + label):
                 found[node.prefix + label] = _of_leaf(item)

@@ -120,7 +120,11 @@ class Script:
         now = {name: view.describe(name, it.variable.value) for name, it in (inner | outer).items()}
         self._first = {name: it.found for name, it in now.items()} | self._first
         self._lasting = {name: _Lasting(it.home, it.loop.flow.code, it.is_used) for name, it in outer.items()}
-        if names := [it for it in expected if it in now and digest_of_data(now[it].found) != expected[it]]:
+        found = {
+            name: digest_of_data(now[name].found, (inner | outer)[name].variable.value)
+            for name in expected.keys() & now
+        }
+        if names := sorted(name for name, digest in found.items() if digest != expected[name]):
             warn(
                 f"This run may go on differently: {abridge(names)} differs from the saved run's, although training "
                 "leaves it alone. Make it before the load and from a fixed seed, or add it to the state. If the change "
@@ -149,13 +153,8 @@ class Script:
                 _saved_here[name] = now.opened[name] if is_generator(now.opened.get(name)) else None
             # An inner function's may be another in each of its calls.
             is_for_the_whole_run = it is None or it.loop.flow.code in (*self._sweeps, *outermost)
-            if (
-                is_used
-                and is_for_the_whole_run
-                and not names
-                and (digest := digest_of_data(first))
-                and digest == digest_of_data(now.found)
-            ):
+            digest = digest_of_data(first, value) if is_used and is_for_the_whole_run and not names else ""
+            if digest and digest == digest_of_data(now.found, value):
                 fixed[root], _saved_here[root] = digest, _saved_here.get(root)
         if not self._is_under_a_run:
             loaders = bare_loaders(loops_around(view.frames), holdings.is_held)

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from torch.nn import Module
+from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_hexdigest
 
 from .._code.caches import Writers
@@ -20,12 +21,14 @@ from .._frames.origins import PlainEntries, copies_of_entries
 from .._graph import Described, Description, Ignored, is_clock
 from .._graph.classes import is_standard
 from .._graph.contents import is_a_writable_map
+from .._graph.forms import ARRAY, DATA_FRAME, TENSOR
 from .unheld import trained_kind
 from .watching import OF_A_PASS, IsHeld, Parts, changed_parts, comes_back, holders_of
 
 UNKNOWN = "unknown"  # In place of a digest.
 _MOST_NAMES = 6  # Of one variable's parts.
 _MOST_JUDGED = 1000
+_OF_NUMBERS = (TENSOR, ARRAY, DATA_FRAME)
 
 
 class Holdings(NamedTuple):
@@ -48,7 +51,7 @@ class Suspects:
             if (trained_kind(value) or is_a_writable_map(value)) and wholes.keys().isdisjoint(holders_of(name)):
                 wholes[name] = value
         moved = [*changed_parts(first, parts), *self._moved_before_the_first_step(parts, is_assigned=is_assigned)]
-        is_a_log = not is_used and root in parts and (is_standard(parts[root].cls) or parts[root].is_content)
+        is_a_log = not is_used and root in parts and (is_standard(parts[root].cls) or parts[root].form in _OF_NUMBERS)
         lost = (it for it in moved if (parts[it].is_array or not is_a_log) and self._is_lost(it, now, first))
         names = [next((it for it in holders_of(name) if it in wholes), name) for name in islice(lost, _MOST_JUDGED)]
         # The others are small, and a file may be written after the last save.
@@ -109,10 +112,11 @@ def digest_of(name: str, parts: Parts, ignored: Ignored, first: Parts | None = N
     return xxh3_64_hexdigest(" ".join(it.digest for part, it in counted.items() if part not in texts).encode())
 
 
-def digest_of_data(parts: Parts) -> str:
-    """Of the tensors, arrays, tables and lists. It is empty if there are none."""
+def digest_of_data(parts: Parts, value: object) -> str:
+    """Of the tensors, arrays, tables and long lists, and of a loader's short lists too. Empty if there are none."""
+    is_a_loader = issubclass(type(value), (DataLoader, Dataset))
     counted = (it for name, it in parts.items() if not _is_idle(name, it))
-    data = " ".join(filter(None, (it.digest if it.is_array else it.data for it in counted)))
+    data = "".join(it.digest if it.is_array or it.is_whole else it.order * is_a_loader for it in counted)
     return data and xxh3_64_hexdigest(data.encode())
 
 

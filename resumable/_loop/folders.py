@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 import torch
 from torch import nn
 
-from .._code.interpreter import get_locals
+from .._code.interpreter import get_locals, stack
 from .._compat.modules import is_module
 from .._errors import UnsupportedError
 from .._frames.variables import users_frames
@@ -58,18 +58,17 @@ def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
     """A program's second outermost loop gets the subfolder `loop-2`, so that each has a history of its own."""
     folder = os.fspath(directory)
     uses = _uses.setdefault(folder if "://" in folder else os.path.abspath(folder), [])
-    stack = [(found.f_code, found.f_lasti) for found in users_frames(frame) if found is not frame]
+    callers = [(found.f_code, found.f_lasti) for found in users_frames(frame) if found is not frame]
     is_in_file = frame.f_code.co_filename == frame.f_globals.get("__file__")
-    use = Use(folder, [*stack, (frame.f_code, frame.f_lasti)], weakref.WeakSet(_models_in(frame)), is_in_file)
+    use = Use(folder, [*callers, (frame.f_code, frame.f_lasti)], weakref.WeakSet(_models_in(frame)), is_in_file)
     use.is_rerun = not is_in_file and any(set(old.models) == set(use.models) for old in uses)
     number = next((n for n, old in enumerate(uses) if _is_same(old.stack[-1:], use.stack[-1:])), None)
     if number is not None:
         old, uses[number] = uses[number], use
         shares_models = bool(use.models) and set(old.models) == set(use.models)
-        # A test may call its training again to see it resume. It does so from another line, and is no `__main__`.
-        is_a_program = any(map(_is_main, users_frames(frame)))
+        is_a_program = _is_a_program(frame)  # A test calls its training again to see it resume, from another seed.
         use.follows_itself = old.has_ended and (is_a_program or _is_same(old.stack, use.stack))
-        use.is_other_run = shares_models or use.random_start != old.random_start
+        use.is_other_run = shares_models or (is_a_program and use.random_start != old.random_start)
     elif uses and _follows(use, uses[-1]):
         number = len(uses)
         uses.append(use)
@@ -80,8 +79,15 @@ def use_folder(directory: str | os.PathLike[str], frame: FrameType) -> Use:
     return use
 
 
-def _is_main(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_filename == frame.f_globals.get("__file__")
+def _is_a_program(innermost: FrameType) -> bool:
+    """Whether a `__main__` file has called it, and not by way of a test runner."""
+    for frame in stack(innermost):
+        name = str(frame.f_globals.get("__name__"))
+        if name.partition(".")[0] in ("unittest", "_pytest"):
+            return False
+        if name == "__main__" and frame.f_code.co_name == "<module>":
+            return frame.f_code.co_filename == frame.f_globals.get("__file__")
+    return False
 
 
 def _follows(use: Use, earlier: Use) -> bool:

@@ -12,7 +12,8 @@ from .._engine import Engine
 from .._graph import Claims
 from .._kinds.tracker import Variables
 from .._loader import ResumableLoader
-from .files import LaterFiles, lengths_of
+from .._storage import Location
+from .files import LaterFiles, Logs, lengths_of
 from .passes import Pass
 from .rereading import Reread
 from .script import POSITION, Script
@@ -25,8 +26,9 @@ _OF_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memo
 class Position:
     """The entry. It is also what reads and writes the roots."""
 
-    def __init__(self, engine: Engine, script: Script, passes: Sequence[Pass], files: LaterFiles) -> None:
-        self._engine, self._script, self._passes, self.files = engine, script, passes, files
+    def __init__(self, engine: Engine, script: Script, passes: Sequence[Pass], location: Location) -> None:
+        self._engine, self._script, self._passes = engine, script, passes
+        self.later_files, self.logs = LaterFiles(location), Logs(location)
         self.ending: dict[str, Any] | None = None  # How the outermost loop was left, if by `break` or `return`.
         self.also: set[str] = set()  # Variables to store though the program no longer reads them.
         self.abandoned: set[str] = set()  # Other libraries' loaders that were left in the middle of an epoch.
@@ -44,6 +46,7 @@ class Position:
     def release(self) -> None:
         """End the cycles of references, so that the script's objects go when the script lets go of them."""
         self._engine.registry.tracker.variables = None
+        self.later_files.end()
         del self._engine, self._script
 
     def state_dict(self) -> dict[str, Any]:
@@ -63,9 +66,8 @@ class Position:
 
     def _of_files(self) -> dict[str, Any]:
         """What a resume goes by as it puts the script's files back."""
-        lengths = lengths_of(held := self._script.held())
-        self.files.copy_logs(held)
-        return {"lengths": lengths, "written": self.files.written(), "time": time.time()}
+        lengths, logs = lengths_of(self._script.held()), self.logs.save()
+        return {"lengths": lengths, "logs": logs, "written": self.later_files.written(), "time": time.time()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state or self.loaded

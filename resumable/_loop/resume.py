@@ -89,7 +89,8 @@ class Resume:
         self.found = report.found
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
-        for path in self._position.files.begin(self._script.held(), self._saved):
+        self._position.later_files.begin(self._saved)
+        for path in self._position.logs.fill(self._saved.get("logs", {})):
             detail = 'has been emptied by the script, and lacks what came before the stop; open it with "a"'
             self._changes[Change("file", path, "", detail)] = _Weight(warns=True)
         if not self._position.loaded:

@@ -28,7 +28,7 @@ from .._run.run import between_steps
 from .._state import AnyState, ResumableState, engine_of
 from .best import BestVariable
 from .breaks import Exit, exits_of, source_of
-from .files import LaterFiles, RepeatedWrites
+from .files import RepeatedWrites
 from .folders import Use
 from .opening import open_source
 from .passes import Finished, Habits, Pass, loops_of
@@ -84,7 +84,7 @@ class Session:
             self._script = Script(self.state, consumer.frames, iterable)
             pass_ = self._open(iterable, consumer, consumer.frames, consumer.frames[-1:])
             self._source_lines, self._line = source_of(pass_.frame), instruction_of(pass_.frame).line
-            self._position = Position(self._engine, self._script, self.passes, LaterFiles(self.run.location))
+            self._position = Position(self._engine, self._script, self.passes, self.run.location)
             self.run.capturing = self._position.capturing
             if self._best:
                 self._best.require_variable(self._script.has_variable)
@@ -196,7 +196,7 @@ class Session:
             self._end_resume_if_over()
         if self._writes is not None and pass_ is self.passes[0]:
             self._end_repeated_writes()
-        if paths := self._position.files.read_back():
+        if paths := self._position.later_files.read_back():
             self._doubt(paths, "was written after the save by the run that stopped, and has been read back")
         pass_.is_open, pass_.mark = False, None
         if pass_.has_inner:
@@ -312,9 +312,11 @@ class Session:
                 self.passes.pop().source.close(is_exhausted=False)
             if hasattr(self, "_script"):
                 self._script.frames = []
-            if hasattr(self, "_position"):
-                self._position.release()
-            self._end_repeated_writes()
+            try:
+                self._end_repeated_writes()
+            finally:
+                if hasattr(self, "_position"):
+                    self._position.release()
 
     def _end_resume_if_over(self) -> None:
         if self._resume is None or not self._resume.is_over:

@@ -113,6 +113,8 @@ class Restart:
             names = [*self._owners.drawn_from_by(deed), *["rng"] * (_seeds(deed) or _builds_a_layer(deed))]
             found += (Use(name, line_of(frame, at), False) for name in names)
         headers = {line_of(frame, loop.head) for frame, loop in loops_around(self._frames)}
+        if found and any(_seeds(deed) for _, _, deed in (*self.approach.again, *self.iteration)):
+            found = [use for use in found if use.entry != "rng"]
         return [use for use in dict.fromkeys(found) if use.place not in headers]
 
     def lagging_counters(self) -> list[Use]:

@@ -109,7 +109,8 @@ class Owners:
             reached.append(deed.subject)
         generators = [it for it in reached if is_generator(it.value)]
         own = [it for it in generators if not is_global_generator(it.value)]
-        if len(own) < len(generators) or (not generators and _is_torchs_draw(called)):
+        is_given_one = generators or ("generator" in deed.keywords and all(it.value is not None for it in reached))
+        if len(own) < len(generators) or (not is_given_one and _is_torchs_draw(called)):
             yield "rng"
         yield from filter(None, (self._nearest(it.objects) for it in own))
 

@@ -42,6 +42,12 @@ def test_a_table_with_other_rows_is_not_exact(kind, tmp_path):
         assert not reloaded(TABLES[kind](0), TABLES[kind](1), tmp_path).exact
 
 
+def test_a_table_may_have_its_columns_in_another_order_and_its_files_in_another_folder(tmp_path):
+    saved = pd.DataFrame({"file": shuffled(0), "a": 1, "b": range(100)})
+    live = saved[["b", "a"]].assign(file="/scratch/" + saved.file)
+    assert str(reloaded(saved, live, tmp_path)) == "Resumed exactly."
+
+
 @pytest.mark.parametrize("live", [shuffled(1, 5), shuffled(0, 6)])
 def test_a_short_list_of_another_order_or_length_is_named(live, tmp_path):
     assert str(reloaded(shuffled(0, 5), live, tmp_path)).startswith("Resumed, but the code has changed data/rows.")

@@ -41,6 +41,27 @@ def test_a_log_that_each_start_empties_is_filled_again(kill_at, tmp_path):
     assert not start(LOG, tmp_path / "run").warnings and (tmp_path / "log.csv").read_bytes() == whole
 
 
+HOLDERS = {
+    "a logging handler": (
+        "logger = logging.Logger('own'); logger.addHandler(logging.FileHandler('log.csv', 'w'))",
+        "logger.error",
+    ),
+    "a writer": ("rows = csv.writer(open('log.csv', 'w+', 1))", "rows.writerow"),
+    "a wrapper": (
+        "files = {'log': io.TextIOWrapper(open('log.csv', 'wb', 0), write_through=True)}",
+        "files['log'].write",
+    ),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_whoever_holds_it(holder, tmp_path):
+    script = "import csv, io, logging\n{}\nfor i in loop(range(4), RUN): learn(); {}(str(i))".format(*HOLDERS[holder])
+    start(script, tmp_path / "run", kill_at=3)
+    assert not start(script, tmp_path / "run").warnings
+    assert "".join((tmp_path / "log.csv").read_text().split()) == "0123"
+
+
 def test_or_else_named(tmp_path):
     start(LOG, tmp_path / "run", kill_at=4)
     shutil.rmtree(tmp_path / "run" / ".logs")
@@ -63,3 +84,4 @@ def test_but_not_once_it_is_written_again(tmp_path):
     resumed, unbroken = resumed_with_a_later_file([5], tmp_path)
     assert resumed.report.exact and not resumed.warnings
     assert_same_result(resumed, unbroken)
+    assert type(open) is type(len)

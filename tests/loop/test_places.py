@@ -501,7 +501,7 @@ def train(rows):
 @pytest.mark.parametrize(
     "calls",
     [
-        "for seed in range(2): train(data)",
+        "__name__ = '__main__'\nfor seed in range(2): train(data)",
         "for fold in data.split(6): torch.manual_seed(0); train(fold)",
         "__name__ = '__main__'; train(data); train(data)",
     ],
@@ -511,7 +511,13 @@ def test_a_second_run_in_one_folder_is_refused_rather_than_given_the_first_ones_
         start(FOLDS + calls, tmp_path)
 
 
-@pytest.mark.parametrize("calls", ["for _ in range(2): torch.manual_seed(0); train(data)", "train(data); train(data)"])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "__name__ = '__main__'\nfor _ in range(2): torch.manual_seed(0); train(data)",
+        "for seed in range(2): train(data)",
+    ],
+)
 def test_but_not_the_same_run_again_or_a_test_of_it(calls, tmp_path):
     assert start(FOLDS + calls, tmp_path).report.exact
 

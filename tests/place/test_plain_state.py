@@ -114,6 +114,8 @@ ALIKE = {
     "a validation before the first epoch alone": {"after": "if state.epoch == 0: validate()"},
     "a loss after the load": {"after": "criterion = nn.MSELoss()"},
     "a draw that is taken back": {"after": "with torch.random.fork_rng(): validate()"},
+    "a draw from another generator": {"after": "torch.randn(1, generator=torch.Generator().manual_seed(0))"},
+    "a seed that each epoch replaces": {"after": "torch.manual_seed(1)", "top": "torch.manual_seed(epoch)"},
     "the last batch's loss": {"end": "state.log(loss=loss.item())"},
     "a copy that is written back": {
         "after": "noise = state.noise",

@@ -2,6 +2,7 @@
 
 from .handles import lengths_of
 from .later import LaterFiles
+from .logs import Logs
 from .repeat import RepeatedWrites
 
-__all__ = ["LaterFiles", "RepeatedWrites", "lengths_of"]
+__all__ = ["LaterFiles", "Logs", "RepeatedWrites", "lengths_of"]

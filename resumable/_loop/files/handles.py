@@ -34,6 +34,22 @@ def all_open() -> set[Identity | None]:
     return {identity_of(int(name)) for name in os.listdir("/dev/fd")} - {None} if os.path.isdir("/dev/fd") else set()
 
 
+def overwriting_descriptors() -> set[int]:
+    """Of the files with a name that this process writes to and does not append to, where the platform lists them."""
+    if not os.path.isdir("/dev/fd"):
+        return set()
+    import fcntl
+
+    found = set()
+    for number in set(map(int, os.listdir("/dev/fd"))).difference(_STANDARD_STREAMS):
+        with suppress(OSError):
+            flags, status = fcntl.fcntl(number, fcntl.F_GETFL), os.fstat(number)
+            overwrites = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
+            if overwrites and stat.S_ISREG(status.st_mode) and status.st_nlink:
+                found.add(number)
+    return found
+
+
 def is_written_in_order(file: Any) -> bool:
     """Whether it is an open file on disk that is only written, with nothing such as compression in between."""
     try:

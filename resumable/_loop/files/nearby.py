@@ -1,4 +1,4 @@
-"""The files near the run's folder and the working directory, and whether they have been written or read."""
+"""The files near the run's folder and the working directory, and which of them have been written."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ..._storage import LocalPath, Location
 from .handles import all_open, identity_of
-from .journal import version_at
 
 CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
 OF_OTHERS = re.compile(r"\.(log|out|err|wandb)$|tfevents|^\.|^ckpt-\d+-")  # Logs, and other runs' checkpoints.
@@ -30,14 +29,6 @@ def written_since(moment: float, folders: Iterable[Path]) -> Iterator[str]:
             is_written = entry.is_file(follow_symlinks=False) and entry.stat().st_mtime >= moment
             if is_written and not OF_OTHERS.search(entry.name) and identity_of(entry.path) not in in_use:
                 yield entry.path
-
-
-def mark_unread(path: str) -> list[int]:
-    """A read from now on, by any process, will show. Gives the file's version, if it could be marked."""
-    with suppress(OSError):
-        os.utime(path, ns=(0, os.stat(path).st_mtime_ns))
-        return version_at(path)
-    return []
 
 
 def _nearest_first(roots: Iterable[Path]) -> Iterator[os.DirEntry[str]]:

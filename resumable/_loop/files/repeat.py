@@ -29,7 +29,7 @@ from ..._distributed.group import Group
 from ..._storage import LocalPath, Location
 from .handles import Diverted, after_close, all_open, files_among, identity_of, is_written_in_order, key_of
 from .journal import Former, Journal, digest_of, kind_at, starts_with, version_at
-from .nearby import CACHE, OF_OTHERS, folders_around, mark_unread, written_since
+from .nearby import CACHE, OF_OTHERS, folders_around, written_since
 from .writers import Writers
 
 _JOURNAL = ".repeat"
@@ -132,7 +132,7 @@ class RepeatedWrites:
             why = "was written by an unknown writer while statements ran again, and is not put back"
             self._left[path] = NotPutBack(path, why, is_loss=False)
         left, self._left = list(self._left.values()), {}
-        self._exposed |= {it.path: mark_unread(it.path) for it in left if kind_at(it.path) == "file"}
+        self._exposed |= {it.path: _mark_unread(it.path) for it in left if kind_at(it.path) == "file"}
         return left
 
     def _leave_what_cannot_go_back(self, begun_anew: Collection[str], seen: Counter[str]) -> None:
@@ -203,7 +203,7 @@ class RepeatedWrites:
         if kind_at(former.path) == "file":
             length = os.path.getsize(former.path)
             self._lent[former.path] = length, digest_of(former.path, length)
-            mark_unread(former.path)
+            _mark_unread(former.path)
         self._journal.lend(former)
 
     def keep_all(self) -> None:
@@ -255,3 +255,11 @@ def _go_on_writing(file: Any, lengths: Mapping[str, int]) -> None:
         end = os.fstat(file.fileno()).st_size
         file.seek(min(lengths.get(key_of(file), end), end))
         file.truncate()
+
+
+def _mark_unread(path: str) -> list[int]:
+    """A read from now on, by any process, will show. Gives the file's version, if it could be marked."""
+    with suppress(OSError):
+        os.utime(path, ns=(0, os.stat(path).st_mtime_ns))
+        return version_at(path)
+    return []
