@@ -35,9 +35,7 @@ class Logs:
         kinds = (io.BufferedWriter, io.TextIOWrapper)
         files = [it for it in gc.get_objects() if type(it) in kinds and _is_among(it, wanted)] if wanted else []
         # The last of a name counts: a text file rather than its buffer, and not one that an earlier run has left.
-        for file in sorted(
-            files, key=lambda it: (type(it) is io.TextIOWrapper, -os.lseek(it.fileno(), 0, os.SEEK_CUR))
-        ):
+        for file in sorted(files, key=lambda it: (type(it) is io.TextIOWrapper, -_position(it))):
             log = _Log(os.path.abspath(file.name), weakref.ref(file), type(file) is io.TextIOWrapper)
             self._logs[key_of_path(file.name)] = log
 
@@ -61,7 +59,7 @@ class Logs:
             if (file := log.file()) is None or key not in lengths:
                 continue
             file.flush()
-            if os.fstat(file.fileno()).st_size >= (length := lengths[key]):
+            if _position(file) >= (length := lengths[key]):
                 continue
             if self._copies is not None and (copy := self._copies / key).exists() and copy.stat().st_size >= length:
                 os.pwrite(file.fileno(), copy.read_bytes()[:length], 0)
@@ -84,3 +82,7 @@ def _is_closed(file: Any) -> bool:
     with suppress(ValueError):  # It is detached.
         return bool(file.closed)
     return True
+
+
+def _position(file: Any) -> int:
+    return os.lseek(file.fileno(), 0, os.SEEK_CUR)
