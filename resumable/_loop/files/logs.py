@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._storage import LocalPath, Location
-from .handles import identity_of, key_of_path, overwriting_descriptors
+from .handles import Identity, identity_of, key_of_path, overwriting_descriptors
 
 _COPIES = ".logs"
 _LARGEST = 64 << 20
+_by_descriptor: dict[tuple[int, Identity | None], list[weakref.ref[Any]]] = {}
 
 
 class _Log(NamedTuple):
@@ -31,11 +32,8 @@ class Logs:
     def __init__(self, location: Location) -> None:
         self._copies = Path(location.identity, _COPIES) if isinstance(location, LocalPath) else None
         self._logs: dict[str, _Log] = {}
-        wanted = overwriting_descriptors()
-        kinds = (io.BufferedWriter, io.TextIOWrapper)
-        files = [it for it in gc.get_objects() if type(it) in kinds and _is_among(it, wanted)] if wanted else []
         # The last of a name counts: a text file rather than its buffer, and not one that an earlier run has left.
-        for file in sorted(files, key=lambda it: (type(it) is io.TextIOWrapper, -_position(it))):
+        for file in sorted(_open_files(), key=lambda it: (type(it) is io.TextIOWrapper, -_position(it))):
             log = _Log(os.path.abspath(file.name), weakref.ref(file), type(file) is io.TextIOWrapper)
             self._logs[key_of_path(file.name)] = log
 
@@ -69,11 +67,24 @@ class Logs:
         return emptied
 
 
-def _is_among(file: Any, descriptors: set[int]) -> bool:
-    """And written straight to a path that still leads to it, without compression."""
+def _open_files() -> list[Any]:
+    """Only a search of all objects finds them, so each descriptor is looked for once."""
+    wanted = {(number, identity_of(number)) for number in overwriting_descriptors()}
+    known = {key: [ref() for ref in refs] for key, refs in _by_descriptor.items() if key in wanted}
+    known = {key: files for key, files in known.items() if all(_writes_to(it, key[0]) for it in files)}
+    if new := wanted - known.keys():
+        files = [it for it in gc.get_objects() if type(it) in (io.BufferedWriter, io.TextIOWrapper)]
+        known |= {key: [it for it in files if _writes_to(it, key[0])] for key in new}
+    _by_descriptor.clear()
+    _by_descriptor.update({key: list(map(weakref.ref, files)) for key, files in known.items()})
+    return [it for files in known.values() for it in files]
+
+
+def _writes_to(file: Any, descriptor: int) -> bool:
+    """Without compression, and by a path that still leads there."""
     with suppress(ValueError, OSError, AttributeError):
         is_plain = type(getattr(file, "buffer", file)) in (io.BufferedWriter, io.BufferedRandom, io.FileIO)
-        is_wanted = is_plain and file.fileno() in descriptors and type(file.name) is str
+        is_wanted = is_plain and file.fileno() == descriptor and type(file.name) is str
         return is_wanted and identity_of(file.name) == identity_of(file.fileno())
     return False
 
