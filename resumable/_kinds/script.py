@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -117,13 +117,11 @@ class Script:
         view, expected, self.expected = _View(users_frames(), holdings, Ignored()), self.expected, {}
         reading, inner = view.read(lambda loop: loop.heads[-1], self._homes)
         _, outer = view.read(lambda loop: loop.heads[0], self._homes)
-        now = {name: view.describe(name, it.variable.value) for name, it in (inner | outer).items()}
+        values = {name: it.variable.value for name, it in (inner | outer).items()}
+        now = {name: view.describe(name, value) for name, value in values.items()}
         self._first = {name: it.found for name, it in now.items()} | self._first
         self._lasting = {name: _Lasting(it.home, it.loop.flow.code, it.is_used) for name, it in outer.items()}
-        found = {
-            name: digest_of_data(now[name].found, (inner | outer)[name].variable.value)
-            for name in expected.keys() & now
-        }
+        found = {name: digest_of_data(now[name].found, values[name]) for name in expected.keys() & now}
         if names := sorted(name for name, digest in found.items() if digest != expected[name]):
             warn(
                 f"This run may go on differently: {abridge(names)} differs from the saved run's, although training "
@@ -147,22 +145,16 @@ class Script:
             is_used, is_assigned = (it.is_used, it.is_assigned) if it else (self._lasting[root].is_used, False)
             names = suspects.among(root, now, first, is_used=is_used, is_assigned=is_assigned)
             for name in (name for name in names if not self._is_under_a_run or is_a_writable_map(now.opened.get(name))):
-                changed[name] = (
-                    _VAST if is_a_vast_map(now.opened.get(name)) else digest_of(name, now.found, ignored, first)
-                )
-                _saved_here[name] = now.opened[name] if is_generator(now.opened.get(name)) else None
+                part = now.opened.get(name)
+                changed[name] = _VAST if is_a_vast_map(part) else digest_of(name, now.found, ignored, first)
+                _saved_here[name] = part if is_generator(part) else None
             # An inner function's may be another in each of its calls.
             is_for_the_whole_run = it is None or it.loop.flow.code in (*self._sweeps, *outermost)
             digest = digest_of_data(first, value) if is_used and is_for_the_whole_run and not names else ""
             if digest and digest == digest_of_data(now.found, value):
                 fixed[root], _saved_here[root] = digest, _saved_here.get(root)
         if not self._is_under_a_run:
-            loaders = bare_loaders(loops_around(view.frames), holdings.is_held)
-            parts = (
-                pair for root, it in carried.items() for pair in view.describe(root, it.variable.value).opened.items()
-            )
-            changed |= {name: _WORKERS for name, it in parts if has_persistent_workers(it) and not ignored(name)}
-            changed |= {name: _MID_EPOCH for name in loaders if not ignored(name)}
+            changed |= {name: mark for name, mark in _loaders_under_way(view, carried, holdings) if not ignored(name)}
         self._has_saved = True
         return {"rank": world()[0], "changed": changed, "fixed": fixed} if changed or fixed else {}
 
@@ -175,16 +167,21 @@ class Script:
             if ignored(name) or root in noted or (name in _saved_here and root in going_on):
                 continue
             found = [] if digest in _DETAILS else [view.describe(root, it) for it in look_up(root, view.frames)]
-            if (generator := _saved_here.get(name)) is not None and any(
-                it.opened.get(name) is generator for it in found
-            ):
+            generator = _saved_here.get(name)
+            if generator is not None and any(it.opened.get(name) is generator for it in found):
                 continue
             now = {digest_of(name, it.found, ignored) for it in found if saved["rank"] == world()[0]} - {UNKNOWN}
             if digest not in now:
                 doubt = "is not" if now and digest != UNKNOWN else "may not be"
-                plan.note(
-                    "unlisted", root, inner, _DETAILS.get(digest, f"{doubt} as it was at the save; {_CURE}"), exact=True
-                )
+                detail = _DETAILS.get(digest, f"{doubt} as it was at the save; {_CURE}")
+                plan.note("unlisted", root, inner, detail, exact=True)
+
+
+def _loaders_under_way(view: _View, carried: Mapping[str, Carried], holdings: Holdings) -> Iterator[tuple[str, str]]:
+    for root, it in carried.items():
+        parts = view.describe(root, it.variable.value).opened
+        yield from ((name, _WORKERS) for name, part in parts.items() if has_persistent_workers(part))
+    yield from ((name, _MID_EPOCH) for name in bare_loaders(loops_around(view.frames), holdings.is_held))
 
 
 def _going_on(frames: Sequence[FrameType]) -> set[str]:

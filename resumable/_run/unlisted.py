@@ -206,11 +206,8 @@ def _is_renewed_first(variable: Variable, frames: list[FrameType]) -> bool:
     if len(owners) != 1 or not (flow := flow_of(owners[0].f_code)).is_in_a_cycle(place := place_of(owners[0])):
         return False
     reads, resets = reads_in(flow).get(variable.bare), is_a_meter(variable.value)
-    if (
-        not reads
-        or variable.bare in flow.read_by_functions
-        or (is_function(flow.code) and variable.owner is not owners[0])
-    ):
+    is_shared = variable.bare in flow.read_by_functions or (is_function(flow.code) and variable.owner is not owners[0])
+    if is_shared or not reads:
         return False
     return not is_read_first(flow, place, variable.bare, reads, is_a_meter=resets)
 

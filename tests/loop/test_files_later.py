@@ -62,6 +62,14 @@ def test_whoever_holds_it(holder, tmp_path):
     assert "".join((tmp_path / "log.csv").read_text().split()) == "0123"
 
 
+def test_a_file_that_is_opened_to_be_edited_keeps_what_the_user_has_put_in(tmp_path):
+    script = "notes = open('notes.txt', 'r+')\nfor i in loop(range(4), RUN): learn()\nnotes.close()"
+    (tmp_path / "notes.txt").write_text("old")
+    start(script, tmp_path / "run", kill_at=3)
+    (tmp_path / "notes.txt").write_text("new")
+    assert not start(script, tmp_path / "run").warnings and (tmp_path / "notes.txt").read_text() == "new"
+
+
 def test_or_else_named(tmp_path):
     start(LOG, tmp_path / "run", kill_at=4)
     shutil.rmtree(tmp_path / "run" / ".logs")

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._distributed.group import world
 from ..._storage import LocalPath, Location
 from .handles import Identity, identity_of, key_of_path, overwriting_descriptors
 
@@ -47,7 +48,7 @@ class Logs:
                 lengths[key] = os.path.getsize(log.path)
                 if self._copies is not None and log.is_text and lengths[key] <= _LARGEST:
                     self._copies.mkdir(exist_ok=True)
-                    os.replace(shutil.copy(log.path, self._copies / f"{os.getpid()}.new"), self._copies / key)
+                    os.replace(shutil.copy(log.path, self._copies / f"{world()[0]}.new"), self._copies / key)
         return lengths
 
     def fill(self, lengths: Mapping[str, int]) -> list[str]:
@@ -81,10 +82,12 @@ def _open_files() -> list[Any]:
 
 
 def _writes_to(file: Any, descriptor: int) -> bool:
-    """Without compression, and by a path that still leads there."""
+    """From its start, without compression, and by a path that still leads there."""
     with suppress(ValueError, OSError, AttributeError):
-        is_plain = type(getattr(file, "buffer", file)) in (io.BufferedWriter, io.BufferedRandom, io.FileIO)
-        is_wanted = is_plain and file.fileno() == descriptor and type(file.name) is str
+        binary = getattr(file, "buffer", file)
+        is_plain = type(binary) in (io.BufferedWriter, io.BufferedRandom, io.FileIO)
+        was_emptied = getattr(file, "mode", binary.mode).startswith("w")
+        is_wanted = is_plain and was_emptied and file.fileno() == descriptor and type(file.name) is str
         return is_wanted and identity_of(file.name) == identity_of(file.fileno())
     return False
 
