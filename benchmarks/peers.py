@@ -118,9 +118,6 @@ class Resumable(Peer):
     def write(self, path: Path) -> None:
         self.state.save(path)
 
-    def save_in_background(self, path: Path) -> Any:
-        return self.state.save(path, background=True)
-
     def load(self, path: Path, hint: Hint = NO_HINT) -> str:
         fresh = [f"{layer}.*" for layer in (*hint.added, *hint.resized)]
         return str(self.state.load(path, rename=hint.renamed, skip=fresh))

@@ -27,6 +27,7 @@ OVERLAP = f"{OURS}, overlap"
 Start = Callable[[Path], Any]  # Begins a save, and returns its future if it has one.
 
 _TOKENS = 128
+_TIMING_LOOP = ["training", "trials", "trial"]  # Its variables hold the other tools, with their copies of the state.
 _SAVES, _STEPS_PER_SAVE = 2, 3
 _MOST_TRAINING_ROUNDS = 2
 _SETTLING = 0.5  # DCP's writer frees its copy after it is done, and holds the GIL meanwhile, into the next sample.
@@ -41,8 +42,8 @@ class Training:
         self._lock: Callable[[], AbstractContextManager[object]] = nullcontext
         self.ours = Resumable(job)
         self.starts: dict[str, Start] = {
-            OVERLAP: partial(self.ours.state.save, background="overlap"),
-            OURS: self.ours.save_in_background,
+            OVERLAP: partial(self.ours.state.save, background="overlap", ignore=_TIMING_LOOP),
+            OURS: partial(self.ours.state.save, background=True, ignore=_TIMING_LOOP),
             Dcp.name: Dcp(job).save_in_background,
         }
 

@@ -39,7 +39,12 @@ def edited_by(code: CodeType) -> Iterator[str]:
         yield str(whole)
 
 
-def writes_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[Write]:
+@functools.lru_cache(maxsize=4096)
+def writes_in(flow: Flow, methods: tuple[str, ...]) -> Sequence[Write]:
+    return list(_writes_in(flow, methods))
+
+
+def _writes_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[Write]:
     stacks = stacks_of(flow)
     for at, instruction in enumerate(flow.instructions):
         operands = stacks.operands(at) if instruction.role in (Role.WRITE, Role.CALL) else []

@@ -58,13 +58,18 @@ class Carried:
 
 
 class Reading:
-    """What the loops in these frames read, if each goes on from its `start`."""
+    """What some loops of these frames read, if each goes on from its `start`."""
 
     def __init__(
-        self, frames: Sequence[FrameType], start: Callable[[Loop], int], parts_of: PartsOf, homes: dict[str, int]
+        self,
+        frames: Sequence[FrameType],
+        loops: Sequence[Loop],
+        start: Callable[[Loop], int],
+        parts_of: PartsOf,
+        homes: dict[str, int],
     ) -> None:
         """`parts_of` gives what a variable holds. `homes` keeps a name for its first bearer, in later readings too."""
-        self.loops = running_loops(frames)
+        self.loops = loops
         self.code: dict[CodeType, Namespace] = {loop.flow.code: loop.frame.f_globals for loop in self.loops}
         self.carried: dict[str, Carried] = {}
         self.renewed: list[object] = []  # What the loops read, but only after they have set it anew.

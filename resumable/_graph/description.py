@@ -98,10 +98,12 @@ def describe(
 class Described:
     """One root's description. That it still holds is told far quicker than a new one is made."""
 
-    def __init__(self, name: str, value: Any, claims: Claims, *, is_thorough: bool = True) -> None:
+    def __init__(
+        self, name: str, value: Any, claims: Claims, *, is_thorough: bool = True, ignored: Ignored | None = None
+    ) -> None:
         """Without `is_thorough`, a table or a long container is unchanged while it holds the same values."""
         graph, self._value = Graph(), value
-        self.found = _describe(graph, {name: value}, claims, lambda name: False)
+        self.found = _describe(graph, {name: value}, claims, ignored or (lambda name: False))
         nodes = [node for node in graph.nodes.values() if not claims.is_closed(node.value)]
         self.opened = {node.name: node.value for node in nodes}
         self._long = [(node.long, node.value) for node in nodes if node.long and is_thorough]

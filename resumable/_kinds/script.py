@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import dropwhile
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from .._frames.process import UsersCode
 from .._generators import is_generator
 from .._graph import Claims, Described, Ignored, is_users
 from .._graph.contents import is_a_vast_map, is_a_writable_map
+from .._graph.forms import ATOMS
 from .._plan.plan import Plan
 from .._report import abridge
 from .suspects import UNKNOWN, Holdings, Suspects, digest_of, digest_of_data
@@ -60,6 +62,8 @@ class _Scope(Claims):
         self._is_held, self._frames = is_held, frames
 
     def is_closed(self, value: Any) -> bool:
+        if type(value) in ATOMS:
+            return False
         if self._is_held(value) or reads_a_loader(value):
             return True
         if type(value) is FunctionType:
@@ -72,7 +76,7 @@ class _Scope(Claims):
 
 
 class _View:
-    """The script at one moment. Each variable is described once, and an ignored one not at all."""
+    """The script at one moment. Each variable is described once, and what is ignored not at all."""
 
     def __init__(self, frames: Sequence[FrameType], holdings: Holdings, ignored: Ignored) -> None:
         self.frames, self._holdings, self._ignored = frames, holdings, ignored
@@ -80,18 +84,21 @@ class _View:
 
     def describe(self, name: str, value: Any) -> Described:
         if (name, id(value)) not in self._described:
-            self._described[name, id(value)] = Described(name, value, _Scope(self._holdings.is_held, self.frames))
+            scope = _Scope(self._holdings.is_held, self.frames)
+            self._described[name, id(value)] = Described(name, value, scope, ignored=self._ignored)
         return self._described[name, id(value)]
 
     def parts_of(self, name: str, value: Any) -> Iterable[object]:
         return () if self._ignored(name) else self.describe(name, value).opened.values()
 
-    def read(self, start: Callable[[Loop], int], homes: dict[str, int]) -> tuple[Reading, dict[str, Carried]]:
+    def read(
+        self, loops: Sequence[Loop], start: Callable[[Loop], int], homes: dict[str, int]
+    ) -> tuple[Reading, dict[str, Carried]]:
         """With the variables that are neither ignored nor a copy of an entry."""
-        reading, loops = Reading(self.frames, start, self.parts_of, homes), loops_around(self.frames)
+        reading, around = Reading(self.frames, loops, start, self.parts_of, homes), loops_around(self.frames)
         is_held, entries = self._holdings
         own = (it for it in reading.carried.items() if not (self._ignored(it[0]) or is_held(it[1].variable.value)))
-        return reading, {name: it for name, it in own if not follows_the_state(it.variable, entries, loops)}
+        return reading, {name: it for name, it in own if not follows_the_state(it.variable, entries, around)}
 
 
 class Script:
@@ -111,12 +118,18 @@ class Script:
         """A copy of a state starts to watch anew."""
         return functools.partial(Script, is_under_a_run=self._is_under_a_run), ()
 
+    def _training_loops(self, frames: Sequence[FrameType]) -> list[Loop]:
+        """A caller's loop around the state's building is one over runs, if there is another inside it."""
+        loops = running_loops(frames)
+        return list(dropwhile(lambda loop: loop.flow.code in self._sweeps, loops)) or loops
+
     def begin(self, holdings: Holdings) -> tuple[list[UsersCode], list[object]]:
         """Before the first step. Returns the code and the objects that the loops use."""
         self._thread = threading.get_ident()
         view, expected, self.expected = _View(users_frames(), holdings, Ignored()), self.expected, {}
-        reading, inner = view.read(lambda loop: loop.heads[-1], self._homes)
-        _, outer = view.read(lambda loop: loop.heads[0], self._homes)
+        loops = self._training_loops(view.frames)
+        reading, inner = view.read(loops, lambda loop: loop.heads[-1], self._homes)
+        _, outer = view.read(loops, lambda loop: loop.heads[0], self._homes)
         values = {name: it.variable.value for name, it in (inner | outer).items()}
         now = {name: view.describe(name, value) for name, value in values.items()}
         self._first = {name: it.found for name, it in now.items()} | self._first
@@ -133,7 +146,7 @@ class Script:
     def traces(self, holdings: Holdings, ignored: Ignored) -> Traces:
         """At a save."""
         view = _View(users_frames(frame_of_thread(self._thread)), holdings, ignored)
-        reading, carried = view.read(lambda loop: loop.next_place, self._homes)
+        reading, carried = view.read(self._training_loops(view.frames), lambda loop: loop.next_place, self._homes)
         suspects, changed, fixed = Suspects(view.frames, reading, holdings, ignored), dict[str, str](), dict[str, str]()
         looping = [loop.flow.code for loop in reading.loops]
         outermost = [code for code in looping if code not in self._sweeps][:1]
@@ -150,7 +163,10 @@ class Script:
                 _saved_here[name] = part if is_generator(part) else None
             # An inner function's may be another in each of its calls.
             is_for_the_whole_run = it is None or it.loop.flow.code in (*self._sweeps, *outermost)
-            digest = digest_of_data(first, value) if is_used and is_for_the_whole_run and not names else ""
+            is_fixed = (
+                is_used and is_for_the_whole_run and not names and not (ignored and any(map(ignored, now.opened)))
+            )
+            digest = digest_of_data(first, value) if is_fixed else ""
             if digest and digest == digest_of_data(now.found, value):
                 fixed[root], _saved_here[root] = digest, _saved_here.get(root)
         if not self._is_under_a_run:

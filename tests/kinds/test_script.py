@@ -228,6 +228,11 @@ def test_the_first_step_names_what_training_leaves_alone_and_differs(case, tmp_p
     assert str(resumed(second, **FIXED[case], ignore=["fixed"])) == "Resumed exactly."
 
 
+def test_a_part_that_is_ignored_is_not_compared(tmp_path):
+    case = {"setup": "data = {'x': torch.ones(3), 'noise': np.random.default_rng().random(3)}", "body": "len(data)"}
+    assert str(resumed(tmp_path, **case, ignore=["data/noise"])) == "Resumed exactly."
+
+
 def test_so_too_under_a_run(tmp_path):
     def train(steps):
         torch.manual_seed(0)
