@@ -6,9 +6,11 @@ stands ahead of the loop and none inside it, and so its notes leave `exact` true
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._code.flow import flow_of
 from .._format.snapshot import Snapshot
 from .._frames import users_frames
 from .._frames.iteration import iteration_around, loads_before, loads_in
@@ -16,12 +18,13 @@ from .._graph import Baseline, Ignored
 from .._kinds import Registry
 from .._plan.plan import Plan
 from .._report import Kind
-from .modes import built_modes, lost_modes
+from .modes import built_modes, lost_modes, modes_of
 from .repeated import GRADIENTS, Restart, without_idle_clearings
 from .skipped import UNKNOWN_CODE, Use, loads
 
 Notes = dict[str, list[list[Any]]]  # As they are stored.
 Uses = dict[str, list[Use]]
+_harmless_sites: weakref.WeakKeyDictionary[Registry, set[tuple[object, ...]]] = weakref.WeakKeyDictionary()
 _TOLD: dict[str, tuple[Kind, str]] = {
     "skipped": (
         "place",
@@ -57,9 +60,17 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
 
 def notes_of_a_plain_state(registry: Registry) -> Notes:
     frames, baseline = users_frames(), registry.tracker.baseline
-    if not (stretches := iteration_around(frames)) or not loads_before(frames, loads) or loads_in(stretches, loads):
+    # Where no value of any condition would give a note, the code is read once.
+    site = *((flow_of(it.f_code), it.f_lasti) for it in frames), *modes_of(baseline).values(), *registry.values
+    if site in (harmless := _harmless_sites.setdefault(registry, set())):
         return {}
-    return notes_on(Restart(frames, registry, ends_a_step=False), baseline, built_modes(baseline))
+    notes = Notes()
+    if (stretches := iteration_around(frames)) and loads_before(frames, loads) and not loads_in(stretches, loads):
+        restart = Restart(frames, registry, ends_a_step=False)
+        if (notes := notes_on(restart, baseline, built_modes(baseline))) or restart.may_repeat():
+            return notes
+    harmless.add(site)
+    return notes
 
 
 def read_notes(notes: Mapping[str, Any], snapshot: Snapshot) -> Uses:

@@ -89,7 +89,7 @@ def test_after_an_interrupt_at_any_line_training_and_saving_go_on(background, pa
     threads, files = set(threading.enumerate()), len(os.listdir("/dev/fd"))
 
     def save():
-        state.save(path, background=background, durable=False)
+        state.save(path, background=background, durable=False, ignore=["interrupter"])
         state.wait()
 
     def go_on():
