@@ -16,6 +16,7 @@ from .._frames import users_frames
 from .._frames.iteration import iteration_around, loads_before, loads_in
 from .._graph import Baseline, Ignored
 from .._kinds import Registry
+from .._loader import is_inside_an_epoch
 from .._plan.plan import Plan
 from .._report import Kind
 from .modes import built_modes, lost_modes, modes_of
@@ -24,7 +25,7 @@ from .skipped import UNKNOWN_CODE, Use, loads
 
 Notes = dict[str, list[list[Any]]]  # As they are stored.
 Uses = dict[str, list[Use]]
-_harmless_sites: weakref.WeakKeyDictionary[Registry, set[tuple[object, ...]]] = weakref.WeakKeyDictionary()
+_last: weakref.WeakKeyDictionary[Registry, tuple[object, Notes]] = weakref.WeakKeyDictionary()
 _TOLD: dict[str, tuple[Kind, str]] = {
     "skipped": (
         "place",
@@ -59,18 +60,17 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
 
 
 def notes_of_a_plain_state(registry: Registry) -> Notes:
-    frames, baseline = users_frames(), registry.tracker.baseline
-    # Where no value of any condition would give a note, the code is read once.
-    site = *((flow_of(it.f_code), it.f_lasti) for it in frames), *modes_of(baseline).values(), *registry.values
-    if site in (harmless := _harmless_sites.setdefault(registry, set())):
-        return {}
-    notes = Notes()
-    if (stretches := iteration_around(frames)) and loads_before(frames, loads) and not loads_in(stretches, loads):
-        restart = Restart(frames, registry, ends_a_step=False)
-        if (notes := notes_on(restart, baseline, built_modes(baseline))) or restart.may_repeat():
-            return notes
-    harmless.add(site)
-    return notes
+    """The code is read again only for another place or epoch."""
+    frames, baseline, epoch = users_frames(), registry.tracker.baseline, registry.values["epoch"]
+    places = [(flow_of(frame.f_code), frame.f_lasti) for frame in frames]
+    is_inside = [is_inside_an_epoch(value) for value in registry.values.values()]
+    site = [places, modes_of(baseline), is_inside, epoch if type(epoch) is int else object()]
+    if registry not in _last or _last[registry][0] != site:
+        notes = Notes()
+        if (stretches := iteration_around(frames)) and loads_before(frames, loads) and not loads_in(stretches, loads):
+            notes = notes_on(Restart(frames, registry, ends_a_step=False), baseline, built_modes(baseline))
+        _last[registry] = site, notes
+    return _last[registry][1]
 
 
 def read_notes(notes: Mapping[str, Any], snapshot: Snapshot) -> Uses:
