@@ -61,7 +61,7 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
 
 def notes_of_a_plain_state(registry: Registry) -> Notes:
     """The code is read again only for another place or epoch."""
-    frames, baseline, epoch = users_frames(), registry.tracker.baseline, registry.values["epoch"]
+    frames, baseline, epoch = users_frames(), registry.tracker.baseline, registry.values.get("epoch")
     places = [(flow_of(frame.f_code), frame.f_lasti) for frame in frames]
     is_inside = [is_inside_an_epoch(value) for value in registry.values.values()]
     site = [places, modes_of(baseline), is_inside, epoch if type(epoch) is int else object()]
