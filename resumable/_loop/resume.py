@@ -89,9 +89,9 @@ class Resume:
         self.found = report.found
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
-        self._position.later_files.begin(self._saved)
-        for path in self._position.logs.fill(self._saved.get("logs", {})):
-            detail = 'has been emptied by the script, and lacks what came before the stop; open it with "a"'
+        self._position.later_files.find(self._saved)
+        for path, fate in self._position.logs.fill(self._saved.get("logs", {}), self._writes.place_to_keep).items():
+            detail = f"has been emptied by the script, and starts anew; {fate}"
             self._changes[Change("file", path, "", detail)] = _Weight(warns=True)
         if not self._position.loaded:
             self.is_over = True
@@ -222,6 +222,10 @@ class Resume:
     def _finish(self) -> None:
         if self.is_rerun:
             self._position.store_whole(self._changed_roots)
+        later = self._position.later_files  # What the repeated statements have read of them is taken back by now.
+        for path in later.watch(path for path in later.paths if path not in self._writes.lent):
+            detail = "is of a later step than the checkpoint, and this system cannot tell whether it is read back"
+            self._changes[Change("file", path, "", detail)] = _Weight()
         self._changes, self._rewound, self._made = self._provisional | self._changes, [], {}
         self._provisional, self._stop, self._position.replay, self.is_over = {}, None, [], True
         self._engine.group.agree(self._warn)

@@ -1,7 +1,10 @@
 """What becomes of the script's files between a save and the resume from it."""
 
+import gzip
 import shutil
 import time
+import zlib
+from pathlib import Path
 
 import pytest
 
@@ -17,14 +20,16 @@ for epoch in loop(range(3), RUN):
 file.close()
 """
 BEST = """
+from safetensors.torch import load_file, save_file
 for epoch in loop(range(6), RUN):
     learn()
     time.sleep(0.01)  # A file's times are coarse.
     if epoch in (0, 4):
-        torch.save(model.state_dict(), "best.pt")
-    elif epoch in {}:
-        model.load_state_dict(torch.load("best.pt"))
+        {1}(model.state_dict(), "best.pt")
+    elif epoch in {0}:
+        model.load_state_dict({2}("best.pt"))
 """
+WAYS = {"torch": ("torch.save", "torch.load"), "safetensors": ("save_file", "load_file")}
 
 
 @pytest.fixture(autouse=True)
@@ -70,26 +75,105 @@ def test_a_file_that_is_opened_to_be_edited_keeps_what_the_user_has_put_in(tmp_p
     assert not start(script, tmp_path / "run").warnings and (tmp_path / "notes.txt").read_text() == "new"
 
 
-def test_or_else_named(tmp_path):
+@pytest.mark.parametrize("mode", ["'wb'", "'w+b'", "'wb', 0"])
+def test_a_binary_one_too(mode, tmp_path):
+    script = f"f = open('log', {mode}); f.write(b'top')\nfor i in loop(range(4), RUN): learn(); f.write(b'%d' % i)"
+    start(script, tmp_path / "run", kill_at=3)
+    resumed = start(script + "\nf.close()", tmp_path / "run")
+    assert not resumed.warnings and (tmp_path / "log").read_bytes() == b"top0123"
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_of_any_size_and_wherever_the_run_is(scheme, tmp_path):
+    script = "with open('log', 'w') as file:\n  for i in loop(range(4), RUN): learn(); file.write(str(i) * 3_000_000)"
+    for _ in range(2):
+        start(script, f"{scheme}{tmp_path}/run", kill_at=2)
+    (tmp_path / "log").unlink()  # As on another machine.
+    assert not start(script, f"{scheme}{tmp_path}/run").warnings
+    assert (tmp_path / "log").read_text() == "".join(str(i) * 3_000_000 for i in range(4))
+
+
+def test_a_save_copies_only_the_end_of_a_long_log(tmp_path):
+    script = """
+    import os
+    with open("log", "w") as file:
+        for i in loop(range(4), RUN):
+            file.write("a" * 5_000_000 if i == 0 else "b")
+            log.append([it.inode() for it in sorted(os.scandir(tick.folder + "/.logs"), key=str)] if i else None)
+    """
+    _, (first, last), (first_again, last_again), _ = start(script, tmp_path / "run").result[0]
+    assert first == first_again and last != last_again
+
+
+def kept_file(warning):
+    return Path(warning.rpartition("what it held at the stop is in ")[2])
+
+
+def test_an_archive_starts_anew_and_what_it_held_is_kept(tmp_path):
+    script = """
+    import gzip
+    with gzip.open("log.gz", "wt") as file:
+        for i in loop(range(4), RUN):
+            learn()
+            print(i, file=file, flush=True)
+    """
+    start(script, tmp_path / "run", kill_at=3)
+    (warning,) = start(script, tmp_path / "run").warnings
+    assert zlib.decompressobj(wbits=31).decompress(kept_file(warning).read_bytes()) == b"0\n1\n"
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"2\n3\n"
+
+
+def test_a_binary_file_that_the_user_has_edited_is_not_overwritten(tmp_path):
+    script = "with open('log', 'r+b', 0) as f:\n  f.read()\n  for i in loop(range(4), RUN): learn(); f.write(b'%d' % i)"
+    (tmp_path / "log").write_bytes(b"old")
+    start(script, tmp_path / "run", kill_at=3)
+    (tmp_path / "log").write_bytes(b"new")
+    (warning,) = start(script, tmp_path / "run").warnings
+    assert (tmp_path / "log").read_bytes() == b"new23" and kept_file(warning).read_bytes() == b"old01"
+
+
+def test_a_log_whose_copy_is_gone_is_named(tmp_path):
     start(LOG, tmp_path / "run", kill_at=4)
     shutil.rmtree(tmp_path / "run" / ".logs")
     assert "log.csv: has been emptied by the script" in start(LOG, tmp_path / "run").warnings[0]
 
 
-def resumed_with_a_later_file(reads_in, folder):
-    unbroken = start(BEST.format(reads_in), folder / "unbroken")
-    start(BEST.format(reads_in), folder / "run", kill_at=6, every_steps=3)
+def resumed_with_a_later_file(script, folder, kill_at=6):
+    unbroken = start(script, folder / "unbroken")
+    start(script, folder / "run", kill_at=kill_at, every_steps=3)
     time.sleep(0.01)
-    return start(BEST.format(reads_in), folder / "run", every_steps=3), unbroken
+    return start(script, folder / "run", every_steps=3), unbroken
 
 
-def test_reading_back_what_the_killed_run_wrote_after_its_save_is_named(tmp_path):
-    resumed, _ = resumed_with_a_later_file([3], tmp_path)
+@pytest.mark.parametrize("way", WAYS)
+def test_reading_back_what_the_killed_run_wrote_after_its_save_is_named(way, tmp_path):
+    resumed, _ = resumed_with_a_later_file(BEST.format([3], *WAYS[way]), tmp_path)
     assert not resumed.report.exact and "best.pt: was written after the save" in resumed.warnings[0]
 
 
-def test_but_not_once_it_is_written_again(tmp_path):
-    resumed, unbroken = resumed_with_a_later_file([5], tmp_path)
+@pytest.mark.parametrize("way", WAYS)
+def test_also_if_the_same_step_writes_it_again(way, tmp_path):
+    save, load = WAYS[way]
+    script = BEST.format([3], save, load) + f"        {save}(model.state_dict(), 'best.pt')"
+    assert not resumed_with_a_later_file(script, tmp_path)[0].report.exact
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_but_not_once_it_is_written_again(way, tmp_path):
+    resumed, unbroken = resumed_with_a_later_file(BEST.format([5], *WAYS[way]), tmp_path)
     assert resumed.report.exact and not resumed.warnings
     assert_same_result(resumed, unbroken)
-    assert type(open) is type(len)
+
+
+def test_nor_by_a_repeated_statement_which_is_taken_back(tmp_path):
+    script = """
+    for epoch in loop(range(3), RUN):
+        if epoch: model.load_state_dict(torch.load("best.pt"))
+        for i in loop(range(2)):
+            learn()
+            time.sleep(0.01)
+        torch.save(model.state_dict(), "best.pt")
+    """
+    resumed, unbroken = resumed_with_a_later_file(script, tmp_path, kill_at=5)
+    assert resumed.report.exact and not resumed.warnings
+    assert_same_result(resumed, unbroken)

@@ -29,25 +29,25 @@ def identity_of(file: int | str) -> Identity | None:
     return None
 
 
+def _descriptors() -> set[int]:
+    """In this process, of any library, where the platform lists them."""
+    return set(map(int, os.listdir("/dev/fd"))) if os.path.isdir("/dev/fd") else set()
+
+
 def all_open() -> set[Identity | None]:
-    """In this process, by any library, where the platform lists them."""
-    return {identity_of(int(name)) for name in os.listdir("/dev/fd")} - {None} if os.path.isdir("/dev/fd") else set()
+    return set(map(identity_of, _descriptors())) - {None}
 
 
-def overwriting_descriptors() -> set[int]:
-    """Of the files with a name that this process writes to and does not append to, where the platform lists them."""
-    if not os.path.isdir("/dev/fd"):
-        return set()
-    import fcntl
+def overwriting_descriptors() -> Iterator[int]:
+    """Of the files with a name that this process writes to and does not append to."""
+    for number in _descriptors().difference(_STANDARD_STREAMS):
+        import fcntl
 
-    found = set()
-    for number in set(map(int, os.listdir("/dev/fd"))).difference(_STANDARD_STREAMS):
         with suppress(OSError):
             flags, status = fcntl.fcntl(number, fcntl.F_GETFL), os.fstat(number)
             overwrites = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
             if overwrites and stat.S_ISREG(status.st_mode) and status.st_nlink:
-                found.add(number)
-    return found
+                yield number
 
 
 def is_written_in_order(file: Any) -> bool:

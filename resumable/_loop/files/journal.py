@@ -122,7 +122,7 @@ class Journal:
         elif kind_at(path) == "file" and not (entry / _WRITTEN).exists():
             holds_news = not starts_with(entry / _COPY, path) if former.kind == "file" else os.path.getsize(path) > 0
             if holds_news:
-                _copy(path, kept := self._place_to_keep(path))
+                _copy(path, kept := self.place_to_keep(path))
                 warn(f"{path} was open as a resume was interrupted, and is put back. What it held is in {kept}.")
 
     def _read(self, entry: Path) -> Former | None:
@@ -174,11 +174,11 @@ class Journal:
         """Leave the path as it is. Gives the place of the former content, if that would be lost."""
         kept, copy = None, self.copy_of(former)
         if former.kind == "file" and not (kind_at(former.path) == "file" and starts_with(former.path, copy)):
-            kept = copy.rename(self._place_to_keep(former.path))
+            kept = copy.rename(self.place_to_keep(former.path))
         self.forget([former])
         return kept
 
-    def _place_to_keep(self, path: str) -> Path:
+    def place_to_keep(self, path: str) -> Path:
         make_folders(folder := f"{self.folder}{_KEPT}")
         return Path(tempfile.mkdtemp(prefix="", dir=folder), os.path.basename(path))
 

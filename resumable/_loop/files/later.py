@@ -2,60 +2,76 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import struct
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..._storage import Location
 from .handles import key_of_path
-from .journal import version_at
 from .nearby import folders_around, written_since
-from .writers import Writers
+
+# Of Linux's inotify. A reader that only maps a file shows by closing it.
+_READ, _MODIFIED, _CLOSED_UNWRITTEN, _ONLY_ONCE = 0x1, 0x2, 0x10, 0x8000_0000
+_EVENT = struct.Struct("iIII")  # The watch and what has happened come first.
 
 
 class LaterFiles:
-    """It sees what the loop's thread reads through `open`, until the script has written each again."""
+    """The kernel tells what happens to each first, so a read shows whichever library, thread or process makes it."""
 
     def __init__(self, location: Location) -> None:
         self._around, self._began_at = folders_around(location), time.time()
-        self._written: set[str] = (
-            set()
-        )  # The keys of the files that were written during training, also before a resume.
-        self._later: dict[str, list[int]] = {}  # By path, the version that the killed run has left.
-        self._read: list[str] = []
-        self._writers: Writers | None = None
+        self._written: set[str] = set()  # The keys of the files that training has written, also before a resume.
+        self.paths: list[str] = []  # Those that the killed run has left of a later step.
+        self._events: int | None = None  # A descriptor.
+        self._watched: dict[int, str] = {}
 
-    def begin(self, saved: Mapping[str, Any]) -> None:
+    def find(self, saved: Mapping[str, Any]) -> None:
         """After the first load."""
         self._written = set(saved.get("written", ()))
         paths = written_since(saved["time"], self._around) if self._written else ()
-        self._later = {path: version_at(path) for path in paths if key_of_path(path) in self._written}
-        self._writers = Writers(self, (), only_open=True) if self._later else None
+        self.paths = [path for path in paths if key_of_path(path) in self._written]
 
     def written(self) -> list[str]:
         """At a save."""
         self._written.update(map(key_of_path, written_since(self._began_at, self._around)))
         return sorted(self._written)
 
-    def changing(self, path: str) -> None:
-        self._later.pop(path, None)
+    def watch(self, paths: Iterable[str]) -> list[str]:
+        """Until each is read or written. Gives those that the system cannot watch."""
+        unwatched = []
+        for path in filter(os.path.exists, paths):
+            if (watch := self._add_watch(path)) < 0:
+                unwatched.append(path)
+            else:
+                self._watched[watch] = path
+        return unwatched
 
-    changed = changing
-
-    def open(self, path: str, mode: str, open_it: Callable[[], Any]) -> Any:
-        if "r" in mode and path in self._later and self._later.pop(path) == version_at(path):
-            self._read.append(path)
-        return open_it()
+    def _add_watch(self, path: str) -> int:
+        if sys.platform != "linux":
+            return -1
+        libc, events = ctypes.CDLL(None), ctypes.c_uint32(_READ | _MODIFIED | _CLOSED_UNWRITTEN | _ONLY_ONCE)
+        if self._events is None and (descriptor := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
+            self._events = descriptor
+        return -1 if self._events is None else int(libc.inotify_add_watch(self._events, os.fsencode(path), events))
 
     def read_back(self) -> list[str]:
         """Between iterations: those that have been read since the last call."""
-        self._later = {path: version for path, version in self._later.items() if version == version_at(path)}
-        if not self._later:
+        read = []
+        with suppress(BlockingIOError):
+            while self._events is not None:
+                for watch, happened, *_ in _EVENT.iter_unpack(os.read(self._events, 256 * _EVENT.size)):
+                    if (path := self._watched.pop(watch, None)) and happened & (_READ | _CLOSED_UNWRITTEN):
+                        read.append(path)
+        if not self._watched:
             self.end()
-        read, self._read = self._read, []
         return read
 
     def end(self) -> None:
-        if self._writers is not None:
-            self._writers.stop()
-            self._writers = None
+        events, self._events = self._events, None
+        if events is not None:
+            os.close(events)

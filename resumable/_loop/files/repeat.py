@@ -56,6 +56,7 @@ class RepeatedWrites:
         self._lent: dict[str, tuple[int, str]] = {}  # By path, the length and digest of the repeat's version.
         self._left: dict[str, NotPutBack] = {}
         self._exposed: dict[str, list[int]] = {}  # The versions of those files, whose use would spoil the resume.
+        self.returned: list[str] = []  # The lent paths that `end` has given the killed run's version again.
         self._began_at = 0.0
         # By folder, when a name had last come or gone in it before any repeat.
         self._folder_times: dict[str, float] = {}
@@ -64,6 +65,15 @@ class RepeatedWrites:
 
     def _recover(self) -> None:
         self._folder_times = {os.path.dirname(former.path): former.folder_time for former in self._journal.recover()}
+
+    def place_to_keep(self, path: str) -> Path:
+        """A new one, for a version of this file that cannot go back."""
+        return self._journal.place_to_keep(path)
+
+    @property
+    def lent(self) -> Collection[str]:
+        """The paths that hold the repeat's version until `end`."""
+        return self._lent.keys()
 
     def watch(self, values: Iterable[Any], namespaces: Iterable[dict[str, Any]]) -> None:
         """As the repeat begins. `values` are those of the script's variables."""
@@ -126,9 +136,8 @@ class RepeatedWrites:
             _go_on_writing(held[path], lengths)
         self._opened.clear()
         self._journal.tidy()
-        for path in (
-            sorted(set(written_since(self._began_at, self._around)).difference(seen)) if self._group.rank == 0 else ()
-        ):
+        written = set(written_since(self._began_at, self._around) if self._group.rank == 0 else ())
+        for path in sorted(written.difference(seen)):
             why = "was written by an unknown writer while statements ran again, and is not put back"
             self._left[path] = NotPutBack(path, why, is_loss=False)
         left, self._left = list(self._left.values()), {}
@@ -224,7 +233,9 @@ class RepeatedWrites:
         new = (former for former in formers if former.kind == "nothing" and former.lent is not None)
         needed = [f for f in new if f.path in used or f.path in self._read or identity_of(f.path) in in_use]
         self._journal.forget([*needed, *(f for f in formers if f.lent and not version_at(f.path) and f not in needed)])
-        self._journal.put_back(list(self._journal.formers.values()))
+        due = list(self._journal.formers.values())
+        self.returned = [f.path for f in due if f.lent is not None and f.kind == "file" and not f.is_superseded]
+        self._journal.put_back(due)
         self._journal.tidy()
         return [*exposed, *used]
 

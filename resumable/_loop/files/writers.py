@@ -87,7 +87,7 @@ _ONLY_OPENING = ("open", TORCH_WRITER.name)  # The writes come after these have 
 class Writers:
     """Until `stop`, tells a watcher of the calls that this thread makes."""
 
-    def __init__(self, watcher: Watcher, namespaces: Iterable[dict[str, Any]], *, only_open: bool = False) -> None:
+    def __init__(self, watcher: Watcher, namespaces: Iterable[dict[str, Any]]) -> None:
         """`namespaces` may hold such a function without being a module's, like a notebook's."""
         with suppress(ImportError):
             import safetensors  # noqa: F401 - the script may import it only as it writes
@@ -95,8 +95,7 @@ class Writers:
         self._watcher, self._namespaces = watcher, list(namespaces)
         self._changed: set[str] = set()
         self._thread: tuple[int, int] | None = os.getpid(), threading.get_ident()
-        writers = () if only_open else _WRITERS.items()
-        found = ((getattr(sys.modules.get(module), name, None), paths) for (module, name), paths in writers)
+        found = ((getattr(sys.modules.get(module), name, None), paths) for (module, name), paths in _WRITERS.items())
         self._stand_ins = [_StandIn(f, functools.partial(self._change, paths), self) for f, paths in found if f]
         self._stand_ins.append(_StandIn(open, self._open, self))
         self._exchange({id(stand_in.__wrapped__): stand_in for stand_in in self._stand_ins})
