@@ -12,11 +12,12 @@ from functools import cached_property
 from types import CodeType
 
 from .._generators import draws_unseeded
+from .aliases import Aliases
 from .flow import Flow, flow_of
 from .functions import BUILDING
 from .interpreter import Effect, Role, is_generator, nested_codes
 from .stack import Expression, stacks_of
-from .writes import ADDS, COLLECTS, Write, edits_in, is_part_of, works_in_place, writes_to
+from .writes import COLLECTS, Write, is_part_of, reads, works_in_place, writes_to
 
 _ASKS = ("get", "setdefault")
 _SETTING = ("set", "use", "enable", "disable", "configure", "bind")
@@ -64,22 +65,8 @@ class Writers:
     @cached_property
     def _edit_an_item(self) -> bool:
         """Whether any code changes one in place, which it has from the table or from a function that hands it out."""
-        returning = (it for it in self._flows for value in stacks_of(it).returned.values() if self._is_item(value, ()))
-        givers = {it.code.co_name for it in returning}
-        for code in (code for code in self._codes if not givers.union([self._name]).isdisjoint(code.co_names)):
-            flow = flow_of(code)
-            assigned = (pair for some in stacks_of(flow).assigned.values() for pair in some.items())
-            items = {name for name, value in assigned if self._is_item(value, givers)}
-            filled = max((write.place for write in writes_to(flow, self._name)), default=0)
-            edited = [target for at, target in edits_in(flow, ADDS) if at > filled]
-            if any(is_part_of(target, name) for target in edited for name in items | givers):
-                return True
-        return False
-
-    def _is_item(self, value: Expression, givers: Collection[str]) -> bool:
-        taken = value.operands[0] if value.effect in (Effect.ITEM, Effect.CALL) and value.operands else value
-        is_asked = taken.effect is Effect.ATTRIBUTE and taken.detail in _ASKS
-        return (taken.operands[0] if is_asked else taken).detail in (self._name, *givers)
+        edits = Aliases(self._codes, tables=[self._name]).edits()
+        return any(all(at > write.place for write in writes_to(flow, self._name)) for flow, at in edits)
 
     @cached_property
     def fill_what_is_missing(self) -> bool:
@@ -163,15 +150,11 @@ def is_a_setters_name(name: str) -> bool:
 
 def _makes_what_is_missing(flow: Flow, name: str) -> bool:
     """It asks first, and neither draws nor builds on what is there, as a count or a running mean does."""
-
-    def reads_it(value: Expression) -> bool:
-        return is_part_of(value, name) or any(map(reads_it, value.operands))
-
     always, names = flow.unconditional(range(len(flow.instructions))), flow.code.co_names
     for write in writes_to(flow, name):
         collects = write.method in COLLECTS or works_in_place(write.method)
         is_blind = write.place in always and write.method != "setdefault" and "KeyError" not in names
-        if collects or is_blind or any(map(reads_it, write.values)):
+        if collects or is_blind or any(reads(it, name) for it in write.values):
             return False
     return _asks(flow, name) and not draws_unseeded(names)
 

@@ -44,6 +44,7 @@ class Flow:
         self.code, self.instructions = code, decode(code)
         self._offsets = [instruction.offset for instruction in self.instructions]
         self._cycles: dict[int, frozenset[int]] = {}
+        self._assigning: dict[str, frozenset[int]] = {}
 
     def place(self, offset: int) -> int:
         return max(0, bisect_right(self._offsets, offset) - 1)
@@ -219,10 +220,15 @@ class Flow:
         turns = (after for at in self._ordinary if at >= place for after in self.successors(at) if after <= place)
         return sorted({*turns, *(head for head, loop in self.loops.items() if loop.spans(place))})
 
+    def places_assigning(self, name: str) -> frozenset[int]:
+        if name not in self._assigning:
+            steps = enumerate(self.instructions)
+            self._assigning[name] = frozenset(at for at, it in steps if (name, True) in it.accesses)
+        return self._assigning[name]
+
     def assigns_in_cycle(self, name: str, place: int) -> bool:
         """Whether the name is assigned on some way from this place back to it."""
-        assigning = {at for at, instruction in enumerate(self.instructions) if (name, True) in instruction.accesses}
-        return any(place in self.reachable(at) for at in assigning & self.reachable(place))
+        return not self.places_assigning(name).isdisjoint(self.cycle_through(place))
 
     def reachable(self, place: int, ends: Collection[int] = ()) -> set[int]:
         """The places that can follow this one, on ways that go no further than any of `ends`."""
@@ -261,7 +267,7 @@ class Flow:
         of_calls = {handler for it in ahead if it.role is Role.CALL for handler in it.handlers}
         found = set[int]()
         for handler in {handler for it in ahead for handler in it.handlers}:
-            branch = self._without_exceptions_from(self.place(handler), ends=self._ordinary)
+            branch = self.onward_from(self.place(handler), ends=self._ordinary)
             is_inside_the_loop = turns is None or not turns.isdisjoint(branch)
             if handler not in around or (handler in of_calls and is_inside_the_loop):
                 found |= branch - self._ordinary
@@ -286,9 +292,10 @@ class Flow:
 
     @functools.cached_property
     def _ordinary(self) -> set[int]:
-        return self._without_exceptions_from(0)
+        return self.onward_from(0)
 
-    def _without_exceptions_from(self, place: int, ends: Collection[int] = ()) -> set[int]:
+    def onward_from(self, place: int, ends: Collection[int] = ()) -> set[int]:
+        """This place, and those that follow it if nothing raises."""
         found, pending = {place}, [place]
         while pending:
             new = set(self.successors(pending.pop())) - found
@@ -331,7 +338,7 @@ class Flow:
         return any((name, False) in i.accesses for place, i in enumerate(self.instructions) if loop.spans(place))
 
     def is_assigned_in(self, name: str, loop: ForLoop) -> bool:
-        return any((name, True) in self.instructions[place].accesses for place in loop.body)
+        return not loop.body.isdisjoint(self.places_assigning(name))
 
     def has(self, role: Role, loop: ForLoop) -> bool:
         return any(i.role is role for place, i in enumerate(self.instructions) if loop.spans(place))

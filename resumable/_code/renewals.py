@@ -10,8 +10,7 @@ from collections.abc import Collection, Iterator
 
 from .flow import Flow, ForLoop
 from .interpreter import Role
-from .stack import Expression
-from .writes import is_part_of, writes_in
+from .writes import reads, writes_in
 
 # After one of these methods, nothing is left of what the object held.
 _RENEWING = frozenset(
@@ -31,41 +30,32 @@ def reads_in(flow: Flow, body: frozenset[int] | None = None) -> dict[str, frozen
     return {name: frozenset(places) for name, places in found.items()}
 
 
-@functools.lru_cache(maxsize=4096)
-def assignments_of(flow: Flow, name: str) -> frozenset[int]:
-    return frozenset(at for at, it in enumerate(flow.instructions) if (name, True) in it.accesses)
-
-
 def is_a_meter(value: object) -> bool:
     """Its `reset` leaves nothing, unlike an environment's."""
     return hasattr(type(value), "reset") and hasattr(type(value), "update")
 
 
 @functools.lru_cache(maxsize=4096)
-def is_read_first(flow: Flow, start: int, name: str, reads: frozenset[int], *, is_a_meter: bool) -> bool:
-    """Whether some way from `start` reaches one of these reads before the variable is assigned, renewed or refilled."""
+def is_read_first(flow: Flow, start: int, name: str, places: frozenset[int], *, is_a_meter: bool) -> bool:
+    """Whether some way from `start` reaches a read at one of these places before the variable is set anew."""
     steps, methods = flow.instructions, _RENEWING.union(["reset"] * is_a_meter)
     named = (at for at in reads_in(flow).get(name, ()) if steps[at].mentions[-1] == name)
-    ends = assignments_of(flow, name) | {at for at in named if methods.intersection(steps[at + 1].mentions)}
+    ends = flow.places_assigning(name) | {at for at in named if methods.intersection(steps[at + 1].mentions)}
     renewing, refills = set[int](), set[int]()  # The heads of the loops that do so in every round.
     for head, loop in reversed(flow.loops.items()):
         own = set() if loop.spans(start) else set(_refills(flow, loop, name))
         if head not in _ahead(flow, head + 1, {*ends, *own}, renewing, within=loop.body):
             renewing.add(head)
             refills |= own
-    return not _ahead(flow, start, ends, renewing).isdisjoint(reads - ends - refills)
+    return not _ahead(flow, start, ends, renewing).isdisjoint(places - ends - refills)
 
 
 def _refills(flow: Flow, loop: ForLoop, name: str) -> Iterator[int]:
     """Where it is named to be given an item, as in `for t in range(n): rewards[t] = reward`."""
-
-    def reads_it(value: Expression) -> bool:
-        return is_part_of(value, name) or any(map(reads_it, value.operands))
-
     named = loop.body.intersection(reads_in(flow).get(name, ())) if "range" in loop.over else ()
     for write in (it for it in writes_in(flow, ()) if it.keys and not it.method) if named else ():
         is_its_item = str(write.target.operands[0]) == name and str(write.keys[0]) in loop.targets
-        if is_its_item and write.place in loop.body and not any(map(reads_it, write.values)):
+        if is_its_item and write.place in loop.body and not any(reads(it, name) for it in write.values):
             yield max(at for at in named if at < write.place)
 
 

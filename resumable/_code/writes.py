@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ COLLECTS = ("append", "appendleft", "add", "insert")
 ADDS = (*COLLECTS, "update", "setdefault", "extend")
 _EXTENDS = (*COLLECTS, "update", "extend")
 _SHOWS = ("print", "info", "debug", "warning", "set_postfix", "set_description", "add_scalar", "writerow", "plot")
-_REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
+REMOVES = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 
 
 class Write(NamedTuple):
@@ -33,7 +33,7 @@ def works_in_place(name: str) -> bool:
 
 def edited_by(code: CodeType) -> Iterator[str]:
     """The variables of which it assigns a part, or on which it calls a method that works in place."""
-    for whole in (write.target for write in writes_in(flow_of(code), (*ADDS, *_REMOVES))):
+    for whole in (write.target for write in writes_in(flow_of(code), (*ADDS, *REMOVES))):
         while whole.operands:
             whole = whole.operands[0]
         yield str(whole)
@@ -66,26 +66,6 @@ def edits_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[tuple[int, Expres
     yield from ((at, target) for at in updates for target in stacks_of(flow).operands(at)[:1])
 
 
-@functools.lru_cache(maxsize=4096)
-def edits_a_result(code: CodeType, function: str, methods: tuple[str, ...]) -> bool:
-    """Whether it changes in place what this function returns. `methods` do that, beside those of containers."""
-    flow = flow_of(code)
-    assigned = [pair for some in stacks_of(flow).assigned.values() for pair in some.items()]
-
-    def is_the_function(callee: Expression) -> bool:
-        return callee.detail == function and (callee.effect is Effect.VARIABLE or not hasattr(dict, function))
-
-    def is_of_a_result(part: Expression, variables: Collection[str] = ()) -> bool:
-        if part.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.UNPACK) and part.operands:
-            return is_of_a_result(part.operands[0], variables)
-        is_the_call = part.effect is Effect.CALL and any(map(is_the_function, part.operands[:1]))
-        return is_the_call or (part.effect is Effect.VARIABLE and part.detail in variables)
-
-    results = {name for name, value in assigned if is_of_a_result(value)}
-    results -= {name for name, value in assigned if value.effect is Effect.CALL and not is_of_a_result(value)}
-    return any(is_of_a_result(target, results) for _, target in edits_in(flow, (*ADDS, *_REMOVES, *methods)))
-
-
 def writes_to(flow: Flow, name: str) -> list[Write]:
     return [write for write in writes_in(flow, ADDS) if is_part_of(write.target, name)]
 
@@ -101,12 +81,12 @@ def count_uses(flow: Flow, name: str, places: frozenset[int] | None = None) -> i
     """How often it reads this variable or attribute for more than to add to it or show it, as it would a log."""
     steps = [(at, it) for at, it in enumerate(flow.instructions) if name in it.mentions]
     steps = [(at, it) for at, it in steps if places is None or at in places]
-    reads = sum(it.accesses.count((name, False)) if it.accesses else it.role is not Role.WRITE for _, it in steps)
+    count = sum(it.accesses.count((name, False)) if it.accesses else it.role is not Role.WRITE for _, it in steps)
     updates = sum((name, True) in it.accesses and flow.instructions[at - 1].role is Role.UPDATE for at, it in steps)
-    writes = (it for it in writes_in(flow, _EXTENDS) if places is None or it.place in places) if reads else ()
+    writes = (it for it in writes_in(flow, _EXTENDS) if places is None or it.place in places) if count else ()
     additions = sum(is_part_of(it.target, name) for it in writes if it.method in _EXTENDS or it.keys)
-    shown = (it for at, some in _shown(flow) if places is None or at in places for it in some) if reads else ()
-    return max(0, reads - updates - additions - sum(it.detail == name for it in shown))
+    shown = (it for at, some in _shown(flow) if places is None or at in places for it in some) if count else ()
+    return max(0, count - updates - additions - sum(it.detail == name for it in shown))
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,3 +108,7 @@ def is_part_of(expression: Expression, name: str) -> bool:
     is_it = expression.effect in (Effect.VARIABLE, Effect.ATTRIBUTE) and expression.detail == name
     wholes = expression.operands[:1] if expression.effect in (Effect.ATTRIBUTE, Effect.ITEM, Effect.CALL) else []
     return is_it or any(is_part_of(whole, name) for whole in wholes)
+
+
+def reads(value: Expression, name: str) -> bool:
+    return is_part_of(value, name) or any(reads(it, name) for it in value.operands)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._code.flow import Flow, flow_of, place_of
 from .._code.functions import functions_of
 from .._code.interpreter import get_locals, is_function, nested_codes
-from .._code.renewals import assignments_of, is_a_meter, is_read_first, reads_in
+from .._code.renewals import is_a_meter, is_read_first, reads_in
 from .._code.writes import count_uses, uses
 from .._graph import is_handle, is_leaf, is_users
 from .._graph.classes import users_classes
@@ -121,7 +121,7 @@ class Reading:
             return
         local = self._locals[loop.frame].get(variable.bare)
         is_the_loops = variable.owner is (local.owner if local else loop.frame.f_globals)
-        is_assigned = is_the_loops and not loop.body.isdisjoint(assignments_of(loop.flow, variable.bare))
+        is_assigned = is_the_loops and not loop.body.isdisjoint(loop.flow.places_assigning(variable.bare))
         start, resets = self._start(loop), is_a_meter(variable.value)
         if is_the_loops and not is_read_first(loop.flow, start, variable.bare, places, is_a_meter=resets):
             self.renewed.append(variable.value)

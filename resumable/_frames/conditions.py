@@ -24,8 +24,12 @@ _SIGNS: dict[str, Callable[..., Any]] = {
 }
 
 
-def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any]) -> Iterator[int]:
-    """Those that the code may come to. The loops that are under way are taken to give the items that they gave last."""
+def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any], *, has_run: bool) -> Iterator[int]:
+    """Those that the code may come to. The loops that are under way are taken to give the items that they gave last.
+
+    With `has_run`, the code has just run after a load. So what it assigns is among the values, and a report's `found`
+    is true.
+    """
     stacks, inside, sure = stacks_of(flow), set(places), flow.unconditional(places)
     running = {name for head, loop in flow.loops.items() if head - 1 not in inside for name in loop.targets}
     is_reached, assigned = dict[int, bool](), dict[str, Any]()
@@ -39,6 +43,8 @@ def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any]) -
         operands = [value_of(it, depth + 1) for it in expression.operands]
         if effect is Effect.PACK and type(detail) is int and detail == len(operands):
             return tuple(operands)
+        if has_run and effect is Effect.ATTRIBUTE and detail == "found" and operands[0] is UNKNOWN:
+            return True
         if effect in (Effect.ATTRIBUTE, Effect.ITEM):
             return _part(operands[0], detail) if effect is Effect.ATTRIBUTE else item_of(*operands)
         return _apply(detail, operands) if effect is Effect.OPERATION else UNKNOWN
@@ -51,7 +57,8 @@ def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any]) -
             for name, expression in stacks.assigned.get(place, {}).items():
                 if name not in running:
                     is_sure = place in sure and name not in assigned
-                    assigned[name] = value_of(expression) if is_sure else UNKNOWN
+                    value = value_of(expression) if is_sure else UNKNOWN
+                    assigned[name] = values.get(name, UNKNOWN) if has_run and value is UNKNOWN else value
             if len(ways) == 2 and instruction.effect is Effect.NONE:
                 jumps = _apply(instruction.detail, [value_of(it) for it in stacks.operands(place)])
                 taken = ways if jumps is UNKNOWN else [ways[jumps]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -77,6 +77,9 @@ class Deed(NamedTuple):
         if self.name in ("", "forward"):  # It may be an unknown layer of a module.
             called = [*self.subject.objects[-1:]]
         return [value for value in (*called, *(it.value for it in self.passed)) if value is not UNKNOWN]
+
+
+DeedTest = Callable[[Deed], bool]
 
 
 def edited_arguments(callee: Found, name: str, arguments: Arguments) -> Maybe:

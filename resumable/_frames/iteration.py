@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, takewhile
 from types import FrameType
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._code.flow import Flow, Rest, flow_of, instruction_of, place_of
 from .._code.interpreter import Role
 from .._graph import is_users
-from .deeds import Deed
+from .deeds import Deed, DeedTest
 from .reading import Reading
 
 
@@ -56,36 +56,47 @@ class Approach(NamedTuple):
     again: list[tuple[FrameType, int, Deed]]  # From the top of that loop on. They had been done in this round already.
 
 
-def approach_to(frames: Sequence[FrameType], end: int, reading: Reading, loads: Callable[[Deed], bool]) -> Approach:
+def approach_to(frames: Sequence[FrameType], end: int, reading: Reading, loads: DeedTest) -> Approach:
     """To this place in the last of the frames. A loop that `loads` is one over several runs, and does not count."""
     found, is_in_a_loop = Approach([], []), False
     for frame in frames:
         flow, at = flow_of(frame.f_code), end if frame is frames[-1] else place_of(frame)
-        places = flow.leading_to(at)
-        if starts := _loading_places(frame, at, loads):
+        places, starts = flow.leading_to(at), _loading_places(frame, at, loads)
+        if starts:
             found, is_in_a_loop, places = Approach([], []), False, [place for place in places if place > starts[-1]]
         cycle = flow.reachable(at, ends=starts)
         again = [place for place in places if is_in_a_loop or place in cycle]
+        once = set(places).difference(again)
+        if starts:
+            once &= flow.onward_from(starts[-1])
+            found.once.extend((frame, starts[-1], it) for it in _after_the_load(frame, starts[-1], reading, loads))
         still_open = set(flow.withs_around(at, places))  # Their exits are yet to come.
-        for deeds, part in zip(found, (sorted(set(places).difference(again)), again), strict=True):
+        for deeds, part in zip(found, (sorted(once), again), strict=True):
             deeds += ((frame, *pair) for pair in reading.of_frame(frame, part) if pair[0] not in still_open)
         is_in_a_loop |= bool(again)
     return found
 
 
-def loads_before(frames: Sequence[FrameType], loads: Callable[[Deed], bool]) -> bool:
+def _after_the_load(frame: FrameType, call: int, reading: Reading, loads: DeedTest) -> list[Deed]:
+    """What a function of the user's does once it has loaded."""
+    deeds = [deed for _, deed in reading.of_frame(frame, [call])]
+    last = max((at for at, deed in enumerate(deeds) if loads(deed) and not deed.is_followed), default=len(deeds))
+    return deeds[last + 1 :]
+
+
+def loads_before(frames: Sequence[FrameType], loads: DeedTest) -> bool:
     """Whether some code on the way to where these frames are `loads`."""
     return any(_loading_places(frame, place_of(frame), loads) for frame in frames)
 
 
-def loads_in(stretches: Sequence[Stretch], loads: Callable[[Deed], bool]) -> bool:
+def loads_in(stretches: Sequence[Stretch], loads: DeedTest) -> bool:
     """As a test does that saves, loads and goes on."""
     reading = Reading()
     places = ((frame, [*before, *sorted(rest.places | rest.ways_out)]) for frame, before, rest in stretches)
     return any(loads(deed) for frame, some in places for _, deed in reading.of_frame(frame, some))
 
 
-def _loading_places(frame: FrameType, end: int, loads: Callable[[Deed], bool]) -> list[int]:
+def _loading_places(frame: FrameType, end: int, loads: DeedTest) -> list[int]:
     flow = flow_of(frame.f_code)
     if (flow, end) not in _starts:  # All of a script's setup is read for it, so only once.
         deeds = Reading().of_frame(frame, flow.leading_to(end))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from .._code.flow import Flow, ForLoop, flow_of, place_of
 from .._code.interpreter import Effect, Role
-from .._code.renewals import assignments_of
 from .._code.stack import stacks_of
 from .._code.writes import writes_in
 from .._graph import describe, is_clock
@@ -64,7 +63,7 @@ def _takes_an_entry(variable: Variable, flow: Flow, line: list[int], entries: Pl
     methods = {it.detail for operands in calls for it in operands[:1] if it.effect is Effect.ATTRIBUTE}
     if flow.is_in_a_cycle(line[0]):
         return bool(named - methods) and not any((variable.bare, False) in it.accesses for it in steps)
-    is_reassigned = any(map(flow.is_in_a_cycle, assignments_of(flow, variable.bare)))
+    is_reassigned = any(map(flow.is_in_a_cycle, flow.places_assigning(variable.bare)))
     taken = (it for it in (stacks_of(flow).assigned.get(at, {}).get(variable.bare) for at in line) if it)
     if is_reassigned and any(entries.is_left_behind(it.detail, variable.value) for it in taken if it.detail in named):
         return False

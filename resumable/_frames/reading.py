@@ -25,6 +25,7 @@ from .deeds import (
     EXIT,
     Arguments,
     Deed,
+    DeedTest,
     closure_of,
     computed_names,
     constant_of,
@@ -88,11 +89,15 @@ class Reading:
     """With `surely`, the deeds that depend on a condition are left out.
 
     With `at_once`, so are those that would not be done if the code ran now: under a condition that is plainly false, or
-    in a generator.
+    in a generator. `has_run` is like that, for code that has just run after a load.
+
+    Of a function with a deed that `since` accepts, only that deed counts and those that can follow it.
     """
 
-    def __init__(self, *, surely: bool = False, at_once: bool = False) -> None:
-        self._surely, self._at_once = surely, at_once
+    def __init__(
+        self, *, surely: bool = False, at_once: bool = False, has_run: bool = False, since: DeedTest | None = None
+    ) -> None:
+        self._surely, self._at_once, self._has_run, self._since = surely, at_once or has_run, has_run, since
         self._own: object = UNKNOWN  # Whose methods are read even if they are a library's.
         self._weights: list[object] = []
         self._calls: dict[Hashable, _Call] = {}
@@ -117,15 +122,18 @@ class Reading:
         return [*(it for deed in self._deeds for it in deed.handed_over()), *self._weights]
 
     def _read_all(self, scope: _Scope, places: Sequence[int]) -> list[tuple[int, Deed]]:
-        found, outer, taken = dict[int, list[Deed]](), self._deeds, places
+        flow, found, outer, taken = flow_of(scope.code), dict[int, list[Deed]](), self._deeds, places
         if self._at_once:
             given = {name: constant_of(it) for name, it in scope.assigned.items()}
-            taken = list(places_taken(flow_of(scope.code), places, ChainMap(given, scope.values)))  # type: ignore[arg-type]
+            values = ChainMap(given, scope.values)  # type: ignore[arg-type]
+            taken = list(places_taken(flow, places, values, has_run=self._has_run))
         for place in taken:
             self._deeds = found[place] = []
             self._read(scope, place)
         self._deeds = outer
-        kept = flow_of(scope.code).unconditional(places) if self._surely else found
+        kept = flow.unconditional(places) if self._surely else set(found)
+        if self._open and self._since and (starts := [at for at in found if any(map(self._since, found[at]))]):
+            kept &= flow.onward_from(starts[-1])
         return [(place, deed) for place, deeds in found.items() if place in kept for deed in deeds]
 
     def _read(self, scope: _Scope, place: int) -> None:

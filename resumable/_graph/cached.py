@@ -2,46 +2,67 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Collection, Iterable
 from types import CodeType, ModuleType
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from .._code.aliases import Aliases
 from .._code.functions import changing_methods, codes_of
 from .._code.interpreter import caller, nested_codes, stack
-from .._code.writes import edits_a_result
 from .._generators import draws_unseeded
 from . import contents
-from .classes import is_users, users_classes
+from .classes import is_standard, is_users, users_classes
 from .differences import is_number
 from .forms import CONTENTS, GENERATOR, ITERATOR, form_of, is_leaf, progress_of
 from .holders import Holder
 from .walk import Graph, Node, new_objects
 
 _MOST_RESULTS = 16  # That are looked into. They are all of one kind.
+# By cache, its results' objects as the last look found them, each with its digest. None once one has changed.
+_last_seen: weakref.WeakKeyDictionary[Any, dict[int, tuple[object, str | None]] | None] = weakref.WeakKeyDictionary()
 
 
 def cache_digest(node: Node, graph: Graph) -> str:
     """Of what a new process would not get again, apart from the graph's objects. Empty if that cannot be told."""
     cached = node.value
     inside = [it for it in new_objects(results_of(cached)[:_MOST_RESULTS], graph).values() if not is_leaf(it)]
-    is_edited = bool(inside) and _is_edited(node, inside)
+    is_edited = bool(inside) and (_has_changed(cached, inside) or _may_be_edited(node, inside))
     moving = [_digest(it) for it in inside if is_edited or form_of(it) in (GENERATOR, ITERATOR)]
     draws = cached.cache_info().misses if draws_unseeded(cached.__wrapped__.__code__.co_names) else 0
     return "" if None in moving else xxh3_64_hexdigest(ascii([draws, moving]).encode())
 
 
-def _is_edited(node: Node, inside: Iterable[object]) -> bool:
-    names = {node.value.__wrapped__.__name__, node.name.replace("/", ".").rpartition(".")[2]}
+def _has_changed(cached: Any, inside: Collection[object]) -> bool:
+    """Since an earlier look. An object of a library's is not judged so, since it may keep a cache of its own."""
+    if (before := _last_seen.get(cached, {})) is None or not all(map(_is_plain_data, inside)):
+        return before is None
+    now = {id(it): (it, _digest(it)) for it in inside}
+    has_changed = any(before[key][1] != now[key][1] for key in before.keys() & now.keys())
+    _last_seen[cached] = None if has_changed else now
+    return has_changed
+
+
+def _is_plain_data(value: object) -> bool:
+    form, cls = form_of(value), type(value)
+    return form in CONTENTS or (isinstance(form, Holder) and form.is_data and (is_standard(cls) or is_users(cls)))
+
+
+def _may_be_edited(node: Node, inside: Iterable[object]) -> bool:
+    """A result may be changed before the first look, which only the code shows."""
+    names = node.value.__wrapped__.__name__, node.name.replace("/", ".").rpartition(".")[2]
     methods = tuple(changing_methods({cls for it in inside for cls in users_classes(it)}))
-    return "__call__" in methods or any(
-        edits_a_result(code, name, methods)
-        for code in _users_code()
-        for name in names.intersection((*code.co_names, *code.co_freevars, *code.co_cellvars, *code.co_varnames))
-    )
+    return "__call__" in methods or _edits_a_result(frozenset(_users_code()), names, methods)
+
+
+@functools.lru_cache(maxsize=64)
+def _edits_a_result(codes: frozenset[CodeType], functions: tuple[str, ...], methods: tuple[str, ...]) -> bool:
+    return any(Aliases(codes, functions).edits(methods))
 
 
 def _users_code() -> set[CodeType]:

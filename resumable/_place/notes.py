@@ -7,10 +7,12 @@ stands ahead of the loop and none inside it, and so its notes leave `exact` true
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .._code.flow import flow_of
+from .._format.damage import parsing
 from .._format.snapshot import Snapshot
 from .._frames import users_frames
 from .._frames.iteration import iteration_around, loads_before, loads_in
@@ -19,12 +21,14 @@ from .._kinds import Registry
 from .._loader import is_inside_an_epoch
 from .._plan.plan import Plan
 from .._report import Kind
+from .draws import draws_on, warn_of_draws
 from .modes import built_modes, lost_modes, modes_of
 from .repeated import GRADIENTS, Restart, without_idle_clearings
 from .skipped import UNKNOWN_CODE, Use, loads
 
 Notes = dict[str, list[list[Any]]]  # As they are stored.
 Uses = dict[str, list[Use]]
+_MAY_BE_DRAWN = "may_be_drawn"
 _last: weakref.WeakKeyDictionary[Registry, tuple[object, Notes]] = weakref.WeakKeyDictionary()
 _TOLD: dict[str, tuple[Kind, str]] = {
     "skipped": (
@@ -49,11 +53,14 @@ _TOLD: dict[str, tuple[Kind, str]] = {
 
 def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], foreseen: Sequence[Use] = ()) -> Notes:
     """`modes` are the modules' before training. `foreseen` is what an earlier step has found to be repeated."""
+    possible_draws = draws_on(restart.any_approach, restart)
+    drawn = draws_on(restart.sure_approach, restart) if possible_draws else []
     found = {
         "skipped": restart.skipped_uses(),
         "repeated": restart.repeated_uses() or foreseen,
         "modes": lost_modes(restart, baseline, modes),
-        "drawn": restart.draws_after_the_load(),
+        "drawn": drawn,
+        _MAY_BE_DRAWN: [use for use in possible_draws if all(use.entry != it.entry for it in drawn)],
         "lagging": restart.lagging_counters(),
     }
     return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
@@ -76,6 +83,13 @@ def notes_of_a_plain_state(registry: Registry) -> Notes:
 def read_notes(notes: Mapping[str, Any], snapshot: Snapshot) -> Uses:
     uses = {note: [Use(*use) for use in notes.get(note, ())] for note in _TOLD}
     return uses | {"repeated": without_idle_clearings(uses["repeated"], snapshot)}
+
+
+def check_for_the_first_step(snapshot: Snapshot, ignored: Ignored) -> Callable[[Registry], None] | None:
+    with parsing(snapshot.name):
+        notes = snapshot.info.get("place") or snapshot.info.get("run", {})
+        suspects = [name for name, _, _ in notes.get(_MAY_BE_DRAWN, ()) if not ignored(name)]
+    return partial(warn_of_draws, suspects) if suspects else None
 
 
 def tell(plan: Plan, uses: Uses, ignored: Ignored, *, is_sure: bool) -> None:

@@ -3,7 +3,7 @@
 - An entry that builds on its own value spoils `exact`. So does a shuffle in place, or clearing summed gradients.
 - The first line names the same under a condition that is not plainly false at the save. It also names a log, a draw, a
   seeding, and setting something that the steps have changed since.
-- An edit between the load and the loop holds, and is not named. A sure draw or seeding there is.
+- An edit between the load and the loop holds, and is not named.
 """
 
 from __future__ import annotations
@@ -18,9 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .._code.caches import RANDOM_LAYER
 from .._code.flow import flow_of, place_of
-from .._code.functions import functions_of
 from .._code.interpreter import Effect, Role, names_in
 from .._code.stack import stacks_of
 from .._compat.modules import is_module
@@ -28,11 +26,9 @@ from .._format.snapshot import SavedModule, SavedValue, Snapshot
 from .._frames.deeds import Deed
 from .._frames.found import UNKNOWN, Found, Slot, attribute_of
 from .._frames.iteration import Approach, approach_to, calls_before, iteration_around
-from .._frames.origins import loops_around
 from .._frames.reading import Reading
 from .._generators import is_global_generator
 from .._graph import is_leaf
-from .._graph.classes import is_users
 from .._graph.differences import MODE
 from .._kinds import Registry
 from .._kinds.scheduler.entry import SchedulerEntry
@@ -42,7 +38,6 @@ from .skipped import UNKNOWN_CODE, Owners, Use, line_of, loads, may_change, skip
 GRADIENTS = "the sum of gradients"  # In place of an entry. Clearing it matters only if the checkpoint holds one.
 # The methods whose outcome does not depend on what was there.
 _SETTING = re.compile(r"reset(_.*)?|clear|load_state_dict|set_epoch|setdefault|(zero|fill|copy|requires_grad)_")
-_RESTORING = ("fork_rng", "set_rng_state")
 _SEEDING = ("seed", "manual_seed", "manual_seed_all", "set_seed", "seed_everything")
 
 
@@ -54,18 +49,18 @@ class Restart:
     ) -> None:
         """`counted` is what a `Run` moves on by itself."""
         self._counted = set(counted)
-        self._frames, self._entries, self._baseline = frames, registry.values, registry.tracker.baseline
-        self._owners = Owners(registry.values, self._baseline)
+        self.frames, self._entries, self._baseline = frames, registry.values, registry.tracker.baseline
+        self.owners = Owners(registry.values, self._baseline)
         self.stretches, self._reading, self._ends_a_step = iteration_around(frames), Reading(), ends_a_step
-        self.approach = self._read(Reading(at_once=True))
 
-    def _read(self, reading: Reading) -> Approach:
+    def _read(self, **manner: bool) -> Approach:
         if not self.stretches:
             return Approach([], [])
+        reading = Reading(**manner, since=loads)
         if self.is_ahead_of_the_training:
-            return approach_to(self._frames, place_of(self._frames[-1]), reading, loads)
+            return approach_to(self.frames, place_of(self.frames[-1]), reading, loads)
         loop = self.stretches[-1]
-        return approach_to(self._frames[: self._frames.index(loop.frame) + 1], loop.before.start, reading, loads)
+        return approach_to(self.frames[: self.frames.index(loop.frame) + 1], loop.before.start, reading, loads)
 
     @cached_property
     def is_ahead_of_the_training(self) -> bool:
@@ -94,28 +89,30 @@ class Restart:
         return slots if self.is_ahead_of_the_training else slots | self._counted
 
     @cached_property
+    def approach(self) -> Approach:
+        return self._read(at_once=True)
+
+    @cached_property
     def sure_approach(self) -> Approach:
         """Without the deeds that depend on a condition."""
-        return self._read(Reading(surely=True, at_once=True))
+        return self._read(surely=True, at_once=True)
+
+    @cached_property
+    def any_approach(self) -> Approach:
+        return self._read()
+
+    @cached_property
+    def past_approach(self) -> Approach:
+        """The one that this process has taken, at its first step."""
+        return self._read(has_run=True)
 
     def skipped_uses(self) -> list[Use]:
-        return skipped_uses(self.stretches, self._owners, ends_a_step=self._ends_a_step)
+        return skipped_uses(self.stretches, self.owners, ends_a_step=self._ends_a_step)
 
     def repeated_uses(self) -> list[Use]:
         found = dict.fromkeys(self._uses(self.approach))
         sure = set(self._uses(self.sure_approach)) if any(use.moves for use in found) else set()
         return list(dict.fromkeys(use._replace(moves=use.moves and use in sure) for use in found))
-
-    def draws_after_the_load(self) -> list[Use]:
-        """Ahead of the loop, where they shift all that the steps draw."""
-        found, called = list[Use](), {deed.name for _, _, deed in self.approach.once}
-        for frame, at, deed in self.sure_approach.once if called and called.isdisjoint(_RESTORING) else ():
-            names = [*self._owners.drawn_from_by(deed), *["rng"] * (_seeds(deed) or _builds_a_layer(deed))]
-            found += (Use(name, line_of(frame, at), False) for name in names)
-        headers = {line_of(frame, loop.head) for frame, loop in loops_around(self._frames)}
-        if found and any(_seeds(deed) for _, _, deed in (*self.approach.again, *self.iteration)):
-            found = [use for use in found if use.entry != "rng"]
-        return [use for use in dict.fromkeys(found) if use.place not in headers]
 
     def lagging_counters(self) -> list[Use]:
         """As after `state.epoch = epoch`, in a loop over `range(state.epoch, 10)`."""
@@ -127,26 +124,26 @@ class Restart:
             return []
         item, starts = names_in(frame).get(loop.targets[0]), _starts_of_ranges(frame, loop.head)
         writes = ((f, at, deed) for f, at, deed in self.iteration if not deed.is_call and deed.name in starts)
-        uses = (Use(it, line_of(f, at), False) for f, at, deed in writes for it, _ in self._owners.changed_by(deed))
+        uses = (Use(it, line_of(f, at), False) for f, at, deed in writes for it, _ in self.owners.changed_by(deed))
         return [use for use in uses if type(value := self._entries.get(use.entry)) is int and value == item]
 
     def may_repeat(self) -> bool:
         """Whether there would be any, whatever the conditions."""
-        return any(self._uses(self._read(Reading())))
+        return any(self._uses(self.any_approach))
 
     def _uses(self, approach: Approach) -> Iterator[Use]:
         made_anew = set[int]()  # The ids of the objects whose place has been given to a new one by now.
         for frame, at, deed in approach.again:
             place = line_of(frame, at)
-            yield from (Use(name, place, False) for name in self._owners.drawn_from_by(deed))
-            yield from [Use("rng", place, False)] * _seeds(deed)
+            yield from (Use(name, place, False) for name in self.owners.drawn_from_by(deed))
+            yield from [Use("rng", place, False)] * seeds(deed)
             yield from [Use(UNKNOWN_CODE, place, False)] * deed.runs_unknown_code
             yield from [Use(GRADIENTS, place, True)] * _clears_gradients(deed)
             if deed.is_followed and deed.name != "__next__":  # Its own deeds say more than its name.
                 continue
             if id(deed.subject.value) in made_anew and self._moved.isdisjoint(deed.sources):
                 continue
-            for name, moves in self._owners.changed_by(deed) if mode_set_by(deed) is None else ():
+            for name, moves in self.owners.changed_by(deed) if mode_set_by(deed) is None else ():
                 if _builds_on_itself(deed):
                     yield Use(name, place, moves and not deed.is_a_guess)
                 elif self._gives_another_value(deed):
@@ -181,17 +178,7 @@ def _starts_of_ranges(frame: FrameType, head: int) -> set[str]:
     return {it[1].detail for it in calls if len(it) > 2 and str(it[0]) == "range" and it[1].effect is Effect.ATTRIBUTE}
 
 
-def _builds_a_layer(deed: Deed) -> bool:
-    """One that draws its weights."""
-    cls = deed.subject.value
-    if not (deed.is_call and deed.subject.is_a(type) and issubclass(cls, nn.Module)):
-        return False
-    builders = (it for it in functions_of(filter(is_users, cls.__mro__)) if it.__name__ == "__init__")
-    names = [cls.__name__, *(name for it in builders for name in flow_of(it.__code__).mentions)]
-    return any(map(RANDOM_LAYER.fullmatch, names))
-
-
-def _seeds(deed: Deed) -> bool:
+def seeds(deed: Deed) -> bool:
     """Of the global generators."""
     is_global = deed.subject.is_a(FunctionType) or is_global_generator(deed.subject.value)
     return deed.is_call and not deed.is_followed and deed.name in _SEEDING and is_global

@@ -99,7 +99,8 @@ def test_a_save_copies_only_the_end_of_a_long_log(tmp_path):
     with open("log", "w") as file:
         for i in loop(range(4), RUN):
             file.write("a" * 5_000_000 if i == 0 else "b")
-            log.append([it.inode() for it in sorted(os.scandir(tick.folder + "/.logs"), key=str)] if i else None)
+            pieces = sorted(os.scandir(tick.folder + "/.logs"), key=str) if i else ()
+            log.append([it.inode() for it in pieces if it.stat().st_size > 500_000])
     """
     _, (first, last), (first_again, last_again), _ = start(script, tmp_path / "run").result[0]
     assert first == first_again and last != last_again

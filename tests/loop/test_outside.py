@@ -110,11 +110,25 @@ def with_a_cached(result, *lines):
         ("{'n': 0}", "counts = get()", "counts['n'] += 1", "return counts['n']"),
         ("[]", "get().append('a')", "return len(get())"),
         ("torch.zeros(1)", "return get().add_(1).item()"),
+        ("[0]", "def bump(counts): counts[0] += 1", "bump(get())", "return get()[0]"),
+        ("[0]", "def bump(by, *, counts): counts[0] += by", "bump(1, counts=get())", "return get()[0]"),
+        ("[0]", "def counts(): return get()", "counts()[0] += 1", "return get()[0]"),
+        ("[0]", "box = Tally()", "box.counts = get()", "box.counts[0] += 1", "return get()[0]"),
+        ("[0]", "held = {}", "held['a'] = get()", "held['a'][0] += 1", "return get()[0]"),
+        ("[[0]]", "for counts in get(): counts[0] += 1", "return get()[0][0]"),
+        ("[1, 2, 3]", "random.shuffle(get())", "return get()[0]"),
+        ("torch.zeros(1)", "torch.add(get(), 1, out=get())", "return get().item()"),
     ],
 )
 def test_so_is_one_whose_result_the_code_changes(case, tmp_path):
-    start(with_a_cached(*case), tmp_path, kill_at=4)
+    start(with_a_cached(*case), tmp_path, kill_at=2)
     assert "get" in str(report := start(with_a_cached(*case), tmp_path).report) and not report.exact
+
+
+def test_a_change_that_the_code_does_not_show_is_seen_between_two_saves(tmp_path):
+    script = with_a_cached("[]", "getattr(get(), 'app' + 'end')(0)", "return len(get())")
+    start(script, tmp_path, kill_at=4)
+    assert "get" in str(report := start(script, tmp_path).report) and not report.exact
 
 
 @pytest.mark.parametrize(
@@ -123,6 +137,9 @@ def test_so_is_one_whose_result_the_code_changes(case, tmp_path):
         ("Tally()", "return get().size()"),
         ("torch.zeros(1)", "return get().clone().add_(1).item()"),
         ("[0]", "own = get()", "own = own.copy()", "own[0] += 1", "return own[0]"),
+        ("torch.ones(1)", "def scaled(x): x = x * 2; x += 1; return x", "return scaled(get()).item()"),
+        ("torch.ones(1)", "def add(a, b): a += b; return a", "return add(torch.ones(1), get()).item()"),
+        ("torch.ones(1)", "masks = []", "masks.append(get())", "masks.append(get())", "return sum(masks).item()"),
     ],
 )
 def test_but_not_one_whose_result_it_only_reads(case, tmp_path):

@@ -112,6 +112,10 @@ DIFFERING = {
 }
 ALIKE = {
     "a validation before the first epoch alone": {"after": "if state.epoch == 0: validate()"},
+    "a new head for a new run alone": {"after": "if not report.found: model[2].reset_parameters(); validate()"},
+    "the same by a copy": {"after": "first = int(state.epoch)\nif first == 0: validate()"},
+    "the same by a flag": {"setup": "resumes = folder.exists()", "after": "if not resumes: validate()"},
+    "a validation that is switched off": {"setup": "checks = False", "after": "if checks: validate()"},
     "a loss after the load": {"after": "criterion = nn.MSELoss()"},
     "a draw that is taken back": {"after": "with torch.random.fork_rng(): validate()"},
     "a draw from another generator": {"after": "torch.randn(1, generator=torch.Generator().manual_seed(0))"},
@@ -151,6 +155,40 @@ def test_a_resume_that_differs_is_named(case, way, tmp_path):
 def test_one_that_does_not_is_silent(case, way, tmp_path):
     is_alike, names = resume(ALIKE[case] | WAYS[way], tmp_path)
     assert is_alike and str(names["report"]) == "Resumed exactly." and not names["warnings"]
+
+
+LOAD = "state.load(folder / 'a')"
+DRAWN_UNDER_A_CONDITION = {
+    "on the report": {"after": "if report.found: validate()"},
+    "on a flag": {"setup": "resumes = folder.exists()", "after": "if resumes: validate()"},
+    "on a call": {"after": "if len(loader) > 1: validate()"},
+    "in a function": {"setup": "def look(at):\n  if at: validate()", "after": "look(state.epoch)"},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("case", DRAWN_UNDER_A_CONDITION)
+def test_the_first_step_warns_of_a_draw_under_a_condition(case, way, tmp_path):
+    is_alike, names = resume(DRAWN_UNDER_A_CONDITION[case] | WAYS[way], tmp_path)
+    assert not is_alike and DRAWN in "".join(names["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("load", "draws"),
+    [
+        (f"if folder.exists(): {LOAD}; validate()", True),
+        (f"def restore():\n  if folder.exists(): {LOAD}; validate()\nrestore()", True),
+        (f"if folder.exists(): {LOAD}\nelse: validate()", False),
+        (f"try: {LOAD}\nexcept OSError: validate()", False),
+        (f"def restore():\n  validate()\n  if folder.exists(): {LOAD}\n  else: validate()\nrestore()", False),
+        ("if not state.load(folder / 'a', missing_ok=True).found: validate()", False),
+    ],
+)
+def test_only_a_draw_that_can_follow_the_load_counts(load, draws, tmp_path):
+    is_alike, names = resume(WAYS["save"] | {"load": load}, tmp_path)
+    report = names["state"].load(tmp_path / "stopped" / "a", dry_run=True)
+    is_named = DRAWN in "".join([*names["warnings"], str(report)])
+    assert (is_alike, is_named) == (not draws, draws)
 
 
 @pytest.mark.parametrize("size", [12, 40])

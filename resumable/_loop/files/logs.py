@@ -23,6 +23,7 @@ from xxhash import xxh3_128_digest
 from ..._distributed.group import world
 from ..._graph import is_users
 from ..._storage import Location
+from ..._storage.disk import NO_ROOM
 from .handles import Identity, identity_of, key_of_path, overwriting_descriptors
 
 _COPIES = ".logs"
@@ -58,12 +59,17 @@ class Logs:
         return lengths
 
     def _copy(self, key: str, log: _Log) -> None:
-        with open(log.path, "rb") as file:
-            for number, piece in enumerate(iter(partial(file.read, _PIECE), b"")):
-                if (digest := xxh3_128_digest(piece)) != log.copied.get(number):
-                    with self._piece(key, number).create(size=len(piece), durable=True) as write:
-                        write(piece)
-                    log.copied[number] = digest
+        try:
+            with open(log.path, "rb") as file:
+                for number, piece in enumerate(iter(partial(file.read, _PIECE), b"")):
+                    if (digest := xxh3_128_digest(piece)) != log.copied.get(number):
+                        with self._piece(key, number).create(size=len(piece), durable=True) as write:
+                            write(piece)
+                        log.copied[number] = digest
+        except OSError as error:
+            while error.errno in NO_ROOM and log.copied:  # The checkpoint needs the room more.
+                self._piece(key, log.copied.popitem()[0]).remove()
+            raise
 
     def _piece(self, key: str, number: int) -> Location:
         return self._copies.child(f"{key}-{world()[0]}-{number}")

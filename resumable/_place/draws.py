@@ -1,0 +1,61 @@
+"""A draw or a seeding between the load and the loop, which shifts all that the steps draw.
+
+The report names one that is sure. A condition such as `if args.resume` has another outcome in the saved run than in the
+resumed one, so a checkpoint only notes that there may be a draw, and the first step after its load looks again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch import nn
+
+from .._code.caches import RANDOM_LAYER
+from .._code.flow import flow_of
+from .._code.functions import functions_of
+from .._errors import warn
+from .._frames import users_frames
+from .._frames.deeds import Deed
+from .._frames.iteration import Approach, loads_before
+from .._frames.origins import loops_around
+from .._graph.classes import is_users
+from .._kinds import Registry
+from .._report import Change, summarize
+from .repeated import Restart, seeds
+from .skipped import Use, line_of, loads
+
+_RESTORING = ("fork_rng", "set_rng_state")
+
+
+def draws_on(approach: Approach, restart: Restart) -> list[Use]:
+    found = list[Use]()
+    for frame, at, deed in approach.once if all(it.name not in _RESTORING for _, _, it in approach.once) else ():
+        names = [*restart.owners.drawn_from_by(deed), *["rng"] * (seeds(deed) or _builds_a_layer(deed))]
+        found += (Use(name, line_of(frame, at), False) for name in names)
+    headers = {line_of(frame, loop.head) for frame, loop in loops_around(restart.frames)}
+    if found and any(seeds(deed) for _, _, deed in (*restart.approach.again, *restart.iteration)):
+        found = [use for use in found if use.entry != "rng"]
+    return [use for use in dict.fromkeys(found) if use.place not in headers]
+
+
+def warn_of_draws(suspects: Collection[str], registry: Registry) -> None:
+    """At the first step after a load. `suspects` are the generators that the checkpoint has noted."""
+    if not loads_before(frames := users_frames(), loads):
+        return
+    restart = Restart(frames, registry, ends_a_step=True)
+    uses = (use for use in draws_on(restart.past_approach, restart) if use.entry in suspects)
+    if found := [Change("drawn", name, "", f"may have been drawn from or seeded at {at}") for name, at, _ in uses]:
+        warn(
+            f"This run may go on differently, because of the code between the load and the loop:\n{summarize(found)}\n"
+            "Move that before the load, or put it under `if not report.found:`."
+        )
+
+
+def _builds_a_layer(deed: Deed) -> bool:
+    """One that draws its weights."""
+    cls = deed.subject.value
+    if not (deed.is_call and deed.subject.is_a(type) and issubclass(cls, nn.Module)):
+        return False
+    builders = (it for it in functions_of(filter(is_users, cls.__mro__)) if it.__name__ == "__init__")
+    names = [cls.__name__, *(name for it in builders for name in flow_of(it.__code__).mentions)]
+    return any(map(RANDOM_LAYER.fullmatch, names))
