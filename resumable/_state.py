@@ -11,8 +11,8 @@ from typing_extensions import TypeVar, Unpack
 
 from ._check import Finding, check
 from ._engine import Engine
-from ._frames.found import HasEntries
 from ._kinds.module.frozen import Trainable
+from ._place.skipped import StateBase
 from ._plan.options import LoadOptions, Options, Order, Prefer, parse_globs
 from ._report import LoadReport, abridge, printable
 from ._save.saver import Background, SaveOptions
@@ -27,7 +27,7 @@ Scheduler = TypeVar("Scheduler", covariant=True, default=torch.optim.lr_schedule
 RESERVED = frozenset({"check", "load", "load_state_dict", "log", "save", "state_dict", "wait"})
 
 
-class ResumableState(HasEntries, Generic[Model, Optimizer, Scheduler]):
+class ResumableState(StateBase, Generic[Model, Optimizer, Scheduler]):
     """Everything that a training run needs in order to go on, under names.
 
     Each argument is an entry, which `state.name` and `state["name"]` read and assign. `epoch` and `step` always

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice, repeat
+from types import GeneratorType
 from typing import Any
 
 from . import Private
@@ -18,6 +20,7 @@ _SAMPLER_ITERATOR = Private("torch", "_sampler_iter")
 SERVED_COUNT = Private("torch", "_num_yielded")  # These two are attributes of a loader's iterator.
 SERVED_DATASET = Private("torch", "_dataset")
 _INDEX_SAMPLER = Private("torch", "_index_sampler")
+_TASKS_OUTSTANDING = Private("torch", "_tasks_outstanding")
 _SHUT_DOWN = Private("torch", "_shutdown_workers")
 STATEFUL_ITERATOR = Private("torchdata", "_iterator")
 PENDING_POSITION = Private("torchdata", "next_iter_state")
@@ -47,6 +50,14 @@ FABRIC_SET_UP = Private("lightning", "_setup_dataloader")
 def is_instance(value: object, module: str, name: str) -> bool:
     """Imports nothing: no instance can exist before its module is imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_used_up(iterator: object) -> bool:
+    """Of a generator, or of a loader's iterator. False where that cannot be told."""
+    if issubclass(type(iterator), LOADER_ITERATOR):
+        own = vars(iterator)
+        return is_used_up(own.get(_SAMPLER_ITERATOR.name)) and not own.get(_TASKS_OUTSTANDING.name)
+    return type(iterator) is GeneratorType and inspect.getgeneratorstate(iterator) == inspect.GEN_CLOSED
 
 
 def is_hub_stream(value: object) -> bool:

@@ -29,6 +29,7 @@ from .._code.interpreter import (
     stack,
 )
 from .._code.stack import stacks_of
+from .._compat.loaders import is_used_up
 from .._graph.classes import is_users
 from .._graph.forms import ITERATOR, form_of
 
@@ -195,7 +196,9 @@ def _is_read_by_name(name: str, value: object, reads: Container[str], namespace:
     readers = {reader for reader in _READS_ANY_VARIABLE if reader in reads and reader not in namespace}
     if not readers or form_of(value) is not ITERATOR:
         return bool(readers)
-    return "next" in reads or "eval" in readers or any(_looks_up(flow, name, readers) for flow in flows)
+    if "next" in reads or "eval" in readers:
+        return True
+    return not is_used_up(value) and any(_looks_up(flow, name, readers) for flow in flows)
 
 
 def _looks_up(flow: Flow, name: str, readers: Container[str]) -> bool:

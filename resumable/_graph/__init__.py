@@ -6,7 +6,8 @@ from .classes import is_users
 from .description import Described, Description, describe
 from .differences import is_clock
 from .forms import is_handle, is_leaf
-from .restoration import Note, Restoration, Terms
+from .restoration import Restoration, Terms
+from .unchanged import Note
 from .undo import Undo, back_up
 from .walk import Claims, Ignored, reach
 

@@ -126,6 +126,17 @@ def defined_class(name: str) -> type | None:
     return next((cls for cls in reversed(classes) if cls.__name__ == short and type_name(cls) == name), None)
 
 
+def static_method(cls: type | None, name: str) -> types.FunctionType | None:
+    found = vars(cls).get(name) if cls is not None and not name.startswith("__") else None
+    return found.__func__ if type(found) is staticmethod and type(found.__func__) is types.FunctionType else None
+
+
+def class_with(function: types.FunctionType) -> type | None:
+    """The imported one that has it as a static method."""
+    cls = loaded_class(f"{function.__module__}.{function.__qualname__.rpartition('.')[0]}")
+    return cls if static_method(cls, function.__name__) is function else None
+
+
 def holds_data(cls: type | None) -> bool:
     """Whether this is a dataclass, an enum, a named tuple or a tensor."""
     if cls is None:

@@ -1,10 +1,10 @@
-"""The columns of a stored table of values, checked for their form as they are opened."""
+"""The columns of a table of values: as they are gathered, as they are stored, and checked as they are opened."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,7 +12,50 @@ from typing import Any
 import numpy as np
 
 from .._format.arrays import to_numpy
-from .._format.lazy import LazyTensor
+from .._format.lazy import LazyTensor, Stack
+
+_PACK_FROM = 64
+_STACKED_UP_TO = 64 << 10  # Arrays and tensors of one shape are stacked up to this size each,
+_STACK = 4 << 20  # into pieces of about this size.
+
+
+def _numbers() -> MutableSequence[int]:
+    return array("i")  # A tenth of the memory of a list.
+
+
+@dataclass
+class Column:
+    header: dict[str, Any]  # Its "sort", and what all its rows have in common.
+    at: MutableSequence[int] = field(default_factory=_numbers)
+    rows: list[Any] = field(default_factory=list)
+    # For objects with slots: each row's numbers of fields and of items, and all their keys, values and items.
+    counts: MutableSequence[int] = field(default_factory=_numbers)
+    links: MutableSequence[int] = field(default_factory=_numbers)
+
+
+def stored_form(column: Column) -> dict[str, Any]:
+    stored, rows = {**column.header, "at": packed(column.at)}, column.rows
+    if column.counts:
+        stored |= {"counts": packed(column.counts), "links": packed(column.links)}
+    is_dense = stored.pop("may_stack", stored["sort"] == "array")
+    if is_dense and len(rows) >= _PACK_FROM and 0 < rows[0].nbytes <= _STACKED_UP_TO:
+        height = _STACK // rows[0].nbytes
+        return stored | {"stacks": [Stack(rows[start : start + height]) for start in range(0, len(rows), height)]}
+    if stored["sort"] == "leaf" and type(rows[0]) in (str, bytes) and len(rows) >= _PACK_FROM:
+        is_text = type(rows[0]) is str
+        joined = "".join(rows).encode(errors="surrogatepass") if is_text else b"".join(rows)
+        return stored | {"text" if is_text else "bytes": joined, "lengths": packed(list(map(len, rows)))}
+    if stored["sort"] == "array":
+        rows = [np.asarray(row) for row in rows]
+    if stored["sort"] == "object" and all(row is None for row in rows):
+        return stored
+    return stored | {"rows": rows}
+
+
+def packed(indices: Sequence[int]) -> Any:
+    if len(indices) < _PACK_FROM:
+        return list(indices)
+    return np.asarray(indices, np.min_scalar_type(-1 - max(indices)))
 
 
 def unpacked(indices: Any) -> Sequence[int]:

@@ -13,11 +13,12 @@ from . import contents
 from .built import Built
 from .cached import cache_digest
 from .changes import Changes, Edit
+from .columns import packed
 from .differences import MODE, Difference, constants_of, difference, is_number, is_other_code, is_setting, is_untouched
 from .forms import CACHE, CONTENTS, DATA_FRAME, FIXED, ITERATOR, OPAQUE, QUEUE, TENSOR, is_leaf, progress_of
 from .holders import Holder, ModuleForm, Slots
 from .long import LongBaseline
-from .table import Table, packed
+from .table import Table
 from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent, without
 
 SMALL = 256 << 10  # An unchanged content of up to this many bytes is stored, in case the next start makes another.

@@ -25,7 +25,7 @@ from .._format.tree import type_name
 from .._generators import is_generator_class, set_whole_state
 from . import contents
 from .built import Built
-from .classes import defined_class, enum_member, loaded_class
+from .classes import defined_class, enum_member, loaded_class, static_method
 from .columns import UNMADE, StoredColumn, StoredTable, unpacked
 from .counterparts import Counterparts
 from .forms import (
@@ -95,7 +95,7 @@ class Maker:
         self.gaps: list[Failure] = []  # What a counterpart has had to keep as it is.
         self._reused: dict[int, Any] = {}
         self._classes: dict[str, type | None] = {}
-        self._fill("leaf", "named", "factory", "known", "id", "member", "item")
+        self._fill("leaf", "named", "factory", "static", "known", "id", "member", "item")
         self.pair = Counterparts(self._table, graph, built, self.values, self._reused).pair
 
     def make(self) -> None:
@@ -147,6 +147,9 @@ class Maker:
 
     def _factory_values(self, column: StoredColumn) -> list[Any]:
         return [FACTORIES[row] for row in column.rows]
+
+    def _static_values(self, column: StoredColumn) -> list[Any]:
+        return [static_method(self._class(cls), name) or _unknown_class(cls) for cls, name in column.rows]
 
     def _known_values(self, column: StoredColumn) -> Iterator[Any]:
         for name in column.rows:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._compat.modules import is_parametrized_class, match_class_to_parametrizations
 from .._compat.sets import with_layout
@@ -15,22 +15,21 @@ from .._format.damage import parsing
 from .._format.tree import type_name
 from .._plan.options import Prefer
 from .._plan.problems import describe_shapes
-from .._report import Kind, brief
+from .._report import brief
 from . import contents
 from .built import Built
 from .changes import Changes, Edit
 from .classes import is_users
 from .columns import unpacked
-from .differences import MODE, difference, is_clock, is_number, is_setting, is_typed, is_untouched, order_of, stand_in
-from .forms import CONTENTS, DATA_FRAME, TENSOR, is_handle, is_leaf, same_leaf
-from .holders import Form, Holder, ModuleForm, Slots
+from .differences import MODE, difference, is_number, is_setting, is_typed, is_untouched
+from .forms import CONTENTS, DATA_FRAME, TENSOR
+from .holders import Holder, ModuleForm, Slots
 from .long import LONG, LongBaseline
 from .making import Failure, Maker
 from .owners import Written
+from .unchanged import OR_IGNORE, Note, is_same_number, note_on_content, notes_on_constants
 from .undo import Undo
 from .walk import Claims, Graph, Ignored, Node, without
-
-_IGNORE = "leave it out with ignore= if the run does not depend on it"
 
 
 @dataclass(frozen=True)
@@ -46,16 +45,6 @@ class Terms:
     translate: Callable[[str], str] = str  # From a saved name to the live one.
     source: str = "the checkpoint"  # For messages.
     preloaded: Collection[str] = ()  # The names whose baseline is from another load, and so is nothing to go back to.
-
-
-class Note(NamedTuple):
-    """One thing to tell the user. `exact`: it loses nothing. `warn`: they did not ask for it."""
-
-    kind: Kind
-    name: str
-    detail: str
-    exact: bool = False
-    warn: bool = True
 
 
 @dataclass
@@ -245,9 +234,9 @@ class Restoration:
         """Of a value that training has changed. The code may have changed it too."""
         assert node.slots is not None
         built, prefer = node.slots.fields.get(key), self._terms.prefer
-        if was is None or not self._terms.compares or not is_number(built) or _is_same_number(was, built):
+        if was is None or not self._terms.compares or not is_number(built) or is_same_number(was, built):
             return True
-        if not is_setting(node, key, built) or _is_same_number(saved, built):
+        if not is_setting(node, key, built) or is_same_number(saved, built):
             return True
         outcome = "the one here is used" if prefer == "code" else 'the saved one is used; prefer="code" takes the other'
         detail = f"began as {brief(was)} when saved, and begins as {brief(built)} here; {outcome}"
@@ -258,7 +247,7 @@ class Restoration:
     def _note_failure(self, name: str, failure: Failure) -> None:
         name = self._terms.translate(failure.name) if failure.name else name
         if not failure.is_handle and not self._is_left(name):
-            self.notes.append(Note("unsaved", name, f"{failure.why}; {failure.cure}, or {_IGNORE}"))
+            self.notes.append(Note("unsaved", name, f"{failure.why}; {failure.cure}, or {OR_IGNORE}"))
 
     def _resize(self, node: Node, built: tuple[int, ...], saved: tuple[int, ...]) -> None:
         is_ordinary = node.form is TENSOR and contents.has_memory(node.value) and node.value.is_leaf
@@ -335,47 +324,20 @@ class Restoration:
                 self._compare_content(node, changes.digests[name], changes.kept.get(name))
         for name, node in self._found(changes.constants, noting=False):
             if node.slots is not None and not node.long:
-                self._compare_constants(node, changes.constants[name])
+                live = without(self._read(node), self._claims.hidden(node.value))
+                self.notes += notes_on_constants(node, live, changes.constants[name], self._is_left)
 
     def _compare_content(self, node: Node, digest: str, kept: Any) -> None:
         value, form = node.value, node.form
-        if digest == (node.long.digest_of(value) if node.long else contents.digest(value, form)):
+        is_same = digest == (node.long.digest_of(value) if node.long else contents.digest(value, form))
+        if is_same or (form in CONTENTS and self._claims.is_covered(value)):
             return
-        if form in CONTENTS and self._claims.is_covered(value):
-            return
-        differs = "differs from when it was saved, though training does not change it"
-        if kept is None:
-            detail = f"{differs}, and is too large to be stored; make it as before, with a seed, or {_IGNORE}"
-            self.notes.append(Note("unsaved", node.name, detail))
-        elif not _is_replaceable(node, form, kept):
-            self.notes.append(Note("code", node.name, "has another shape or dtype than when it was saved", warn=False))
-        elif self._terms.prefer == "code":
-            self.notes.append(Note("code", node.name, f"{differs}; the one here is used", warn=False))
-        else:
-            detail = f'{differs}; the saved one is used, and prefer="code" takes the other'
-            self.notes.append(Note("restored", node.name, detail, exact=True, warn=False))
-            if node.long:
-                self._write(node, Slots({}, list(kept)))
-                self._last.append(partial(setattr, node, "long", LongBaseline(digest)))
-            else:
-                self._last += partial(contents.overwrite, value, form, kept), partial(setattr, node, "digest", digest)
-
-    def _compare_constants(self, node: Node, saved: Mapping[str, Any]) -> None:
-        fields, items = without(self._read(node), self._claims.hidden(node.value))
-        live = {str(key): value for key, value in fields.items() if is_leaf(key)}
-        if "" in saved and "" not in live:
-            live[""] = order_of(node, items) if type(saved[""]) is str else tuple(items)
-        for label, was in saved.items():
-            now, name = stand_in(live.get(label, was)), (node.prefix + label) if label else node.name
-            if _is_same_number(was, now) or self._is_left(name) or is_clock(label, now) or is_handle(now):
-                continue
-            if was is None and not is_number(now):
-                continue
-            detail = f"{brief(was)} saved, {brief(now) if is_number(now) or now is None else 'something else'} here"
-            if not label and type(was) is str:
-                detail = "has other items, or another order; sort what comes from a set, and seed a shuffle"
-            is_on_a_layer = node.layer is not None
-            self.notes.append(Note("code", name, detail, exact=not is_on_a_layer, warn=is_on_a_layer))
+        self.notes.append(note := note_on_content(node, kept, self._terms.prefer))
+        if note.kind == "restored" and node.long:
+            self._write(node, Slots({}, list(kept)))
+            self._last.append(partial(setattr, node, "long", LongBaseline(digest)))
+        elif note.kind == "restored":
+            self._last += partial(contents.overwrite, value, form, kept), partial(setattr, node, "digest", digest)
 
 
 def _has_load_code(node: Node) -> bool:
@@ -383,20 +345,3 @@ def _has_load_code(node: Node) -> bool:
     method = getattr(type(node.value), "load_state_dict", None)
     is_plain_module = method is nn.Module.load_state_dict and not is_users(type(node.value))
     return method is not None and not is_plain_module and node.slots is not None
-
-
-def _is_same_number(a: Any, b: Any) -> bool:
-    if type(a) is tuple and type(b) is tuple:
-        return len(a) == len(b) and all(map(_is_same_number, a, b))
-    return a is b or same_leaf(a, b) or (is_number(a) and is_number(b) and type(a) is not tuple and bool(a == b))
-
-
-def _is_replaceable(node: Node, form: Form, kept: Any) -> bool:
-    """Whether the saved content is one that the code here could have made too."""
-    value = node.value
-    if node.long:
-        return type(kept) is list and type(value) is list and len(kept) == len(value)
-    if isinstance(value, Tensor) and value.is_meta:
-        return False
-    same_layout = contents.shape_of(kept) == contents.shape_of(value)
-    return contents.fits(value, form, kept) and same_layout and getattr(kept, "dtype", 0) == getattr(value, "dtype", 0)

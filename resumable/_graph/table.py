@@ -10,8 +10,7 @@ import array
 import datetime
 import enum
 from collections import deque
-from collections.abc import Collection, Iterable, MutableSequence, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
 from itertools import count, pairwise, repeat
 from typing import Any, NamedTuple
 
@@ -21,13 +20,14 @@ from torch import Tensor, nn
 
 from .._format.arrays import describe
 from .._format.codec import FACTORIES
-from .._format.lazy import Stack
 from .._format.subclasses import has_own_class
 from .._format.tensors import dtype_name, is_sharded
 from .._format.tree import type_name
 from .._secrets import Credentials
 from . import contents
 from .built import Built
+from .classes import class_with
+from .columns import Column, stored_form
 from .forms import (
     ARRAY,
     BYTES,
@@ -52,24 +52,7 @@ from .numbering import ABSENT, Numbering
 from .walk import Claims, Graph, Ignored, Node, form_at, is_transparent
 from .wrappers import unwrapped
 
-_PACK_FROM = 64
-_STACKED_UP_TO = 64 << 10  # Arrays and tensors of one shape are stacked up to this size each,
-_STACK = 4 << 20  # into pieces of about this size.
 _MANY = "*"  # Stands for the position in the names of a long container's items.
-
-
-def _numbers() -> MutableSequence[int]:
-    return array.array("i")  # A tenth of the memory of a list.
-
-
-@dataclass
-class _Column:
-    header: dict[str, Any]  # Its "sort", and what all its rows have in common.
-    at: MutableSequence[int] = field(default_factory=_numbers)
-    rows: list[Any] = field(default_factory=list)
-    # For objects with slots: each row's numbers of fields and of items, and all their keys, values and items.
-    counts: MutableSequence[int] = field(default_factory=_numbers)
-    links: MutableSequence[int] = field(default_factory=_numbers)
 
 
 class _Unread(NamedTuple):
@@ -77,14 +60,8 @@ class _Unread(NamedTuple):
 
     form: Any
     prefix: str
-    column: _Column
+    column: Column
     values: list[Any]
-
-
-def packed(indices: Sequence[int]) -> Any:
-    if len(indices) < _PACK_FROM:
-        return list(indices)
-    return np.asarray(indices, np.min_scalar_type(-1 - max(indices)))
 
 
 class Table:
@@ -94,7 +71,7 @@ class Table:
         self._arguments: set[str] = set()  # The names of the words of commands that are credentials.
         self._referred_to: list[Node] = []
         self._weights = set(map(id, claims.weights.values()))
-        self._columns: dict[Any, _Column] = {}
+        self._columns: dict[Any, Column] = {}
         self._next_index = count().__next__
         self._indices = Numbering()  # Of all values but numbers and keys.
         self._keys: dict[str, int] = {}
@@ -108,7 +85,7 @@ class Table:
         """The value's index. `prefix` is what the names of its own slots start with, if not its name."""
         cls = type(value)
         if cls is float or (cls is int and value not in self._graph.nodes):
-            column = self._columns.get(cls) or self._columns.setdefault(cls, _Column({"sort": "leaf"}))
+            column = self._columns.get(cls) or self._columns.setdefault(cls, Column({"sort": "leaf"}))
             column.at.append(index := self._next_index())
             column.rows.append(value)
             return index
@@ -177,14 +154,14 @@ class Table:
         return self._keys.setdefault(key, self._put(self._next_index(), key, str, sort="leaf"))
 
     def _put(self, index: int, row: Any, key: Any, **header: Any) -> int:
-        column = self._columns.get(key) or self._columns.setdefault(key, _Column(header))
+        column = self._columns.get(key) or self._columns.setdefault(key, Column(header))
         column.at.append(index)
         column.rows.append(row)
         return index
 
-    def _holders(self, key: Any, cls: type) -> _Column:
+    def _holders(self, key: Any, cls: type) -> Column:
         header = {"sort": "hooks"} if key == "hooks" else {"sort": "object", "class": type_name(cls)}
-        return self._columns.setdefault(key, _Column(header))
+        return self._columns.setdefault(key, Column(header))
 
     def _add_leaf(self, index: int, value: Any) -> int:
         cls = type(value)
@@ -211,6 +188,8 @@ class Table:
             return self._put(index, [getattr(value, "typecode", ""), bytes(value)], "buffer", sort="buffer")
         if cls is type and value in FACTORIES.values():
             return self._put(index, value.__name__, "factory", sort="factory")
+        if form is FUNCTION and (owner := class_with(value)):  # Like a bound method, it comes with its class.
+            return self._put(index, [type_name(owner), value.__name__], "static", sort="static")
         what = "a new function" if form is FUNCTION else f"a new {cls.__name__} that only the code can make"
         what = form.description if form in OPAQUE or form is CREDENTIAL else what
         is_codes = id(value) in self._built.settled
@@ -223,7 +202,7 @@ class Table:
         row = {"name": name, "what": what, "class": type_name(cls), "is_handle": is_left_alone}
         if called := code_name(value):
             row["function"] = called
-        column = self._columns.setdefault("remade", _Column({"sort": "remade"}))
+        column = self._columns.setdefault("remade", Column({"sort": "remade"}))
         column.at.append(index)
         column.rows.append(row)
         self._read_later(value, form if form is FUNCTION else _NOTHING, _prefix_after(name), column)
@@ -242,12 +221,12 @@ class Table:
         if form is TENSOR:
             fields = TENSOR.read(value).fields
             if len(fields) > 2 or fields.get("requires_grad") or fields.get("grad") is not None:
-                column = self._columns.setdefault("attributes", _Column({"sort": "attributes"}))
+                column = self._columns.setdefault("attributes", Column({"sort": "attributes"}))
                 column.at.append(index)
                 self._read_later(value, TENSOR, _prefix_after(name), column)
         return index
 
-    def _read_later(self, value: Any, form: Any, prefix: str, column: _Column) -> None:
+    def _read_later(self, value: Any, form: Any, prefix: str, column: Column) -> None:
         last = self._unread[-1] if self._unread else None
         if last is not None and last.column is column and last.form is form and last.prefix == prefix:
             last.values.append(value)
@@ -295,16 +274,16 @@ class Table:
             name = key = " ".join(str(header[part]) for part in ("sort", "class", "dtype", "shape") if part in header)
             while key in stored:
                 key = f"{name} {len(stored)}"
-            stored[key] = _stored(column)
+            stored[key] = stored_form(column)
         return stored
 
-    def _items_of(self, node: Node) -> _Column | None:
+    def _items_of(self, node: Node) -> Column | None:
         items = list(node.value.values()) if isinstance(node.value, dict) else node.value
         if isinstance(items, (set, frozenset)) or (node.long and node.long.is_flat):
             return None
         indices = self._indices
         shared = {indices.of(item): at for at, item in enumerate(items) if item in indices and not is_leaf(item)}
-        return _Column({"sort": "item", "of": node.name}, list(shared), list(shared.values())) if shared else None
+        return Column({"sort": "item", "of": node.name}, list(shared), list(shared.values())) if shared else None
 
     def _place_sharing(self) -> None:
         """What lies in the memory of another tensor or array is stored as a view of that."""
@@ -338,7 +317,7 @@ class Table:
         is_stacked = is_dense and not is_weight and not is_sharded(value) and value.is_contiguous()
         key = (type(value), value.dtype, shape, value.device, is_weight, is_stacked)
         if key not in self._columns:
-            self._columns[key] = _Column(
+            self._columns[key] = Column(
                 {
                     **{"sort": "weight" if is_weight else "tensor", "class": _tensor_class(value)},
                     **{"dtype": dtype_name(value.dtype), "shape": shape, "device": value.device.type},
@@ -375,24 +354,5 @@ def _tensor_class(value: Any) -> str:
     return type_name(type(value)) if isinstance(value, Tensor) and has_own_class(value) else ""
 
 
-def _holds_mutable_values(column: _Column) -> bool:
+def _holds_mutable_values(column: Column) -> bool:
     return column.header["sort"] in ("object", "array", "tensor") and column.header.get("class") != "builtins.tuple"
-
-
-def _stored(column: _Column) -> dict[str, Any]:
-    stored, rows = {**column.header, "at": packed(column.at)}, column.rows
-    if column.counts:
-        stored |= {"counts": packed(column.counts), "links": packed(column.links)}
-    is_dense = stored.pop("may_stack", stored["sort"] == "array")
-    if is_dense and len(rows) >= _PACK_FROM and 0 < rows[0].nbytes <= _STACKED_UP_TO:
-        height = _STACK // rows[0].nbytes
-        return stored | {"stacks": [Stack(rows[start : start + height]) for start in range(0, len(rows), height)]}
-    if stored["sort"] == "leaf" and type(rows[0]) in (str, bytes) and len(rows) >= _PACK_FROM:
-        is_text = type(rows[0]) is str
-        joined = "".join(rows).encode(errors="surrogatepass") if is_text else b"".join(rows)
-        return stored | {"text" if is_text else "bytes": joined, "lengths": packed(list(map(len, rows)))}
-    if stored["sort"] == "array":
-        rows = [np.asarray(row) for row in rows]
-    if stored["sort"] == "object" and all(row is None for row in rows):
-        return stored
-    return stored | {"rows": rows}

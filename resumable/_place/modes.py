@@ -20,14 +20,11 @@ from .repeated import Restart, asks_for_its_mode, mode_set_by
 from .skipped import Use, line_of
 
 
-def modes_of(baseline: Baseline) -> dict[int, bool]:
+def modes_of(baseline: Baseline, *, as_built: bool = False) -> dict[int, bool]:
     """By the id of each module."""
-    return {id(node.value): bool(vars(node.value).get(MODE)) for node in baseline.nodes if node.model is not None}
-
-
-def built_modes(baseline: Baseline) -> dict[int, bool]:
     layers = (node for node in baseline.nodes if node.model is not None)
-    return {id(node.value): bool(node.slots.fields.get(MODE)) for node in layers if node.slots is not None}
+    fields = ((it.value, it.slots.fields if as_built and it.slots else vars(it.value)) for it in layers)
+    return {id(layer): bool(own.get(MODE)) for layer, own in fields}
 
 
 def lost_modes(restart: Restart, baseline: Baseline, before_training: Mapping[int, bool]) -> list[Use]:

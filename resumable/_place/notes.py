@@ -22,7 +22,7 @@ from .._loader import is_inside_an_epoch
 from .._plan.plan import Plan
 from .._report import Kind
 from .draws import draws_on, warn_of_draws
-from .modes import built_modes, lost_modes, modes_of
+from .modes import lost_modes, modes_of
 from .repeated import GRADIENTS, Restart, without_idle_clearings
 from .skipped import UNKNOWN_CODE, Use, loads
 
@@ -69,13 +69,16 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
 def notes_of_a_plain_state(registry: Registry) -> Notes:
     """The code is read again only for another place or epoch."""
     frames, baseline, epoch = users_frames(), registry.tracker.baseline, registry.values.get("epoch")
+    if not loads_before(frames, loads):  # As under a trainer.
+        return {}
     places = [(flow_of(frame.f_code), frame.f_lasti) for frame in frames]
     is_inside = [is_inside_an_epoch(value) for value in registry.values.values()]
     site = [places, modes_of(baseline), is_inside, epoch if type(epoch) is int else object()]
     if registry not in _last or _last[registry][0] != site:
         notes = Notes()
-        if (stretches := iteration_around(frames)) and loads_before(frames, loads) and not loads_in(stretches, loads):
-            notes = notes_on(Restart(frames, registry, ends_a_step=False), baseline, built_modes(baseline))
+        if (stretches := iteration_around(frames)) and not loads_in(stretches, loads):
+            restart = Restart(frames, registry, ends_a_step=False)
+            notes = notes_on(restart, baseline, modes_of(baseline, as_built=True))
         _last[registry] = site, notes
     return _last[registry][1]
 

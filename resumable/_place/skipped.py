@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from .._code.flow import flow_of
 from .._code.writes import works_in_place
 from .._frames.deeds import EXIT, Deed
-from .._frames.found import COMPUTED, UNKNOWN, Found, attribute_of
+from .._frames.found import COMPUTED, UNKNOWN, Found, HasEntries, attribute_of
 from .._frames.iteration import Stretch, calls_before
 from .._frames.reading import Reading
 from .._generators import DRAWING, is_generator, is_global_generator
@@ -35,6 +35,14 @@ from .._loader import ResumableLoader
 _MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
 _LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
 UNKNOWN_CODE = "a computed function"
+
+
+class StateBase(HasEntries):
+    """By which a `ResumableState` is known among what the code calls."""
+
+
+class RunBase:
+    """Likewise, for a `Run`."""
 
 
 class Use(NamedTuple):
@@ -86,12 +94,12 @@ class Owners:
     def changed_by(self, deed: Deed) -> Iterator[tuple[str, bool]]:
         """Each name, with whether it is moved and not only logged to."""
         subject, name = deed.subject, deed.name
-        if _is_state(subject.value):
+        if subject.is_a(StateBase):
             if deed.is_call and name == "log":
                 yield "metrics", False
             elif not deed.is_call and name in self._entries:
                 yield name, True
-        elif _is_run(subject.value):
+        elif subject.is_a(RunBase):
             yield from [("step", True)] * (name == "step")
         elif name == "set_epoch" and id(subject.value) in self._parts:
             return  # The loader does that itself.
@@ -152,12 +160,4 @@ def _is_routine(deed: Deed) -> bool:
 
 
 def loads(deed: Deed) -> bool:
-    return deed.is_call and (deed.name == "resume" or (deed.name == "load" and _is_state(deed.subject.value)))
-
-
-def _is_state(value: object) -> bool:
-    return any(cls.__module__ == "resumable._state" for cls in type(value).__mro__)
-
-
-def _is_run(value: object) -> bool:
-    return type(value).__module__ == "resumable._run.run"
+    return deed.is_call and (deed.name == "resume" or (deed.name == "load" and deed.subject.is_a(StateBase)))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .._errors import warn
 from .._loader import ResumableLoader, cursor_of
+from .._place.skipped import RunBase
 from .._plan.options import LoadOptions, Options, parse_globs
 from .._report import LoadReport
 from .._save.saver import Background, SaveOptions
@@ -42,7 +43,7 @@ class _Call(IntEnum):
     STEP = 2
 
 
-class Run:
+class Run(RunBase):
     """A folder of checkpoints of one state. Use it in a `with` block, which catches SIGTERM and SIGUSR1.
 
     The folder remembers `keep_best`, `best_k` and `keep_every`. What they have kept is not deleted because a later

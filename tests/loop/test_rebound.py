@@ -162,3 +162,32 @@ def test_a_generator_with_a_loader_is_told_to_wrap_it(tmp_path):
     """
     start(source, tmp_path, kill_at=3)
     assert "wrap the DataLoader" in str(start(source, tmp_path).report)
+
+
+@pytest.mark.parametrize(
+    "scheduler", ["swa_utils.SWALR(optimizer, 0.05, 2)", "lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)"]
+)
+def test_a_scheduler_that_the_loop_builds_comes_back_in_silence(scheduler, tmp_path):
+    script = f"""
+    for epoch in loop(range(4), RUN):
+        if epoch == 1:
+            late = torch.optim.{scheduler}
+        for i in loop(range(2)):
+            learn()
+            if epoch:
+                late.step()
+    """
+    assert_survives_every_kill(script, tmp_path)
+
+
+def test_an_iterator_that_is_used_up_is_not_taken_to_be_read_by_name(tmp_path):
+    script = """
+    loader = DataLoader(data, 6)
+    for epoch in loop(range(3), RUN):
+        batches = iter(loader)
+        for x in batches:
+            learn(x)
+    for name in ["log"]:
+        locals()[name].append(1)
+    """
+    assert_survives_every_kill(script, tmp_path, stride=2)

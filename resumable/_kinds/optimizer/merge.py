@@ -15,6 +15,8 @@ from ..._plan.options import Prefer
 CODE_KEYS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 # What schedulers and training loops change as they go.
 MOVING_KEYS = ("lr", "momentum", "betas")
+# Among a saved group's built values, if a later scheduler has given it another base rate, as `OneCycleLR` does.
+UNSCHEDULED_RATE = "unscheduled_lr"
 
 
 @dataclass
@@ -127,7 +129,8 @@ def merge_group(
             return bool(lineage.sources)
         unknown = key in code.unknown or key in source["unknown"]
         lenient = unknown and prefer != "code" and bool(lineage.sources)
-        return lenient or equivalent(source["built"][key], code.values[key])
+        built = (source["built"].get(name, source["built"][key]) for name in (key, *[UNSCHEDULED_RATE] * (key == "lr")))
+        return lenient or any(equivalent(value, code.values[key]) for value in built)
 
     for key in keys:
         holders = [source for source in sources if key in source["settings"]]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._compat.modules import write_count
 from ..._format.tree import as_builtin, detached_copy, equivalent, leaves
-from .merge import CODE_KEYS, MOVING_KEYS, Built
+from .merge import CODE_KEYS, MOVING_KEYS, UNSCHEDULED_RATE, Built
 from .parts import Part, counts_steps, is_code
 
 
@@ -32,6 +32,7 @@ class Origins:
         self._constructed = {id(state): _fingerprint(state) for state in states if not counts_steps(state)}
         self._code: dict[object, Built] = {}
         self._loaded: dict[object, Built] = {}
+        self._first_rates: dict[object, Any] = {}
 
     @staticmethod
     def _key(part: Part, group: Mapping[str, Any], index: int) -> object:
@@ -53,6 +54,7 @@ class Origins:
                     moving = (MOVING_KEYS if part.builtin else settings) if stepped else ()
                     doubtful = [k for k in moving if not equivalent(settings.get(k), to_saved(part.defaults.get(k)))]
                     self._code[key] = Built.of(settings, doubtful)
+                    self._first_rates[key] = None if "lr" in doubtful else self._code[key].values.get("lr")
 
     def code(self, part: Part, index: int) -> Built:
         """As the running code built the group."""
@@ -65,7 +67,10 @@ class Origins:
 
     def origin(self, part: Part, index: int) -> Built:
         """What the group's current values descend from: the checkpoint's built values, where those won a load."""
-        return self._loaded.get(self._key(part, part.groups[index], index)) or self.code(part, index)
+        key = self._key(part, group := part.groups[index], index)
+        built, first = self._loaded.get(key) or self.code(part, index), self._first_rates.get(key)
+        is_rebased = "initial_lr" in group and first is not None and not equivalent(first, built.values.get("lr"))
+        return Built(built.values | {UNSCHEDULED_RATE: first}, built.unknown) if is_rebased else built
 
     def constructed(self, part: Part) -> dict[Any, Any]:
         """State that a constructor made and no step has touched, which is what "fresh" means for that optimizer."""
