@@ -10,22 +10,41 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 
 from .flow import Flow, flow_of
-from .interpreter import Effect, Role
+from .interpreter import BOUNDS, SLICING, Effect, Role
 from .stack import Expression, stacks_of
-from .writes import ADDS, COLLECTS, REMOVES, edits_in, reads, works_in_place, writes_in
+from .writes import ADDS, COLLECTS, REMOVES, reads, works_in_place, writes_in
 
 _PARTS = (Effect.ATTRIBUTE, Effect.ITEM, Effect.UNPACK)
 # The methods that give a part of their object, or the same memory.
-_SHARING = ("get", "setdefault", "values", "items", "detach", "numpy", "view", "reshape", "flatten", "to", "cpu")
+_PICKING = ("get", "setdefault", "values", "items")
+_SHARING = (
+    *_PICKING,
+    *("detach", "numpy", "to", "cpu", "cuda", "float", "half", "contiguous"),
+    *("view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
+)
 # The libraries' functions that change their first argument, beside those that torch names so.
 _EDITING = ("setattr", "shuffle", "heappush", "heappop", "heappushpop", "insort", "copyto", "fill_diagonal")
 
 
-class Aliases:
-    """Of the results of some `functions`, and of the items of some `tables`."""
+def edits_of(
+    codes: Collection[CodeType],
+    functions: Collection[str] = (),
+    tables: Collection[str] = (),
+    methods: Iterable[str] = (),
+) -> Iterator[tuple[Flow, int]]:
+    """Where the results of some `functions` are changed, or the items of some `tables`. `methods` do that too.
 
-    def __init__(self, codes: Iterable[CodeType], functions: Iterable[str] = (), tables: Iterable[str] = ()) -> None:
-        self._codes, self._functions, self._tables = list(codes), set(functions), set(tables)
+    A part that is picked out, as by `rate = settings()["rate"]`, is mostly a number or a copy, which `*=` leaves alone.
+    """
+    yield from _Aliases(codes, functions, tables, with_picks=True).edits((*ADDS, *REMOVES, "sort", "reverse", *methods))
+    yield from _Aliases(codes, functions, tables, with_picks=False).updates()
+
+
+class _Aliases:
+    def __init__(
+        self, codes: Collection[CodeType], functions: Iterable[str], tables: Iterable[str], *, with_picks: bool
+    ) -> None:
+        self._codes, self._functions, self._tables, self._with_picks = codes, set(functions), set(tables), with_picks
         self._attributes: set[str] = set()  # With the globals and the variables of closures.
         self._arguments: dict[str, set[int | str]] = {}  # By the name of what is called: positions and keywords.
         self._variables: dict[Flow, set[str]] = {}  # Of the code that meets any.
@@ -36,20 +55,20 @@ class Aliases:
                 if code.co_name in self._arguments or not shared.isdisjoint(_names_in(code)) or self._builds(code):
                     self._spread(flow_of(code))
 
-    def edits(self, methods: Collection[str] = ()) -> Iterator[tuple[Flow, int]]:
-        """The places. `methods` change their object, beside those of containers."""
+    def edits(self, methods: tuple[str, ...]) -> Iterator[tuple[Flow, int]]:
         for flow in self._variables:
-            edits = edits_in(flow, (*ADDS, *REMOVES, "sort", "reverse", *methods))
-            yield from ((flow, at) for at, target in edits if self._is_edit(flow, at, target))
+            for write in writes_in(flow, methods):
+                edited = [write.target] if write.method else write.target.operands
+                yield from ((flow, write.place) for it in edited if self._is_alias(it, flow))
             for at, callee, key, argument in _arguments_in(flow):
                 is_edited = key == "out" or (key == 0 and (callee in _EDITING or works_in_place(callee)))
                 yield from [(flow, at)] * (is_edited and self._is_alias(argument, flow))
 
-    def _is_edit(self, flow: Flow, at: int, target: Expression) -> bool:
-        """An assignment changes what holds its target."""
-        if flow.instructions[at].role in (Role.CALL, Role.UPDATE):
-            return self._is_alias(target, flow)
-        return any(self._is_alias(whole, flow) for whole in target.operands)
+    def updates(self) -> Iterator[tuple[Flow, int]]:
+        """As by `+=`."""
+        for flow in self._variables:
+            for at in (at for at, it in enumerate(flow.instructions) if it.role is Role.UPDATE):
+                yield from ((flow, at) for it in stacks_of(flow).operands(at)[:1] if self._is_alias(it, flow))
 
     def _count(self) -> int:
         names = len(self._functions) + len(self._tables) + len(self._attributes)
@@ -62,7 +81,7 @@ class Aliases:
         stacks, variables = stacks_of(flow), self._variables.setdefault(flow, set())
         assigned = [(at, *pair) for at, some in stacks.assigned.items() for pair in some.items()]
         own = {name for _, name, value in assigned if self._is_alias(value, flow)} | self._parameters(flow.code)
-        for head, loop in flow.loops.items():
+        for head, loop in flow.loops.items() if self._with_picks else ():
             own.update(loop.targets * any(self._is_alias(it, flow) for it in stacks.operands(head - 1)))
         own -= {name for at, name, value in assigned if _gets_a_copy(flow, at, name, value)}
         variables |= own
@@ -94,16 +113,23 @@ class Aliases:
         if effect is Effect.ATTRIBUTE and value.detail in self._attributes:
             return True
         if effect in _PARTS and operands:
-            return (effect is Effect.ITEM and operands[0].detail in self._tables) or self._is_alias(operands[0], flow)
+            is_a_tables = effect is Effect.ITEM and operands[0].detail in self._tables
+            return is_a_tables or ((self._with_picks or _is_a_slice(value)) and self._is_alias(operands[0], flow))
         return effect is Effect.CALL and bool(operands) and self._gives_an_alias(operands[0], flow)
 
     def _gives_an_alias(self, callee: Expression, flow: Flow) -> bool:
         is_a_method = callee.effect is Effect.ATTRIBUTE
         whole = callee.operands[0] if is_a_method and callee.detail in _SHARING else None
-        if whole is not None and (whole.detail in self._tables or self._is_alias(whole, flow)):
+        shares = self._with_picks or callee.detail not in _PICKING
+        if whole is not None and (whole.detail in self._tables or (shares and self._is_alias(whole, flow))):
             return True
         is_named = callee.effect is Effect.VARIABLE or (is_a_method and not hasattr(dict, callee.detail))
         return is_named and callee.detail in self._functions
+
+
+def _is_a_slice(value: Expression) -> bool:
+    keys = value.operands[1:] if value.effect is Effect.ITEM else []
+    return value.detail == SLICING or any(it.detail == BOUNDS or type(it.detail) is slice for it in keys)
 
 
 def _names_in(code: CodeType) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from functools import cached_property
 from types import CodeType
 
 from .._generators import draws_unseeded
-from .aliases import Aliases
+from .aliases import edits_of
 from .flow import Flow, flow_of
 from .functions import BUILDING
 from .interpreter import Effect, Role, is_generator, nested_codes
@@ -65,7 +65,7 @@ class Writers:
     @cached_property
     def _edit_an_item(self) -> bool:
         """Whether any code changes one in place, which it has from the table or from a function that hands it out."""
-        edits = Aliases(self._codes, tables=[self._name]).edits()
+        edits = edits_of(self._codes, tables=[self._name])
         return any(all(at > write.place for write in writes_to(flow, self._name)) for flow, at in edits)
 
     @cached_property

@@ -59,13 +59,6 @@ def _writes_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[Write]:
         yield from (Write(at, Expression(Effect.VARIABLE, name), [value]) for name, value in assigned)
 
 
-def edits_in(flow: Flow, methods: tuple[str, ...]) -> Iterator[tuple[int, Expression]]:
-    """By place, what is written to or updated, as by `+=`."""
-    yield from ((write.place, write.target) for write in writes_in(flow, methods))
-    updates = (at for at, it in enumerate(flow.instructions) if it.role is Role.UPDATE)
-    yield from ((at, target) for at in updates for target in stacks_of(flow).operands(at)[:1])
-
-
 def writes_to(flow: Flow, name: str) -> list[Write]:
     return [write for write in writes_in(flow, ADDS) if is_part_of(write.target, name)]
 

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._code.interpreter import get_locals
 from .._code.writes import works_in_place
 from .._graph.classes import is_users, users_classes
-from .found import UNKNOWN, Found, Maybe, Slot, container, contents, either
+from .found import UNKNOWN, Found, HasEntries, Maybe, Slot, container, contents, either
+from .variables import users_frames
 
 EXIT = "__exit__"
 # The methods that give their object itself, a view of it, or a new container of its parts.
@@ -117,6 +119,15 @@ def iterated(function: object, name: str, arguments: Arguments) -> Sequence[Mayb
         return arguments.positional[1:]
     takes_one = function is enumerate or name == "tqdm" or any(function is it for it in _COPYING)
     return arguments.positional[:1] if takes_one else ()
+
+
+def owner_of_a_state(cls: type) -> object:
+    """The object of this class in a running function's variables, if it holds a state, which it may have loaded."""
+    objects = (it for frame in users_frames() for it in list(get_locals(frame).values()) if type(it) is cls)
+    owners = (
+        it for it in objects if any(Found(part).is_a(HasEntries) for part in getattr(it, "__dict__", {}).values())
+    )
+    return next(owners, UNKNOWN)
 
 
 def constant_of(maybe: Maybe) -> object:

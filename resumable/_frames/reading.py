@@ -33,6 +33,7 @@ from .deeds import (
     iterated,
     method_result,
     name_of,
+    owner_of_a_state,
     pieces_of,
     unnamed,
 )
@@ -227,6 +228,8 @@ class Reading:
             return Found(function.__func__, receiver=Found(function.__self__)), arguments
         if type(function) is BuiltinFunctionType and not issubclass(type(function.__self__), ModuleType | NoneType):
             return Found(function, receiver=Found(function.__self__)), arguments
+        if callee.is_a(type) and is_users(function) and (owner := owner_of_a_state(function)) is not UNKNOWN:
+            return Found(attribute_of(function, "__init__"), (), ("__init__",), receiver=Found(owner)), arguments
         call = inspect.getattr_static(type(function), "__call__", None)
         if type(call) is FunctionType and not callee.is_a(nn.Module) and is_users(call.__code__):
             return Found(call, attributes=("__call__",), receiver=callee), arguments

@@ -6,15 +6,17 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from types import CodeType, ModuleType
 from typing import Any
 
+from torch import Tensor, nn
 from xxhash import xxh3_64_hexdigest
 
-from .._code.aliases import Aliases
+from .._code.aliases import edits_of
 from .._code.functions import changing_methods, codes_of
 from .._code.interpreter import caller, nested_codes, stack
+from .._compat.modules import write_count
 from .._generators import draws_unseeded
 from . import contents
 from .classes import is_standard, is_users, users_classes
@@ -34,7 +36,9 @@ def cache_digest(node: Node, graph: Graph) -> str:
     inside = [it for it in new_objects(results_of(cached)[:_MOST_RESULTS], graph).values() if not is_leaf(it)]
     is_edited = bool(inside) and (_has_changed(cached, inside) or _may_be_edited(node, inside))
     moving = [_digest(it) for it in inside if is_edited or form_of(it) in (GENERATOR, ITERATOR)]
-    draws = cached.cache_info().misses if draws_unseeded(cached.__wrapped__.__code__.co_names) else 0
+    names = cached.__wrapped__.__code__.co_names
+    draws_weights = "from_pretrained" not in names and any(issubclass(type(it), nn.Parameter) for it in inside)
+    draws = cached.cache_info().misses if draws_weights or draws_unseeded(names) else 0
     return "" if None in moving else xxh3_64_hexdigest(ascii([draws, moving]).encode())
 
 
@@ -53,16 +57,22 @@ def _is_plain_data(value: object) -> bool:
     return form in CONTENTS or (isinstance(form, Holder) and form.is_data and (is_standard(cls) or is_users(cls)))
 
 
-def _may_be_edited(node: Node, inside: Iterable[object]) -> bool:
+def _may_be_edited(node: Node, inside: Collection[object]) -> bool:
     """A result may be changed before the first look, which only the code shows."""
+    if all(type(it) is tuple or _is_an_unwritten_tensor(it) for it in inside):
+        return False
     names = node.value.__wrapped__.__name__, node.name.replace("/", ".").rpartition(".")[2]
     methods = tuple(changing_methods({cls for it in inside for cls in users_classes(it)}))
     return "__call__" in methods or _edits_a_result(frozenset(_users_code()), names, methods)
 
 
+def _is_an_unwritten_tensor(value: object) -> bool:
+    return type(value) is Tensor and not value.is_inference() and not write_count(value)
+
+
 @functools.lru_cache(maxsize=64)
 def _edits_a_result(codes: frozenset[CodeType], functions: tuple[str, ...], methods: tuple[str, ...]) -> bool:
-    return any(Aliases(codes, functions).edits(methods))
+    return any(edits_of(codes, functions, methods=methods))
 
 
 def _users_code() -> set[CodeType]:

@@ -245,9 +245,10 @@ class Restoration:
         return prefer != "code"
 
     def _note_failure(self, name: str, failure: Failure) -> None:
-        name = self._terms.translate(failure.name) if failure.name else name
-        if not failure.is_handle and not self._is_left(name):
-            self.notes.append(Note("unsaved", name, f"{failure.why}; {failure.cure}, or {OR_IGNORE}"))
+        part = self._terms.translate(failure.name) if failure.name else name
+        if not failure.is_handle and not self._is_left(part):
+            loss = f", so {name} is not restored" if name and name != part else ""
+            self.notes.append(Note("unsaved", part, f"{failure.why}{loss}; {failure.cure}, or {OR_IGNORE}"))
 
     def _resize(self, node: Node, built: tuple[int, ...], saved: tuple[int, ...]) -> None:
         is_ordinary = node.form is TENSOR and contents.has_memory(node.value) and node.value.is_leaf

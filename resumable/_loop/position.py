@@ -28,7 +28,6 @@ class Position:
 
     def __init__(self, engine: Engine, script: Script, passes: Sequence[Pass], location: Location) -> None:
         self._engine, self._script, self._passes = engine, script, passes
-        self.later_files, self.logs = LaterFiles(location), Logs(location)
         self.ending: dict[str, Any] | None = None  # How the outermost loop was left, if by `break` or `return`.
         self.also: set[str] = set()  # Variables to store though the program no longer reads them.
         self.abandoned: set[str] = set()  # Other libraries' loaders that were left in the middle of an epoch.
@@ -42,6 +41,7 @@ class Position:
         engine.registry.set(POSITION, self)
         self._claim()
         engine.registry.watch(Variables(self._read, self._write))
+        self.later_files, self.logs = LaterFiles(location), Logs(location, script.texts)
 
     def release(self) -> None:
         """End the cycles of references, so that the script's objects go when the script lets go of them."""
@@ -67,7 +67,7 @@ class Position:
     def _of_files(self) -> dict[str, Any]:
         """What a resume goes by as it puts the script's files back."""
         lengths, logs = lengths_of(self._script.held()), self.logs.save()
-        return {"lengths": lengths, "logs": logs, "written": self.later_files.written(), "time": time.time()}
+        return {"lengths": lengths, "logs": logs, "files": self.later_files.stored(), "time": time.time()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state or self.loaded

@@ -223,6 +223,7 @@ class Resume:
         if self.is_rerun:
             self._position.store_whole(self._changed_roots)
         later = self._position.later_files  # What the repeated statements have read of them is taken back by now.
+        later.forgive()
         for path in later.watch(path for path in later.paths if path not in self._writes.lent):
             detail = "is of a later step than the checkpoint, and this system cannot tell whether it is read back"
             self._changes[Change("file", path, "", detail)] = _Weight()

@@ -6,7 +6,7 @@ resumed one, so a checkpoint only notes that there may be a draw, and the first 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
@@ -21,16 +21,22 @@ from .._frames.origins import loops_around
 from .._graph.classes import is_users
 from .._kinds import Registry
 from .._report import Change, summarize
-from .repeated import Restart, seeds
+from .modes import layers_of, modes_of, modes_set_by
+from .repeated import Restart, asks_for_its_mode, seeds
 from .skipped import Use, line_of, loads
 
+_DROP_RATES = ("p", "dropout", "drop_prob", "attention_dropout")
 _RESTORING = ("fork_rng", "set_rng_state")
 
 
 def draws_on(approach: Approach, restart: Restart) -> list[Use]:
-    found = list[Use]()
+    found, modes = list[Use](), modes_of(restart.baseline, as_built=True) if approach.once else {}
     for frame, at, deed in approach.once if all(it.name not in _RESTORING for _, _, it in approach.once) else ():
         names = [*restart.owners.drawn_from_by(deed), *["rng"] * (seeds(deed) or _builds_a_layer(deed))]
+        modes |= modes_set_by(deed)
+        is_run = deed.is_call and deed.name in ("", "forward")
+        for layer in (it for it in layers_of(deed.subject.value if is_run else None) if modes.get(id(it))):
+            names += filter(None, _moved_by_a_pass(layer, restart))
         found += (Use(name, line_of(frame, at), False) for name in names)
     headers = {line_of(frame, loop.head) for frame, loop in loops_around(restart.frames)}
     if found and any(seeds(deed) for _, _, deed in (*restart.approach.again, *restart.iteration)):
@@ -44,11 +50,20 @@ def warn_of_draws(suspects: Collection[str], registry: Registry) -> None:
         return
     restart = Restart(frames, registry, ends_a_step=True)
     uses = (use for use in draws_on(restart.past_approach, restart) if use.entry in suspects)
-    if found := [Change("drawn", name, "", f"may have been drawn from or seeded at {at}") for name, at, _ in uses]:
+    if found := [Change("drawn", name, "", f"may have been moved on or seeded at {at}") for name, at, _ in uses]:
         warn(
             f"This run may go on differently, because of the code between the load and the loop:\n{summarize(found)}\n"
             "Move that before the load, or put it under `if not report.found:`."
         )
+
+
+def _moved_by_a_pass(layer: nn.Module, restart: Restart) -> Iterator[str | None]:
+    """In training mode."""
+    own = vars(layer)
+    if any(type(own.get(rate)) is float and own[rate] > 0 for rate in _DROP_RATES) and asks_for_its_mode(layer):
+        yield "rng"
+    if own.get("track_running_stats") is True:
+        yield restart.owners.name_of(layer)
 
 
 def _builds_a_layer(deed: Deed) -> bool:

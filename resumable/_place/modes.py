@@ -36,15 +36,15 @@ def lost_modes(restart: Restart, baseline: Baseline, before_training: Mapping[in
     wrong = {key for key, mode in now.items() if modes.get(key, mode) is not mode}
     if not wrong or not restart.stretches:
         return []
-    later = {key: mode for _, _, deed in restart.rest for key, mode in _modes_set_by(deed).items()}
+    later = {key: mode for _, _, deed in restart.rest for key, mode in modes_set_by(deed).items()}
     wrong -= {key for key, mode in later.items() if mode is modes.get(key) and not restart.is_ahead_of_the_training}
     steps = (*restart.iteration, *restart.rest)
     # Any other layer in a mode of its own may have got that from a library, which would set it again.
-    set_by_steps = {key for _, _, deed in steps for key, mode in _modes_set_by(deed).items() if mode is own.get(key)}
+    set_by_steps = {key for _, _, deed in steps for key, mode in modes_set_by(deed).items() if mode is own.get(key)}
     found: dict[str, Use] = {}
     for frame, at, deed in steps:
-        wrong.difference_update(_modes_set_by(deed))
-        for layer in (layer for module in _run_by(deed) for layer in _layers(module) if id(layer) in wrong):
+        wrong.difference_update(modes_set_by(deed))
+        for layer in (layer for module in _run_by(deed) for layer in layers_of(module) if id(layer) in wrong):
             model, is_alone = models[id(layer)], id(layer) in set_by_steps
             if (is_alone or id(model.value) in wrong) and asks_for_its_mode(layer):
                 name = baseline.name_of(layer if is_alone else model.value, MODE)
@@ -55,7 +55,7 @@ def lost_modes(restart: Restart, baseline: Baseline, before_training: Mapping[in
 def _modes_after_approach(restart: Restart, modes: dict[int, bool], now: Mapping[int, bool]) -> dict[int, bool]:
     """A deed under a condition, or on an unknown layer, is taken to have set just those that have its mode now."""
     for frame, at, deed in chain(*restart.approach):
-        setting = _modes_set_by(deed)
+        setting = modes_set_by(deed)
         agreeing = {key: mode for key, mode in setting.items() if mode is now.get(key)}
         modes |= setting if agreeing == setting or _is_sure(restart, frame, at, deed) else agreeing
     return modes
@@ -67,13 +67,13 @@ def _is_sure(restart: Restart, frame: FrameType, at: int, deed: Deed) -> bool:
     return deed.subject.value is not UNKNOWN and any(is_same)
 
 
-def _modes_set_by(deed: Deed) -> dict[int, bool]:
+def modes_set_by(deed: Deed) -> dict[int, bool]:
     if (mode := mode_set_by(deed)) is None:
         return {}
-    return {id(layer): mode for module in deed.subject.objects[-1:] for layer in _layers(module)}
+    return {id(layer): mode for module in deed.subject.objects[-1:] for layer in layers_of(module)}
 
 
-def _layers(module: object) -> Iterable[nn.Module]:
+def layers_of(module: object) -> Iterable[nn.Module]:
     return nn.Module.modules(module) if is_module(module) else ()
 
 

@@ -46,7 +46,7 @@ _TOLD: dict[str, tuple[Kind, str]] = {
         "training had left the model in another mode than a resume runs it in, at {place}; call train() or eval() at "
         "the top of the loop",
     ),
-    "drawn": ("drawn", "is drawn from or seeded at {place}, between the load and the loop; move that before the load"),
+    "drawn": ("drawn", "is moved on or seeded at {place}, between the load and the loop; move that before the load"),
     "lagging": ("lagging", "is set at {place} to the iteration that has just ended; set it to the next one"),
 }
 

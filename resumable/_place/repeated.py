@@ -49,8 +49,8 @@ class Restart:
     ) -> None:
         """`counted` is what a `Run` moves on by itself."""
         self._counted = set(counted)
-        self.frames, self._entries, self._baseline = frames, registry.values, registry.tracker.baseline
-        self.owners = Owners(registry.values, self._baseline)
+        self.frames, self._entries, self.baseline = frames, registry.values, registry.tracker.baseline
+        self.owners = Owners(registry.values, self.baseline)
         self.stretches, self._reading, self._ends_a_step = iteration_around(frames), Reading(), ends_a_step
 
     def _read(self, **manner: bool) -> Approach:

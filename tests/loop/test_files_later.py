@@ -1,6 +1,7 @@
 """What becomes of the script's files between a save and the resume from it."""
 
 import gzip
+import os
 import shutil
 import time
 import zlib
@@ -107,7 +108,7 @@ def test_a_save_copies_only_the_end_of_a_long_log(tmp_path):
 
 
 def kept_file(warning):
-    return Path(warning.rpartition("what it held at the stop is in ")[2])
+    return Path(warning.rpartition("by the stop is in ")[2])
 
 
 def test_an_archive_starts_anew_and_what_it_held_is_kept(tmp_path):
@@ -116,7 +117,7 @@ def test_an_archive_starts_anew_and_what_it_held_is_kept(tmp_path):
     with gzip.open("log.gz", "wt") as file:
         for i in loop(range(4), RUN):
             learn()
-            print(i, file=file, flush=True)
+            print(i, file=file)
     """
     start(script, tmp_path / "run", kill_at=3)
     (warning,) = start(script, tmp_path / "run").warnings
@@ -131,6 +132,47 @@ def test_a_binary_file_that_the_user_has_edited_is_not_overwritten(tmp_path):
     (tmp_path / "log").write_bytes(b"new")
     (warning,) = start(script, tmp_path / "run").warnings
     assert (tmp_path / "log").read_bytes() == b"new23" and kept_file(warning).read_bytes() == b"old01"
+
+
+HEADED = """
+import os
+name, seed = "loss", 7
+os.makedirs("out", exist_ok=True)
+with open({0}, "w") as file: file.write("top\\n")
+for i in loop(range(4), RUN):
+    learn()
+    with open({0}, "a") as file: file.write(f"{{i}}\\n")
+"""
+
+
+@pytest.mark.parametrize("path", ["'out/loss_7.log'", "os.path.join('out', f'{name}_{seed}.log')"])
+def test_a_log_whose_header_each_start_writes_anew_is_filled_too(path, tmp_path):
+    for kill_at in (2, 2, None, None):
+        assert not start(HEADED.format(path), tmp_path / "run", kill_at).warnings
+    assert (tmp_path / "out" / "loss_7.log").read_text().split() == ["top", *"0123"]
+
+
+def test_but_not_that_of_another_run_beside_it(tmp_path):
+    other, script = tmp_path / "loss_8.log", HEADED.format("f'{name}_{seed}.log'")
+    other.write_text("top\n")
+    growing = "    with open(min(set(os.listdir()) - {'loss_7.log'}), 'a') as file: file.write('x')"
+    start(script + growing, tmp_path / "run", kill_at=3)
+    assert other.read_text() == "top\nxx"
+    other.write_text("top\n")
+    start(script, tmp_path / "run")
+    assert other.read_text() == "top\n"
+
+
+def test_a_file_that_is_rewritten_in_place_is_not_named(tmp_path):
+    script = """
+    with open("status", "w") as file:
+        for i in loop(range(4), RUN):
+            learn()
+            file.seek(0); file.write("x" * (9 - i)); file.truncate()
+    """
+    start(script, tmp_path / "run", kill_at=3)
+    max((tmp_path / "run").glob("ckpt-*")).unlink()  # As if its write had been cut short.
+    assert not start(script, tmp_path / "run").warnings and (tmp_path / "status").read_text() == "x" * 6
 
 
 def test_a_log_whose_copy_is_gone_is_named(tmp_path):
@@ -178,3 +220,40 @@ def test_nor_by_a_repeated_statement_which_is_taken_back(tmp_path):
     resumed, unbroken = resumed_with_a_later_file(script, tmp_path, kill_at=5)
     assert resumed.report.exact and not resumed.warnings
     assert_same_result(resumed, unbroken)
+
+
+def test_a_later_file_with_another_number_in_its_name_is_named(tmp_path):
+    script = """
+    import glob
+    for epoch in loop(range(6), RUN):
+        learn()
+        time.sleep(0.01)
+        if epoch in (0, 4): torch.save(model.state_dict(), f"best_{epoch}.pt")
+        if epoch == 3: torch.load(max(glob.glob("best_*")))
+    """
+    start(script, tmp_path / "run", kill_at=6, every_steps=3)
+    assert "best_4.pt: was written after the save" in start(script, tmp_path / "run").warnings[0]
+
+
+def test_a_file_stays_later_through_further_saves(tmp_path):
+    script = BEST.format([3], *WAYS["torch"]).replace("(0, 4)", "(0, 1, 4)")
+    start(script, tmp_path / "run", kill_at=6, every_steps=1, keep_last=None)
+    for newer in sorted((tmp_path / "run").glob("ckpt-*"))[2:]:
+        newer.unlink()
+    assert not start(script, tmp_path / "run", kill_at=2).warnings
+    assert "best.pt: was written after the save" in start(script, tmp_path / "run").warnings[0]
+
+
+@pytest.mark.parametrize(
+    "rotation",
+    [
+        "epoch and os.remove(f'at{epoch - 1}'); open(f'at{epoch}', 'w').close()",
+        "epoch and pathlib.Path(f'at{epoch - 1}').unlink(); open(f'at{epoch}', 'w').close()",
+        "epoch and shutil.rmtree(f'at{epoch - 1}'); os.makedirs(f'at{epoch}')",
+    ],
+)
+def test_what_the_killed_run_has_removed_or_made_since_its_save_is_no_error(rotation, tmp_path):
+    script = f"import os, pathlib, shutil\nfor epoch in loop(range(8), RUN): learn(); time.sleep(0.01); {rotation}"
+    start(script, tmp_path / "run", kill_at=7, every_steps=4)
+    assert not start(script, tmp_path / "run", every_steps=4).warnings
+    assert [path.name for path in tmp_path.glob("at*")] == ["at7"] and type(os.remove) is type(len)

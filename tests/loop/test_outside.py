@@ -116,11 +116,13 @@ def with_a_cached(result, *lines):
         ("[0]", "box = Tally()", "box.counts = get()", "box.counts[0] += 1", "return get()[0]"),
         ("[0]", "held = {}", "held['a'] = get()", "held['a'][0] += 1", "return get()[0]"),
         ("[[0]]", "for counts in get(): counts[0] += 1", "return get()[0][0]"),
+        ("torch.ones(2)", "part = get().float()[:1]", "part *= 0.9", "return get()[0].item()"),
+        ("nn.Linear(2, 2)", "return get().in_features"),
         ("[1, 2, 3]", "random.shuffle(get())", "return get()[0]"),
         ("torch.zeros(1)", "torch.add(get(), 1, out=get())", "return get().item()"),
     ],
 )
-def test_so_is_one_whose_result_the_code_changes(case, tmp_path):
+def test_so_is_one_whose_result_the_code_changes_or_draws_weights(case, tmp_path):
     start(with_a_cached(*case), tmp_path, kill_at=2)
     assert "get" in str(report := start(with_a_cached(*case), tmp_path).report) and not report.exact
 
@@ -139,6 +141,10 @@ def test_a_change_that_the_code_does_not_show_is_seen_between_two_saves(tmp_path
         ("[0]", "own = get()", "own = own.copy()", "own[0] += 1", "return own[0]"),
         ("torch.ones(1)", "def scaled(x): x = x * 2; x += 1; return x", "return scaled(get()).item()"),
         ("torch.ones(1)", "def add(a, b): a += b; return a", "return add(torch.ones(1), get()).item()"),
+        ("{'rate': 0.5}", "rate = get()['rate']", "rate *= 2", "return rate"),
+        ("torch.ones(2).mul_(0.5)", "rows = get()[torch.tensor([0])]", "rows += 1", "return rows.item()"),
+        ("{'rate': 0.5}", "box = Tally()", "box.rate = get()['rate']", "box.rate *= 2", "return box.rate"),
+        ("torch.arange(2)", "return get().float().mul_(0.5).sum().item()"),
         ("torch.ones(1)", "masks = []", "masks.append(get())", "masks.append(get())", "return sum(masks).item()"),
     ],
 )

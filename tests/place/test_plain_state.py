@@ -83,6 +83,7 @@ DRAWN = "between the load and the loop"
 DIFFERING = {
     "a validation after the load": ({"after": "validate()"}, DRAWN),
     "a look at a batch": ({"after": "next(iter(loader))"}, DRAWN),
+    "a pass through dropout": ({"after": "with torch.no_grad(): model(data)"}, DRAWN),
     "a seed after the load": ({"after": "torch.manual_seed(1)"}, DRAWN),
     "a layer after the load": ({"after": "spare = nn.Linear(2, 2)"}, DRAWN),
     "a step after the save": ({"last": "schedule.step()"}, "scheduler: is moved on"),
@@ -116,6 +117,7 @@ ALIKE = {
     "the same by a copy": {"after": "first = int(state.epoch)\nif first == 0: validate()"},
     "the same by a flag": {"setup": "resumes = folder.exists()", "after": "if not resumes: validate()"},
     "a validation that is switched off": {"setup": "checks = False", "after": "if checks: validate()"},
+    "a pass without dropout": {"after": "model.eval(); model(data); model.train()"},
     "a loss after the load": {"after": "criterion = nn.MSELoss()"},
     "a draw that is taken back": {"after": "with torch.random.fork_rng(): validate()"},
     "a draw from another generator": {"after": "torch.randn(1, generator=torch.Generator().manual_seed(0))"},
@@ -158,6 +160,12 @@ def test_one_that_does_not_is_silent(case, way, tmp_path):
 
 
 LOAD = "state.load(folder / 'a')"
+OWNER = f"""
+class Owner:
+    def __init__(self, state):
+        self.state, self.head = state, nn.Linear(2, 2)
+        if folder.exists(): self.{LOAD}
+"""
 DRAWN_UNDER_A_CONDITION = {
     "on the report": {"after": "if report.found: validate()"},
     "on a flag": {"setup": "resumes = folder.exists()", "after": "if resumes: validate()"},
@@ -178,6 +186,8 @@ def test_the_first_step_warns_of_a_draw_under_a_condition(case, way, tmp_path):
     [
         (f"if folder.exists(): {LOAD}; validate()", True),
         (f"def restore():\n  if folder.exists(): {LOAD}; validate()\nrestore()", True),
+        (f"{OWNER}\nowner = Owner(state); validate()", True),
+        (f"{OWNER}\nowner = Owner(state)", False),
         (f"if folder.exists(): {LOAD}\nelse: validate()", False),
         (f"try: {LOAD}\nexcept OSError: validate()", False),
         (f"def restore():\n  validate()\n  if folder.exists(): {LOAD}\n  else: validate()\nrestore()", False),

@@ -41,7 +41,8 @@ class Interrupter:
         self.raised_at, before = None, sys.gettrace()
         sys.settrace(self)
         try:
-            work()
+            # A tracer that raises inside an `except` can leave that exception as handled. A generator keeps its own.
+            next(work() for _ in [None])
         except KeyboardInterrupt:
             pass
         finally:

@@ -38,8 +38,12 @@ def all_open() -> set[Identity | None]:
     return set(map(identity_of, _descriptors())) - {None}
 
 
-def overwriting_descriptors() -> Iterator[int]:
-    """Of the files with a name that this process writes to and does not append to."""
+def standard_streams() -> set[Identity | None]:
+    return set(map(identity_of, _STANDARD_STREAMS)) - {None}
+
+
+def overwriting_descriptors() -> Iterator[tuple[int, bool]]:
+    """Of the files with a name that this process writes to and does not append to, each with whether it may read."""
     for number in _descriptors().difference(_STANDARD_STREAMS):
         import fcntl
 
@@ -47,7 +51,7 @@ def overwriting_descriptors() -> Iterator[int]:
             flags, status = fcntl.fcntl(number, fcntl.F_GETFL), os.fstat(number)
             overwrites = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
             if overwrites and stat.S_ISREG(status.st_mode) and status.st_nlink:
-                yield number
+                yield number, bool(flags & os.O_RDWR)
 
 
 def is_written_in_order(file: Any) -> bool:

@@ -1,9 +1,15 @@
-"""Files that the killed run wrote again after its last save. Reading one back spoils the resume."""
+"""What the killed run did to its files after its last save.
+
+A file that it wrote then is of a later step, and reading it back spoils the resume. It is known by its name: training
+had written one before that differs at most in its numbers. What the killed run removed, or a folder that it made, is no
+error when the resumed run does so again.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import re
 import struct
 import sys
 import time
@@ -13,11 +19,14 @@ from typing import Any
 
 from ..._storage import Location
 from .handles import key_of_path
-from .nearby import folders_around, written_since
+from .nearby import finished_among, folders_around, times_around
+from .writers import Forgiving
 
 # Of Linux's inotify. A reader that only maps a file shows by closing it.
 _READ, _MODIFIED, _CLOSED_UNWRITTEN, _ONLY_ONCE = 0x1, 0x2, 0x10, 0x8000_0000
 _EVENT = struct.Struct("iIII")  # The watch and what has happened come first.
+_TO_LOOK_AT = re.compile(r"\.(png|jpe?g|gif|svg|pdf|html|wav|mp4)$")  # A person opens these while the run goes on.
+_SAVES_TO_CATCH_UP = 3  # A kill comes before the next save is whole.
 
 
 class LaterFiles:
@@ -25,21 +34,56 @@ class LaterFiles:
 
     def __init__(self, location: Location) -> None:
         self._around, self._began_at = folders_around(location), time.time()
-        self._written: set[str] = set()  # The keys of the files that training has written, also before a resume.
-        self.paths: list[str] = []  # Those that the killed run has left of a later step.
+        # These hold keys. The patterns are of all that training has ever written.
+        self._patterns, self._written, self._done = set[str](), set[str](), set[str]()
+        self.paths: list[str] = []  # The files of a later step.
         self._events: int | None = None  # A descriptor.
         self._watched: dict[int, str] = {}
+        self._forgiving: Forgiving | None = None
+        self._saves = 0
 
     def find(self, saved: Mapping[str, Any]) -> None:
         """After the first load."""
-        self._written = set(saved.get("written", ()))
-        paths = written_since(saved["time"], self._around) if self._written else ()
-        self.paths = [path for path in paths if key_of_path(path) in self._written]
+        if not (stored := saved.get("files", {})).get("patterns"):
+            return
+        self._patterns, self._written, later = (set(stored[part]) for part in ("patterns", "written", "later"))
+        times = times_around(self._around)
+        found = finished_among(
+            path
+            for path, written_at in times.items()
+            if key_of_path(path) in later or (written_at >= saved["time"] and _pattern_of(path) in self._patterns)
+        )
+        self.paths = [path for path in found if os.path.isfile(path) and not _TO_LOOK_AT.search(path)]
+        made = set(map(key_of_path, filter(os.path.isdir, found))) - self._written
+        self._done = {*stored["done"], *made, *self._written.difference(map(key_of_path, times))}
 
-    def written(self) -> list[str]:
+    def stored(self) -> dict[str, list[str]]:
         """At a save."""
-        self._written.update(map(key_of_path, written_since(self._began_at, self._around)))
-        return sorted(self._written)
+        self._saves += 1
+        if self._saves == _SAVES_TO_CATCH_UP:
+            self._done.clear()
+            self._end_forgiving()
+        times = times_around(self._around).items()
+        own = (path for path, at in times if at >= self._began_at or key_of_path(path) in self._written)
+        written = finished_among(own)
+        self._written = set(map(key_of_path, written))
+        self._patterns.update(map(_pattern_of, written))
+        later = map(key_of_path, self._watched.values())
+        parts = {"patterns": self._patterns, "written": self._written, "later": later, "done": self._done}
+        return {name: sorted(keys) for name, keys in parts.items()}
+
+    def forgive(self) -> None:
+        """From now on, and until the run has passed the kill."""
+        self._forgiving = Forgiving(self._takes_as_done) if self._done else None
+
+    def _takes_as_done(self, path: str) -> bool:
+        is_done = (key := key_of_path(path)) in self._done
+        self._done.discard(key)
+        return is_done
+
+    def _end_forgiving(self) -> None:
+        if self._forgiving is not None:
+            self._forgiving.stop()
 
     def watch(self, paths: Iterable[str]) -> list[str]:
         """Until each is read or written. Gives those that the system cannot watch."""
@@ -68,10 +112,19 @@ class LaterFiles:
                     if (path := self._watched.pop(watch, None)) and happened & (_READ | _CLOSED_UNWRITTEN):
                         read.append(path)
         if not self._watched:
-            self.end()
+            self._end_watching()
         return read
 
     def end(self) -> None:
+        self._end_forgiving()
+        self._end_watching()
+
+    def _end_watching(self) -> None:
         events, self._events = self._events, None
         if events is not None:
             os.close(events)
+
+
+def _pattern_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return key_of_path(os.path.join(re.sub(r"\d+$", "0", folder), re.sub(r"\d[\d.]*", "0", name)))

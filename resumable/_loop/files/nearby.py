@@ -21,14 +21,39 @@ def folders_around(location: Location) -> list[Path]:
     return [*([Path(location.identity).parent] if isinstance(location, LocalPath) else []), Path.cwd().resolve()]
 
 
-def written_since(moment: float, folders: Iterable[Path]) -> Iterator[str]:
-    """The files in and below these folders, without those that are open."""
-    in_use = all_open()
+def times_around(folders: Iterable[Path]) -> dict[str, float]:
+    """By path, when each file and folder in and below these folders was last written."""
+    times = {}
     for entry in islice(_nearest_first(folders), _MOST_SEARCHED):
         with suppress(OSError):
-            is_written = entry.is_file(follow_symlinks=False) and entry.stat().st_mtime >= moment
-            if is_written and not OF_OTHERS.search(entry.name) and identity_of(entry.path) not in in_use:
-                yield entry.path
+            if entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False):
+                times[entry.path] = entry.stat().st_mtime
+    return times
+
+
+def finished_among(paths: Iterable[str]) -> list[str]:
+    """Without what is open, and what others write."""
+    own, in_use = (path for path in paths if not OF_OTHERS.search(os.path.basename(path))), all_open()
+    return [path for path in own if identity_of(path) not in in_use]
+
+
+def written_since(moment: float, folders: Iterable[Path]) -> list[str]:
+    """Of the files."""
+    written = (path for path, time in times_around(folders).items() if time >= moment)
+    return finished_among(filter(os.path.isfile, written))
+
+
+def is_spelled_by(path: str, texts: Iterable[str]) -> bool:
+    """Whether some of these, joined, give the path or the way to it. Another run's files mostly take another text."""
+    ways = path, os.path.relpath(path)
+    pieces = {os.sep, *(it for text in texts for it in (text, *text.split(os.sep)) if it and it in path)}
+    for way in ways:
+        ends = {0}
+        for at in (at for at in range(len(way)) if at in ends):
+            ends.update(at + len(piece) for piece in pieces if way.startswith(piece, at))
+        if len(way) in ends:
+            return True
+    return False
 
 
 def _nearest_first(roots: Iterable[Path]) -> Iterator[os.DirEntry[str]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -146,12 +147,40 @@ class Writers:
             self._thread = thread
 
 
+class Forgiving:
+    """Until `stop`, removing a path or making a folder does nothing if that is done already and `may_pass` agrees.
+
+    It lasts through saves, so it stands in only under the functions' own names, which are no variables of the script.
+    """
+
+    def __init__(self, may_pass: Callable[[str], bool]) -> None:
+        self._may_pass, self.is_watching = may_pass, True
+        homes = [(vars(os), name) for name in ("remove", "unlink", "rmdir", "mkdir")] + [(vars(shutil), "rmtree")]
+        homes += [(table, name) for table in [path_accessor()] for name in ("unlink", "rmdir", "mkdir") if table]
+        self._stand_ins = [(table, name, _StandIn(table[name], self._call, self)) for table, name in homes]
+        for table, name, stand_in in self._stand_ins:
+            table[name] = stand_in
+
+    def stop(self) -> None:
+        self.is_watching = False
+        for table, name, stand_in in self._stand_ins:
+            if table[name] is stand_in:
+                table[name] = stand_in.__wrapped__
+
+    def _call(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        if arguments and _file(arguments[0]) and options.get("dir_fd") is None:
+            path = _entry(arguments[0])
+            if self._may_pass(path) and _is_done_already(function, path):
+                return None
+        return function(*arguments, **options)
+
+
 class _StandIn:
     """An object, since a function would become a method in a class that keeps it, which a built-in one does not."""
 
     __wrapped__: Any
 
-    def __init__(self, function: Any, call: Callable[..., Any], writers: Writers) -> None:
+    def __init__(self, function: Any, call: Callable[..., Any], writers: Writers | Forgiving) -> None:
         functools.update_wrapper(self, function)
         self._call, self._writers = call, writers
 
