@@ -124,10 +124,8 @@ def iterated(function: object, name: str, arguments: Arguments) -> Sequence[Mayb
 def owner_of_a_state(cls: type) -> object:
     """The object of this class in a running function's variables, if it holds a state, which it may have loaded."""
     objects = (it for frame in users_frames() for it in list(get_locals(frame).values()) if type(it) is cls)
-    owners = (
-        it for it in objects if any(Found(part).is_a(HasEntries) for part in getattr(it, "__dict__", {}).values())
-    )
-    return next(owners, UNKNOWN)
+    parts = ((it, part) for it in objects if cls.__dictoffset__ for part in list(vars(it).values()))
+    return next((it for it, part in parts if Found(part).is_a(HasEntries)), UNKNOWN)
 
 
 def constant_of(maybe: Maybe) -> object:

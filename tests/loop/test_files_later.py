@@ -235,6 +235,20 @@ def test_a_later_file_with_another_number_in_its_name_is_named(tmp_path):
     assert "best_4.pt: was written after the save" in start(script, tmp_path / "run").warnings[0]
 
 
+@pytest.mark.parametrize(("name", "is_named"), [("'cache/labels'", True), ("f'cache/{epoch // 3}'", False)])
+def test_in_a_cache_only_one_that_was_written_again(name, is_named, tmp_path):
+    (tmp_path / "cache").mkdir()
+    script = f"""
+    import os
+    for epoch in loop(range(6), RUN):
+        learn()
+        time.sleep(0.01)
+        torch.load({name}) if epoch != 4 and os.path.exists({name}) else torch.save(0, {name})
+    """
+    start(script, tmp_path / "run", kill_at=6, every_steps=3)
+    assert bool(start(script, tmp_path / "run").warnings) == is_named
+
+
 def test_a_file_stays_later_through_further_saves(tmp_path):
     script = BEST.format([3], *WAYS["torch"]).replace("(0, 4)", "(0, 1, 4)")
     start(script, tmp_path / "run", kill_at=6, every_steps=1, keep_last=None)

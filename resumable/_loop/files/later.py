@@ -19,7 +19,7 @@ from typing import Any
 
 from ..._storage import Location
 from .handles import key_of_path
-from .nearby import finished_among, folders_around, times_around
+from .nearby import finished_among, folders_around, is_in_a_cache, times_around
 from .writers import Forgiving
 
 # Of Linux's inotify. A reader that only maps a file shows by closing it.
@@ -51,11 +51,16 @@ class LaterFiles:
         found = finished_among(
             path
             for path, written_at in times.items()
-            if key_of_path(path) in later or (written_at >= saved["time"] and _pattern_of(path) in self._patterns)
+            if key_of_path(path) in later or (written_at >= saved["time"] and self._is_trainings(path))
         )
         self.paths = [path for path in found if os.path.isfile(path) and not _TO_LOOK_AT.search(path)]
         made = set(map(key_of_path, filter(os.path.isdir, found))) - self._written
         self._done = {*stored["done"], *made, *self._written.difference(map(key_of_path, times))}
+
+    def _is_trainings(self, path: str) -> bool:
+        """A cache may gain files, but one that is written again is state."""
+        is_alike = _pattern_of(path) in self._patterns and not is_in_a_cache(path, self._around)
+        return is_alike or key_of_path(path) in self._written
 
     def stored(self) -> dict[str, list[str]]:
         """At a save."""

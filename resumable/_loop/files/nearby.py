@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -12,8 +13,9 @@ from pathlib import Path
 from ..._storage import LocalPath, Location
 from .handles import all_open, identity_of
 
-CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
+_CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
 OF_OTHERS = re.compile(r"\.(log|out|err|wandb)$|tfevents|^\.|^ckpt-\d+-")  # Logs, and other runs' checkpoints.
+_OF_TOOLS = re.compile(r"^\.|^__pycache__$|^torchinductor")  # The caches that are never looked into.
 _MOST_SEARCHED = 1000  # Of the files and folders around the run.
 
 
@@ -37,10 +39,10 @@ def finished_among(paths: Iterable[str]) -> list[str]:
     return [path for path in own if identity_of(path) not in in_use]
 
 
-def written_since(moment: float, folders: Iterable[Path]) -> list[str]:
-    """Of the files."""
+def written_since(moment: float, folders: Collection[Path]) -> list[str]:
+    """Of the files outside caches."""
     written = (path for path, time in times_around(folders).items() if time >= moment)
-    return finished_among(filter(os.path.isfile, written))
+    return finished_among(path for path in written if os.path.isfile(path) and not is_in_a_cache(path, folders))
 
 
 def is_spelled_by(path: str, texts: Iterable[str]) -> bool:
@@ -56,11 +58,17 @@ def is_spelled_by(path: str, texts: Iterable[str]) -> bool:
     return False
 
 
+def is_in_a_cache(path: str, roots: Iterable[Path]) -> bool:
+    root = next((root for root in roots if Path(path).is_relative_to(root)), Path(path).anchor)
+    return any(map(_CACHE.search, Path(path).relative_to(root).parent.parts))
+
+
 def _nearest_first(roots: Iterable[Path]) -> Iterator[os.DirEntry[str]]:
-    folders = list(dict.fromkeys(map(str, roots)))
-    for folder in folders:
-        with suppress(OSError), os.scandir(folder) as entries:
+    """Caches come last."""
+    folders, caches = deque(dict.fromkeys(map(str, roots))), deque[str]()
+    while folders or caches:
+        with suppress(OSError), os.scandir((folders or caches).popleft()) as entries:
             for entry in islice(entries, _MOST_SEARCHED // 4):
                 yield entry
-                if entry.is_dir(follow_symlinks=False) and not CACHE.search(entry.name):
-                    folders.append(entry.path)
+                if entry.is_dir(follow_symlinks=False) and not _OF_TOOLS.search(entry.name):
+                    (caches if _CACHE.search(entry.name) else folders).append(entry.path)

@@ -29,7 +29,7 @@ from ..._distributed.group import Group
 from ..._storage import LocalPath, Location
 from .handles import Diverted, after_close, all_open, files_among, identity_of, is_written_in_order, key_of
 from .journal import Former, Journal, digest_of, kind_at, starts_with, version_at
-from .nearby import CACHE, OF_OTHERS, folders_around, written_since
+from .nearby import OF_OTHERS, folders_around, is_in_a_cache, written_since
 from .writers import Writers
 
 _JOURNAL = ".repeat"
@@ -199,7 +199,7 @@ class RepeatedWrites:
         temporary = Path(tempfile.gettempdir()).resolve()
         if Path(path).is_relative_to(temporary) and (root is None or temporary.is_relative_to(root)):
             return True
-        return any(map(CACHE.search, Path(path).relative_to(root or Path(path).anchor).parent.parts))
+        return is_in_a_cache(path, self._around)
 
     def _is_of_a_later_step(self, former: Former, saved_at: float) -> bool:
         """Not so if it only goes on where the repeat's version ends."""
