@@ -194,7 +194,7 @@ class Reading:
         if followed := [it for it in read if it is not None]:
             lost = unnamed(_code_of(_layers(function)[-1]), given)
             self._deeds.append(Deed(True, receiver or callee, name, either(*lost), is_followed=True))
-            return either(*followed)
+            return (receiver,) if receiver and name == "__init__" else either(*followed)
         passed = tuple(part for maybe in arguments.all() for it in maybe for part in (it, *it.items))
         sources, has_arguments = sources_of(passed), bool(arguments.all())
         deed = Deed(True, receiver or callee, name, passed, sources=sources, has_arguments=has_arguments)

@@ -90,7 +90,8 @@ class Resume:
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
         self._position.later_files.find(self._saved)
-        for path, fate in self._position.logs.fill(self._saved.get("logs", {}), self._writes.place_to_keep).items():
+        emptied = self._position.logs.fill(self._saved.get("logs", {}), self._writes.place_to_keep, self._engine.group)
+        for path, fate in emptied.items():
             detail = f"has been emptied by the script, and starts anew; {fate}"
             self._changes[Change("file", path, "", detail)] = _Weight(warns=True)
         if not self._position.loaded:

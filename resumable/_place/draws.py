@@ -2,6 +2,7 @@
 
 The report names one that is sure. A condition such as `if args.resume` has another outcome in the saved run than in the
 resumed one, so a checkpoint only notes that there may be a draw, and the first step after its load looks again.
+So it does for an `eval()` that no `train()` takes back.
 """
 
 from __future__ import annotations
@@ -13,16 +14,18 @@ from torch import nn
 from .._code.caches import RANDOM_LAYER
 from .._code.flow import flow_of
 from .._code.functions import functions_of
+from .._compat.modules import is_module
 from .._errors import warn
 from .._frames import users_frames
 from .._frames.deeds import Deed
 from .._frames.iteration import Approach, loads_before
 from .._frames.origins import loops_around
 from .._graph.classes import is_users
+from .._graph.differences import MODE
 from .._kinds import Registry
 from .._report import Change, summarize
 from .modes import layers_of, modes_of, modes_set_by
-from .repeated import Restart, asks_for_its_mode, seeds
+from .repeated import Restart, asks_for_its_mode, mode_set_by, seeds
 from .skipped import Use, line_of, loads
 
 _DROP_RATES = ("p", "dropout", "drop_prob", "attention_dropout")
@@ -44,13 +47,29 @@ def draws_on(approach: Approach, restart: Restart) -> list[Use]:
     return [use for use in dict.fromkeys(found) if use.place not in headers]
 
 
+def evaluations_on(approach: Approach, restart: Restart, *, training: bool) -> list[Use]:
+    """The calls of `eval()` on a model whose mode matters, and which is now in this mode."""
+    found = []
+    for frame, at, deed in approach.once:
+        model = deed.subject.value
+        if mode_set_by(deed) is False and is_module(model) and model.training is training:
+            name = restart.baseline.name_of(model, MODE) if any(map(asks_for_its_mode, layers_of(model))) else None
+            found += [Use(name, line_of(frame, at), False)] if name else []
+    return found
+
+
 def warn_of_draws(suspects: Collection[str], registry: Registry) -> None:
-    """At the first step after a load. `suspects` are the generators that the checkpoint has noted."""
+    """At the first step after a load. `suspects` are the names that the checkpoint has noted."""
     if not loads_before(frames := users_frames(), loads):
         return
     restart = Restart(frames, registry, ends_a_step=True)
-    uses = (use for use in draws_on(restart.past_approach, restart) if use.entry in suspects)
-    if found := [Change("drawn", name, "", f"may have been moved on or seeded at {at}") for name, at, _ in uses]:
+    past = restart.past_approach
+    uses = {
+        "moved on or seeded": draws_on(past, restart),
+        "switched off": evaluations_on(past, restart, training=False),
+    }
+    details = ((name, f"may have been {done} at {at}") for done, some in uses.items() for name, at, _ in some)
+    if found := [Change("drawn", name, "", detail) for name, detail in details if name in suspects]:
         warn(
             f"This run may go on differently, because of the code between the load and the loop:\n{summarize(found)}\n"
             "Move that before the load, or put it under `if not report.found:`."

@@ -21,7 +21,7 @@ from .._kinds import Registry
 from .._loader import is_inside_an_epoch
 from .._plan.plan import Plan
 from .._report import Kind
-from .draws import draws_on, warn_of_draws
+from .draws import draws_on, evaluations_on, warn_of_draws
 from .modes import lost_modes, modes_of
 from .repeated import GRADIENTS, Restart, without_idle_clearings
 from .skipped import UNKNOWN_CODE, Use, loads
@@ -55,12 +55,13 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
     """`modes` are the modules' before training. `foreseen` is what an earlier step has found to be repeated."""
     possible_draws = draws_on(restart.any_approach, restart)
     drawn = draws_on(restart.sure_approach, restart) if possible_draws else []
+    undecided = [use for use in possible_draws if all(use.entry != it.entry for it in drawn)]
     found = {
         "skipped": restart.skipped_uses(),
         "repeated": restart.repeated_uses() or foreseen,
         "modes": lost_modes(restart, baseline, modes),
         "drawn": drawn,
-        _MAY_BE_DRAWN: [use for use in possible_draws if all(use.entry != it.entry for it in drawn)],
+        _MAY_BE_DRAWN: [*undecided, *evaluations_on(restart.any_approach, restart, training=True)],
         "lagging": restart.lagging_counters(),
     }
     return {note: [list(use) for use in uses] for note, uses in found.items() if uses}

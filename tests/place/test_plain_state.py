@@ -162,13 +162,16 @@ def test_one_that_does_not_is_silent(case, way, tmp_path):
 LOAD = "state.load(folder / 'a')"
 OWNER = f"""
 class Owner:
-    def __init__(self, state):
+    def __init__(self, state, at_once=True):
         self.state, self.head = state, nn.Linear(2, 2)
+        if at_once: self.restore()
+    def restore(self):
         if folder.exists(): self.{LOAD}
 """
 DRAWN_UNDER_A_CONDITION = {
     "on the report": {"after": "if report.found: validate()"},
     "on a flag": {"setup": "resumes = folder.exists()", "after": "if resumes: validate()"},
+    "an eval that stays": {"after": "if report.found: model.eval()"},
     "on a call": {"after": "if len(loader) > 1: validate()"},
     "in a function": {"setup": "def look(at):\n  if at: validate()", "after": "look(state.epoch)"},
 }
@@ -188,6 +191,7 @@ def test_the_first_step_warns_of_a_draw_under_a_condition(case, way, tmp_path):
         (f"def restore():\n  if folder.exists(): {LOAD}; validate()\nrestore()", True),
         (f"{OWNER}\nowner = Owner(state); validate()", True),
         (f"{OWNER}\nowner = Owner(state)", False),
+        (f"{OWNER}\nowner = Owner(state, False)\nowner.restore()\nvalidate()", True),
         (f"if folder.exists(): {LOAD}\nelse: validate()", False),
         (f"try: {LOAD}\nexcept OSError: validate()", False),
         (f"def restore():\n  validate()\n  if folder.exists(): {LOAD}\n  else: validate()\nrestore()", False),

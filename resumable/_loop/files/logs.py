@@ -9,6 +9,7 @@ earlier checkpoint too.
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, suppress
@@ -19,7 +20,7 @@ from pathlib import Path
 import psutil
 from xxhash import xxh3_128_digest
 
-from ..._distributed.group import world
+from ..._distributed.group import Group, world
 from ..._storage import Location
 from ..._storage.disk import NO_ROOM
 from .handles import identity_of, key_of_path, standard_streams
@@ -53,7 +54,7 @@ class Logs:
         self._copies = location.child(_COPIES)
         self._logs = {key_of_path(it.name): _Log(os.path.abspath(it.name), it) for it in open_writers()}
         others, texts = {*standard_streams(), *(identity_of(it.path) for it in self._logs.values())}, cache(texts)
-        started_at = psutil.Process().create_time()
+        started_at = _start_of_the_process()
         for path in (path for path, at in times_around(folders_around(location)).items() if at >= started_at):
             with suppress(OSError):
                 if os.path.isfile(path) and identity_of(path) not in others and is_spelled_by(path, texts()):
@@ -94,31 +95,38 @@ class Logs:
             with closing(self._piece(key, number).open()) as source:
                 yield source.read(0, min(source.size, length - start))
 
-    def fill(self, lengths: Mapping[str, int], place_to_keep: Callable[[str], Path]) -> dict[str, str]:
-        """Gives by path what has become of those that start anew."""
-        emptied = {}
-        for key, log in ((key, log) for key, log in self._logs.items() if key in lengths):
-            writer, length = log.writer, lengths[key]
-            if writer is not None and writer.is_an_archive:
-                emptied[log.path] = self._set_aside(key, length, place_to_keep(log.path))
-            elif (os.path.getsize(log.path) if writer is None else writer.position) >= length:
-                continue
-            elif not self._has_copy(key, length):
-                emptied[log.path] = self._missing
-            elif writer is None:
-                self._put_in_front(key, log, length)
-            elif writer.has_emptied_it or self._goes_on_from(key, log, length):
-                writer.start_with(self._pieces(key, length))
-            else:
-                emptied[log.path] = self._set_aside(key, length, place_to_keep(log.path))
-        return emptied
+    def fill(self, lengths: Mapping[str, int], place_to_keep: Callable[[str], Path], group: Group) -> dict[str, str]:
+        """On all ranks. Gives by path what has become of the logs that start anew.
 
-    @property
-    def _missing(self) -> str:
-        return f"its copy is missing from {self._copies}"
+        Several may take one file for theirs. So whoever has it open fills it first, then rank 0, and then the others.
+        """
+        fates = dict[str, str | None]()
 
-    def _has_copy(self, key: str, length: int) -> bool:
-        return all(self._piece(key, number).exists() for number in range(-(-length // _PIECE)))
+        def take(turn: int) -> None:
+            for key, log in self._logs.items():
+                if key in lengths and turn == (0 if log.writer else 1 if group.rank == 0 else 2):
+                    fates[log.path] = self._fill(key, log, lengths[key], place_to_keep)
+
+        for turn in range(3):
+            group.agree(partial(take, turn))
+        return {path: fate for path, fate in fates.items() if fate}
+
+    def _fill(self, key: str, log: _Log, length: int, place_to_keep: Callable[[str], Path]) -> str | None:
+        writer = log.writer
+        is_an_archive = writer is not None and writer.is_an_archive
+        if not is_an_archive and (writer.position if writer else os.path.getsize(log.path)) >= length:
+            return None
+        if not all(self._piece(key, number).exists() for number in range(-(-length // _PIECE))):
+            return f"its copy is missing from {self._copies}"
+        if writer is None:
+            self._put_in_front(key, log, length)
+        elif not is_an_archive and (writer.has_emptied_it or self._goes_on_from(key, log, length)):
+            writer.start_with(self._pieces(key, length))
+        else:
+            with open(kept := place_to_keep(log.path), "wb") as file:
+                file.writelines(self._pieces(key, length))
+            return f"what its writer had put on disk by the stop is in {kept}"
+        return None
 
     def _goes_on_from(self, key: str, log: _Log, length: int) -> bool:
         """Whether the copy begins with all that the file holds now."""
@@ -133,9 +141,8 @@ class Logs:
             file.write(news)
         log.head = 0, digest_of(log.path, 0)
 
-    def _set_aside(self, key: str, length: int, kept: Path) -> str:
-        if not self._has_copy(key, length):
-            return self._missing
-        with open(kept, "wb") as file:
-            file.writelines(self._pieces(key, length))
-        return f"what its writer had put on disk by the stop is in {kept}"
+
+def _start_of_the_process() -> float:
+    with suppress(psutil.Error, OSError):  # Some containers hide it.
+        return float(psutil.Process().create_time())
+    return math.inf
