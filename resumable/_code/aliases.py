@@ -15,8 +15,8 @@ from .stack import Expression, stacks_of
 from .writes import ADDS, COLLECTS, REMOVES, reads, works_in_place, writes_in
 
 _PARTS = (Effect.ATTRIBUTE, Effect.ITEM, Effect.UNPACK)
-# The methods that give a part of their object, or the same memory.
-_PICKING = ("get", "setdefault", "values", "items")
+_PICKING = ("get", "setdefault", "values", "items")  # The methods that give a part of their object.
+# With those that may give the same memory.
 _SHARING = (
     *_PICKING,
     *("detach", "numpy", "to", "cpu", "cuda", "float", "half", "contiguous"),

@@ -89,7 +89,7 @@ class Resume:
         self.found = report.found
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
-        self._position.later_files.find(self._saved)
+        self._position.later_files.find(self._saved, self._script.texts)
         emptied = self._position.logs.fill(self._saved.get("logs", {}), self._writes.place_to_keep, self._engine.group)
         for path, fate in emptied.items():
             detail = f"has been emptied by the script, and starts anew; {fate}"

@@ -1,8 +1,9 @@
 """What the killed run did to its files after its last save.
 
 A file that it wrote then is of a later step, and reading it back spoils the resume. It is known by its name: training
-had written one before that differs at most in its numbers. What the killed run removed, or a folder that it made, is no
-error when the resumed run does so again.
+had written one before that differs at most in its numbers, or it is one for weights that the script spells.
+
+What the killed run removed, or a folder that it made, is no error when the resumed run does so again.
 """
 
 from __future__ import annotations
@@ -13,19 +14,21 @@ import re
 import struct
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ..._storage import Location
 from .handles import key_of_path
-from .nearby import finished_among, folders_around, is_in_a_cache, times_around
+from .nearby import finished_among, folders_around, is_in_a_cache, is_spelled_by, start_of_the_process, times_around
 from .writers import Forgiving
 
 # Of Linux's inotify. A reader that only maps a file shows by closing it.
 _READ, _MODIFIED, _CLOSED_UNWRITTEN, _ONLY_ONCE = 0x1, 0x2, 0x10, 0x8000_0000
 _EVENT = struct.Struct("iIII")  # The watch and what has happened come first.
 _TO_LOOK_AT = re.compile(r"\.(png|jpe?g|gif|svg|pdf|html|wav|mp4)$")  # A person opens these while the run goes on.
+_OF_WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors)$")
 _SAVES_TO_CATCH_UP = 3  # A kill comes before the next save is whole.
 
 
@@ -42,17 +45,16 @@ class LaterFiles:
         self._forgiving: Forgiving | None = None
         self._saves = 0
 
-    def find(self, saved: Mapping[str, Any]) -> None:
-        """After the first load."""
-        if not (stored := saved.get("files", {})).get("patterns"):
+    def find(self, saved: Mapping[str, Any], texts: Callable[[], Collection[str]]) -> None:
+        """After the first load. `texts` gives those that the script holds."""
+        if not (stored := saved.get("files")):
             return
         self._patterns, self._written, later = (set(stored[part]) for part in ("patterns", "written", "later"))
         times = times_around(self._around)
-        found = finished_among(
-            path
-            for path, written_at in times.items()
-            if key_of_path(path) in later or (written_at >= saved["time"] and self._is_trainings(path))
-        )
+        since = {path: at for path, at in times.items() if at >= saved["time"]}
+        weights = [path for path, at in since.items() if _OF_WEIGHTS.search(path) and at < start_of_the_process()]
+        own = [*filter(self._is_trainings, since), *filter(partial(is_spelled_by, texts=weights and texts()), weights)]
+        found = finished_among(dict.fromkeys([*own, *(path for path in times if key_of_path(path) in later)]))
         self.paths = [path for path in found if os.path.isfile(path) and not _TO_LOOK_AT.search(path)]
         made = set(map(key_of_path, filter(os.path.isdir, found))) - self._written
         self._done = {*stored["done"], *made, *self._written.difference(map(key_of_path, times))}

@@ -9,7 +9,6 @@ earlier checkpoint too.
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, suppress
@@ -17,7 +16,6 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-import psutil
 from xxhash import xxh3_128_digest
 
 from ..._distributed.group import Group, world
@@ -25,7 +23,7 @@ from ..._storage import Location
 from ..._storage.disk import NO_ROOM
 from .handles import identity_of, key_of_path, standard_streams
 from .journal import digest_of
-from .nearby import folders_around, is_spelled_by, times_around
+from .nearby import folders_around, is_spelled_by, start_of_the_process, times_around
 from .overwriting import Writer, open_writers
 
 _COPIES = ".logs"
@@ -54,7 +52,7 @@ class Logs:
         self._copies = location.child(_COPIES)
         self._logs = {key_of_path(it.name): _Log(os.path.abspath(it.name), it) for it in open_writers()}
         others, texts = {*standard_streams(), *(identity_of(it.path) for it in self._logs.values())}, cache(texts)
-        started_at = _start_of_the_process()
+        started_at = start_of_the_process()
         for path in (path for path, at in times_around(folders_around(location)).items() if at >= started_at):
             with suppress(OSError):
                 if os.path.isfile(path) and identity_of(path) not in others and is_spelled_by(path, texts()):
@@ -140,9 +138,3 @@ class Logs:
             file.writelines(self._pieces(key, length))
             file.write(news)
         log.head = 0, digest_of(log.path, 0)
-
-
-def _start_of_the_process() -> float:
-    with suppress(psutil.Error, OSError):  # Some containers hide it.
-        return float(psutil.Process().create_time())
-    return math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections import deque
@@ -9,6 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+
+import psutil
 
 from ..._storage import LocalPath, Location
 from .handles import all_open, identity_of
@@ -21,6 +24,12 @@ _MOST_SEARCHED = 1000  # Of the files and folders around the run.
 
 def folders_around(location: Location) -> list[Path]:
     return [*([Path(location.identity).parent] if isinstance(location, LocalPath) else []), Path.cwd().resolve()]
+
+
+def start_of_the_process() -> float:
+    with suppress(psutil.Error, OSError):  # Some containers hide it.
+        return float(psutil.Process().create_time())
+    return math.inf
 
 
 def times_around(folders: Iterable[Path]) -> dict[str, float]:

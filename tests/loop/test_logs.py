@@ -1,0 +1,164 @@
+"""The logs that each start of a script empties."""
+
+import gzip
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+
+from .scripts import start
+
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
+LOG = """
+file = open("log.csv", "w")
+file.write("époque\\n")
+for epoch in loop(range(3), RUN):
+    for i in loop(range(2)):
+        loss = learn()
+    file.write(f"{epoch},{loss}\\n")
+file.close()
+"""
+
+
+@pytest.mark.parametrize("kill_at", [4, 5, None])
+def test_a_log_that_each_start_empties_is_filled_again(kill_at, tmp_path):
+    start(LOG, tmp_path / "unbroken")
+    whole = (tmp_path / "log.csv").read_bytes()
+    for _ in range(2):
+        start(LOG, tmp_path / "run", kill_at)
+    assert not start(LOG, tmp_path / "run").warnings and (tmp_path / "log.csv").read_bytes() == whole
+
+
+HOLDERS = {
+    "a logging handler": (
+        "logger = logging.Logger('own'); logger.addHandler(logging.FileHandler('log.csv', 'w'))",
+        "logger.error",
+    ),
+    "a writer": ("rows = csv.writer(open('log.csv', 'w+', 1))", "rows.writerow"),
+    "a wrapper": (
+        "files = {'log': io.TextIOWrapper(open('log.csv', 'wb', 0), write_through=True)}",
+        "files['log'].write",
+    ),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_whoever_holds_it(holder, tmp_path):
+    script = "import csv, io, logging\n{}\nfor i in loop(range(4), RUN): learn(); {}(str(i))".format(*HOLDERS[holder])
+    start(script, tmp_path / "run", kill_at=3)
+    assert not start(script, tmp_path / "run").warnings
+    assert "".join((tmp_path / "log.csv").read_text().split()) == "0123"
+
+
+def test_a_file_that_is_opened_to_be_edited_keeps_what_the_user_has_put_in(tmp_path):
+    script = "notes = open('notes.txt', 'r+')\nfor i in loop(range(4), RUN): learn()\nnotes.close()"
+    (tmp_path / "notes.txt").write_text("old")
+    start(script, tmp_path / "run", kill_at=3)
+    (tmp_path / "notes.txt").write_text("new")
+    assert not start(script, tmp_path / "run").warnings and (tmp_path / "notes.txt").read_text() == "new"
+
+
+@pytest.mark.parametrize("mode", ["'wb'", "'w+b'", "'wb', 0"])
+def test_a_binary_one_too(mode, tmp_path):
+    script = f"f = open('log', {mode}); f.write(b'top')\nfor i in loop(range(4), RUN): learn(); f.write(b'%d' % i)"
+    start(script, tmp_path / "run", kill_at=3)
+    resumed = start(script + "\nf.close()", tmp_path / "run")
+    assert not resumed.warnings and (tmp_path / "log").read_bytes() == b"top0123"
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_of_any_size_and_wherever_the_run_is(scheme, tmp_path):
+    script = "with open('log', 'w') as file:\n  for i in loop(range(4), RUN): learn(); file.write(str(i) * 3_000_000)"
+    for _ in range(2):
+        start(script, f"{scheme}{tmp_path}/run", kill_at=2)
+    (tmp_path / "log").unlink()  # As on another machine.
+    assert not start(script, f"{scheme}{tmp_path}/run").warnings
+    assert (tmp_path / "log").read_text() == "".join(str(i) * 3_000_000 for i in range(4))
+
+
+def test_a_save_copies_only_the_end_of_a_long_log(tmp_path):
+    script = """
+    import os
+    with open("log", "w") as file:
+        for i in loop(range(4), RUN):
+            file.write("a" * 5_000_000 if i == 0 else "b")
+            pieces = sorted(os.scandir(tick.folder + "/.logs"), key=str) if i else ()
+            log.append([it.inode() for it in pieces if it.stat().st_size > 500_000])
+    """
+    _, (first, last), (first_again, last_again), _ = start(script, tmp_path / "run").result[0]
+    assert first == first_again and last != last_again
+
+
+def kept_file(warning):
+    return Path(warning.rpartition("by the stop is in ")[2])
+
+
+def test_an_archive_starts_anew_and_what_it_held_is_kept(tmp_path):
+    script = """
+    import gzip
+    with gzip.open("log.gz", "wt") as file:
+        for i in loop(range(4), RUN):
+            learn()
+            print(i, file=file)
+    """
+    start(script, tmp_path / "run", kill_at=3)
+    (warning,) = start(script, tmp_path / "run").warnings
+    assert zlib.decompressobj(wbits=31).decompress(kept_file(warning).read_bytes()) == b"0\n1\n"
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"2\n3\n"
+
+
+def test_a_binary_file_that_the_user_has_edited_is_not_overwritten(tmp_path):
+    script = "with open('log', 'r+b', 0) as f:\n  f.read()\n  for i in loop(range(4), RUN): learn(); f.write(b'%d' % i)"
+    (tmp_path / "log").write_bytes(b"old")
+    start(script, tmp_path / "run", kill_at=3)
+    (tmp_path / "log").write_bytes(b"new")
+    (warning,) = start(script, tmp_path / "run").warnings
+    assert (tmp_path / "log").read_bytes() == b"new23" and kept_file(warning).read_bytes() == b"old01"
+
+
+HEADED = """
+import os
+name, seed = "loss", 7
+os.makedirs("out", exist_ok=True)
+with open({0}, "w") as file: file.write("top\\n")
+for i in loop(range(4), RUN):
+    learn()
+    with open({0}, "a") as file: file.write(f"{{i}}\\n")
+"""
+
+
+@pytest.mark.parametrize("path", ["'out/loss_7.log'", "os.path.join('out', f'{name}_{seed}.log')"])
+def test_a_log_whose_header_each_start_writes_anew_is_filled_too(path, tmp_path):
+    for kill_at in (2, 2, None, None):
+        assert not start(HEADED.format(path), tmp_path / "run", kill_at).warnings
+    assert (tmp_path / "out" / "loss_7.log").read_text().split() == ["top", *"0123"]
+
+
+def test_but_not_that_of_another_run_beside_it(tmp_path):
+    other, script = tmp_path / "loss_8.log", HEADED.format("f'{name}_{seed}.log'")
+    other.write_text("top\n")
+    growing = "    with open(min(set(os.listdir()) - {'loss_7.log'}), 'a') as file: file.write('x')"
+    start(script + growing, tmp_path / "run", kill_at=3)
+    assert other.read_text() == "top\nxx"
+    other.write_text("top\n")
+    start(script, tmp_path / "run")
+    assert other.read_text() == "top\n"
+
+
+def test_a_file_that_is_rewritten_in_place_is_not_named(tmp_path):
+    script = """
+    with open("status", "w") as file:
+        for i in loop(range(4), RUN):
+            learn()
+            file.seek(0); file.write("x" * (9 - i)); file.truncate()
+    """
+    start(script, tmp_path / "run", kill_at=3)
+    max((tmp_path / "run").glob("ckpt-*")).unlink()  # As if its write had been cut short.
+    assert not start(script, tmp_path / "run").warnings and (tmp_path / "status").read_text() == "x" * 6
+
+
+def test_a_log_whose_copy_is_gone_is_named(tmp_path):
+    start(LOG, tmp_path / "run", kill_at=4)
+    shutil.rmtree(tmp_path / "run" / ".logs")
+    assert "log.csv: has been emptied by the script" in start(LOG, tmp_path / "run").warnings[0]
