@@ -13,7 +13,7 @@ from .._graph import Claims
 from .._kinds.tracker import Variables
 from .._loader import ResumableLoader
 from .._storage import Location
-from .files import LaterFiles, Logs, lengths_of
+from .files import LaterFiles, Logs, folders_around, lengths_of, times_around
 from .passes import Pass
 from .rereading import Reread
 from .script import POSITION, Script
@@ -41,13 +41,15 @@ class Position:
         engine.registry.set(POSITION, self)
         self._claim()
         engine.registry.watch(Variables(self._read, self._write))
+        self._around = folders_around(location)
         self.later_files, self.logs = LaterFiles(location), Logs(location, script.texts)
 
     def release(self) -> None:
         """End the cycles of references, so that the script's objects go when the script lets go of them."""
         self._engine.registry.tracker.variables = None
         self.later_files.end()
-        del self._engine, self._script
+        self.logs.end()
+        del self._engine, self._script, self.logs
 
     def state_dict(self) -> dict[str, Any]:
         if self._captured is None:  # A load is asking what it looks like.
@@ -66,8 +68,9 @@ class Position:
 
     def _of_files(self) -> dict[str, Any]:
         """What a resume goes by as it puts the script's files back."""
-        lengths, logs = lengths_of(self._script.held()), self.logs.save()
-        return {"lengths": lengths, "logs": logs, "files": self.later_files.stored(), "time": time.time()}
+        lengths, nearby = lengths_of(self._script.held()), times_around(self._around)
+        logs, files = self.logs.save(nearby), self.later_files.stored(nearby)
+        return {"lengths": lengths, "logs": logs, "files": files, "time": time.time()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state or self.loaded

@@ -29,7 +29,7 @@ from .._plan.plan import Plan
 from .._plan.problems import argument
 from .._report import Change, Kind, LoadReport, abridge, brief, summarize
 from .breaks import Exit
-from .files import RepeatedWrites
+from .files import NotPutBack, RepeatedWrites
 from .marks import Mark, Path, Rewind, is_data
 from .passes import Pass
 from .position import VERSION, Position
@@ -90,10 +90,8 @@ class Resume:
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
         self._position.later_files.find(self._saved, self._script.texts)
-        emptied = self._position.logs.fill(self._saved.get("logs", {}), self._writes.place_to_keep, self._engine.group)
-        for path, fate in emptied.items():
-            detail = f"has been emptied by the script, and starts anew; {fate}"
-            self._changes[Change("file", path, "", detail)] = _Weight(warns=True)
+        logs = self._saved.get("logs", {})
+        self._note_files(self._position.logs.fill(logs, self._writes.place_to_keep, self._engine.group))
         if not self._position.loaded:
             self.is_over = True
             return True
@@ -197,7 +195,10 @@ class Resume:
         return not same_leaf(was, now) and (is_setting(was) or not is_setting(now))
 
     def _take_back_writes(self) -> None:
-        for left in self._writes.take_back(self._saved.get("time", math.inf), self._saved.get("lengths", {})):
+        self._note_files(self._writes.take_back(self._saved.get("time", math.inf), self._saved.get("lengths", {})))
+
+    def _note_files(self, files: list[NotPutBack]) -> None:
+        for left in files:
             self._changes[Change("file", left.path, "", left.why)] = _Weight(warns=left.is_loss)
 
     def _goes_on(self, ending: Mapping[str, Any], exits: list[Exit]) -> bool:
@@ -224,8 +225,9 @@ class Resume:
         if self.is_rerun:
             self._position.store_whole(self._changed_roots)
         later = self._position.later_files  # What the repeated statements have read of them is taken back by now.
+        as_saved = {*self._writes.lent, *self._position.logs.filled}
         later.forgive()
-        for path in later.watch(path for path in later.paths if path not in self._writes.lent):
+        for path in later.watch(path for path in later.paths if path not in as_saved):
             detail = "is of a later step than the checkpoint, and this system cannot tell whether it is read back"
             self._changes[Change("file", path, "", detail)] = _Weight()
         self._changes, self._rewound, self._made = self._provisional | self._changes, [], {}

@@ -104,7 +104,7 @@ def test_so_are_weights_that_the_killed_run_was_the_first_to_write(tmp_path):
     """
     (tmp_path / "train.py").write_text(HEAD + textwrap.dedent(body))
     subprocess.run([sys.executable, "train.py"], check=True)
-    time.sleep(1)  # The system gives a process's start only to the second.
+    time.sleep(0.05)
     again = subprocess.run([sys.executable, "train.py"], check=True, capture_output=True, text=True)
     assert "best.pt: was written after the save" in again.stderr
 

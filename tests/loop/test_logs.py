@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .scripts import start
+from .scripts import assert_survives_every_kill, start
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 LOG = """
@@ -135,6 +135,52 @@ def test_a_log_whose_header_each_start_writes_anew_is_filled_too(path, tmp_path)
     assert (tmp_path / "out" / "loss_7.log").read_text().split() == ["top", *"0123"]
 
 
+@pytest.mark.parametrize(
+    "top",
+    [
+        "with open('out.csv', 'w') as file: print(len(os.listdir()), time.time(), file=file)",
+        "if os.path.exists('out.csv'): os.remove('out.csv')",
+    ],
+)
+def test_or_whose_header_differs_or_that_each_start_removes(top, tmp_path):
+    script = f"""
+    import os
+    {top}
+    for i in loop(range(4), RUN):
+        learn()
+        with open("out.csv", "a") as file: print(i, file=file)
+    """
+    for kill_at in (2, 2, None, None):
+        assert not start(script, tmp_path / "run", kill_at).warnings
+    assert (tmp_path / "out.csv").read_text().splitlines()["time" in top :] == [*"0123"]
+
+
+def test_a_log_that_the_user_has_edited_stays_so(tmp_path):
+    script = """
+    with open("out.csv", "a") as file: print("start", file=file)
+    for i in loop(range(6), RUN):
+        learn()
+        with open("out.csv", "a") as file: print("row", i, file=file)
+    """
+    start(script, tmp_path / "run", kill_at=6)
+    (tmp_path / "out.csv").write_text("mine\n")
+    start(script, tmp_path / "run")
+    assert (tmp_path / "out.csv").read_text() == "mine\nstart\nrow 5\n"
+
+
+def test_the_best_weights_that_each_start_overwrites_come_back(tmp_path):
+    script = """
+    torch.save(model.state_dict(), "best.pt")
+    for i in loop(range(6), RUN):
+        learn()
+        if i < 3: torch.save(model.state_dict(), "best.pt")
+        if i == 4: model.load_state_dict(torch.load("best.pt"))
+    model.load_state_dict(torch.load("best.pt"))
+    """
+    assert_survives_every_kill(script, tmp_path)
+    assert len(list((tmp_path / "killed" / ".logs").glob("*-*-?*-0"))) == 2
+
+
 def test_but_not_that_of_another_run_beside_it(tmp_path):
     other, script = tmp_path / "loss_8.log", HEADED.format("f'{name}_{seed}.log'")
     other.write_text("top\n")
@@ -161,4 +207,4 @@ def test_a_file_that_is_rewritten_in_place_is_not_named(tmp_path):
 def test_a_log_whose_copy_is_gone_is_named(tmp_path):
     start(LOG, tmp_path / "run", kill_at=4)
     shutil.rmtree(tmp_path / "run" / ".logs")
-    assert "log.csv: has been emptied by the script" in start(LOG, tmp_path / "run").warnings[0]
+    assert "log.csv: has been reset by the script" in start(LOG, tmp_path / "run").warnings[0]

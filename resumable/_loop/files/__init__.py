@@ -3,6 +3,7 @@
 from .handles import lengths_of
 from .later import LaterFiles
 from .logs import Logs
-from .repeat import RepeatedWrites
+from .nearby import folders_around, times_around
+from .repeat import NotPutBack, RepeatedWrites
 
-__all__ = ["LaterFiles", "Logs", "RepeatedWrites", "lengths_of"]
+__all__ = ["LaterFiles", "Logs", "NotPutBack", "RepeatedWrites", "folders_around", "lengths_of", "times_around"]

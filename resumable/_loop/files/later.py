@@ -64,14 +64,13 @@ class LaterFiles:
         is_alike = _pattern_of(path) in self._patterns and not is_in_a_cache(path, self._around)
         return is_alike or key_of_path(path) in self._written
 
-    def stored(self) -> dict[str, list[str]]:
-        """At a save."""
+    def stored(self, times: Mapping[str, float]) -> dict[str, list[str]]:
+        """At a save. `times` are those of the files around the run."""
         self._saves += 1
         if self._saves == _SAVES_TO_CATCH_UP:
             self._done.clear()
             self._end_forgiving()
-        times = times_around(self._around).items()
-        own = (path for path, at in times if at >= self._began_at or key_of_path(path) in self._written)
+        own = (path for path, at in times.items() if at >= self._began_at or key_of_path(path) in self._written)
         written = finished_among(own)
         self._written = set(map(key_of_path, written))
         self._patterns.update(map(_pattern_of, written))

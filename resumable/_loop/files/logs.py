@@ -1,140 +1,190 @@
-"""A script that begins a log above its loop empties it at each start. A save keeps a copy to fill it from.
+"""The files that a script begins above its loop, and so resets at each start. A save keeps copies to fill them from.
 
-Such a log is open for writing as the loop begins. Or this process has written it by then, under a name that the script
-spells, and it has grown since.
+Such a file is open for writing as the loop begins. Or it is near, the script spells its name, and one of these holds:
 
-The copy is in pieces, of which a save writes only those that have changed. A log only grows, so it serves every
-earlier checkpoint too.
+- This process had written it before the loop, and training has changed it since.
+- It is a text log that was not there before the loop, so the script may remove it at each start.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, suppress
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-from xxhash import xxh3_128_digest
+from typing_extensions import TypedDict
+from xxhash import xxh3_64_hexdigest
 
-from ..._distributed.group import Group, world
+from ..._distributed.group import Group
 from ..._storage import Location
-from ..._storage.disk import NO_ROOM
+from .copies import Copy
 from .handles import identity_of, key_of_path, standard_streams
-from .journal import digest_of
+from .journal import version_at
 from .nearby import folders_around, is_spelled_by, start_of_the_process, times_around
 from .overwriting import Writer, open_writers
+from .repeat import NotPutBack
 
-_COPIES = ".logs"
-_PIECE = 4 << 20
-_HEAD = 64 << 10  # By which a log that has grown is told from a file that was replaced.
+_TEXT_LOG = re.compile(r"\.(csv|tsv|txt|log|jsonl)$")
+_ANEW = "has been reset by the script, and starts anew"
+_HEAD = 64 << 10  # By so much of its start, a file that has grown is told from one that was replaced.
+# By a run's folder, the times of the files as its loop ended. A notebook starts its script again in the same process.
+_as_left: dict[object, dict[str, float]] = {}
+PlaceToKeep = Callable[[str], Path]
+
+
+class Record(TypedDict):
+    """What a checkpoint holds of one file."""
+
+    length: int
+    edition: str  # Of its copy. Empty for a file that has only grown.
+    header_lines: int  # How many a start writes above the loop.
+    header: str  # Their digest.
 
 
 @dataclass
 class _Log:
     path: str
+    copy: Copy
     writer: Writer | None = None  # If it is open, and not to append.
-    head: tuple[int, str] = (0, "")  # Otherwise its length and its digest as the loop began.
-    copied: dict[int, bytes] = field(default_factory=dict)  # By number, the digest of each piece.
-
-    @property
-    def is_kept(self) -> bool:
-        length, digest = self.head
-        is_longer = os.path.getsize(self.path) > length
-        return self.writer is not None or (is_longer and digest_of(self.path, min(length, _HEAD)) == digest)
+    head: bytes = b""  # Otherwise how it began as the loop did.
+    version: list[int] = field(default_factory=list)  # When `record` was last true of it.
+    record: Record | None = None
 
 
 class Logs:
     """`texts` gives those that the script holds."""
 
     def __init__(self, location: Location, texts: Callable[[], Collection[str]]) -> None:
-        self._copies = location.child(_COPIES)
-        self._logs = {key_of_path(it.name): _Log(os.path.abspath(it.name), it) for it in open_writers()}
-        others, texts = {*standard_streams(), *(identity_of(it.path) for it in self._logs.values())}, cache(texts)
-        started_at = start_of_the_process()
-        for path in (path for path, at in times_around(folders_around(location)).items() if at >= started_at):
+        self._location, self._texts, self._cwd = location, cache(texts), os.getcwd()
+        self._around = folders_around(location)
+        self._logs: dict[str, _Log] = {}
+        self.filled: list[str] = []
+        for writer in open_writers():
+            self._add(os.path.abspath(writer.name), key_of_path(writer.name)).writer = writer
+        times = times_around(self._around)
+        started_at, left = start_of_the_process(), _as_left.get(location.identity, {})
+        self._met = set(times)
+        for path in self._own_among(path for path, at in times.items() if started_at <= at != left.get(path)):
             with suppress(OSError):
-                if os.path.isfile(path) and identity_of(path) not in others and is_spelled_by(path, texts()):
-                    head = (length := os.path.getsize(path)), digest_of(path, min(length, _HEAD))
-                    self._logs[key_of_path(os.path.relpath(path))] = _Log(path, head=head)
+                log = self._add(path)
+                log.head, log.version = _head_of(path), version_at(path)
 
-    def save(self) -> dict[str, int]:
-        """Gives their lengths."""
-        lengths = {}
-        for key, log in self._logs.items():
-            with suppress(OSError):  # A resume names a log that has no copy.
-                if log.writer is not None:
-                    log.writer.flush()
-                if log.is_kept:
-                    lengths[key] = os.path.getsize(log.path)
-                    self._copy(key, log)
-        return lengths
+    def end(self) -> None:
+        _as_left[self._location.identity] = times_around(self._around)
 
-    def _copy(self, key: str, log: _Log) -> None:
-        try:
-            with open(log.path, "rb") as file:
-                for number, piece in enumerate(iter(partial(file.read, _PIECE), b"")):
-                    if (digest := xxh3_128_digest(piece)) != log.copied.get(number):
-                        with self._piece(key, number).create(size=len(piece), durable=True) as write:
-                            write(piece)
-                        log.copied[number] = digest
-        except OSError as error:
-            while error.errno in NO_ROOM and log.copied:  # The checkpoint needs the room more.
-                self._piece(key, log.copied.popitem()[0]).remove()
-            raise
+    def _own_among(self, paths: Iterable[str]) -> list[str]:
+        taken = {*standard_streams(), *(identity_of(it.path) for it in self._logs.values())}
+        files = (path for path in paths if os.path.isfile(path) and identity_of(path) not in taken)
+        return [path for path in files if is_spelled_by(path, self._texts())]
 
-    def _piece(self, key: str, number: int) -> Location:
-        return self._copies.child(f"{key}-{world()[0]}-{number}")
+    def _add(self, path: str, key: str = "") -> _Log:
+        key = key or key_of_path(os.path.relpath(path, self._cwd))
+        self._logs[key] = _Log(path, Copy(self._location, key))
+        return self._logs[key]
 
-    def _pieces(self, key: str, length: int) -> Iterator[bytes]:
-        """A file that the script rewrites in place may have become shorter since."""
-        for number, start in enumerate(range(0, length, _PIECE)):
-            with closing(self._piece(key, number).open()) as source:
-                yield source.read(0, min(source.size, length - start))
+    def save(self, nearby: Collection[str]) -> dict[str, Record]:
+        new, self._met = set(nearby) - self._met, self._met.union(nearby)
+        for path in self._own_among(filter(_TEXT_LOG.search, new)):
+            with suppress(OSError):
+                self._add(path).copy.note_path(os.path.relpath(path, self._cwd))
+        for log in self._logs.values():
+            with suppress(OSError):  # A resume names a file that has no copy.
+                _save(log)
+        return {key: log.record for key, log in self._logs.items() if log.record}
 
-    def fill(self, lengths: Mapping[str, int], place_to_keep: Callable[[str], Path], group: Group) -> dict[str, str]:
-        """On all ranks. Gives by path what has become of the logs that start anew.
+    def fill(self, records: Mapping[str, Record], place_to_keep: PlaceToKeep, group: Group) -> list[NotPutBack]:
+        """On all ranks.
 
         Several may take one file for theirs. So whoever has it open fills it first, then rank 0, and then the others.
         """
-        fates = dict[str, str | None]()
+        found = list[NotPutBack]()
 
         def take(turn: int) -> None:
+            for key in records.keys() - self._logs.keys() if turn == 0 else ():
+                self._add_if_removed(key)
             for key, log in self._logs.items():
-                if key in lengths and turn == (0 if log.writer else 1 if group.rank == 0 else 2):
-                    fates[log.path] = self._fill(key, log, lengths[key], place_to_keep)
+                if key in records and turn == (0 if log.writer else 1 if group.rank == 0 else 2):
+                    found.extend(self._fill(log, records[key], place_to_keep))
 
         for turn in range(3):
             group.agree(partial(take, turn))
-        return {path: fate for path, fate in fates.items() if fate}
+        return found
 
-    def _fill(self, key: str, log: _Log, length: int, place_to_keep: Callable[[str], Path]) -> str | None:
-        writer = log.writer
-        is_an_archive = writer is not None and writer.is_an_archive
-        if not is_an_archive and (writer.position if writer else os.path.getsize(log.path)) >= length:
-            return None
-        if not all(self._piece(key, number).exists() for number in range(-(-length // _PIECE))):
-            return f"its copy is missing from {self._copies}"
-        if writer is None:
-            self._put_in_front(key, log, length)
-        elif not is_an_archive and (writer.has_emptied_it or self._goes_on_from(key, log, length)):
-            writer.start_with(self._pieces(key, length))
+    def _add_if_removed(self, key: str) -> None:
+        """A run's folder may come from anyone, so it can only name a log that this script spells."""
+        path = os.path.abspath(Copy(self._location, key).noted_path() or self._cwd)
+        is_gone = _TEXT_LOG.search(path) and not os.path.lexists(path) and os.path.dirname(path) in self._folders
+        if is_gone and is_spelled_by(path, self._texts()):
+            self._add(path, key)
+
+    @property
+    def _folders(self) -> set[str]:
+        return {*map(str, self._around), *filter(os.path.isdir, self._met)}
+
+    def _fill(self, log: _Log, record: Record, place_to_keep: PlaceToKeep) -> Iterator[NotPutBack]:
+        writer, pieces = log.writer, partial(log.copy.pieces, record["edition"], record["length"])
+        if not _was_reset(log, record):
+            return
+        if not log.copy.holds(record["edition"], record["length"]):
+            yield NotPutBack(log.path, f"{_ANEW}; its copy is missing from {log.copy.folder}", is_loss=True)
+        elif writer is None:
+            if log.head and _is_text(log.path) and xxh3_64_hexdigest(log.head) != record["header"]:
+                kept = shutil.copy(log.path, place_to_keep(log.path))
+                yield NotPutBack(log.path, f"is as it was at the stop; what it held here is in {kept}", is_loss=False)
+            _write(log.path, pieces())
+            log.version, log.record, log.head = version_at(log.path), record, _head_of(log.path)
+            self.filled.append(log.path)
+        elif not writer.is_an_archive and (writer.has_emptied_it or _is_start_of(log.path, pieces())):
+            writer.start_with(pieces())
         else:
-            with open(kept := place_to_keep(log.path), "wb") as file:
-                file.writelines(self._pieces(key, length))
-            return f"what its writer had put on disk by the stop is in {kept}"
-        return None
+            _write(kept := place_to_keep(log.path), pieces())
+            yield NotPutBack(log.path, f"{_ANEW}; what its writer had put on disk by the stop is in {kept}", True)
 
-    def _goes_on_from(self, key: str, log: _Log, length: int) -> bool:
-        """Whether the copy begins with all that the file holds now."""
-        with open(log.path, "rb") as now:
-            return all(piece.startswith(now.read(_PIECE)) for piece in self._pieces(key, length))
 
-    def _put_in_front(self, key: str, log: _Log, length: int) -> None:
-        """What this start has written stays, after the copy, unless the copy begins with it."""
-        news = b"" if self._goes_on_from(key, log, length) else Path(log.path).read_bytes()
-        with open(log.path, "r+b") as file:
-            file.writelines(self._pieces(key, length))
-            file.write(news)
-        log.head = 0, digest_of(log.path, 0)
+def _save(log: _Log) -> None:
+    if log.writer is not None:
+        log.writer.flush()
+    elif (version := version_at(log.path)) == log.version or not version:
+        log.record = log.record if version else None
+        return
+    before, log.version, length = log.record, version_at(log.path), os.path.getsize(log.path)
+    has_grown = _head_of(log.path).startswith(log.head) and not (before and before["edition"])
+    edition = "" if log.writer or (has_grown and _is_text(log.path)) else key_of_path(str(log.version))
+    header, lines = xxh3_64_hexdigest(log.head), log.head.count(b"\n")
+    first = before or Record(length=length, edition=edition, header_lines=lines, header=header)
+    log.record = first | {"length": length, "edition": edition}
+    log.copy.update(log.path, edition, former=before["edition"] if before else "")
+
+
+def _was_reset(log: _Log, record: Record) -> bool:
+    """A log with more than its header is one that the script adds to, or that the user has edited."""
+    if log.writer is not None:
+        return log.writer.is_an_archive or log.writer.position < record["length"]
+    if record["edition"] or not os.path.exists(log.path):
+        return True
+    return os.path.getsize(log.path) < record["length"] and _head_of(log.path).count(b"\n") <= record["header_lines"]
+
+
+def _head_of(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_HEAD)
+
+
+def _is_text(path: str) -> bool:
+    return b"\0" not in _head_of(path)
+
+
+def _is_start_of(path: str, pieces: Iterator[bytes]) -> bool:
+    with open(path, "rb") as now:
+        return all(piece.startswith(now.read(len(piece))) for piece in pieces)
+
+
+def _write(path: str | Path, pieces: Iterator[bytes]) -> None:
+    """In place, since the script may have it open to append."""
+    with open(path, "wb") as file:
+        file.writelines(pieces)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
+import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -28,7 +30,10 @@ def folders_around(location: Location) -> list[Path]:
 
 def start_of_the_process() -> float:
     with suppress(psutil.Error, OSError):  # Some containers hide it.
-        return float(psutil.Process().create_time())
+        start = float(psutil.Process().create_time())
+        if sys.platform == "linux":  # It counts from the boot, whose time it gives only to the second.
+            start += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        return start
     return math.inf
 
 
@@ -50,7 +55,7 @@ def finished_among(paths: Iterable[str]) -> list[str]:
 
 def written_since(moment: float, folders: Collection[Path]) -> list[str]:
     """Of the files outside caches."""
-    written = (path for path, time in times_around(folders).items() if time >= moment)
+    written = (path for path, at in times_around(folders).items() if at >= moment)
     return finished_among(path for path in written if os.path.isfile(path) and not is_in_a_cache(path, folders))
 
 
