@@ -155,6 +155,18 @@ def test_or_whose_header_differs_or_that_each_start_removes(top, tmp_path):
     assert (tmp_path / "out.csv").read_text().splitlines()["time" in top :] == [*"0123"]
 
 
+def test_a_flag_that_the_user_has_removed_stays_away(tmp_path):
+    script = """
+    for i in loop(range(4), RUN):
+        learn()
+        if i == 0:
+            with open("stop.txt", "w") as file: print("now", file=file)
+    """
+    start(script, tmp_path / "run", kill_at=3)
+    (tmp_path / "stop.txt").unlink()
+    assert not start(script, tmp_path / "run").warnings and not (tmp_path / "stop.txt").exists()
+
+
 def test_a_log_that_the_user_has_edited_stays_so(tmp_path):
     script = """
     with open("out.csv", "a") as file: print("start", file=file)

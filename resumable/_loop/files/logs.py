@@ -88,8 +88,9 @@ class Logs:
         return self._logs[key]
 
     def save(self, nearby: Collection[str]) -> dict[str, Record]:
-        new, self._met = set(nearby) - self._met, self._met.union(nearby)
-        for path in self._own_among(filter(_TEXT_LOG.search, new)):
+        new = [path for path in set(nearby) - self._met if _is_a_text_log(path)]
+        self._met.update(new)
+        for path in self._own_among(new):
             with suppress(OSError):
                 self._add(path).copy.note_path(os.path.relpath(path, self._cwd))
         for log in self._logs.values():
@@ -173,6 +174,13 @@ def _was_reset(log: _Log, record: Record) -> bool:
 def _head_of(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read(_HEAD)
+
+
+def _is_a_text_log(path: str) -> bool:
+    """A `.txt` of one line may be a flag, such as `stop.txt`, which must stay away once the user has removed it."""
+    with suppress(OSError):
+        return _TEXT_LOG.search(path) is not None and _head_of(path).count(b"\n") > path.endswith(".txt")
+    return False
 
 
 def _is_text(path: str) -> bool:
