@@ -1,6 +1,7 @@
 """The logs that each start of a script empties."""
 
 import gzip
+import os
 import shutil
 import zlib
 from pathlib import Path
@@ -214,6 +215,23 @@ def test_a_file_that_is_rewritten_in_place_is_not_named(tmp_path):
     start(script, tmp_path / "run", kill_at=3)
     max((tmp_path / "run").glob("ckpt-*")).unlink()  # As if its write had been cut short.
     assert not start(script, tmp_path / "run").warnings and (tmp_path / "status").read_text() == "x" * 6
+
+
+def test_a_copy_of_a_descriptor_that_the_shell_has_opened_is_left_alone(tmp_path):
+    script = "for i in loop(range(4), RUN): learn()"
+    for kill_at in (3, None):
+        descriptor = os.open("job.out", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        os.write(descriptor, b"killed" if kill_at else b"")
+        assert not start(script, tmp_path / "run", kill_at).warnings
+        os.close(descriptor)
+    assert not (tmp_path / "job.out").read_bytes()
+
+
+def test_a_save_goes_on_if_a_copy_fails_and_the_resume_names_the_log(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / ".logs").touch()
+    start(LOG, tmp_path / "run", kill_at=4)
+    assert "log.csv: has been reset by the script" in start(LOG, tmp_path / "run").warnings[0]
 
 
 def test_a_log_whose_copy_is_gone_is_named(tmp_path):

@@ -20,14 +20,14 @@ from pathlib import Path
 from typing_extensions import TypedDict
 from xxhash import xxh3_64_hexdigest
 
-from ..._distributed.group import Group
+from ..._distributed.group import Group, world
 from ..._storage import Location
 from .copies import Copy
 from .handles import identity_of, key_of_path, standard_streams
 from .journal import version_at
 from .nearby import folders_around, is_spelled_by, start_of_the_process, times_around
 from .overwriting import Writer, open_writers
-from .repeat import NotPutBack
+from .repeat import NotPutBack, is_marked_unread
 
 _TEXT_LOG = re.compile(r"\.(csv|tsv|txt|log|jsonl)$")
 _ANEW = "has been reset by the script, and starts anew"
@@ -42,6 +42,7 @@ class Record(TypedDict):
 
     length: int
     edition: str  # Of its copy. Empty for a file that has only grown.
+    is_copied: bool
     header_lines: int  # How many a start writes above the loop.
     header: str  # Their digest.
 
@@ -65,7 +66,8 @@ class Logs:
         self._logs: dict[str, _Log] = {}
         self.filled: list[str] = []
         for writer in open_writers():
-            self._add(os.path.abspath(writer.name), key_of_path(writer.name)).writer = writer
+            if writer.has_a_name or is_spelled_by(writer.path, self._texts()):
+                self._add(writer.path).writer = writer
         times = times_around(self._around)
         started_at, left = start_of_the_process(), _as_left.get(location.identity, {})
         self._met = set(times)
@@ -80,20 +82,26 @@ class Logs:
     def _own_among(self, paths: Iterable[str]) -> list[str]:
         taken = {*standard_streams(), *(identity_of(it.path) for it in self._logs.values())}
         files = (path for path in paths if os.path.isfile(path) and identity_of(path) not in taken)
-        return [path for path in files if is_spelled_by(path, self._texts())]
+        rank = world()[0]  # Rank 0 looks after those that all ranks spell.
+        own = (path for path in files if not rank or rank in map(int, re.findall(r"\d+", path.removeprefix(self._cwd))))
+        return [path for path in own if is_spelled_by(path, self._texts())]
 
-    def _add(self, path: str, key: str = "") -> _Log:
-        key = key or key_of_path(os.path.relpath(path, self._cwd))
+    def _add(self, path: str) -> _Log:
+        key = self._key_of(path)
         self._logs[key] = _Log(path, Copy(self._location, key))
         return self._logs[key]
 
+    def _key_of(self, path: str) -> str:
+        """The same where the whole folder has moved, or only the working directory."""
+        return key_of_path(os.path.relpath(path, self._cwd) if Path(path).is_relative_to(self._cwd) else path)
+
     def save(self, nearby: Collection[str]) -> dict[str, Record]:
-        new = [path for path in set(nearby) - self._met if _is_a_text_log(path)]
+        new = [path for path in set(nearby) - self._met if not is_marked_unread(path) and _is_a_text_log(path)]
         self._met.update(new)
         for path in self._own_among(new):
             with suppress(OSError):
                 self._add(path).copy.note_path(os.path.relpath(path, self._cwd))
-        for log in self._logs.values():
+        for log in (log for log in self._logs.values() if not is_marked_unread(log.path)):
             with suppress(OSError):  # A resume names a file that has no copy.
                 _save(log)
         return {key: log.record for key, log in self._logs.items() if log.record}
@@ -120,8 +128,8 @@ class Logs:
         """A run's folder may come from anyone, so it can only name a log that this script spells."""
         path = os.path.abspath(Copy(self._location, key).noted_path() or self._cwd)
         is_gone = _TEXT_LOG.search(path) and not os.path.lexists(path) and os.path.dirname(path) in self._folders
-        if is_gone and is_spelled_by(path, self._texts()):
-            self._add(path, key)
+        if is_gone and self._key_of(path) == key and is_spelled_by(path, self._texts()):
+            self._add(path)
 
     @property
     def _folders(self) -> set[str]:
@@ -130,8 +138,8 @@ class Logs:
     def _fill(self, log: _Log, record: Record, place_to_keep: PlaceToKeep) -> Iterator[NotPutBack]:
         writer, pieces = log.writer, partial(log.copy.pieces, record["edition"], record["length"])
         if not _was_reset(log, record):
-            return
-        if not log.copy.holds(record["edition"], record["length"]):
+            log.record = record
+        elif not record["is_copied"] or not log.copy.holds(record["edition"], record["length"]):
             yield NotPutBack(log.path, f"{_ANEW}; its copy is missing from {log.copy.folder}", is_loss=True)
         elif writer is None:
             if log.head and _is_text(log.path) and xxh3_64_hexdigest(log.head) != record["header"]:
@@ -153,13 +161,15 @@ def _save(log: _Log) -> None:
     elif (version := version_at(log.path)) == log.version or not version:
         log.record = log.record if version else None
         return
-    before, log.version, length = log.record, version_at(log.path), os.path.getsize(log.path)
+    before, version, length = log.record, version_at(log.path), os.path.getsize(log.path)
     has_grown = _head_of(log.path).startswith(log.head) and not (before and before["edition"])
-    edition = "" if log.writer or (has_grown and _is_text(log.path)) else key_of_path(str(log.version))
+    edition = "" if log.writer or (has_grown and _is_text(log.path)) else key_of_path(str(version))
     header, lines = xxh3_64_hexdigest(log.head), log.head.count(b"\n")
-    first = before or Record(length=length, edition=edition, header_lines=lines, header=header)
-    log.record = first | {"length": length, "edition": edition}
+    if before is not None:
+        header, lines = before["header"], before["header_lines"]
+    log.record = Record(length=length, edition=edition, is_copied=False, header_lines=lines, header=header)
     log.copy.update(log.path, edition, former=before["edition"] if before else "")
+    log.record["is_copied"], log.version = True, version
 
 
 def _was_reset(log: _Log, record: Record) -> bool:

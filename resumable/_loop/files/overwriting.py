@@ -13,7 +13,7 @@ from types import GeneratorType
 from typing import Any
 
 from ..._graph import is_users
-from .handles import Identity, identity_of, overwriting_descriptors, standard_streams
+from .handles import Identity, identity_of, overwriting_descriptors
 
 _LAYERS = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)  # The outermost last.
 _MOST_WRAPPERS = 3
@@ -24,13 +24,14 @@ class Writer:
     """`file` is Python's outermost object around the descriptor, or None if a library writes to that in C.
 
     Attributes:
+        has_a_name: Whether it was opened by its path. Otherwise it may be a copy of the standard output.
         is_an_archive: Whether a library's writer holds it, such as gzip's, which cannot go on from another's last byte.
         has_emptied_it: Whether it was surely opened with "w". A binary file does not tell "w+" from "r+".
     """
 
     def __init__(self, descriptor: int, file: Any) -> None:
-        self._descriptor, name = descriptor, getattr(file, "name", None)
-        self.name: str = name if type(name) is str else os.path.relpath(os.path.realpath(f"/dev/fd/{descriptor}"))
+        self._descriptor, self.has_a_name = descriptor, type(getattr(file, "name", None)) is str
+        self.path = os.path.abspath(file.name) if self.has_a_name else os.path.realpath(f"/dev/fd/{descriptor}")
         wrappers = [] if file is None or type(file) is io.TextIOWrapper else list(_wrappers_of(file))
         self.is_an_archive = file is None or bool(wrappers)
         self.has_emptied_it = file is not None and _mode_of(file).startswith("w")
@@ -68,15 +69,14 @@ def open_writers() -> list[Writer]:
     keys = {(number, identity_of(number)): is_read for number, is_read in overwriting_descriptors()}
     known = {key: it for key, it in _by_descriptor.items() if key in keys and (it is None or it.is_current)}
     files = [it for it in gc.get_objects() if type(it) in _LAYERS] if keys.keys() - known.keys() else []
-    streams = standard_streams()  # A library may hold a copy of one.
     for number, identity in keys.keys() - known.keys():
         own = (it for it in files if _writes_to(it, number))
         file = max(own, key=lambda it: _LAYERS.index(type(it)), default=None)
-        is_a_log = not keys[number, identity] and identity not in streams if file is None else _was_emptied(file)
+        is_a_log = not keys[number, identity] if file is None else _was_emptied(file)
         known[number, identity] = Writer(number, file) if is_a_log else None
     _by_descriptor.clear()
     _by_descriptor.update(known)
-    named = ((number, it) for (number, identity), it in known.items() if it and identity_of(it.name) == identity)
+    named = ((number, it) for (number, identity), it in known.items() if it and identity_of(it.path) == identity)
     return [it for _, it in sorted(named, key=lambda pair: -_offset_of(pair[0]))]
 
 

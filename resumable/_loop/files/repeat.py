@@ -243,14 +243,14 @@ class RepeatedWrites:
         """If the script's own file is gone, it may have been read first."""
         if not (now := version_at(path)):
             return path in self._seen
-        return now == version and os.stat(path).st_atime_ns != 0
+        return now == version and not is_marked_unread(path)
 
     def _was_used(self, former: Former) -> bool:
         """Whether it was read or taken away, or added to in the place of the killed run's."""
         if kind_at(former.path) != "file":
             return True
         if not former.is_superseded:
-            return os.stat(former.path).st_atime_ns != 0
+            return not is_marked_unread(former.path)
         length, digest = self._lent[former.path]
         is_longer = os.path.getsize(former.path) > length
         return former.kind == "file" and is_longer and digest_of(former.path, length) == digest
@@ -274,3 +274,9 @@ def _mark_unread(path: str) -> list[int]:
         os.utime(path, ns=(0, os.stat(path).st_mtime_ns))
         return version_at(path)
     return []
+
+
+def is_marked_unread(path: str) -> bool:
+    with suppress(OSError):
+        return os.stat(path).st_atime_ns == 0
+    return False
