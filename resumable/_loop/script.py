@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import PurePath
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -27,11 +27,11 @@ from .._loader import ResumableLoader
 from .._secrets import SHORTEST_SECRET, has_credential_form, hide
 from .._state import AnyState, engine_of
 from .entries import find_entries
+from .files.names import spellings
 from .marks import SHORT, Mark, Path, Rewind, apply_edits, is_data, reinstate, without
 
 POSITION = "loop"  # The entry that says where the loops stand.
 PRIME = "'"  # Follows the name of a variable where an entry has that name.
-_LONGEST_PATH = 4096
 _ENVIRONMENT = frozenset({"os", "environ", "getenv"})
 _OF_THE_STATE = frozenset({"step", "epoch", "rng", "metrics", POSITION, CHANGES})
 
@@ -174,13 +174,12 @@ class Script:
         return [variable.value for variable in self.variables(near=True).values() if variable.is_bound]
 
     def texts(self) -> set[str]:
-        """The short texts, paths and numbers in the code, in the variables and in what those reach."""
-        codes = (inner for code, _ in users_code(self.frames, self._namespaces) for inner in nested_codes(code))
-        values = [*(it for code in codes for it in code.co_consts if type(it) is str), *self.held()]
-        nodes = self._engine.registry.tracker.baseline.nodes
-        values += (it for node in nodes if node.slots is not None for it in node.slots.fields.values())
-        parts = (it for it in values if type(it) is str or issubclass(type(it), PurePath) or _is_small_number(it))
-        return {text for text in map(str, parts) if len(text) < _LONGEST_PATH}
+        """Those of which it may make a file's name: from the code, the variables and what those reach."""
+        codes = [inner for code, _ in users_code(self.frames, self._namespaces) for inner in nested_codes(code)]
+        own = ((it.bare, it.value) for it in self.variables(near=True).values())
+        tables = (node.slots.fields for node in self._engine.registry.tracker.baseline.nodes if node.slots is not None)
+        inner = ((key, it) for table in tables for key, it in table.items() if type(key) is str)
+        return spellings(codes, chain(own, inner))
 
     def nearby(self) -> Iterator[Any]:
         """The entries, and the values of the innermost frame's variables."""
@@ -292,7 +291,3 @@ def _is_handed_to_the_run(variable: Variable) -> bool:
     reads = {read for instruction in statement for read, assigns in instruction.accesses if not assigns}
     is_fixed = bool(statement) and reads <= _ENVIRONMENT  # So training has no say in it.
     return has_credential_form(text) or (is_fixed and (bool(reads) or hide(text, [name]) != text))
-
-
-def _is_small_number(value: object) -> bool:
-    return type(value) is float or (type(value) is int and abs(value) < 1 << 64)

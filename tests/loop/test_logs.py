@@ -120,7 +120,7 @@ def test_a_binary_file_that_the_user_has_edited_is_not_overwritten(tmp_path):
 
 HEADED = """
 import os
-name, seed = "loss", 7
+name, seed, rate = "loss", 7, 7.25
 os.makedirs("out", exist_ok=True)
 with open({0}, "w") as file: file.write("top\\n")
 for i in loop(range(4), RUN):
@@ -129,7 +129,16 @@ for i in loop(range(4), RUN):
 """
 
 
-@pytest.mark.parametrize("path", ["'out/loss_7.log'", "os.path.join('out', f'{name}_{seed}.log')"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "'./out/loss_7.log'",
+        "os.path.join('out', f'{name}_{seed}.log')",
+        "'out/%s_%.0f.log' % (name, rate)",
+        "'out/{}_{:.0f}.log'.format(name, rate)",
+        "f'out/{name}_{rate:.0f}.log'",
+    ],
+)
 def test_a_log_whose_header_each_start_writes_anew_is_filled_too(path, tmp_path):
     for kill_at in (2, 2, None, None):
         assert not start(HEADED.format(path), tmp_path / "run", kill_at).warnings
@@ -195,14 +204,14 @@ def test_the_best_weights_that_each_start_overwrites_come_back(tmp_path):
 
 
 def test_but_not_that_of_another_run_beside_it(tmp_path):
-    other, script = tmp_path / "loss_8.log", HEADED.format("f'{name}_{seed}.log'")
+    other, script = tmp_path / "loss_4.log", HEADED.format("f'{name}_{seed}.log'")
     other.write_text("top\n")
     growing = "    with open(min(set(os.listdir()) - {'loss_7.log'}), 'a') as file: file.write('x')"
     start(script + growing, tmp_path / "run", kill_at=3)
     assert other.read_text() == "top\nxx"
     other.write_text("top\n")
     start(script, tmp_path / "run")
-    assert other.read_text() == "top\n"
+    assert other.read_text() == "top\n"  # Although a layer has 4 features.
 
 
 def test_a_file_that_is_rewritten_in_place_is_not_named(tmp_path):

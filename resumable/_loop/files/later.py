@@ -21,7 +21,8 @@ from typing import Any
 
 from ..._storage import Location
 from .handles import key_of_path
-from .nearby import finished_among, folders_around, is_in_a_cache, is_spelled_by, start_of_the_process, times_around
+from .names import is_spelled_by
+from .nearby import finished_among, folders_around, is_in_a_cache, start_of_the_process, times_around
 from .writers import Forgiving
 
 # Of Linux's inotify. A reader that only maps a file shows by closing it.

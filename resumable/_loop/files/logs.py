@@ -25,7 +25,8 @@ from ..._storage import Location
 from .copies import Copy
 from .handles import identity_of, key_of_path, standard_streams
 from .journal import version_at
-from .nearby import folders_around, is_spelled_by, start_of_the_process, times_around
+from .names import is_spelled_by
+from .nearby import folders_around, start_of_the_process, times_around
 from .overwriting import Writer, open_writers
 from .repeat import NotPutBack, is_marked_unread
 
@@ -142,7 +143,7 @@ class Logs:
         elif not record["is_copied"] or not log.copy.holds(record["edition"], record["length"]):
             yield NotPutBack(log.path, f"{_ANEW}; its copy is missing from {log.copy.folder}", is_loss=True)
         elif writer is None:
-            if log.head and _is_text(log.path) and xxh3_64_hexdigest(log.head) != record["header"]:
+            if log.head and xxh3_64_hexdigest(log.head) != record["header"]:
                 kept = shutil.copy(log.path, place_to_keep(log.path))
                 yield NotPutBack(log.path, f"is as it was at the stop; what it held here is in {kept}", is_loss=False)
             _write(log.path, pieces())

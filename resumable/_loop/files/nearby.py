@@ -59,19 +59,6 @@ def written_since(moment: float, folders: Collection[Path]) -> list[str]:
     return finished_among(path for path in written if os.path.isfile(path) and not is_in_a_cache(path, folders))
 
 
-def is_spelled_by(path: str, texts: Iterable[str]) -> bool:
-    """Whether some of these, joined, give the path or the way to it. Another run's files mostly take another text."""
-    ways = path, os.path.relpath(path)
-    pieces = {os.sep, *(it for text in texts for it in (text, *text.split(os.sep)) if it and it in path)}
-    for way in ways:
-        ends = {0}
-        for at in (at for at in range(len(way)) if at in ends):
-            ends.update(at + len(piece) for piece in pieces if way.startswith(piece, at))
-        if len(way) in ends:
-            return True
-    return False
-
-
 def is_in_a_cache(path: str, roots: Iterable[Path]) -> bool:
     root = next((root for root in roots if Path(path).is_relative_to(root)), Path(path).anchor)
     return any(map(_CACHE.search, Path(path).relative_to(root).parent.parts))
