@@ -42,7 +42,7 @@ class Position:
         self._claim()
         engine.registry.watch(Variables(self._read, self._write))
         self._around = folders_around(location)
-        self.later_files, self.logs = LaterFiles(location), Logs(location, script.texts)
+        self.later_files, self.logs = LaterFiles(self._around), Logs(location, self._around, script.texts)
 
     def release(self) -> None:
         """End the cycles of references, so that the script's objects go when the script lets go of them."""

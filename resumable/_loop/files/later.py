@@ -14,15 +14,15 @@ import re
 import struct
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from ..._storage import Location
 from .handles import key_of_path
 from .names import is_spelled_by
-from .nearby import finished_among, folders_around, is_in_a_cache, start_of_the_process, times_around
+from .nearby import finished_among, is_in_a_cache, start_of_the_process, times_around
 from .writers import Forgiving
 
 # Of Linux's inotify. A reader that only maps a file shows by closing it.
@@ -36,8 +36,8 @@ _SAVES_TO_CATCH_UP = 3  # A kill comes before the next save is whole.
 class LaterFiles:
     """The kernel tells what happens to each first, so a read shows whichever library, thread or process makes it."""
 
-    def __init__(self, location: Location) -> None:
-        self._around, self._began_at = folders_around(location), time.time()
+    def __init__(self, around: Sequence[Path]) -> None:
+        self._around, self._began_at = around, time.time()
         # These hold keys. The patterns are of all that training has ever written.
         self._patterns, self._written, self._done = set[str](), set[str](), set[str]()
         self.paths: list[str] = []  # The files of a later step.
@@ -51,9 +51,9 @@ class LaterFiles:
         if not (stored := saved.get("files")):
             return
         self._patterns, self._written, later = (set(stored[part]) for part in ("patterns", "written", "later"))
-        times = times_around(self._around)
+        times, started_at = times_around(self._around), start_of_the_process()
         since = {path: at for path, at in times.items() if at >= saved["time"]}
-        weights = [path for path, at in since.items() if _OF_WEIGHTS.search(path) and at < start_of_the_process()]
+        weights = [path for path, at in since.items() if _OF_WEIGHTS.search(path) and at < started_at]
         own = [*filter(self._is_trainings, since), *filter(partial(is_spelled_by, texts=weights and texts()), weights)]
         found = finished_among(dict.fromkeys([*own, *(path for path in times if key_of_path(path) in later)]))
         self.paths = [path for path in found if os.path.isfile(path) and not _TO_LOOK_AT.search(path)]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -26,7 +26,7 @@ from .copies import Copy
 from .handles import identity_of, key_of_path, standard_streams
 from .journal import version_at
 from .names import is_spelled_by
-from .nearby import folders_around, start_of_the_process, times_around
+from .nearby import start_of_the_process, times_around
 from .overwriting import Writer, open_writers
 from .repeat import NotPutBack, is_marked_unread
 
@@ -61,9 +61,8 @@ class _Log:
 class Logs:
     """`texts` gives those that the script holds."""
 
-    def __init__(self, location: Location, texts: Callable[[], Collection[str]]) -> None:
-        self._location, self._texts, self._cwd = location, cache(texts), os.getcwd()
-        self._around = folders_around(location)
+    def __init__(self, location: Location, around: Sequence[Path], texts: Callable[[], Collection[str]]) -> None:
+        self._location, self._around, self._texts, self._cwd = location, around, cache(texts), os.getcwd()
         self._logs: dict[str, _Log] = {}
         self.filled: list[str] = []
         for writer in open_writers():
@@ -99,7 +98,7 @@ class Logs:
     def save(self, nearby: Collection[str]) -> dict[str, Record]:
         new = [path for path in set(nearby) - self._met if not is_marked_unread(path) and _is_a_text_log(path)]
         self._met.update(new)
-        for path in self._own_among(new):
+        for path in self._own_among(new) if new else ():
             with suppress(OSError):
                 self._add(path).copy.note_path(os.path.relpath(path, self._cwd))
         for log in (log for log in self._logs.values() if not is_marked_unread(log.path)):
@@ -159,10 +158,11 @@ class Logs:
 def _save(log: _Log) -> None:
     if log.writer is not None:
         log.writer.flush()
-    elif (version := version_at(log.path)) == log.version or not version:
+    version = version_at(log.path)
+    if log.writer is None and (not version or version == log.version):
         log.record = log.record if version else None
         return
-    before, version, length = log.record, version_at(log.path), os.path.getsize(log.path)
+    before, length = log.record, os.path.getsize(log.path)
     has_grown = _head_of(log.path).startswith(log.head) and not (before and before["edition"])
     edition = "" if log.writer or (has_grown and _is_text(log.path)) else key_of_path(str(version))
     header, lines = xxh3_64_hexdigest(log.head), log.head.count(b"\n")
