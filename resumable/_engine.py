@@ -26,7 +26,7 @@ from ._kinds.module.entry import ModuleEntry
 from ._kinds.module.frozen import changed_shards
 from ._kinds.script import fixed_digests
 from ._metrics import MetricLog
-from ._place.notes import check_for_the_first_step
+from ._place.notes import CodeAhead
 from ._plan.options import Options
 from ._plan.plan import Plan
 from ._plan.problems import argument
@@ -210,7 +210,7 @@ class Engine:
         try:
             plan = self.group.agree(planned)
             fixed = fixed_digests(view.snapshot, Ignored(self.ignore))
-            check = check_for_the_first_step(view.snapshot, Ignored(self.ignore))
+            ahead = CodeAhead(view.snapshot, Ignored(self.ignore))
             carry_out(plan, snapshot, self.group, mark=self._mark_partly_loaded)
         except BaseException:
             undo()
@@ -224,10 +224,11 @@ class Engine:
             self.loads += 1
             self.registry.tracker.note_given(self.registry.entries())
             if plan.exact and (script := self.registry.tracker.script) is not None:
-                script.expected, self.registry.first_step_check = fixed, check
+                script.expected = fixed
             if "step" in plan.restored:
                 self.origin = Origin(snapshot.name, snapshot.info.get("run", {}))
             self._unused = (source, plan.unused) if plan.unused else None
+        ahead.tell(plan, self.registry)
         return plan.report()
 
     def _mark_partly_loaded(self, partly: bool) -> None:

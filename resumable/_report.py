@@ -29,7 +29,7 @@ _RESERVATIONS: dict[str, tuple[Kind, ...]] = {
     "{} had stopped the run": ("stopped",),
     "the rest of the last step, which uses {}, is skipped": ("place",),
     "the top of the epoch, which changes {}, is run again": ("repeated",),
-    "the code between the load and the loop moves {} on": ("drawn",),
+    "the code between the load and the loop may change {}": ("drawn",),
     "the saved {} repeats an iteration": ("lagging",),
     "the data differs if it is made with {}, which training may have changed": ("model-in-data",),
     "the code has changed {}": ("code", "config"),

@@ -215,9 +215,14 @@ class Flow:
             self._cycles[place] = frozenset(found)
         return self._cycles[place]
 
+    @functools.cached_property
+    def last_turns(self) -> dict[int, int]:
+        """By each place where a loop of any kind goes round, the last jump back to it."""
+        return {after: at for at in sorted(self._ordinary) for after in self.successors(at) if after <= at}
+
     def heads_around(self, place: int) -> list[int]:
         """Where the loops go round whose lines hold this place, the outermost first."""
-        turns = (after for at in self._ordinary if at >= place for after in self.successors(at) if after <= place)
+        turns = (head for head, last in self.last_turns.items() if head <= place <= last)
         return sorted({*turns, *(head for head, loop in self.loops.items() if loop.spans(place))})
 
     def places_assigning(self, name: str) -> frozenset[int]:

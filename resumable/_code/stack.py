@@ -38,11 +38,14 @@ class Stacks:
         self._before: dict[int, Slots] = {}
         self.assigned: dict[int, dict[str, Expression]] = {}  # By place and variable.
         self.returned: dict[int, Expression] = {}
+        self.made_at: dict[Expression, int] = {}
         for place, instruction in enumerate(flow.instructions):
             before = self._before.setdefault(place, [])
             if instruction.target is not None and flow.place(instruction.target) > place:
                 self._join(flow.place(instruction.target), _resized(before, len(before) + instruction.jump_growth))
             after = self._run(place, instruction, list(before))
+            for top in _values(after[-1:]):
+                self.made_at.setdefault(top, place)
             if instruction.falls_through:
                 self._join(place + 1, after)
 

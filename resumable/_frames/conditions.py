@@ -24,12 +24,8 @@ _SIGNS: dict[str, Callable[..., Any]] = {
 }
 
 
-def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any], *, has_run: bool) -> Iterator[int]:
-    """Those that the code may come to. The loops that are under way are taken to give the items that they gave last.
-
-    With `has_run`, the code has just run after a load. So what it assigns is among the values, and a report's `found`
-    is true.
-    """
+def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any]) -> Iterator[int]:
+    """Those that the code may come to. The loops that are under way are taken to give the items that they gave last."""
     stacks, inside, sure = stacks_of(flow), set(places), flow.unconditional(places)
     running = {name for head, loop in flow.loops.items() if head - 1 not in inside for name in loop.targets}
     is_reached, assigned = dict[int, bool](), dict[str, Any]()
@@ -43,39 +39,50 @@ def places_taken(flow: Flow, places: Sequence[int], values: Mapping[str, Any], *
         operands = [value_of(it, depth + 1) for it in expression.operands]
         if effect is Effect.PACK and type(detail) is int and detail == len(operands):
             return tuple(operands)
-        if has_run and effect is Effect.ATTRIBUTE and detail == "found" and operands[0] is UNKNOWN:
-            return True
         if effect in (Effect.ATTRIBUTE, Effect.ITEM):
             return _part(operands[0], detail) if effect is Effect.ATTRIBUTE else item_of(*operands)
-        return _apply(detail, operands) if effect is Effect.OPERATION else UNKNOWN
+        return apply_sign(detail, operands) if effect is Effect.OPERATION else UNKNOWN
 
     for place in places:
-        instruction, ways = flow.instructions[place], list(flow.successors(place))
-        taken = ways if is_reached.get(place, True) else []
+        taken = []
         if is_reached.get(place, True):
             yield place
             for name, expression in stacks.assigned.get(place, {}).items():
                 if name not in running:
-                    is_sure = place in sure and name not in assigned
-                    value = value_of(expression) if is_sure else UNKNOWN
-                    assigned[name] = values.get(name, UNKNOWN) if has_run and value is UNKNOWN else value
-            if len(ways) == 2 and instruction.effect is Effect.NONE:
-                jumps = _apply(instruction.detail, [value_of(it) for it in stacks.operands(place)])
-                taken = ways if jumps is UNKNOWN else [ways[jumps]]
-        is_reached |= {after: is_reached.get(after, False) or after in taken for after in ways}
+                    assigned[name] = value_of(expression) if place in sure and name not in assigned else UNKNOWN
+            taken = ways_taken(flow, place, value_of)
+        is_reached |= {after: is_reached.get(after, False) or after in taken for after in flow.successors(place)}
+
+
+def ways_taken(flow: Flow, place: int, value_of: Callable[[Expression], Any]) -> list[int]:
+    """The places that may follow this one."""
+    instruction, ways = flow.instructions[place], list(flow.successors(place))
+    if len(ways) != 2 or instruction.effect is not Effect.NONE:
+        return ways
+    jumps = apply_sign(instruction.detail, [value_of(it) for it in stacks_of(flow).operands(place)])
+    return ways if jumps is UNKNOWN else [ways[jumps]]
 
 
 def _part(whole: Any, name: str) -> Any:
     return entry[0].value if (entry := Found(whole).entry(name)) else attribute_of(whole, name)
 
 
-def _apply(sign: object, operands: list[Any]) -> Any:
-    if type(sign) is str and sign in _SIGNS and all(map(_is_plain, operands)):
+def apply_sign(sign: object, operands: list[Any]) -> Any:
+    """An operator's result, or whether a test jumps."""
+    if type(sign) is str and sign in _SIGNS and all(is_plain(it) or _needs_no_code(sign, it) for it in operands):
         with suppress(TypeError, ValueError, ArithmeticError):
             return _SIGNS[sign](*operands)
     return UNKNOWN
 
 
-def _is_plain(value: Any) -> bool:
+def _needs_no_code(sign: str, value: Any) -> bool:
+    """Whether it only asks which object this is, or for the truth of one that is always true."""
+    if value is UNKNOWN or sign in ("is", "is not", "IF_NONE", "IF_NOT_NONE"):
+        return value is not UNKNOWN
+    has_a_truth = any("__bool__" in vars(cls) or "__len__" in vars(cls) for cls in type(value).__mro__)
+    return sign in ("not", "bool", "IF_TRUE", "IF_FALSE") and not has_a_truth
+
+
+def is_plain(value: Any) -> bool:
     is_short = type(value) in (tuple, list, set, frozenset, dict) and len(value) <= _MOST_ITEMS
     return type(value) in ATOMS or (is_short and ATOMS.issuperset(map(type, value)))

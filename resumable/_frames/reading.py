@@ -8,7 +8,7 @@ from __future__ import annotations
 import builtins
 import inspect
 from collections import ChainMap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, NoneType
@@ -57,7 +57,7 @@ _MOST_INSTRUCTIONS = 100_000  # After which no further function is read.
 
 
 @dataclass(eq=False)
-class _Scope:
+class Scope:
     """One reading of one code. A variable that is assigned something unknown is taken to get what it has now."""
 
     code: CodeType
@@ -77,7 +77,7 @@ class _Defined(NamedTuple):
     """A function that the code makes: a lambda, a generator expression, or before Python 3.12 any comprehension."""
 
     code: CodeType
-    scope: _Scope
+    scope: Scope
 
 
 class _Call(NamedTuple):
@@ -90,15 +90,13 @@ class Reading:
     """With `surely`, the deeds that depend on a condition are left out.
 
     With `at_once`, so are those that would not be done if the code ran now: under a condition that is plainly false, or
-    in a generator. `has_run` is like that, for code that has just run after a load.
+    in a generator.
 
     Of a function with a deed that `since` accepts, only that deed counts and those that can follow it.
     """
 
-    def __init__(
-        self, *, surely: bool = False, at_once: bool = False, has_run: bool = False, since: DeedTest | None = None
-    ) -> None:
-        self._surely, self._at_once, self._has_run, self._since = surely, at_once or has_run, has_run, since
+    def __init__(self, *, surely: bool = False, at_once: bool = False, since: DeedTest | None = None) -> None:
+        self._surely, self._at_once, self._since = surely, at_once, since
         self._own: object = UNKNOWN  # Whose methods are read even if they are a library's.
         self._weights: list[object] = []
         self._calls: dict[Hashable, _Call] = {}
@@ -109,7 +107,7 @@ class Reading:
 
     def of_frame(self, frame: FrameType, places: Sequence[int]) -> list[tuple[int, Deed]]:
         """A deed inside a function has the place of its call."""
-        return self._read_all(_Scope(frame.f_code, names_in(frame)), places)
+        return self._read_all(Scope(frame.f_code, names_in(frame)), places)
 
     def of_exits(self, frame: FrameType, before: Sequence[int]) -> list[tuple[int, Deed]]:
         """Of the `with` blocks that the frame has entered at these places, and is still in."""
@@ -122,13 +120,9 @@ class Reading:
         self._call(Found(method), Arguments())
         return [*(it for deed in self._deeds for it in deed.handed_over()), *self._weights]
 
-    def _read_all(self, scope: _Scope, places: Sequence[int]) -> list[tuple[int, Deed]]:
-        flow, found, outer, taken = flow_of(scope.code), dict[int, list[Deed]](), self._deeds, places
-        if self._at_once:
-            given = {name: constant_of(it) for name, it in scope.assigned.items()}
-            values = ChainMap(given, scope.values)  # type: ignore[arg-type]
-            taken = list(places_taken(flow, places, values, has_run=self._has_run))
-        for place in taken:
+    def _read_all(self, scope: Scope, places: Sequence[int]) -> list[tuple[int, Deed]]:
+        flow, found, outer = flow_of(scope.code), dict[int, list[Deed]](), self._deeds
+        for place in self._places_taken(scope, places):
             self._deeds = found[place] = []
             self._read(scope, place)
         self._deeds = outer
@@ -137,7 +131,13 @@ class Reading:
             kept &= flow.onward_from(starts[-1])
         return [(place, deed) for place, deeds in found.items() if place in kept for deed in deeds]
 
-    def _read(self, scope: _Scope, place: int) -> None:
+    def _places_taken(self, scope: Scope, places: Sequence[int]) -> Iterable[int]:
+        if not self._at_once:
+            return places
+        given = {name: constant_of(it) for name, it in scope.assigned.items()}
+        return list(places_taken(flow_of(scope.code), places, ChainMap(given, scope.values)))  # type: ignore[arg-type]
+
+    def _read(self, scope: Scope, place: int) -> None:
         flow = flow_of(scope.code)
         instruction, stacks = flow.instructions[place], stacks_of(flow)
         role, operands = instruction.role, [] if instruction.role is Role.OTHER else stacks.operands(place)
@@ -166,7 +166,7 @@ class Reading:
             scope.returned = either(scope.returned, self._find(stacks.returned[place], scope))
         scope.assigned |= {name: self._find(it, scope) for name, it in stacks.assigned.get(place, {}).items()}
 
-    def _arguments(self, call: Instruction, operands: list[Expression], scope: _Scope) -> Arguments:
+    def _arguments(self, call: Instruction, operands: list[Expression], scope: Scope) -> Arguments:
         given = [self._find(it, scope) for it in operands]
         if call.keywords == SPREAD:
             row = next((it.row for it in (given[0] if given else ()) if it.row), ())
@@ -282,31 +282,31 @@ class Reading:
         self._deeds += call.deeds
         return call.result
 
-    def _scope_of(self, function: FunctionType | _Defined, arguments: Arguments) -> _Scope:
+    def _scope_of(self, function: FunctionType | _Defined, arguments: Arguments) -> Scope:
         code = _code_of(function)
         names, extra = code.co_varnames[: code.co_argcount], arguments.positional[code.co_argcount :]
         own = dict.fromkeys(set(flow_of(code).local_names).difference(code.co_freevars), UNKNOWN)
         if isinstance(function, _Defined):
             outer = {name: function.scope.variable(name) for name in code.co_freevars}
-            scope = _Scope(code, ChainMap(own, function.scope.values), outer | {".0": container(self._item)})  # type: ignore[arg-type]
+            scope = Scope(code, ChainMap(own, function.scope.values), outer | {".0": container(self._item)})  # type: ignore[arg-type]
         else:
             defaults = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
             own |= {name: it for name, it in defaults.items() if name not in arguments.named} | closure_of(function)
             own |= dict.fromkeys(names[: len(arguments.positional)], UNKNOWN)
-            scope = _Scope(code, ChainMap(own, function.__globals__, vars(builtins)))
+            scope = Scope(code, ChainMap(own, function.__globals__, vars(builtins)))
         scope.assigned |= dict(zip(names, arguments.positional, strict=False)) | dict(arguments.named)
         if code.co_flags & inspect.CO_VARARGS:
             scope.assigned[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = (Found(row=tuple(extra)),)
         return scope
 
-    def _find(self, expression: Expression, scope: _Scope) -> Maybe:
+    def _find(self, expression: Expression, scope: Scope) -> Maybe:
         if expression not in scope.found:
             self._nesting += 1
             scope.found[expression] = self._evaluate(expression, scope) if self._nesting < _DEEPEST_EXPRESSION else ()
             self._nesting -= 1
         return scope.found[expression]
 
-    def _evaluate(self, expression: Expression, scope: _Scope) -> Maybe:
+    def _evaluate(self, expression: Expression, scope: Scope) -> Maybe:
         effect, detail, operands = expression.effect, expression.detail, expression.operands
         if effect is Effect.VARIABLE:
             return scope.variable(detail)
@@ -358,7 +358,7 @@ class Reading:
         return (whole.part(value, name)._replace(receiver=whole if is_method else None),)
 
 
-def _with_exit(scope: _Scope, deeds: list[tuple[int, Deed]]) -> Maybe:
+def _with_exit(scope: Scope, deeds: list[tuple[int, Deed]]) -> Maybe:
     """What the code gives. A generator may be a manager, whose exit is what follows its `yield`."""
     pause = next((at for at, it in enumerate(flow_of(scope.code).instructions) if it.role is Role.YIELD), None)
     later = () if pause is None else tuple(deed for at, deed in deeds if at > pause)
@@ -369,7 +369,7 @@ def _is_super(expression: Expression) -> bool:
     return expression.effect is Effect.CALL and [it.detail for it in expression.operands[:1]] == ["super"]
 
 
-def _inherited(scope: _Scope, name: str) -> Maybe:
+def _inherited(scope: Scope, name: str) -> Maybe:
     """The method that `super()` gives."""
     cls, found = constant_of(scope.variable("__class__")), []
     for own in scope.variable(scope.code.co_varnames[0]) if scope.code.co_argcount else ():

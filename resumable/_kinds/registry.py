@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -97,7 +97,6 @@ class Registry:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {"metrics": {}, "config": None}
         self.containers: dict[str, tuple[Any, Assign]] = {}  # The lists and dicts last split into entries.
-        self.first_step_check: Callable[[Registry], None] | None = None  # What a load has left to that step.
         self.tracker = Tracker(_nested_entry)
         self._entries: dict[str, Entry] = {}
 
@@ -130,9 +129,6 @@ class Registry:
 
     def begin_training(self) -> None:
         self.tracker.begin_script(self._entries)
-        check, self.first_step_check = self.first_step_check, None
-        if check is not None:
-            check(self)
 
     def watch(self, variables: Variables) -> None:
         """Walk from a script's variables too. Called again, it takes the baseline of those that are new."""

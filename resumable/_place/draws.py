@@ -1,13 +1,13 @@
 """A draw or a seeding between the load and the loop, which shifts all that the steps draw.
 
-The report names one that is sure. A condition such as `if args.resume` has another outcome in the saved run than in the
-resumed one, so a checkpoint only notes that there may be a draw, and the first step after its load looks again.
-So it does for an `eval()` that no `train()` takes back.
+A load reads the code ahead of it, since only it knows how a condition such as `if args.resume` turns out. It also names
+an `eval()` that no `train()` takes back. It cannot see what a library will build on the way, so a save notes the draws
+that it finds, and the load keeps those whose lines it comes to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -15,74 +15,95 @@ from .._code.caches import RANDOM_LAYER
 from .._code.flow import flow_of
 from .._code.functions import functions_of
 from .._compat.modules import is_module
-from .._errors import warn
 from .._frames import users_frames
 from .._frames.deeds import Deed
-from .._frames.iteration import Approach, loads_before
+from .._frames.forecast import Forecast
 from .._frames.origins import loops_around
+from .._graph import Baseline
 from .._graph.classes import is_users
 from .._graph.differences import MODE
 from .._kinds import Registry
-from .._report import Change, summarize
-from .modes import layers_of, modes_of, modes_set_by
-from .repeated import Restart, asks_for_its_mode, mode_set_by, seeds
-from .skipped import Use, line_of, loads
+from .._report import LoadReport
+from .modes import layers_of, modes_of, modes_set_by, run_by
+from .repeated import Restart, asks_for_its_mode, seeds
+from .skipped import Owners, Use, Uses, line_in, line_of, loads, saves
 
+Lines = Sequence[tuple[str, Deed]]  # Each deed with its line.
 _DROP_RATES = ("p", "dropout", "drop_prob", "attention_dropout")
 _RESTORING = ("fork_rng", "set_rng_state")
 
 
-def draws_on(approach: Approach, restart: Restart) -> list[Use]:
-    found, modes = list[Use](), modes_of(restart.baseline, as_built=True) if approach.once else {}
-    for frame, at, deed in approach.once if all(it.name not in _RESTORING for _, _, it in approach.once) else ():
-        names = [*restart.owners.drawn_from_by(deed), *["rng"] * (seeds(deed) or _builds_a_layer(deed))]
+def sure_draws(restart: Restart) -> list[Use]:
+    """At a save."""
+    deeds = [(line_of(frame, at), deed) for frame, at, deed in restart.sure_approach.once]
+    found = _draws_among(deeds, restart.owners, modes_of(restart.baseline, as_built=True)) if deeds else []
+    headers = {line_of(frame, loop.head) for frame, loop in loops_around(restart.frames)}
+    later = (deed for _, _, deed in (*restart.approach.again, *restart.iteration)) if found else ()
+    return _unless_seeded_again([use for use in found if use.place not in headers], later)
+
+
+def foreseen_uses(registry: Registry, report: LoadReport, noted: list[Use], resting: Collection[str]) -> Uses:
+    """After a load. The save has `noted` its draws, and which models were `resting` in `eval()`."""
+    forecast, baseline = Forecast(users_frames(), loads, report, saves), registry.tracker.baseline
+    deeds = [(line_in(code, at), deed) for code, at, deed in forecast.approach]
+    deeds = deeds[max((at for at, (_, deed) in enumerate(deeds) if loads(deed)), default=0) :]
+    has_begun_to_train = any(deed.name == "backward" for _, deed in deeds)
+    if not forecast.loop or has_begun_to_train:
+        return {"drawn": noted}
+    steps, lines = [deed for _, _, deed in forecast.loop], {line for line, _ in deeds}
+    draws = _draws_among(deeds, Owners(registry.values, baseline), modes_of(baseline)) if deeds else []
+    return {
+        "drawn": [*_unless_seeded_again(draws, steps), *(use for use in noted if use.place in lines)],
+        "switched": [use for use in _lasting_evaluations(deeds, steps, baseline) if use.entry not in resting],
+    }
+
+
+def resting_models(baseline: Baseline) -> list[str]:
+    models = {node.model.name: node.model.value for node in baseline.nodes if node.model is not None}
+    return [name for model in models.values() if not vars(model).get(MODE) and (name := baseline.name_of(model, MODE))]
+
+
+def _draws_among(deeds: Lines, owners: Owners, modes: dict[int, bool]) -> list[Use]:
+    found = list[Use]()
+    for line, deed in deeds if all(it.name not in _RESTORING for _, it in deeds) else ():
+        names = [*owners.drawn_from_by(deed), *["rng"] * (seeds(deed) or _builds_a_layer(deed))]
         modes |= modes_set_by(deed)
         is_run = deed.is_call and deed.name in ("", "forward")
         for layer in (it for it in layers_of(deed.subject.value if is_run else None) if modes.get(id(it))):
-            names += filter(None, _moved_by_a_pass(layer, restart))
-        found += (Use(name, line_of(frame, at), False) for name in names)
-    headers = {line_of(frame, loop.head) for frame, loop in loops_around(restart.frames)}
-    if found and any(seeds(deed) for _, _, deed in (*restart.approach.again, *restart.iteration)):
-        found = [use for use in found if use.entry != "rng"]
-    return [use for use in dict.fromkeys(found) if use.place not in headers]
+            names += filter(None, _moved_by_a_pass(layer, owners))
+        found += (Use(name, line, False) for name in names)
+    return list(dict.fromkeys(found))
 
 
-def evaluations_on(approach: Approach, restart: Restart, *, training: bool) -> list[Use]:
-    """The calls of `eval()` on a model whose mode matters, and which is now in this mode."""
-    found = []
-    for frame, at, deed in approach.once:
-        model = deed.subject.value
-        if mode_set_by(deed) is False and is_module(model) and model.training is training:
-            name = restart.baseline.name_of(model, MODE) if any(map(asks_for_its_mode, layers_of(model))) else None
-            found += [Use(name, line_of(frame, at), False)] if name else []
-    return found
+def _unless_seeded_again(draws: list[Use], later: Iterable[Deed]) -> list[Use]:
+    return [use for use in draws if use.entry != "rng"] if any(map(seeds, later)) else draws
 
 
-def warn_of_draws(suspects: Collection[str], registry: Registry) -> None:
-    """At the first step after a load. `suspects` are the names that the checkpoint has noted."""
-    if not loads_before(frames := users_frames(), loads):
-        return
-    restart = Restart(frames, registry, ends_a_step=True)
-    past = restart.past_approach
-    uses = {
-        "moved on or seeded": draws_on(past, restart),
-        "switched off": evaluations_on(past, restart, training=False),
-    }
-    details = ((name, f"may have been {done} at {at}") for done, some in uses.items() for name, at, _ in some)
-    if found := [Change("drawn", name, "", detail) for name, detail in details if name in suspects]:
-        warn(
-            f"This run may go on differently, because of the code between the load and the loop:\n{summarize(found)}\n"
-            "Move that before the load, or put it under `if not report.found:`."
-        )
+def _lasting_evaluations(deeds: Lines, steps: Iterable[Deed], baseline: Baseline) -> list[Use]:
+    """The calls of `eval()` that a step will feel."""
+    training, switched, found = modes_of(baseline), dict[int, Use](), list[Use]()
+    for line, deed in deeds:
+        name = baseline.name_of(deed.subject.value, MODE) if is_module(deed.subject.value) else None
+        for key, mode in modes_set_by(deed).items():
+            if mode:
+                switched.pop(key, None)
+            elif name and training.get(key):
+                switched.setdefault(key, Use(name, line, False))
+    for deed in steps if switched else ():
+        for key in modes_set_by(deed):
+            switched.pop(key, None)
+        layers = (layer for module in run_by(deed) for layer in layers_of(module) if id(layer) in switched)
+        found += (switched[id(layer)] for layer in layers if asks_for_its_mode(layer))
+    return list(dict.fromkeys(found))
 
 
-def _moved_by_a_pass(layer: nn.Module, restart: Restart) -> Iterator[str | None]:
+def _moved_by_a_pass(layer: nn.Module, owners: Owners) -> Iterator[str | None]:
     """In training mode."""
     own = vars(layer)
     if any(type(own.get(rate)) is float and own[rate] > 0 for rate in _DROP_RATES) and asks_for_its_mode(layer):
         yield "rng"
     if own.get("track_running_stats") is True:
-        yield restart.owners.name_of(layer)
+        yield owners.name_of(layer)
 
 
 def _builds_a_layer(deed: Deed) -> bool:

@@ -44,7 +44,7 @@ def lost_modes(restart: Restart, baseline: Baseline, before_training: Mapping[in
     found: dict[str, Use] = {}
     for frame, at, deed in steps:
         wrong.difference_update(modes_set_by(deed))
-        for layer in (layer for module in _run_by(deed) for layer in layers_of(module) if id(layer) in wrong):
+        for layer in (layer for module in run_by(deed) for layer in layers_of(module) if id(layer) in wrong):
             model, is_alone = models[id(layer)], id(layer) in set_by_steps
             if (is_alone or id(model.value) in wrong) and asks_for_its_mode(layer):
                 name = baseline.name_of(layer if is_alone else model.value, MODE)
@@ -77,7 +77,7 @@ def layers_of(module: object) -> Iterable[nn.Module]:
     return nn.Module.modules(module) if is_module(module) else ()
 
 
-def _run_by(deed: Deed) -> list[object]:
+def run_by(deed: Deed) -> list[object]:
     """Without a module whose other method is called, as that of an average is to update it."""
     is_called = deed.name in ("", "forward")
     return [it for it in deed.handed_over() if is_called or it is not deed.subject.value]

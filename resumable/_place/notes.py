@@ -7,8 +7,7 @@ stands ahead of the loop and none inside it, and so its notes leave `exact` true
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._code.flow import flow_of
@@ -21,14 +20,13 @@ from .._kinds import Registry
 from .._loader import is_inside_an_epoch
 from .._plan.plan import Plan
 from .._report import Kind
-from .draws import draws_on, evaluations_on, warn_of_draws
+from .draws import foreseen_uses, resting_models, sure_draws
 from .modes import lost_modes, modes_of
 from .repeated import GRADIENTS, Restart, without_idle_clearings
-from .skipped import UNKNOWN_CODE, Use, loads
+from .skipped import UNKNOWN_CODE, Use, Uses, loads
 
 Notes = dict[str, list[list[Any]]]  # As they are stored.
-Uses = dict[str, list[Use]]
-_MAY_BE_DRAWN = "may_be_drawn"
+_RESTING = "resting"
 _last: weakref.WeakKeyDictionary[Registry, tuple[object, Notes]] = weakref.WeakKeyDictionary()
 _TOLD: dict[str, tuple[Kind, str]] = {
     "skipped": (
@@ -46,22 +44,23 @@ _TOLD: dict[str, tuple[Kind, str]] = {
         "training had left the model in another mode than a resume runs it in, at {place}; call train() or eval() at "
         "the top of the loop",
     ),
-    "drawn": ("drawn", "is moved on or seeded at {place}, between the load and the loop; move that before the load"),
+    "drawn": (
+        "drawn",
+        "may be moved on or seeded at {place}, between the load and the loop; do that before the load",
+    ),
+    "switched": ("drawn", "may be switched off at {place}, between the load and the loop; call train() after that"),
     "lagging": ("lagging", "is set at {place} to the iteration that has just ended; set it to the next one"),
 }
 
 
 def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], foreseen: Sequence[Use] = ()) -> Notes:
     """`modes` are the modules' before training. `foreseen` is what an earlier step has found to be repeated."""
-    possible_draws = draws_on(restart.any_approach, restart)
-    drawn = draws_on(restart.sure_approach, restart) if possible_draws else []
-    undecided = [use for use in possible_draws if all(use.entry != it.entry for it in drawn)]
     found = {
         "skipped": restart.skipped_uses(),
         "repeated": restart.repeated_uses() or foreseen,
         "modes": lost_modes(restart, baseline, modes),
-        "drawn": drawn,
-        _MAY_BE_DRAWN: [*undecided, *evaluations_on(restart.any_approach, restart, training=True)],
+        "drawn": sure_draws(restart),
+        _RESTING: [Use(name, "", False) for name in resting_models(baseline)],
         "lagging": restart.lagging_counters(),
     }
     return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
@@ -85,15 +84,27 @@ def notes_of_a_plain_state(registry: Registry) -> Notes:
 
 
 def read_notes(notes: Mapping[str, Any], snapshot: Snapshot) -> Uses:
-    uses = {note: [Use(*use) for use in notes.get(note, ())] for note in _TOLD}
+    uses = {note: [Use(*use) for use in notes.get(note, ())] for note in _TOLD if note != "drawn"}
     return uses | {"repeated": without_idle_clearings(uses["repeated"], snapshot)}
 
 
-def check_for_the_first_step(snapshot: Snapshot, ignored: Ignored) -> Callable[[Registry], None] | None:
-    with parsing(snapshot.name):
-        notes = snapshot.info.get("place") or snapshot.info.get("run", {})
-        suspects = [name for name, _, _ in notes.get(_MAY_BE_DRAWN, ()) if not ignored(name)]
-    return partial(warn_of_draws, suspects) if suspects else None
+class CodeAhead:
+    """The code between a load and the loop. A damaged note raises here, before the load changes anything."""
+
+    def __init__(self, snapshot: Snapshot, ignored: Ignored) -> None:
+        with parsing(snapshot.name):
+            notes = snapshot.info.get("place") or snapshot.info.get("run", {})
+            self._drawn = [Use(str(name), str(place), False) for name, place, _ in notes.get("drawn", ())]
+            self._resting = [name for name, _, _ in notes.get(_RESTING, ())]
+        self._ignored, self._is_foreign = ignored, snapshot.foreign
+
+    def tell(self, plan: Plan, registry: Registry) -> None:
+        """Once the plan is carried out, since that code goes by the loaded values."""
+        if "rng" in plan.restored and not self._is_foreign:
+            uses = {"drawn": self._drawn}
+            if not plan.options.dry_run:
+                uses = foreseen_uses(registry, plan.report(), self._drawn, self._resting)
+            tell(plan, uses, self._ignored, is_sure=False)
 
 
 def tell(plan: Plan, uses: Uses, ignored: Ignored, *, is_sure: bool) -> None:

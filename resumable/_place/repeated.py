@@ -101,11 +101,6 @@ class Restart:
     def any_approach(self) -> Approach:
         return self._read()
 
-    @cached_property
-    def past_approach(self) -> Approach:
-        """The one that this process has taken, at its first step."""
-        return self._read(has_run=True)
-
     def skipped_uses(self) -> list[Use]:
         return skipped_uses(self.stretches, self.owners, ends_a_step=self._ends_a_step)
 

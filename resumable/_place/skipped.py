@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import BuiltinFunctionType, FrameType, FunctionType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,15 @@ class Use(NamedTuple):
     moves: bool  # Whether it is stepped or edited, and not only run, logged to, or moved in a rare branch.
 
 
+Uses = dict[str, list[Use]]  # By note.
+
+
 def line_of(frame: FrameType, at: int) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{flow_of(frame.f_code).instructions[at].line}"
+    return line_in(frame.f_code, at)
+
+
+def line_in(code: CodeType, at: int) -> str:
+    return f"{Path(code.co_filename).name}:{flow_of(code).instructions[at].line}"
 
 
 def skipped_uses(stretches: Sequence[Stretch], owners: Owners, *, ends_a_step: bool) -> list[Use]:
@@ -161,3 +168,7 @@ def _is_routine(deed: Deed) -> bool:
 
 def loads(deed: Deed) -> bool:
     return deed.is_call and (deed.name == "resume" or (deed.name == "load" and deed.subject.is_a(StateBase)))
+
+
+def saves(deed: Deed) -> bool:
+    return deed.is_call and deed.name in ("save", "step") and deed.subject.is_a(StateBase, RunBase)

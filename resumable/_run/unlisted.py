@@ -21,8 +21,9 @@ from .._graph.forms import code_name
 from .._kinds.unheld import bare_loaders, has_persistent_workers, reads_a_loader, trained_kind
 from .._loader import ResumableLoader
 from .._place.modes import modes_of
-from .._place.notes import Notes, Uses, notes_on, read_notes, tell
+from .._place.notes import Notes, notes_on, read_notes, tell
 from .._place.repeated import Restart
+from .._place.skipped import Uses
 from .._plan.options import Options
 from .._plan.plan import Plan
 from .._state import AnyState, engine_of

@@ -63,7 +63,7 @@ def start(parts, folder, stop_after=None):
         if epoch == stop_after:
             raise Stop
 
-    names = {"__name__": "__main__", "folder": folder, "stop": stop}
+    names = {"__name__": "__main__", "folder": folder, "stop": stop, "reports": []}
     with contextlib.suppress(Stop), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         exec(compile(SCRIPT.format(**PLAIN | parts), "<script>", "exec"), names)
@@ -159,14 +159,14 @@ def test_one_that_does_not_is_silent(case, way, tmp_path):
     assert is_alike and str(names["report"]) == "Resumed exactly." and not names["warnings"]
 
 
-LOAD = "state.load(folder / 'a')"
+LOAD = "reports.append(state.load(folder / 'a'))"
 OWNER = f"""
 class Owner:
     def __init__(self, state, at_once=True):
         self.state, self.head = state, nn.Linear(2, 2)
         if at_once: self.restore()
     def restore(self):
-        if folder.exists(): self.{LOAD}
+        if folder.exists(): {LOAD.replace("state", "self.state")}
 """
 DRAWN_UNDER_A_CONDITION = {
     "on the report": {"after": "if report.found: validate()"},
@@ -179,9 +179,9 @@ DRAWN_UNDER_A_CONDITION = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("case", DRAWN_UNDER_A_CONDITION)
-def test_the_first_step_warns_of_a_draw_under_a_condition(case, way, tmp_path):
+def test_the_first_line_names_a_draw_under_a_condition(case, way, tmp_path):
     is_alike, names = resume(DRAWN_UNDER_A_CONDITION[case] | WAYS[way], tmp_path)
-    assert not is_alike and DRAWN in "".join(names["warnings"])
+    assert not is_alike and DRAWN in str(names["report"]).splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -195,13 +195,12 @@ def test_the_first_step_warns_of_a_draw_under_a_condition(case, way, tmp_path):
         (f"if folder.exists(): {LOAD}\nelse: validate()", False),
         (f"try: {LOAD}\nexcept OSError: validate()", False),
         (f"def restore():\n  validate()\n  if folder.exists(): {LOAD}\n  else: validate()\nrestore()", False),
-        ("if not state.load(folder / 'a', missing_ok=True).found: validate()", False),
+        ("if not (it := state.load(folder / 'a', missing_ok=True)).found: validate()\nreports = [it]", False),
     ],
 )
 def test_only_a_draw_that_can_follow_the_load_counts(load, draws, tmp_path):
     is_alike, names = resume(WAYS["save"] | {"load": load}, tmp_path)
-    report = names["state"].load(tmp_path / "stopped" / "a", dry_run=True)
-    is_named = DRAWN in "".join([*names["warnings"], str(report)])
+    is_named = DRAWN in str(names["reports"][0])
     assert (is_alike, is_named) == (not draws, draws)
 
 
