@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from .._graph import Claims
 from .._kinds.tracker import Variables
 from .._loader import ResumableLoader
 from .._storage import Location
-from .files import LaterFiles, Logs, folders_around, lengths_of, times_around
+from .files import Keeper
 from .passes import Pass
 from .rereading import Reread
 from .script import POSITION, Script
@@ -41,15 +40,13 @@ class Position:
         engine.registry.set(POSITION, self)
         self._claim()
         engine.registry.watch(Variables(self._read, self._write))
-        self._around = folders_around(location)
-        self.later_files, self.logs = LaterFiles(self._around), Logs(location, self._around, script.texts)
+        self.files = Keeper(location, engine.group, script.texts)
 
     def release(self) -> None:
         """End the cycles of references, so that the script's objects go when the script lets go of them."""
         self._engine.registry.tracker.variables = None
-        self.later_files.end()
-        self.logs.end()
-        del self._engine, self._script, self.logs
+        self.files.end()
+        del self._engine, self._script, self.files
 
     def state_dict(self) -> dict[str, Any]:
         if self._captured is None:  # A load is asking what it looks like.
@@ -63,14 +60,8 @@ class Position:
             "variables": list(found),
             "dead": [name for name, variable in found.items() if variable.is_bound and not variable.is_live],
             "settings": script.settings(),
-            **self._of_files(),
+            **self.files.stored(script.held()),
         }
-
-    def _of_files(self) -> dict[str, Any]:
-        """What a resume goes by as it puts the script's files back."""
-        lengths, nearby = lengths_of(self._script.held()), times_around(self._around)
-        logs, files = self.logs.save(nearby), self.later_files.stored(nearby)
-        return {"lengths": lengths, "logs": logs, "files": files, "time": time.time()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state or self.loaded

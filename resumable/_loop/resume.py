@@ -89,10 +89,9 @@ class Resume:
         self.found = report.found
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
-        self._position.later_files.find(self._saved, self._script.texts)
-        logs = self._saved.get("logs", {})
-        self._note_files(self._position.logs.fill(logs, self._writes.place_to_keep, self._engine.group))
+        self._note_files(self._position.files.put_back(self._saved, self._writes.place_to_keep))
         if not self._position.loaded:
+            self._position.files.begin()
             self.is_over = True
             return True
         self._position.abandoned = set(self._saved["abandoned"])
@@ -224,12 +223,8 @@ class Resume:
     def _finish(self) -> None:
         if self.is_rerun:
             self._position.store_whole(self._changed_roots)
-        later = self._position.later_files  # What the repeated statements have read of them is taken back by now.
-        as_saved = {*self._writes.lent, *self._position.logs.filled}
-        later.forgive()
-        for path in later.watch(path for path in later.paths if path not in as_saved):
-            detail = "is of a later step than the checkpoint, and this system cannot tell whether it is read back"
-            self._changes[Change("file", path, "", detail)] = _Weight()
+        # What the repeated statements have read of the later files is taken back by now.
+        self._note_files(self._position.files.begin(self._writes.lent))
         self._changes, self._rewound, self._made = self._provisional | self._changes, [], {}
         self._provisional, self._stop, self._position.replay, self.is_over = {}, None, [], True
         self._engine.group.agree(self._warn)

@@ -194,11 +194,11 @@ class Session:
         if self._resume is not None:
             self._resume.give_up(pass_)
             self._end_resume_if_over()
-        if paths := self._position.later_files.read_back():
-            self._doubt(paths, "was written after the save by the run that stopped, and has been read back")
+        if paths := self._position.files.used():
+            self._doubt(paths, "was written after the save by the run that stopped, and has been read or found")
         if (writes := self._writes) is not None and pass_ is self.passes[0]:
             self._end_repeated_writes()
-            self._position.later_files.watch(writes.returned)
+            self._position.files.later.watch(writes.returned)
         pass_.is_open, pass_.mark = False, None
         if pass_.has_inner:
             pass_.finished, pass_.blocks_saves, pass_.is_cut_short = [], False, False

@@ -1,10 +1,12 @@
 """What the killed run did to its files after its last save."""
 
+import operator
 import os
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 
@@ -131,3 +133,54 @@ def test_what_the_killed_run_has_removed_or_made_since_its_save_is_no_error(rota
     start(script, tmp_path / "run", kill_at=7, every_steps=4)
     assert not start(script, tmp_path / "run", every_steps=4).warnings
     assert [path.name for path in tmp_path.glob("at*")] == ["at7"] and type(os.remove) is type(len)
+
+
+FIRST_OF_ITS_NAME = {
+    "a table": ("np.save('bank.npy', np.ones(2))", "os.path.exists('bank.npy') and np.load('bank.npy')"),
+    "weights": ("torch.save(0, 'best.tar')", "os.path.exists('best.tar') and torch.load('best.tar')"),
+    "safetensors": ("save_file({}, 'best.st')", "os.path.exists('best.st') and load_file('best.st')"),
+    "a picture": ("Path('a.png').write_bytes(b'1')", "Path('a.png').exists() and Path('a.png').read_bytes()"),
+    "a moved file": ("Path('.part').touch(); os.replace('.part', 'done')", "os.path.isfile('done')"),
+    "a flag": ("Path('flag').touch()", "Path('flag').exists()"),
+    "a listing": ("torch.save(0, 'pool/a')", "os.listdir('pool')"),
+    "a listing by pathlib": ("torch.save(0, 'pool/a')", "list(Path('pool').iterdir())"),
+    "a search": ("torch.save(0, 'pool/a')", "glob('pool/*')"),
+    "a search by pathlib": ("torch.save(0, 'pool/a')", "list(Path().glob('pool/*'))"),
+}
+LOOKING = """
+import os
+from glob import glob
+from pathlib import Path
+from safetensors.torch import load_file, save_file
+os.makedirs("pool", exist_ok=True)
+for epoch in loop(range(6), RUN):
+    learn()
+    time.sleep(0.01)
+    if epoch == 4: {}
+    if epoch == {at}: {}
+"""
+
+
+@pytest.mark.parametrize("at", [3, 4, 5])
+@pytest.mark.parametrize("case", FIRST_OF_ITS_NAME)
+def test_a_new_file_is_named_if_the_script_finds_it_before_it_has_made_it(case, at, tmp_path):
+    script, functions = LOOKING.format(*FIRST_OF_ITS_NAME[case], at=at), (open, os.stat, Path.glob)
+    assert not start(script, tmp_path / "run", kill_at=6, every_steps=3).warnings
+    resumed = start(script, tmp_path / "run", every_steps=3)
+    assert resumed.report.exact == (at > 3) and len(resumed.warnings) == (at == 3)
+    assert all(map(operator.is_, functions, (open, os.stat, Path.glob)))
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        "glob('pool/*.png'), list(Path('pool').glob('*.png'))",
+        "os.path.isdir('pool'), os.path.exists('pool/b')",
+        "os.path.exists('pool/a') and os.remove('pool/a')",
+        "[os.remove(old) for old in sorted(glob('pool/*'))[:-2]]",
+    ],
+)
+def test_but_not_if_it_looks_for_another_or_only_tidies_up(look, tmp_path):
+    script = LOOKING.format("torch.save(0, 'pool/a')", look, at=3)
+    start(script, tmp_path / "run", kill_at=6, every_steps=3)
+    assert not start(script, tmp_path / "run", every_steps=3).warnings

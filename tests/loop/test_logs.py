@@ -1,9 +1,11 @@
 """The logs that each start of a script empties."""
 
+import bz2
 import gzip
+import lzma
 import os
 import shutil
-import zlib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -95,18 +97,37 @@ def kept_file(warning):
     return Path(warning.rpartition("by the stop is in ")[2])
 
 
-def test_an_archive_starts_anew_and_what_it_held_is_kept(tmp_path):
-    script = """
-    import gzip
-    with gzip.open("log.gz", "wt") as file:
-        for i in loop(range(4), RUN):
+@pytest.mark.parametrize(("module", "suffix"), [(gzip, "gz"), (bz2, "bz2"), (lzma, "xz")])
+@pytest.mark.parametrize("mode", ["wt", "wb", "at", "ab"])
+def test_a_compressed_one_goes_on_with_a_further_stream(module, suffix, mode, tmp_path):
+    script = f"""
+    import os, {module.__name__}
+    is_new = {"w" in mode} or not os.path.exists("log.{suffix}")
+    with {module.__name__}.open("log.{suffix}", "{mode}") as file:
+        write = lambda text: file.write(text if {"t" in mode} else text.encode())
+        if is_new: write("top")
+        for i in loop(range(7), RUN):
             learn()
-            print(i, file=file)
+            write(str(i))
     """
-    start(script, tmp_path / "run", kill_at=3)
+    for kill_at in (4, 4, None, None):
+        assert not start(script, tmp_path / "run", kill_at, every_steps=2).warnings
+    assert module.decompress((tmp_path / f"log.{suffix}").read_bytes()) == b"top0123456"
+
+
+def test_an_archive_is_named_at_the_first_save_and_what_it_held_is_kept(tmp_path):
+    script = """
+    import zipfile
+    with zipfile.ZipFile("log.zip", "w") as archive:
+        for i in loop(range(4), RUN, ignore="archive"):
+            learn()
+            archive.writestr(f"row{i}", "")
+    """
+    (warning,) = start(script, tmp_path / "run", kill_at=3).warnings
+    assert "log.zip is open in a writer whose state cannot be stored" in warning
     (warning,) = start(script, tmp_path / "run").warnings
-    assert zlib.decompressobj(wbits=31).decompress(kept_file(warning).read_bytes()) == b"0\n1\n"
-    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"2\n3\n"
+    assert b"row1" in kept_file(warning).read_bytes()
+    assert zipfile.ZipFile(tmp_path / "log.zip").namelist() == ["row2", "row3"]
 
 
 def test_a_binary_file_that_the_user_has_edited_is_not_overwritten(tmp_path):

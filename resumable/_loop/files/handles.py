@@ -42,15 +42,15 @@ def standard_streams() -> set[Identity | None]:
     return set(map(identity_of, _STANDARD_STREAMS)) - {None}
 
 
-def overwriting_descriptors() -> Iterator[tuple[int, bool]]:
-    """Of the files with a name that this process writes to and does not append to, each with whether it may read."""
+def writing_descriptors(*, appending: bool) -> Iterator[tuple[int, bool]]:
+    """Of the files with a name that this process appends to, or else overwrites, each with whether it may read."""
     for number in _descriptors().difference(_STANDARD_STREAMS):
         import fcntl
 
         with suppress(OSError):
             flags, status = fcntl.fcntl(number, fcntl.F_GETFL), os.fstat(number)
-            overwrites = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
-            if overwrites and stat.S_ISREG(status.st_mode) and status.st_nlink:
+            is_wanted = flags & (os.O_WRONLY | os.O_RDWR) and bool(flags & os.O_APPEND) is appending
+            if is_wanted and stat.S_ISREG(status.st_mode) and status.st_nlink:
                 yield number, bool(flags & os.O_RDWR)
 
 
@@ -71,9 +71,14 @@ def files_among(values: Iterable[Any]) -> Iterator[Any]:
         yield from filter(is_written_in_order, list(vars(value).values()) if has_attributes else [value])
 
 
+def raw_of(file: Any) -> Any:
+    buffer = getattr(file, "buffer", file)
+    return getattr(buffer, "raw", buffer)
+
+
 def after_close(file: Any, then: Callable[[], None]) -> None:
     """Call `then` once the script has closed a buffered file or let go of it. Its buffers close the raw file last."""
-    if (raw := getattr(getattr(file, "buffer", file), "raw", None)) is None:
+    if (raw := raw_of(file)) is file:
         return
 
     def close() -> None:

@@ -67,6 +67,11 @@ def starts_with(path: str | Path, start: str | Path) -> bool:
     return os.path.getsize(path) >= length and digest_of(path, length) == digest_of(start, length)
 
 
+def is_made_here(status: os.stat_result, inode: int) -> bool:
+    """Of a record that holds its own `inode`. One that was copied or downloaded must not write anywhere."""
+    return status.st_ino == inode and (not hasattr(os, "getuid") or status.st_uid == os.getuid())
+
+
 def _content_at(path: str) -> str:
     """Unlike a version, it stays the same when the script copies times to the file."""
     kind = kind_at(path)
@@ -81,7 +86,7 @@ class Former:
     kind: Kind
     target: str  # Of a link.
     rank: int
-    inode: int  # Of its folder in the journal. A journal that was copied or downloaded must not write anywhere.
+    inode: int  # Of its folder in the journal.
     folder_time: float  # When a name had last come or gone in the folder that holds the path.
     lent: list[int] | None = None  # The repeat's version, if the script was left with that.
 
@@ -127,10 +132,9 @@ class Journal:
 
     def _read(self, entry: Path) -> Former | None:
         status, text = entry.stat(), (entry / _RECORD).read_bytes()
-        is_this_users = not hasattr(os, "getuid") or status.st_uid == os.getuid()
         with suppress(ValueError, TypeError):
             former = Former(**json.loads(text))
-            return former if is_this_users and former.inode == status.st_ino else None
+            return former if is_made_here(status, former.inode) else None
         return None
 
     def keep(self, path: str, folder_time: float) -> None:

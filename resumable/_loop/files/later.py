@@ -1,62 +1,58 @@
 """What the killed run did to its files after its last save.
 
-A file that it wrote then is of a later step, and reading it back spoils the resume. It is known by its name: training
-had written one before that differs at most in its numbers, or it is one for weights that the script spells.
+A file that it wrote then is of a later step. Reading it spoils the resume, and so does finding it there if it is new.
+It is known by its *pattern*, which is its name apart from the numbers. A run notes a pattern before its first write
+through Python, and each save adds those that other writers have used.
 
 What the killed run removed, or a folder that it made, is no error when the resumed run does so again.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
-import struct
-import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .handles import key_of_path
-from .names import is_spelled_by
-from .nearby import finished_among, is_in_a_cache, start_of_the_process, times_around
-from .writers import Forgiving
+from .inotify import Watches
+from .looks import Looks
+from .nearby import finished_among, is_in_a_cache
+from .stand_ins import StandIns
+from .writers import forgiving
 
-# Of Linux's inotify. A reader that only maps a file shows by closing it.
-_READ, _MODIFIED, _CLOSED_UNWRITTEN, _ONLY_ONCE = 0x1, 0x2, 0x10, 0x8000_0000
-_EVENT = struct.Struct("iIII")  # The watch and what has happened come first.
-_TO_LOOK_AT = re.compile(r"\.(png|jpe?g|gif|svg|pdf|html|wav|mp4)$")  # A person opens these while the run goes on.
-_OF_WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors)$")
+_PATTERNS = "patterns"
 _SAVES_TO_CATCH_UP = 3  # A kill comes before the next save is whole.
 
 
 class LaterFiles:
-    """The kernel tells what happens to each first, so a read shows whichever library, thread or process makes it."""
+    """It notes the patterns in `folder`."""
 
-    def __init__(self, around: Sequence[Path]) -> None:
-        self._around, self._began_at = around, time.time()
+    def __init__(self, folder: Path, around: Sequence[Path]) -> None:
+        self._noted, self._around, self._began_at = folder / _PATTERNS, around, time.time()
         # These hold keys. The patterns are of all that training has ever written.
         self._patterns, self._written, self._done = set[str](), set[str](), set[str]()
         self.paths: list[str] = []  # The files of a later step.
-        self._events: int | None = None  # A descriptor.
-        self._watched: dict[int, str] = {}
-        self._forgiving: Forgiving | None = None
+        self._new: set[str] = set()  # Those of them that were not there at the save.
+        self._watches, self._found = Watches(), list[str]()
+        self._forgiving: StandIns | None = None
+        self._looks: StandIns | None = None
         self._saves = 0
 
-    def find(self, saved: Mapping[str, Any], texts: Callable[[], Collection[str]]) -> None:
-        """After the first load. `texts` gives those that the script holds."""
+    def find(self, saved: Mapping[str, Any], times: Mapping[str, float]) -> None:
+        """After the first load. `times` are those of the files around the run."""
         if not (stored := saved.get("files")):
             return
         self._patterns, self._written, later = (set(stored[part]) for part in ("patterns", "written", "later"))
-        times, started_at = times_around(self._around), start_of_the_process()
-        since = {path: at for path, at in times.items() if at >= saved["time"]}
-        weights = [path for path, at in since.items() if _OF_WEIGHTS.search(path) and at < started_at]
-        own = [*filter(self._is_trainings, since), *filter(partial(is_spelled_by, texts=weights and texts()), weights)]
+        with suppress(OSError):
+            self._patterns.update(self._noted.read_text(errors="replace").split())
+        own = (path for path, at in times.items() if at >= saved["time"] and self._is_trainings(path))
         found = finished_among(dict.fromkeys([*own, *(path for path in times if key_of_path(path) in later)]))
-        self.paths = [path for path in found if os.path.isfile(path) and not _TO_LOOK_AT.search(path)]
+        self.paths = list(filter(os.path.isfile, found))
+        self._new = {path for path in self.paths if key_of_path(path) not in self._written}
         made = set(map(key_of_path, filter(os.path.isdir, found))) - self._written
         self._done = {*stored["done"], *made, *self._written.difference(map(key_of_path, times))}
 
@@ -65,71 +61,73 @@ class LaterFiles:
         is_alike = _pattern_of(path) in self._patterns and not is_in_a_cache(path, self._around)
         return is_alike or key_of_path(path) in self._written
 
+    def note(self, path: str) -> None:
+        """Before the script writes it."""
+        if (pattern := _pattern_of(path)) in self._patterns or not any(map(Path(path).is_relative_to, self._around)):
+            return
+        if not is_in_a_cache(path, self._around) and not os.path.basename(path).startswith("."):
+            self._patterns.add(pattern)
+            with suppress(OSError):
+                self._noted.parent.mkdir(parents=True, exist_ok=True)
+                with open(self._noted, "a") as file:
+                    print(pattern, file=file)
+
     def stored(self, times: Mapping[str, float]) -> dict[str, list[str]]:
-        """At a save. `times` are those of the files around the run."""
+        """At a save."""
         self._saves += 1
         if self._saves == _SAVES_TO_CATCH_UP:
             self._done.clear()
-            self._end_forgiving()
+            self._forgiving = _stopped(self._forgiving)
+        untouched = self._watches.untouched()
+        unmade = self._new.intersection(untouched)
         own = (path for path, at in times.items() if at >= self._began_at or key_of_path(path) in self._written)
-        written = finished_among(own)
+        written = finished_among(path for path in own if path not in unmade)
         self._written = set(map(key_of_path, written))
         self._patterns.update(map(_pattern_of, written))
-        later = map(key_of_path, self._watched.values())
+        later = map(key_of_path, untouched)
         parts = {"patterns": self._patterns, "written": self._written, "later": later, "done": self._done}
         return {name: sorted(keys) for name, keys in parts.items()}
 
     def forgive(self) -> None:
         """From now on, and until the run has passed the kill."""
-        self._forgiving = Forgiving(self._takes_as_done) if self._done else None
+        self._forgiving = forgiving(self._takes_as_done) if self._done else None
 
     def _takes_as_done(self, path: str) -> bool:
         is_done = (key := key_of_path(path)) in self._done
         self._done.discard(key)
         return is_done
 
-    def _end_forgiving(self) -> None:
-        if self._forgiving is not None:
-            self._forgiving.stop()
-
     def watch(self, paths: Iterable[str]) -> list[str]:
         """Until each is read or written. Gives those that the system cannot watch."""
-        unwatched = []
-        for path in filter(os.path.exists, paths):
-            if (watch := self._add_watch(path)) < 0:
-                unwatched.append(path)
-            else:
-                self._watched[watch] = path
+        unwatched = [path for path in paths if os.path.exists(path) and not self._watches.add(path)]
+        if self._looks is None and not self._new.isdisjoint(self._watches.untouched()):
+            self._looks = Looks(self._see)
         return unwatched
 
-    def _add_watch(self, path: str) -> int:
-        if sys.platform != "linux":
-            return -1
-        libc, events = ctypes.CDLL(None), ctypes.c_uint32(_READ | _MODIFIED | _CLOSED_UNWRITTEN | _ONLY_ONCE)
-        if self._events is None and (descriptor := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
-            self._events = descriptor
-        return -1 if self._events is None else int(libc.inotify_add_watch(self._events, os.fsencode(path), events))
+    def _see(self, seen: str) -> None:
+        if new := {path for path in self._new if seen in (path, os.path.dirname(path))}:
+            self._found += new.intersection(self._watches.untouched())
+            self._new -= new
 
-    def read_back(self) -> list[str]:
-        """Between iterations: those that have been read since the last call."""
-        read = []
-        with suppress(BlockingIOError):
-            while self._events is not None:
-                for watch, happened, *_ in _EVENT.iter_unpack(os.read(self._events, 256 * _EVENT.size)):
-                    if (path := self._watched.pop(watch, None)) and happened & (_READ | _CLOSED_UNWRITTEN):
-                        read.append(path)
-        if not self._watched:
-            self._end_watching()
-        return read
+    def used(self) -> Collection[str]:
+        """Between iterations: those that have been read or found since the last call."""
+        untouched = self._watches.untouched()
+        used, self._found, self._watches.read = dict.fromkeys([*self._found, *self._watches.read]), [], []
+        if self._new.isdisjoint(untouched):
+            self._looks = _stopped(self._looks)
+        if not untouched:
+            self._watches.close()
+        return used
 
     def end(self) -> None:
-        self._end_forgiving()
-        self._end_watching()
+        self._forgiving, self._looks = _stopped(self._forgiving), _stopped(self._looks)
+        self._watches.close()
 
-    def _end_watching(self) -> None:
-        events, self._events = self._events, None
-        if events is not None:
-            os.close(events)
+
+def _stopped(stand_ins: StandIns | None) -> StandIns | None:
+    if stand_ins is not None:
+        stand_ins.stop()
+    return None
 
 
 def _pattern_of(path: str) -> str:

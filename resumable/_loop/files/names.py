@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby, product
 from pathlib import PurePath
@@ -12,6 +12,8 @@ from types import CodeType
 
 from ..._code.flow import flow_of
 
+Texts = Callable[[], Collection[str]]  # Gives the `spellings` of a script.
+TEXT_LOG = re.compile(r"\.(csv|tsv|txt|log|jsonl)$")
 _LONGEST = 4096
 _SUFFIX = re.compile(r"\.[a-z]\w{1,10}$")
 _FIELD = re.compile(r"%[\d.]*[a-z]|\{[^{}]*\}")

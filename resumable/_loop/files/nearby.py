@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -16,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from ..._storage import LocalPath, Location
-from .handles import all_open, identity_of
+from .handles import all_open, identity_of, key_of_path
 
 _CACHE = re.compile(r"^\.|cache|^torchinductor", re.IGNORECASE)  # A folder's name.
 OF_OTHERS = re.compile(r"\.(log|out|err|wandb)$|tfevents|^\.|^ckpt-\d+-")  # Logs, and other runs' checkpoints.
@@ -26,6 +27,13 @@ _MOST_SEARCHED = 1000  # Of the files and folders around the run.
 
 def folders_around(location: Location) -> list[Path]:
     return [*([Path(location.identity).parent] if isinstance(location, LocalPath) else []), Path.cwd().resolve()]
+
+
+def local_folder(run: Location, name: str) -> Path:
+    """For what is known of this machine's files: in the run's folder or, if that is remote, in the temporary one."""
+    if isinstance(run, LocalPath):
+        return Path(run.identity, name).resolve()
+    return Path(tempfile.gettempdir(), f"resumable{name}-{key_of_path(run.address)}").resolve()
 
 
 def start_of_the_process() -> float:

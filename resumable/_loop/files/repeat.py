@@ -23,13 +23,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_hexdigest
-
 from ..._distributed.group import Group
-from ..._storage import LocalPath, Location
+from ..._storage import Location
 from .handles import Diverted, after_close, all_open, files_among, identity_of, is_written_in_order, key_of
 from .journal import Former, Journal, digest_of, kind_at, starts_with, version_at
-from .nearby import OF_OTHERS, folders_around, is_in_a_cache, written_since
+from .nearby import OF_OTHERS, folders_around, is_in_a_cache, local_folder, written_since
 from .writers import Writers
 
 _JOURNAL = ".repeat"
@@ -44,11 +42,8 @@ class NotPutBack(NamedTuple):
 class RepeatedWrites:
     def __init__(self, location: Location, group: Group) -> None:
         self._group, self._around = group, folders_around(location)
-        if isinstance(location, LocalPath):
-            folder = Path(location.identity, _JOURNAL)
-        else:
-            folder = Path(tempfile.gettempdir(), f"resumable{_JOURNAL}-{xxh3_64_hexdigest(location.address.encode())}")
-        self._journal, self._diverted = Journal(folder.resolve(), group.rank, group.size), Diverted()
+        self._journal = Journal(local_folder(location, _JOURNAL), group.rank, group.size)
+        self._diverted = Diverted()
         self._writers: Writers | None = None
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # For writing, with the path.
         self._read: set[str] = set()

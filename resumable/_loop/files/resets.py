@@ -12,25 +12,26 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from typing_extensions import TypedDict
 from xxhash import xxh3_64_hexdigest
 
 from ..._distributed.group import Group, world
+from ..._errors import warn
+from ..._report import printable
 from ..._storage import Location
 from .copies import Copy
 from .handles import identity_of, key_of_path, standard_streams
 from .journal import version_at
-from .names import is_spelled_by
+from .names import TEXT_LOG, Texts, is_spelled_by
 from .nearby import start_of_the_process, times_around
-from .overwriting import Writer, open_writers
+from .open_files import Writer, open_writers
 from .repeat import NotPutBack, is_marked_unread
 
-_TEXT_LOG = re.compile(r"\.(csv|tsv|txt|log|jsonl)$")
 _ANEW = "has been reset by the script, and starts anew"
 _HEAD = 64 << 10  # By so much of its start, a file that has grown is told from one that was replaced.
 # By a run's folder, the times of the files as its loop ended. A notebook starts its script again in the same process.
@@ -49,7 +50,7 @@ class Record(TypedDict):
 
 
 @dataclass
-class _Log:
+class _File:
     path: str
     copy: Copy
     writer: Writer | None = None  # If it is open, and not to append.
@@ -58,17 +59,22 @@ class _Log:
     record: Record | None = None
 
 
-class Logs:
-    """`texts` gives those that the script holds."""
+class ResetFiles:
+    """`times` are those of the files around the run, and `texts` gives those that the script holds."""
 
-    def __init__(self, location: Location, around: Sequence[Path], texts: Callable[[], Collection[str]]) -> None:
-        self._location, self._around, self._texts, self._cwd = location, around, cache(texts), os.getcwd()
-        self._logs: dict[str, _Log] = {}
+    def __init__(
+        self,
+        location: Location,
+        around: Sequence[Path],
+        times: Mapping[str, float],
+        texts: Texts,
+    ) -> None:
+        self._location, self._around, self._texts, self._cwd = location, around, texts, os.getcwd()
+        self._files: dict[str, _File] = {}
         self.filled: list[str] = []
-        for writer in open_writers():
+        for writer in open_writers(appending=False):
             if writer.has_a_name or is_spelled_by(writer.path, self._texts()):
                 self._add(writer.path).writer = writer
-        times = times_around(self._around)
         started_at, left = start_of_the_process(), _as_left.get(location.identity, {})
         self._met = set(times)
         for path in self._own_among(path for path, at in times.items() if started_at <= at != left.get(path)):
@@ -80,16 +86,16 @@ class Logs:
         _as_left[self._location.identity] = times_around(self._around)
 
     def _own_among(self, paths: Iterable[str]) -> list[str]:
-        taken = {*standard_streams(), *(identity_of(it.path) for it in self._logs.values())}
+        taken = {*standard_streams(), *(identity_of(it.path) for it in self._files.values())}
         files = (path for path in paths if os.path.isfile(path) and identity_of(path) not in taken)
         rank = world()[0]  # Rank 0 looks after those that all ranks spell.
         own = (path for path in files if not rank or rank in map(int, re.findall(r"\d+", path.removeprefix(self._cwd))))
         return [path for path in own if is_spelled_by(path, self._texts())]
 
-    def _add(self, path: str) -> _Log:
+    def _add(self, path: str) -> _File:
         key = self._key_of(path)
-        self._logs[key] = _Log(path, Copy(self._location, key))
-        return self._logs[key]
+        self._files[key] = _File(path, Copy(self._location, key))
+        return self._files[key]
 
     def _key_of(self, path: str) -> str:
         """The same where the whole folder has moved, or only the working directory."""
@@ -101,10 +107,20 @@ class Logs:
         for path in self._own_among(new) if new else ():
             with suppress(OSError):
                 self._add(path).copy.note_path(os.path.relpath(path, self._cwd))
-        for log in (log for log in self._logs.values() if not is_marked_unread(log.path)):
+        for log in (log for log in self._files.values() if not is_marked_unread(log.path)):
             with suppress(OSError):  # A resume names a file that has no copy.
-                _save(log)
-        return {key: log.record for key, log in self._logs.items() if log.record}
+                if log.record is None and log.writer and log.writer.is_an_archive:
+                    self._warn_of_archive(log.path)
+                with log.writer.at_rest() if log.writer else nullcontext():
+                    _save(log)
+        return {key: log.record for key, log in self._files.items() if log.record}
+
+    def _warn_of_archive(self, path: str) -> None:
+        if is_spelled_by(path, self._texts()):
+            warn(
+                f"{printable(path)} is open in a writer whose state cannot be stored, so a resume will begin it anew. "
+                "Write one file for each epoch, or use a text, .gz, .bz2 or .xz file."
+            )
 
     def fill(self, records: Mapping[str, Record], place_to_keep: PlaceToKeep, group: Group) -> list[NotPutBack]:
         """On all ranks.
@@ -114,9 +130,9 @@ class Logs:
         found = list[NotPutBack]()
 
         def take(turn: int) -> None:
-            for key in records.keys() - self._logs.keys() if turn == 0 else ():
+            for key in records.keys() - self._files.keys() if turn == 0 else ():
                 self._add_if_removed(key)
-            for key, log in self._logs.items():
+            for key, log in self._files.items():
                 if key in records and turn == (0 if log.writer else 1 if group.rank == 0 else 2):
                     found.extend(self._fill(log, records[key], place_to_keep))
 
@@ -127,7 +143,7 @@ class Logs:
     def _add_if_removed(self, key: str) -> None:
         """A run's folder may come from anyone, so it can only name a log that this script spells."""
         path = os.path.abspath(Copy(self._location, key).noted_path() or self._cwd)
-        is_gone = _TEXT_LOG.search(path) and not os.path.lexists(path) and os.path.dirname(path) in self._folders
+        is_gone = TEXT_LOG.search(path) and not os.path.lexists(path) and os.path.dirname(path) in self._folders
         if is_gone and self._key_of(path) == key and is_spelled_by(path, self._texts()):
             self._add(path)
 
@@ -135,7 +151,7 @@ class Logs:
     def _folders(self) -> set[str]:
         return {*map(str, self._around), *filter(os.path.isdir, self._met)}
 
-    def _fill(self, log: _Log, record: Record, place_to_keep: PlaceToKeep) -> Iterator[NotPutBack]:
+    def _fill(self, log: _File, record: Record, place_to_keep: PlaceToKeep) -> Iterator[NotPutBack]:
         writer, pieces = log.writer, partial(log.copy.pieces, record["edition"], record["length"])
         if not _was_reset(log, record):
             log.record = record
@@ -151,13 +167,12 @@ class Logs:
         elif not writer.is_an_archive and (writer.has_emptied_it or _is_start_of(log.path, pieces())):
             writer.start_with(pieces())
         else:
+            log.record = record
             _write(kept := place_to_keep(log.path), pieces())
             yield NotPutBack(log.path, f"{_ANEW}; what its writer had put on disk by the stop is in {kept}", True)
 
 
-def _save(log: _Log) -> None:
-    if log.writer is not None:
-        log.writer.flush()
+def _save(log: _File) -> None:
     version = version_at(log.path)
     if log.writer is None and (not version or version == log.version):
         log.record = log.record if version else None
@@ -173,10 +188,10 @@ def _save(log: _Log) -> None:
     log.record["is_copied"], log.version = True, version
 
 
-def _was_reset(log: _Log, record: Record) -> bool:
+def _was_reset(log: _File, record: Record) -> bool:
     """A log with more than its header is one that the script adds to, or that the user has edited."""
     if log.writer is not None:
-        return log.writer.is_an_archive or log.writer.position < record["length"]
+        return log.writer.is_an_archive or log.writer.is_short_of(record["length"])
     if record["edition"] or not os.path.exists(log.path):
         return True
     return os.path.getsize(log.path) < record["length"] and _head_of(log.path).count(b"\n") <= record["header_lines"]
@@ -190,7 +205,7 @@ def _head_of(path: str) -> bytes:
 def _is_a_text_log(path: str) -> bool:
     """A `.txt` of one line may be a flag, such as `stop.txt`, which must stay away once the user has removed it."""
     with suppress(OSError):
-        return _TEXT_LOG.search(path) is not None and _head_of(path).count(b"\n") > path.endswith(".txt")
+        return TEXT_LOG.search(path) is not None and _head_of(path).count(b"\n") > path.endswith(".txt")
     return False
 
 
