@@ -1,17 +1,18 @@
-"""The settings of a config that serves its keys as attributes, read without running its code."""
+"""The settings of a config, read without running its code."""
 
+import os
 from typing import Any
 
 
-def setting_of(config: Any, name: str, default: Any) -> Any:
-    """OmegaConf keeps each plain value in a node, and works out a text with `${` only when it is asked."""
+def settings_of(config: Any, unknown: object) -> dict[Any, Any] | None:
+    """None if it is no table. OmegaConf keeps each value in a node, and works out a text with `${` when it is asked."""
     cls = type(config)
     if issubclass(cls, dict):
-        return dict.get(config, name, default)
-    if (cls.__module__, cls.__name__) != ("omegaconf.dictconfig", "DictConfig"):
-        return default
-    content = vars(config).get("_content")
-    if type(content) is not dict or name not in content:
-        return default
-    value = vars(content[name]).get("_val", content[name])
-    return default if type(value) is str and "${" in value else value
+        return config if cls is dict else dict(dict.items(config))
+    if config is os.environ:
+        return dict(config)
+    is_omegaconfs = (cls.__module__, cls.__name__) == ("omegaconf.dictconfig", "DictConfig")
+    if not is_omegaconfs or type(content := vars(config).get("_content")) is not dict:
+        return None
+    values = {key: vars(node).get("_val", node) for key, node in content.items()}
+    return {key: unknown if type(it) is str and "${" in it else it for key, it in values.items()}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
+from types import FunctionType
 from typing import Any
 
 from .._code.flow import Flow
@@ -85,4 +87,5 @@ def _needs_no_code(sign: str, value: Any) -> bool:
 
 def is_plain(value: Any) -> bool:
     is_short = type(value) in (tuple, list, set, frozenset, dict) and len(value) <= _MOST_ITEMS
-    return type(value) in ATOMS or (is_short and ATOMS.issuperset(map(type, value)))
+    is_a_choice = issubclass(type(value), Enum) and type(attribute_of(type(value), "__eq__")) is not FunctionType
+    return type(value) in ATOMS or is_a_choice or (is_short and ATOMS.issuperset(map(type, value)))

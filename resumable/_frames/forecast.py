@@ -6,22 +6,23 @@ hold. A condition that depends on a library's result counts both ways.
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from .._code.flow import flow_of, place_of
 from .._code.interpreter import Effect, Role, names_in
 from .._code.stack import Expression, stacks_of
-from .._compat.configs import setting_of
+from .._compat.configs import settings_of
 from .._graph.classes import is_users
+from .answers import answer_of, builds_a_loader, loaders_behind
 from .conditions import apply_sign, is_plain, ways_taken
 from .deeds import Arguments, Deed, DeedTest, constant_of, name_of
 from .found import UNKNOWN, Found, Maybe, attribute_of, either
@@ -30,9 +31,7 @@ from .reading import Reading, Scope
 Placed = tuple[CodeType, int, Deed]
 _ANYTHING = (Found(),)
 _EDITING = re.compile(r"update|append|extend|insert|add|pop|clear|setdefault|merge.*|load_state_dict")
-_GIVING_A_LOADER = re.compile(r"(data|_)loader$", re.IGNORECASE)
-_PURE = (int, float, bool, str, len, min, max, abs)
-_FINDING_A_FILE = (os.path.exists, os.path.isfile, Path.exists, Path.is_file)
+_ABSENT = (Found(object()),)
 
 
 class Forecast(Reading):
@@ -171,13 +170,34 @@ class Forecast(Reading):
         return tuple(Found() if self._is_outdated(it) else it for it in found) or _ANYTHING
 
     def _foreseen(self, expression: Expression, scope: Scope) -> Maybe:
-        """The result of an operator, or an item that has been written."""
+        """An item, or the result of an operator."""
         if expression.effect not in (Effect.OPERATION, Effect.ITEM):
             return ()
-        values: list[Any] = [constant_of(self._find(it, scope)) for it in expression.operands]
+        found, sign = [self._find(it, scope) for it in expression.operands], expression.detail
         if expression.effect is Effect.ITEM:
-            return self._written.get((id(values[0]), values[1]), ()) if type(values[1]) in (str, int) else ()
-        return () if (result := apply_sign(expression.detail, values)) is UNKNOWN else (Found(result),)
+            for dataset in (it for it in found[0] if it.is_a(Dataset)):  # It may draw as it makes an item.
+                self._call(self._attribute(dataset, "__getitem__")[0], Arguments(found[1:]))
+            return self._look_up(found[0], constant_of(found[1]), absent=())
+        if sign in ("in", "not in") and (item := self._look_up(found[1], constant_of(found[0]), _ABSENT)):
+            return (Found((item is _ABSENT) == (sign == "not in")),) if len(item) == 1 else ()
+        return () if (result := apply_sign(sign, [*map(constant_of, found)])) is UNKNOWN else (Found(result),)
+
+    def _look_up(self, tables: Maybe, key: Any, absent: Maybe) -> Maybe:
+        """In a dict, a config or the environment. Nothing if that cannot be told."""
+        table = constant_of(tables)
+        if type(key) not in (str, int) or id(table) in self._edited:
+            return ()
+        if (written := self._written.get((id(table), key))) or (settings := settings_of(table, UNKNOWN)) is None:
+            return written or ()
+        return (tables[0].part(settings[key]),) if key in settings else absent
+
+    def _ask_for(self, wholes: Maybe, name: Any, absent: Maybe) -> Maybe:
+        """An attribute that may be missing."""
+        if (whole := constant_of(wholes)) is UNKNOWN or type(name) is not str or id(whole) in self._edited:
+            return ()
+        if inspect.getattr_static(whole, name, UNKNOWN) is not UNKNOWN or (id(whole), name) in self._written:
+            return self._attribute(wholes[0], name)
+        return absent if attribute_of(whole, "__getattr__") is UNKNOWN else self._look_up(wholes, name, absent)
 
     def _is_outdated(self, found: Found) -> bool:
         return is_plain(found.value) and not self._edited.isdisjoint(map(id, found.objects[-2:]))
@@ -185,35 +205,40 @@ class Forecast(Reading):
     def _attribute(self, whole: Found, name: str) -> Maybe:
         if written := self._written.get((id(whole.value), name)):
             return written
-        setting = setting_of(whole.value, name, UNKNOWN) if attribute_of(whole.value, name) is UNKNOWN else UNKNOWN
-        return super()._attribute(whole, name) if setting is UNKNOWN else (whole.part(setting, name),)
+        setting = self._look_up((whole,), name, absent=()) if attribute_of(whole.value, name) is UNKNOWN else ()
+        return setting or super()._attribute(whole, name)
 
     def _call(self, callee: Found, arguments: Arguments) -> Maybe:
         if callee.is_a(type) and _may_stand_in_for(callee.value):
             with suppress(TypeError):  # It is abstract, or built on a class of C.
-                made = self._stand_in(callee.value)
-                super()._call(
-                    Found(attribute_of(callee.value, "__init__"), (), ("__init__",), receiver=made), arguments
-                )
+                made, build = self._stand_in(callee.value), attribute_of(callee.value, "__init__")
+                super()._call(Found(build, (), ("__init__",), receiver=made), arguments)
                 return (made,)
         result, name = super()._call(callee, arguments), name_of(callee.value) or "".join(callee.attributes[-1:])
-        given = [(callee.receiver,)] * (callee.receiver is not None) + arguments.all()
-        if (value := _result_of(callee.value, [constant_of(it) for it in given])) is not UNKNOWN:  # type: ignore[arg-type]
-            return (Found(value),)
-        if callee.value is vars:
-            return tuple(it.part() for it in arguments.at(0))
-        if name == "get" and callee.receiver and callee.receiver.is_a(dict):
-            return self._got(callee.receiver, arguments)
-        is_a_loader = _GIVING_A_LOADER.search(name) and "generator" not in arguments.named
-        return (self._stand_in(DataLoader),) if is_a_loader and all(it.is_blank for it in result) else result
+        given = arguments.after((callee.receiver,)) if callee.receiver else arguments
+        if answer := self._answer(callee.value, name, given):
+            return answer
+        if self._deeds and self._deeds[-1].is_followed and callee.value is not iter:
+            return result
+        if builds_a_loader(name, arguments):
+            return (self._stand_in(DataLoader),)
+        return either(result or _ANYTHING, loaders_behind(callee, given.all()))
 
-    def _got(self, table: Found, arguments: Arguments) -> Maybe:
-        if type(key := constant_of(arguments.at(0))) is not str or id(table.value) in self._edited:
-            return either(table.contents(), _ANYTHING)
-        absent = arguments.at(1) or (Found(None),)
-        return self._written.get((id(table.value), key)) or (
-            table.item(key) if dict.__contains__(table.value, key) else absent
-        )
+    def _answer(self, function: object, name: str, given: Arguments) -> Maybe:
+        """To a question about a value. `given` begins with a method's object."""
+        if function is os.getenv:
+            name, given = "get", given.after((Found(os.environ),))
+        first, key = given.at(0), constant_of(given.at(1))
+        default = given.at(2) or given.named.get("default") or (Found(None),)
+        if name == "get" or function is getattr:
+            return (self._ask_for if function is getattr else self._look_up)(first, key, default)
+        if function is hasattr and len(found := self._ask_for(first, key, _ABSENT)) == 1:
+            return (Found(found is not _ABSENT),)
+        if function is vars:
+            return tuple(it.part() for it in first)
+        values = [constant_of(it) for it in given.all()]
+        value = answer_of(function, values) if self._edited.isdisjoint(map(id, values)) else UNKNOWN
+        return () if value is UNKNOWN else (Found(value),)
 
     def _stand_in(self, cls: type) -> Found:
         """An empty object, for one that is yet to be built. Its attributes are those that the forecast writes."""
@@ -232,13 +257,3 @@ def _edited_by(deed: Deed) -> Sequence[object]:
     if deed.subject.value is setattr:
         return [it.value for it in deed.passed[:1]]
     return deed.subject.objects[-1:] if deed.is_call and not deed.is_followed and _EDITING.fullmatch(deed.name) else ()
-
-
-def _result_of(function: Any, values: list[Any]) -> Any:
-    """A file that is not there may yet be made."""
-    with suppress(TypeError, ValueError, ArithmeticError, OSError):
-        if any(function is it for it in _PURE) and all(map(is_plain, values)):
-            return function(*values)
-        if any(function is it for it in _FINDING_A_FILE) and all(issubclass(type(it), str | Path) for it in values):
-            return function(*values) or UNKNOWN
-    return UNKNOWN

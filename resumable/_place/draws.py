@@ -18,6 +18,7 @@ from .._compat.modules import is_module
 from .._frames import users_frames
 from .._frames.deeds import Deed
 from .._frames.forecast import Forecast
+from .._frames.found import UNKNOWN, attribute_of
 from .._frames.origins import loops_around
 from .._graph import Baseline
 from .._graph.classes import is_users
@@ -25,7 +26,7 @@ from .._graph.differences import MODE
 from .._kinds import Registry
 from .._report import LoadReport
 from .modes import layers_of, modes_of, modes_set_by, run_by
-from .repeated import Restart, asks_for_its_mode, seeds
+from .repeated import Restart, asks_for_its_mode, is_timetable, seeds
 from .skipped import Owners, Use, Uses, line_in, line_of, loads, saves
 
 Lines = Sequence[tuple[str, Deed]]  # Each deed with its line.
@@ -67,12 +68,20 @@ def _draws_among(deeds: Lines, owners: Owners, modes: dict[int, bool]) -> list[U
     found = list[Use]()
     for line, deed in deeds if all(it.name not in _RESTORING for _, it in deeds) else ():
         names = [*owners.drawn_from_by(deed), *["rng"] * (seeds(deed) or _builds_a_layer(deed))]
+        names += (name for name, _ in owners.changed_by(deed)) if _moves_on(deed) else ()
         modes |= modes_set_by(deed)
         is_run = deed.is_call and deed.name in ("", "forward")
         for layer in (it for it in layers_of(deed.subject.value if is_run else None) if modes.get(id(it))):
             names += filter(None, _moved_by_a_pass(layer, owners))
         found += (Use(name, line, False) for name in names)
     return list(dict.fromkeys(found))
+
+
+def _moves_on(deed: Deed) -> bool:
+    """As a step or reset of an environment does, or taking a batch. A scheduler's `step(epoch)` does not."""
+    has_steps = attribute_of(deed.subject.value, "step") is not UNKNOWN
+    is_moving = deed.name == "__next__" or (deed.name in ("step", "reset") and has_steps)
+    return deed.is_call and is_moving and not (deed.has_arguments and is_timetable(deed.subject))
 
 
 def _unless_seeded_again(draws: list[Use], later: Iterable[Deed]) -> list[Use]:

@@ -3,7 +3,7 @@
 - An entry that builds on its own value spoils `exact`. So does a shuffle in place, or clearing summed gradients.
 - The first line names the same under a condition that is not plainly false at the save. It also names a log, a draw, a
   seeding, and setting something that the steps have changed since.
-- An edit between the load and the loop holds, and is not named.
+- An assignment between the load and the loop holds, and is not named.
 """
 
 from __future__ import annotations
@@ -203,11 +203,11 @@ def _builds_on_itself(deed: Deed) -> bool:
     subject = deed.subject
     if not deed.is_call:
         return subject.slot(deed.name) in deed.sources
-    is_told_where = deed.has_arguments and ((subject.is_a(dict) and deed.name == "update") or _is_timetable(subject))
+    is_told_where = deed.has_arguments and ((subject.is_a(dict) and deed.name == "update") or is_timetable(subject))
     return not is_told_where and _SETTING.fullmatch(deed.name) is None
 
 
-def _is_timetable(found: Found) -> bool:
+def is_timetable(found: Found) -> bool:
     """A scheduler whose `step(epoch)` goes to that epoch."""
     return found.value is not UNKNOWN and SchedulerEntry.accepts(found.value) and not found.is_a(ReduceLROnPlateau)
 

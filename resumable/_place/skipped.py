@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -34,6 +35,8 @@ from .._loader import ResumableLoader
 
 _MOVING = re.compile(r"(step|update|reset)(_.*)?|load_state_dict|add_param_group|set_epoch|pop(left)?|remove|clear")
 _LOGGING = {"append", "appendleft", "extend", "insert", "add", "setdefault"}
+_SAMPLING = re.compile(r"r?sample|(normal|uniform|bernoulli|random|exponential|cauchy|log_normal|geometric)_")
+_SOURCES = {"generator", "random_state"}
 UNKNOWN_CODE = "a computed function"
 
 
@@ -118,14 +121,14 @@ class Owners:
     def drawn_from_by(self, deed: Deed) -> Iterator[str]:
         """A `DataLoader` draws a seed whenever it begins, as in a validation."""
         called, reached = deed.subject.value, list(deed.passed)
-        if deed.name == "__iter__" and deed.subject.is_a(DataLoader):
+        if deed.name in ("__iter__", "__next__") and deed.subject.is_a(DataLoader):
             called, reached = torch.randint, [Found(attribute_of(called, "generator"))]
         elif deed.is_call and not deed.name.startswith("get") and "seed" not in deed.name:
             reached.append(deed.subject)
         generators = [it for it in reached if is_generator(it.value)]
         own = [it for it in generators if not is_global_generator(it.value)]
         is_given_one = generators or ("generator" in deed.keywords and all(it.value is not None for it in reached))
-        if len(own) < len(generators) or (not is_given_one and _is_torchs_draw(called)):
+        if len(own) < len(generators) or (not is_given_one and (_is_torchs_draw(called) or _samples(deed))):
             yield "rng"
         yield from filter(None, (self._nearest(it.objects) for it in own))
 
@@ -136,6 +139,21 @@ class Owners:
 
 def _is_torchs_draw(called: object) -> bool:
     return type(called) is BuiltinFunctionType and called.__module__ == "torch" and bool(DRAWING.match(called.__name__))
+
+
+def _samples(deed: Deed) -> bool:
+    """Whether a library's function draws, by its name or by a parameter for a generator that it is not given."""
+    called, name = deed.subject, deed.name
+    if not deed.is_call or deed.is_followed or not _SOURCES.isdisjoint(deed.keywords):
+        return False
+    if called.value is UNKNOWN or called.is_a(Tensor, Distribution):
+        may_have_a_generator = name == "sample" and called.value is UNKNOWN and called.holders  # As a space has.
+        return _SAMPLING.fullmatch(name) is not None and not may_have_a_generator
+    function = called.value if called.is_a(FunctionType) else attribute_of(called.value, name)
+    codes = (it.__code__ for it in (function, attribute_of(function, "__wrapped__")) if type(it) is FunctionType)
+    parameters = (it for code in codes for it in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    is_told_to = "do_sample" in deed.keywords and any(it.value is True for it in deed.passed)
+    return is_told_to or name == "from_config" or not _SOURCES.isdisjoint(parameters)
 
 
 def _left_to_a_library(deed: Deed) -> Iterator[object]:

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 HEAD = """
-import argparse, os, torch
+import argparse, enum, itertools, os, torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, random_split
 from resumable import ResumableState
 
 class Settings(dict):
@@ -23,6 +23,15 @@ optimizer = torch.optim.SGD(model.parameters(), 0.05)
 state, path = ResumableState(model, optimizer), folder / "a"
 args = argparse.Namespace(resume=path if path.exists() else None, start=0, checks=False)
 config = Settings(start=0, checks=False)
+
+Mode = enum.Enum("Mode", "TRAIN EVAL")
+mode = Mode.TRAIN
+
+class Noisy(Dataset):
+    def __getitem__(self, at): return data[at] + torch.randn(2)
+
+def cycle(batches):
+    while True: yield from batches
 
 def validate(batches=held_out):
     return sum(model(x).sum().item() for x in batches)
@@ -191,6 +200,42 @@ def test_one_of_a_new_run_alone_is_not(case, tmp_path):
 )
 def test_a_flag_that_may_have_been_set_since_counts(change, tmp_path):
     assert resume(f"load()\n{change}\nif args.checks: validate()\ntrain()", tmp_path) == naming("rng")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "next(cycle(loader))",
+        "for x in itertools.islice(held_out, 1): pass",
+        "random_split(data, [8, 8])",
+        "torch.empty(2).normal_()",
+        "nn.init.uniform_(torch.empty(2))",
+        "torch.distributions.Normal(0.0, 1.0).sample((3,))",
+        "print(noisy[0])",
+    ],
+)
+def test_each_way_to_draw_is_named(draw, tmp_path):
+    assert resume(f"noisy = Noisy()\nload()\n{draw}\ntrain()", tmp_path) == naming("rng")
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        "batches = cycle(loader)",
+        "random_split(data, [8, 8], generator=torch.Generator().manual_seed(0))",
+        "if getattr(args, 'looks', False) or hasattr(args, 'seed'): validate()",
+        "if 'seed' in config or os.getenv('NO_SUCH_FLAG') or os.environ.get('NO_SUCH_FLAG'): validate()",
+        "if mode == Mode.EVAL: validate()",
+        "if len(optimizer.param_groups) > 1: validate()",
+    ],
+)
+def test_and_what_only_looks_like_one_is_not(harmless, tmp_path):
+    assert resume(f"load()\n{harmless}\ntrain()", tmp_path) == (True, "Resumed exactly.")
+
+
+def test_a_step_of_an_entry_is_named_too(tmp_path):
+    script = "state.schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)\nload()\n{}\ntrain()"
+    assert resume(script.format("if args.resume: state.schedule.step()"), tmp_path) == naming("schedule")
 
 
 def test_a_draw_that_is_added_after_the_stop_is_named(tmp_path):
