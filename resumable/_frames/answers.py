@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._compat.modules import is_module
 from .conditions import is_plain
 from .deeds import Arguments
 from .found import UNKNOWN, Found, Maybe
@@ -21,6 +22,7 @@ from .found import UNKNOWN, Found, Maybe
 _PURE = (int, float, bool, str, min, max, abs)
 _ABOUT_THE_PROCESS = (torch.cuda.is_available, dist.is_available, getattr(dist, "is_initialized", None))
 _FINDING_A_FILE = (os.path.exists, os.path.isfile, Path.exists, Path.is_file)
+_AROUND_A_MODEL = ("DataParallel", "DistributedDataParallel", "compile")
 _LOADER = re.compile(r"(data|resumable|_)loader$", re.IGNORECASE)
 
 
@@ -41,8 +43,10 @@ def builds_a_loader(name: str, arguments: Arguments) -> bool:
     return _LOADER.search(name) is not None and "generator" not in arguments.named and name != "ResumableLoader"
 
 
-def loaders_behind(callee: Found, given: Sequence[Maybe]) -> Maybe:
-    """What a generator or an iterator such as `islice` makes of a loader is taken for that loader."""
+def wrapped_by(callee: Found, name: str, given: Sequence[Maybe]) -> Maybe:
+    """A wrapper is taken for what it wraps: a model, or the loader that a generator or `islice` reads."""
+    if name in _AROUND_A_MODEL:
+        return tuple(it for maybe in given[:1] for it in maybe if is_module(it.value))
     if callee.is_a(BuiltinFunctionType) and callee.value is not iter:
         return ()
     return tuple(it for maybe in given for it in maybe if _is_a_loader(it.value))

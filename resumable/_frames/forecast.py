@@ -22,7 +22,7 @@ from .._code.interpreter import Effect, Role, names_in
 from .._code.stack import Expression, stacks_of
 from .._compat.configs import settings_of
 from .._graph.classes import is_users
-from .answers import answer_of, builds_a_loader, loaders_behind
+from .answers import answer_of, builds_a_loader, wrapped_by
 from .conditions import apply_sign, is_plain, ways_taken
 from .deeds import Arguments, Deed, DeedTest, constant_of, name_of
 from .found import UNKNOWN, Found, Maybe, attribute_of, either
@@ -222,7 +222,7 @@ class Forecast(Reading):
             return result
         if builds_a_loader(name, arguments):
             return (self._stand_in(DataLoader),)
-        return either(result or _ANYTHING, loaders_behind(callee, given.all()))
+        return either(result or _ANYTHING, wrapped_by(callee, name, given.all()))
 
     def _answer(self, function: object, name: str, given: Arguments) -> Maybe:
         """To a question about a value. `given` begins with a method's object."""

@@ -1,4 +1,4 @@
-"""A draw or a seeding between the load and the loop, which shifts all that the steps draw.
+"""A draw or a seeding between the load and the loop, which shifts all that the steps draw, or a step of an entry.
 
 A load reads the code ahead of it, since only it knows how a condition such as `if args.resume` turns out. It also names
 an `eval()` that no `train()` takes back. It cannot see what a library will build on the way, so a save notes the draws
@@ -14,7 +14,6 @@ from torch import nn
 from .._code.caches import RANDOM_LAYER
 from .._code.flow import flow_of
 from .._code.functions import functions_of
-from .._compat.modules import is_module
 from .._frames import users_frames
 from .._frames.deeds import Deed
 from .._frames.forecast import Forecast
@@ -68,7 +67,7 @@ def _draws_among(deeds: Lines, owners: Owners, modes: dict[int, bool]) -> list[U
     found = list[Use]()
     for line, deed in deeds if all(it.name not in _RESTORING for _, it in deeds) else ():
         names = [*owners.drawn_from_by(deed), *["rng"] * (seeds(deed) or _builds_a_layer(deed))]
-        names += (name for name, _ in owners.changed_by(deed)) if _moves_on(deed) else ()
+        names += filter(None, [owners.name_of(deed.subject.value)] if _moves_on(deed) else ())
         modes |= modes_set_by(deed)
         is_run = deed.is_call and deed.name in ("", "forward")
         for layer in (it for it in layers_of(deed.subject.value if is_run else None) if modes.get(id(it))):
@@ -92,8 +91,11 @@ def _lasting_evaluations(deeds: Lines, steps: Iterable[Deed], baseline: Baseline
     """The calls of `eval()` that a step will feel."""
     training, switched, found = modes_of(baseline), dict[int, Use](), list[Use]()
     for line, deed in deeds:
-        name = baseline.name_of(deed.subject.value, MODE) if is_module(deed.subject.value) else None
-        for key, mode in modes_set_by(deed).items():
+        modes = modes_set_by(deed)
+        # One on unknown layers, as in a loop over `modules()`, is taken for that which the load has restored, if any.
+        is_restored = deed.subject.value is UNKNOWN and not all(map(training.get, modes))
+        name = baseline.name_of(deed.subject.objects[-1], MODE) if modes and not is_restored else None
+        for key, mode in modes.items():
             if mode:
                 switched.pop(key, None)
             elif name and training.get(key):

@@ -225,6 +225,7 @@ def test_each_way_to_draw_is_named(draw, tmp_path):
         "random_split(data, [8, 8], generator=torch.Generator().manual_seed(0))",
         "if getattr(args, 'looks', False) or hasattr(args, 'seed'): validate()",
         "if 'seed' in config or os.getenv('NO_SUCH_FLAG') or os.environ.get('NO_SUCH_FLAG'): validate()",
+        "for it in model.modules():\n  if isinstance(it, nn.Dropout): it.eval()",
         "if mode == Mode.EVAL: validate()",
         "if len(optimizer.param_groups) > 1: validate()",
     ],
@@ -238,6 +239,17 @@ def test_a_step_of_an_entry_is_named_too(tmp_path):
     assert resume(script.format("if args.resume: state.schedule.step()"), tmp_path) == naming("schedule")
 
 
+def test_so_is_a_batch_that_is_taken_from_one(tmp_path):
+    script = """
+    from resumable import ResumableLoader
+    state.loader = loader = ResumableLoader(loader)
+    load()
+    fixed = next(cycle(loader))
+    train()
+    """
+    assert "the code between the load and the loop may change loader" in resume(script, tmp_path)[1]
+
+
 def test_a_draw_that_is_added_after_the_stop_is_named(tmp_path):
     assert resume("load(); train()", tmp_path, edited="load(); validate(); train()") == naming("rng")
 
@@ -245,6 +257,9 @@ def test_a_draw_that_is_added_after_the_stop_is_named(tmp_path):
 def test_an_eval_is_named_only_if_a_step_feels_it(tmp_path):
     script = "load()\nif args.resume: model.eval()\n"
     assert resume(script + "train()", tmp_path / "a") == naming("model/training")
+    for number, way in enumerate(["for it in model.modules(): it.eval()", "nn.DataParallel(model).eval()"]):
+        script_of_way = f"load()\nif args.resume:\n  {way}\ntrain()"
+        assert resume(script_of_way, tmp_path / str(number)) == naming("model/training")
     loop = "for number in range(state.epoch, 4):\n    model.train(); epoch_of(number)"
     assert resume(script + loop, tmp_path / "b") == (True, "Resumed exactly.")
     assert resume("load()\nif len(loader): model.eval()\ntrain()", tmp_path / "c") == (True, "Resumed exactly.")
