@@ -45,8 +45,11 @@ def builds_a_loader(name: str, arguments: Arguments) -> bool:
 
 def wrapped_by(callee: Found, name: str, given: Sequence[Maybe]) -> Maybe:
     """A wrapper is taken for what it wraps: a model, or the loader that a generator or `islice` reads."""
+    models = tuple(it for maybe in given[:1] for it in maybe if is_module(it.value))
     if name in _AROUND_A_MODEL:
-        return tuple(it for maybe in given[:1] for it in maybe if is_module(it.value))
+        return models
+    if name == "deepcopy":  # It has such layers, and is no entry.
+        return tuple(Found(torch.nn.Sequential(it.value)) for it in models)
     if callee.is_a(BuiltinFunctionType) and callee.value is not iter:
         return ()
     return tuple(it for maybe in given for it in maybe if _is_a_loader(it.value))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 HEAD = """
-import argparse, enum, itertools, os, torch
+import argparse, copy, enum, itertools, os, torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 from resumable import ResumableState
@@ -212,6 +212,7 @@ def test_a_flag_that_may_have_been_set_since_counts(change, tmp_path):
         "nn.init.uniform_(torch.empty(2))",
         "torch.distributions.Normal(0.0, 1.0).sample((3,))",
         "print(noisy[0])",
+        "copy.deepcopy(model)(data)",
     ],
 )
 def test_each_way_to_draw_is_named(draw, tmp_path):
@@ -222,6 +223,7 @@ def test_each_way_to_draw_is_named(draw, tmp_path):
     "harmless",
     [
         "batches = cycle(loader)",
+        "copy.deepcopy(model).eval()(data)",
         "random_split(data, [8, 8], generator=torch.Generator().manual_seed(0))",
         "if getattr(args, 'looks', False) or hasattr(args, 'seed'): validate()",
         "if 'seed' in config or os.getenv('NO_SUCH_FLAG') or os.environ.get('NO_SUCH_FLAG'): validate()",
