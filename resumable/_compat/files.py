@@ -13,7 +13,7 @@ from . import Private
 
 TORCH_WRITER = Private("torch", "_open_zipfile_writer")  # `torch.save` hands it the path, which it opens in C++.
 _PATH_ACCESSOR = Private("pathlib", "_normal_accessor")
-_OF_THE_ACCESSOR = ("open", "unlink", "rmdir", "rename", "replace", "mkdir", "link", "symlink", "stat", "listdir")
+_OF_THE_ACCESSOR = "open unlink rmdir rename replace mkdir link symlink stat listdir scandir"
 # By suffix: a compressor's module and class, and the attribute that tells whether it closes its file.
 _COMPRESSORS = {
     ".gz": ("gzip", "GzipFile", Private("gzip", "myfileobj")),
@@ -26,10 +26,15 @@ def path_accessor() -> dict[str, Any]:
     """Python 3.10's pathlib keeps the functions of `os` in a class. Gives a dict in which they can be replaced."""
     if sys.version_info < (3, 11):
         accessor = _PATH_ACCESSOR(pathlib)
-        for name in _OF_THE_ACCESSOR:
+        for name in _OF_THE_ACCESSOR.split():
             vars(accessor).setdefault(name, getattr(accessor, name))
         return vars(accessor)
     return {}
+
+
+def keep_open_picklable() -> None:
+    """`open` is pickled by its name in `io`, where a stand-in may be. Since Python 3.12 it goes by `_io` anyway."""
+    sys.modules["_io"].open.__module__ = "_io"
 
 
 def compressor_for(path: str) -> type | None:

@@ -52,15 +52,16 @@ class Position:
         if self._captured is None:  # A load is asking what it looks like.
             return {}
         script, found = self._script, self._script.variables(near=True)
+        dead = {name: it.value for name, it in found.items() if it.is_bound and not it.is_live}
         return {
             "version": VERSION,
             "passes": [self._stored(pass_) for pass_ in self._passes],
             "ending": self.ending,
             "abandoned": sorted(self.abandoned),
             "variables": list(found),
-            "dead": [name for name, variable in found.items() if variable.is_bound and not variable.is_live],
+            "dead": list(dead),
             "settings": script.settings(),
-            **self.files.stored(script.held()),
+            **self.files.stored(script.held(), dead.values()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

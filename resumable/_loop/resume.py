@@ -89,9 +89,9 @@ class Resume:
         self.found = report.found
         if not report.found:
             self._changes = dict.fromkeys(report.changes, _Weight())
-        self._note_files(self._position.files.put_back(self._saved, self._writes.place_to_keep))
+        self._note_files(self._position.files.put_back(self._saved))
         if not self._position.loaded:
-            self._position.files.begin()
+            self._position.files.begin({})
             self.is_over = True
             return True
         self._position.abandoned = set(self._saved["abandoned"])
@@ -224,7 +224,7 @@ class Resume:
         if self.is_rerun:
             self._position.store_whole(self._changed_roots)
         # What the repeated statements have read of the later files is taken back by now.
-        self._note_files(self._position.files.begin(self._writes.lent))
+        self._note_files(self._position.files.begin(self._saved, self._writes.lent))
         self._changes, self._rewound, self._made = self._provisional | self._changes, [], {}
         self._provisional, self._stop, self._position.replay, self.is_over = {}, None, [], True
         self._engine.group.agree(self._warn)

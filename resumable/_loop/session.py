@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from .._code.flow import instruction_of, place_of
 from .._code.interpreter import stack
-from .._compat.modules import write_count
+from .._compat.modules import is_module, write_count
 from .._errors import warn
 from .._generators import preserved
 from .._graph import is_handle, is_users
@@ -195,7 +195,7 @@ class Session:
             self._resume.give_up(pass_)
             self._end_resume_if_over()
         if paths := self._position.files.used():
-            self._doubt(paths, "was written after the save by the run that stopped, and has been read or found")
+            self._doubt(paths, "was written after the save by the run that stopped, and has been read back")
         if (writes := self._writes) is not None and pass_ is self.passes[0]:
             self._end_repeated_writes()
             self._position.files.later.watch(writes.returned)
@@ -241,7 +241,8 @@ class Session:
     def _weights(self) -> object:
         """Differs once a backward pass or an optimizer has touched any."""
         optimizers = (value for value in self._script.nearby() if issubclass(type(value), Optimizer))
-        weights = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+        weights = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        weights = weights or [p for it in self._script.nearby() if is_module(it) for p in it.parameters()]
         return [(write_count(p), id(p.grad), p.grad is None or write_count(p.grad)) for p in weights]
 
     def leave(self, pass_: Pass, frame: FrameType | None, *, is_exhausted: bool = False) -> None:

@@ -1,5 +1,6 @@
 """The rows that the killed run had appended after its last save."""
 
+import gzip
 import shutil
 import subprocess
 import sys
@@ -103,7 +104,15 @@ def test_a_log_that_others_write_meanwhile_stays_whole_and_is_named(tmp_path):
     start(script, tmp_path / "run", kill_at=6, every_steps=3)
     resumed = start(script, tmp_path / "run")
     assert rows_in(tmp_path)[::2] == ROWS[:5] + ROWS[3:] and rows_in(tmp_path).count("x") == 10
-    assert resumed.report.exact and not resumed.warnings and "has been written by others too" in str(resumed.report)
+    assert resumed.report.exact and not resumed.warnings and "holds other lines between" in str(resumed.report)
+
+
+def test_also_if_their_lines_end_like_its_rows(tmp_path):
+    script = script_of(write=REOPENED + "\n        os.system(f'echo x{row} >> log.csv')")
+    start(script, tmp_path / "run", kill_at=6, every_steps=3)
+    before = rows_in(tmp_path)
+    start(script, tmp_path / "run", kill_at=1)
+    assert rows_in(tmp_path) == before
 
 
 def test_and_reading_it_spoils_the_resume(tmp_path):
@@ -129,11 +138,46 @@ def test_a_new_run_leaves_the_rows_of_one_whose_checkpoints_were_deleted(tmp_pat
     assert rows_in(tmp_path) == ROWS * 2
 
 
-def test_a_copy_of_a_runs_folder_cuts_no_log(tmp_path):
-    start(script_of(), tmp_path / "run", kill_at=6, every_steps=3)
+def test_a_copy_of_the_whole_project_goes_on_with_its_own_log(tmp_path, monkeypatch):
+    (tmp_path / "first").mkdir()
+    monkeypatch.chdir(tmp_path / "first")
+    start(script_of(), "run", kill_at=6, every_steps=3)
+    monkeypatch.chdir(shutil.copytree(tmp_path / "first", tmp_path / "second"))
+    assert not start(script_of(), "run").report.changes
+    assert rows_in(tmp_path / "second") == ROWS and rows_in(tmp_path / "first") == ROWS[:5]
+
+
+def test_a_copy_of_a_runs_folder_cuts_nothing_but_a_log(tmp_path):
+    script = script_of().replace("log.csv", "notes.md")
+    start(script, tmp_path / "run", kill_at=6, every_steps=3)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    assert "log.csv" in str(start(script_of(), tmp_path / "copy", kill_at=1).report)
-    assert rows_in(tmp_path) == ROWS[:5]
+    assert "notes.md" in str(start(script, tmp_path / "copy", kill_at=1).report)
+    assert (tmp_path / "notes.md").read_text().split() == ROWS[:5]
+
+
+def test_runs_that_share_a_log_in_turn_each_take_out_their_own_rows(tmp_path):
+    scripts = {name: script_of(write=f"row = '{name}' + row\n        {REOPENED}") for name in "ab"}
+    for kill_at in (6, None):
+        for name, script in scripts.items():
+            assert not start(script, tmp_path / name, kill_at, every_steps=3).report.changes
+    assert sorted(rows_in(tmp_path)) == [name + row for name in "ab" for row in ROWS]
+
+
+def test_a_compressed_table_of_pandas_too(tmp_path):
+    script = script_of(*WAYS["by pandas"]).replace("log.csv", "log.csv.gz")
+    for kill_at in (6, None):
+        start(script, tmp_path / "run", kill_at, every_steps=3)
+    assert gzip.decompress((tmp_path / "log.csv.gz").read_bytes()).decode().split() == ROWS
+
+
+def test_open_can_be_pickled_meanwhile(tmp_path):
+    script = """
+    import pickle
+    before = open
+    for i in loop(range(1), RUN):
+        with pickle.loads(pickle.dumps(before))("a", "w"), pickle.loads(pickle.dumps(open))("b", "w"): learn()
+    """
+    assert not start(script, tmp_path / "run").warnings and (tmp_path / "b").exists()
 
 
 @pytest.mark.parametrize("damage", [b"", b"[]", b'{"path": 3}', b"\xff"])

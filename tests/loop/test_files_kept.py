@@ -114,8 +114,9 @@ def test_a_disk_without_room_for_a_copy_does_not_end_the_resume(tmp_path, monkey
 
 
 def test_an_archive_that_is_begun_anew_leaves_its_former_content(tmp_path):
-    top = "import gzip; file = gzip.open(out / f'{epoch}.gz', 'wt')"
-    body = script(top, inside="print(score(), file=file, flush=True)", after="file.close()")
-    start(body, tmp_path / "run", 7).names["file"].close()
-    former = files(tmp_path)["1.gz"]
-    assert ".repeat-kept" in start(body, tmp_path / "run").warnings[0] and set_aside(tmp_path) == [former]
+    top = "import zipfile; file = zipfile.ZipFile(out / f'{epoch}.zip', 'w')"
+    body = script(top, inside="file.writestr(str(score()), '')", after="file.close()")
+    start(body, tmp_path / "run", 7, ignore="file").names["file"].close()
+    former = files(tmp_path)["1.zip"]
+    resumed = start(body, tmp_path / "run", ignore="file")
+    assert ".repeat-kept" in resumed.warnings[0] and set_aside(tmp_path) == [former]

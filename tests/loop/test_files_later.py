@@ -76,7 +76,8 @@ def test_a_later_file_with_another_number_in_its_name_is_named(tmp_path):
         if epoch in (0, 4): torch.save(model.state_dict(), f"best_{epoch}.pt")
         if epoch == 3: torch.load(max(glob.glob("best_*")))
     """
-    start(script, tmp_path / "run", kill_at=6, every_steps=3)
+    (tmp_path / "best_4.pt").touch()  # So it is not new, and not hidden.
+    start(script.replace("epoch == 3", "False"), tmp_path / "run", kill_at=6, every_steps=3)
     assert "best_4.pt: was written after the save" in start(script, tmp_path / "run").warnings[0]
 
 
@@ -100,7 +101,7 @@ def test_so_are_weights_that_the_killed_run_was_the_first_to_write(tmp_path):
     import os
     for epoch in (running := loop(range(6), "run", every_steps=3, background=False)):
         time.sleep(0.05)
-        if epoch == 3 and os.path.exists("best.pt"): torch.load("best.pt")
+        if epoch == 3 and running.report.found: torch.load("best.pt")
         if epoch == 4: torch.save(model.state_dict(), "best.pt")
         if epoch == 5 and not running.report.found: os._exit(0)
     """
@@ -135,52 +136,79 @@ def test_what_the_killed_run_has_removed_or_made_since_its_save_is_no_error(rota
     assert [path.name for path in tmp_path.glob("at*")] == ["at7"] and type(os.remove) is type(len)
 
 
-FIRST_OF_ITS_NAME = {
-    "a table": ("np.save('bank.npy', np.ones(2))", "os.path.exists('bank.npy') and np.load('bank.npy')"),
-    "weights": ("torch.save(0, 'best.tar')", "os.path.exists('best.tar') and torch.load('best.tar')"),
-    "safetensors": ("save_file({}, 'best.st')", "os.path.exists('best.st') and load_file('best.st')"),
-    "a picture": ("Path('a.png').write_bytes(b'1')", "Path('a.png').exists() and Path('a.png').read_bytes()"),
-    "a moved file": ("Path('.part').touch(); os.replace('.part', 'done')", "os.path.isfile('done')"),
-    "a flag": ("Path('flag').touch()", "Path('flag').exists()"),
-    "a listing": ("torch.save(0, 'pool/a')", "os.listdir('pool')"),
-    "a listing by pathlib": ("torch.save(0, 'pool/a')", "list(Path('pool').iterdir())"),
-    "a search": ("torch.save(0, 'pool/a')", "glob('pool/*')"),
-    "a search by pathlib": ("torch.save(0, 'pool/a')", "list(Path().glob('pool/*'))"),
-}
-LOOKING = """
-import os
+def resumed_like_an_unbroken_run(script, folder, monkeypatch, kill_at):
+    """Whether its variables and the names of its files end alike, in silence."""
+    ends, functions = [], (open, os.stat, os.remove, Path.glob)
+    for name, kills in {"unbroken": [None], "killed": [*kill_at, None]}.items():
+        (folder / name / "pool").mkdir(parents=True)
+        monkeypatch.chdir(folder / name)
+        for at in kills:
+            last = start(script, "run", at, every_steps=3)
+            assert not last.warnings and not last.report.changes
+        ends.append((last, sorted(str(it) for it in Path().rglob("*") if it.parts[0] != "run")))
+    assert all(map(operator.is_, functions, (open, os.stat, os.remove, Path.glob)))
+    assert_same_result(ends[1][0], ends[0][0])
+    return ends[0][1] == ends[1][1]
+
+
+TOP = """
+import os, shutil
 from glob import glob
 from pathlib import Path
 from safetensors.torch import load_file, save_file
-os.makedirs("pool", exist_ok=True)
-for epoch in loop(range(6), RUN):
+for epoch in loop(range(8), RUN):
     learn()
     time.sleep(0.01)
-    if epoch == 4: {}
-    if epoch == {at}: {}
 """
+MADE_AND_SOUGHT = {
+    "a table": ("np.save('bank.npy', np.ones(2))", "os.path.exists('bank.npy')"),
+    "weights": ("torch.save(0, 'best.tar')", "os.path.isfile('best.tar')"),
+    "safetensors": ("save_file({}, 'best.st')", "os.path.lexists('best.st')"),
+    "a moved file": ("Path('.part').touch(); os.replace('.part', 'done')", "Path('done').is_file()"),
+    "a flag": ("Path('flag').touch()", "Path('flag').exists()"),
+    "one that must be new": ("open('flag', 'x').close()", "'flag' in os.listdir()"),
+    "a folder": ("os.makedirs('pool/a/b')", "os.path.isdir('pool/a')"),
+    "a listing": ("torch.save(0, 'pool/a')", "[it.name for it in Path('pool').iterdir()]"),
+    "a walk": ("torch.save(0, 'pool/a')", "[names for _, _, names in os.walk('pool')]"),
+    "a search": ("torch.save(0, 'pool/a')", "glob('pool/*')"),
+    "a search by pathlib": ("torch.save(0, 'pool/a')", "[it.name for it in Path().glob('pool/*')]"),
+}
 
 
-@pytest.mark.parametrize("at", [3, 4, 5])
-@pytest.mark.parametrize("case", FIRST_OF_ITS_NAME)
-def test_a_new_file_is_named_if_the_script_finds_it_before_it_has_made_it(case, at, tmp_path):
-    script, functions = LOOKING.format(*FIRST_OF_ITS_NAME[case], at=at), (open, os.stat, Path.glob)
-    assert not start(script, tmp_path / "run", kill_at=6, every_steps=3).warnings
-    resumed = start(script, tmp_path / "run", every_steps=3)
-    assert resumed.report.exact == (at > 3) and len(resumed.warnings) == (at == 3)
-    assert all(map(operator.is_, functions, (open, os.stat, Path.glob)))
+@pytest.mark.parametrize("case", MADE_AND_SOUGHT)
+def test_a_new_file_is_hidden_until_the_script_makes_it_again(case, tmp_path, monkeypatch):
+    script = TOP + "    if epoch == 4: {}\n    log.append({})".format(*MADE_AND_SOUGHT[case])
+    assert resumed_like_an_unbroken_run(script, tmp_path, monkeypatch, kill_at=[6, 1])
 
 
 @pytest.mark.parametrize(
-    "look",
+    "rotation",
     [
-        "glob('pool/*.png'), list(Path('pool').glob('*.png'))",
-        "os.path.isdir('pool'), os.path.exists('pool/b')",
-        "os.path.exists('pool/a') and os.remove('pool/a')",
-        "[os.remove(old) for old in sorted(glob('pool/*'))[:-2]]",
+        "for old in sorted(glob('pool/*'))[:-1]: os.remove(old)\n    shutil.copy(name, 'last')",
+        "os.link(name, f'link{epoch}')",
+        "epoch and os.rename(former, former + '.old')",
+        "epoch and shutil.move(former, '.')",
+        "if os.path.exists(former): log.append(torch.load(former)); Path(former).unlink()",
+        "log.append(sorted(os.listdir('pool')))\n    if epoch % 2: shutil.rmtree('pool'); os.mkdir('pool')",
     ],
 )
-def test_but_not_if_it_looks_for_another_or_only_tidies_up(look, tmp_path):
-    script = LOOKING.format("torch.save(0, 'pool/a')", look, at=3)
+def test_a_file_that_it_had_removed_or_moved_is_back(rotation, tmp_path, monkeypatch):
+    names = "name, former = f'pool/{epoch}.pt', f'pool/{epoch - 1}.pt'"
+    script = f"{TOP}    {names}\n    torch.save(epoch, name)\n    {rotation}"
+    assert resumed_like_an_unbroken_run(script, tmp_path, monkeypatch, kill_at=[6, 3])
+    assert not list(Path("run").rglob("file"))
+
+
+def test_or_named_if_it_could_not_be_kept(tmp_path):
+    script = TOP + "    torch.save(0, f'{epoch}.pt'); epoch and os.remove(f'{epoch - 1}.pt')"
     start(script, tmp_path / "run", kill_at=6, every_steps=3)
-    assert not start(script, tmp_path / "run", every_steps=3).warnings
+    for link in (tmp_path / "run").rglob("file"):
+        link.unlink()
+    assert "2.pt: was removed by the killed run" in str(start(script, tmp_path / "run").report)
+
+
+def test_a_hidden_file_stays_on_the_disk_and_reading_it_is_named(tmp_path):
+    script = TOP + "    if epoch == 4: Path('a.png').write_bytes(b'1')"
+    start(script, tmp_path / "run", kill_at=6, every_steps=3)
+    resumed = start(script + "\n    if epoch == 3: log.append(Path('a.png').read_bytes())", tmp_path / "run")
+    assert resumed.result[0] == [b"1"] and "a.png: was written after the save" in resumed.warnings[0]

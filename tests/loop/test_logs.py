@@ -1,6 +1,7 @@
 """The logs that each start of a script empties."""
 
 import bz2
+import gc
 import gzip
 import lzma
 import os
@@ -268,3 +269,54 @@ def test_a_log_whose_copy_is_gone_is_named(tmp_path):
     start(LOG, tmp_path / "run", kill_at=4)
     shutil.rmtree(tmp_path / "run" / ".logs")
     assert "log.csv: has been reset by the script" in start(LOG, tmp_path / "run").warnings[0]
+
+
+LAZY = """
+import csv, gzip
+class Table:
+    file = None
+    def add(self, **row):
+        if self.file is None:
+            self.file = {}
+            csv.writer(self.file).writerow(row)
+        csv.writer(self.file).writerow(row.values())
+table = Table()
+try:
+    for i in loop(range(7), RUN):
+        learn()
+        if i not in (2, 3): table.add(step=i)
+finally:
+    table.file and table.file.close()
+"""
+
+
+@pytest.mark.parametrize("mode", "wa")
+def test_a_log_that_is_opened_at_its_first_row_goes_on_without_a_second_header(mode, tmp_path):
+    for kill_at in (3, 4, 2, None):
+        assert not start(LAZY.format(f"open('log.csv', '{mode}')"), tmp_path / "run", kill_at, every_steps=2).warnings
+    assert (tmp_path / "log.csv").read_text().split() == ["step", *"01456"]
+
+
+def test_a_compressed_one_keeps_its_rows_too(tmp_path):
+    for kill_at in (6, None):
+        assert not start(LAZY.format("gzip.open('log.gz', 'wt')"), tmp_path / "run", kill_at, every_steps=2).warnings
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()).replace(b"step", b"").split() == b"0 1 4 5 6".split()
+
+
+@pytest.mark.parametrize("kill_at", [2, 3, 4])
+@pytest.mark.parametrize(("opening", "closes"), [("open('log', 'w', 1)", "epoch"), ("gzip.open('log.gz', 'wt')", True)])
+def test_one_that_each_epoch_begins_anew_holds_that_epoch(opening, closes, kill_at, tmp_path):
+    script = f"""
+    import gzip
+    for epoch in loop(range(2), RUN):
+        file = {opening}
+        for i in loop(range(2)):
+            learn()
+            print(epoch, i, file=file)
+        if {closes}: file.close()
+    """
+    start(script, tmp_path / "run", kill_at)
+    gc.collect()
+    assert not start(script, tmp_path / "run").warnings
+    (log,) = tmp_path.glob("log*")
+    assert (gzip.decompress if log.suffix else bytes)(log.read_bytes()) == b"1 0\n1 1\n"

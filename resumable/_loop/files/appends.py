@@ -1,7 +1,8 @@
 """The rows that a script appends to its logs. A resume takes out those that the killed run had added after its save.
 
 A log may have other writers, such as the other runs of a sweep. So each write is noted as it is made, and a resume
-takes out only bytes that were noted, in one piece. If another's rows lie between them, all stay and the log is named.
+takes out only a stretch whose checksum is that of the noted bytes. If other lines lie between them, all stay and the
+log is named.
 
 What `logging` or the standard streams write is a diary of the process, and stays like the lines on a terminal.
 """
@@ -9,57 +10,61 @@ What `logging` or the standard streams write is a diary of the process, and stay
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import shutil
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from xxhash import xxh3_64_hexdigest
 
 from ..._code.interpreter import caller
 from ..._distributed.group import Group
 from ..._graph.classes import is_in
 from .handles import all_open, files_among, identity_of, key_of_path, raw_of
 from .journal import is_made_here
-from .names import TEXT_LOG, Texts, is_spelled_by
+from .names import Texts, is_named_like_a_log, is_spelled_by
 from .open_files import Writer, open_writers
 from .repeat import NotPutBack
 
 _DIARISTS = ("logging", "loguru")
-_MOST_CHECKED = 256  # Of the last write's bytes, by which a log is known again.
+_TAIL = 64  # So many of the last bytes are noted, to find the rows again once another run has taken out its own.
+_MOST_TRIED = 100  # Of the places where those bytes stand.
 _ROOM = 400  # For a record without its path. Each has one length, so that one write replaces it.
-_SHARED = "has been written by others too, so the rows that the killed run had added after its save stay in it"
+_SHARED = "holds other lines between the rows that the killed run had added after its save, so those stay in it"
+End = Sequence[int]  # Of a record's rows at some time: their number of bytes, and their checksum.
 
 
 @dataclass
 class _Record:
-    """What one process has appended to one log. Places are in bytes."""
+    """What one process has appended to one log."""
 
-    path: str
+    path: str  # From the working directory, if it is in that.
     token: str  # By which a checkpoint knows that it speaks of this record.
-    first: int  # Where its first write began.
-    own_from: int  # All is its own from here to `end`.
-    end: int
     is_new: bool  # Whether it has made the file.
     has_stale_rows: bool  # Of an earlier process.
     is_saved: bool = False  # Whether its run has surely had a checkpoint.
-    checked: int = 0
-    digest: str = ""  # Of so many bytes before `end`.
+    is_an_archive: bool = False
+    size: int = 0
+    checksum: int = 0
+    unbroken: int = 0  # How many of the last bytes lie in one stretch.
+    tail: str = ""  # In hexadecimal.
+    end: int = 0  # The place in the file after its last write.
     inode: int = 0  # Of the record's own file.
 
 
 class Appends:
     """Its records are in `folder`. `texts` gives those that the script holds."""
 
-    def __init__(self, folder: Path, group: Group, texts: Texts) -> None:
-        self._folder, self._group, self._texts, self._pid = folder, group, texts, os.getpid()
+    def __init__(self, folder: Path, group: Group, around: Sequence[Path], texts: Texts) -> None:
+        self._folder, self._group, self._around, self._texts = folder, group, around, texts
+        self._pid, self._cwd = os.getpid(), Path.cwd().resolve()
         self._records: dict[str, _Record] = {}
         self._followed: weakref.WeakSet[Any] = weakref.WeakSet()  # Raw files.
         self._new: set[str] = set()
@@ -67,22 +72,24 @@ class Appends:
         self.cut: list[str] = []  # The logs that are as they were at the save again.
         self.stale: set[str] = set()  # Those that hold rows of later steps.
 
-    def take_out(self, ends: Mapping[str, int] | None, place_to_keep: Callable[[str], Path]) -> list[NotPutBack]:
+    def take_out(self, ends: Mapping[str, End] | None, place_to_keep: Callable[[str], Path]) -> list[NotPutBack]:
         """At a start. `ends` are the checkpoint's, or None if there is none."""
         self._has_saved = ends is not None
         for entry, record in self._left_behind():
-            start = record.first if ends is None else ends.get(record.token, record.first)
-            is_of_another_run = ends is None and record.is_saved  # The user has deleted its checkpoints.
+            path, (size, checksum) = os.path.realpath(self._cwd / record.path), (ends or {}).get(record.token, (0, 0))
+            is_of_this_run = ends is not None or not record.is_saved  # Or else the user has deleted its checkpoints.
             with suppress(OSError):
-                has_later_rows = not is_of_another_run and start < min(record.end, os.path.getsize(record.path))
-                is_cut = has_later_rows and _may_cut(record, entry, start)
-                if is_cut:
-                    _cut(record, start, place_to_keep(record.path))
-                    self.cut.append(record.path)
-                if (has_later_rows and not is_cut) or (record.has_stale_rows and not is_of_another_run):
-                    self.stale.add(record.path)
+                if is_of_this_run and (count := record.size - size) > 0:
+                    start = _find_rows(path, record, count, checksum) if self._may_cut(path, record, entry) else None
+                    if start is not None:
+                        _cut(path, range(start, start + count), place_to_keep(path), is_new=record.is_new)
+                        self.cut.append(path)
+                    elif os.path.getsize(path) > record.end - count:
+                        self.stale.add(path)
+                if is_of_this_run and record.has_stale_rows:
+                    self.stale.add(path)
             with suppress(OSError):
-                if record.path not in self.stale:
+                if path not in self.stale:
                     entry.unlink()
         return [NotPutBack(path, _SHARED, is_loss=False) for path in sorted(self.stale)]
 
@@ -90,16 +97,21 @@ class Appends:
         for entry in sorted(self._folder.glob("*-*")):
             with suppress(OSError, ValueError, TypeError):  # Another rank has dealt with it, or it is damaged.
                 record = _Record(**json.loads(entry.read_bytes()))
-                is_whole = {type(it) for it in (record.first, record.own_from, record.end, record.checked)} == {int}
-                is_whole &= type(record.path) is type(record.token) is str
-                if is_whole and int(entry.name.rpartition("-")[2]) % self._group.size == self._group.rank:
+                is_whole = all(type(vars(record)[it.name]).__name__ == it.type for it in fields(record))
+                is_own = int(entry.name.rpartition("-")[2]) % self._group.size == self._group.rank
+                if is_whole and is_own and bytes.fromhex(record.tail) and "\0" not in record.path:
                     yield entry, record
+
+    def _may_cut(self, path: str, record: _Record, entry: Path) -> bool:
+        """A run's folder may come from anyone, so a copy of one reaches only the logs near it."""
+        is_a_near_log = is_named_like_a_log(path) and any(map(Path(path).is_relative_to, self._around))
+        return not record.is_an_archive and (is_a_near_log or is_made_here(entry.stat(), record.inode))
 
     def follow_open_logs(self) -> None:
         """Those that the script has opened above its loop."""
         streams = [it.fileno() for it in files_among([sys.stdout, sys.stderr])]
         for writer in (it for it in _appending() if not it.is_an_archive and it.descriptor not in streams):
-            if TEXT_LOG.search(writer.path) or is_spelled_by(writer.path, self._texts()):
+            if is_named_like_a_log(writer.path) or is_spelled_by(writer.path, self._texts()):
                 with writer.at_rest():
                     self.follow(writer.file, os.path.realpath(writer.path), is_new=False)
 
@@ -118,16 +130,21 @@ class Appends:
             self._note(path, os.lseek(descriptor, 0, os.SEEK_CUR), memoryview(data).cast("B")[:count])
         return count
 
+    def forget(self, path: str) -> None:
+        """The script begins it anew."""
+        self.stale.discard(path)
+        if (record := self._records.pop(path, None)) is not None:
+            record.size = 0
+            self._store(record)
+
     def _note(self, path: str, end: int, data: memoryview) -> None:
-        start, record = end - len(data), self._records.get(path)
-        if record is None or start < record.end:
-            is_new = path in self._new and not start
-            record = _Record(path, os.urandom(8).hex(), start, start, start, is_new, path in self.stale)
-            self._records[path] = record
-        if start != record.end:
-            record.own_from = start
-        record.end, record.checked = end, min(len(data), _MOST_CHECKED)
-        record.digest = xxh3_64_hexdigest(data[-record.checked :])
+        if (record := self._records.get(path)) is None:
+            name = os.path.relpath(path, self._cwd) if Path(path).is_relative_to(self._cwd) else path
+            is_new = path in self._new and end == len(data)
+            record = self._records[path] = _Record(name, os.urandom(8).hex(), is_new, path in self.stale)
+        record.unbroken = len(data) + (record.unbroken if record.end == end - len(data) else 0)
+        record.tail = (record.tail + data[-_TAIL:].hex())[-2 * _TAIL :]
+        record.size, record.checksum, record.end = record.size + len(data), zlib.crc32(data, record.checksum), end
         self._store(record)
 
     def _store(self, record: _Record) -> None:
@@ -142,19 +159,19 @@ class Appends:
             finally:
                 os.close(descriptor)
 
-    def save(self) -> dict[str, int]:
-        """By token, where each log ends now."""
-        ends = {}
+    def save(self) -> dict[str, End]:
+        """By token."""
+        ends: dict[str, End] = {}
         for writer in self._open_logs():
             with writer.at_rest():
                 if record := self._records.get(os.path.realpath(writer.path)):
-                    ends[record.token] = record.end
-                    if writer.is_an_archive:  # It cannot be cut, as if the rest were another's.
-                        record.own_from = sys.maxsize
+                    ends[record.token] = [record.size, record.checksum]
+                    if writer.is_an_archive and not record.is_an_archive:
+                        record.is_an_archive = True
                         self._store(record)
         self._note_checkpoint()
         self._has_saved = True
-        return {record.token: record.end for record in list(self._records.values())} | ends
+        return {**{it.token: [it.size, it.checksum] for it in list(self._records.values())}, **ends}
 
     def _note_checkpoint(self) -> None:
         """The last save is whole by the next one, or by the loop's end."""
@@ -180,23 +197,31 @@ def _appending() -> list[Writer]:
     return [writer for writer in open_writers(appending=True) if writer.has_a_name]
 
 
-def _may_cut(record: _Record, entry: Path, start: int) -> bool:
-    if not (is_made_here(entry.stat(), record.inode) and record.own_from <= start):
-        return False
-    with open(record.path, "rb") as file:
-        file.seek(record.end - record.checked)
-        return xxh3_64_hexdigest(file.read(record.checked)) == record.digest
+def _find_rows(path: str, record: _Record, count: int, checksum: int) -> int | None:
+    """Where its last `count` bytes begin. `checksum` is that of those before them."""
+    if min(record.unbroken, os.path.getsize(path)) < count:
+        return None
+    tail, end = bytes.fromhex(record.tail)[-count:], record.end
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+        for _ in range(_MOST_TRIED):
+            if (at := log.rfind(tail, count - len(tail), end)) < 0:
+                break
+            end = at + len(tail)
+            if zlib.crc32(log[end - count : end], checksum) == record.checksum:
+                return end - count
+            end -= 1
+    return None
 
 
-def _cut(record: _Record, start: int, kept: Path) -> None:
+def _cut(path: str, rows: range, kept: Path, *, is_new: bool) -> None:
     """What has been appended since, such as this start's own first lines, moves up."""
-    with open(record.path, "a+b", buffering=0) as log:
+    with open(path, "a+b", buffering=0) as log:
         with open(kept, "wb") as copy:
-            log.seek(start)
+            log.seek(rows.start)
             shutil.copyfileobj(log, copy)
-        log.seek(record.end)
+        log.seek(rows.stop)
         following = log.read()
-        log.truncate(start)
+        log.truncate(rows.start)
         log.write(following)
-    if record.is_new and not start and not following and identity_of(record.path) not in all_open():
-        os.unlink(record.path)
+    if is_new and not rows.start and not following and identity_of(path) not in all_open():
+        os.unlink(path)

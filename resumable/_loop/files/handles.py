@@ -29,6 +29,12 @@ def identity_of(file: int | str) -> Identity | None:
     return None
 
 
+def entry_at(target: Any) -> str:
+    """The full path of a name itself, even if it is a link."""
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(target)))
+    return os.path.join(os.path.realpath(folder), name)
+
+
 def _descriptors() -> set[int]:
     """In this process, of any library, where the platform lists them."""
     return set(map(int, os.listdir("/dev/fd"))) if os.path.isdir("/dev/fd") else set()

@@ -41,6 +41,11 @@ class Watches:
                         self.read.append(path)
         return list(self._paths.values())
 
+    def forget(self, path: str) -> None:
+        """What has happened to it so far still counts."""
+        if path in self.untouched():
+            self._paths = {watch: other for watch, other in self._paths.items() if other != path}
+
     def close(self) -> None:
         events, self._events, self._paths = self._events, None, {}
         if events is not None:

@@ -27,6 +27,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from ..._errors import warn
 from ..._storage.disk import make_folders, sync_file, sync_folder
 
+JOURNAL = ".repeat"
 _RECORD, _COPY, _WRITTEN, _UNFINISHED = "record", "copy", "written", "unfinished-"
 _KEPT = "-kept"  # Ends the name of the folder, beside the journal, for versions that have no other place.
 _CHUNK = 1 << 20
@@ -127,7 +128,7 @@ class Journal:
         elif kind_at(path) == "file" and not (entry / _WRITTEN).exists():
             holds_news = not starts_with(entry / _COPY, path) if former.kind == "file" else os.path.getsize(path) > 0
             if holds_news:
-                _copy(path, kept := self.place_to_keep(path))
+                _copy(path, kept := place_to_keep(self.folder, path))
                 warn(f"{path} was open as a resume was interrupted, and is put back. What it held is in {kept}.")
 
     def _read(self, entry: Path) -> Former | None:
@@ -178,13 +179,9 @@ class Journal:
         """Leave the path as it is. Gives the place of the former content, if that would be lost."""
         kept, copy = None, self.copy_of(former)
         if former.kind == "file" and not (kind_at(former.path) == "file" and starts_with(former.path, copy)):
-            kept = copy.rename(self.place_to_keep(former.path))
+            kept = copy.rename(place_to_keep(self.folder, former.path))
         self.forget([former])
         return kept
-
-    def place_to_keep(self, path: str) -> Path:
-        make_folders(folder := f"{self.folder}{_KEPT}")
-        return Path(tempfile.mkdtemp(prefix="", dir=folder), os.path.basename(path))
 
     def copy_of(self, former: Former) -> Path:
         return self._entry(former.path) / _COPY
@@ -223,6 +220,12 @@ class Journal:
 
     def _entry(self, path: str) -> Path:
         return self.folder / xxh3_128_hexdigest(os.fsencode(path), seed=self.folder.stat().st_ino)
+
+
+def place_to_keep(journal: Path, path: str) -> Path:
+    """A new one, for a version of this file that cannot go back."""
+    make_folders(folder := f"{journal}{_KEPT}")
+    return Path(tempfile.mkdtemp(prefix="", dir=folder), os.path.basename(path))
 
 
 def _clear(former: Former) -> None:

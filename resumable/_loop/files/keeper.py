@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from ..._distributed.group import Group
@@ -14,50 +13,64 @@ from ..._graph import is_users
 from ..._storage import Location
 from .appends import Appends
 from .handles import lengths_of
+from .journal import JOURNAL, place_to_keep
 from .later import LaterFiles
-from .names import TEXT_LOG, Texts
+from .names import Texts, is_named_like_a_log
 from .nearby import folders_around, local_folder, times_around
+from .removed import Removed
+from .reopened import Reopened, skip_header
 from .repeat import NotPutBack
 from .resets import ResetFiles
-from .stand_ins import StandIns, calling_frame
-from .writers import MAKERS, OPEN, file_at, paths_changed
+from .stand_ins import Name, StandIns, calling_frame
+from .writers import OPEN, WRITERS, file_at, is_done_already, paths_changed
 
 _NOTES = ".written"
+_REMOVING = ("remove", "unlink", "rmdir", "rmtree")
+_MOVING = ("rename", "replace")
 
 
 class Keeper:
-    """`texts` gives those that the script holds."""
-
     def __init__(self, location: Location, group: Group, texts: Texts) -> None:
         self._group, self._around = group, folders_around(location)
+        self._place_to_keep = partial(place_to_keep, local_folder(location, JOURNAL))
         self._times, folder, texts = times_around(self._around), local_folder(location, _NOTES), cache(texts)
-        self._resets = ResetFiles(location, self._around, self._times, texts)
-        self._appends, self.later = Appends(folder, group, texts), LaterFiles(folder, self._around)
+        self._resets, self._reopened = ResetFiles(location, self._around, self._times, texts), Reopened()
+        self._appends = Appends(folder, group, self._around, texts)
+        self._removed = Removed(folder / f"removed.{group.rank}")
+        self.later = LaterFiles(folder, group.rank, self._around)
         self._stand_ins: StandIns | None = None
         self._stale_and_read: list[str] = []
 
-    def put_back(self, saved: Mapping[str, Any], place_to_keep: Callable[[str], Path]) -> list[NotPutBack]:
+    def put_back(self, saved: Mapping[str, Any]) -> list[NotPutBack]:
         """On all ranks, after the first load. `saved` is empty in a new run."""
-        self.later.find(saved, self._times)
-        left = self._resets.fill(saved.get("logs", {}), place_to_keep, self._group) if saved else []
+        back, left = self._removed.put_back(saved.get("files", {}).get("written", ()), saved.get("time", 0.0))
+        self.later.find(saved, times_around(self._around) if back else self._times)
+        left += self._resets.fill(saved.get("logs", {}), self._place_to_keep, self._group) if saved else []
         ends = saved.get("ends", {}) if saved else None
-        return left + self._group.agree(partial(self._appends.take_out, ends, place_to_keep))
+        return left + self._group.agree(partial(self._appends.take_out, ends, self._place_to_keep))
 
-    def begin(self, lent: Collection[str] = ()) -> list[NotPutBack]:
+    def begin(self, saved: Mapping[str, Any], lent: Collection[str] = ()) -> list[NotPutBack]:
         """Once no statement is being repeated. Gives the later files that the system cannot watch."""
         if self._stand_ins is not None:
             return []
+        self._reopened.begin(saved.get("open", {}))
         self._appends.follow_open_logs()
-        self._stand_ins = StandIns({OPEN: self._open, **{name: partial(self._make, name) for name in MAKERS}})
-        self.later.forgive()
-        as_saved = {*lent, *self._resets.filled, *self._appends.cut}
+        changing = {name: partial(self._change, name) for name in WRITERS if name != ("torch", "save")}
+        self._stand_ins = StandIns({OPEN: self._open, **changing})  # torch.save calls another of these.
         why = "is of a later step than the checkpoint, and this system cannot tell whether it is read back"
-        unwatched = self.later.watch(path for path in self.later.paths if path not in as_saved)
+        unwatched = self.later.begin(as_saved={*lent, *self._resets.filled, *self._appends.cut, *self._appends.stale})
         return [NotPutBack(path, why, is_loss=False) for path in unwatched]
 
-    def _make(self, name: tuple[str, str], function: Any, /, *arguments: Any, **options: Any) -> Any:
-        if (paths := paths_changed(name, arguments, options)) and calling_frame():
-            self.later.note(paths[len(paths) // 2])  # Of a move, that is where it goes.
+    def _change(self, name: Name, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        if not ((paths := paths_changed(name, arguments, options)) and calling_frame()):
+            return function(*arguments, **options)
+        going = len(paths) if name[1] in _REMOVING else len(paths) // 2 if name[1] in _MOVING else 0
+        for path in filter(self.later.was_saved, paths[:going]):
+            self._removed.keep(path)
+        for path in paths[going:]:
+            self.later.note(path, replaces=name[1] != "open")
+        if self.later.takes_as_done(paths[0]) and is_done_already(function, paths[0]):
+            return None
         return function(*arguments, **options)
 
     def _open(self, function: Any, /, file: Any, mode: Any = "r", *rest: Any, **options: Any) -> Any:
@@ -68,27 +81,37 @@ class Keeper:
         if not writes:
             self._stale_and_read += self._appends.stale.intersection(paths)
             return open_it()
-        self.later.note(path := paths[0])
-        is_new, opened = not os.path.exists(path), open_it()
-        if "a" in mode and (is_users(frame.f_code) or TEXT_LOG.search(path)):  # A library may keep an index of another.
+        self.later.note(path := paths[0], replaces="x" in mode)
+        if "r" not in mode:  # This library may read it now.
+            self.later.unwatch(path)
+        is_new = not os.path.exists(path)
+        opened, header = self._reopened.open(file, mode, open_it, self._place_to_keep)
+        if "w" in mode:
+            self._appends.forget(path)
+        elif "a" in mode and (is_users(frame.f_code) or is_named_like_a_log(path)):  # A library may index another.
             self._appends.follow(opened, path, is_new=is_new)
+        if header:
+            skip_header(opened, header)
         return opened
 
     def used(self) -> list[str]:
-        """Between iterations: the files with something of a later step, which the script has just gone by."""
+        """Between iterations: the files with something of a later step, which have just been read."""
         stale, self._stale_and_read = self._stale_and_read, []
         self._appends.stale.difference_update(stale)
-        return list(dict.fromkeys([*self.later.used(), *stale]))
+        return list(dict.fromkeys([*self.later.read_back(), *stale]))
 
-    def stored(self, values: Iterable[Any]) -> dict[str, Any]:
-        """At a save, what a resume goes by. `values` are those of the script's variables."""
-        ends, lengths, nearby = self._appends.save(), lengths_of(values), times_around(self._around)
+    def stored(self, values: Iterable[Any], dead: Iterable[Any]) -> dict[str, Any]:
+        """At a save, what a resume goes by. `values` are those of all variables, the `dead` ones too."""
+        self._removed.save()
+        ends, open_logs = self._appends.save(), self._reopened.save(dead)
+        lengths = {key: log.length for key, log in open_logs.items()} | lengths_of(values)
+        nearby = times_around(self._around)
         logs, files = self._resets.save(nearby), self.later.stored(nearby)
-        return {"ends": ends, "lengths": lengths, "logs": logs, "files": files, "time": time.time()}
+        listed = {key: list(log) for key, log in open_logs.items()}
+        return {"ends": ends, "open": listed, "lengths": lengths, "logs": logs, "files": files, "time": time.time()}
 
     def end(self) -> None:
         if self._stand_ins is not None:
             self._stand_ins.stop()
-        self.later.end()
-        self._appends.end()
-        self._resets.end()
+        for part in (self.later, self._appends, self._removed, self._resets):
+            part.end()

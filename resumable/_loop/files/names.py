@@ -20,6 +20,10 @@ _FIELD = re.compile(r"%[\d.]*[a-z]|\{[^{}]*\}")
 _OF_A_NUMBER = re.compile(r"(?:%|\{\w*:)?(\d{0,2}(?:\.\d)?[defg])\}?")
 
 
+def is_named_like_a_log(path: str) -> bool:
+    return TEXT_LOG.search(re.sub(r"\.(gz|bz2|xz)$", "", path)) is not None
+
+
 def spellings(codes: Collection[CodeType], values: Iterable[tuple[str, object]]) -> set[str]:
     """The pieces that a name may have. `values` are those of variables, attributes and keys, each with its own name.
 

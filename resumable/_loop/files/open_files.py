@@ -35,8 +35,8 @@ class Writer:
         self.descriptor, self.has_a_name = descriptor, type(getattr(file, "name", None)) is str
         self.path = os.path.abspath(file.name) if self.has_a_name else os.path.realpath(f"/dev/fd/{descriptor}")
         wrappers = [] if file is None or type(file) is io.TextIOWrapper else list(_wrappers_of(file))
-        self._is_compressed = bool(wrappers) and _is_only_compressed(self.path, wrappers)
-        self.is_an_archive = file is None or (bool(wrappers) and not self._is_compressed)
+        self.is_compressed = bool(wrappers) and _is_only_compressed(self.path, wrappers)
+        self.is_an_archive = file is None or (bool(wrappers) and not self.is_compressed)
         self.has_emptied_it = file is not None and _mode_of(file).startswith("w")
         layers = (it for it in (*reversed(wrappers), file) if type(it).__weakrefoffset__)
         self._layers: list[Callable[[], Any]] = list(map(weakref.ref, layers))
@@ -44,6 +44,10 @@ class Writer:
     @property
     def file(self) -> Any:
         return self._layers[-1]() if self._layers else None
+
+    @property
+    def layers(self) -> list[Any]:
+        return [layer() for layer in self._layers]
 
     @property
     def raw(self) -> Any:
@@ -64,14 +68,14 @@ class Writer:
         """Meanwhile the file holds all that it was given, and could end there."""
         self._flush()
         with ExitStack() as stack:
-            if self._is_compressed and self.is_current and (compressor := self._layers[-2]()) and not compressor.closed:
+            if self.is_compressed and self.is_current and (compressor := self._layers[-2]()) and not compressor.closed:
                 stack.enter_context(between_streams(compressor, self.file))
             yield
 
     def is_short_of(self, length: int) -> bool:
         """Whether the script has begun it anew, and written less than that."""
         self._flush()
-        return self.is_current and (self._is_compressed or _offset_of(self.descriptor) < length)
+        return self.is_current and (self.is_compressed or _offset_of(self.descriptor) < length)
 
     def start_with(self, pieces: Iterable[bytes]) -> None:
         with self.at_rest():

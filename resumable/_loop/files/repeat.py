@@ -26,11 +26,9 @@ from typing import Any, NamedTuple
 from ..._distributed.group import Group
 from ..._storage import Location
 from .handles import Diverted, after_close, all_open, files_among, identity_of, is_written_in_order, key_of
-from .journal import Former, Journal, digest_of, kind_at, starts_with, version_at
+from .journal import JOURNAL, Former, Journal, digest_of, kind_at, starts_with, version_at
 from .nearby import OF_OTHERS, folders_around, is_in_a_cache, local_folder, written_since
 from .writers import Writers
-
-_JOURNAL = ".repeat"
 
 
 class NotPutBack(NamedTuple):
@@ -42,7 +40,7 @@ class NotPutBack(NamedTuple):
 class RepeatedWrites:
     def __init__(self, location: Location, group: Group) -> None:
         self._group, self._around = group, folders_around(location)
-        self._journal = Journal(local_folder(location, _JOURNAL), group.rank, group.size)
+        self._journal = Journal(local_folder(location, JOURNAL), group.rank, group.size)
         self._diverted = Diverted()
         self._writers: Writers | None = None
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # For writing, with the path.
@@ -60,10 +58,6 @@ class RepeatedWrites:
 
     def _recover(self) -> None:
         self._folder_times = {os.path.dirname(former.path): former.folder_time for former in self._journal.recover()}
-
-    def place_to_keep(self, path: str) -> Path:
-        """A new one, for a version of this file that cannot go back."""
-        return self._journal.place_to_keep(path)
 
     @property
     def lent(self) -> Collection[str]:

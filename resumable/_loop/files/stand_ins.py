@@ -6,15 +6,16 @@ An audit hook would miss the writers in C and Rust, and could never be removed.
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from ..._code.interpreter import caller, stack
-from ..._compat.files import path_accessor
+from ..._compat.files import keep_open_picklable, path_accessor
 from ..._graph.classes import is_in
 
 Name = tuple[str, str]  # Of a module, and of a function in it.
@@ -38,6 +39,7 @@ class StandIns:
         self._modules, self._pid = [*(module for module, _ in calls), *_HOLDERS], os.getpid()
         found = ((getattr(sys.modules.get(module), name, None), call) for (module, name), call in calls.items())
         self._stand_ins = [StandIn(function, call, self) for function, call in found if function]
+        keep_open_picklable()
         self._exchange({id(stand_in.__wrapped__): stand_in for stand_in in self._stand_ins})
 
     @property
@@ -81,15 +83,18 @@ class StandIn:
     def __eq__(self, other: object) -> bool:
         return other is self or other is self.__wrapped__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
 
 
-def calling_frame() -> FrameType | None:
-    """For a stand-in's `call`: the nearest outside Python's own modules. None if that is this library's."""
+def calling_frame(through: Collection[str] = sys.stdlib_module_names) -> FrameType | None:
+    """For a stand-in's `call`: the nearest outside these modules. None if that is this library's."""
     frames = stack(caller())
     next((frame for frame in frames if frame.f_code is StandIn.__call__.__code__), None)
     for frame in frames:
-        if not is_in(module := frame.f_globals.get("__name__"), sys.stdlib_module_names):
+        if not is_in(module := frame.f_globals.get("__name__"), through):
             return None if is_in(module, [_OWN_PACKAGE]) else frame
     return None

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from ..._compat.files import TORCH_WRITER
 from .handlers import is_handled
+from .handles import entry_at
 from .stand_ins import Name, Namespace, StandIns
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -33,30 +34,24 @@ def file_at(target: object) -> list[str]:
     return [os.path.realpath(os.fsdecode(target))] if isinstance(target, (str, bytes, os.PathLike)) else []
 
 
-def _entry(target: Any) -> str:
-    """A name itself, even if it is a link."""
-    folder, name = os.path.split(os.path.abspath(os.fsdecode(target)))
-    return os.path.join(os.path.realpath(folder), name)
-
-
 def _removed(path: Any, *, dir_fd: int | None = None) -> list[str]:
     """Only `rmtree` is known to go by a folder's descriptor, and it has told the whole."""
-    return [_entry(path)] if dir_fd is None else []
+    return [entry_at(path)] if dir_fd is None else []
 
 
 def _tree(target: Any) -> list[str]:
     """A name and all below it."""
-    top = _entry(target)
+    top = entry_at(target)
     below = () if os.path.islink(top) else os.walk(top)
     return [top, *(os.path.join(folder, name) for folder, folders, files in below for name in (*folders, *files))]
 
 
 def _moved(src: Any, dst: Any) -> list[str]:
-    old, new = _tree(src), _entry(dst)
+    old, new = _tree(src), entry_at(dst)
     return [*old, *(new + path.removeprefix(old[0]) for path in old)]
 
 
-def _is_done_already(function: Any, path: str) -> bool:
+def is_done_already(function: Any, path: str) -> bool:
     """Whether the call would fail on finding its own work, as the killed run has left it, and the script would too."""
     if function.__name__ in ("mkdir", "link", "symlink"):
         return os.path.lexists(path) and not is_handled(FileExistsError)
@@ -65,13 +60,13 @@ def _is_done_already(function: Any, path: str) -> bool:
 
 
 # By module and name, what gives the paths that a call changes. `open` is apart, since its result matters too.
-_WRITERS: dict[Name, Callable[..., list[str]]] = {
+WRITERS: dict[Name, Callable[..., list[str]]] = {
     ("os", "open"): lambda path, flags, mode=0, dir_fd=None: file_at(path) if flags & _CHANGING and not dir_fd else [],
     ("os", "truncate"): lambda path, length: file_at(path),
     **dict.fromkeys([("os", "remove"), ("os", "unlink"), ("os", "rmdir")], _removed),
     **dict.fromkeys([("os", "rename"), ("os", "replace")], _moved),
-    **dict.fromkeys([("os", "link"), ("os", "symlink")], lambda src, dst, *rest, **options: [_entry(dst)]),
-    ("os", "mkdir"): lambda path, mode=0: [_entry(path)],
+    **dict.fromkeys([("os", "link"), ("os", "symlink")], lambda src, dst, *rest, **options: [entry_at(dst)]),
+    ("os", "mkdir"): lambda path, mode=0: [entry_at(path)],
     ("shutil", "rmtree"): lambda path, *rest, **options: _tree(path),
     ("torch", "save"): lambda obj, f, *rest, **options: file_at(f),
     ("torch.serialization", TORCH_WRITER.name): file_at,
@@ -79,14 +74,12 @@ _WRITERS: dict[Name, Callable[..., list[str]]] = {
     ("cv2", "imwrite"): lambda filename, *rest, **options: file_at(filename),
 }
 OPEN = ("builtins", "open")
-_TIDYING = [("os", "remove"), ("os", "unlink"), ("os", "rmdir"), ("os", "mkdir"), ("shutil", "rmtree")]
-MAKERS = [name for name in _WRITERS if name not in (*_TIDYING, ("torch", "save"))]  # The last calls another of them.
 _ONLY_OPENING = ("open", TORCH_WRITER.name)  # The writes come after these have returned.
 
 
 def paths_changed(name: Name, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[str]:
     try:
-        return _WRITERS[name](*arguments, **options)
+        return WRITERS[name](*arguments, **options)
     except (TypeError, ValueError):  # The function itself says what is wrong.
         return []
 
@@ -99,7 +92,7 @@ class Writers(StandIns):
         self._watcher, self._others = watcher, list(namespaces)
         self._changed: set[str] = set()
         self._thread: int | None = threading.get_ident()
-        super().__init__({OPEN: self._open, **{name: functools.partial(self._change, name) for name in _WRITERS}})
+        super().__init__({OPEN: self._open, **{name: functools.partial(self._change, name) for name in WRITERS}})
 
     def stop(self) -> None:
         super().stop()
@@ -115,7 +108,7 @@ class Writers(StandIns):
 
     def _change(self, name: Name, function: Any, /, *arguments: Any, **options: Any) -> Any:
         paths = paths_changed(name, arguments, options)
-        if paths and paths[0] not in self._changed and _is_done_already(function, paths[0]):
+        if paths and paths[0] not in self._changed and is_done_already(function, paths[0]):
             self._changed.add(paths[0])
             return None
         self._changed.update(paths)
@@ -138,19 +131,6 @@ class Writers(StandIns):
             return work(*arguments)
         finally:
             self._thread = thread
-
-
-def forgiving(may_pass: Callable[[str], bool]) -> StandIns:
-    """Removing a path or making a folder does nothing if that is done already, and `may_pass` agrees."""
-
-    def call(function: Any, /, *arguments: Any, **options: Any) -> Any:
-        if arguments and file_at(arguments[0]) and options.get("dir_fd") is None:
-            path = _entry(arguments[0])
-            if may_pass(path) and _is_done_already(function, path):
-                return None
-        return function(*arguments, **options)
-
-    return StandIns(dict.fromkeys(_TIDYING, call))
 
 
 def _modules_with(ids: Collection[int]) -> Iterator[dict[str, Any]]:
