@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from itertools import chain
 from types import FunctionType
 from typing import Any
 
@@ -88,4 +89,5 @@ def _needs_no_code(sign: str, value: Any) -> bool:
 def is_plain(value: Any) -> bool:
     is_short = type(value) in (tuple, list, set, frozenset, dict) and len(value) <= _MOST_ITEMS
     is_a_choice = issubclass(type(value), Enum) and type(attribute_of(type(value), "__eq__")) is not FunctionType
-    return type(value) in ATOMS or is_a_choice or (is_short and ATOMS.issuperset(map(type, value)))
+    parts = chain(value, value.values()) if type(value) is dict else value
+    return type(value) in ATOMS or is_a_choice or (is_short and ATOMS.issuperset(map(type, parts)))

@@ -49,11 +49,14 @@ class Forecast(Reading):
         self._written: dict[tuple[Hashable, Hashable], Maybe] = {}  # By an object's id and a key, or a file and a name.
         self._edited: set[int] = set()  # The ids of the objects whose plain values are no longer known.
         self._stand_ins: list[object] = []
+        self._scopes: set[Scope] = set()
         self._passed_over: set[tuple[Scope, int]] = set()
         self._judges, self._last = True, 0  # The latter is the place at which a function has come to the loop.
         self._is_on_every_way = self._is_sure = True  # The former only speaks of the ways through one function.
         if frames and any(call(it) for _, it in Reading().of_frame(frames[-1], [place_of(frames[-1])])):
             self._go_on(frames, (Found(result),))
+        for scope in self._scopes:  # Cycles would keep the script's objects alive.
+            vars(scope).clear()
 
     def _go_on(self, frames: Sequence[FrameType], result: Maybe) -> None:
         before: list[Placed] = []
@@ -70,6 +73,7 @@ class Forecast(Reading):
 
     def _read_all(self, scope: Scope, places: Sequence[int]) -> list[tuple[int, Deed]]:
         """A function in which the loop begins gives its deeds to `approach`, and none to its caller."""
+        self._scopes.add(scope)
         if self.loop:
             return []
         read = super()._read_all(scope, places)

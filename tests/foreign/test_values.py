@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from resumable import ResumableState
@@ -82,10 +83,8 @@ def test_settings_in_the_classes_of_config_libraries_are_plain_values(monkeypatc
         vars(value).update(fields)
         return value
 
-    config = instance("omegaconf.dictconfig.DictConfig", _parent=None)
-    betas = instance("omegaconf.listconfig.ListConfig", _parent=config)
-    betas._content = [instance("omegaconf.nodes.AnyNode", _parent=betas, _val=beta) for beta in (0.5, 0.75)]
-    config._content = {"betas": betas}
+    config = OmegaConf.create({"betas": [0.5, 0.75]})
+    betas = config.betas
     data = dict(zip(["model", "optimizer", "scheduler"], dicts(trio(0, steps=1)), strict=True), cfg=config)
     rate = instance("ruamel.yaml.scalarfloat.ScalarFloat", 0.1, base=float, _width=3)
     data["optimizer"]["param_groups"][0].update(betas=betas, initial_lr=rate)

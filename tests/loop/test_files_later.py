@@ -212,3 +212,12 @@ def test_a_hidden_file_stays_on_the_disk_and_reading_it_is_named(tmp_path):
     start(script, tmp_path / "run", kill_at=6, every_steps=3)
     resumed = start(script + "\n    if epoch == 3: log.append(Path('a.png').read_bytes())", tmp_path / "run")
     assert resumed.result[0] == [b"1"] and "a.png: was written after the save" in resumed.warnings[0]
+
+
+def test_what_a_library_has_found_is_no_longer_hidden(tmp_path, monkeypatch):
+    script = f"""{TOP}    import fsspec
+    if epoch == 4 and not fsspec.filesystem("file").exists("pool/done"):
+        Path("pool/a").touch(), Path("pool/done").touch()
+    log.append(sorted(os.listdir("pool")))
+    """
+    assert resumed_like_an_unbroken_run(script, tmp_path, monkeypatch, kill_at=[6])

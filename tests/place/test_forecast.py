@@ -277,3 +277,8 @@ def test_an_eval_is_named_only_if_a_step_feels_it(tmp_path):
 )
 def test_a_draw_that_no_step_follows_is_not_named(script, tmp_path):
     assert resume(script, tmp_path) == (True, "Resumed exactly.")
+
+
+def test_it_compares_no_tensors(tmp_path):
+    script = "old, new = {'a': data}, {'a': data + 1}\nload()\nif len(loader) > 9 and old == new: pass\ntrain()"
+    assert resume(script, tmp_path) == (True, "Resumed exactly.")

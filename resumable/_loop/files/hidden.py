@@ -60,8 +60,13 @@ class Hidden(StandIns):
         return entry in self._versions and self._versions[entry] == version_at(entry)
 
     def _stat(self, function: Any, /, path: Any, **options: Any) -> Any:
-        if _is_the_scripts_question() and self._hides(path):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+        """A library that finds one may skip a download, and so never write it or its neighbours again."""
+        if (frame := calling_frame(through=_LOOKING)) is not None and self._hides(path):
+            if is_users(frame.f_code):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+            folder = os.path.dirname(entry_at(path))
+            for neighbour in [it for it in list(self._versions) if Path(it).is_relative_to(folder)]:
+                self.show(neighbour)
         return function(path, **options)
 
     def _listdir(self, function: Any, /, path: Any = None) -> list[Any]:
