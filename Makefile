@@ -69,7 +69,7 @@ test-python-%: build/python-%/.ready
 build/python-%/.ready: pyproject.toml
 	$(MICROMAMBA) create --yes --quiet --prefix $(abspath $(@D)) --override-channels -c conda-forge \
 		python=$* pip "pytorch=*=cpu_generic*"
-	$(@D)/bin/python -m pip install --quiet --no-compile -e . ipython pytest
+	$(@D)/bin/python -m pip install --quiet --no-compile -e . ipython pandas pytest
 	touch $@
 
 lint: docs

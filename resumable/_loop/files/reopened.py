@@ -79,8 +79,10 @@ class Reopened:
 
 
 def _writers() -> list[Writer]:
+    """Without those that an earlier run in this process has left open, under the same name in another folder."""
     writers = (*open_writers(appending=False), *open_writers(appending=True))
-    return [it for it in writers if it.has_a_name and not it.is_an_archive]
+    named = (it for it in writers if it.has_a_name and not it.is_an_archive)
+    return [it for it in named if it.file and identity_of(it.file.name) == identity_of(it.descriptor)]
 
 
 def _begins_as(path: str, log: OpenLog) -> bool:
