@@ -37,6 +37,7 @@ class AcceleratorEntry(IndependentEntry):
             "step": accelerator.step,
             "sync_gradients": accelerator.sync_gradients,
             "accumulation_steps": accelerator.gradient_accumulation_steps,
+            "save_iteration": accelerator.save_iteration,  # By which `save_state` numbers its folders.
             "scaler": {} if accelerator.scaler is None else accelerator.scaler.state_dict(),
             "objects": [item.state_dict() for item in self._objects(live)],
         }
@@ -70,5 +71,6 @@ class AcceleratorEntry(IndependentEntry):
 
         def restore() -> None:
             accelerator.step, accelerator.sync_gradients = step, state["sync_gradients"]
+            accelerator.project_configuration.iteration = state.get("save_iteration", accelerator.save_iteration)
 
         return plan.steps.append(Step(self.name, restore))

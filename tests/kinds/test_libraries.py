@@ -71,7 +71,9 @@ def test_a_save_inside_the_window_of_an_accelerator_that_is_no_entry_spoils_exac
         with pytest.warns(ResumeWarning, match="accelerator=accelerator"):
             assert not state.load(path).exact
         state.accelerator = accelerator
-        assert state.load_state_dict(state.state_dict()).exact
+        accelerator.project_configuration.iteration = 2
+        saved, accelerator.project_configuration.iteration = state.state_dict(), 0
+        assert state.load_state_dict(saved).exact and accelerator.save_iteration == 2
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.state.GradientState._reset_state()

@@ -147,12 +147,13 @@ def test_a_copy_of_the_whole_project_goes_on_with_its_own_log(tmp_path, monkeypa
     assert rows_in(tmp_path / "second") == ROWS and rows_in(tmp_path / "first") == ROWS[:5]
 
 
-def test_a_copy_of_a_runs_folder_cuts_nothing_but_a_log(tmp_path):
-    script = script_of().replace("log.csv", "notes.md")
+def test_a_copy_of_a_runs_folder_cuts_no_log_far_from_it(tmp_path, tmp_path_factory):
+    far = tmp_path_factory.mktemp("far")
+    script = script_of().replace("log.csv", str(far / "log.csv"))
     start(script, tmp_path / "run", kill_at=6, every_steps=3)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    assert "notes.md" in str(start(script, tmp_path / "copy", kill_at=1).report)
-    assert (tmp_path / "notes.md").read_text().split() == ROWS[:5]
+    assert "log.csv" in str(start(script, tmp_path / "copy", kill_at=1).report) and rows_in(far) == ROWS[:5]
+    assert not start(script, tmp_path / "run").report.changes and rows_in(far) == ROWS
 
 
 def test_runs_that_share_a_log_in_turn_each_take_out_their_own_rows(tmp_path):

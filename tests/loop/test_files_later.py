@@ -161,22 +161,19 @@ for epoch in loop(range(8), RUN):
     time.sleep(0.01)
 """
 MADE_AND_SOUGHT = {
-    "a table": ("np.save('bank.npy', np.ones(2))", "os.path.exists('bank.npy')"),
-    "weights": ("torch.save(0, 'best.tar')", "os.path.isfile('best.tar')"),
-    "safetensors": ("save_file({}, 'best.st')", "os.path.lexists('best.st')"),
-    "a moved file": ("Path('.part').touch(); os.replace('.part', 'done')", "Path('done').is_file()"),
-    "a flag": ("Path('flag').touch()", "Path('flag').exists()"),
-    "one that must be new": ("open('flag', 'x').close()", "'flag' in os.listdir()"),
-    "a folder": ("os.makedirs('pool/a/b')", "os.path.isdir('pool/a')"),
-    "a listing": ("torch.save(0, 'pool/a')", "[it.name for it in Path('pool').iterdir()]"),
-    "a walk": ("torch.save(0, 'pool/a')", "[names for _, _, names in os.walk('pool')]"),
-    "a search": ("torch.save(0, 'pool/a')", "glob('pool/*')"),
-    "a search by pathlib": ("torch.save(0, 'pool/a')", "[it.name for it in Path().glob('pool/*')]"),
+    "by torch": ("torch.save(0, 'best.pth.tar')", "os.path.isfile('best.pth.tar')"),
+    "by safetensors": ("save_file({}, 'a.safetensors')", "os.path.lexists('a.safetensors')"),
+    "by a move": ("torch.save(0, 'part'); os.replace('part', 'a.pt')", "Path('a.pt').is_file()"),
+    "as one that must be new": ("open('a.pt', 'x').close()", "'a.pt' in os.listdir()"),
+    "a listing": ("torch.save(0, 'pool/a.pt')", "[it.name for it in Path('pool').iterdir()]"),
+    "a walk": ("torch.save(0, 'pool/a.pt')", "[names for _, _, names in os.walk('pool')]"),
+    "a search": ("torch.save(0, 'pool/a.pt')", "glob('pool/*')"),
+    "a search by pathlib": ("torch.save(0, 'pool/a.pt')", "[it.name for it in Path().glob('pool/*')]"),
 }
 
 
 @pytest.mark.parametrize("case", MADE_AND_SOUGHT)
-def test_a_new_file_is_hidden_until_the_script_makes_it_again(case, tmp_path, monkeypatch):
+def test_new_weights_are_hidden_until_the_script_saves_them_again(case, tmp_path, monkeypatch):
     script = TOP + "    if epoch == 4: {}\n    log.append({})".format(*MADE_AND_SOUGHT[case])
     assert resumed_like_an_unbroken_run(script, tmp_path, monkeypatch, kill_at=[6, 1])
 
@@ -185,14 +182,17 @@ def test_a_new_file_is_hidden_until_the_script_makes_it_again(case, tmp_path, mo
     "rotation",
     [
         "for old in sorted(glob('pool/*'))[:-1]: os.remove(old)\n    shutil.copy(name, 'last')",
-        "os.link(name, f'link{epoch}')",
+        "os.link(name, f'link{epoch}.pt')",
         "epoch and os.rename(former, former + '.old')",
         "epoch and shutil.move(former, '.')",
+        "os.rename('pool', f'old{epoch}'); os.mkdir('pool'); log.append(torch.load(f'old{epoch}/{epoch}.pt'))",
+        "if epoch: os.rename('last.pt', f'old{epoch}.pt'); log.append(torch.load(f'old{epoch}.pt'))\n"
+        "    shutil.copy(name, 'last.pt')",
         "if os.path.exists(former): log.append(torch.load(former)); Path(former).unlink()",
         "log.append(sorted(os.listdir('pool')))\n    if epoch % 2: shutil.rmtree('pool'); os.mkdir('pool')",
     ],
 )
-def test_a_file_that_it_had_removed_or_moved_is_back(rotation, tmp_path, monkeypatch):
+def test_those_that_it_had_removed_or_moved_are_back(rotation, tmp_path, monkeypatch):
     names = "name, former = f'pool/{epoch}.pt', f'pool/{epoch - 1}.pt'"
     script = f"{TOP}    {names}\n    torch.save(epoch, name)\n    {rotation}"
     assert resumed_like_an_unbroken_run(script, tmp_path, monkeypatch, kill_at=[6, 3])
@@ -207,17 +207,33 @@ def test_or_named_if_it_could_not_be_kept(tmp_path):
     assert "2.pt: was removed by the killed run" in str(start(script, tmp_path / "run").report)
 
 
-def test_a_hidden_file_stays_on_the_disk_and_reading_it_is_named(tmp_path):
-    script = TOP + "    if epoch == 4: Path('a.png').write_bytes(b'1')"
+@pytest.mark.parametrize("name", ["a.png", "a.pt", "a.npy"])
+def test_a_new_file_stays_on_the_disk_and_reading_it_is_named(name, tmp_path):
+    script = TOP + f"    if epoch == 4: Path('{name}').write_bytes(b'1')"
     start(script, tmp_path / "run", kill_at=6, every_steps=3)
-    resumed = start(script + "\n    if epoch == 3: log.append(Path('a.png').read_bytes())", tmp_path / "run")
-    assert resumed.result[0] == [b"1"] and "a.png: was written after the save" in resumed.warnings[0]
+    resumed = start(script + f"\n    if epoch == 3: log.append(Path('{name}').read_bytes())", tmp_path / "run")
+    assert resumed.result[0] == [b"1"] and f"{name}: was written after the save" in resumed.warnings[0]
+
+
+def test_a_marker_a_counter_and_a_note_of_an_error_outlast_the_kill(tmp_path):
+    script = f"""{TOP}    with open("count", "a") as file: file.write(".")
+    if epoch == 1: Path("stop").touch()
+    if epoch == 4 and not os.path.exists("marker"):
+        Path("marker").touch(), os.remove("stop")
+        try: 1 / 0
+        except ZeroDivisionError:
+            with open("errors.txt", "a") as file: print(epoch, file=file)
+        tick()
+    """
+    assert start(script, tmp_path / "run", kill_at=6, every_steps=3).was_killed
+    assert not start(script, tmp_path / "run").warnings and not (tmp_path / "stop").exists()
+    assert (tmp_path / "count").read_text() == "." * 10 and (tmp_path / "errors.txt").read_text() == "4\n"
 
 
 def test_what_a_library_has_found_is_no_longer_hidden(tmp_path, monkeypatch):
     script = f"""{TOP}    import fsspec
-    if epoch == 4 and not fsspec.filesystem("file").exists("pool/done"):
-        Path("pool/a").touch(), Path("pool/done").touch()
+    if epoch == 4 and not fsspec.filesystem("file").exists("pool/done.pt"):
+        Path("pool/a.pt").touch(), Path("pool/done.pt").touch()
     log.append(sorted(os.listdir("pool")))
     """
     assert resumed_like_an_unbroken_run(script, tmp_path, monkeypatch, kill_at=[6])

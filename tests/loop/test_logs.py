@@ -103,8 +103,8 @@ def kept_file(warning):
 def test_a_compressed_one_goes_on_with_a_further_stream(module, suffix, mode, tmp_path):
     script = f"""
     import os, {module.__name__}
-    is_new = {"w" in mode} or not os.path.exists("log.{suffix}")
-    with {module.__name__}.open("log.{suffix}", "{mode}") as file:
+    is_new = {"w" in mode} or not os.path.exists("log.txt.{suffix}")
+    with {module.__name__}.open("log.txt.{suffix}", "{mode}") as file:
         write = lambda text: file.write(text if {"t" in mode} else text.encode())
         if is_new: write("top")
         for i in loop(range(7), RUN):
@@ -113,7 +113,7 @@ def test_a_compressed_one_goes_on_with_a_further_stream(module, suffix, mode, tm
     """
     for kill_at in (4, 4, None, None):
         assert not start(script, tmp_path / "run", kill_at, every_steps=2).warnings
-    assert module.decompress((tmp_path / f"log.{suffix}").read_bytes()) == b"top0123456"
+    assert module.decompress((tmp_path / f"log.txt.{suffix}").read_bytes()) == b"top0123456"
 
 
 def test_an_archive_is_named_at_the_first_save_and_what_it_held_is_kept(tmp_path):

@@ -4,7 +4,8 @@ A log may have other writers, such as the other runs of a sweep. So each write i
 takes out only a stretch whose checksum is that of the noted bytes. If other lines lie between them, all stay and the
 log is named.
 
-What `logging` or the standard streams write is a diary of the process, and stays like the lines on a terminal.
+A log is known by its suffix. Any other file may be a counter that is meant to outlast the kill. What `logging` or the
+standard streams write is a diary of the process, and stays like the lines on a terminal.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from ..._distributed.group import Group
 from ..._graph.classes import is_in
 from .handles import all_open, files_among, identity_of, key_of_path, raw_of
 from .journal import is_made_here
-from .names import Texts, is_named_like_a_log, is_spelled_by
+from .names import is_named_like_a_log
 from .open_files import Writer, open_writers
 from .repeat import NotPutBack
 
@@ -60,10 +61,10 @@ class _Record:
 
 
 class Appends:
-    """Its records are in `folder`. `texts` gives those that the script holds."""
+    """Its records are in `folder`."""
 
-    def __init__(self, folder: Path, group: Group, around: Sequence[Path], texts: Texts) -> None:
-        self._folder, self._group, self._around, self._texts = folder, group, around, texts
+    def __init__(self, folder: Path, group: Group, around: Sequence[Path]) -> None:
+        self._folder, self._group, self._around = folder, group, around
         self._pid, self._cwd = os.getpid(), Path.cwd().resolve()
         self._records: dict[str, _Record] = {}
         self._followed: weakref.WeakSet[Any] = weakref.WeakSet()  # Raw files.
@@ -111,7 +112,7 @@ class Appends:
         """Those that the script has opened above its loop."""
         streams = [it.fileno() for it in files_among([sys.stdout, sys.stderr])]
         for writer in (it for it in _appending() if not it.is_an_archive and it.descriptor not in streams):
-            if is_named_like_a_log(writer.path) or is_spelled_by(writer.path, self._texts()):
+            if is_named_like_a_log(writer.path):
                 with writer.at_rest():
                     self.follow(writer.file, os.path.realpath(writer.path), is_new=False)
 
@@ -126,7 +127,8 @@ class Appends:
     def _write(self, raw: Callable[[], Any], descriptor: int, path: str, data: Any) -> int:
         """The garbage collector clears a weak reference before it lets the file's buffers write their rest."""
         count = os.write(descriptor if (file := raw()) is None else file.fileno(), data)
-        if count and self._pid == os.getpid() and not is_in(caller().f_globals.get("__name__"), _DIARISTS):
+        is_for_the_diary = is_in(caller().f_globals.get("__name__"), _DIARISTS)
+        if count and self._pid == os.getpid() and not is_for_the_diary:
             self._note(path, os.lseek(descriptor, 0, os.SEEK_CUR), memoryview(data).cast("B")[:count])
         return count
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
+import shutil
+import sys
 import time
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
 from ..._distributed.group import Group
-from ..._graph import is_users
 from ..._storage import Location
 from .appends import Appends
 from .handles import lengths_of
 from .journal import JOURNAL, place_to_keep
 from .later import LaterFiles
-from .names import Texts, is_named_like_a_log
+from .names import WEIGHTS, Texts, is_named_like_a_log
 from .nearby import folders_around, local_folder, times_around
 from .removed import Removed
 from .reopened import Reopened, skip_header
@@ -26,16 +27,16 @@ from .writers import OPEN, WRITERS, file_at, is_done_already, paths_changed
 
 _NOTES = ".written"
 _REMOVING = ("remove", "unlink", "rmdir", "rmtree")
-_MOVING = ("rename", "replace")
+_MOVING, _LINKING = ("rename", "replace"), ("link", "symlink")
 
 
 class Keeper:
     def __init__(self, location: Location, group: Group, texts: Texts) -> None:
         self._group, self._around = group, folders_around(location)
         self._place_to_keep = partial(place_to_keep, local_folder(location, JOURNAL))
-        self._times, folder, texts = times_around(self._around), local_folder(location, _NOTES), cache(texts)
-        self._resets, self._reopened = ResetFiles(location, self._around, self._times, texts), Reopened()
-        self._appends = Appends(folder, group, self._around, texts)
+        self._times, folder = times_around(self._around), local_folder(location, _NOTES)
+        self._resets, self._reopened = ResetFiles(location, self._around, self._times, cache(texts)), Reopened()
+        self._appends = Appends(folder, group, self._around)
         self._removed = Removed(folder / f"removed.{group.rank}")
         self.later = LaterFiles(folder, group.rank, self._around)
         self._stand_ins: StandIns | None = None
@@ -43,7 +44,8 @@ class Keeper:
 
     def put_back(self, saved: Mapping[str, Any]) -> list[NotPutBack]:
         """On all ranks, after the first load. `saved` is empty in a new run."""
-        back, left = self._removed.put_back(saved.get("files", {}).get("written", ()), saved.get("time", 0.0))
+        written = saved.get("files", {}).get("written", ())
+        back, left = self._removed.put_back(written, saved.get("time", 0.0), self._set_aside)
         self.later.find(saved, times_around(self._around) if back else self._times)
         left += self._resets.fill(saved.get("logs", {}), self._place_to_keep, self._group) if saved else []
         ends = saved.get("ends", {}) if saved else None
@@ -65,31 +67,42 @@ class Keeper:
         if not ((paths := paths_changed(name, arguments, options)) and calling_frame()):
             return function(*arguments, **options)
         going = len(paths) if name[1] in _REMOVING else len(paths) // 2 if name[1] in _MOVING else 0
-        for path in filter(self.later.was_saved, paths[:going]):
+        for path in filter(self.later.was_saved, filter(WEIGHTS.search, paths[:going])):
             self._removed.keep(path)
+        if name[1] in _LINKING and self.later.is_in_the_way(paths[0]):
+            self._set_aside(paths[0])
+        moves_a_folder = name[1] in _MOVING and os.path.isdir(paths[0])
+        if moves_a_folder and os.path.isdir(paths[going]) and self.later.takes_as_done(paths[going]):
+            self._set_aside(paths[going])
         for path in paths[going:]:
-            self.later.note(path, replaces=name[1] != "open")
+            self.later.note(path)
         if self.later.takes_as_done(paths[0]) and is_done_already(function, paths[0]):
             return None
         return function(*arguments, **options)
 
+    def _set_aside(self, path: str) -> None:
+        """What the killed run had made after its save, and is now in the way."""
+        shutil.move(path, self._place_to_keep(path))
+
     def _open(self, function: Any, /, file: Any, mode: Any = "r", *rest: Any, **options: Any) -> Any:
         open_it, writes = partial(function, file, mode, *rest, **options), not set(str(mode)).isdisjoint("wax+")
         is_of_note = (writes or self._appends.stale) and not options.get("opener")
-        if not (is_of_note and (paths := file_at(file)) and (frame := calling_frame())):
+        if not (is_of_note and (paths := file_at(file)) and calling_frame()):
             return open_it()
         if not writes:
             self._stale_and_read += self._appends.stale.intersection(paths)
             return open_it()
-        self.later.note(path := paths[0], replaces="x" in mode)
+        if "x" in mode and self.later.is_in_the_way(paths[0]):
+            self._set_aside(paths[0])
+        self.later.note(path := paths[0])
         if "r" not in mode:  # This library may read it now.
             self.later.unwatch(path)
         is_new = not os.path.exists(path)
         opened, header = self._reopened.open(file, mode, open_it, self._place_to_keep)
         if "w" in mode:
             self._appends.forget(path)
-        elif "a" in mode and (is_users(frame.f_code) or is_named_like_a_log(path)):  # A library may index another.
-            self._appends.follow(opened, path, is_new=is_new)
+        elif "a" in mode and is_named_like_a_log(path) and not isinstance(sys.exc_info()[1], Exception):
+            self._appends.follow(opened, path, is_new=is_new)  # A note of an error is meant for the next start.
         if header:
             skip_header(opened, header)
         return opened

@@ -4,8 +4,10 @@ A file that it wrote then is of a later step, and reading it spoils the resume. 
 its name apart from the numbers. A run notes a pattern before its first write through Python, and each save adds those
 that other writers have used.
 
-A run also notes each file and folder that it makes through Python. Those that came after the save are hidden from the
-resumed script until it makes them again. Making such a folder, or removing what is gone, is no error.
+A run also notes each file of weights that it makes. Those that came after the save are hidden from the resumed script
+until it makes them again. Any other file stays in sight, since it may be a marker that is meant to outlast the kill.
+
+Making a folder that the killed run had made, or removing what it had removed, is no error.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from typing import Any
 from .handles import key_of_path
 from .hidden import Hidden
 from .inotify import Watches
+from .names import WEIGHTS
 from .nearby import finished_among, is_in_a_cache
 
 _PATTERNS, _NEW = "patterns", "new"
@@ -71,16 +74,20 @@ class LaterFiles:
         """Whether training had written it by the last save."""
         return key_of_path(path) in self._written
 
-    def note(self, path: str, *, replaces: bool) -> None:
-        """Before the script writes it. A hidden file makes way for a call that `replaces` it, such as a link."""
-        if self._hidden is not None and self._hidden.show(path) and replaces and not os.path.isdir(path):
-            os.unlink(path)
+    def is_in_the_way(self, path: str) -> bool:
+        """Whether it is one of the killed run's new files, which this run has not made yet."""
+        return self._hidden is not None and self._hidden.awaits(path) and os.path.lexists(path)
+
+    def note(self, path: str) -> None:
+        """Before the script writes it."""
+        if self._hidden is not None:
+            self._hidden.show(path)
         is_near = any(map(Path(path).is_relative_to, self._around)) and not is_in_a_cache(path, self._around)
         if is_near and not os.path.basename(path).startswith("."):
             if (pattern := _pattern_of(path)) not in self._patterns:
                 self._patterns.add(pattern)
                 _write(self._folder / _PATTERNS, "a", {pattern: time.time()})
-            if (key := key_of_path(path)) not in self._new and not os.path.lexists(path):
+            if WEIGHTS.search(path) and (key := key_of_path(path)) not in self._new and not os.path.lexists(path):
                 self._new[key] = time.time()
                 _write(self._own_notes, "a", {key: self._new[key]})
 

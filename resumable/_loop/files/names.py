@@ -14,6 +14,7 @@ from ..._code.flow import flow_of
 
 Texts = Callable[[], Collection[str]]  # Gives the `spellings` of a script.
 TEXT_LOG = re.compile(r"\.(csv|tsv|txt|log|jsonl)$")
+WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|pth\.tar)$")
 _LONGEST = 4096
 _SUFFIX = re.compile(r"\.[a-z]\w{1,10}$")
 _FIELD = re.compile(r"%[\d.]*[a-z]|\{[^{}]*\}")

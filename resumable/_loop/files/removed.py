@@ -1,4 +1,4 @@
-"""The files that a script removes or renames after a save. A resume from that save needs them again.
+"""The files of weights that a script removes or renames after a save. A resume from that save needs them again.
 
 Each stays on the disk, as a hard link in the run's folder, until a later save is whole.
 """
@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,17 +28,18 @@ class Removed:
         self._folder = folder
         self._before_the_save, self._since = dict[str, Path](), dict[str, Path]()  # By path.
 
-    def put_back(self, saved: Collection[str], saved_at: float) -> tuple[list[str], list[NotPutBack]]:
+    def put_back(
+        self, saved: Collection[str], saved_at: float, set_aside: Callable[[str], None]
+    ) -> tuple[list[str], list[NotPutBack]]:
         """At a start. `saved` are the keys of the files that were there at the save."""
-        back, gone = [], []
+        back, gone = list[str](), []
         for at, path, entry in sorted(self._left_behind()):
-            if at >= saved_at and key_of_path(path) in saved and not os.path.lexists(path):
+            if at >= saved_at and key_of_path(path) in saved and path not in back:
                 try:
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
-                    os.rename(entry / _FILE, path)
+                    _put_back(entry / _FILE, path, set_aside)
                     back.append(path)
                 except OSError:
-                    gone.append(NotPutBack(path, _GONE, is_loss=False))
+                    gone += [NotPutBack(path, _GONE, is_loss=False)] * (not os.path.lexists(path))
         shutil.rmtree(self._folder, ignore_errors=True)
         return back, gone
 
@@ -66,3 +67,13 @@ class Removed:
         """The last save is whole by the next one, or by the loop's end."""
         while self._before_the_save:
             shutil.rmtree(self._before_the_save.popitem()[1], ignore_errors=True)
+
+
+def _put_back(link: Path, path: str, set_aside: Callable[[str], None]) -> None:
+    """As a file of its own, since a rename onto another name of the same file does nothing."""
+    if link.lstat().st_nlink > 1:
+        link = Path(shutil.copy2(link, link.with_suffix(".copy"), follow_symlinks=False))
+    if os.path.lexists(path):
+        set_aside(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.rename(link, path)

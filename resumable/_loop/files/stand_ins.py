@@ -80,6 +80,10 @@ class StandIn:
             return call(self.__wrapped__, *arguments, **options)
         return self.__wrapped__(*arguments, **options)
 
+    def __getattr__(self, name: str) -> Any:
+        """Such as `rmtree.avoids_symlink_attacks`."""
+        return getattr(vars(self).get("__wrapped__"), name)
+
     def __eq__(self, other: object) -> bool:
         return other is self or other is self.__wrapped__
 
