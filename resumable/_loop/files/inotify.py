@@ -20,6 +20,10 @@ class Watches:
         self._paths: dict[int, str] = {}
         self.read: list[str] = []  # The files that were read before they were written.
 
+    @property
+    def is_open(self) -> bool:
+        return self._events is not None
+
     def add(self, path: str) -> bool:
         """Whether the system can watch it."""
         if sys.platform != "linux":

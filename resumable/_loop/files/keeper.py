@@ -26,6 +26,7 @@ from .stand_ins import Name, StandIns, calling_frame
 from .writers import OPEN, WRITERS, file_at, is_done_already, paths_changed
 
 _NOTES = ".written"
+_WRITING = frozenset("wax+")
 _REMOVING = ("remove", "unlink", "rmdir", "rmtree")
 _MOVING, _LINKING = ("rename", "replace"), ("link", "symlink")
 
@@ -85,10 +86,11 @@ class Keeper:
         shutil.move(path, self._place_to_keep(path))
 
     def _open(self, function: Any, /, file: Any, mode: Any = "r", *rest: Any, **options: Any) -> Any:
-        open_it, writes = partial(function, file, mode, *rest, **options), not set(str(mode)).isdisjoint("wax+")
+        writes = not _WRITING.isdisjoint(str(mode))
         is_of_note = (writes or self._appends.stale) and not options.get("opener")
         if not (is_of_note and (paths := file_at(file)) and calling_frame()):
-            return open_it()
+            return function(file, mode, *rest, **options)
+        open_it = partial(function, file, mode, *rest, **options)
         if not writes:
             self._stale_and_read += self._appends.stale.intersection(paths)
             return open_it()
@@ -109,6 +111,8 @@ class Keeper:
 
     def used(self) -> list[str]:
         """Between iterations: the files with something of a later step, which have just been read."""
+        if not (self._stale_and_read or self.later.is_watching):
+            return []
         stale, self._stale_and_read = self._stale_and_read, []
         self._appends.stale.difference_update(stale)
         return list(dict.fromkeys([*self.later.read_back(), *stale]))

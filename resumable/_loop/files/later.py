@@ -120,6 +120,10 @@ class LaterFiles:
         """Until each is read or written. Gives those that the system cannot watch."""
         return [path for path in paths if os.path.exists(path) and not self._watches.add(path)]
 
+    @property
+    def is_watching(self) -> bool:
+        return self._watches.is_open or self._hidden is not None
+
     def unwatch(self, path: str) -> None:
         self._watches.forget(path)
 
