@@ -31,6 +31,7 @@ from ..._graph.classes import is_in
 from .handles import all_open, files_among, identity_of, key_of_path, raw_of
 from .journal import is_made_here
 from .names import is_named_like_a_log
+from .nearby import is_near, way_to
 from .open_files import Writer, open_writers
 from .repeat import NotPutBack
 
@@ -105,7 +106,7 @@ class Appends:
 
     def _may_cut(self, path: str, record: _Record, entry: Path) -> bool:
         """A run's folder may come from anyone, so a copy of one reaches only the logs near it."""
-        is_a_near_log = is_named_like_a_log(path) and any(map(Path(path).is_relative_to, self._around))
+        is_a_near_log = is_named_like_a_log(path) and is_near(path, self._around)
         return not record.is_an_archive and (is_a_near_log or is_made_here(entry.stat(), record.inode))
 
     def follow_open_logs(self) -> None:
@@ -141,7 +142,7 @@ class Appends:
 
     def _note(self, path: str, end: int, data: memoryview) -> None:
         if (record := self._records.get(path)) is None:
-            name = os.path.relpath(path, self._cwd) if Path(path).is_relative_to(self._cwd) else path
+            name = way_to(path, self._cwd)
             is_new = path in self._new and end == len(data)
             record = self._records[path] = _Record(name, os.urandom(8).hex(), is_new, path in self.stale)
         record.unbroken = len(data) + (record.unbroken if record.end == end - len(data) else 0)

@@ -18,6 +18,7 @@ from ..._graph import is_users
 
 Identity = tuple[int, int]  # A file's device and inode.
 
+HEAD = 64 << 10  # By so much of its start, a file that has grown is told from one that was replaced.
 _PLAIN = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
 _STANDARD_STREAMS = range(3)
 
@@ -27,6 +28,11 @@ def identity_of(file: int | str) -> Identity | None:
         status = os.stat(file)
         return status.st_dev, status.st_ino
     return None
+
+
+def head_of(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(HEAD)
 
 
 def entry_at(target: Any) -> str:

@@ -44,7 +44,7 @@ class Hidden(StandIns):
         return bool(self._versions)
 
     def paths(self) -> set[str]:
-        return set(filter(self.hides, list(self._versions)))
+        return set(filter(self._hides, list(self._versions)))
 
     def awaits(self, path: str) -> bool:
         return path in self._versions
@@ -52,7 +52,7 @@ class Hidden(StandIns):
     def show(self, path: str) -> None:
         self._versions.pop(path, None)
 
-    def hides(self, path: Any) -> bool:
+    def _hides(self, path: Any) -> bool:
         if not _is_a_path(path) or os.path.basename(os.path.normpath(path)) not in self._names:
             return False
         entry = entry_at(path)
@@ -60,7 +60,7 @@ class Hidden(StandIns):
 
     def _stat(self, function: Any, /, path: Any, **options: Any) -> Any:
         """A library that finds one may skip a download, and so never write it or its neighbours again."""
-        if (frame := calling_frame(through=_LOOKING)) is not None and self.hides(path):
+        if (frame := calling_frame(through=_LOOKING)) is not None and self._hides(path):
             if is_users(frame.f_code):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
             folder = os.path.dirname(entry_at(path))
@@ -71,17 +71,17 @@ class Hidden(StandIns):
     def _listdir(self, function: Any, /, path: Any = None) -> list[Any]:
         names, folder = function(path), os.curdir if path is None else path
         filters = _is_a_path(folder) and _is_the_scripts_question()
-        return [name for name in names if not (filters and self.hides(os.path.join(folder, name)))]
+        return [name for name in names if not (filters and self._hides(os.path.join(folder, name)))]
 
     def _scandir(self, function: Any, /, path: Any = None) -> Any:
         if not (_is_a_path(os.curdir if path is None else path) and _is_the_scripts_question()):
             return function(path)
         with function(path) as entries:
-            return _Entries([entry for entry in entries if not self.hides(entry.path)])
+            return _Entries([entry for entry in entries if not self._hides(entry.path)])
 
     def _search(self, function: Any, /, *arguments: Any, **options: Any) -> Iterator[Path]:
         filters = _is_the_scripts_question()
-        return (path for path in function(*arguments, **options) if not (filters and self.hides(path)))
+        return (path for path in function(*arguments, **options) if not (filters and self._hides(path)))
 
 
 class _Entries(Iterator[Any]):

@@ -25,7 +25,7 @@ from .handles import key_of_path
 from .hidden import Hidden
 from .inotify import Watches
 from .names import WEIGHTS
-from .nearby import finished_among, is_in_a_cache
+from .nearby import finished_among, is_in_a_cache, is_near
 
 _PATTERNS, _NEW = "patterns", "new"
 _SAVES_TO_CATCH_UP = 3  # A kill comes before the next save is whole.
@@ -82,8 +82,8 @@ class LaterFiles:
         """Before the script writes it."""
         if self._hidden is not None:
             self._hidden.show(path)
-        is_near = any(map(Path(path).is_relative_to, self._around)) and not is_in_a_cache(path, self._around)
-        if is_near and not os.path.basename(path).startswith("."):
+        is_watched = is_near(path, self._around) and not is_in_a_cache(path, self._around)
+        if is_watched and not os.path.basename(path).startswith("."):
             if (pattern := _pattern_of(path)) not in self._patterns:
                 self._patterns.add(pattern)
                 _write(self._folder / _PATTERNS, "a", {pattern: time.time()})

@@ -36,6 +36,15 @@ def local_folder(run: Location, name: str) -> Path:
     return Path(tempfile.gettempdir(), f"resumable{name}-{key_of_path(run.address)}").resolve()
 
 
+def is_near(path: str, folders: Iterable[Path]) -> bool:
+    return any(map(Path(path).is_relative_to, folders))
+
+
+def way_to(path: str, folder: str | Path) -> str:
+    """Relative if it is in the folder, so that it stays the same where the whole folder has moved."""
+    return os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path
+
+
 def start_of_the_process() -> float:
     with suppress(psutil.Error, OSError):  # Some containers hide it.
         start = float(psutil.Process().create_time())

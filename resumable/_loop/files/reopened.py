@@ -16,11 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .handles import identity_of, key_of, key_of_path, raw_of
+from .handles import HEAD, head_of, identity_of, key_of, key_of_path, raw_of
 from .journal import digest_of
 from .open_files import Writer, open_writers
-
-_HEAD = 64 << 10  # By so much of its start, a log is known again.
 
 
 class OpenLog(NamedTuple):
@@ -40,15 +38,15 @@ class Reopened:
     def save(self, dead: Iterable[Any]) -> dict[str, OpenLog]:
         """`dead` are the values of the variables that the script will not read again."""
         found, unused = dict(self._awaited), {id(it) for it in dead}
-        for writer in self._own():
+        for writer in filter(self._is_own, _writers()):
             with suppress(OSError), writer.at_rest():
                 key, length = key_of(writer.file), os.path.getsize(writer.path)
                 is_lasting = self._openings[key] <= 1 and unused.isdisjoint(map(id, writer.layers))
-                found[key] = OpenLog(length, digest_of(writer.path, min(length, _HEAD)), is_lasting)
+                found[key] = OpenLog(length, digest_of(writer.path, min(length, HEAD)), is_lasting)
         return found
 
-    def _own(self) -> list[Writer]:
-        return [it for it in _writers() if identity_of(it.descriptor) not in self._above_the_loop]
+    def _is_own(self, writer: Writer) -> bool:
+        return identity_of(writer.descriptor) not in self._above_the_loop
 
     def begin(self, saved: Mapping[str, Any]) -> None:
         """The repeated statements may have opened one. Its bytes are back by now, but a compressor has begun anew."""
@@ -56,7 +54,7 @@ class Reopened:
         for writer in _writers():
             log = logs.pop(key := key_of(writer.file), None)
             self._openings[key] += 1
-            is_reset = writer.is_compressed and writer.has_emptied_it and writer in self._own()
+            is_reset = writer.is_compressed and writer.has_emptied_it and self._is_own(writer)
             if log and is_reset and _begins_as(writer.path, log):
                 with writer.at_rest():
                     writer.file.truncate(writer.file.seek(log.length))
@@ -87,14 +85,13 @@ def _writers() -> list[Writer]:
 
 def _begins_as(path: str, log: OpenLog) -> bool:
     with suppress(OSError):
-        return os.path.getsize(path) >= log.length and digest_of(path, min(log.length, _HEAD)) == log.digest
+        return os.path.getsize(path) >= log.length and digest_of(path, min(log.length, HEAD)) == log.digest
     return False
 
 
 def _header_of(path: str) -> bytes:
     """A first line of words, which no row repeats."""
-    with open(path, "rb") as file:
-        first, *rows = file.read(_HEAD).splitlines(keepends=True) or [b""]
+    first, *rows = head_of(path).splitlines(keepends=True) or [b""]
     is_text = first.endswith(b"\n") and b"\0" not in first and re.search(rb"[A-Za-z]", first)
     return first if is_text and first not in rows else b""
 

@@ -25,15 +25,14 @@ from ..._errors import warn
 from ..._report import printable
 from ..._storage import Location
 from .copies import Copy
-from .handles import identity_of, key_of_path, standard_streams
+from .handles import head_of, identity_of, key_of_path, standard_streams
 from .journal import version_at
 from .names import TEXT_LOG, Texts, is_spelled_by
-from .nearby import start_of_the_process, times_around
+from .nearby import start_of_the_process, times_around, way_to
 from .open_files import Writer, open_writers
 from .repeat import NotPutBack, is_marked_unread
 
 _ANEW = "has been reset by the script, and starts anew"
-_HEAD = 64 << 10  # By so much of its start, a file that has grown is told from one that was replaced.
 # By a run's folder, the times of the files as its loop ended. A notebook starts its script again in the same process.
 _as_left: dict[object, dict[str, float]] = {}
 PlaceToKeep = Callable[[str], Path]
@@ -80,7 +79,7 @@ class ResetFiles:
         for path in self._own_among(path for path, at in times.items() if started_at <= at != left.get(path)):
             with suppress(OSError):
                 log = self._add(path)
-                log.head, log.version = _head_of(path), version_at(path)
+                log.head, log.version = head_of(path), version_at(path)
 
     def end(self) -> None:
         _as_left[self._location.identity] = times_around(self._around)
@@ -99,7 +98,7 @@ class ResetFiles:
 
     def _key_of(self, path: str) -> str:
         """The same where the whole folder has moved, or only the working directory."""
-        return key_of_path(os.path.relpath(path, self._cwd) if Path(path).is_relative_to(self._cwd) else path)
+        return key_of_path(way_to(path, self._cwd))
 
     def save(self, nearby: Collection[str]) -> dict[str, Record]:
         new = [path for path in set(nearby) - self._met if not is_marked_unread(path) and _is_a_text_log(path)]
@@ -162,7 +161,7 @@ class ResetFiles:
                 kept = shutil.copy(log.path, place_to_keep(log.path))
                 yield NotPutBack(log.path, f"is as it was at the stop; what it held here is in {kept}", is_loss=False)
             _write(log.path, pieces())
-            log.version, log.record, log.head = version_at(log.path), record, _head_of(log.path)
+            log.version, log.record, log.head = version_at(log.path), record, head_of(log.path)
             self.filled.append(log.path)
         elif not writer.is_an_archive and (writer.has_emptied_it or _is_start_of(log.path, pieces())):
             writer.start_with(pieces())
@@ -178,7 +177,7 @@ def _save(log: _File) -> None:
         log.record = log.record if version else None
         return
     before, length = log.record, os.path.getsize(log.path)
-    has_grown = _head_of(log.path).startswith(log.head) and not (before and before["edition"])
+    has_grown = head_of(log.path).startswith(log.head) and not (before and before["edition"])
     edition = "" if log.writer or (has_grown and _is_text(log.path)) else key_of_path(str(version))
     header, lines = xxh3_64_hexdigest(log.head), log.head.count(b"\n")
     if before is not None:
@@ -194,23 +193,18 @@ def _was_reset(log: _File, record: Record) -> bool:
         return log.writer.is_an_archive or log.writer.is_short_of(record["length"])
     if record["edition"] or not os.path.exists(log.path):
         return True
-    return os.path.getsize(log.path) < record["length"] and _head_of(log.path).count(b"\n") <= record["header_lines"]
-
-
-def _head_of(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(_HEAD)
+    return os.path.getsize(log.path) < record["length"] and head_of(log.path).count(b"\n") <= record["header_lines"]
 
 
 def _is_a_text_log(path: str) -> bool:
     """A `.txt` of one line may be a flag, such as `stop.txt`, which must stay away once the user has removed it."""
     with suppress(OSError):
-        return TEXT_LOG.search(path) is not None and _head_of(path).count(b"\n") > path.endswith(".txt")
+        return TEXT_LOG.search(path) is not None and head_of(path).count(b"\n") > path.endswith(".txt")
     return False
 
 
 def _is_text(path: str) -> bool:
-    return b"\0" not in _head_of(path)
+    return b"\0" not in head_of(path)
 
 
 def _is_start_of(path: str, pieces: Iterator[bytes]) -> bool:

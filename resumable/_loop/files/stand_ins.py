@@ -48,10 +48,9 @@ class StandIns:
 
     def stop(self) -> None:
         """A stand-in that the script has put somewhere else only passes its calls on from now."""
-        self._pid = 0
-        self._exchange({id(stand_in): stand_in.__wrapped__ for stand_in in self._stand_ins})
         for stand_in in self._stand_ins:
             stand_in.call = None
+        self._exchange({id(stand_in): stand_in.__wrapped__ for stand_in in self._stand_ins})
         self._stand_ins = []
 
     def _namespaces(self) -> Iterable[Namespace]:
