@@ -40,6 +40,7 @@ class Forecast(Reading):
     Attributes:
         approach: The deeds on the way to it, in their order.
         loop: Its own, in any branch.
+        unread: The names of the methods that it has come to, on objects of which it knows nothing.
     """
 
     def __init__(self, frames: Sequence[FrameType], call: DeedTest, result: object, ends: DeedTest) -> None:
@@ -49,6 +50,7 @@ class Forecast(Reading):
         self._written: dict[tuple[Hashable, Hashable], Maybe] = {}  # By an object's id and a key, or a file and a name.
         self._edited: set[int] = set()  # The ids of the objects whose plain values are no longer known.
         self._stand_ins: list[object] = []
+        self.unread: set[str] = set()
         self._scopes: set[Scope] = set()
         self._passed_over: set[tuple[Scope, int]] = set()
         self._judges, self._last = True, 0  # The latter is the place at which a function has come to the loop.
@@ -220,6 +222,8 @@ class Forecast(Reading):
                 return (made,)
         result, name = super()._call(callee, arguments), name_of(callee.value) or "".join(callee.attributes[-1:])
         given = arguments.after((callee.receiver,)) if callee.receiver else arguments
+        if callee.value is UNKNOWN:
+            self.unread.add(name)
         if answer := self._answer(callee.value, name, given):
             return answer
         if self._deeds and self._deeds[-1].is_followed and callee.value is not iter:

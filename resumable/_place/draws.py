@@ -7,7 +7,8 @@ that it finds, and the load keeps those whose lines it comes to.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from torch import nn
 
@@ -18,6 +19,7 @@ from .._frames import users_frames
 from .._frames.deeds import Deed
 from .._frames.forecast import Forecast
 from .._frames.found import UNKNOWN, attribute_of
+from .._frames.iteration import Approach
 from .._frames.origins import loops_around
 from .._graph import Baseline
 from .._graph.classes import is_users
@@ -25,29 +27,49 @@ from .._graph.differences import MODE
 from .._kinds import Registry
 from .._report import LoadReport
 from .modes import layers_of, modes_of, modes_set_by, run_by
-from .repeated import Restart, asks_for_its_mode, is_timetable, seeds
+from .repeated import Restart, asks_for_its_mode, is_timetable, mode_set_by, seeds
 from .skipped import Owners, Use, Uses, line_in, line_of, loads, saves
 
 Lines = Sequence[tuple[str, Deed]]  # Each deed with its line.
+RESTING, POSSIBLE = "resting", ("may_be_drawn", "may_be_switched", "callers")  # The names of notes.
 _DROP_RATES = ("p", "dropout", "drop_prob", "attention_dropout")
 _RESTORING = ("fork_rng", "set_rng_state")
 
 
 def sure_draws(restart: Restart) -> list[Use]:
     """At a save."""
-    deeds = [(line_of(frame, at), deed) for frame, at, deed in restart.sure_approach.once]
+    return _draws_on(restart.sure_approach, restart)
+
+
+def possible_uses(restart: Restart) -> Uses:
+    """At a save, in any branch. They serve a load that cannot find the loop, with the functions that lead to that."""
+    deeds = [(line_of(frame, at), deed) for frame, at, deed in restart.any_approach.once]
+    steps = (deed for _, _, deed in chain(restart.approach.again, restart.iteration, restart.rest))
+    evaluates = any(mode_set_by(deed) is False for _, deed in deeds)
+    draws = _draws_on(restart.any_approach, restart)
+    switches = _lasting_evaluations(deeds, steps, restart.baseline) if evaluates else []
+    callers = [Use(frame.f_code.co_name, "", False) for frame in restart.frames] if draws or switches else []
+    return dict(zip(POSSIBLE, (draws, switches, callers), strict=True))
+
+
+def _draws_on(approach: Approach, restart: Restart) -> list[Use]:
+    deeds = [(line_of(frame, at), deed) for frame, at, deed in approach.once]
     found = _draws_among(deeds, restart.owners, modes_of(restart.baseline, as_built=True)) if deeds else []
     headers = {line_of(frame, loop.head) for frame, loop in loops_around(restart.frames)}
     later = (deed for _, _, deed in (*restart.approach.again, *restart.iteration)) if found else ()
     return _unless_seeded_again([use for use in found if use.place not in headers], later)
 
 
-def foreseen_uses(registry: Registry, report: LoadReport, noted: list[Use], resting: Collection[str]) -> Uses:
-    """After a load. The save has `noted` its draws, and which models were `resting` in `eval()`."""
+def foreseen_uses(registry: Registry, report: LoadReport, saved: Uses) -> Uses:
+    """After a load. `saved` has the checkpoint's notes."""
+    noted, resting = saved["drawn"], [use.entry for use in saved[RESTING]]
+    draws, switches, callers = (saved[note] for note in POSSIBLE)
     forecast, baseline = Forecast(users_frames(), loads, report, saves), registry.tracker.baseline
     deeds = [(line_in(code, at), deed) for code, at, deed in forecast.approach]
     deeds = deeds[max((at for at, (_, deed) in enumerate(deeds) if loads(deed)), default=0) :]
     has_begun_to_train = any(deed.name == "backward" for _, deed in deeds)
+    if not forecast.loop and any(use.entry in forecast.unread for use in callers):  # As in a trainer from a factory.
+        return {"drawn": [*noted, *draws], "switched": switches}
     if not forecast.loop or has_begun_to_train:
         return {"drawn": noted}
     steps, lines = [deed for _, _, deed in forecast.loop], {line for line, _ in deeds}

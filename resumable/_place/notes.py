@@ -20,13 +20,12 @@ from .._kinds import Registry
 from .._loader import is_inside_an_epoch
 from .._plan.plan import Plan
 from .._report import Kind
-from .draws import foreseen_uses, resting_models, sure_draws
+from .draws import POSSIBLE, RESTING, foreseen_uses, possible_uses, resting_models, sure_draws
 from .modes import lost_modes, modes_of
 from .repeated import GRADIENTS, Restart, without_idle_clearings
 from .skipped import UNKNOWN_CODE, Use, Uses, loads
 
 Notes = dict[str, list[list[Any]]]  # As they are stored.
-_RESTING = "resting"
 _last: weakref.WeakKeyDictionary[Registry, tuple[object, Notes]] = weakref.WeakKeyDictionary()
 _TOLD: dict[str, tuple[Kind, str]] = {
     "skipped": (
@@ -60,7 +59,8 @@ def notes_on(restart: Restart, baseline: Baseline, modes: Mapping[int, bool], fo
         "repeated": restart.repeated_uses() or foreseen,
         "modes": lost_modes(restart, baseline, modes),
         "drawn": sure_draws(restart),
-        _RESTING: [Use(name, "", False) for name in resting_models(baseline)],
+        **possible_uses(restart),
+        RESTING: [Use(name, "", False) for name in resting_models(baseline)],
         "lagging": restart.lagging_counters(),
     }
     return {note: [list(use) for use in uses] for note, uses in found.items() if uses}
@@ -94,16 +94,16 @@ class CodeAhead:
     def __init__(self, snapshot: Snapshot, ignored: Ignored) -> None:
         with parsing(snapshot.name):
             notes = snapshot.info.get("place") or snapshot.info.get("run", {})
-            self._drawn = [Use(str(name), str(place), False) for name, place, _ in notes.get("drawn", ())]
-            self._resting = [name for name, _, _ in notes.get(_RESTING, ())]
+            stored = ((note, notes.get(note, ())) for note in ("drawn", RESTING, *POSSIBLE))
+            self._saved = {note: [Use(str(name), str(at), False) for name, at, _ in uses] for note, uses in stored}
         self._ignored, self._is_foreign = ignored, snapshot.foreign
 
     def tell(self, plan: Plan, registry: Registry) -> None:
         """Once the plan is carried out, since that code goes by the loaded values."""
         if "rng" in plan.restored and not self._is_foreign:
-            uses = {"drawn": self._drawn}
+            uses = {"drawn": self._saved["drawn"]}
             if not plan.options.dry_run:
-                uses = foreseen_uses(registry, plan.report(), self._drawn, self._resting)
+                uses = foreseen_uses(registry, plan.report(), self._saved)
             tell(plan, uses, self._ignored, is_sure=False)
 
 

@@ -282,3 +282,19 @@ def test_a_draw_that_no_step_follows_is_not_named(script, tmp_path):
 def test_it_compares_no_tensors(tmp_path):
     script = "old, new = {'a': data}, {'a': data + 1}\nload()\nif len(loader) > 9 and old == new: pass\ntrain()"
     assert resume(script, tmp_path) == (True, "Resumed exactly.")
+
+
+FROM_A_FACTORY = """
+import pydoc
+class Trainer:
+    def fit(self):
+        if args.resume: {}
+        train()
+load()
+pydoc.locate("copy.copy")(Trainer()).fit()
+"""
+
+
+@pytest.mark.parametrize(("deed", "name"), [("validate()", "rng"), ("model.eval()", "model/training")])
+def test_where_the_load_cannot_find_the_loop_every_branch_counts(deed, name, tmp_path):
+    assert resume(FROM_A_FACTORY.format(deed), tmp_path) == naming(name)
